@@ -1,0 +1,32 @@
+PYTHON ?= python3
+BIN := .venv/bin
+
+.PHONY: venv demo test lint bench
+
+venv: .venv/.installed
+
+.venv/.installed: setup.cfg constraints.txt
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	touch $@
+
+demo: venv
+	$(BIN)/torchx run components.py:pipeline_train
+
+test: venv
+	$(BIN)/pytest
+
+lint: venv
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+.venv-peers/.installed: benchmarks/peers.txt constraints.txt
+	$(PYTHON) -m venv .venv-peers
+	.venv-peers/bin/pip install --quiet -c constraints.txt -r benchmarks/peers.txt
+	touch $@
+
+bench: venv .venv-peers/.installed
+	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl: make bench GSM8K=FOLDER))
+	$(BIN)/python benchmarks/train_speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)

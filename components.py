@@ -1,0 +1,1 @@
+stagerun/components.py

@@ -1,0 +1,44 @@
+"""A sample is one document's tokens. A pack is several, end to end."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    tokens: np.ndarray
+    labelled: np.ndarray
+    """For each token, whether the model is asked to predict it. The first never is."""
+    row: int
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+
+@dataclass(frozen=True, eq=False)
+class Pack:
+    tokens: np.ndarray
+    labelled: np.ndarray
+    lengths: tuple[int, ...]
+    rows: tuple[int, ...]
+
+    def __len__(self) -> int:
+        return len(self.tokens)
+
+    @property
+    def label_count(self) -> int:
+        return int(self.labelled.sum())
+
+
+def join(samples: Sequence[Sample]) -> Pack:
+    return Pack(
+        tokens=np.concatenate([np.empty(0, np.int64), *(sample.tokens for sample in samples)]),
+        labelled=np.concatenate([np.empty(0, bool), *(sample.labelled for sample in samples)]),
+        lengths=tuple(len(sample) for sample in samples),
+        rows=tuple(sample.row for sample in samples),
+    )
+
+
+EMPTY = join([])

@@ -1,0 +1,14 @@
+"""The error that users see without a traceback."""
+
+import difflib
+from collections.abc import Iterable
+
+
+class JobError(Exception):
+    """A fault in the job or its inputs. The message names the cause and the fix."""
+
+
+def suggestion(word: str, choices: Iterable[str]) -> str:
+    """A sentence that names the nearest choice, or nothing if none is near."""
+    nearest = difflib.get_close_matches(word, list(choices), n=1)
+    return f" Did you mean {nearest[0]!r}?" if nearest else ""

@@ -1,0 +1,1 @@
+"""Turning a job or a script into a TorchX AppDef."""

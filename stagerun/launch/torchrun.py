@@ -1,0 +1,88 @@
+"""AppDefs that start ranks, built on TorchX's `dist.torchrun`."""
+
+import contextlib
+import random
+import shlex
+import socket
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from torchx import specs
+from torchx.components import dist
+from torchx.components.structured_arg import StructuredJArgument
+
+from stagerun.errors import JobError
+
+_LAUNCHER = "-m stagerun.apps.torchrun"
+
+
+def literal(text: str) -> str:
+    """TorchX expands macros in arguments and environment values, and turns `$$` into `$`."""
+    return text.replace("$", "$$")
+
+
+def layout(j: str, h: str | None) -> tuple[int, int, int]:
+    """The least and most nodes, and the processes on each."""
+    j = j.strip().lower()
+    nodes, colon, most = j.partition(":")
+    try:
+        if h is not None and (most if colon else nodes).isdigit():
+            j = f"{j}x{StructuredJArgument.parse_from(h, most if colon else nodes).nproc_per_node}"
+        least_nodes, most_nodes, processes, _ = dist.parse_nnodes(j)
+    except (ValueError, KeyError) as error:
+        raise JobError(str(error.args[0])) from None
+    if not (1 <= least_nodes <= most_nodes and processes >= 1):
+        raise JobError(f"-j {j} asks for no ranks. Write NODESxPROCS, such as 1x2, or MIN:MAXxPROCS.")
+    return least_nodes, most_nodes, processes
+
+
+def torchrun_app(
+    args: Sequence[str],
+    *,
+    j: str,
+    h: str | None,
+    script: str | None = None,
+    m: str | None = None,
+    rdzv_port: int = 0,
+    needs_stagerun: bool = False,
+    **options: Any,
+) -> specs.AppDef:
+    least, most, processes = layout(j, h)
+    try:
+        app = dist.torchrun(
+            script=script,
+            m=m,
+            h=h,
+            j=f"{most}x{processes}" if least == most else f"{least}:{most}x{processes}",
+            rdzv_port=rdzv_port or (_free_port() if most > 1 else 29500),
+            **options,
+        )
+    except (ValueError, KeyError) as error:
+        raise JobError(str(error.args[0])) from None
+    role = app.roles[0]
+    program = str(script or m)
+    # Without the `--`, torchrun takes an argument such as `--r` for an abbreviation of one of its own.
+    command = role.args[1].removesuffix(shlex.quote(program)) + literal(shlex.join(["--", program, *args]))
+    role.args[1] = _use_launcher(needs_stagerun) + command
+    role.env = {key: literal(value) for key, value in role.env.items()}
+    role.env["STAGERUN_NODE"] = specs.macros.replica_id
+    return app
+
+
+def _use_launcher(needs_stagerun: bool) -> str:
+    """Shell that points `torchrun` at our launcher, in this very installation if the node sees it."""
+    python, package = shlex.quote(sys.executable), shlex.quote(str(Path(__file__).resolve().parent))
+    elsewhere = f'else torchrun() {{ exec python3 {_LAUNCHER} "$@"; }}; ' if needs_stagerun else ""
+    here = f'torchrun() {{ exec {python} {_LAUNCHER} "$@"; }}; '
+    return literal(f"if [ -x {python} ] && [ -d {package} ]; then {here}{elsewhere}fi; ")
+
+
+def _free_port() -> int:
+    """Random, so that two jobs on one host differ, and below the range that the kernel hands out."""
+    for port in random.SystemRandom().sample(range(20000, 32768), 100):
+        with socket.socket() as probe, contextlib.suppress(OSError):
+            probe.bind(("", port))
+            return port
+    raise JobError("Found no free port for the rendezvous. Name one with --rdzv_port.")

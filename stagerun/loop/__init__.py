@@ -1,0 +1,1 @@
+"""The training and inference loops, and their collaborators."""

@@ -1,0 +1,32 @@
+"""What the user sees. Only the leading rank speaks."""
+
+import datetime
+import sys
+import time
+
+_SECONDS_BETWEEN_LOG_LINES = 5
+
+
+class Console:
+    def __init__(self, speaks: bool) -> None:
+        self._speaks = speaks
+        self._rewrites = sys.stdout.isatty()
+        self._last_progress = -float("inf")
+
+    def say(self, text: str) -> None:
+        self._print(text, "\n")
+
+    def progress(self, text: str, seconds_left: float, keep: bool = False) -> None:
+        """A terminal gets one line that is rewritten. A log gets whole lines, a few seconds apart."""
+        line = f"{text}  {datetime.timedelta(seconds=round(seconds_left))} left"
+        if keep or (
+            not self._rewrites and time.monotonic() - self._last_progress >= _SECONDS_BETWEEN_LOG_LINES
+        ):
+            self._last_progress = time.monotonic()
+            self._print(line, "\n")
+        elif self._rewrites:
+            self._print(line, "\r")
+
+    def _print(self, text: str, end: str) -> None:
+        if self._speaks:
+            print(("\x1b[K" if self._rewrites else "") + text, end=end, flush=True)

@@ -1,0 +1,58 @@
+"""The update of one stage's weights, and its learning rate."""
+
+import math
+
+import torch
+from torch import Tensor
+
+from stagerun.models.stage import Stage
+from stagerun.spec.job import Train
+
+_WSD_DECAY_SHARE = 0.2
+
+
+def learning_rate(train: Train, step: int, total: int) -> float:
+    """`step` counts from 1. Neither the first step nor the last is wasted on a rate of zero."""
+    if step <= train.warmup_steps:
+        return train.lr * step / train.warmup_steps
+    done = (step - 1 - train.warmup_steps) / (total - train.warmup_steps)
+    shares = {
+        "constant": 1.0,
+        "linear": 1 - done,
+        "cosine": (1 + math.cos(math.pi * done)) / 2,
+        "wsd": min(1.0, (1 - done) / _WSD_DECAY_SHARE),
+    }
+    return train.lr * shares[train.lr_schedule]
+
+
+class Optimizer:
+    def __init__(self, stage: Stage, masters: dict[str, Tensor], train: Train) -> None:
+        self.masters = masters
+        self._parameters = dict(stage.model.named_parameters())
+        self._clip = train.clip
+        groups = [
+            {"params": [w for w in masters.values() if w.ndim > 1], "weight_decay": train.weight_decay},
+            {"params": [w for w in masters.values() if w.ndim <= 1], "weight_decay": 0.0},
+        ]
+        kind = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.SGD
+        self._optimizer = kind(groups, lr=train.lr, fused=True)
+
+    @torch.no_grad()
+    def step(self, gradients: dict[str, Tensor], norm: float, lr: float) -> None:
+        if self._clip and norm > self._clip:
+            torch._foreach_mul_(list(gradients.values()), self._clip / (norm + 1e-6))
+        for name, master in self.masters.items():
+            master.grad = gradients[name]
+        for group in self._optimizer.param_groups:
+            group["lr"] = lr
+        self._optimizer.step()
+        self.publish()
+
+    @torch.no_grad()
+    def publish(self) -> None:
+        """Gives the model the masters' values, and clears the gradients."""
+        for name, master in self.masters.items():
+            parameter = self._parameters[name]
+            if parameter is not master:
+                parameter.copy_(master)
+            parameter.grad = master.grad = None

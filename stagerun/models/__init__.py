@@ -1,0 +1,1 @@
+"""Building, cutting and loading a transformers model."""

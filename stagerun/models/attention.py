@@ -1,0 +1,130 @@
+"""Attention inside each document of a pack, plugged in through transformers' own interfaces."""
+
+import contextlib
+from collections.abc import Callable, Iterator
+from contextvars import ContextVar
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import AttentionInterface, AttentionMaskInterface
+from transformers.masking_utils import causal_mask_function, sdpa_mask
+
+NAME = "stagerun"
+_lengths: ContextVar[tuple[int, ...]] = ContextVar("document lengths")
+
+
+@contextlib.contextmanager
+def documents(lengths: tuple[int, ...]) -> Iterator[None]:
+    token = _lengths.set(lengths)
+    try:
+        yield
+    finally:
+        _lengths.reset(token)
+
+
+def document_lengths() -> tuple[int, ...]:
+    return _lengths.get()
+
+
+@dataclass
+class _PackMask:
+    """Stands in for a mask tensor. It applies the model's own rule, a sliding window say, to each document."""
+
+    lengths: tuple[int, ...]
+    rule: Callable[..., Any]
+    causal_up_to: float
+    use_vmap: bool
+    _masks: dict[int, Tensor] = field(default_factory=dict)
+
+    def for_length(self, length: int, device: torch.device) -> Tensor:
+        if length not in self._masks:
+            self._masks[length] = sdpa_mask(
+                batch_size=1,
+                q_length=length,
+                kv_length=length,
+                mask_function=self.rule,
+                allow_is_causal_skip=False,
+                use_vmap=self.use_vmap,
+                device=device,
+            )
+        return self._masks[length]
+
+
+def _pack_mask(
+    mask_function: Callable[..., Any] = causal_mask_function,
+    local_size: int | None = None,
+    allow_is_causal_skip: bool = True,
+    use_vmap: bool = False,
+    **_: Any,
+) -> _PackMask:
+    causal_up_to = (local_size or float("inf")) if allow_is_causal_skip else 0
+    return _PackMask(document_lengths(), mask_function, causal_up_to, use_vmap)
+
+
+def _attend(
+    module: nn.Module,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: _PackMask,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    softcap: float | None = None,
+    s_aux: Tensor | None = None,
+    position_bias: Tensor | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    if position_bias is not None:
+        raise NotImplementedError("its attention takes a position bias")
+    outputs = []
+    # Splitting along the axis that is outermost in memory makes the backward pass one plain concatenation.
+    pieces = (states.transpose(1, 2).split(attention_mask.lengths, 1) for states in (query, key, value))
+    for document in zip(*pieces, strict=True):
+        q, k, v = (states.transpose(1, 2) for states in document)
+        length = q.shape[2]
+        if softcap is not None or s_aux is not None:
+            mask = attention_mask.for_length(length, q.device)
+            output = _attend_with_scores(q, k, v, mask, dropout, scaling, softcap, s_aux)
+        else:
+            causal = length <= attention_mask.causal_up_to
+            output = F.scaled_dot_product_attention(
+                q,
+                k,
+                v,
+                attn_mask=None if causal else attention_mask.for_length(length, q.device),
+                dropout_p=dropout,
+                is_causal=causal,
+                scale=scaling,
+                enable_gqa=q.shape[1] != k.shape[1],
+            )
+        outputs.append(output.transpose(1, 2))
+    return torch.cat(outputs, 1), None
+
+
+def _attend_with_scores(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    mask: Tensor,
+    dropout: float,
+    scaling: float | None,
+    softcap: float | None,
+    sinks: Tensor | None,
+) -> Tensor:
+    """The fused kernel can neither cap scores nor add a sink."""
+    k, v = (states.repeat_interleave(q.shape[1] // k.shape[1], 1) for states in (k, v))
+    scores = (q @ k.mT).float() * (q.shape[-1] ** -0.5 if scaling is None else scaling)
+    if softcap is not None:
+        scores = softcap * torch.tanh(scores / softcap)
+    scores = scores.masked_fill(~mask, -torch.inf)
+    if sinks is not None:
+        scores = torch.cat([scores, sinks.float().view(1, -1, 1, 1).expand(*scores.shape[:3], 1)], -1)
+    weights = scores.softmax(-1)[..., : k.shape[2]]
+    return F.dropout(weights, dropout).to(v.dtype) @ v
+
+
+AttentionInterface.register(NAME, _attend)
+AttentionMaskInterface.register(NAME, _pack_mask)

@@ -1,0 +1,84 @@
+"""Writes a folder that plain `from_pretrained` opens, a shard at a time."""
+
+import json
+import re
+import shutil
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+
+import torch
+from safetensors.torch import save_file
+from torch import Tensor
+from transformers.core_model_loading import revert_weight_conversion
+
+from stagerun.models.skeleton import meta_model
+from stagerun.models.source import Source
+from stagerun.spec.job import Model
+
+_SHARD_BYTES = 2**30
+_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+
+Shards = dict[str, dict[str, int]]
+"""For each file, the size of each tensor in it."""
+
+
+class Exporter:
+    def __init__(self, source: Source, keys: Model) -> None:
+        self._source = source
+        if keys.export_dtype != "source":
+            self._dtype = _DTYPES[keys.export_dtype]
+        else:
+            self._dtype = (
+                source.stored_dtype() if keys.init == "pretrained" else source.config.dtype or torch.float32
+            )
+        self._model = meta_model(source, self._dtype)
+
+    def write_shards(self, tensors: Iterable[tuple[str, Tensor]], folder: Path, writer: int) -> Shards:
+        shards = {}
+        for number, shard in enumerate(self._fill_shards(tensors)):
+            # The source's own names and layouts, which other tools expect too.
+            stored = revert_weight_conversion(self._model, shard)
+            file = f"{writer:05d}-{number:05d}.safetensors"
+            save_file({name: t.contiguous() for name, t in stored.items()}, folder / file, {"format": "pt"})
+            shards[file] = {name: tensor.nbytes for name, tensor in stored.items()}
+        return shards
+
+    def finish(self, shards: Shards, folder: Path) -> None:
+        """Gives every writer's shards their usual names, and adds the index, the config and the tokenizer."""
+        self._model.config.architectures = [type(self._model).__name__]
+        self._model.config.save_pretrained(folder)
+        files = {}
+        for number, (file, sizes) in enumerate(sorted(shards.items()), 1):
+            name = (
+                f"model-{number:05d}-of-{len(shards):05d}.safetensors"
+                if len(shards) > 1
+                else "model.safetensors"
+            )
+            # safetensors makes files that only their owner can read.
+            shutil.copymode(folder / "config.json", (folder / file).rename(folder / name))
+            files |= dict.fromkeys(sizes, name)
+        if len(shards) > 1:
+            total = sum(sum(sizes.values()) for sizes in shards.values())
+            index = {"metadata": {"total_size": total}, "weight_map": files}
+            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
+        self._source.tokenizer.save_pretrained(folder)
+        if generation := self._source.generation_config:
+            # save_pretrained refuses settings that it finds inconsistent, and many published models have some.
+            generation.to_json_file(folder / "generation_config.json")
+
+    def _fill_shards(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+        """A layer stays in one shard, since its tensors may be stored fused."""
+        expected = self._model.state_dict()
+        keep_fp32 = self._model._get_dtype_plan(self._dtype)
+        shard: dict[str, Tensor] = {}
+        size, last_layer = 0, None
+        for name, tensor in tensors:
+            layer = re.sub(r"(\.\d+\.).*", r"\1", name)
+            if size >= _SHARD_BYTES and layer != last_layer:
+                yield shard
+                shard, size = {}, 0
+            dtype = torch.float32 if any(part in name for part in keep_fp32) else expected[name].dtype
+            shard[name] = tensor.detach().to("cpu", dtype)
+            size, last_layer = size + shard[name].nbytes, layer
+        if shard:
+            yield shard

@@ -1,0 +1,27 @@
+"""Some rotary embeddings rescale with the sequence's length. In a pack, that is each document's own."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagerun.models.attention import document_lengths
+
+
+def scale_by_document(model: nn.Module) -> None:
+    for module in model.modules():
+        kinds = str(getattr(module, "rope_type", ""))
+        if "dynamic" in kinds or "longrope" in kinds:
+            module.register_forward_hook(_per_document, with_kwargs=True)
+
+
+def _per_document(
+    module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], _: Any
+) -> tuple[Tensor, ...]:
+    named = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
+    tables = []
+    for positions in named["position_ids"].split(document_lengths(), -1):
+        # Dynamic scaling remembers the longest sequence so far, until a short one resets it.
+        module.forward(**named | {"position_ids": positions[..., :1]})
+        tables.append(module.forward(**named | {"position_ids": positions}))
+    return tuple(torch.cat(parts, -2) for parts in zip(*tables, strict=True))

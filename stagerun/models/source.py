@@ -1,0 +1,103 @@
+"""Where a model comes from: its config, tokenizer and safetensors files, in a folder or on the hub."""
+
+import contextlib
+import json
+from collections.abc import Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
+from transformers.utils import cached_file
+
+from stagerun.errors import JobError
+
+
+@contextlib.contextmanager
+def _reading(what: str) -> Iterator[None]:
+    try:
+        yield
+    except (OSError, ValueError, SafetensorError) as error:
+        raise JobError(f"Cannot read {what}: {str(error).strip().splitlines()[0]}") from None
+
+
+@dataclass(frozen=True)
+class StoredTensor:
+    """Downloads its file and reads its bytes only once it is indexed."""
+
+    model: str
+    file: str
+    key: str
+
+    def __getitem__(self, index: Any) -> torch.Tensor:
+        with _reading(f"{self.file} of {self.model}"), _open(self.model, self.file) as tensors:
+            return tensors.get_tensor(self.key)[index]
+
+
+def _open(model: str, file: str) -> Any:
+    # A mapped file would count towards the rank's memory, and could change under a long run.
+    return safe_open(cached_file(model, file), framework="pt", backend="pread")
+
+
+class Source:
+    def __init__(self, name: str) -> None:
+        self.name = name
+        with _reading(f"the config of {name}"):
+            self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
+        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
+            raise JobError(
+                f"{name} is a {self.config.model_type} model. Choose a decoder-only language model."
+            )
+        if quantization := getattr(self.config, "quantization_config", None):
+            method = quantization.get("quant_method", "bitsandbytes")
+            raise JobError(f"{name} is quantized with {method}, which is not supported. Use the full model.")
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        with _reading(f"the tokenizer of {self.name}"):
+            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+        if len(tokenizer) <= len(tokenizer.all_special_ids):
+            raise JobError(f"{self.name} has no tokenizer files. Add them with tokenizer.save_pretrained.")
+        return tokenizer
+
+    @cached_property
+    def generation_config(self) -> Any:
+        return GenerationConfig.from_pretrained(self.name) if self._find("generation_config.json") else None
+
+    @property
+    def end_token(self) -> int:
+        if self.tokenizer.eos_token_id is None:
+            raise JobError(f"The tokenizer of {self.name} has no end token. Set eos_token in its config.")
+        return self.tokenizer.eos_token_id
+
+    @property
+    def max_positions(self) -> int | None:
+        """Rotary positions have no end. A table of positions has."""
+        text = self.config.get_text_config()
+        return (
+            None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
+        )
+
+    @cached_property
+    def tensors(self) -> dict[str, StoredTensor]:
+        with _reading(f"the weights of {self.name}"):
+            if self._find("model.safetensors"):
+                with _open(self.name, "model.safetensors") as single:
+                    files = dict.fromkeys(single.keys(), "model.safetensors")
+            elif index := self._find("model.safetensors.index.json"):
+                with open(index, "rb") as listing:
+                    files = json.load(listing)["weight_map"]
+            else:
+                raise JobError(f"{self.name} has no model.safetensors. Save it again with save_pretrained.")
+        return {key: StoredTensor(self.name, file, key) for key, file in files.items()}
+
+    def stored_dtype(self) -> torch.dtype:
+        """What `from_pretrained` would choose."""
+        if self.config.dtype is not None:
+            return self.config.dtype
+        return next(tensor for key in self.tensors.values() if (tensor := key[...]).is_floating_point()).dtype
+
+    def _find(self, file: str) -> str | None:
+        return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)

@@ -1,0 +1,1 @@
+"""Ranks, the cut, schedules and gradient sums."""

@@ -1,0 +1,95 @@
+"""The ranks of a job, arranged as pipeline stages by replicas."""
+
+import os
+from dataclasses import dataclass
+from typing import Any, TypeVar
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from stagerun.errors import JobError
+from stagerun.spec.job import Job
+
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class World:
+    """What a rank knows before it has read the job."""
+
+    store: dist.Store
+    rank: int
+    size: int
+
+    @classmethod
+    def join(cls) -> "World":
+        if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            return cls(dist.HashStore(), 0, 1)
+        store, rank, size = next(dist.rendezvous("env://"))
+        # torchrun keeps its store across restarts.
+        attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
+        return cls(dist.PrefixStore(f"stagerun/{attempt}", store), rank, size)
+
+
+class Mesh:
+    """Neighbouring ranks are replicas of one stage: their traffic is the heavier, so it stays within a node."""
+
+    def __init__(self, world: World, job: Job) -> None:
+        self.rank, self.size = world.rank, world.size
+        self.stages = job.parallel.pp or world.size
+        self.replicas = world.size // self.stages
+        self.stage, self.replica = divmod(world.rank, self.replicas)
+        self.device = _choose_device(job.device)
+        self.wire = self.device if _has_own_gpu(world, self.device) else torch.device("cpu")
+        """Where tensors must be in order to travel. NCCL cannot join two ranks that share a GPU."""
+        backend = "cpu:gloo,cuda:nccl" if self.wire.type == "cuda" else "gloo"
+        dist.init_process_group(backend, store=world.store, rank=world.rank, world_size=world.size)
+        grid = torch.arange(world.size).view(self.stages, self.replicas)
+        self.pipeline_group = _own_group(grid.T)
+        self.replica_group = _own_group(grid)
+        self.ends_group = _own_group(grid[sorted({0, self.stages - 1})].T)
+
+    @property
+    def leads(self) -> bool:
+        return self.rank == 0
+
+    def sum_in_place(self, tensor: Tensor, group: Any) -> None:
+        if dist.get_world_size(group) > 1:
+            travelling = tensor.to(self.wire)
+            dist.all_reduce(travelling, group=group)
+            if travelling is not tensor:
+                tensor.copy_(travelling)
+
+    def gather(self, value: T) -> list[T]:
+        """Every rank's value, on every rank."""
+        values = [value] * self.size
+        dist.all_gather_object(values, value)
+        return values
+
+    def barrier(self) -> None:
+        dist.all_reduce(torch.zeros(1))
+
+
+def _own_group(rows: Tensor) -> Any:
+    return dist.new_subgroups_by_enumeration(rows.tolist())[0]
+
+
+def _choose_device(wanted: str) -> torch.device:
+    if wanted == "cpu" or (wanted == "auto" and not torch.cuda.is_available()):
+        return torch.device("cpu")
+    if not torch.cuda.is_available():
+        raise JobError(
+            f"device=cuda, but torch {torch.__version__} finds no GPU. Ask for one with --gpu, or set device=cpu."
+        )
+    device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
+    torch.cuda.set_device(device)
+    return device
+
+
+def _has_own_gpu(world: World, device: torch.device) -> bool:
+    """True only if every rank has."""
+    gpu = str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
+    world.store.set(f"gpu/{world.rank}", gpu)
+    gpus = {world.store.get(f"gpu/{rank}") for rank in range(world.size)}
+    return len(gpus - {b""}) == world.size

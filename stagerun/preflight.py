@@ -1,0 +1,106 @@
+"""Checks that need no torch. The component runs them before it submits, and the workers when they start."""
+
+import itertools
+import json
+import os
+import threading
+from collections.abc import Callable
+from pathlib import Path
+
+from stagerun.data.rows import read_rows
+from stagerun.data.shapes import Shape
+from stagerun.errors import JobError
+from stagerun.spec.job import Job, Kind
+from stagerun.store.folder import RunFolder
+
+# Both bounds keep submission quick. The workers check the rest before they load weights.
+_ROWS_CHECKED = 2000
+_HUB_WAIT_SECONDS = 0.9
+
+
+def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = lambda path: True) -> None:
+    """`sees` tells whether a path means the same here as it will to the workers."""
+    for count in ranks:
+        if count % (job.parallel.pp or count):
+            raise JobError(
+                f"parallel.pp={job.parallel.pp} does not divide the {count} ranks. "
+                "Change parallel.pp, or -j NODESxPROCS."
+            )
+    for path in (job.data.path, job.data.eval_path if kind == "train" else None):
+        if path and sees(path):
+            _check_data(job, path)
+    if sees(job.model.name) and (layers := _layer_count(job)):
+        check_depth(job.parallel.pp or ranks[-1], layers, job.model.name)
+    if sees(job.out):
+        RunFolder(job.out).check(job, kind)
+
+
+def check_depth(stages: int, layers: int, model: str) -> None:
+    if stages > layers:
+        raise JobError(
+            f"{model} has {layers} layers, too few for {stages} stages. "
+            f"Use fewer ranks, or set parallel.pp to {layers} or less."
+        )
+
+
+def _check_data(job: Job, path: str) -> None:
+    shape = None
+    for row in itertools.islice(read_rows(path), _ROWS_CHECKED):
+        shape = shape or Shape.of(job.data, row)
+        shape.render(row)
+
+
+def _layer_count(job: Job) -> int | None:
+    name = job.model.name
+    file = _local_config(job) if os.path.isabs(name) else _hub_config(name)
+    if file is None:
+        return None
+    try:
+        config = json.loads(file.read_bytes())
+    except ValueError as error:
+        raise JobError(f"{file} is malformed JSON: {error}.") from None
+    return next((config[key] for key in ("num_hidden_layers", "n_layer", "n_layers") if key in config), None)
+
+
+def _local_config(job: Job) -> Path:
+    folder = Path(job.model.name)
+    if not folder.is_dir():
+        raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.")
+    if not (folder / "config.json").is_file():
+        raise JobError(f"{folder} has no config.json. Give --model a folder that save_pretrained wrote.")
+    if job.model.init == "pretrained" and not any(folder.glob("*.safetensors")):
+        raise JobError(
+            f"{folder} has no .safetensors weights. Save them with save_pretrained, or set model.init=random."
+        )
+    return folder / "config.json"
+
+
+def _hub_config(name: str) -> Path | None:
+    """None if the hub gives no quick answer: the nodes may reach it although this machine does not."""
+    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+
+    answers: list[str | Exception] = []
+
+    def ask() -> None:
+        try:
+            cached = try_to_load_from_cache(name, "config.json")
+            answers.append(cached if isinstance(cached, str) else hf_hub_download(name, "config.json"))
+        except Exception as error:
+            answers.append(error)
+
+    asking = threading.Thread(target=ask, daemon=True)
+    asking.start()
+    asking.join(_HUB_WAIT_SECONDS)
+    answer = answers[0] if answers else None
+    if isinstance(answer, Exception):
+        response = getattr(answer, "response", None) or getattr(answer.__cause__, "response", None)
+        if isinstance(answer, errors.HFValidationError) or getattr(response, "status_code", 0) in (
+            401,
+            403,
+            404,
+        ):
+            raise JobError(
+                f"The model {name!r} is neither a folder here nor on the hub. "
+                "Check its spelling. For a private or gated model, run `hf auth login`."
+            )
+    return Path(answer) if isinstance(answer, str) else None

@@ -1,0 +1,110 @@
+"""Every key of a job. `--help` and docs/keys.md come from these docstrings."""
+
+from collections.abc import Iterator
+from typing import Literal
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic.fields import FieldInfo
+
+Kind = Literal["train", "infer"]
+VERSION = 1
+
+
+class Section(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
+
+
+class Model(Section):
+    name: str = ""
+    """Hub name or folder of a decoder-only transformers model (--model)."""
+    init: Literal["pretrained", "random"] = "pretrained"
+    """Load the model's weights, or draw new ones from train.seed."""
+    precision: Literal["auto", "bf16", "fp32"] = "auto"
+    """auto is bf16 where the hardware has it. Trained weights, gradient sums and optimizer state are fp32."""
+    export_dtype: Literal["source", "bf16", "fp16", "fp32"] = "source"
+    """The dtype of the weights in model/."""
+
+
+class Data(Section):
+    path: str = ""
+    """A JSONL file (--data)."""
+    eval_path: str | None = None
+    """Rows to evaluate on, in the same shape."""
+    text: str | None = None
+    """Column or template of a text, all of which has labels. A column named text needs no key."""
+    prompt: str | None = None
+    """Column or template of a prompt, such as 'Q: {question}'. It has no labels."""
+    completion: str | None = None
+    """Column or template of what follows the prompt."""
+    micro_tokens: int = Field(2048, ge=2)
+    """Token budget of one pack, which is one microbatch."""
+    buffer_rows: PositiveInt = 300
+    """How many rows the packer chooses from."""
+    shuffle: bool = True
+    """Train on the rows in a new order each epoch. Evaluation and inference never shuffle."""
+    overlong: Literal["truncate", "split", "drop", "error"] | None = None
+    """For a row longer than a pack or the model's positions. Default: truncate in training, else drop."""
+
+
+class Parallel(Section):
+    pp: PositiveInt | None = None
+    """Ranks in one pipeline. Default: all. The rest form replicas."""
+    schedule: Literal["auto", "gpipe", "1f1b"] = "auto"
+    """The order of forward and backward passes. auto is 1f1b."""
+
+
+class Train(Section):
+    task: Literal["causal_lm"] = "causal_lm"
+    """What to learn."""
+    microbatches: PositiveInt = 8
+    """Packs in one optimizer step, over all replicas."""
+    steps: PositiveInt | None = None
+    """Optimizer steps in all. Where given, it wins over train.epochs."""
+    epochs: PositiveInt = 1
+    """Passes over the data."""
+    seed: int = Field(0, ge=0, lt=2**32)
+    """Seeds the order of rows, dropout and random weights."""
+    eval_every: NonNegativeInt = 0
+    """Steps between evaluations. The last step is always evaluated."""
+    optimizer: Literal["adamw", "sgd"] = "adamw"
+    """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. SGD has no momentum."""
+    lr: NonNegativeFloat = 2e-5
+    """Peak learning rate."""
+    lr_schedule: Literal["constant", "linear", "cosine", "wsd"] = "cosine"
+    """How the rate falls after warm-up. wsd holds it, then falls linearly over the last fifth."""
+    warmup_steps: NonNegativeInt = 0
+    """Steps over which the rate rises to its peak."""
+    weight_decay: NonNegativeFloat = 0.0
+    """Applies to matrices, not to biases or norms."""
+    clip: NonNegativeFloat = 1.0
+    """Limit on the whole model's gradient norm. 0 is off."""
+
+
+class Infer(Section):
+    task: Literal["score"] = "score"
+    """score sums the log-probabilities of each row's text or completion."""
+
+
+class Job(Section):
+    version: int = Field(VERSION, ge=1, le=VERSION)
+    """Format version of the job file."""
+    out: str = ""
+    """The run folder (--out). Default: runs/train or runs/infer."""
+    device: Literal["auto", "cpu", "cuda"] = "auto"
+    """auto is cuda where there is a GPU."""
+    model: Model = Model()
+    data: Data = Data()
+    parallel: Parallel = Parallel()
+    train: Train = Train()
+    infer: Infer = Infer()
+
+
+def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:
+    for name, field in section.model_fields.items():
+        if isinstance(field.default, Section):
+            yield from _keys(type(field.default), f"{prefix}{name}.")
+        else:
+            yield prefix + name, field
+
+
+KEYS = dict(_keys(Job))

@@ -1,0 +1,155 @@
+"""Builds a job from YAML, flags and key=value overrides."""
+
+import os
+import sys
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import yaml
+from pydantic import ValidationError
+
+from stagerun.errors import JobError, suggestion
+from stagerun.spec.job import KEYS, VERSION, Job, Kind
+from stagerun.spec.reference import choices
+
+_DEMO = Path(__file__).resolve().parent.parent / "demo"
+_SECTIONS = {key[:end] for key in KEYS for end, letter in enumerate(key) if letter == "."}
+
+
+class _Setting(NamedTuple):
+    key: str
+    value: Any
+    origin: str = ""
+
+
+def load_job(
+    kind: Kind,
+    overrides: Sequence[str] = (),
+    config: str | None = None,
+    model: str | None = None,
+    data: str | None = None,
+    out: str | None = None,
+) -> Job:
+    """Overrides beat flags, which beat the YAML. Paths come back absolute."""
+    flags = {"model.name": model, "data.path": data, "out": out}
+    settings = [
+        *(_read_yaml(config) if config is not None else ()),
+        *(_Setting(key, value) for key, value in flags.items() if value is not None),
+        *map(_parse_override, overrides),
+    ]
+    if kind == "train" and config is None and not {"model.name", "data.path"} & {s.key for s in settings}:
+        print("No --config, --model or --data was given, so this runs the demo.", file=sys.stderr)
+        rows = _Setting("data.path", str(_DEMO / "train.jsonl"))
+        held_out = _Setting("data.eval_path", str(_DEMO / "eval.jsonl"))
+        settings = [*_read_yaml(str(_DEMO / "job.yaml")), rows, held_out, *settings]
+    return _resolve(_validate(settings), kind)
+
+
+def _parse_override(text: str) -> _Setting:
+    key, equals, value = text.partition("=")
+    if not equals:
+        hint = f" For a job file, write --config {text}." if text.lower().endswith((".yaml", ".yml")) else ""
+        raise JobError(
+            f"{text!r} is not key=value. Write it like train.lr=1e-5, with no space at the =.{hint}"
+        )
+    return _Setting(key.strip(), None if value in ("", "null") else value)
+
+
+def _read_yaml(path: str) -> list[_Setting]:
+    try:
+        with open(os.path.expanduser(path), "rb") as file:
+            root = yaml.compose(file, yaml.SafeLoader)
+        settings = list(_flatten(root, "", path)) if root else []
+    except OSError as error:
+        raise JobError(f"Cannot read the job file {path}: {error.strerror}. Check --config.") from None
+    except yaml.MarkedYAMLError as error:
+        line = error.problem_mark.line + 1 if error.problem_mark else 1
+        start = f" ({error.context} from line {error.context_mark.line + 1})" if error.context_mark else ""
+        raise JobError(f"{path}, line {line}: malformed YAML: {error.problem}{start}.") from None
+    except (yaml.YAMLError, RecursionError) as error:
+        raise JobError(f"{path} is not YAML text: {error}. Save it as UTF-8.") from None
+    first: dict[str, _Setting] = {}
+    for setting in settings:
+        if first.setdefault(setting.key, setting) is not setting:
+            raise JobError(f"{setting.origin}{setting.key} is set twice. Remove one.")
+    return settings
+
+
+def _flatten(node: yaml.Node, key: str, path: str) -> Iterator[_Setting]:
+    """Scalars stay text, so that the key's type decides what `1e-5`, `no` or `007` means."""
+    origin = f"{path}, line {node.start_mark.line + 1}: "
+    if isinstance(node, yaml.MappingNode) and key in KEYS:
+        raise JobError(f"{origin}{key} takes one value. Put quotes around a template that starts with {{.")
+    if isinstance(node, yaml.MappingNode) and key.count(".") < 3:
+        for name, child in node.value:
+            yield from _flatten(child, f"{key}.{name.value}" if key else str(name.value), path)
+    elif not key:
+        raise JobError(f"{origin}a job file is a mapping of keys to values, such as `out: runs/first`.")
+    elif node.tag.endswith(":null"):
+        if key not in _SECTIONS:
+            yield _Setting(key, None, origin)
+    else:
+        yield _Setting(key, node.value if isinstance(node, yaml.ScalarNode) else ["..."], origin)
+
+
+def _check_key(setting: _Setting) -> None:
+    key = setting.key
+    if key in _SECTIONS:
+        inside = ", ".join(name for name in KEYS if name.startswith(f"{key}."))
+        raise JobError(f"{setting.origin}{key} is a section, not a key. Its keys are {inside}.")
+    if key not in KEYS:
+        same_end = [name for name in KEYS if name.rpartition(".")[2] == key.rpartition(".")[2].lower()]
+        hint = f" Did you mean {same_end[0]!r}?" if same_end else suggestion(key.lower(), KEYS)
+        raise JobError(f"{setting.origin}Unknown key {key!r}.{hint} --help lists the keys.")
+
+
+def _validate(settings: list[_Setting]) -> Job:
+    latest = {setting.key: setting for setting in settings}
+    if (version := latest.get("version")) and str(version.value).isdigit() and int(version.value) > VERSION:
+        raise JobError(f"{version.origin}this job has format version {version.value}. Upgrade stagerun.")
+    tree: dict[str, Any] = {}
+    for setting in latest.values():
+        _check_key(setting)
+        if setting.value is None:
+            continue
+        *sections, name = setting.key.split(".")
+        branch = tree
+        for section in sections:
+            branch = branch.setdefault(section, {})
+        is_word = isinstance(setting.value, str) and choices(KEYS[setting.key].annotation)
+        branch[name] = setting.value.strip().lower() if is_word else setting.value
+    try:
+        return Job.model_validate(tree)
+    except ValidationError as error:
+        problems = []
+        for problem in error.errors():
+            key, value, origin = latest[".".join(map(str, problem["loc"]))]
+            problems.append(f"{origin}{key} cannot be {value!r}. {problem['msg']}.")
+        raise JobError("\n".join(problems)) from None
+
+
+def _resolve(job: Job, kind: Kind) -> Job:
+    if not job.model.name:
+        raise JobError("No model was given. Add --model NAME_OR_FOLDER, or model.name in the job file.")
+    if not job.data.path:
+        raise JobError("No data was given. Add --data FILE, or data.path in the job file.")
+    if job.train.eval_every and not job.data.eval_path and kind == "train":
+        raise JobError("train.eval_every is set, but there is nothing to evaluate on. Set data.eval_path.")
+    data = {
+        "path": _absolute_if_local(job.data.path),
+        "eval_path": job.data.eval_path and _absolute_if_local(job.data.eval_path),
+        "overlong": job.data.overlong or ("truncate" if kind == "train" else "drop"),
+    }
+    return job.model_copy(
+        update={
+            "out": os.path.abspath(os.path.expanduser(job.out or f"runs/{kind}")),
+            "model": job.model.model_copy(update={"name": _absolute_if_local(job.model.name)}),
+            "data": job.data.model_copy(update=data),
+        }
+    )
+
+
+def _absolute_if_local(name: str) -> str:
+    path = os.path.expanduser(name)
+    return os.path.abspath(path) if os.path.exists(path) or name.startswith((".", "~")) else name
