@@ -72,8 +72,8 @@ class Encoder:
     def _fit(self, sample: Sample, row: Row, tally: Tally) -> list[Sample]:
         if len(sample) and sample.tokens.max() >= self.vocabulary:
             raise JobError(
-                f"{row.place}: token {sample.tokens.max()} is outside the model's {self.vocabulary} embeddings. "
-                "The tokenizer does not belong to this model."
+                f"{row.place}: token {sample.tokens.max()} is outside the model's "
+                f"{self.vocabulary} embeddings. The tokenizer does not belong to this model."
             )
         pieces = [sample]
         if len(sample) > self.limit:

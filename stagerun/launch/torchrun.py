@@ -19,7 +19,7 @@ _LAUNCHER = "-m stagerun.apps.torchrun"
 
 
 def literal(text: str) -> str:
-    """TorchX expands macros in arguments and environment values, and turns `$$` into `$`."""
+    """TorchX, and then torchrun, expand macros in what they pass on, and turn `$$` into `$`."""
     return text.replace("$", "$$")
 
 
@@ -64,7 +64,8 @@ def torchrun_app(
     role = app.roles[0]
     program = str(script or m)
     # Without the `--`, torchrun takes an argument such as `--r` for an abbreviation of one of its own.
-    command = role.args[1].removesuffix(shlex.quote(program)) + literal(shlex.join(["--", program, *args]))
+    words = shlex.join(["--", *map(literal, [program, *args])])
+    command = role.args[1].removesuffix(shlex.quote(program)) + literal(words)
     role.args[1] = _use_launcher(needs_stagerun) + command
     role.env = {key: literal(value) for key, value in role.env.items()}
     role.env["STAGERUN_NODE"] = specs.macros.replica_id

@@ -20,7 +20,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def keep_freed_memory() -> None:
-    """By default glibc hands each large tensor back to the kernel, and every step pays its page faults again."""
+    """Left alone, glibc returns each large tensor to the kernel, and every step pays its page faults."""
     if platform.libc_ver()[0] == "glibc":
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)

@@ -32,7 +32,7 @@ class Setup:
         self.source = Source(self.job.model.name)
         self._text_config = self.source.config.get_text_config()
         check_depth(self.mesh.stages, self._text_config.num_hidden_layers, self.source.name)
-        if self.training and getattr(self._text_config, "layerdrop", 0):
+        if self.training and getattr(self._text_config, "layerdrop", None):
             raise JobError(
                 f"{self.source.name} skips layers at random. Set layerdrop to 0 in its config.json."
             )
@@ -70,7 +70,7 @@ class Setup:
         fast = all(self.mesh.gather(hardware.has_bf16(self.mesh.device)))
         if asked == "bf16" and not fast:
             self.console.say(
-                "Warning: this hardware has no bf16 units, so model.precision=bf16 is many times slower than fp32."
+                "Warning: with no bf16 units here, model.precision=bf16 is many times slower than fp32."
             )
         return torch.bfloat16 if asked == "bf16" or (asked == "auto" and fast) else torch.float32
 

@@ -31,7 +31,7 @@ def document_lengths() -> tuple[int, ...]:
 
 @dataclass
 class _PackMask:
-    """Stands in for a mask tensor. It applies the model's own rule, a sliding window say, to each document."""
+    """Stands in for a mask tensor, and applies the model's own rule, such as a window, to each document."""
 
     lengths: tuple[int, ...]
     rule: Callable[..., Any]

@@ -47,7 +47,7 @@ class Exporter:
         """Gives every writer's shards their usual names, and adds the index, the config and the tokenizer."""
         self._model.config.architectures = [type(self._model).__name__]
         self._model.config.save_pretrained(folder)
-        files = {}
+        files: dict[str, str] = {}
         for number, (file, sizes) in enumerate(sorted(shards.items()), 1):
             name = (
                 f"model-{number:05d}-of-{len(shards):05d}.safetensors"
@@ -63,7 +63,7 @@ class Exporter:
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
         self._source.tokenizer.save_pretrained(folder)
         if generation := self._source.generation_config:
-            # save_pretrained refuses settings that it finds inconsistent, and many published models have some.
+            # save_pretrained refuses settings that it finds inconsistent, as many published ones are.
             generation.to_json_file(folder / "generation_config.json")
 
     def _fill_shards(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:

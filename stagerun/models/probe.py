@@ -14,7 +14,7 @@ _LENGTH = 4
 
 
 def check_isolation(stage: Stage) -> None:
-    """Runs three equal documents, the first poisoned with NaN. The other two must come out clean and equal."""
+    """Runs three equal documents, the first poisoned with NaN. The others must come out clean and equal."""
     document = Sample(np.arange(1, _LENGTH + 1), np.arange(_LENGTH) > 0, row=0)
     pack = join([document] * 3)
     hidden = stage.skeleton.hidden

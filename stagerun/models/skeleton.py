@@ -29,7 +29,10 @@ def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
 def stand_in(like: Tensor, device: torch.device | str) -> Tensor:
     """Takes no memory. It is NaN so that a result which depends on it cannot pass for right."""
     value = torch.nan if like.is_floating_point() else 0
-    return torch.full((), value, dtype=like.dtype, device=device).expand(like.shape)
+    tensor = torch.full((), value, dtype=like.dtype, device=device).expand(like.shape)
+    # transformers' initialisers leave such a tensor alone.
+    vars(tensor)["_is_hf_initialized"] = True
+    return tensor
 
 
 def model_inputs(tokens: Tensor, positions: Tensor) -> dict[str, Any]:

@@ -33,7 +33,7 @@ class World:
 
 
 class Mesh:
-    """Neighbouring ranks are replicas of one stage: their traffic is the heavier, so it stays within a node."""
+    """Neighbouring ranks are replicas of one stage, so that their heavier traffic stays within a node."""
 
     def __init__(self, world: World, job: Job) -> None:
         self.rank, self.size = world.rank, world.size
@@ -80,7 +80,8 @@ def _choose_device(wanted: str) -> torch.device:
         return torch.device("cpu")
     if not torch.cuda.is_available():
         raise JobError(
-            f"device=cuda, but torch {torch.__version__} finds no GPU. Ask for one with --gpu, or set device=cpu."
+            f"device=cuda, but torch {torch.__version__} finds no GPU. "
+            "Ask for one with --gpu, or set device=cpu."
         )
     device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)) % torch.cuda.device_count())
     torch.cuda.set_device(device)

@@ -36,7 +36,7 @@ class Data(Section):
     """Column or template of a prompt, such as 'Q: {question}'. It has no labels."""
     completion: str | None = None
     """Column or template of what follows the prompt."""
-    micro_tokens: int = Field(2048, ge=2)
+    micro_tokens: int = Field(default=2048, ge=2)
     """Token budget of one pack, which is one microbatch."""
     buffer_rows: PositiveInt = 300
     """How many rows the packer chooses from."""
@@ -62,7 +62,7 @@ class Train(Section):
     """Optimizer steps in all. Where given, it wins over train.epochs."""
     epochs: PositiveInt = 1
     """Passes over the data."""
-    seed: int = Field(0, ge=0, lt=2**32)
+    seed: int = Field(default=0, ge=0, lt=2**32)
     """Seeds the order of rows, dropout and random weights."""
     eval_every: NonNegativeInt = 0
     """Steps between evaluations. The last step is always evaluated."""

@@ -1,0 +1,105 @@
+"""Real gloo ranks that start in milliseconds: each is forked from a server that has done the imports."""
+
+import importlib
+import json
+import multiprocessing
+import os
+import sys
+import tempfile
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import torch
+import torch.distributed as dist
+
+_forks = multiprocessing.get_context("forkserver")
+_forks.set_forkserver_preload(
+    ["pytest", "stagerun.loop.train", "stagerun.loop.infer", "transformers.models.llama.modeling_llama"]
+)
+
+
+@dataclass
+class Outcome:
+    statuses: list
+    output: str
+
+    def succeeded(self):
+        assert set(self.statuses) == {0}, self.output
+        return self
+
+    def refused(self, *phrases):
+        assert set(self.statuses) == {1}, self.output
+        assert self.output.count("Error: ") >= 1 and "Traceback" not in self.output, self.output
+        for phrase in phrases:
+            assert self.output.count(phrase) == 1, self.output
+        return self
+
+
+def _rank(environment, log, work, args):
+    os.environ.update(environment)
+    torch.set_num_threads(1)
+    with open(log, "a") as file:
+        os.dup2(file.fileno(), 1)
+        os.dup2(file.fileno(), 2)
+    work(*args)
+
+
+def on_ranks(count, work, *args, timeout=120):
+    """Like torchrun, this process holds the store."""
+    store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
+    shared = {name: value for name, value in os.environ.items() if name.startswith("STAGERUN_")}
+    shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(count)}
+    shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
+    with tempfile.NamedTemporaryFile("r") as log:
+        processes = [
+            _forks.Process(target=_rank, args=(shared | {"RANK": str(rank)}, log.name, work, args))
+            for rank in range(count)
+        ]
+        deadline = time.monotonic() + timeout
+        try:
+            for process in processes:
+                process.start()
+            for process in processes:
+                process.join(max(0, deadline - time.monotonic()))
+            statuses = [process.exitcode for process in processes]
+        finally:
+            for process in processes:
+                process.kill()
+        output = log.read()
+    assert None not in statuses, f"The ranks hung.\n{output}"
+    return Outcome(statuses, output)
+
+
+def _app(kind, words, before):
+    if before:
+        before()
+    sys.exit(importlib.import_module(f"stagerun.apps.{kind}").main(words))
+
+
+def overrides(keys):
+    """`train__lr=1` stands for `train.lr=1`."""
+    return [f"{key.replace('__', '.')}={value}" for key, value in keys.items()]
+
+
+def run_app(kind, ranks, model, data, out, before=None, **keys):
+    """`before` runs first in each rank, to plant a fault or a spy."""
+    defaults = {"model__precision": "fp32", "model__export_dtype": "fp32", "device": "cpu"}
+    words = overrides(defaults | {"model__name": model, "data__path": data, "out": out} | keys)
+    return on_ranks(ranks, _app, kind, words, before)
+
+
+def train(*args, **keys):
+    return run_app("train", *args, **keys)
+
+
+def infer(*args, **keys):
+    return run_app("infer", *args, **keys)
+
+
+def read_lines(path):
+    return [json.loads(line) for line in Path(path).read_bytes().splitlines()]
+
+
+def metrics(out):
+    return read_lines(Path(out) / "metrics.jsonl")

@@ -1,0 +1,60 @@
+"""The plain run that every layout must equal: the whole model, in one process, a row at a time, in fp32."""
+
+import torch
+from transformers import AutoModelForCausalLM, AutoTokenizer
+
+
+def load(folder):
+    model, report = AutoModelForCausalLM.from_pretrained(
+        folder, dtype=torch.float32, attn_implementation="eager", output_loading_info=True
+    )
+    assert not report["missing_keys"]
+    return model
+
+
+def weights(folder):
+    return {name: parameter.detach() for name, parameter in load(folder).named_parameters()}
+
+
+def relative_error(actual, expected):
+    return ((actual - expected).norm() / expected.norm().clamp(min=1e-30)).item()
+
+
+def assert_close(actual, expected, tolerance=1e-4):
+    """A tensor whose true value is zero, such as a key bias's gradient, is judged by the others' scale."""
+    assert actual.keys() == expected.keys()
+    floor = 1e-3 * max(tensor.norm() for tensor in expected.values())
+    for name, tensor in expected.items():
+        assert (actual[name] - tensor).norm() < tolerance * max(tensor.norm(), floor), name
+
+
+class Reference:
+    def __init__(self, folder):
+        self.model = load(folder)
+        self.tokenizer = AutoTokenizer.from_pretrained(folder)
+
+    def encode(self, row, end):
+        """The tokens, and the index of the first that has a label."""
+        tail = [self.tokenizer.eos_token_id] if end else []
+        if "text" in row:
+            return self.tokenizer(row["text"]).input_ids + tail, 1
+        prompt = self.tokenizer(row["prompt"]).input_ids
+        completion = self.tokenizer(row["completion"], add_special_tokens=False).input_ids
+        return prompt + completion + tail, max(1, len(prompt))
+
+    def logprobs(self, row, end=False):
+        tokens, first = self.encode(row, end)
+        tokens = torch.tensor(tokens)
+        logits = self.model(tokens[None], use_cache=False).logits[0]
+        return logits[first - 1 : -1].log_softmax(-1).gather(1, tokens[first:, None])[:, 0]
+
+    def loss(self, rows):
+        return -torch.cat([self.logprobs(row, end=True) for row in rows]).mean()
+
+    def gradients(self, rows):
+        self.model.zero_grad()
+        loss = self.loss(rows)
+        loss.backward()
+        return loss.item(), {
+            name: parameter.grad.clone() for name, parameter in self.model.named_parameters()
+        }
