@@ -2,16 +2,16 @@
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 
 from stagerun.data.samples import Pack
+from stagerun.loop.entropy import token_losses
 from stagerun.pipeline.mesh import Mesh
 
 
 def _token_losses(logits: Tensor, pack: Pack) -> Tensor:
     targets = torch.as_tensor(pack.tokens[pack.labelled], dtype=torch.long, device=logits.device)
-    return F.cross_entropy(logits.float(), targets, reduction="none")
+    return token_losses(logits, targets)
 
 
 class MeanLoss:

@@ -39,6 +39,12 @@ class _Elsewhere(nn.Module):
         return layer_input(args, kwargs)
 
 
+def _start_dense_gradient(table: nn.Embedding, _: Any) -> None:
+    """Each pack then adds only the rows that it used, and builds no gradient of the whole table."""
+    if table.training and table.weight.requires_grad and table.weight.grad is None:
+        table.weight.grad = torch.zeros_like(table.weight, dtype=torch.float32)
+
+
 class Stage(nn.Module):
     """Takes over the skeleton's model. Its parameters stay on the meta device until they are loaded."""
 
@@ -65,6 +71,9 @@ class Stage(nn.Module):
             else:
                 skeleton.layers[index] = _Elsewhere(layer, ends_call=index >= layers.stop)
         self.model.get_output_embeddings().register_forward_pre_hook(self._keep_predictors)
+        if self.is_first and isinstance(table := self.model.get_input_embeddings(), nn.Embedding):
+            table.sparse = True
+            table.register_forward_pre_hook(_start_dense_gradient)
 
     def forward(
         self, pack: Pack, received: Tensor | None = None, dropout_key: tuple[int, ...] = ()
