@@ -71,7 +71,7 @@ def main():
     parser.add_argument("gsm8k", type=Path, help="the folder that holds train.jsonl")
     parser.add_argument("--peer-python", required=True)
     parser.add_argument(
-        "--peer-batch", type=int, default=1, choices=[1, 2, 4], help="TRL's packs in one pass"
+        "--peer-batch", type=int, default=4, choices=[1, 2, 4], help="TRL's packs in one pass"
     )
     parser.add_argument("--precision", default="bf16" if has_bf16(torch.device("cpu")) else "fp32")
     parser.add_argument("--steps", type=int, default=WARM_UP_STEPS + 4)
