@@ -3,6 +3,11 @@
 import difflib
 from collections.abc import Iterable
 
+OUT_OF_MEMORY_ADVICE = (
+    "Lower data.micro_tokens, and raise train.microbatches to keep a step's size; or use more stages (-j, "
+    "parallel.pp). If it happened at a save, set checkpoint.background=false. The run will resume."
+)
+
 
 class JobError(Exception):
     """A fault in the job or its inputs. The message names the cause and the fix."""

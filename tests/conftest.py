@@ -4,10 +4,11 @@ import hypothesis
 import pytest
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
-pytest.register_assert_rewrite("ranks", "reference", "shell")
+pytest.register_assert_rewrite("ranks", "reference", "runs", "shell")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
+import runs  # noqa: E402
 import tiny  # noqa: E402
 
 
@@ -27,6 +28,23 @@ def rows():
 @pytest.fixture(scope="session")
 def data(tmp_path_factory, rows):
     return tiny.save_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
+
+
+@pytest.fixture(scope="session")
+def gpt2(tmp_path_factory):
+    """Tied, with dropout everywhere."""
+    return tiny.save_model(tmp_path_factory.mktemp("gpt2"), "gpt2", **tiny.DROPOUT)
+
+
+@pytest.fixture(scope="session")
+def job(tmp_path_factory, gpt2):
+    folder = tmp_path_factory.mktemp("job")
+    return runs.Job(gpt2, folder)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def _private_state(tmp_path_factory):
+    os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
 
 
 @pytest.fixture

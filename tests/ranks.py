@@ -15,7 +15,12 @@ import torch.distributed as dist
 
 _forks = multiprocessing.get_context("forkserver")
 _forks.set_forkserver_preload(
-    ["pytest", "stagerun.loop.train", "stagerun.loop.infer", "transformers.models.llama.modeling_llama"]
+    [
+        "pytest",
+        "stagerun.apps.worker",
+        "reference",
+        *(f"transformers.models.{m}.modeling_{m}" for m in ("llama", "gpt2")),
+    ]
 )
 
 
@@ -26,6 +31,11 @@ class Outcome:
 
     def succeeded(self):
         assert set(self.statuses) == {0}, self.output
+        return self
+
+    def stopped(self):
+        assert set(self.statuses) == {75}, self.output
+        assert self.output.count("Run the same command") == 1, self.output
         return self
 
     def refused(self, *phrases):

@@ -2,6 +2,7 @@
 
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parent.parent
@@ -22,6 +23,14 @@ def finish(process, status=0):
         process.terminate()
     assert process.returncode == status, output
     return output
+
+
+def until(condition, seconds=120):
+    deadline = time.monotonic() + seconds
+    while not (answer := condition()):
+        assert time.monotonic() < deadline, "It never happened."
+        time.sleep(0.02)
+    return answer
 
 
 def run(*words, status=0, **options):

@@ -113,7 +113,7 @@ def test_five_adamw_steps_keep_tied_embeddings_one_parameter(llama, rows, data, 
 
 @pytest.mark.parametrize("init", ["pretrained", "random"])
 def test_dropout_and_random_weights_do_not_depend_on_the_layout(tmp_path, data, init):
-    model = tiny.save_model(tmp_path / "model", "gpt2", attn_pdrop=0.2, embd_pdrop=0.2, resid_pdrop=0.2)
+    model = tiny.save_model(tmp_path / "model", "gpt2", **tiny.DROPOUT)
     keys = ONE_STEP | {"train__steps": 2, "train__lr": 0.1, "model__init": init}
     train(1, model, data, tmp_path / "one", **keys).succeeded()
     train(3, model, data, tmp_path / "three", **keys).succeeded()

@@ -15,6 +15,7 @@ _ALTERNATING = {
     "sliding_window": 6,
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
+DROPOUT = {"attn_pdrop": 0.2, "embd_pdrop": 0.2, "resid_pdrop": 0.2}
 FAMILIES = {
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 6},

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from stagerun.apps.worker import run_worker
-from stagerun.loop.infer import score
+from stagerun.apps.entry import enter
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    run_worker("infer", score, argv)
+    enter("infer", argv)
 
 
 if __name__ == "__main__":

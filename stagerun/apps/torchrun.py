@@ -7,9 +7,11 @@ from collections.abc import Mapping
 
 import torch
 from torch.distributed import run as torchrun
+from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
-_OUR_WORKERS = ("stagerun.apps.train", "stagerun.apps.infer")
+from stagerun.errors import OUT_OF_MEMORY_ADVICE
+from stagerun.signals import RUN_ME_AGAIN
 
 
 def host_share(
@@ -31,36 +33,45 @@ def _core_count() -> int:
     return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
-def _explain(error: ChildFailedError, workers_explain: bool) -> None:
+def _explain(error: ChildFailedError, our_workers: bool) -> None:
     # torchrun itself ends the survivors with SIGTERM, so they are never the cause.
     rank, failure = min(
-        error.failures.items(), key=lambda item: (item[1].exitcode in (-15, 1), -item[1].exitcode)
+        error.failures.items(),
+        key=lambda item: (item[1].exitcode in (-15, 1, RUN_ME_AGAIN), -item[1].exitcode),
     )
     if failure.exitcode < 0:
-        hint = " The usual cause is too little memory." if failure.signal_name() == "SIGKILL" else ""
+        hint = ""
+        if failure.signal_name() == "SIGKILL":
+            hint = " If nobody killed it, it ran out of memory." + f" {OUT_OF_MEMORY_ADVICE}" * our_workers
         print(f"Error: rank {rank} was killed by {failure.signal_name()}.{hint}", file=sys.stderr)
-    elif not workers_explain:
+    elif not our_workers:
         recorded = failure.message["extraInfo"]["py_callstack"] if isinstance(failure.message, dict) else ""
         print(f"{recorded}Error: rank {rank} exited with status {failure.exitcode}.", file=sys.stderr)
 
 
-def main() -> int:
+def launch(our_workers: bool) -> int:
     arguments = torchrun.parse_args(sys.argv[1:])
-    nodes = torchrun.parse_min_max_nnodes(arguments.nnodes)[1]
-    os.environ |= host_share(
-        os.environ, nodes, int(arguments.nproc_per_node), _core_count(), torch.cuda.device_count()
-    )
+    least, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
+    processes = torchrun.determine_local_world_size(arguments.nproc_per_node)
+    os.environ |= host_share(os.environ, most, processes, _core_count(), torch.cuda.device_count())
+    if our_workers and least < most:
+        # When nodes join or leave, the new ranks must not find what the old ones left in the store.
+        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
     if os.environ.get("LOGLEVEL", "WARNING") == "WARNING":
         for name, logger in logging.root.manager.loggerDict.items():
             if name.startswith("torch.distributed.elastic") and isinstance(logger, logging.Logger):
                 logger.setLevel(logging.CRITICAL)
     try:
         torchrun.run(arguments)
+    except SignalException as error:
+        return 128 + error.sigval
     except ChildFailedError as error:
-        _explain(error, workers_explain=arguments.training_script in _OUR_WORKERS)
+        if our_workers and all(failure.exitcode == RUN_ME_AGAIN for failure in error.failures.values()):
+            return RUN_ME_AGAIN
+        _explain(error, our_workers)
         return 1
     return 0
 
 
 if __name__ == "__main__":
-    sys.exit(main())
+    sys.exit(launch(our_workers=False))

@@ -2,12 +2,11 @@
 
 from collections.abc import Sequence
 
-from stagerun.apps.worker import run_worker
-from stagerun.loop.train import Trainer
+from stagerun.apps.entry import enter
 
 
 def main(argv: Sequence[str] | None = None) -> None:
-    run_worker("train", lambda job, mesh: Trainer(job, mesh).run(), argv)
+    enter("train", argv)
 
 
 if __name__ == "__main__":

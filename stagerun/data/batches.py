@@ -3,18 +3,29 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass
-
-import numpy as np
+from typing import Any
 
 from stagerun.data.corpus import Corpus
+from stagerun.data.fit import Tally
 from stagerun.data.packer import Packer
 from stagerun.data.samples import Pack
 from stagerun.spec.job import Data
 
 
 @dataclass(frozen=True)
+class Position:
+    epoch: int
+    packer: dict[str, Any]
+
+    def to_json(self) -> dict[str, Any]:
+        return {"epoch": self.epoch, "packer": self.packer}
+
+
+@dataclass(frozen=True)
 class Batch:
     packs: list[Pack]
+    position: Position
+    """Where the data stands after this batch."""
 
     @property
     def token_count(self) -> int:
@@ -25,15 +36,32 @@ class Batch:
         return sum(pack.label_count for pack in self.packs)
 
 
-def batches(
-    corpus: Corpus, data: Data, size: int, seed: int | None = None, epochs: int | None = 1
-) -> Iterator[Batch]:
-    """Batches of `size` packs. With no seed the rows keep their order; with no epochs they never end."""
-    for epoch in itertools.islice(itertools.count(), epochs):
-        order = np.arange(len(corpus))
-        if seed is not None:
-            # NumPy promises that RandomState, unlike Generator, gives the same numbers in every release.
-            np.random.RandomState([seed, epoch]).shuffle(order)
-        packer = Packer(data, (corpus[int(index)] for index in order))
-        while not packer.drained:
-            yield Batch([packer.pack() for _ in range(size)])
+@dataclass(frozen=True)
+class Feed:
+    corpus: Corpus
+    data: Data
+    seed: int | None
+    """With no seed, the rows keep their order."""
+
+    @property
+    def digest(self) -> str:
+        return self.corpus.digest
+
+    @property
+    def tally(self) -> Tally:
+        return self.corpus.tally
+
+    def position_from(self, saved: dict[str, Any]) -> Position:
+        return Position(**saved)
+
+    def batches(self, size: int, start: Position | None = None, epochs: int | None = 1) -> Iterator[Batch]:
+        """Batches of `size` packs. With no count of epochs they never end."""
+        for epoch in itertools.islice(itertools.count(), start.epoch if start else 0, epochs):
+            packer = Packer(self.data, self.corpus.epoch(epoch, self.seed))
+            if start and epoch == start.epoch:
+                packer.restore(start.packer)
+            while not packer.drained:
+                yield Batch([packer.pack() for _ in range(size)], Position(epoch, packer.state()))
+
+    def count_batches(self, size: int, start: Position | None, epochs: int) -> int:
+        return sum(1 for _ in self.batches(size, start, epochs))

@@ -12,9 +12,16 @@ class Sample:
     labelled: np.ndarray
     """For each token, whether the model is asked to predict it. The first never is."""
     row: int
+    start: int = 0
+    """Where in its row's tokens it begins."""
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    def part(self, start: int, length: int) -> "Sample":
+        labelled = self.labelled[start : start + length].copy()
+        labelled[:1] = False
+        return Sample(self.tokens[start : start + length], labelled, self.row, self.start + start)
 
 
 @dataclass(frozen=True, eq=False)

@@ -15,8 +15,6 @@ from torchx.components.structured_arg import StructuredJArgument
 
 from stagerun.errors import JobError
 
-_LAUNCHER = "-m stagerun.apps.torchrun"
-
 
 def literal(text: str) -> str:
     """TorchX, and then torchrun, expand macros in what they pass on, and turn `$$` into `$`."""
@@ -75,8 +73,9 @@ def torchrun_app(
 def _use_launcher(needs_stagerun: bool) -> str:
     """Shell that points `torchrun` at our launcher, in this very installation if the node sees it."""
     python, package = shlex.quote(sys.executable), shlex.quote(str(Path(__file__).resolve().parent))
-    elsewhere = f'else torchrun() {{ exec python3 {_LAUNCHER} "$@"; }}; ' if needs_stagerun else ""
-    here = f'torchrun() {{ exec {python} {_LAUNCHER} "$@"; }}; '
+    launcher = f"-m stagerun.apps.{'launcher' if needs_stagerun else 'torchrun'}"
+    elsewhere = f'else torchrun() {{ exec python3 {launcher} "$@"; }}; ' if needs_stagerun else ""
+    here = f'torchrun() {{ exec {python} {launcher} "$@"; }}; '
     return literal(f"if [ -x {python} ] && [ -d {package} ]; then {here}{elsewhere}fi; ")
 
 

@@ -1,6 +1,7 @@
 """What this machine is good at, and how much of its memory a rank uses."""
 
 import ctypes
+import os
 import platform
 import resource
 import sys
@@ -25,6 +26,11 @@ def keep_freed_memory() -> None:
         libc = ctypes.CDLL(None)
         libc.mallopt(_M_MMAP_MAX, 0)
         libc.mallopt(_M_TRIM_THRESHOLD, -1)
+
+
+def use_deterministic_kernels() -> None:
+    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    torch.use_deterministic_algorithms(True)
 
 
 def peak_mb(device: torch.device) -> float:

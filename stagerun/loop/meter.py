@@ -1,7 +1,9 @@
 """Times the steps of a run, and reports each."""
 
+import math
 import time
 from collections import deque
+from typing import Any
 
 from stagerun.loop import hardware
 from stagerun.loop.console import Console
@@ -17,19 +19,29 @@ class Meter:
         self._folder = folder
         self._console = console
         self._total = total
+        self.save_seconds = 0.0
+        """For how long a save has held up the coming step."""
         self._last_end = time.perf_counter()
         self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)
 
-    def record(self, step: int, tokens: int, figures: dict[str, float]) -> None:
-        peak = max(self._mesh.gather(hardware.peak_mb(self._mesh.device)))
+    def record(self, step: int, figures: dict[str, Any]) -> None:
+        own = (hardware.peak_mb(self._mesh.device), self.save_seconds)
+        peak, save_seconds = map(max, zip(*self._mesh.gather(own), strict=True))
+        if save_seconds:
+            figures = figures | {"save_seconds": save_seconds}
         now = time.perf_counter()
         seconds, self._last_end = now - self._last_end, now
+        if not math.isfinite(figures.get("eval_loss", 0)):
+            self._console.say(f"Warning: the evaluation loss of step {step} is not finite.")
+            figures = figures | {"eval_loss": None}
         if self._mesh.leads:
-            line = {"step": step, **figures, "tokens": tokens, "seconds": seconds, "peak_mb": round(peak, 1)}
-            self._folder.append_metrics(line)
-        self._recent.append((tokens, seconds))
+            self._folder.append_metrics(
+                {"step": step, **figures, "seconds": seconds, "peak_mb": round(peak, 1)}
+            )
+        self._recent.append((figures["tokens"], seconds))
         recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
-        losses = "  ".join(f"{name} {figures[name]:.4f}" for name in ("loss", "eval_loss") if name in figures)
+        shown = [name for name in ("loss", "eval_loss") if figures.get(name) is not None]
+        losses = "  ".join(f"{name} {figures[name]:.4f}" for name in shown)
         self._console.progress(
             f"step {step}/{self._total}  {losses}  {recent_tokens / recent_seconds:,.0f} tokens/s",
             seconds_left=(self._total - step) * recent_seconds / len(self._recent),

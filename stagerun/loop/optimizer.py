@@ -1,6 +1,7 @@
 """The update of one stage's weights, and its learning rate."""
 
 import math
+from collections.abc import Container
 
 import torch
 from torch import Tensor
@@ -36,6 +37,20 @@ class Optimizer:
         ]
         kind = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.SGD
         self._optimizer = kind(groups, lr=train.lr, fused=True)
+        if train.optimizer == "adamw":
+            # torch makes these at the first step, but a checkpoint is read into them before it.
+            for master in masters.values():
+                moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
+                self._optimizer.state[master] = {"step": master.new_zeros(()), **moments}
+
+    def state(self, names: Container[str]) -> dict[str, Tensor]:
+        """The optimizer's own tensors for these parameters."""
+        return {
+            f"{name}/{part}": tensor
+            for name, master in self.masters.items()
+            if name in names
+            for part, tensor in self._optimizer.state[master].items()
+        }
 
     @torch.no_grad()
     def step(self, gradients: dict[str, Tensor], norm: float, lr: float) -> None:

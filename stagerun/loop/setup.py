@@ -5,8 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
+from stagerun.data.batches import Feed
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode import Encoder
+from stagerun.data.fit import Fit
 from stagerun.errors import JobError
 from stagerun.loop import hardware
 from stagerun.loop.console import Console
@@ -14,7 +16,7 @@ from stagerun.models.probe import check_isolation
 from stagerun.models.skeleton import Skeleton
 from stagerun.models.source import Source
 from stagerun.models.stage import Stage
-from stagerun.models.weights import load_weights
+from stagerun.models.weights import Restore, load_weights
 from stagerun.pipeline.mesh import Mesh
 from stagerun.pipeline.partition import cut_model
 from stagerun.preflight import check_depth
@@ -29,6 +31,8 @@ class Setup:
 
     def __post_init__(self) -> None:
         self.console = Console(self.mesh.leads)
+        if self.job.train.deterministic:
+            hardware.use_deterministic_kernels()
         self.source = Source(self.job.model.name)
         self._text_config = self.source.config.get_text_config()
         check_depth(self.mesh.stages, self._text_config.num_hidden_layers, self.source.name)
@@ -38,28 +42,37 @@ class Setup:
             )
         self.skeleton = Skeleton(self.source, self._dtype())
 
-    def corpus(self, path: str) -> Corpus:
+    def feeds(self) -> tuple[Feed, Feed | None]:
+        """The job's rows, and those that it evaluates on."""
         data = self.job.data
-        encoder = Encoder(
-            data,
-            self.source.tokenizer,
-            limit=min(data.micro_tokens, self.source.max_positions or data.micro_tokens),
-            vocabulary=self._text_config.vocab_size,
-            end_token=self.source.end_token if self.training else None,
-        )
-        corpus = Corpus(path, encoder)
-        self.console.say(f"{path}: {corpus.summary}, {corpus.token_count:,} tokens")
-        return corpus
+        seed = self.job.train.seed if self.training and data.shuffle else None
+        feed = self._feed(data.path, seed)
+        return feed, self._feed(data.eval_path, None) if self.training and data.eval_path else None
 
-    def cut(self, corpus: Corpus) -> list[range]:
-        return cut_model(self.skeleton, self.mesh.stages, corpus.label_count / max(1, corpus.token_count))
+    def _feed(self, path: str, seed: int | None) -> Feed:
+        data = self.job.data
+        end_token = self.source.end_token if self.training else None
+        encoder = Encoder(data, self.source.tokenizer, self._text_config.vocab_size, end_token)
+        fit = Fit(min(data.micro_tokens, self.source.max_positions or data.micro_tokens), str(data.overlong))
+        corpus = Corpus(path, encoder, fit)
+        if not corpus.tally.labels:
+            raise JobError(
+                f"{path} has no labelled token in its {corpus.tally.describe()}. "
+                "Check the columns, or raise data.micro_tokens."
+            )
+        self.console.say(f"{path}: {corpus.tally.describe()}, {corpus.tally.tokens:,} tokens")
+        return Feed(corpus, data, seed)
 
-    def load(self, cut: list[range]) -> tuple[Stage, dict[str, Tensor]]:
+    def cut(self, feed: Feed) -> list[range]:
+        return cut_model(self.skeleton, self.mesh.stages, feed.tally.labels / feed.tally.tokens)
+
+    def load(self, cut: list[range], restore: Restore | None = None) -> tuple[Stage, dict[str, Tensor]]:
         """This rank's stage, and in training the fp32 weights that the optimizer updates."""
         job, mesh = self.job, self.mesh
         stage = Stage(self.skeleton, cut[mesh.stage], mesh.device, job.data.micro_tokens)
         self._describe(stage)
-        masters = load_weights(stage, job.train.seed if job.model.init == "random" else None, self.training)
+        random_seed = job.train.seed if job.model.init == "random" else None
+        masters = load_weights(stage, random_seed, self.training, restore)
         check_isolation(stage)
         hardware.keep_freed_memory()
         mesh.barrier()

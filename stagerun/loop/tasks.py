@@ -7,6 +7,7 @@ from torch import Tensor
 from stagerun.data.samples import Pack
 from stagerun.loop.entropy import token_losses
 from stagerun.pipeline.mesh import Mesh
+from stagerun.pipeline.runner import Finish
 
 
 def _token_losses(logits: Tensor, pack: Pack) -> Tensor:
@@ -17,17 +18,31 @@ def _token_losses(logits: Tensor, pack: Pack) -> Tensor:
 class MeanLoss:
     """The loss summed over all labelled tokens, on whichever replica, and divided by their count."""
 
-    def __init__(self, label_count: int) -> None:
-        self._label_count = max(1, label_count)
-        self._shares: list[Tensor] = []
+    def __init__(self) -> None:
+        self._sums: list[Tensor] = []
+        self._rows: list[tuple[int, ...]] = []
+        self._labels = 0
 
-    def __call__(self, logits: Tensor, pack: Pack) -> Tensor:
-        share = _token_losses(logits, pack).sum() / self._label_count
-        self._shares.append(share.detach())
-        return share
+    def divided_by(self, label_count: int) -> Finish:
+        def finish(logits: Tensor, pack: Pack) -> Tensor:
+            total = _token_losses(logits, pack).sum()
+            self._sums.append(total.detach())
+            self._rows.append(pack.rows)
+            self._labels += pack.label_count
+            return total / max(1, label_count)
 
-    def total(self, mesh: Mesh) -> float:
-        return sum(mesh.gather(torch.stack(self._shares).double().sum().item() if self._shares else 0.0))
+        return finish
+
+    def mean(self, mesh: Mesh) -> float:
+        own = torch.stack(self._sums).double().sum().item() if self._sums else 0.0
+        total, labels = map(sum, zip(*mesh.gather((own, self._labels)), strict=True))
+        return total / max(1, labels)
+
+    def broken_rows(self, mesh: Mesh) -> list[int]:
+        """The rows of the packs whose loss is not finite."""
+        packs = zip(self._sums, self._rows, strict=True)
+        own = [row for total, rows in packs if not total.isfinite() for row in rows]
+        return [row for rows in mesh.gather(own) for row in rows]
 
 
 class Scores:

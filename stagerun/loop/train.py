@@ -1,68 +1,160 @@
 """The training loop."""
 
-import itertools
+from collections.abc import Iterator
+from typing import Any
 
-from stagerun.data.batches import Batch, batches
-from stagerun.data.corpus import Corpus
+from torch import Tensor
+
+from stagerun.data.batches import Batch, Feed, Position
+from stagerun.errors import JobError
 from stagerun.loop import garbage
+from stagerun.loop.checkpointer import Checkpointer
+from stagerun.loop.learner import Learner, NotFinite
 from stagerun.loop.meter import Meter
-from stagerun.loop.optimizer import Optimizer, learning_rate
+from stagerun.loop.optimizer import learning_rate
+from stagerun.loop.resume import History
 from stagerun.loop.setup import Setup
-from stagerun.loop.tasks import MeanLoss
+from stagerun.loop.watchdog import Watchdog
 from stagerun.models.export import Exporter
-from stagerun.pipeline.gradients import global_norm, sum_gradients
 from stagerun.pipeline.mesh import Mesh
-from stagerun.pipeline.runner import Pipeline
-from stagerun.spec.job import Job
+from stagerun.spec.job import BATCH_KEYS, Job, changes, flatten
+from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_model
+from stagerun.store.record import Record
+
+_ROWS_NAMED = 40
+# Past this, the weights are the cause and not the rows.
+_MOST_SKIPS_IN_A_ROW = 10
+
+
+def train(job: Job, mesh: Mesh, watchdog: Watchdog) -> None:
+    setup = Setup(job, mesh, training=True)
+    feed, held_out = setup.feeds()
+    record = Record.of(job, "train", model=setup.source.digest, data=feed.digest)
+    history = History(RunFolder(job.out), record, mesh, setup.console)
+    if steps := history.finished_steps():
+        setup.console.say(
+            f"This run has already finished, after {steps} steps. The model is in {history.folder.model}. "
+            "Raise train.steps to extend it."
+        )
+    else:
+        Trainer(setup, feed, held_out, history, watchdog).run()
 
 
 class Trainer:
-    def __init__(self, job: Job, mesh: Mesh) -> None:
-        self.job, self.mesh = job, mesh
-        self.folder = RunFolder(job.out)
-        setup = Setup(job, mesh, training=True)
-        self.console = setup.console
-        self.corpus = setup.corpus(job.data.path).with_labels()
-        self.held_out = setup.corpus(job.data.eval_path).with_labels() if job.data.eval_path else None
-        self.exporter = Exporter(setup.source, job.model)
-        self.stage, masters = setup.load(setup.cut(self.corpus))
-        self.pipeline = Pipeline(self.stage, mesh, job.parallel.schedule)
-        self.optimizer = Optimizer(self.stage, masters, job.train)
+    def __init__(
+        self, setup: Setup, feed: Feed, held_out: Feed | None, history: History, watchdog: Watchdog
+    ) -> None:
+        self.job, self.mesh, self.console = setup.job, setup.mesh, setup.console
+        self.feed, self.held_out = feed, held_out
+        self.folder, self.record, self.watchdog = history.folder, history.record, watchdog
+        self.exporter = Exporter(setup.source, self.job.model)
+        checkpoint = history.newest_whole_checkpoint()
+        saved = checkpoint.state() if checkpoint else None
+        self.step = saved.step if saved else 0
+        self.figures: dict[str, Any] = saved.figures if saved else {}
+        self.position: Position | None = feed.position_from(saved.position) if saved else None
+        self.total = self._total_steps(saved)
+        if saved:
+            history.announce(saved.keys, saved.step)
+        same_layout = saved and len(saved.cut) == self.mesh.stages
+        cut = [range(*ends) for ends in saved.cut] if saved and same_layout else setup.cut(feed)
+        self.learner = Learner(setup, cut, checkpoint)
+        self.checkpointer = Checkpointer(
+            self.job.checkpoint, self.folder, self.mesh, watchdog, self._snapshot, self.step
+        )
+        self.meter = Meter(self.mesh, self.folder, self.console, self.total)
+        self._skips_in_a_row = 0
 
     def run(self) -> None:
-        job, train = self.job, self.job.train
-        seed = train.seed if job.data.shuffle else None
-        total = train.steps or sum(
-            1 for _ in batches(self.corpus, job.data, train.microbatches, seed, train.epochs)
-        )
-        stream = batches(self.corpus, job.data, train.microbatches, seed, epochs=None)
-        if self.mesh.leads:
-            self.folder.create(job)
-        meter = Meter(self.mesh, self.folder, self.console, total)
+        self.watchdog.leave_stops_to_the_loop()
+        if self.mesh.from_leader(self._open_folder) < self.step:
+            self._report()
+        batches = self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
         with garbage.collected_in_step() as collect_garbage:
-            for step, batch in enumerate(itertools.islice(stream, total), 1):
-                figures = self.step(batch, step, learning_rate(train, step, total))
-                if self.held_out and (step == total or (train.eval_every and step % train.eval_every == 0)):
-                    figures["eval_loss"] = self.evaluate(self.held_out)
-                meter.record(step, batch.token_count, figures)
-                collect_garbage(step)
-        export_model(self.exporter, self.stage, self.optimizer.masters, self.mesh, self.folder.model)
+            while self.step < self.total:
+                self.watchdog.allow_step(f"Step {self.step + 1}")
+                self._advance(next(batches))
+                self._report()
+                collect_garbage(self.step)
+                if self.step < self.total:
+                    self.meter.save_seconds = self.checkpointer.after_step(self.step)
+        self.checkpointer.secure(self.step)
+        self._export()
+
+    def _advance(self, batch: Batch) -> None:
+        step = self.step + 1
+        lr = learning_rate(self.job.train, step, self.total)
+        try:
+            figures: dict[str, Any] = self.learner.step(batch, step, lr)
+            self._skips_in_a_row = 0
+        except NotFinite as fault:
+            self._skip_or_refuse(fault, step)
+            figures = {"loss": None, "grad_norm": None, "skipped": True}
+        self.step, self.position = step, batch.position
+        self.figures = figures | {"lr": lr, "tokens": batch.token_count}
+
+    def _skip_or_refuse(self, fault: NotFinite, step: int) -> None:
+        rows = ", ".join(map(str, fault.rows[:_ROWS_NAMED]))
+        rows += f" and {len(fault.rows) - _ROWS_NAMED} more" * (len(fault.rows) > _ROWS_NAMED)
+        problem = f"The {fault.what} of step {step} is not finite, on rows {rows} (counted from 0)."
+        self._skips_in_a_row += 1
+        if self.job.train.nonfinite == "skip" and self._skips_in_a_row <= _MOST_SKIPS_IN_A_ROW:
+            return self.console.say(f"Warning: {problem} The step is skipped.")
+        self.checkpointer.secure(self.step)
+        advice = "To pass over such steps, set train.nonfinite=skip."
+        if self.job.train.nonfinite == "skip":
+            advice = (
+                f"Neither were the {_MOST_SKIPS_IN_A_ROW} steps before it, so look to train.lr or the model."
+            )
+        raise JobError(f"{problem} It was not applied. {advice}")
+
+    def _report(self) -> None:
+        every = self.job.train.eval_every
+        figures = dict(self.figures)
+        if self.held_out and (self.step == self.total or (every and self.step % every == 0)):
+            figures["eval_loss"] = self.learner.evaluate(self._evaluation_batches(self.held_out))
+        self.meter.record(self.step, figures)
+
+    def _evaluation_batches(self, feed: Feed) -> Iterator[Batch]:
+        """A long evaluation must not use up a grace period. The resumed run does it again."""
+        for batch in feed.batches(self.learner.pipeline.packs_per_round):
+            self.checkpointer.stop_if_signalled(self.step)
+            self.watchdog.allow_step(f"Evaluating step {self.step}")
+            yield batch
+
+    def _total_steps(self, saved: State | None) -> int:
+        keys = self.job.train
+        if keys.steps:
+            return keys.steps
+        if saved and not {"train.steps", "train.epochs", *BATCH_KEYS} & set(
+            changes(saved.keys, self.record.keys)
+        ):
+            return saved.total
+        return self.step + self.feed.count_batches(keys.microbatches, self.position, keys.epochs)
+
+    def _snapshot(self) -> tuple[dict[str, Tensor], State]:
+        state = State(
+            step=self.step,
+            total=self.total,
+            keys=flatten(self.job),
+            cut=[(layers.start, layers.stop) for layers in self.learner.cut],
+            position=self.position.to_json() if self.position else None,
+            figures=self.figures,
+        )
+        return self.learner.tensors_to_save(), state
+
+    def _open_folder(self) -> int:
+        self.folder.write_record(self.record)
+        self.folder.write_config(self.job)
+        return self.folder.rewind_metrics(self.step)
+
+    def _export(self) -> None:
+        self.watchdog.allow_long("The export")
+        export_model(self.exporter, self.learner.own_weights(), self.mesh, self.folder.model)
+        if self.mesh.leads:
+            self.folder.write_record(self.record.model_copy(update={"finished_steps": self.step}))
         self.console.say(
             f"Done. The model is in {self.folder.model}, and the metrics in {self.folder.metrics}"
         )
-
-    def step(self, batch: Batch, step: int, lr: float) -> dict[str, float]:
-        loss = MeanLoss(batch.label_count)
-        self.pipeline.train(batch.packs, loss, dropout_key=(self.job.train.seed, step))
-        gradients = sum_gradients(self.stage, self.mesh)
-        norm = global_norm(gradients, self.stage, self.mesh)
-        self.optimizer.step(gradients, norm, lr)
-        return {"loss": loss.total(self.mesh), "grad_norm": norm, "lr": lr}
-
-    def evaluate(self, corpus: Corpus) -> float:
-        loss = MeanLoss(corpus.label_count)
-        for batch in batches(corpus, self.job.data, self.pipeline.packs_per_round):
-            self.pipeline.infer(batch.packs, loss)
-        return loss.total(self.mesh)

@@ -33,6 +33,12 @@ class Exporter:
             )
         self._model = meta_model(source, self._dtype)
 
+    @property
+    def shapes(self) -> dict[str, torch.Size]:
+        """What a whole model holds, layer by layer, with a tied tensor under its first name."""
+        distinct = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
+        return {name: tensor.shape for name, tensor in self._model.state_dict().items() if name in distinct}
+
     def write_shards(self, tensors: Iterable[tuple[str, Tensor]], folder: Path, writer: int) -> Shards:
         shards = {}
         for number, shard in enumerate(self._fill_shards(tensors)):

@@ -1,10 +1,12 @@
 """Where a model comes from: its config, tokenizer and safetensors files, in a folder or on the hub."""
 
 import contextlib
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -12,6 +14,7 @@ from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_CAUSAL_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 from transformers.utils import cached_file
 
+from stagerun.digests import sampled_digest
 from stagerun.errors import JobError
 
 
@@ -65,6 +68,18 @@ class Source:
     @cached_property
     def generation_config(self) -> Any:
         return GenerationConfig.from_pretrained(self.name) if self._find("generation_config.json") else None
+
+    @property
+    def digest(self) -> str:
+        """Tells this model from another without reading all its weights, or downloading any."""
+        config = json.loads(Path(str(self._find("config.json"))).read_bytes())
+        for note in ("transformers_version", "_name_or_path"):
+            config.pop(note, None)
+        folder = Path(self.name)
+        weights = (
+            sorted(map(sampled_digest, folder.glob("model*.safetensors"))) if folder.is_dir() else self.name
+        )
+        return hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
 
     @property
     def end_token(self) -> int:

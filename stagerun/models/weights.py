@@ -1,6 +1,7 @@
 """Gives a stage its weights, reading no tensor that another stage needs instead."""
 
 from collections import defaultdict
+from collections.abc import Callable
 
 import torch
 from torch import Tensor, nn
@@ -12,8 +13,16 @@ from stagerun.errors import JobError
 from stagerun.models.skeleton import initialize
 from stagerun.models.stage import Stage
 
+# CPU kernels round differently on memory that is not aligned as torch's own, and a resume must be exact.
+_ALIGNMENT = 64
 
-def load_weights(stage: Stage, random_seed: int | None, trainable: bool) -> dict[str, Tensor]:
+Restore = Callable[[dict[str, Tensor]], None]
+"""Fills tensors from a checkpoint, by name."""
+
+
+def load_weights(
+    stage: Stage, random_seed: int | None, trainable: bool, restore: Restore | None = None
+) -> dict[str, Tensor]:
     """Returns what the optimizer updates: each parameter itself if it is fp32, or else its fp32 master."""
     model = stage.model
     aliases = _aliases(model)
@@ -26,14 +35,20 @@ def load_weights(stage: Stage, random_seed: int | None, trainable: bool) -> dict
         parameter.data = parameter.data.to(
             torch.float32 if trainable or random_seed is not None else dtypes[name]
         )
-    if random_seed is None:
-        _read(stage, aliases)
+    if restore:
+        _allocate(model, aliases)
+        restore(dict(model.named_parameters()) | stage.stored_buffers())
+    elif random_seed is not None:
+        _allocate(model, aliases)
+        initialize(model, random_seed)
     else:
-        _draw(model, aliases, random_seed)
+        _read(stage, aliases)
     model.to(stage.device).requires_grad_(trainable)
     masters: dict[str, Tensor] = {}
     for name, parameter in model.named_parameters():
         full = parameter.data
+        if full.data_ptr() % _ALIGNMENT:
+            full = full.clone()
         parameter.data = full.to(dtypes[name])
         if trainable:
             parameter.grad_dtype = torch.float32
@@ -82,9 +97,8 @@ def _read(stage: Stage, aliases: list[list[str]]) -> None:
         _assign(model, names, found[0])
 
 
-def _draw(model: nn.Module, aliases: list[list[str]], seed: int) -> None:
+def _allocate(model: nn.Module, aliases: list[list[str]]) -> None:
     tensors = model.state_dict(keep_vars=True)
     for names in aliases:
         empty = torch.zeros_like(tensors[names[0]], device="cpu")
         _assign(model, names, nn.Parameter(empty) if isinstance(tensors[names[0]], nn.Parameter) else empty)
-    initialize(model, seed)

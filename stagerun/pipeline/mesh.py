@@ -1,6 +1,8 @@
 """The ranks of a job, arranged as pipeline stages by replicas."""
 
+import datetime
 import os
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -31,6 +33,10 @@ class World:
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return cls(dist.PrefixStore(f"stagerun/{attempt}", store), rank, size)
 
+    def own_connection(self) -> dist.Store:
+        """For another thread, since the main one may be blocked on `store`."""
+        return self.store.clone()  # type: ignore[attr-defined]
+
 
 class Mesh:
     """Neighbouring ranks are replicas of one stage, so that their heavier traffic stays within a node."""
@@ -41,14 +47,19 @@ class Mesh:
         self.replicas = world.size // self.stages
         self.stage, self.replica = divmod(world.rank, self.replicas)
         self.device = _choose_device(job.device)
+        world.store.set_timeout(datetime.timedelta(minutes=job.time.startup_minutes + 5))
         self.wire = self.device if _has_own_gpu(world, self.device) else torch.device("cpu")
         """Where tensors must be in order to travel. NCCL cannot join two ranks that share a GPU."""
         backend = "cpu:gloo,cuda:nccl" if self.wire.type == "cuda" else "gloo"
-        dist.init_process_group(backend, store=world.store, rank=world.rank, world_size=world.size)
+        self.timeout = datetime.timedelta(minutes=max(job.time.startup_minutes, job.time.step_minutes) + 5)
+        """Longer than the watchdog's, which can say where each rank hangs."""
+        dist.init_process_group(
+            backend, store=world.store, rank=world.rank, world_size=world.size, timeout=self.timeout
+        )
         grid = torch.arange(world.size).view(self.stages, self.replicas)
-        self.pipeline_group = _own_group(grid.T)
-        self.replica_group = _own_group(grid)
-        self.ends_group = _own_group(grid[sorted({0, self.stages - 1})].T)
+        self.pipeline_group = self._own_group(grid.T)
+        self.replica_group = self._own_group(grid)
+        self.ends_group = self._own_group(grid[sorted({0, self.stages - 1})].T)
 
     @property
     def leads(self) -> bool:
@@ -61,18 +72,23 @@ class Mesh:
             if travelling is not tensor:
                 tensor.copy_(travelling)
 
-    def gather(self, value: T) -> list[T]:
+    def gather(self, value: T, group: Any = None) -> list[T]:
         """Every rank's value, on every rank."""
         values = [value] * self.size
-        dist.all_gather_object(values, value)
+        dist.all_gather_object(values, value, group)
         return values
+
+    def from_leader(self, find: Callable[[], T]) -> T:
+        """Only the leading rank calls `find`, and every rank gets its answer."""
+        answer: list[Any] = [find() if self.leads else None]
+        dist.broadcast_object_list(answer)
+        return answer[0]
 
     def barrier(self) -> None:
         dist.all_reduce(torch.zeros(1))
 
-
-def _own_group(rows: Tensor) -> Any:
-    return dist.new_subgroups_by_enumeration(rows.tolist())[0]
+    def _own_group(self, rows: Tensor) -> Any:
+        return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=self.timeout)[0]
 
 
 def _choose_device(wanted: str) -> torch.device:

@@ -1,9 +1,18 @@
 """Every key of a job. `--help` and docs/keys.md come from these docstrings."""
 
+import operator
 from collections.abc import Iterator
-from typing import Literal
+from typing import Any, Literal
 
-from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, NonNegativeInt, PositiveInt
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    NonNegativeFloat,
+    NonNegativeInt,
+    PositiveFloat,
+    PositiveInt,
+)
 from pydantic.fields import FieldInfo
 
 Kind = Literal["train", "infer"]
@@ -78,6 +87,30 @@ class Train(Section):
     """Applies to matrices, not to biases or norms."""
     clip: NonNegativeFloat = 1.0
     """Limit on the whole model's gradient norm. 0 is off."""
+    nonfinite: Literal["stop", "skip"] = "stop"
+    """For a step whose loss or gradient is not finite. It never reaches the weights."""
+    deterministic: bool = False
+    """On GPUs, use only deterministic kernels, so that a resumed run is exact to the bit. It is slower."""
+
+
+class Checkpoints(Section):
+    every: NonNegativeInt = 0
+    """Steps between checkpoints. 0 is off. A stop and the last step are always saved."""
+    minutes: NonNegativeFloat = 10
+    """Minutes between checkpoints. 0 is off."""
+    keep: PositiveInt = 2
+    """How many checkpoints to keep."""
+    background: bool = True
+    """Write while training goes on, from a copy of the weights and optimizer state in CPU memory."""
+
+
+class Time(Section):
+    budget_minutes: PositiveFloat | None = None
+    """Save and stop training at the first step that ends this long after the workers start."""
+    startup_minutes: float = Field(default=120, gt=0, le=10**6)
+    """The job counts as hung if start-up, a save or the export takes longer."""
+    step_minutes: float = Field(default=20, gt=0, le=10**6)
+    """The job counts as hung if one step, or one batch of evaluation or inference, takes longer."""
 
 
 class Infer(Section):
@@ -96,6 +129,8 @@ class Job(Section):
     data: Data = Data()
     parallel: Parallel = Parallel()
     train: Train = Train()
+    checkpoint: Checkpoints = Checkpoints()
+    time: Time = Time()
     infer: Infer = Infer()
 
 
@@ -108,3 +143,14 @@ def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fie
 
 
 KEYS = dict(_keys(Job))
+BATCH_KEYS = ("data.micro_tokens", "data.buffer_rows", "data.overlong", "train.microbatches")
+
+
+def flatten(job: Job) -> dict[str, Any]:
+    return {key: operator.attrgetter(key)(job) for key in KEYS}
+
+
+def changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
+    """A key that an earlier release lacked had its default."""
+    pairs = {key: (old.get(key, KEYS[key].default), value) for key, value in new.items()}
+    return {key: f"{key} was {was!r} and is now {now!r}" for key, (was, now) in pairs.items() if was != now}

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +11,11 @@ import yaml
 from stagerun.errors import JobError
 from stagerun.spec.job import Job, Kind
 from stagerun.store import durable
+from stagerun.store.record import Record
+
+LOCK = ".lock"
+_STEP = re.compile(rb'\{"step": (\d+)')
+_NOT_THE_USERS = (LOCK, "run.json" + durable.PARTIAL, "lost+found")
 
 
 class RunFolder:
@@ -17,8 +23,10 @@ class RunFolder:
         self.path = Path(path)
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
+        self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.results = self.path / "results.jsonl"
+        self._record = self.path / "run.json"
 
     def check(self, job: Job, kind: Kind) -> None:
         nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
@@ -28,13 +36,43 @@ class RunFolder:
             )
         if not os.access(nearest, os.W_OK):
             raise JobError(f"You cannot write to {nearest}. Choose another --out.")
-        if nearest == self.path and any(self.path.iterdir()):
+        names = os.listdir(self.path) if nearest == self.path else []
+        if self._record.name not in names and not all(name.startswith(_NOT_THE_USERS) for name in names):
             raise JobError(f"{self.path} already holds other files. Choose a new or empty folder with --out.")
+        if earlier := self.earlier_run():
+            earlier.require_same(Record.of(job, kind), self.path)
 
-    def create(self, job: Job) -> None:
-        self.path.mkdir(parents=True, exist_ok=True)
+    def earlier_run(self) -> Record | None:
+        """A run that failed before it made anything has no claim on the folder."""
+        if not self._record.exists():
+            return None
+        record = Record.read(self._record)
+        made = (self.metrics, self.checkpoints, self.model, self.results)
+        return record if any(path.exists() for path in made) else None
+
+    def write_record(self, record: Record) -> None:
+        durable.write_text(self._record, record.model_dump_json(indent=1) + "\n")
+
+    def write_config(self, job: Job) -> None:
         durable.write_text(self.config, yaml.safe_dump(job.model_dump(), sort_keys=False, allow_unicode=True))
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         with self.metrics.open("a") as file:
             file.write(json.dumps(line) + "\n")
+
+    def rewind_metrics(self, step: int) -> int:
+        """Removes the lines of later steps, and a torn line. Returns the last step that is left."""
+        if not self.metrics.exists():
+            return 0
+        last = size = 0
+        with self.metrics.open("rb+") as file:
+            for line in file:
+                if last >= step or not line.endswith(b"\n"):
+                    break
+                if logged := _STEP.match(line):
+                    if int(logged[1]) > step:
+                        break
+                    last = int(logged[1])
+                size += len(line)
+            file.truncate(size)
+        return last

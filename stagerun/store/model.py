@@ -5,20 +5,16 @@ from pathlib import Path
 from torch import Tensor
 
 from stagerun.models.export import Exporter
-from stagerun.models.stage import Stage
 from stagerun.pipeline.mesh import Mesh
 from stagerun.store import durable
 
 
-def export_model(
-    exporter: Exporter, stage: Stage, masters: dict[str, Tensor], mesh: Mesh, folder: Path
-) -> None:
+def export_model(exporter: Exporter, weights: dict[str, Tensor], mesh: Mesh, folder: Path) -> None:
     if mesh.leads:
         durable.fresh_draft(folder)
     mesh.barrier()
     draft = durable.partial(folder)
-    own = [(name, tensor) for name, tensor in (masters | stage.stored_buffers()).items() if stage.owns(name)]
-    shards = exporter.write_shards(own, draft, mesh.stage) if mesh.replica == 0 else {}
+    shards = exporter.write_shards(weights.items(), draft, mesh.stage) if mesh.replica == 0 else {}
     for file in shards:
         durable.flush(draft / file)
     everyones = {file: sizes for written in mesh.gather(shards) for file, sizes in written.items()}

@@ -1,0 +1,64 @@
+"""torchrun for stagerun's workers: it passes a stop on, waits for the save, and exits 75.
+
+torchrun alone kills its workers 30 s after a signal, and exits 1 whatever they did.
+"""
+
+import contextlib
+import os
+import sys
+import tempfile
+import threading
+import time
+from pathlib import Path
+
+import psutil
+
+from stagerun.signals import LAUNCHER_PID, RUN_ME_AGAIN, STOP_MARKER, StopSignals
+
+# Other nodes learn of a stop through their workers, so a rendezvous that is under way may finish.
+_RENDEZVOUS_PATIENCE_SECONDS = 20
+
+
+def _pass_on(signals: StopSignals) -> None:
+    signals.arrived.wait()
+    print(f"Got {signals.received}. Waiting for the ranks to save and stop.", file=sys.stderr, flush=True)
+    told: set[psutil.Process] = set()
+    deadline = time.monotonic() + _RENDEZVOUS_PATIENCE_SECONDS
+    while told or time.monotonic() < deadline:
+        for worker in set(psutil.Process().children()) - told:
+            # A child with no rank is a helper of some import, or has yet to become a worker.
+            with contextlib.suppress(psutil.Error):
+                if "TORCHELASTIC_RUN_ID" in worker.environ():
+                    worker.terminate()
+                    told.add(worker)
+        time.sleep(0.1)
+    os._exit(RUN_ME_AGAIN)
+
+
+def main() -> int:
+    signals = StopSignals()
+    threading.Thread(target=_pass_on, args=(signals,), daemon=True).start()
+    # torch's C++ warnings about lost connections would bury the cause of a failure.
+    os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+
+    from torch.distributed import DistError
+    from torch.distributed.elastic.rendezvous import RendezvousError
+
+    from stagerun.apps import torchrun
+
+    with tempfile.TemporaryDirectory() as scratch:
+        marker = Path(scratch) / "stopped"
+        os.environ |= {LAUNCHER_PID: str(os.getpid()), STOP_MARKER: str(marker)}
+        try:
+            return torchrun.launch(our_workers=True)
+        except (RendezvousError, DistError) as error:
+            # If the node that hosts the rendezvous leaves first, torchrun forgets its workers' status.
+            if marker.exists():
+                return RUN_ME_AGAIN
+            if not str(error).startswith("The connection to the C10d store has failed"):
+                print(f"Error: the nodes could not meet: {error}", file=sys.stderr)
+            return 1
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,44 @@
+"""Reads the command line. Each command imports what it needs, so that `--help` is quick."""
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from stagerun.errors import JobError
+from stagerun.spec.job import KEYS
+from stagerun.spec.reference import choices
+
+
+def _export(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="stagerun export", description=_COMMANDS["export"][1])
+    parser.add_argument("checkpoint", help="a checkpoints/step-N folder, or a run folder for its newest")
+    parser.add_argument("out", help="a new or empty folder")
+    parser.add_argument("--model", help="where the config and tokenizer are, if the run's model has moved")
+    parser.add_argument(
+        "--dtype", choices=choices(KEYS["model.export_dtype"].annotation), help="default: the run's"
+    )
+    arguments = parser.parse_args(words)
+
+    from stagerun.cli.export import export
+
+    export(arguments.checkpoint, arguments.out, arguments.model, arguments.dtype)
+
+
+_COMMANDS = {
+    "export": (_export, "Turns a checkpoint into a Hugging Face folder."),
+}
+
+
+def main(argv: Sequence[str] | None = None) -> None:
+    parser = argparse.ArgumentParser(
+        prog="stagerun",
+        epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, (_, text) in _COMMANDS.items()),
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument("command", choices=_COMMANDS)
+    parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see stagerun COMMAND --help")
+    parsed = parser.parse_args(argv)
+    try:
+        _COMMANDS[parsed.command][0](parsed.arguments)
+    except (JobError, OSError) as error:
+        sys.exit(f"Error: {error}")

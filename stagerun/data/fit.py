@@ -1,0 +1,63 @@
+"""Makes a row's tokens fit a pack, and counts what had to be cut or left out."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from stagerun.data.samples import Sample
+from stagerun.errors import JobError
+
+
+@dataclass
+class Tally:
+    limit: int
+    rows: int = 0
+    tokens: int = 0
+    labels: int = 0
+    outcomes: Counter[str] = field(default_factory=Counter)
+    left_out: dict[int, str] = field(default_factory=dict)
+    """Why each row that gave no sample gave none."""
+
+    def describe(self) -> str:
+        words = {
+            "truncate": f"truncated to {self.limit} tokens",
+            "split": f"split at {self.limit} tokens",
+            "drop": f"dropped for having over {self.limit} tokens",
+            "unlabelled": "left out for having no labelled token",
+        }
+        notes = [f"{self.outcomes[name]:,} {text}" for name, text in words.items() if self.outcomes[name]]
+        return f"{self.rows:,} rows" + (f" ({', '.join(notes)})" if notes else "")
+
+
+@dataclass(frozen=True)
+class Fit:
+    limit: int
+    """The most tokens in one sample."""
+    overlong: str
+
+    def pieces(self, sample: Sample) -> list[Sample]:
+        """A piece with no label would teach and score nothing."""
+        pieces = [sample]
+        if len(sample) > self.limit:
+            # Pieces overlap by one token, so that each label is predicted exactly once.
+            starts = {"split": range(0, len(sample) - 1, self.limit - 1), "truncate": range(1)}
+            pieces = [sample.part(start, self.limit) for start in starts.get(self.overlong, ())]
+        return [piece for piece in pieces if piece.labelled.any()]
+
+    def counted_pieces(self, sample: Sample, place: str, tally: Tally) -> list[Sample]:
+        too_long = len(sample) > self.limit
+        if too_long and self.overlong == "error":
+            raise JobError(
+                f"{place}: the row has {len(sample)} tokens, and the limit is {self.limit}. "
+                "Raise data.micro_tokens, or set data.overlong to truncate, split or drop."
+            )
+        pieces = self.pieces(sample)
+        tally.rows += 1
+        tally.tokens += sum(map(len, pieces))
+        tally.labels += sum(int(piece.labelled.sum()) for piece in pieces)
+        tally.outcomes[self.overlong] += too_long
+        if too_long and self.overlong == "drop":
+            tally.left_out[sample.row] = f"It has {len(sample)} tokens, and the limit is {self.limit}."
+        elif not pieces:
+            tally.outcomes["unlabelled"] += 1
+            tally.left_out[sample.row] = "It has no token to predict."
+        return pieces

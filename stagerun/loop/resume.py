@@ -1,0 +1,78 @@
+"""Finds where a run stands: finished, at some checkpoint, or not begun."""
+
+import itertools
+import shutil
+from dataclasses import dataclass
+
+from stagerun.errors import JobError
+from stagerun.loop.console import Console
+from stagerun.pipeline.mesh import Mesh
+from stagerun.spec.job import BATCH_KEYS, changes
+from stagerun.store import durable
+from stagerun.store.checkpoint import Checkpoint
+from stagerun.store.folder import RunFolder
+from stagerun.store.record import Record
+
+_KEYS_THAT_SHAPE_UPDATES = ("train.", "model.precision")
+
+
+@dataclass
+class History:
+    folder: RunFolder
+    record: Record
+    """This job's own."""
+    mesh: Mesh
+    console: Console
+
+    def __post_init__(self) -> None:
+        # Only the lock's holder looks, so that all ranks act on one view.
+        self.earlier = self.mesh.from_leader(self.folder.earlier_run)
+        if self.earlier:
+            self.earlier.require_same(self.record, self.folder.path)
+
+    def finished_steps(self) -> int | None:
+        """The steps of a finished run, unless this job asks for more."""
+        earlier, keys = self.earlier, self.record.keys
+        if not (earlier and earlier.finished_steps and self.mesh.from_leader(self.folder.model.exists)):
+            return None
+        if keys["train.steps"]:
+            enough = keys["train.steps"] <= earlier.finished_steps
+        else:
+            enough = not earlier.keys["train.steps"] and keys["train.epochs"] <= earlier.keys["train.epochs"]
+        return earlier.finished_steps if enough else None
+
+    def newest_whole_checkpoint(self) -> Checkpoint | None:
+        mesh = self.mesh
+        for checkpoint in reversed(mesh.from_leader(self._tidy_and_list)):
+            damage = [found for found in mesh.gather(checkpoint.damage(mesh.rank, mesh.size)) if found]
+            if not damage:
+                return checkpoint
+            if mesh.leads:
+                names = (f"damaged-{checkpoint.path.name}" + "+" * again for again in itertools.count())
+                aside = next(path for name in names if not (path := checkpoint.path.with_name(name)).exists())
+                checkpoint.path.rename(aside)
+                self.console.say(
+                    f"Warning: {checkpoint.path} is damaged: {damage[0]}. It is now {aside.name}."
+                )
+        if self.earlier and self.earlier.finished_steps:
+            raise JobError(
+                f"The run in {self.folder.path} finished, and has no whole checkpoint to carry on from. "
+                f"To train its model further, give --model {self.folder.model} and another --out."
+            )
+        if self.earlier:
+            self.console.say("There is no whole checkpoint, so the run starts from its first step.")
+        return None
+
+    def announce(self, saved_keys: dict[str, object], step: int) -> None:
+        self.console.say(f"Resuming after step {step}.")
+        for key, change in changes(saved_keys, self.record.keys).items():
+            if key in BATCH_KEYS:
+                self.console.say(f"Notice: {change}, so the packs will differ from an unbroken run's.")
+            elif key.startswith(_KEYS_THAT_SHAPE_UPDATES):
+                self.console.say(f"Notice: {change}.")
+
+    def _tidy_and_list(self) -> list[Checkpoint]:
+        for drafts in ("checkpoints/step-*", "model*"):
+            for draft in self.folder.path.glob(drafts + durable.PARTIAL):
+                shutil.rmtree(draft)
+        return Checkpoint.all_in(self.folder.checkpoints)

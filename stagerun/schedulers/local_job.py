@@ -1,0 +1,107 @@
+"""The folder through which a `local_durable` job's supervisor and any other process talk."""
+
+import contextlib
+import fcntl
+import os
+import time
+from dataclasses import dataclass
+from pathlib import Path
+
+import psutil
+from pydantic import BaseModel
+
+from stagerun.errors import JobError
+from stagerun.store import durable
+
+VERSION = 1
+JOB_VARIABLE = "STAGERUN_LOCAL_JOB"
+"""Marks every process of a job, however far it strays from its parent's session."""
+
+
+class Replica(BaseModel):
+    role: str
+    number: int
+    command: list[str]
+    env: dict[str, str]
+
+
+class Request(BaseModel):
+    """It reaches the supervisor through a pipe, since the environment may hold secrets."""
+
+    app_id: str
+    name: str
+    cwd: str
+    replicas: list[Replica]
+    least_replicas: dict[str, int]
+    max_retries: int
+    grace_seconds: int
+    detach: bool
+
+
+class Status(BaseModel):
+    version: int = VERSION
+    name: str
+    replicas: dict[str, int]
+    state: str = "RUNNING"
+    message: str = ""
+    restarts: int = 0
+    saved: bool = False
+    """The job stopped with status 75."""
+
+
+def jobs_folder() -> Path:
+    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "stagerun/jobs"
+
+
+@dataclass(frozen=True)
+class LocalJob:
+    folder: Path
+
+    @property
+    def stop_request(self) -> Path:
+        return self.folder / "stop"
+
+    @property
+    def kill_request(self) -> Path:
+        return self.folder / "kill"
+
+    @property
+    def supervisor_log(self) -> Path:
+        """The supervisor holds a lock on it for as long as it lives."""
+        return self.folder / "supervisor.log"
+
+    def log(self, role: str, number: int) -> Path:
+        return self.folder / "logs" / role / f"{number}.log"
+
+    def exists(self) -> bool:
+        return (self.folder / "status.json").is_file()
+
+    def read(self) -> Status:
+        status = Status.model_validate_json((self.folder / "status.json").read_bytes())
+        if status.version > VERSION:
+            raise JobError(f"{self.folder} has format version {status.version}. Upgrade stagerun.")
+        return status
+
+    def write(self, status: Status) -> None:
+        durable.write_text(self.folder / "status.json", status.model_dump_json())
+
+    def supervised(self) -> bool:
+        with self.supervisor_log.open() as file:
+            try:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+            except BlockingIOError:
+                return True
+        return False
+
+    def kill_processes(self) -> None:
+        while marked := [process for process in psutil.process_iter() if self._owns(process)]:
+            for process in marked:
+                with contextlib.suppress(psutil.NoSuchProcess):
+                    process.kill()
+            time.sleep(0.05)
+
+    def _owns(self, process: psutil.Process) -> bool:
+        try:
+            return process.environ().get(JOB_VARIABLE) == self.folder.name
+        except psutil.Error:
+            return False

@@ -1,0 +1,129 @@
+"""The process that runs one `local_durable` job: it starts the replicas, retries, and stops them gently."""
+
+import contextlib
+import json
+import os
+import select
+import signal
+import subprocess
+import sys
+import time
+from collections import Counter
+from pathlib import Path
+
+from stagerun.schedulers.local_job import JOB_VARIABLE, LocalJob, Replica, Request
+from stagerun.signals import RUN_ME_AGAIN, STOP_SIGNALS
+
+_POLL_SECONDS = 0.1
+# Once a peer has failed, the others can no longer save. They only need time to say what they saw.
+_SECONDS_AFTER_FAILURE = 10
+
+
+class Supervisor:
+    def __init__(self, job: LocalJob, request: Request) -> None:
+        self._job = job
+        self._request = request
+        self._status = job.read()
+
+    def run(self) -> None:
+        for attempt in range(self._request.max_retries + 1):
+            if attempt:
+                self._note(
+                    f"{self._status.message} Restarting: retry {attempt} of {self._request.max_retries}."
+                )
+                self._status.state, self._status.restarts = "RUNNING", attempt
+                self._job.write(self._status)
+            try:
+                self._attempt()
+            except OSError as error:
+                self._status.state, self._status.message = "FAILED", f"Could not start the job: {error}."
+            finally:
+                self._job.kill_processes()
+            if self._status.state != "FAILED" or self._stop_wanted():
+                break
+        self._job.write(self._status)
+
+    def _attempt(self) -> None:
+        processes = [self._start(replica) for replica in self._request.replicas]
+        while None in (codes := [process.poll() for process in processes]):
+            if self._stop_wanted():
+                self._end(processes, self._request.grace_seconds)
+            elif self._failure(codes):
+                self._end(processes, _SECONDS_AFTER_FAILURE)
+                break
+            time.sleep(_POLL_SECONDS)
+        status = self._status
+        status.saved = RUN_ME_AGAIN in codes and set(codes) <= {0, RUN_ME_AGAIN}
+        if status.saved:
+            status.state, status.message = "CANCELLED", "Stopped cleanly. Run the same command to carry on."
+        elif not (failure := self._failure(codes)):
+            status.state, status.message = "SUCCEEDED", ""
+        elif self._stop_wanted():
+            status.state, status.message = "CANCELLED", ""
+        else:
+            status.state, status.message = "FAILED", failure
+
+    def _start(self, replica: Replica) -> subprocess.Popen[bytes]:
+        environment = (
+            {"PYTHONUNBUFFERED": "1"} | os.environ | replica.env | {JOB_VARIABLE: self._job.folder.name}
+        )
+        with self._job.log(replica.role, replica.number).open("ab") as log:
+            return subprocess.Popen(
+                replica.command,
+                cwd=self._request.cwd,
+                env=environment,
+                stdin=subprocess.DEVNULL,
+                stdout=log,
+                stderr=log,
+                start_new_session=True,
+            )
+
+    def _failure(self, codes: list[int | None]) -> str | None:
+        """An elastic role may lose replicas, down to its least."""
+        left = Counter(replica.role for replica in self._request.replicas)
+        for replica, code in zip(self._request.replicas, codes, strict=True):
+            if code and code != RUN_ME_AGAIN:
+                left[replica.role] -= 1
+                if left[replica.role] < self._request.least_replicas[replica.role]:
+                    how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
+                    return f"{replica.role}/{replica.number} {how}."
+        return None
+
+    def _end(self, processes: list[subprocess.Popen[bytes]], grace: float) -> None:
+        deadline = time.monotonic() + grace
+        _signal_groups(processes, signal.SIGTERM)
+        while time.monotonic() < deadline and not self._job.kill_request.exists():
+            if all(process.poll() is not None for process in processes):
+                return
+            time.sleep(_POLL_SECONDS)
+        _signal_groups(processes, signal.SIGKILL)
+        for process in processes:
+            process.wait()
+
+    def _stop_wanted(self) -> bool:
+        # Nothing follows the request in the pipe, so it is readable only once the submitter has gone.
+        orphaned = not self._request.detach and select.select([sys.stdin], [], [], 0)[0]
+        return bool(orphaned) or self._job.stop_request.exists()
+
+    def _note(self, text: str) -> None:
+        first = self._request.replicas[0]
+        with self._job.log(first.role, first.number).open("a") as log:
+            print(text, file=log)
+
+
+def _signal_groups(processes: list[subprocess.Popen[bytes]], number: signal.Signals) -> None:
+    for process in processes:
+        if process.poll() is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(process.pid, number)
+
+
+def main() -> None:
+    job = LocalJob(Path(sys.argv[1]))
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: job.stop_request.touch())
+    Supervisor(job, Request.model_validate(json.loads(sys.stdin.readline()))).run()
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,56 @@
+"""The signals that ask a job to stop. Nothing here imports torch, so they are safe from the first moment."""
+
+import os
+import signal
+import threading
+import time
+
+STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2}
+RUN_ME_AGAIN = 75
+LAUNCHER_PID = "STAGERUN_LAUNCHER"
+STOP_MARKER = "STAGERUN_STOP_MARKER"
+"""Names a file that a worker creates to tell its launcher of an agreed stop."""
+
+# One key press can arrive twice: directly, and passed on by a parent.
+_ECHO_SECONDS = 1
+
+
+class StopSignals:
+    """Create it before any other thread.
+
+    The signals are blocked, and a thread waits for them. A Python handler would not run while the main thread
+    is inside a collective. Children inherit the block, so a signal to a worker that is still starting waits.
+    """
+
+    def __init__(self) -> None:
+        self.started = time.monotonic()
+        self.received: str | None = None
+        self.arrived = threading.Event()
+        signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+        threading.Thread(target=self._listen, name="signals", daemon=True).start()
+
+    def _listen(self) -> None:
+        first_interrupt = None
+        while True:
+            number = signal.Signals(signal.sigwait(STOP_SIGNALS))
+            self.received = self.received or number.name
+            self.arrived.set()
+            if number == signal.SIGINT:
+                first_interrupt = first_interrupt or time.monotonic()
+                if time.monotonic() - first_interrupt > _ECHO_SECONDS:
+                    os._exit(128 + number)
+
+
+def die_with_launcher() -> None:
+    """torchrun starts each worker in a session of its own, where nothing would end an orphan."""
+    if "TORCHELASTIC_RUN_ID" not in os.environ:
+        return
+    # Our launcher says who it is, since it may be gone already.
+    launcher = int(os.environ.get(LAUNCHER_PID, os.getppid()))
+
+    def watch() -> None:
+        while os.getppid() == launcher:
+            time.sleep(0.1)
+        os._exit(1)
+
+    threading.Thread(target=watch, name="launcher", daemon=True).start()

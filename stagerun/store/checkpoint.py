@@ -1,0 +1,106 @@
+"""The format of checkpoints/step-N/, and reading it.
+
+Tensors are in torch.distributed.checkpoint's files, under global names, so any layout can read them.
+state.json holds all else. manifest.json has the format's version and each file's size and checksum.
+"""
+
+import json
+import re
+import warnings
+import zlib
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed.checkpoint as dcp
+from pydantic import BaseModel, ValidationError
+from torch import Tensor
+
+from stagerun.errors import JobError
+
+VERSION = 1
+MANIFEST, STATE = "manifest.json", "state.json"
+WEIGHTS, OPTIMIZER = "weights/", "optimizer/"
+
+
+class Manifest(BaseModel):
+    version: int
+    files: dict[str, tuple[int, int]]
+
+
+class State(BaseModel):
+    step: int
+    total: int
+    """With the step and the keys, this is the whole state of the learning-rate schedule."""
+    keys: dict[str, Any]
+    cut: list[tuple[int, int]]
+    position: dict[str, Any] | None
+    """Where the data stands after this step."""
+    figures: dict[str, Any]
+    """This step's line of metrics, in case a stop came before its evaluation ended."""
+
+
+def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
+    return {prefix + name: tensor.detach() for name, tensor in tensors.items()}
+
+
+def size_and_checksum(file: Path) -> tuple[int, int]:
+    size = checksum = 0
+    with file.open("rb") as stream:
+        while block := stream.read(2**20):
+            size, checksum = size + len(block), zlib.crc32(block, checksum)
+    return size, checksum
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    path: Path
+
+    @classmethod
+    def all_in(cls, folder: Path) -> list["Checkpoint"]:
+        """Oldest first."""
+        paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+        return [cls(path) for path in sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))]
+
+    def damage(self, reader: int = 0, readers: int = 1) -> str | None:
+        """What is wrong with this reader's share of the files."""
+        try:
+            text = (self.path / MANIFEST).read_bytes()
+            if (version := json.loads(text)["version"]) > VERSION:
+                raise JobError(f"{self.path} has format version {version}. Upgrade stagerun.")
+            files = Manifest.model_validate_json(text).files
+            for name in sorted(files)[reader::readers]:
+                if size_and_checksum(self.path / name) != files[name]:
+                    return f"{name} is not as it was written"
+        except FileNotFoundError as error:
+            return f"{Path(error.filename).name} is missing"
+        except (ValidationError, ValueError, KeyError, TypeError):
+            return f"{MANIFEST} is malformed"
+        return None
+
+    def state(self) -> State:
+        return State.model_validate_json((self.path / STATE).read_bytes())
+
+    def meta_tensors(self, prefix: str) -> dict[str, Tensor]:
+        entries: dict[str, Any] = dcp.FileSystemReader(self.path).read_metadata().state_dict_metadata
+        return {
+            name.removeprefix(prefix): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
+            for name, entry in entries.items()
+            if name.startswith(prefix)
+        }
+
+    def fill(self, prefix: str, tensors: dict[str, Tensor]) -> None:
+        """Reads into these tensors, and reads no others."""
+        try:
+            with warnings.catch_warnings(action="ignore", category=UserWarning):
+                dcp.load(
+                    prefixed(prefix, tensors), storage_reader=dcp.FileSystemReader(self.path), no_dist=True
+                )
+        except dcp.CheckpointException as failure:
+            raise first_cause(failure) from None
+
+
+def first_cause(failure: dcp.CheckpointException) -> BaseException:
+    """CheckpointException is no Exception, and its text is a traceback from each rank."""
+    return next(iter(failure.failures.values()))[0]

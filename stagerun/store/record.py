@@ -1,0 +1,58 @@
+"""run.json: which run a folder holds, so that the same job carries on there and any other is refused."""
+
+from pathlib import Path
+from typing import Any, Self
+
+from pydantic import BaseModel, ValidationError
+
+from stagerun.errors import JobError
+from stagerun.spec.job import Job, Kind, changes, flatten
+
+VERSION = 1
+_FIXED_KEYS = {
+    "train": ("model.init", "data.shuffle", "train.seed", "train.task", "train.optimizer"),
+    "infer": ("model.init", "infer.task", "data.overlong"),
+}
+
+
+class _Versioned(BaseModel):
+    version: int
+
+
+class Record(_Versioned):
+    kind: Kind
+    keys: dict[str, Any]
+    digests: dict[str, str] = {}
+    """Of the model and of the data's tokens. Either may move, so long as it stays the same."""
+    finished_steps: int | None = None
+    """The step that model/ holds."""
+
+    @classmethod
+    def of(cls, job: Job, kind: Kind, **digests: str) -> Self:
+        return cls(version=VERSION, kind=kind, keys=flatten(job), digests=digests)
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        text = path.read_bytes()
+        try:
+            if (version := _Versioned.model_validate_json(text).version) > VERSION:
+                raise JobError(f"{path} has format version {version}. Upgrade stagerun.")
+            return cls.model_validate_json(text)
+        except ValidationError:
+            raise JobError(f"{path} is not the record of a stagerun run. Choose another --out.") from None
+
+    def require_same(self, new: "Record", folder: Path) -> None:
+        changed = changes(self.keys, new.keys)
+        differences = [changed[key] for key in _FIXED_KEYS[self.kind] if key in changed]
+        for part, digest in new.digests.items():
+            if self.digests.get(part, digest) != digest:
+                clues = "; ".join(text for key, text in changed.items() if key.startswith(f"{part}."))
+                what = "model" if part == "model" else "data's content"
+                differences.append(f"the {what} differs" + (f" ({clues})" if clues else ""))
+        if new.kind != self.kind:
+            differences = [f"it was made by pipeline_{self.kind}"]
+        if differences:
+            raise JobError(
+                f"{folder} holds another run: {', and '.join(differences)}. "
+                "Undo that to carry on, or choose another --out."
+            )

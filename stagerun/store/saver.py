@@ -1,0 +1,132 @@
+"""Writes checkpoints: into a draft, flushed, then published by a rename. Only then do old ones go."""
+
+import shutil
+import threading
+from concurrent.futures import Future
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import Tensor
+
+from stagerun.errors import JobError
+from stagerun.pipeline.mesh import Mesh
+from stagerun.store import durable
+from stagerun.store.checkpoint import (
+    MANIFEST,
+    STATE,
+    VERSION,
+    WEIGHTS,
+    Checkpoint,
+    Manifest,
+    State,
+    first_cause,
+    size_and_checksum,
+)
+from stagerun.store.folder import RunFolder
+
+
+class _Writer(dcp.FileSystemWriter):
+    def write_data(self, plan: Any, planner: Any) -> Any:
+        try:
+            return super().write_data(plan, planner)
+        except RuntimeError as error:
+            # torch.save hides a failed write behind an error of its own.
+            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+
+
+class Saver:
+    def __init__(self, folder: RunFolder, mesh: Mesh, keep: int) -> None:
+        self._folder = folder
+        self._mesh = mesh
+        self._keep = keep
+        # Its collectives run beside those of training.
+        self._group = dist.new_group(backend="gloo", timeout=mesh.timeout)
+        self._copies: dict[str, Tensor] = {}
+        self._writing: Future[None] | None = None
+
+    @property
+    def busy(self) -> bool:
+        """Raises what a background save has failed with."""
+        if self._writing and self._writing.done():
+            self.wait()
+        return self._writing is not None
+
+    def wait(self) -> None:
+        writing, self._writing = self._writing, None
+        if writing:
+            writing.result()
+
+    def save(self, tensors: dict[str, Tensor], state: State, background: bool) -> None:
+        """`tensors` are those that this stage owns. Its replicas share the writing."""
+        self.wait()
+        own = dict(list(tensors.items())[self._mesh.replica :: self._mesh.replicas])
+        if not background:
+            return self._write(own, state)
+        # The copies are kept from save to save, since page faults take longer than the copying.
+        for name, tensor in own.items():
+            if name not in self._copies:
+                self._copies[name] = torch.empty_like(tensor, device="cpu")
+            self._copies[name].copy_(tensor)
+        writing: Future[None] = Future()
+        self._writing = writing
+
+        def write() -> None:
+            try:
+                self._write(self._copies, state)
+                writing.set_result(None)
+            except Exception as error:
+                writing.set_exception(error)
+
+        threading.Thread(target=write, name="checkpoint", daemon=True).start()
+
+    def _write(self, tensors: dict[str, Tensor], state: State) -> None:
+        path = self._folder.checkpoints / f"step-{state.step}"
+        draft = durable.partial(path)
+        weights = {name: tensor for name, tensor in tensors.items() if name.startswith(WEIGHTS)}
+        broken = [name for name, tensor in weights.items() if not tensor.sum().isfinite()]
+        for names in filter(None, self._gather(broken)):
+            raise JobError(
+                f"Step {state.step} left {names[0].removeprefix(WEIGHTS)} not finite, so it was not saved. "
+                "Lower train.lr, and run this again."
+            )
+        try:
+            try:
+                dcp.save(tensors, storage_writer=_Writer(draft), process_group=self._group)
+            except dcp.CheckpointException as failure:
+                raise first_cause(failure) from None
+            own = {file.name: size_and_checksum(file) for file in draft.glob(f"__{self._mesh.rank}_*")}
+            files = {name: entry for written in self._gather(own) for name, entry in written.items()}
+            if self._mesh.leads:
+                self._publish(path, files, state)
+        except OSError as error:
+            shutil.rmtree(draft, ignore_errors=True)
+            raise JobError(self._explain(error, state.step)) from None
+        self._gather(None)
+
+    def _publish(self, path: Path, files: dict[str, tuple[int, int]], state: State) -> None:
+        draft = durable.partial(path)
+        if set(files) - {file.name for file in draft.iterdir()}:
+            raise JobError(f"The nodes do not share {self._folder.path}. Put --out on a shared file system.")
+        (draft / STATE).write_text(state.model_dump_json(), encoding="utf-8")
+        files |= {name: size_and_checksum(draft / name) for name in (STATE, ".metadata")}
+        (draft / MANIFEST).write_text(Manifest(version=VERSION, files=files).model_dump_json())
+        if self._folder.metrics.exists():
+            durable.flush(self._folder.metrics)
+        durable.publish(path)
+        durable.flush(self._folder.path)
+        for old in Checkpoint.all_in(self._folder.checkpoints)[: -self._keep]:
+            durable.discard(old.path)
+
+    def _explain(self, error: OSError, step: int) -> str:
+        whole = Checkpoint.all_in(self._folder.checkpoints)
+        kept = f"{whole[-1].path} is intact." if whole else "There is no earlier checkpoint."
+        return (
+            f"Could not save step {step}: {error.strerror}. {kept} "
+            "If the disk is full, free some space or lower checkpoint.keep. Then run this again."
+        )
+
+    def _gather(self, value: Any) -> list[Any]:
+        return self._mesh.gather(value, self._group)

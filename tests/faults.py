@@ -1,0 +1,85 @@
+"""Faults to plant in a rank. As a script, it is the training worker with the faults in $FAULTS planted."""
+
+import functools
+import os
+import pkgutil
+import signal
+import time
+from functools import partial
+
+
+def _hook(target, action, rank, when, after):
+    owner, _, name = target.rpartition(".")
+    owner = pkgutil.resolve_name(owner)
+    original = getattr(owner, name)
+
+    @functools.wraps(original)
+    def hooked(*args, **kwargs):
+        due = rank in (None, int(os.environ["RANK"])) and when(*args)
+        if due and not after:
+            action()
+        result = original(*args, **kwargs)
+        if due and after:
+            action()
+        return result
+
+    setattr(owner, name, hooked)
+
+
+def _always(*_):
+    return True
+
+
+def _mentions(text, *args):
+    return any(text in str(getattr(arg, "path", arg)) for arg in args if not isinstance(arg, dict))
+
+
+def _is_step(step, _learner, _batch, number, _lr):
+    return number == step
+
+
+def on_call(target, action, rank=None, mentioning=None, after=False):
+    when = partial(_mentions, mentioning) if mentioning else _always
+    return partial(_hook, target, action, rank, when, after)
+
+
+def at_step(step, action, rank=None):
+    return partial(_hook, "stagerun.loop.learner.Learner.step", action, rank, partial(_is_step, step), False)
+
+
+def _send(number):
+    os.kill(os.getpid(), number)
+    time.sleep(0.05)
+
+
+def send(number=signal.SIGTERM):
+    return partial(_send, number)
+
+
+def sleep(seconds):
+    return partial(time.sleep, seconds)
+
+
+def _once(path, action):
+    if not os.path.exists(path):
+        open(path, "w").close()
+        action()
+
+
+def once(path, action):
+    return partial(_once, path, action)
+
+
+KILL = send(signal.SIGKILL)
+WRITE = "stagerun.store.saver._Writer.write_data"
+
+
+if __name__ == "__main__":
+    from stagerun.apps import train
+    from stagerun.signals import STOP_SIGNALS
+
+    # Planting imports torch, whose threads must start with the signals blocked, as they do in `main`.
+    signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
+    for fault in eval(os.environ["FAULTS"]):
+        fault()
+    train.main()
