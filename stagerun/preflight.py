@@ -4,18 +4,21 @@ import itertools
 import json
 import os
 import threading
+import time
 from collections.abc import Callable
 from pathlib import Path
 
-from stagerun.data.rows import read_rows
-from stagerun.data.shapes import Shape
+from stagerun.data.files import find_files, is_hub_name
+from stagerun.data.shapes import open_rows
 from stagerun.errors import JobError
 from stagerun.spec.job import Job, Kind
 from stagerun.store.folder import RunFolder
 
-# Both bounds keep submission quick. The workers check the rest before they load weights.
+# These bounds keep submission quick. The workers check the rest before they load weights.
 _ROWS_CHECKED = 2000
+_READING_SECONDS = 0.5
 _HUB_WAIT_SECONDS = 0.9
+_DENIED = (401, 403, 404)
 
 
 def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = lambda path: True) -> None:
@@ -26,9 +29,9 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
                 f"parallel.pp={job.parallel.pp} does not divide the {count} ranks. "
                 "Change parallel.pp, or -j NODESxPROCS."
             )
-    for path in (job.data.path, job.data.eval_path if kind == "train" else None):
+    for held_out, path in enumerate((job.data.path, job.data.eval_path if kind == "train" else None)):
         if path and sees(path):
-            _check_data(job, path)
+            _check_data(job, path, bool(held_out))
     if sees(job.model.name) and (layers := _layer_count(job)):
         check_depth(job.parallel.pp or ranks[-1], layers, job.model.name)
     if sees(job.out):
@@ -43,11 +46,19 @@ def check_depth(stages: int, layers: int, model: str) -> None:
         )
 
 
-def _check_data(job: Job, path: str) -> None:
-    shape = None
-    for row in itertools.islice(read_rows(path), _ROWS_CHECKED):
-        shape = shape or Shape.of(job.data, row)
-        shape.render(row)
+def _check_data(job: Job, path: str, held_out: bool) -> None:
+    if is_hub_name(path):
+        from huggingface_hub import auth_check
+
+        denial = f"The data {path!r} is neither a file or folder here, nor a data set on the hub."
+        _ask_the_hub(lambda: auth_check(path, repo_type="dataset"), denial)
+        return
+    reader, shape = open_rows(find_files(path, job.data, held_out).paths, job.data)
+    deadline = time.monotonic() + _READING_SECONDS
+    for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
+        shape.read(row)
+        if time.monotonic() > deadline:
+            break
 
 
 def _layer_count(job: Job) -> int | None:
@@ -76,15 +87,25 @@ def _local_config(job: Job) -> Path:
 
 
 def _hub_config(name: str) -> Path | None:
-    """None if the hub gives no quick answer: the nodes may reach it although this machine does not."""
-    from huggingface_hub import errors, hf_hub_download, try_to_load_from_cache
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
 
-    answers: list[str | Exception] = []
+    def fetch() -> str:
+        cached = try_to_load_from_cache(name, "config.json")
+        return cached if isinstance(cached, str) else hf_hub_download(name, "config.json")
+
+    file = _ask_the_hub(fetch, f"The model {name!r} is neither a folder here nor on the hub.")
+    return Path(file) if file else None
+
+
+def _ask_the_hub(question: Callable[[], str | None], denial: str) -> str | None:
+    """None if the hub gives no quick answer: the nodes may reach it although this machine does not."""
+    from huggingface_hub.errors import HFValidationError
+
+    answers: list[str | Exception | None] = []
 
     def ask() -> None:
         try:
-            cached = try_to_load_from_cache(name, "config.json")
-            answers.append(cached if isinstance(cached, str) else hf_hub_download(name, "config.json"))
+            answers.append(question())
         except Exception as error:
             answers.append(error)
 
@@ -92,15 +113,9 @@ def _hub_config(name: str) -> Path | None:
     asking.start()
     asking.join(_HUB_WAIT_SECONDS)
     answer = answers[0] if answers else None
-    if isinstance(answer, Exception):
-        response = getattr(answer, "response", None) or getattr(answer.__cause__, "response", None)
-        if isinstance(answer, errors.HFValidationError) or getattr(response, "status_code", 0) in (
-            401,
-            403,
-            404,
-        ):
-            raise JobError(
-                f"The model {name!r} is neither a folder here nor on the hub. "
-                "Check its spelling. For a private or gated model, run `hf auth login`."
-            )
-    return Path(answer) if isinstance(answer, str) else None
+    if not isinstance(answer, Exception):
+        return answer
+    response = getattr(answer, "response", None) or getattr(answer.__cause__, "response", None)
+    if isinstance(answer, HFValidationError) or getattr(response, "status_code", 0) in _DENIED:
+        raise JobError(f"{denial} Check its spelling. If it is private or gated, run `hf auth login`.")
+    return None

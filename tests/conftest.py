@@ -1,5 +1,6 @@
 import os
 
+import huggingface_hub.constants
 import hypothesis
 import pytest
 
@@ -45,6 +46,8 @@ def job(tmp_path_factory, gpt2):
 @pytest.fixture(scope="session", autouse=True)
 def _private_state(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
+    os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
+    os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
 
 
 @pytest.fixture

@@ -18,6 +18,7 @@ _forks.set_forkserver_preload(
     [
         "pytest",
         "stagerun.apps.worker",
+        "datasets",
         "reference",
         *(f"transformers.models.{m}.modeling_{m}" for m in ("llama", "gpt2")),
     ]

@@ -132,6 +132,7 @@ def test_the_job_is_sealed_into_the_app_and_late_flags_count(llama, data, tmp_pa
     ("change", "message"),
     [
         ({"data": "absent.jsonl"}, "absent.jsonl"),
+        ({"data": "absent/*.csv"}, "No data file matches"),
         ({"model": "./absent"}, "no model folder"),
         ({"model": "not a/hub/name"}, "neither a folder here nor on the hub"),
         ({"config": "absent.yaml"}, "Cannot read the job file"),

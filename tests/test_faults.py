@@ -56,9 +56,9 @@ def _poison(row, what):
 def test_a_step_that_is_not_finite_is_named_and_never_applied(job, out, what):
     outcome = job.run(out, partial(_poison, 17, what)).refused("is not finite", "train.nonfinite=skip")
     step, rows = re.search(
-        rf"The {what} of step (\d+) is not finite, on rows ([\d, ]+)", outcome.output
+        rf"The {what} of step (\d+) is not finite, on \S+, lines ([\d, ]+)", outcome.output
     ).groups()
-    assert 17 in map(int, rows.split(",")) and int(step) > 1
+    assert 18 in map(int, rows.split(",")) and int(step) > 1
     assert len(metrics(out)) == int(step) - 1 and f"step-{int(step) - 1}" in checkpoints(out)
     job.run(out).succeeded()
     job.assert_identical(out)

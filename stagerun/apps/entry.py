@@ -1,14 +1,17 @@
 """A worker's first moments, before the imports that take seconds."""
 
 import argparse
-from collections.abc import Sequence
+import json
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
 
 from stagerun.signals import StopSignals, die_with_launcher
-from stagerun.spec.job import Kind
+from stagerun.spec.job import Job, Kind
+from stagerun.spec.load import load_job
 from stagerun.spec.reference import key_help
 
 
-def enter(kind: Kind, argv: Sequence[str] | None) -> None:
+def enter(kind: Kind, argv: Sequence[str] | None, packing: Mapping[str, Callable[..., Any]]) -> None:
     signals = StopSignals()
     die_with_launcher()
     parser = argparse.ArgumentParser(prog=f"python -m stagerun.apps.{kind}")
@@ -18,7 +21,20 @@ def enter(kind: Kind, argv: Sequence[str] | None) -> None:
 
     from stagerun.apps.worker import run_worker
 
-    run_worker(kind, arguments, signals)
+    def read_job() -> Job:
+        return (
+            Job.model_validate(json.loads(arguments.resolved))
+            if arguments.resolved
+            else job_from(arguments, kind)
+        )
+
+    run_worker(kind, read_job, signals, packing)
+
+
+def job_from(arguments: argparse.Namespace, kind: Kind) -> Job:
+    return load_job(
+        kind, arguments.overrides, arguments.config, arguments.model, arguments.data, arguments.out
+    )
 
 
 def add_job_arguments(parser: argparse.ArgumentParser, kind: Kind) -> None:

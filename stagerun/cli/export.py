@@ -29,7 +29,7 @@ def export(path: str, out: str, model: str | None, dtype: str | None) -> None:
     )
     if Path(keys.name).is_absolute() and not Path(keys.name).is_dir():
         raise JobError(f"The config and tokenizer were in {keys.name}, which is gone. Give --model.")
-    exporter = Exporter(Source(keys.name), keys)
+    exporter = Exporter(Source(keys.name, state.keys["data.chat_template"]), keys)
     stored = checkpoint.meta_tensors(WEIGHTS)
     if {name: tensor.shape for name, tensor in stored.items()} != exporter.shapes:
         raise JobError(f"{checkpoint.path} does not hold the tensors of {keys.name}. Check --model.")

@@ -4,6 +4,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+from stagerun.apps.entry import add_job_arguments, job_from
 from stagerun.errors import JobError
 from stagerun.spec.job import KEYS
 from stagerun.spec.reference import choices
@@ -24,7 +25,21 @@ def _export(words: Sequence[str]) -> None:
     export(arguments.checkpoint, arguments.out, arguments.model, arguments.dtype)
 
 
+def _data(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="stagerun data", description=_COMMANDS["data"][1])
+    add_job_arguments(parser, "train")
+    parser.add_argument("--rows", type=int, default=3, help="how many rows to print")
+    parser.add_argument("--infer", action="store_true", help="read the data as pipeline_infer does")
+    arguments = parser.parse_intermixed_args(words)
+    job = job_from(arguments, "infer" if arguments.infer else "train")
+
+    from stagerun.cli.data import describe
+
+    describe(job, not arguments.infer, max(0, arguments.rows))
+
+
 _COMMANDS = {
+    "data": (_data, "Shows a job's rows, labels, lengths and packs, without loading any weight."),
     "export": (_export, "Turns a checkpoint into a Hugging Face folder."),
 }
 

@@ -1,1 +1,1 @@
-"""Reading, tokenizing and packing rows. Nothing here imports torch."""
+"""Reading, tokenizing and packing."""

@@ -1,15 +1,20 @@
 """The packs of each step. They depend on the data, the seed and the batch keys, never on the layout."""
 
+import contextlib
 import itertools
+import json
 from collections.abc import Iterator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, Self
 
 from stagerun.data.corpus import Corpus
-from stagerun.data.fit import Tally
 from stagerun.data.packer import Packer
-from stagerun.data.samples import Pack
-from stagerun.spec.job import Data
+from stagerun.data.packing import Packing
+from stagerun.data.samples import EMPTY, Pack, Sample
+from stagerun.data.stream import Stream
+from stagerun.errors import JobError
+from stagerun.spec.job import Job
 
 
 @dataclass(frozen=True)
@@ -18,14 +23,22 @@ class Position:
     packer: dict[str, Any]
 
     def to_json(self) -> dict[str, Any]:
-        return {"epoch": self.epoch, "packer": self.packer}
+        return json.loads(json.dumps({"epoch": self.epoch, "packer": self.packer}, default=Sample.to_json))
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> Self:
+        return cls(
+            **json.loads(
+                json.dumps(saved), object_hook=lambda it: Sample.from_json(it) if "tokens" in it else it
+            )
+        )
 
 
 @dataclass(frozen=True)
 class Batch:
     packs: list[Pack]
     position: Position
-    """Where the data stands after this batch."""
+    """Where the data stands after this batch, however far ahead the packer has run."""
 
     @property
     def token_count(self) -> int:
@@ -38,30 +51,58 @@ class Batch:
 
 @dataclass(frozen=True)
 class Feed:
-    corpus: Corpus
-    data: Data
+    rows: Corpus | Stream
+    job: Job
+    packing: Packing
     seed: int | None
     """With no seed, the rows keep their order."""
 
-    @property
-    def digest(self) -> str:
-        return self.corpus.digest
-
-    @property
-    def tally(self) -> Tally:
-        return self.corpus.tally
-
-    def position_from(self, saved: dict[str, Any]) -> Position:
-        return Position(**saved)
-
     def batches(self, size: int, start: Position | None = None, epochs: int | None = 1) -> Iterator[Batch]:
         """Batches of `size` packs. With no count of epochs they never end."""
-        for epoch in itertools.islice(itertools.count(), start.epoch if start else 0, epochs):
-            packer = Packer(self.data, self.corpus.epoch(epoch, self.seed))
-            if start and epoch == start.epoch:
-                packer.restore(start.packer)
-            while not packer.drained:
-                yield Batch([packer.pack() for _ in range(size)], Position(epoch, packer.state()))
+        for epoch, packer, chosen in self._selections(size, start, epochs):
+            packs = [self.packing.pack(samples) if samples else EMPTY for samples in chosen]
+            yield Batch(
+                self.packing.finish(packs, self.job.data.micro_tokens), Position(epoch, packer.state())
+            )
 
     def count_batches(self, size: int, start: Position | None, epochs: int) -> int:
-        return sum(1 for _ in self.batches(size, start, epochs))
+        return sum(1 for _ in self._selections(size, start, epochs))
+
+    def packer_at(self, epoch: int, state: dict[str, Any] | None = None) -> Packer:
+        data, source = self.job.data, self.rows.epoch(epoch, self.seed)
+        packer = Packer(source, data.micro_tokens, data.buffer_rows, self.packing, self.job.packing.state)
+        if state:
+            packer.restore(state)
+        return packer
+
+    def name_rows(self, rows: list[int], most: int = 40) -> str:
+        by_file = itertools.groupby(map(self.rows.place, rows[:most]), key=lambda place: place[0])
+        named = [f"{file}, lines {', '.join(str(line) for _, line in places)}" for file, places in by_file]
+        return "; ".join(named) + f" and {len(rows) - most} more" * (len(rows) > most)
+
+    def _selections(
+        self, size: int, start: Position | None, epochs: int | None
+    ) -> Iterator[tuple[int, Packer, list[list[Sample]]]]:
+        for epoch in itertools.islice(itertools.count(), start.epoch if start else 0, epochs):
+            state = start.packer if start and epoch == start.epoch else None
+            packer = self.packer_at(epoch, state)
+            if packer.drained and not state:
+                raise JobError(
+                    "The data has no labelled token. Check the columns, or raise data.micro_tokens."
+                )
+            while not packer.drained:
+                yield epoch, packer, [packer.take() for _ in range(size)]
+
+
+@contextlib.contextmanager
+def prepared_ahead(batches: Iterator[Batch]) -> Iterator[Iterator[Batch]]:
+    """Makes each batch while the one before is in use. A fault in it is raised only when its turn comes."""
+    with ThreadPoolExecutor(1, thread_name_prefix="data") as worker:
+
+        def ready() -> Iterator[Batch]:
+            coming = worker.submit(next, batches, None)
+            while (batch := coming.result()) is not None:
+                coming = worker.submit(next, batches, None)
+                yield batch
+
+        yield ready()

@@ -1,58 +1,128 @@
-"""Turns rows into samples."""
+"""Turns rows into tokens and labels."""
 
-import itertools
+import datetime
+import hashlib
+import json
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Any
 
 import numpy as np
 
+from stagerun.data import cells
+from stagerun.data.chat import Renderer
+from stagerun.data.messages import Chat
 from stagerun.data.rows import Row
-from stagerun.data.samples import Sample
-from stagerun.data.shapes import Shape
+from stagerun.data.shapes import Shape, Texts, Tokens
 from stagerun.errors import JobError
-from stagerun.spec.job import Data
 
-_ROWS_AT_ONCE = 256
+_ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**20
+
+Encoded = tuple[np.ndarray, np.ndarray]
+"""A row's tokens, and which of them have labels."""
+
+
+@dataclass(frozen=True)
+class _Rendered:
+    """A chat's text."""
+
+    text: str
+    spans: list[tuple[int, int]]
 
 
 @dataclass(frozen=True)
 class Encoder:
-    data: Data
     tokenizer: Any
     vocabulary: int
     """The size of the model's embedding table."""
     end_token: int | None
-    """Appended to each row in training."""
+    """Appended to each text and completion in training."""
+    today: datetime.date
+    """For chat templates that print the date. A run keeps the one that it began with."""
 
-    def samples(self, rows: Iterable[Row]) -> Iterator[tuple[Row, Sample]]:
-        shape = None
-        numbered = enumerate(rows)
-        while chunk := list(itertools.islice(numbered, _ROWS_AT_ONCE)):
-            shape = shape or Shape.of(self.data, chunk[0][1])
-            encoded = self._tokenize([shape.render(row) for _, row in chunk])
-            for (number, row), (tokens, labelled) in zip(chunk, encoded, strict=True):
-                sample = Sample(tokens, labelled, number)
-                self._check(sample, row)
-                yield row, sample
+    @cached_property
+    def digest(self) -> str:
+        """Of all that decides a row's tokens."""
+        tokenizer, template = self.tokenizer, str(self.tokenizer.chat_template)
+        # Any call resets the padding and truncation that it was saved with, which would change the digest.
+        self._ids([""], special=True)
+        rules = (
+            tokenizer.backend_tokenizer.to_str()
+            if tokenizer.is_fast
+            else sorted(tokenizer.get_vocab().items())
+        )
+        date = str(self.today) if "strftime_now" in template else None
+        parts = [
+            type(tokenizer).__name__,
+            rules,
+            tokenizer.special_tokens_map,
+            tokenizer.split_special_tokens,
+        ]
+        parts += [self._ids(["a b"], special=True), template, date, self.vocabulary, self.end_token]
+        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
 
-    def _tokenize(self, texts: list[tuple[str | None, str]]) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+    def encode(self, rows: Iterable[Row], shape: Shape) -> Iterator[tuple[Row, np.ndarray, np.ndarray]]:
+        for chunk in self._chunks(rows, shape):
+            texts = self._texts([content for _, content in chunk if isinstance(content, Texts)])
+            chats = self._chats([content for _, content in chunk if isinstance(content, _Rendered)])
+            for row, content in chunk:
+                if isinstance(content, Tokens):
+                    tokens, labelled = np.array(content.ids, np.int32), np.array(content.labelled, bool)
+                else:
+                    tokens, labelled = next(texts if isinstance(content, Texts) else chats)
+                labelled[:1] = False
+                if len(tokens) and tokens.max() >= self.vocabulary:
+                    raise JobError(
+                        f"{row.place}: token {tokens.max()} is outside the model's {self.vocabulary} "
+                        "embeddings. The tokenizer does not belong to this model."
+                    )
+                yield row, tokens, labelled
+
+    @cached_property
+    def _renderer(self) -> Renderer:
+        if not self.tokenizer.is_fast:
+            raise JobError("Chats need a tokenizer that gives offsets. Add a tokenizer.json to the model.")
+        return Renderer(self.tokenizer, self.today)
+
+    def _chunks(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[tuple[Row, Any]]]:
+        chunk: list[tuple[Row, Any]] = []
+        size = 0
+        for row in rows:
+            content: Any = shape.read(row)
+            if isinstance(content, Chat):
+                content = _Rendered(*self._renderer.render(content, row.place))
+                size += len(cells.checked(content.text, row))
+            else:
+                size += sum(len(part or "") for part in content)
+            chunk.append((row, content))
+            if len(chunk) == _ROWS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
+                yield chunk
+                chunk, size = [], 0
+        yield chunk
+
+    def _texts(self, texts: list[Texts]) -> Iterator[Encoded]:
         prompts = [prompt for prompt, _ in texts if prompt is not None]
         heads = self._ids(prompts, special=True) if prompts else [[]] * len(texts)
         tails = self._ids([completion for _, completion in texts], special=not prompts)
         end = [] if self.end_token is None else [self.end_token]
         for head, tail in zip(heads, tails, strict=True):
             tokens = np.array(head + tail + end, np.int32)
-            yield tokens, np.arange(len(tokens)) >= max(1, len(head))
+            yield tokens, np.arange(len(tokens)) >= len(head)
+
+    def _chats(self, chats: list[_Rendered]) -> Iterator[Encoded]:
+        found = self._call(
+            [chat.text for chat in chats], add_special_tokens=False, return_offsets_mapping=True
+        )
+        for chat, ids, offsets in zip(chats, found["input_ids"], found["offset_mapping"], strict=True):
+            starts, ends = np.array(offsets, np.int64).reshape(-1, 2).T
+            labelled = np.zeros(len(ids), bool)
+            for start, end in chat.spans:
+                labelled |= (ends > start) & (starts < end)
+            yield np.array(ids, np.int32), labelled
 
     def _ids(self, texts: list[str], special: bool) -> list[list[int]]:
-        return self.tokenizer(texts, add_special_tokens=special, return_attention_mask=False, verbose=False)[
-            "input_ids"
-        ]
+        return self._call(texts, add_special_tokens=special)["input_ids"]
 
-    def _check(self, sample: Sample, row: Row) -> None:
-        if len(sample) and sample.tokens.max() >= self.vocabulary:
-            raise JobError(
-                f"{row.place}: token {sample.tokens.max()} is outside the model's "
-                f"{self.vocabulary} embeddings. The tokenizer does not belong to this model."
-            )
+    def _call(self, texts: list[str], **options: bool) -> Any:
+        return self.tokenizer(texts, return_attention_mask=False, verbose=False, **options)

@@ -14,8 +14,6 @@ class Tally:
     tokens: int = 0
     labels: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
-    left_out: dict[int, str] = field(default_factory=dict)
-    """Why each row that gave no sample gave none."""
 
     def describe(self) -> str:
         words = {
@@ -55,9 +53,10 @@ class Fit:
         tally.tokens += sum(map(len, pieces))
         tally.labels += sum(int(piece.labelled.sum()) for piece in pieces)
         tally.outcomes[self.overlong] += too_long
-        if too_long and self.overlong == "drop":
-            tally.left_out[sample.row] = f"It has {len(sample)} tokens, and the limit is {self.limit}."
-        elif not pieces:
-            tally.outcomes["unlabelled"] += 1
-            tally.left_out[sample.row] = "It has no token to predict."
+        tally.outcomes["unlabelled"] += not pieces and not (too_long and self.overlong == "drop")
         return pieces
+
+    def why_left_out(self, sample: Sample) -> str:
+        if len(sample) > self.limit and sample.labelled.any():
+            return f"It has {len(sample)} tokens, and the limit is {self.limit}."
+        return "It has no token to predict."

@@ -1,7 +1,9 @@
 """A sample is one document's tokens. A pack is several, end to end."""
 
+import base64
 from collections.abc import Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import numpy as np
 
@@ -22,6 +24,19 @@ class Sample:
         labelled = self.labelled[start : start + length].copy()
         labelled[:1] = False
         return Sample(self.tokens[start : start + length], labelled, self.row, self.start + start)
+
+    def to_json(self) -> dict[str, Any]:
+        tokens, labelled = self.tokens.astype("<i4"), np.packbits(self.labelled)
+        arrays = {"tokens": tokens.tobytes(), "labelled": labelled.tobytes()}
+        return {"row": self.row, "start": self.start} | {
+            k: base64.b64encode(v).decode() for k, v in arrays.items()
+        }
+
+    @classmethod
+    def from_json(cls, saved: dict[str, Any]) -> "Sample":
+        tokens = np.frombuffer(base64.b64decode(saved["tokens"]), "<i4")
+        bits = np.frombuffer(base64.b64decode(saved["labelled"]), np.uint8)
+        return cls(tokens, np.unpackbits(bits, count=len(tokens)).astype(bool), saved["row"], saved["start"])
 
 
 @dataclass(frozen=True, eq=False)

@@ -1,9 +1,21 @@
-"""Selectors choose a pack's samples, given the costs of those that wait, oldest first."""
+"""Selectors choose a pack's samples, by index, from those that wait. The oldest comes first."""
 
 from collections.abc import Sequence
 
+from stagerun.data.samples import Sample
 
-def tightest(costs: Sequence[int], budget: int) -> list[int]:
+
+def first_fit(samples: Sequence[Sample], costs: Sequence[int], budget: int) -> list[int]:
+    """Each sample, in the source's order, that still fits."""
+    chosen = []
+    for index, cost in enumerate(costs):
+        if cost <= budget:
+            chosen.append(index)
+            budget -= cost
+    return chosen
+
+
+def tightest(samples: Sequence[Sample], costs: Sequence[int], budget: int) -> list[int]:
     """The oldest sample, and the subset of the others that fills the most of what is left."""
     room = budget - costs[0]
     within_room = (2 << room) - 1

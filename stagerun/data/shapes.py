@@ -1,80 +1,113 @@
-"""Finds a row's text, or its prompt and completion, by column or by template."""
+"""What a row is: a text, a prompt and its completion, a chat, or tokens. No tokenizer is needed here."""
 
-import json
-import re
+import itertools
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Literal, NamedTuple, Self
 
-from stagerun.data.rows import Row
-from stagerun.errors import JobError, suggestion
+from stagerun.data import cells
+from stagerun.data.formats.base import MOST_CHARACTERS
+from stagerun.data.messages import Chat, read_chat
+from stagerun.data.rows import Reader, Row
+from stagerun.errors import JobError
 from stagerun.spec.job import Data
 
-_FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_NO_LABEL = -100
 
 
-def _has(row: Row, column: str) -> bool:
-    return any(name.strip().lower() == column for name in row.cells)
+class Texts(NamedTuple):
+    prompt: str | None
+    """A plain text has none."""
+    completion: str
 
 
-def cell(row: Row, column: str, key: str) -> Any:
-    """The column's exact name wins. Failing that, letter case and stray spaces don't count."""
-    if column in row.cells:
-        return row.cells[column]
-    names = [name for name in row.cells if name.strip().lower() == column.strip().lower()]
-    if len(names) == 1:
-        return row.cells[names[0]]
-    if names:
-        raise JobError(f"{row.place}: {column!r} could mean any of the columns {names}. Name one in {key}.")
-    braces = " To keep a brace in a template, double it." if re.search(r"[\"':]", column) else ""
-    raise JobError(
-        f"{row.place}: there is no column {column!r}, which {key} needs. "
-        f"The columns are {list(row.cells)}.{suggestion(column, row.cells)}{braces}"
-    )
-
-
-def _text(row: Row, column: str, key: str) -> str:
-    value = cell(row, column, key)
-    if value is None:
-        raise JobError(f"{row.place}: the column {column!r} is null. Fill it, or remove the row.")
-    return json.dumps(value, ensure_ascii=False) if isinstance(value, bool | list | dict) else str(value)
-
-
-def _fill(template: str, row: Row, key: str) -> str:
-    if template in row.cells or not _FIELD.search(template):
-        text = _text(row, template, key)
-    else:
-        text = _FIELD.sub(lambda field: _text(row, field[1], key) if field[1] else field[0][0], template)
-    try:
-        text.encode()
-    except UnicodeEncodeError as error:
-        broken = text[error.start]
-        raise JobError(f"{row.place}: {broken!r} is half a character. Mend the row, or remove it.") from None
-    return text
+class Tokens(NamedTuple):
+    ids: list[int]
+    labelled: list[bool]
 
 
 @dataclass(frozen=True)
 class Shape:
-    """A plain text is a `completion` with no `prompt`."""
-
-    prompt: str | None
-    completion: str
+    kind: Literal["tokens", "messages", "prompt", "text"]
+    templates: tuple[str, ...]
 
     @classmethod
-    def of(cls, data: Data, first: Row) -> Self:
-        if data.text and (data.prompt or data.completion):
-            raise JobError("Set either data.text, or data.prompt and data.completion, but not both kinds.")
-        if data.text:
-            return cls(None, data.text)
-        if data.prompt or data.completion or (_has(first, "prompt") and _has(first, "completion")):
-            return cls(data.prompt or "prompt", data.completion or "completion")
-        if _has(first, "text"):
-            return cls(None, "text")
-        raise JobError(
-            f"{first.place}: there is no column 'text', nor 'prompt' and 'completion'. The columns are "
-            f"{list(first.cells)}. Name yours with data.text, or with data.prompt and data.completion."
+    def candidates(cls, data: Data) -> list[Self]:
+        """The shape that the keys give, or else those that need no key, in order of preference."""
+        given = [cls("tokens", (data.tokens,))] if data.tokens else []
+        given += [cls("messages", (data.messages,))] if data.messages else []
+        if data.prompt or data.completion:
+            given += [cls("prompt", (data.prompt or "prompt", data.completion or "completion"))]
+        given += [cls("text", (data.text,))] if data.text else []
+        if len(given) > 1:
+            raise JobError(f"Set either data.{given[0].kind} or data.{given[1].kind}, but not both.")
+        return given or [
+            cls("tokens", ("input_ids",)),
+            cls("messages", ("messages",)),
+            cls("messages", ("conversations",)),
+            cls("prompt", ("prompt", "completion")),
+            cls("text", ("text",)),
+        ]
+
+    @property
+    def columns(self) -> set[str]:
+        return {column for template in self.templates for column in cells.columns_of(template)}
+
+    def read(self, row: Row) -> Texts | Chat | Tokens:
+        first = self.templates[0]
+        if self.kind == "text":
+            return Texts(None, cells.fill(first, row, "data.text"))
+        if self.kind == "tokens":
+            return _read_tokens(row, first)
+        if self.kind == "messages":
+            return read_chat(row, [], cells.as_list(cells.cell(row, first, "data.messages"), row, first))
+        both = [cells.optional(row, template.lower()) for template in self.templates]
+        if all(isinstance(part, list) and part and isinstance(part[0], dict) for part in both):
+            return read_chat(row, *both)
+        return Texts(
+            cells.fill(first, row, "data.prompt"), cells.fill(self.templates[1], row, "data.completion")
         )
 
-    def render(self, row: Row) -> tuple[str | None, str]:
-        if self.prompt is None:
-            return None, _fill(self.completion, row, "data.text")
-        return _fill(self.prompt, row, "data.prompt"), _fill(self.completion, row, "data.completion")
+
+def open_rows(files: list[str], data: Data) -> tuple[Reader, Shape]:
+    """The first row decides the shape of all."""
+    shapes = Shape.candidates(data)
+    reader = Reader(files, data, [shape.columns for shape in shapes])
+    first = reader.first()
+    for shape in shapes:
+        if len(shapes) == 1 or all(cells.has(first, column) for column in shape.columns):
+            return reader, shape
+    raise JobError(
+        f"{first.place}: there is no column text, messages, conversations or input_ids, nor prompt and "
+        f"completion. The columns are {list(first.cells)}. Name yours with data.text, with data.messages, or "
+        "with data.prompt and data.completion."
+    )
+
+
+def _read_tokens(row: Row, column: str) -> Tokens:
+    ids = cells.as_list(cells.cell(row, column, "data.tokens"), row, column)
+    if (
+        len(ids) > MOST_CHARACTERS
+        or set(map(type, ids)) - {int}
+        or not all(0 <= token < 2**31 for token in ids)
+    ):
+        raise JobError(f"{row.place}: the column {column!r} must hold up to {MOST_CHARACTERS:,} token ids.")
+
+    def beside(name: str) -> list[Any] | None:
+        if (value := cells.optional(row, name)) is None:
+            return None
+        if len(values := cells.as_list(value, row, name)) != len(ids):
+            raise JobError(f"{row.place}: {name} has {len(values)} values, and {column} has {len(ids)}.")
+        return values
+
+    labelled = [True] * len(ids)
+    if labels := beside("labels"):
+        if any(label not in (token, _NO_LABEL) for label, token in zip(labels, ids, strict=True)):
+            raise JobError(
+                f"{row.place}: each label must be its own token or {_NO_LABEL}. Do not shift them."
+            )
+        labelled = [label != _NO_LABEL for label in labels]
+    for mask in filter(None, map(beside, ("completion_mask", "assistant_masks"))):
+        labelled = [before and bool(value) for before, value in zip(labelled, mask, strict=True)]
+    if real := beside("attention_mask"):
+        return Tokens(list(itertools.compress(ids, real)), list(itertools.compress(labelled, real)))
+    return Tokens(ids, labelled)

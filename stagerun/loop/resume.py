@@ -21,14 +21,9 @@ class History:
     folder: RunFolder
     record: Record
     """This job's own."""
+    earlier: Record | None
     mesh: Mesh
     console: Console
-
-    def __post_init__(self) -> None:
-        # Only the lock's holder looks, so that all ranks act on one view.
-        self.earlier = self.mesh.from_leader(self.folder.earlier_run)
-        if self.earlier:
-            self.earlier.require_same(self.record, self.folder.path)
 
     def finished_steps(self) -> int | None:
         """The steps of a finished run, unless this job asks for more."""

@@ -1,17 +1,17 @@
 """What both loops need before their first batch. All that can be refused is, before any weight loads."""
 
+import datetime
 from dataclasses import dataclass
 
 import torch
 from torch import Tensor
 
 from stagerun.data.batches import Feed
-from stagerun.data.corpus import Corpus
-from stagerun.data.encode import Encoder
-from stagerun.data.fit import Fit
 from stagerun.errors import JobError
 from stagerun.loop import hardware
 from stagerun.loop.console import Console
+from stagerun.loop.feeding import Parts, open_feeds
+from stagerun.loop.resume import History
 from stagerun.models.probe import check_isolation
 from stagerun.models.skeleton import Skeleton
 from stagerun.models.source import Source
@@ -20,20 +20,24 @@ from stagerun.models.weights import Restore, load_weights
 from stagerun.pipeline.mesh import Mesh
 from stagerun.pipeline.partition import cut_model
 from stagerun.preflight import check_depth
-from stagerun.spec.job import Job
+from stagerun.spec.job import Job, Kind
+from stagerun.store.folder import RunFolder
+from stagerun.store.record import Record
 
 
 @dataclass
 class Setup:
     job: Job
     mesh: Mesh
-    training: bool
+    kind: Kind
+    parts: Parts
 
     def __post_init__(self) -> None:
+        self.training = self.kind == "train"
         self.console = Console(self.mesh.leads)
         if self.job.train.deterministic:
             hardware.use_deterministic_kernels()
-        self.source = Source(self.job.model.name)
+        self.source = Source(self.job.model.name, self.job.data.chat_template)
         self._text_config = self.source.config.get_text_config()
         check_depth(self.mesh.stages, self._text_config.num_hidden_layers, self.source.name)
         if self.training and getattr(self._text_config, "layerdrop", None):
@@ -42,29 +46,23 @@ class Setup:
             )
         self.skeleton = Skeleton(self.source, self._dtype())
 
-    def feeds(self) -> tuple[Feed, Feed | None]:
-        """The job's rows, and those that it evaluates on."""
-        data = self.job.data
-        seed = self.job.train.seed if self.training and data.shuffle else None
-        feed = self._feed(data.path, seed)
-        return feed, self._feed(data.eval_path, None) if self.training and data.eval_path else None
-
-    def _feed(self, path: str, seed: int | None) -> Feed:
-        data = self.job.data
-        end_token = self.source.end_token if self.training else None
-        encoder = Encoder(data, self.source.tokenizer, self._text_config.vocab_size, end_token)
-        fit = Fit(min(data.micro_tokens, self.source.max_positions or data.micro_tokens), str(data.overlong))
-        corpus = Corpus(path, encoder, fit)
-        if not corpus.tally.labels:
-            raise JobError(
-                f"{path} has no labelled token in its {corpus.tally.describe()}. "
-                "Check the columns, or raise data.micro_tokens."
-            )
-        self.console.say(f"{path}: {corpus.tally.describe()}, {corpus.tally.tokens:,} tokens")
-        return Feed(corpus, data, seed)
+    def open(self) -> tuple[Feed, Feed | None, History]:
+        """The job's rows, those that it evaluates on, and what its folder holds of it so far."""
+        folder, mesh = RunFolder(self.job.out), self.mesh
+        # Only the lock's holder looks, so that all ranks act on one view.
+        earlier = mesh.from_leader(folder.earlier_run)
+        began = earlier.began if earlier else mesh.from_leader(datetime.date.today)
+        feed, held_out = open_feeds(self.job, self.source, self.training, self.console, began, self.parts)
+        digests = {"model": self.source.digest, "data": feed.rows.digest}
+        if len(set(mesh.gather(digests["data"]))) > 1:
+            raise JobError(f"The nodes see different rows in {self.job.data.path}. Copy it to each again.")
+        record = Record.of(self.job, self.kind).model_copy(update={"digests": digests, "began": began})
+        if earlier:
+            earlier.require_same(record, folder.path)
+        return feed, held_out, History(folder, record, earlier, mesh, self.console)
 
     def cut(self, feed: Feed) -> list[range]:
-        return cut_model(self.skeleton, self.mesh.stages, feed.tally.labels / feed.tally.tokens)
+        return cut_model(self.skeleton, self.mesh.stages, feed.rows.tally.labels / feed.rows.tally.tokens)
 
     def load(self, cut: list[range], restore: Restore | None = None) -> tuple[Stage, dict[str, Tensor]]:
         """This rank's stage, and in training the fp32 weights that the optimizer updates."""

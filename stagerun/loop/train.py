@@ -1,11 +1,13 @@
 """The training loop."""
 
+import contextlib
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
-from stagerun.data.batches import Batch, Feed, Position
+from stagerun.data.batches import Batch, Feed, Position, prepared_ahead
+from stagerun.data.stream import Stream
 from stagerun.errors import JobError
 from stagerun.loop import garbage
 from stagerun.loop.checkpointer import Checkpointer
@@ -16,23 +18,16 @@ from stagerun.loop.resume import History
 from stagerun.loop.setup import Setup
 from stagerun.loop.watchdog import Watchdog
 from stagerun.models.export import Exporter
-from stagerun.pipeline.mesh import Mesh
-from stagerun.spec.job import BATCH_KEYS, Job, changes, flatten
+from stagerun.spec.job import BATCH_KEYS, changes, flatten
 from stagerun.store.checkpoint import State
-from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_model
-from stagerun.store.record import Record
 
-_ROWS_NAMED = 40
 # Past this, the weights are the cause and not the rows.
 _MOST_SKIPS_IN_A_ROW = 10
 
 
-def train(job: Job, mesh: Mesh, watchdog: Watchdog) -> None:
-    setup = Setup(job, mesh, training=True)
-    feed, held_out = setup.feeds()
-    record = Record.of(job, "train", model=setup.source.digest, data=feed.digest)
-    history = History(RunFolder(job.out), record, mesh, setup.console)
+def train(setup: Setup, watchdog: Watchdog) -> None:
+    feed, held_out, history = setup.open()
     if steps := history.finished_steps():
         setup.console.say(
             f"This run has already finished, after {steps} steps. The model is in {history.folder.model}. "
@@ -54,7 +49,9 @@ class Trainer:
         saved = checkpoint.state() if checkpoint else None
         self.step = saved.step if saved else 0
         self.figures: dict[str, Any] = saved.figures if saved else {}
-        self.position: Position | None = feed.position_from(saved.position) if saved else None
+        self.position = Position.from_json(saved.position) if saved and saved.position else None
+        # A state that cannot be restored is refused now, before any weight loads.
+        feed.packer_at(self.position.epoch, self.position.packer) if self.position else feed.packer_at(0)
         self.total = self._total_steps(saved)
         if saved:
             history.announce(saved.keys, saved.step)
@@ -71,17 +68,38 @@ class Trainer:
         self.watchdog.leave_stops_to_the_loop()
         if self.mesh.from_leader(self._open_folder) < self.step:
             self._report()
-        batches = self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
-        with garbage.collected_in_step() as collect_garbage:
+        coming = self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
+        with (
+            prepared_ahead(coming) as batches,
+            garbage.collected_in_step() as collect_garbage,
+            self._stream_counts(),
+        ):
             while self.step < self.total:
                 self.watchdog.allow_step(f"Step {self.step + 1}")
-                self._advance(next(batches))
+                self._advance(self._next(batches))
                 self._report()
                 collect_garbage(self.step)
                 if self.step < self.total:
                     self.meter.save_seconds = self.checkpointer.after_step(self.step)
         self.checkpointer.secure(self.step)
         self._export()
+
+    def _next(self, batches: Iterator[Batch]) -> Batch:
+        try:
+            return next(batches)
+        except JobError:
+            # A stream meets a bad row only now. Every rank meets it at the same step, so they can still save.
+            self.checkpointer.secure(self.step)
+            raise
+
+    @contextlib.contextmanager
+    def _stream_counts(self) -> Iterator[None]:
+        """What a corpus reports beforehand, a stream can report only when the run ends or stops."""
+        try:
+            yield
+        finally:
+            if isinstance(rows := self.feed.rows, Stream):
+                self.console.say(f"{self.job.data.path}: this job read {rows.read_so_far.describe()}")
 
     def _advance(self, batch: Batch) -> None:
         step = self.step + 1
@@ -96,9 +114,7 @@ class Trainer:
         self.figures = figures | {"lr": lr, "tokens": batch.token_count}
 
     def _skip_or_refuse(self, fault: NotFinite, step: int) -> None:
-        rows = ", ".join(map(str, fault.rows[:_ROWS_NAMED]))
-        rows += f" and {len(fault.rows) - _ROWS_NAMED} more" * (len(fault.rows) > _ROWS_NAMED)
-        problem = f"The {fault.what} of step {step} is not finite, on rows {rows} (counted from 0)."
+        problem = f"The {fault.what} of step {step} is not finite, on {self.feed.name_rows(fault.rows)}."
         self._skips_in_a_row += 1
         if self.job.train.nonfinite == "skip" and self._skips_in_a_row <= _MOST_SKIPS_IN_A_ROW:
             return self.console.say(f"Warning: {problem} The step is skipped.")

@@ -45,8 +45,9 @@ def _open(model: str, file: str) -> Any:
 
 
 class Source:
-    def __init__(self, name: str) -> None:
+    def __init__(self, name: str, chat_template: str | None = None) -> None:
         self.name = name
+        self._chat_template = chat_template
         with _reading(f"the config of {name}"):
             self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
         if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
@@ -63,6 +64,7 @@ class Source:
             tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise JobError(f"{self.name} has no tokenizer files. Add them with tokenizer.save_pretrained.")
+        tokenizer.chat_template = self._chat_template or tokenizer.chat_template
         return tokenizer
 
     @cached_property

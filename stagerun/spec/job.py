@@ -36,23 +36,62 @@ class Model(Section):
 
 class Data(Section):
     path: str = ""
-    """A JSONL file (--data)."""
+    """A file, glob, folder or hub name (--data)."""
+    format: Literal["auto", "json", "csv", "text", "parquet", "arrow"] = "auto"
+    """auto goes by each file's suffix. json covers JSONL, and csv covers any separator."""
+    quotes: bool = True
+    """false takes the quotes in a CSV or TSV file as plain text."""
+    config: str | None = None
+    """The config of a hub data set, or of a folder laid out as one."""
+    split: str | None = None
+    """The split of a hub data set or a folder. Default: train, or the only one."""
     eval_path: str | None = None
     """Rows to evaluate on, in the same shape."""
+    eval_split: str | None = None
+    """The split to evaluate on, of data.eval_path or else of data.path. Default: validation, or test."""
+    eval_fraction: float | None = Field(default=None, gt=0, lt=1)
+    """The share of the rows to hold out and evaluate on."""
     text: str | None = None
     """Column or template of a text, all of which has labels. A column named text needs no key."""
     prompt: str | None = None
     """Column or template of a prompt, such as 'Q: {question}'. It has no labels."""
     completion: str | None = None
     """Column or template of what follows the prompt."""
+    messages: str | None = None
+    """Column of a chat. One named messages or conversations needs no key."""
+    chat_template: str | None = None
+    """A Jinja template, or a file that holds one, in place of the model's own. It is exported too."""
+    tokens: str | None = None
+    """Column of token ids. One named input_ids needs no key."""
     micro_tokens: int = Field(default=2048, ge=2)
     """Token budget of one pack, which is one microbatch."""
     buffer_rows: PositiveInt = 300
-    """How many rows the packer chooses from."""
+    """The least number of samples that the packer chooses from, until the data runs out."""
     shuffle: bool = True
     """Train on the rows in a new order each epoch. Evaluation and inference never shuffle."""
     overlong: Literal["truncate", "split", "drop", "error"] | None = None
     """For a row longer than a pack or the model's positions. Default: truncate in training, else drop."""
+    streaming: bool = False
+    """Tokenize while training, with no cache. It needs train.steps."""
+    shuffle_rows: PositiveInt = 10_000
+    """The rows in a stream's shuffle buffer."""
+    cache: str | None = None
+    """The folder for tokenized data. Default: stagerun in $XDG_CACHE_HOME, or in ~/.cache."""
+
+
+class PackingKeys(Section):
+    cost: str | None = None
+    """module:function that gives a sample's share of the budget. Default: its tokens."""
+    selector: str = "tightest"
+    """tightest, first_fit, or a module:function that chooses the samples of a pack."""
+    encoder: str | None = None
+    """module:function that changes a sample once it is chosen."""
+    packer: str | None = None
+    """module:function that joins the chosen samples into a pack."""
+    batch_encoder: str | None = None
+    """module:function that changes a step's packs."""
+    state: Literal["auto", "indices", "samples"] = "auto"
+    """How a checkpoint holds the samples that wait. auto is indices, or samples for a stream."""
 
 
 class Parallel(Section):
@@ -127,6 +166,7 @@ class Job(Section):
     """auto is cuda where there is a GPU."""
     model: Model = Model()
     data: Data = Data()
+    packing: PackingKeys = PackingKeys()
     parallel: Parallel = Parallel()
     train: Train = Train()
     checkpoint: Checkpoints = Checkpoints()
@@ -143,7 +183,11 @@ def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fie
 
 
 KEYS = dict(_keys(Job))
-BATCH_KEYS = ("data.micro_tokens", "data.buffer_rows", "data.overlong", "train.microbatches")
+BATCH_KEYS: tuple[str, ...] = ("data.micro_tokens", "data.buffer_rows", "data.overlong", "train.microbatches")
+BATCH_KEYS += (
+    "data.shuffle_rows",
+    *(key for key in KEYS if key.startswith("packing.") and key != "packing.state"),
+)
 
 
 def flatten(job: Job) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Builds a job from YAML, flags and key=value overrides."""
 
+import glob
 import os
 import sys
 from collections.abc import Iterator, Sequence
@@ -134,11 +135,15 @@ def _resolve(job: Job, kind: Kind) -> Job:
         raise JobError("No model was given. Add --model NAME_OR_FOLDER, or model.name in the job file.")
     if not job.data.path:
         raise JobError("No data was given. Add --data FILE, or data.path in the job file.")
-    if job.train.eval_every and not job.data.eval_path and kind == "train":
-        raise JobError("train.eval_every is set, but there is nothing to evaluate on. Set data.eval_path.")
+    eval_path = job.data.eval_path or (job.data.eval_split and job.data.path)
+    if kind == "train":
+        _check_training_data(job, bool(eval_path))
     data = {
         "path": _absolute_if_local(job.data.path),
-        "eval_path": job.data.eval_path and _absolute_if_local(job.data.eval_path),
+        "eval_path": eval_path and _absolute_if_local(eval_path),
+        "cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
+        "chat_template": job.data.chat_template and _template_text(job.data.chat_template),
+        "streaming": job.data.streaming and kind == "train",
         "overlong": job.data.overlong or ("truncate" if kind == "train" else "drop"),
     }
     return job.model_copy(
@@ -150,6 +155,35 @@ def _resolve(job: Job, kind: Kind) -> Job:
     )
 
 
+def _check_training_data(job: Job, has_eval_path: bool) -> None:
+    data = job.data
+    if job.train.eval_every and not (has_eval_path or data.eval_fraction):
+        raise JobError(
+            "train.eval_every is set, but there is nothing to evaluate on. "
+            "Set data.eval_path, data.eval_split or data.eval_fraction."
+        )
+    if data.eval_fraction and has_eval_path:
+        raise JobError("Set data.eval_fraction, or data.eval_path and data.eval_split, but not both kinds.")
+    if data.streaming and not job.train.steps:
+        raise JobError("A stream's length is unknown, so data.streaming needs train.steps.")
+    if data.streaming and data.eval_fraction:
+        raise JobError("Holding out a fraction would read the whole stream. Set data.eval_path instead.")
+
+
+def _template_text(template: str) -> str:
+    """The text goes into the job, so that editing the file does not change a queued run."""
+    if "{{" in template or "{%" in template:
+        return template
+    try:
+        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+    except (OSError, ValueError) as error:
+        raise JobError(
+            f"data.chat_template is no Jinja template, and cannot be read as a file: {error}."
+        ) from None
+
+
 def _absolute_if_local(name: str) -> str:
     path = os.path.expanduser(name)
+    if not os.path.exists(path) and glob.escape(path) != path:
+        return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))
     return os.path.abspath(path) if os.path.exists(path) or name.startswith((".", "~")) else name

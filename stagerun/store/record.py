@@ -1,16 +1,25 @@
 """run.json: which run a folder holds, so that the same job carries on there and any other is refused."""
 
+import datetime
 from pathlib import Path
 from typing import Any, Self
 
-from pydantic import BaseModel, ValidationError
+from pydantic import BaseModel, Field, ValidationError
 
 from stagerun.errors import JobError
 from stagerun.spec.job import Job, Kind, changes, flatten
 
 VERSION = 1
 _FIXED_KEYS = {
-    "train": ("model.init", "data.shuffle", "train.seed", "train.task", "train.optimizer"),
+    "train": (
+        "model.init",
+        "data.shuffle",
+        "data.streaming",
+        "data.eval_fraction",
+        "train.seed",
+        "train.task",
+        "train.optimizer",
+    ),
     "infer": ("model.init", "infer.task", "data.overlong"),
 }
 
@@ -22,14 +31,15 @@ class _Versioned(BaseModel):
 class Record(_Versioned):
     kind: Kind
     keys: dict[str, Any]
+    began: datetime.date = Field(default_factory=datetime.date.today)
     digests: dict[str, str] = {}
     """Of the model and of the data's tokens. Either may move, so long as it stays the same."""
     finished_steps: int | None = None
     """The step that model/ holds."""
 
     @classmethod
-    def of(cls, job: Job, kind: Kind, **digests: str) -> Self:
-        return cls(version=VERSION, kind=kind, keys=flatten(job), digests=digests)
+    def of(cls, job: Job, kind: Kind) -> Self:
+        return cls(version=VERSION, kind=kind, keys=flatten(job))
 
     @classmethod
     def read(cls, path: Path) -> Self:

@@ -1,7 +1,7 @@
 """results.jsonl: a line for each input row, in input order."""
 
 import json
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,10 @@ from stagerun.store import durable
 
 
 def write_scores(
-    path: Path, rows: Iterable[Row], scores: Iterable[tuple[int, float, int]], left_out: Mapping[int, str]
+    path: Path,
+    rows: Iterable[Row],
+    scores: Iterable[tuple[int, float, int]],
+    why_left_out: Callable[[int], str],
 ) -> None:
     totals: dict[int, tuple[float, int]] = {}
     # A row that was split has several scores.
@@ -21,9 +24,9 @@ def write_scores(
     with durable.partial(path).open("w", encoding="utf-8", errors="backslashreplace") as file:
         for number, row in enumerate(rows):
             line: dict[str, Any] = {"row": number, "input": row.cells}
-            if number in left_out:
-                line["error"] = left_out[number]
+            if number not in totals:
+                line["error"] = why_left_out(number)
             else:
                 line["logprob"], line["tokens"] = totals[number]
-            file.write(json.dumps(line, ensure_ascii=False) + "\n")
+            file.write(json.dumps(line, ensure_ascii=False, default=str) + "\n")
     durable.publish(path)

@@ -1,0 +1,72 @@
+"""`stagerun data`: what a job would train on, without loading any weight."""
+
+import datetime
+import itertools
+import os
+import sys
+from typing import Any
+
+import numpy as np
+
+from stagerun.data.batches import Feed
+from stagerun.data.samples import Sample
+from stagerun.data.stream import Stream
+from stagerun.loop.console import Console
+from stagerun.loop.feeding import open_feeds
+from stagerun.models.source import Source
+from stagerun.spec.job import Job
+
+_PERCENTILES = {"least": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "most": 100}
+_STREAM_STEPS = 20
+_CHARACTERS_SHOWN = 600
+
+
+def describe(job: Job, training: bool, shown: int) -> None:
+    # The workers find a user's parts of packing in the current folder.
+    sys.path.insert(0, os.getcwd())
+    source = Source(job.model.name, job.data.chat_template)
+    feed, _ = open_feeds(job, source, training, Console(speaks=True), datetime.date.today(), {})
+    rows = feed.rows
+    if isinstance(rows, Stream):
+        first, lengths = rows.head[:shown], np.array(list(map(len, rows.head)))
+    else:
+        first, lengths = (
+            [rows[int(row)] for row in rows.rows()[:shown]],
+            rows.stored.index["length"][rows.rows()],
+        )
+    for sample in first:
+        print("\n{}, line {}:".format(*rows.place(sample.row)), f"{len(sample):,} tokens")
+        pieces = [_marked(piece, source.tokenizer) for piece in rows.fit.pieces(sample)[:2]]
+        print("\n(next piece)\n".join(pieces) or f"(left out: {rows.fit.why_left_out(sample)})")
+    print(f"\nTokens in ⟦brackets⟧ have labels: {rows.tally.labels / rows.tally.tokens:.1%} of all.")
+    spread = [f"{name} {np.percentile(lengths, at, method='nearest'):,}" for name, at in _PERCENTILES.items()]
+    print("Tokens in a row:", ", ".join(spread))
+    _describe_packs(feed, job)
+
+
+def _describe_packs(feed: Feed, job: Job) -> None:
+    is_stream, size, budget = isinstance(feed.rows, Stream), job.train.microbatches, job.data.micro_tokens
+    steps = packs = tokens = 0
+    for batch in itertools.islice(feed.batches(size), _STREAM_STEPS if is_stream else None):
+        steps, packs, tokens = steps + 1, packs + sum(map(bool, batch.packs)), tokens + batch.token_count
+    print(f"Packs: {packs:,} of {budget:,} tokens, {tokens / (packs * budget):.2%} full")
+    if is_stream and steps == _STREAM_STEPS:
+        print(f"Those are of the first {steps} steps. A stream's length is unknown until it ends.")
+    else:
+        print(f"Steps in an epoch: {steps:,}, of {size} packs each")
+
+
+def _marked(sample: Sample, tokenizer: Any) -> str:
+    parts = []
+    for labelled, run in itertools.groupby(
+        zip(sample.tokens.tolist(), sample.labelled, strict=True), lambda it: it[1]
+    ):
+        text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
+        if len(text) > _CHARACTERS_SHOWN:
+            text = f"{text[: _CHARACTERS_SHOWN // 2]} […] {text[-_CHARACTERS_SHOWN // 2 :]}"
+        # A row must not be able to steer the terminal.
+        text = "".join(
+            letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text
+        )
+        parts.append(f"⟦{text}⟧" if labelled else text)
+    return "".join(parts)

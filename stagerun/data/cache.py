@@ -1,0 +1,140 @@
+"""Tokenizes a data set once, into files that any number of ranks then map."""
+
+import contextlib
+import hashlib
+import json
+import os
+import shutil
+import tempfile
+from collections.abc import Callable
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+from filelock import SoftFileLease
+
+from stagerun.data.encode import Encoder
+from stagerun.data.rows import Reader
+from stagerun.data.shapes import Shape
+from stagerun.errors import JobError
+from stagerun.spec.job import Data
+
+# It is part of the key, so raising it whenever a row's tokens would change is all the migration needed.
+VERSION = 1
+_ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("line", "<i8")])
+_ARRAYS = {"tokens": np.dtype("<i4"), "labelled": np.dtype(bool), "index": _ENTRY}
+_LEASE_SECONDS = 20
+_REMEMBER_DIGESTS_FROM_BYTES = 2**26
+
+Progress = Callable[[int, float], None]
+"""Gets the rows done, and their share of all."""
+
+
+@dataclass(frozen=True)
+class Tokenized:
+    tokens: np.ndarray
+    labelled: np.ndarray
+    index: np.ndarray
+    digest: str
+    """Of the tokens and labels alone, so it outlasts saving the same rows in another way."""
+    skipped: dict[str, int]
+
+
+def tokenized(reader: Reader, shape: Shape, encoder: Encoder, data: Data, progress: Progress) -> Tokenized:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stagerun"
+    root = Path(data.cache) if data.cache else default
+    try:
+        root.mkdir(parents=True, exist_ok=True)
+        contents = [_content_digest(Path(file), root) for file in reader.files]
+        folder = root / _hash([VERSION, contents, reader.formats, data.quotes, repr(shape), encoder.digest])
+        if found := _open(folder):
+            return found
+        with _lease(folder):
+            if not _open(folder):
+                _build(folder, reader, shape, encoder, progress)
+    except OSError as error:
+        raise JobError(f"Cannot tokenize into {root}: {error}. Free some space, or set data.cache.") from None
+    return tokenized(reader, shape, encoder, data, progress)
+
+
+def _hash(value: object) -> str:
+    return hashlib.sha256(json.dumps(value).encode()).hexdigest()[:32]
+
+
+def _lease(path: Path) -> SoftFileLease:
+    return SoftFileLease(path.with_suffix(".lock"), lease_duration=_LEASE_SECONDS, heartbeat_interval=1)
+
+
+def _content_digest(file: Path, root: Path) -> str:
+    """A large file is hashed by one rank, and not again while it stays untouched."""
+
+    def compute() -> str:
+        with file.open("rb") as stream:
+            return hashlib.file_digest(stream, "sha256").hexdigest()
+
+    stat = file.stat()
+    if stat.st_size < _REMEMBER_DIGESTS_FROM_BYTES:
+        return compute()
+    note = (
+        root / f"{_hash([str(file), stat.st_ino, stat.st_size, stat.st_mtime_ns, stat.st_ctime_ns])}.sha256"
+    )
+    with _lease(note):
+        if not note.exists() or note.stat().st_size != 2 * hashlib.sha256().digest_size:
+            note.write_text(compute())
+        return note.read_text()
+
+
+def _open(folder: Path) -> Tokenized | None:
+    """None also if a clean-up job has removed or cut some file."""
+    try:
+        about = json.loads((folder / "about.json").read_bytes())
+        if any((folder / name).stat().st_size != about["bytes"][name] for name in _ARRAYS):
+            return None
+    except (FileNotFoundError, ValueError):
+        return None
+    arrays = {
+        # Slicing a plain array is many times quicker than slicing a memmap.
+        name: np.asarray(np.memmap(folder / name, dtype, "r")) if about["bytes"][name] else np.empty(0, dtype)
+        for name, dtype in _ARRAYS.items()
+    }
+    return Tokenized(**arrays, digest=about["digest"], skipped=about["skipped"])
+
+
+def _build(folder: Path, reader: Reader, shape: Shape, encoder: Encoder, progress: Progress) -> None:
+    for remains in filter(Path.is_dir, folder.parent.glob(f"{folder.name}*")):
+        shutil.rmtree(remains)
+    with tempfile.TemporaryDirectory(prefix=folder.name, dir=folder.parent) as scratch:
+        draft = Path(scratch) / "draft"
+        draft.mkdir()
+        digest = _write_arrays(draft, reader, shape, encoder, progress)
+        sizes = {name: (draft / name).stat().st_size for name in _ARRAYS}
+        about = {
+            "version": VERSION,
+            "files": reader.files,
+            "digest": digest,
+            "skipped": +reader.skipped,
+            "bytes": sizes,
+        }
+        (draft / "about.json").write_text(json.dumps(about))
+        draft.rename(folder)
+
+
+def _write_arrays(draft: Path, reader: Reader, shape: Shape, encoder: Encoder, progress: Progress) -> str:
+    digest = hashlib.sha256()
+    rows = start = 0
+    reader.skipped.clear()
+    with contextlib.ExitStack() as stack:
+        files = {name: stack.enter_context((draft / name).open("wb")) for name in _ARRAYS}
+        for number in range(len(reader.files)):
+            for row, tokens, labelled in encoder.encode(reader.rows_of(number), shape):
+                entry = np.array((start, len(tokens), np.count_nonzero(labelled), number, row.line), _ENTRY)
+                for name, array in zip(_ARRAYS, (tokens, labelled, entry), strict=True):
+                    files[name].write(array.tobytes())
+                digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes() + labelled.tobytes())
+                rows, start = rows + 1, start + len(tokens)
+                if rows % 1000 == 0:
+                    progress(rows, reader.share_read(number))
+        for file in files.values():
+            file.flush()
+            os.fsync(file.fileno())
+    return digest.hexdigest()

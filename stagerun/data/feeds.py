@@ -1,0 +1,72 @@
+"""Opens a job's data, and says what is in it."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+from stagerun.data.batches import Feed
+from stagerun.data.cache import Progress, tokenized
+from stagerun.data.corpus import Corpus
+from stagerun.data.encode import Encoder
+from stagerun.data.files import find_files
+from stagerun.data.fit import Fit
+from stagerun.data.packing import Packing
+from stagerun.data.shapes import open_rows
+from stagerun.data.stream import Stream
+from stagerun.errors import JobError
+from stagerun.spec.job import Job
+
+_FILES_NAMED = 5
+
+
+@dataclass(frozen=True)
+class Opener:
+    job: Job
+    encoder: Encoder
+    fit: Fit
+    packing: Packing
+    say: Callable[[str], None]
+    progress: Progress
+
+    def feeds(self, training: bool) -> tuple[Feed, Feed | None]:
+        """The job's rows, and those that it evaluates on."""
+        data = self.job.data
+        rows = self._open(data.path, held_out=False)
+        held_out: Corpus | Stream | None = None
+        if training and data.eval_fraction and isinstance(rows, Corpus):
+            rows, held_out = rows.divide(data.eval_fraction)
+        self._report(data.path, rows)
+        if training and data.eval_path:
+            held_out = self._open(data.eval_path, held_out=True)
+        if held_out:
+            self._report(data.eval_path or "Held out", held_out)
+        seed = self.job.train.seed if training and data.shuffle else None
+        evaluated = Feed(held_out, self.job, self.packing, None) if held_out else None
+        return Feed(rows, self.job, self.packing, seed), evaluated
+
+    def _open(self, path: str, held_out: bool) -> Corpus | Stream:
+        data = self.job.data
+        files = find_files(path, data, held_out)
+        if others := files.passed_over:
+            more = f" and {len(others) - _FILES_NAMED} more" * (len(others) > _FILES_NAMED)
+            self.say(
+                f"{path}: not reading {', '.join(others[:_FILES_NAMED])}{more}. A glob chooses files exactly."
+            )
+        reader, shape = open_rows(files.paths, data)
+        if data.streaming and not held_out:
+            return Stream(reader, shape, self.encoder, self.fit, data.shuffle_rows)
+        stored = tokenized(reader, shape, self.encoder, data, self.progress)
+        if stored.skipped:
+            self.say(
+                f"{path}: passed over {', '.join(f'{what}: {n:,}' for what, n in stored.skipped.items())}"
+            )
+        return Corpus(files.paths, stored, self.fit)
+
+    def _report(self, name: str, rows: Corpus | Stream) -> None:
+        tally = rows.tally
+        counts = "first " * isinstance(rows, Stream) + tally.describe()
+        if not tally.labels:
+            raise JobError(
+                f"{name} has no labelled token in its {counts}. "
+                "Check the columns, or raise data.micro_tokens."
+            )
+        self.say(f"{name}: {counts}, {tally.tokens:,} tokens")

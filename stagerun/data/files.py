@@ -1,0 +1,126 @@
+"""Finds the files that a data set's name stands for, and tells their formats."""
+
+import glob
+import json
+import os
+import re
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from pathlib import Path
+
+from stagerun.errors import JobError, suggestion
+from stagerun.spec.job import Data
+
+FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "csv", "tsv": "csv", "tab": "csv"}
+FORMATS |= {"txt": "text", "text": "text", "parquet": "parquet", "arrow": "arrow"}
+_DEFAULT_SPLITS = {False: ("train",), True: ("validation", "test")}
+
+
+def suffixes(file: str) -> list[str]:
+    return [part.strip().lower() for part in os.path.basename(file).split(".")[1:]]
+
+
+def format_of(file: str) -> str | None:
+    names = [suffix for suffix in suffixes(file) if suffix != "gz"]
+    return FORMATS.get(names[-1]) if names else None
+
+
+def is_hub_name(path: str) -> bool:
+    named_so = re.fullmatch(r"[\w-][\w.-]*(/[\w.-]+)?", path) and not os.path.exists(path)
+    return bool(named_so) and not format_of(path)
+
+
+@dataclass(frozen=True)
+class Files:
+    paths: list[str]
+    passed_over: list[str] = field(default_factory=list)
+    """Files of the same folder that look like data, and are not read."""
+
+
+def find_files(path: str, data: Data, held_out: bool = False) -> Files:
+    split = _Split(path, data.eval_split if held_out else data.split, held_out)
+    if os.path.isdir(path):
+        return _in_folder(Path(path), data, split)
+    if is_hub_name(path):
+        return Files(_through_datasets(path, data, split))
+    if split.name or (data.config and not held_out):
+        raise JobError(
+            f"{path} is no folder or hub data set, so it has no splits or configs. Remove that key."
+        )
+    if os.path.isfile(path):
+        return Files([path])
+    if os.path.exists(path):
+        raise JobError(f"{path} is not a regular file, and every rank must read it. Save the data in a file.")
+    if matches := sorted(filter(os.path.isfile, glob.glob(path, recursive=True))):
+        return Files(matches)
+    folder, name = os.path.split(path)
+    hint = suggestion(name, os.listdir(folder or ".")) if os.path.isdir(folder or ".") else ""
+    raise JobError(f"No data file matches {path}.{hint or ' Check the path.'}")
+
+
+@dataclass(frozen=True)
+class _Split:
+    path: str
+    name: str | None
+    held_out: bool
+
+    def among(self, names: Collection[str]) -> str:
+        for name in (
+            [self.name]
+            if self.name
+            else [*_DEFAULT_SPLITS[self.held_out], *(names if len(names) == 1 else ())]
+        ):
+            if name in names:
+                return name
+        key = "data.eval_split" if self.held_out else "data.split"
+        raise JobError(f"{self.path} has the splits {sorted(map(str, names))}. Set {key} to one of them.")
+
+
+def _in_folder(folder: Path, data: Data, split: _Split) -> Files:
+    if (folder / "dataset_dict.json").is_file():
+        folder /= split.among(json.loads((folder / "dataset_dict.json").read_bytes())["splits"])
+    if (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file():
+        listed = json.loads((folder / "state.json").read_bytes())["_data_files"]
+        return Files([str(folder / entry["filename"]) for entry in listed])
+    card = folder / "README.md"
+    if data.config or (card.is_file() and re.search(rb"^configs:", card.read_bytes(), re.MULTILINE)):
+        return Files(_through_datasets(str(folder), data, split))
+    return _in_plain_folder(folder, data, split)
+
+
+def _in_plain_folder(folder: Path, data: Data, split: _Split) -> Files:
+    """`datasets` knows which names mark a split. Its loader would pass over all formats but the commonest."""
+    from datasets.data_files import DataFilesList, get_data_patterns
+
+    def matching(patterns: list[str]) -> list[str]:
+        found = DataFilesList.from_patterns(patterns, glob.escape(str(folder)))
+        return sorted({file for file in found if format_of(file) or data.format != "auto"})
+
+    try:
+        patterns = get_data_patterns(glob.escape(str(folder)))
+        chosen, everything = matching(patterns[split.among(patterns)]), matching(["**"])
+    except FileNotFoundError:
+        chosen = everything = []
+    # Beside tables, a text file is a note or a licence.
+    chosen = [file for file in chosen if format_of(file) != "text"] or chosen
+    if not chosen:
+        raise JobError(
+            f"{folder} has no data file. Their names end in {', '.join(FORMATS)}, and perhaps .gz."
+        )
+    return Files(chosen, [os.path.relpath(file, folder) for file in sorted(set(everything) - set(chosen))])
+
+
+def _through_datasets(path: str, data: Data, split: _Split) -> list[str]:
+    """`datasets` finds and fetches the files. Its own readers would turn the cell 007 into 7."""
+    import datasets
+
+    datasets.disable_progress_bars()
+    try:
+        listed = datasets.load_dataset_builder(path, data.config).config.data_files
+        if not listed:
+            raise FileNotFoundError("the hub is out of reach, or lists no data files")
+        files = list(listed[split.among(listed)])
+        return files if data.streaming and not split.held_out else datasets.DownloadManager().download(files)
+    except (OSError, ValueError, RuntimeError, datasets.exceptions.DatasetsError) as error:
+        cause = " ".join(str(error).partition("Example of usage")[0].split()).rstrip(".")
+        raise JobError(f"Cannot open the data set {path}: {cause}. Check its name and data.config.") from None

@@ -1,0 +1,50 @@
+"""Parquet, and the Arrow files of `save_to_disk`. Here a row's number stands for its line."""
+
+from collections.abc import Iterator
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from stagerun.data.formats.base import Input, Mark, Record
+from stagerun.errors import JobError
+
+_ROWS_AT_ONCE = 256
+
+
+def read_parquet(source: Input) -> Iterator[Record]:
+    def batches() -> Iterator[tuple[int, Any]]:
+        file = pq.ParquetFile(source.stream, buffer_size=2**20, pre_buffer=False)
+        first = 0
+        for group in range(file.num_row_groups):
+            end = first + file.metadata.row_group(group).num_rows
+            if end > source.start.offset:
+                for batch in file.iter_batches(_ROWS_AT_ONCE, row_groups=[group], use_threads=False):
+                    yield first, batch
+                    first += len(batch)
+            first = end
+
+    return _records(source, batches())
+
+
+def read_arrow(source: Input) -> Iterator[Record]:
+    def batches() -> Iterator[tuple[int, Any]]:
+        first = 0
+        # Passing over the batches of a mapped file reads only their headers.
+        for batch in pa.ipc.open_stream(pa.memory_map(source.name) if source.is_local else source.stream):
+            yield first, batch
+            first += len(batch)
+
+    return _records(source, batches())
+
+
+def _records(source: Input, batches: Iterator[tuple[int, Any]]) -> Iterator[Record]:
+    try:
+        for first, batch in batches:
+            for start in range(max(0, source.start.offset - first), len(batch), _ROWS_AT_ONCE):
+                for number, cells in enumerate(
+                    batch.slice(start, _ROWS_AT_ONCE).to_pylist(), first + start + 1
+                ):
+                    yield Record(cells, number, Mark(number, number))
+    except (pa.ArrowException, UnicodeDecodeError) as error:
+        raise JobError(f"Cannot read {source.name}: {error}") from None

@@ -1,0 +1,120 @@
+"""A data set that is tokenized as it is read, and shuffled through a buffer."""
+
+import hashlib
+import itertools
+import json
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from stagerun.data.corpus import shuffled
+from stagerun.data.encode import Encoder
+from stagerun.data.fit import Fit, Tally
+from stagerun.data.formats.base import Mark
+from stagerun.data.rows import Reader
+from stagerun.data.samples import Sample
+from stagerun.data.shapes import Shape
+from stagerun.digests import sampled_digest
+
+_HEAD_ROWS = 1000
+# A row's number is unknown without reading all before it. Its file and line identify it instead.
+_LINES_IN_A_FILE = 2**40
+
+
+@dataclass(frozen=True)
+class Stream:
+    reader: Reader
+    shape: Shape
+    encoder: Encoder
+    fit: Fit
+    shuffle_rows: int
+
+    @cached_property
+    def head(self) -> list[Sample]:
+        """The first rows, which stand for all where a figure is needed beforehand."""
+        rows = itertools.chain.from_iterable(
+            self.samples(file, Mark()) for file in range(len(self.reader.files))
+        )
+        return [sample for sample, _ in itertools.islice(rows, _HEAD_ROWS)]
+
+    @cached_property
+    def tally(self) -> Tally:
+        tally = Tally(self.fit.limit)
+        for sample in self.head:
+            self.counted_pieces(sample, tally)
+        return tally
+
+    @cached_property
+    def read_so_far(self) -> Tally:
+        return Tally(self.fit.limit)
+
+    @property
+    def digest(self) -> str:
+        """A place in a stream is a byte offset, so its files must not change. A hub address has a commit."""
+        files = [sampled_digest(Path(file)) if os.path.exists(file) else file for file in self.reader.files]
+        tokens = [sample.to_json() for sample in self.head]
+        return hashlib.sha256(json.dumps([files, tokens]).encode()).hexdigest()
+
+    def place(self, row: int) -> tuple[str, int]:
+        file, line = divmod(row, _LINES_IN_A_FILE)
+        return self.reader.files[file], line
+
+    def samples(self, file: int, start: Mark) -> Iterator[tuple[Sample, Mark]]:
+        for row, tokens, labelled in self.encoder.encode(self.reader.rows_of(file, start), self.shape):
+            yield Sample(tokens, labelled, file * _LINES_IN_A_FILE + row.line), row.after
+
+    def counted_pieces(self, sample: Sample, tally: Tally) -> list[Sample]:
+        return self.fit.counted_pieces(sample, "{}, line {}".format(*self.place(sample.row)), tally)
+
+    def epoch(self, number: int, seed: int | None) -> "_Epoch":
+        return _Epoch(self, number, seed)
+
+
+class _Epoch:
+    def __init__(self, stream: Stream, number: int, seed: int | None) -> None:
+        self._stream = stream
+        self._seed = (seed, number)
+        self._capacity = 1 if seed is None else stream.shuffle_rows
+        files = np.arange(len(stream.reader.files))
+        self._files = (files if seed is None else shuffled(files, seed, number)).tolist()
+        self.refit = stream.fit.pieces
+        self.restore({"files_done": 0, "mark": Mark(), "draws": 0, "buffer": []})
+
+    def read(self) -> Sequence[Sample] | None:
+        buffer = self._buffer
+        buffer += itertools.islice(self._ahead, max(0, self._capacity - len(buffer)))
+        if not buffer:
+            return None
+        # A hash of the draw's number leaves no generator's state to save.
+        self._draws += 1
+        draw = hashlib.blake2b(repr((*self._seed, self._draws)).encode(), digest_size=8).digest()
+        index = int.from_bytes(draw, "little") % len(buffer)
+        buffer[index], buffer[-1] = buffer[-1], buffer[index]
+        return self._stream.counted_pieces(buffer.pop(), self._stream.read_so_far)
+
+    def state(self) -> dict[str, Any]:
+        return {
+            "files_done": self._files_done,
+            "mark": self._mark,
+            "draws": self._draws,
+            "buffer": list(self._buffer),
+        }
+
+    def restore(self, state: dict[str, Any]) -> None:
+        self._files_done: int = state["files_done"]
+        self._mark = Mark(*state["mark"])
+        self._draws: int = state["draws"]
+        self._buffer: list[Sample] = list(state["buffer"])
+        self._ahead = self._unread()
+
+    def _unread(self) -> Iterator[Sample]:
+        while self._files_done < len(self._files):
+            for sample, after in self._stream.samples(self._files[self._files_done], self._mark):
+                self._mark = after
+                yield sample
+            self._files_done, self._mark = self._files_done + 1, Mark()

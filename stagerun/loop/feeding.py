@@ -1,0 +1,36 @@
+"""Opens a job's data with its model's tokenizer. The loops and `stagerun data` share this."""
+
+import datetime
+import time
+from collections.abc import Callable, Mapping
+from typing import Any
+
+from stagerun.data.batches import Feed
+from stagerun.data.encode import Encoder
+from stagerun.data.feeds import Opener
+from stagerun.data.fit import Fit
+from stagerun.data.packing import Packing
+from stagerun.loop.console import Console
+from stagerun.models.source import Source
+from stagerun.spec.job import Job
+
+Parts = Mapping[str, Callable[..., Any]]
+_BAR_WIDTH = 20
+
+
+def open_feeds(
+    job: Job, source: Source, training: bool, console: Console, today: datetime.date, parts: Parts
+) -> tuple[Feed, Feed | None]:
+    data = job.data
+    vocabulary = source.config.get_text_config().vocab_size
+    encoder = Encoder(source.tokenizer, vocabulary, source.end_token if training else None, today)
+    fit = Fit(min(data.micro_tokens, source.max_positions or data.micro_tokens), str(data.overlong))
+    # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
+    own_console, start = Console(speaks=True), time.monotonic()
+
+    def progress(rows: int, share: float) -> None:
+        bar = ("#" * round(share * _BAR_WIDTH)).ljust(_BAR_WIDTH, ".")
+        left = (time.monotonic() - start) * (1 - share) / max(share, 1e-6)
+        own_console.progress(f"tokenizing [{bar}] {rows:,} rows", left)
+
+    return Opener(job, encoder, fit, Packing.of(job.packing, parts), console.say, progress).feeds(training)

@@ -1,0 +1,6 @@
+"""What a user's own parts of packing work with. docs/packing.md describes them."""
+
+from stagerun.data.samples import Pack, Sample, join
+from stagerun.data.selectors import first_fit, tightest
+
+__all__ = ["Pack", "Sample", "first_fit", "join", "tightest"]
