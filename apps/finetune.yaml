@@ -4,7 +4,7 @@ out: runs/glossary
 model:
   name: HuggingFaceTB/SmolLM2-135M
 data:
-  path: apps/data/glossary.jsonl
+  path: apps/data/glossary.csv
   prompt: "Define {term}:"
   completion: " {meaning}"
   micro_tokens: 128

@@ -74,7 +74,7 @@ def main():
         "--peer-batch", type=int, default=4, choices=[1, 2, 4], help="TRL's packs in one pass"
     )
     parser.add_argument("--precision", default="bf16" if has_bf16(torch.device("cpu")) else "fp32")
-    parser.add_argument("--steps", type=int, default=WARM_UP_STEPS + 4)
+    parser.add_argument("--steps", type=int, default=WARM_UP_STEPS + 2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     options.data = options.gsm8k / "train.jsonl"
