@@ -14,7 +14,7 @@ demo: venv
 	$(BIN)/torchx run components.py:pipeline_train
 
 test: venv
-	$(BIN)/pytest
+	$(BIN)/pytest -n 2
 
 lint: venv
 	$(BIN)/ruff check .

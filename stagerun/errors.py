@@ -4,8 +4,9 @@ import difflib
 from collections.abc import Iterable
 
 OUT_OF_MEMORY_ADVICE = (
-    "Lower data.micro_tokens, and raise train.microbatches to keep a step's size; or use more stages (-j, "
-    "parallel.pp). If it happened at a save, set checkpoint.background=false. The run will resume."
+    "Lower data.micro_tokens, and raise train.microbatches to keep a step's size; or set "
+    "parallel.recompute=true; or use more stages (-j, parallel.pp). If it happened at a save, set "
+    "checkpoint.background=false. Run the job again with any of these, and it resumes."
 )
 
 

@@ -24,18 +24,28 @@ _DENIED = (401, 403, 404)
 def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = lambda path: True) -> None:
     """`sees` tells whether a path means the same here as it will to the workers."""
     for count in ranks:
-        if count % (job.parallel.pp or count):
-            raise JobError(
-                f"parallel.pp={job.parallel.pp} does not divide the {count} ranks. "
-                "Change parallel.pp, or -j NODESxPROCS."
-            )
+        check_ranks(job, count)
     for held_out, path in enumerate((job.data.path, job.data.eval_path if kind == "train" else None)):
         if path and sees(path):
             _check_data(job, path, bool(held_out))
-    if sees(job.model.name) and (layers := _layer_count(job)):
+    if job.model.name and sees(job.model.name) and (layers := _layer_count(job)):
         check_depth(job.parallel.pp or ranks[-1], layers, job.model.name)
     if sees(job.out):
         RunFolder(job.out).check(job, kind)
+
+
+def check_ranks(job: Job, count: int) -> None:
+    stages = job.parallel.pp or count
+    if count % stages:
+        raise JobError(
+            f"parallel.pp={stages} does not divide the {count} ranks. Change it, or -j NODESxPROCS."
+        )
+    if job.parallel.shard and not job.parallel.pp and count > 1:
+        raise JobError(
+            "parallel.shard divides a stage among replicas, and there are none. Lower parallel.pp."
+        )
+    if stages > 1 and not job.model.self_check:
+        raise JobError("Without the self-check a cut could be silently wrong. Set parallel.pp=1.")
 
 
 def check_depth(stages: int, layers: int, model: str) -> None:
@@ -53,7 +63,10 @@ def _check_data(job: Job, path: str, held_out: bool) -> None:
         denial = f"The data {path!r} is neither a file or folder here, nor a data set on the hub."
         _ask_the_hub(lambda: auth_check(path, repo_type="dataset"), denial)
         return
-    reader, shape = open_rows(find_files(path, job.data, held_out).paths, job.data)
+    files = find_files(path, job.data, held_out).paths
+    if job.code.model:
+        return
+    reader, shape = open_rows(files, job.data)
     deadline = time.monotonic() + _READING_SECONDS
     for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
         shape.read(row)
@@ -73,10 +86,12 @@ def _layer_count(job: Job) -> int | None:
     return next((config[key] for key in ("num_hidden_layers", "n_layer", "n_layers") if key in config), None)
 
 
-def _local_config(job: Job) -> Path:
+def _local_config(job: Job) -> Path | None:
     folder = Path(job.model.name)
     if not folder.is_dir():
         raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.")
+    if (folder / "adapter_config.json").is_file():
+        return None
     if not (folder / "config.json").is_file():
         raise JobError(f"{folder} has no config.json. Give --model a folder that save_pretrained wrote.")
     if job.model.init == "pretrained" and not any(folder.glob("*.safetensors")):
@@ -88,10 +103,14 @@ def _local_config(job: Job) -> Path:
 
 def _hub_config(name: str) -> Path | None:
     from huggingface_hub import hf_hub_download, try_to_load_from_cache
+    from huggingface_hub.errors import RemoteEntryNotFoundError
 
     def fetch() -> str:
         cached = try_to_load_from_cache(name, "config.json")
-        return cached if isinstance(cached, str) else hf_hub_download(name, "config.json")
+        try:
+            return cached if isinstance(cached, str) else hf_hub_download(name, "config.json")
+        except RemoteEntryNotFoundError:
+            return hf_hub_download(name, "adapter_config.json")
 
     file = _ask_the_hub(fetch, f"The model {name!r} is neither a folder here nor on the hub.")
     return Path(file) if file else None

@@ -19,6 +19,9 @@ _forks.set_forkserver_preload(
         "pytest",
         "stagerun.apps.worker",
         "datasets",
+        "peft",
+        "bitsandbytes",
+        "peft.tuners.lora.bnb",
         "reference",
         *(f"transformers.models.{m}.modeling_{m}" for m in ("llama", "gpt2")),
     ]

@@ -56,5 +56,6 @@ class Reference:
         loss = self.loss(rows)
         loss.backward()
         return loss.item(), {
-            name: parameter.grad.clone() for name, parameter in self.model.named_parameters()
+            name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
+            for name, parameter in self.model.named_parameters()
         }

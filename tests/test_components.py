@@ -1,5 +1,4 @@
 import json
-import os
 import subprocess
 
 import pytest
@@ -36,7 +35,7 @@ dist.init_process_group("gloo")
 total = torch.tensor(dist.get_rank() + 1)
 dist.all_reduce(total)
 with open(f"{os.environ['RESULT']}-{dist.get_rank()}", "w") as file:
-    json.dump([total.item(), sys.argv[1:], os.environ["NOTE"], os.environ["OMP_NUM_THREADS"]], file)
+    json.dump([total.item(), sys.argv[1:], os.environ["NOTE"]], file)
 dist.destroy_process_group()
 """
 
@@ -54,9 +53,8 @@ def test_spmd_and_ddp_run_at_once_on_two_nodes_each_and_keep_their_arguments(tmp
     ]
     for job in jobs:
         shell.finish(job)
-    threads = os.environ.get("OMP_NUM_THREADS", str(max(1, len(os.sched_getaffinity(0)) // 2)))
     for result in ("spmd-0", "spmd-1", "ddp-0", "ddp-1"):
-        assert json.loads((tmp_path / result).read_text()) == [3, AWKWARD, "$$ ${app_id}", threads]
+        assert json.loads((tmp_path / result).read_text()) == [3, AWKWARD, "$$ ${app_id}"]
 
 
 @pytest.mark.parametrize("entrypoint", [False, True])

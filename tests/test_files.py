@@ -139,7 +139,9 @@ BAD = {
     "ragged.csv": ('id,text\n1,"a\nb"\n2,c,d\n', "line 4: the row has 3 cells, and the header 2"),
     "short.csv": ("id,text\n1,a\n2\n", "line 3: the column 'text' is null or missing"),
     "open.csv": ('id,text\n1,a\n2,"b\n3,c\n', "line 3: a cell's quotes do not match"),
-    "twice.csv": ("text,text\na,b\n", "line 2: 'text' could mean any of"),
+    "twice.csv": ("text,text\na,b\n", "line 1: two columns are named 'text'"),
+    "cases.csv": ("Text,TEXT\na,b\n", "'text' could mean any of"),
+    "word.csv": ("body,type\na,image\nb,text\nc,text\n", "line 1: there is no column 'text' among"),
     "other.csv": ("A title\nid;body\n1;a\n", r"The columns are \['id', 'body'\]"),
     "header.csv": ("id,text\n", "has no rows"),
     "empty.json": ("[ ]", "has no rows"),
@@ -168,6 +170,16 @@ def test_what_cannot_be_read_is_refused_with_its_line_and_cause(llama, tmp_path,
 def test_a_row_past_the_limit_is_refused(llama, tmp_path, name, start):
     with pytest.raises(JobError, match="over 16,777,216 characters"):
         feed(llama, write(tmp_path / name, start + "a" * (base.MOST_CHARACTERS + 9)))
+
+
+def test_stray_quotes_that_join_rows_are_pointed_out(llama, tmp_path, capsys):
+    assert len(texts(llama, write(tmp_path / "a.tsv", 'text\tn\n"a\t1\nb"\t2\n'))) == 1
+    assert "set data.quotes=false): 1" in capsys.readouterr().out
+
+
+def test_spaces_after_separators_are_kept_and_pointed_out(llama, tmp_path, capsys):
+    assert texts(llama, write(tmp_path / "a.csv", "prompt, completion\na, b\n")) == [("<s>a b</s>", " b</s>")]
+    assert "which stays in the text: 1" in capsys.readouterr().out
 
 
 def test_a_torn_gzip_file_is_refused(llama, tmp_path):

@@ -8,24 +8,9 @@ import tiny
 import torch
 from ranks import metrics, overrides, train
 from reference import Reference, assert_close, load, relative_error, weights
+from steps import ONE_BATCH, ONE_STEP, assert_reference_step
 
 from stagerun.loop.optimizer import Optimizer
-
-ONE_BATCH = {"data__micro_tokens": 96, "train__microbatches": 4, "train__lr_schedule": "constant"}
-# So large a step of plain SGD leaves the gradient legible in the exported weights.
-LR = 1000
-ONE_STEP = ONE_BATCH | {"train__steps": 1, "train__optimizer": "sgd", "train__lr": LR, "train__clip": 0}
-
-
-def assert_reference_step(model, rows, out, lr=LR, clip=None):
-    loss, gradients = Reference(model).gradients(rows)
-    norm = torch.cat([gradient.flatten() for gradient in gradients.values()]).double().norm().item()
-    [line] = metrics(out)
-    assert line["loss"] == pytest.approx(loss, rel=1e-5)
-    assert line["grad_norm"] == pytest.approx(norm, rel=1e-4)
-    scale = lr * (clip / norm if clip else 1)
-    before, after = weights(model), weights(out / "model")
-    assert_close({name: (before[name] - after[name]) / scale for name in before}, gradients)
 
 
 @pytest.mark.parametrize(
@@ -76,14 +61,20 @@ def _save_tied_copy_after_each_step(folder):
 
     def spy(self, *args):
         step(self, *args)
-        if (tied := self.masters.get("model.embed_tokens.weight")) is not None:
-            torch.save(tied.detach(), folder / f"tied-{torch.distributed.get_rank()}.pt")
+        if tied := self.trained.get("model.embed_tokens.weight"):
+            torch.save(tied.master, folder / f"tied-{torch.distributed.get_rank()}.pt")
 
     Optimizer.step = spy
 
 
 def test_five_adamw_steps_keep_tied_embeddings_one_parameter(llama, rows, data, tmp_path, out):
-    keys = {"train__steps": 5, "train__lr": 1e-2, "train__weight_decay": 0.1, "train__clip": 0.5}
+    keys = {
+        "train__steps": 5,
+        "parallel__schedule": "1f1b",
+        "train__lr": 1e-2,
+        "train__weight_decay": 0.1,
+        "train__clip": 0.5,
+    }
     keys |= {
         "data__eval_path": tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(150, 1)),
         "train__eval_every": 2,

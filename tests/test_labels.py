@@ -158,6 +158,8 @@ def test_tool_calls_have_labels_and_their_answers_have_none(llama, tmp_path, tem
 
 def test_a_chat_is_the_same_from_parquet_and_from_a_csv_cell(llama, tmp_path):
     messages = [*TOOL_CHAT[:4], {"role": "assistant", "content": "Two"}]
+    calls = [{"function": {"name": "add", "arguments": {name: 1}}} for name in "ab"]
+    messages[2] = {"role": "assistant", "tool_calls": calls}
     pq.write_table(pa.Table.from_pylist([{"talk": messages}]), tmp_path / "a.parquet")
     (tmp_path / "a.csv").write_text('talk\n"' + json.dumps(messages).replace('"', '""') + '"\n')
     expected = sample_of(llama, tmp_path, {"messages": messages}, SIMPLE).to_json()
@@ -201,7 +203,7 @@ def test_a_template_that_prints_the_date_gets_the_runs_own(llama, tmp_path):
             "line 1: .*No system",
         ),
         ({"messages": [{"role": "bot", "content": "a"}]}, SIMPLE, "line 1, message 1: the role is 'bot'"),
-        ({"messages": [{"role": "user", "text": "a"}]}, SIMPLE, "there is no content"),
+        ({"messages": [{"role": "user", "content": None}]}, SIMPLE, "there is no content"),
         ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, SIMPLE, "is not text"),
         ({"messages": chat(*"a" * 2001)}, SIMPLE, "over 2,000 messages"),
         ({"messages": "hello"}, SIMPLE, "must hold a list"),

@@ -16,18 +16,22 @@ from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from stagerun.data.samples import Sample, join
 from stagerun.models import export
-from stagerun.models.skeleton import Skeleton
+from stagerun.models.share import Work
+from stagerun.models.skeleton import Route, Skeleton
 from stagerun.models.source import Source, StoredTensor
 from stagerun.models.stage import Stage
-from stagerun.models.weights import load_weights
-from stagerun.pipeline.partition import balance, cut_model
+from stagerun.models.weights import filled_units, from_seed, from_source
+from stagerun.pipeline.partition import balance
 
 CPU = torch.device("cpu")
 
 
 def loaded_stage(folder, layers, dtype=torch.float32, seed=None):
-    stage = Stage(Skeleton(Source(str(folder)), dtype), layers, CPU, budget=128)
-    load_weights(stage, seed, trainable=False)
+    source = Source(str(folder))
+    spans = (range(layers.start), layers, range(layers.stop, source.config.num_hidden_layers))
+    cut = [span for span in spans if span]
+    stage = Stage(Skeleton(source.config, dtype, Route()), cut, [cut.index(layers)], CPU, budget=128)
+    list(filled_units(stage, from_source(source) if seed is None else from_seed(seed), None))
     return stage.eval()
 
 
@@ -64,7 +68,7 @@ def test_buffers_equal_those_of_an_ordinary_load(tmp_path, family, dtype):
 def test_changing_one_document_leaves_the_others_logits_alone(tmp_path, family):
     stage = loaded_stage(tiny.save_model(tmp_path, family), range(3))
     second = document(range(40, 60))
-    one, other = (stage(join([document(range(start, start + 10)), second])) for start in (5, 100))
+    one, other = (stage(0, Work(join([document(range(start, start + 10)), second]))) for start in (5, 100))
     assert len(one) == 9 + 19
     assert not torch.allclose(one[:9], other[:9], atol=1e-3)
     torch.testing.assert_close(one[9:], other[9:], rtol=0, atol=1e-6)
@@ -111,26 +115,6 @@ def test_a_long_neighbour_does_not_rescale_rotary_positions(tmp_path, out, famil
         assert result["logprob"] == pytest.approx(Reference(model).logprobs(row).sum().item(), rel=1e-5)
 
 
-@pytest.mark.parametrize(
-    ("family", "changes"),
-    [
-        ("mamba", {"state_size": 4}),
-        (
-            "lfm2",
-            {
-                "intermediate_size": 48,
-                "num_key_value_heads": 2,
-                "layer_types": ["conv", "full_attention", "conv"],
-            },
-        ),
-        ("bloom", {}),
-    ],
-)
-def test_a_model_whose_documents_would_mix_is_refused(tmp_path, data, out, family, changes):
-    model = tiny.save_model(tmp_path / "model", family, **changes)
-    infer(2, model, data, out).refused(f"is a {family} model, which cannot run packed")
-
-
 def test_weights_that_are_missing_or_misshapen_are_refused(tmp_path, data, out):
     model = tiny.save_model(tmp_path / "model")
     tensors = load_file(model / "model.safetensors")
@@ -154,16 +138,8 @@ def test_the_cut_is_the_best_of_all_cuts(costs, draw):
     assert max(sum(costs[index] for index in layers) for layers in cut) == best
 
 
-def test_the_cut_counts_the_head_by_its_labelled_share(tmp_path):
-    skeleton = Skeleton(
-        Source(str(tiny.save_model(tmp_path, num_hidden_layers=8, vocab_size=1300))), torch.float32
-    )
-    assert [len(layers) for layers in cut_model(skeleton, 2, labelled_share=0.01)] == [4, 4]
-    assert [len(layers) for layers in cut_model(skeleton, 2, labelled_share=1.0)] == [6, 2]
-
-
 def _small_shards():
-    export._SHARD_BYTES = 10_000
+    export._MOST_SHARD_BYTES = 10_000
 
 
 @pytest.mark.parametrize("family", ["llama", "qwen3_moe", "gpt_neox"])

@@ -46,7 +46,12 @@ def test_a_run_killed_and_stopped_in_every_epoch_ends_bit_for_bit_as_an_unbroken
 
 
 @pytest.mark.parametrize(
-    "keys", [{"model__precision": "bf16"}, {"train__optimizer": "sgd", "model__init": "random"}]
+    "keys",
+    [
+        {"model__precision": "bf16"},
+        {"train__optimizer": "sgd", "model__init": "random"},
+        {"model__precision": "bf16", "parallel__pp": 1, "parallel__shard": True},
+    ],
 )
 def test_ten_steps_equal_five_plus_five(job, tmp_path, out, keys):
     job.run(tmp_path / "ten", train__steps=10, **keys).succeeded()
@@ -61,7 +66,9 @@ def test_ten_steps_equal_five_plus_five(job, tmp_path, out, keys):
     [
         ({"count": 2}, {"count": 1}),
         ({"count": 2}, {"count": 3, "parallel__schedule": "gpipe"}),
-        ({"count": 4, "parallel__pp": 2}, {"count": 2, "parallel__pp": 1}),
+        ({"count": 4, "parallel__pp": 2}, {"count": 4, "parallel__pp": 1}),
+        ({"count": 4, "parallel__pp": 2, "parallel__shard": True}, {"count": 2}),
+        ({"count": 2, "parallel__recompute": True}, {"count": 3, "parallel__pp": 1, "parallel__shard": True}),
     ],
 )
 def test_a_checkpoint_resumes_on_another_layout(job, out, first, second):
@@ -71,9 +78,9 @@ def test_a_checkpoint_resumes_on_another_layout(job, out, first, second):
 
 
 def _prefer_another_cut():
-    from stagerun.loop import setup
+    from stagerun.pipeline.layout import Planner
 
-    setup.cut_model = lambda *_: [range(1), range(1, 3)]
+    Planner._cut = lambda *_: [range(1), range(1, 3)]
 
 
 def test_a_resume_on_the_same_layout_reuses_the_cut(job, out):
@@ -92,7 +99,7 @@ def test_a_resume_on_the_same_layout_reuses_the_cut(job, out):
         on_call("shutil.rmtree", KILL, mentioning="step-3.old", after=True),
         on_call("stagerun.models.export.Exporter.write_shards", KILL, rank=1, after=True),
         on_call("stagerun.models.export.Exporter.finish", KILL, after=True),
-        on_call("stagerun.loop.train.export_model", KILL, after=True),
+        on_call("stagerun.loop.language.export_model", KILL, after=True),
     ],
     ids=["write", "written", "publish", "prune", "pruning", "shards", "export", "exported"],
 )
@@ -163,6 +170,9 @@ def test_a_finished_run_does_nothing_until_its_steps_are_raised(job, tmp_path, o
     job.run(out, train__steps=4, **keys).succeeded()
     before = contents(out)
     assert "already finished" in job.run(out, count=3, train__steps=4, **keys).succeeded().output
+    assert (
+        "0.5, which changes nothing" in job.run(out, train__steps=4, train__lr=0.5, **keys).succeeded().output
+    )
     assert contents(out) == before
     job.run(out, train__steps=6, **keys).succeeded()
     job.run(tmp_path / "six", train__steps=6, **keys).succeeded()
@@ -207,6 +217,7 @@ def _log_labels(path):
 def test_another_run_is_refused_and_a_moved_one_is_not(job, tmp_path, out):
     job.run(out, stop_at(5)).stopped()
     before = contents(out)
+    job.run(out, train__steps=4).refused("past the end")
     job.run(out, train__seed=1).refused("train.seed was 0 and is now 1")
     job.run(out, data__prompt="Q: {prompt}").refused("data's content differs (data.prompt was None")
     edited = tiny.save_rows(tmp_path / "edited.jsonl", [*tiny.rows(27), {"prompt": "a", "completion": "b"}])
@@ -237,6 +248,9 @@ def test_finished_inference_does_nothing_and_a_stopped_one_runs_again(llama, dat
     infer(2, llama, data, out).succeeded()
     assert "already finished" in infer(1, llama, data, out).succeeded().output
     infer(2, llama, tiny.save_rows(tmp_path / "other.jsonl", tiny.rows(3)), out).refused("content differs")
+    infer(1, llama, data, out, data__micro_tokens=12).refused("data.micro_tokens was 2048")
+    noted = tiny.save_rows(tmp_path / "noted.jsonl", [row | {"note": 1} for row in tiny.rows(13)])
+    infer(1, llama, noted, out).refused("content differs")
 
 
 def _stop_and_wait():

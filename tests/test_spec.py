@@ -43,6 +43,8 @@ def test_any_text_survives_an_override_and_the_saved_config(tmp_path_factory, te
     ("text", "words", "message"),
     [
         ("", ["train.stpes=3"], "Unknown key 'train.stpes'. Did you mean 'train.steps'"),
+        ("", ["train.learning_rate=3"], "Did you mean 'train.lr'"),
+        ("", ["data.chat_template=/dev/null"], "is empty"),
         ("", ["lr=3"], "Did you mean 'train.lr'"),
         ("", ["train.steps=many"], "train.steps cannot be 'many'.*integer"),
         ("", ["train.lr=nan"], "train.lr cannot be 'nan'"),

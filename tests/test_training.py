@@ -37,7 +37,13 @@ def test_learning_rates_follow_transformers_after_a_warm_up_that_never_gives_zer
 
 
 def test_a_run_of_two_epochs_and_what_it_leaves(llama, rows, data, out):
-    keys = {"data__micro_tokens": 40, "train__microbatches": 3, "train__epochs": 2, "train__lr": 1e-2}
+    keys = {
+        "data__micro_tokens": 40,
+        "train__microbatches": 3,
+        "train__epochs": 2,
+        "train__lr": 1e-2,
+        "parallel__schedule": "1f1b",
+    }
     output = train(2, llama, data, out, **keys).succeeded().output
     lines = metrics(out)
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
@@ -48,8 +54,8 @@ def test_a_run_of_two_epochs_and_what_it_leaves(llama, rows, data, out):
     assert lines[-1]["loss"] < lines[0]["loss"]
     assert load_job("train", config=str(out / "config.yaml")).train.epochs == 2
     for part in (
-        "stage 0: embedding + layers 0-3",
-        "stage 1: layers 4-6 + head",
+        "rank 0: embedding + layers 0-3",
+        "rank 1: layers 4-6 + head",
         "tokens/s",
         str(out / "model"),
     ):
@@ -74,10 +80,10 @@ def test_plain_python_trains_in_one_process(llama, data, tmp_path, out):
 def _note_collections():
     forward = Stage.forward
 
-    def spy(self, pack, received=None, dropout_key=()):
-        if dropout_key:
-            gc.callbacks[:] = [lambda phase, _: os.write(1, f"<{phase} {dropout_key[1]}>".encode())]
-        return forward(self, pack, received, dropout_key)
+    def spy(self, stage, work, *received):
+        if work.key:
+            gc.callbacks[:] = [lambda phase, _: os.write(1, f"<{phase} {work.key[1]}>".encode())]
+        return forward(self, stage, work, *received)
 
     Stage.forward = spy
 
@@ -107,10 +113,10 @@ def test_without_bf16_units_auto_is_fp32_and_bf16_warns(llama, data, tmp_path):
 def _crash_in_the_middle_stage():
     forward = Stage.forward
 
-    def crash(self, pack, received=None, dropout_key=()):
-        if os.environ["RANK"] == "1" and dropout_key[1:2] == (2,):
+    def crash(self, stage, work, *received):
+        if os.environ["RANK"] == "1" and work.key[1:2] == (2,):
             raise ZeroDivisionError("the real" + " cause")
-        return forward(self, pack, received, dropout_key)
+        return forward(self, stage, work, *received)
 
     Stage.forward = crash
 

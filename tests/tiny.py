@@ -40,10 +40,13 @@ def tokenizer():
     return PreTrainedTokenizerFast(tokenizer_object=core, bos_token="<s>", eos_token="</s>", pad_token="</s>")
 
 
+def config(family, **changes):
+    return AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | changes)
+
+
 def save_model(folder, family="llama", dtype=torch.float32, shard="1GB", **changes):
     torch.manual_seed(0)
-    config = AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | changes)
-    model = AutoModelForCausalLM.from_config(config)
+    model = AutoModelForCausalLM.from_config(config(family, **changes))
     with torch.no_grad():
         # Fresh norms and biases are all ones or zeros, which would hide a tensor that was never loaded.
         for parameter in model.parameters():

@@ -2,7 +2,7 @@
 
 import argparse
 import json
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Sequence
 from typing import Any
 
 from stagerun.signals import StopSignals, die_with_launcher
@@ -11,13 +11,17 @@ from stagerun.spec.load import load_job
 from stagerun.spec.reference import key_help
 
 
-def enter(kind: Kind, argv: Sequence[str] | None, packing: Mapping[str, Callable[..., Any]]) -> None:
+def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
     signals = StopSignals()
     die_with_launcher()
     parser = argparse.ArgumentParser(prog=f"python -m stagerun.apps.{kind}")
     add_job_arguments(parser, kind)
     parser.add_argument("--resolved", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args(argv)
+    # So that the job is checked, and recorded, as one that has this code.
+    arguments.overrides += [
+        f"code.{name}=(given in Python)" for name in ("model", "data", "task") if code[name]
+    ]
 
     from stagerun.apps.worker import run_worker
 
@@ -28,12 +32,18 @@ def enter(kind: Kind, argv: Sequence[str] | None, packing: Mapping[str, Callable
             else job_from(arguments, kind)
         )
 
-    run_worker(kind, read_job, signals, packing)
+    run_worker(kind, read_job, signals, code)
 
 
-def job_from(arguments: argparse.Namespace, kind: Kind) -> Job:
+def job_from(arguments: argparse.Namespace, kind: Kind, needs_data: bool = True) -> Job:
     return load_job(
-        kind, arguments.overrides, arguments.config, arguments.model, arguments.data, arguments.out
+        kind,
+        arguments.overrides,
+        arguments.config,
+        arguments.model,
+        arguments.data,
+        arguments.out,
+        needs_data,
     )
 
 

@@ -4,13 +4,19 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stagerun.apps.entry import enter
+from stagerun.protocols import DataProvider, ModelProvider, Task
 
 
 def main(
-    argv: Sequence[str] | None = None, *, packing: Mapping[str, Callable[..., Any]] | None = None
+    argv: Sequence[str] | None = None,
+    *,
+    model: ModelProvider | None = None,
+    data: DataProvider | None = None,
+    task: Task | None = None,
+    packing: Mapping[str, Callable[..., Any]] | None = None,
 ) -> None:
-    """`argv` is the command line. `packing` replaces parts of packing, by the names of their keys."""
-    enter("infer", argv, packing or {})
+    """`argv` is the command line. The others take the place of the keys code.* and packing.*."""
+    enter("infer", argv, model=model, data=data, task=task, packing=packing or {})
 
 
 if __name__ == "__main__":

@@ -2,14 +2,15 @@
 
 import contextlib
 from collections.abc import Callable
+from typing import Any
 
 import torch.distributed as dist
 import transformers
 
 from stagerun.loop.ending import Ending, Stopped
-from stagerun.loop.feeding import Parts
-from stagerun.loop.infer import score
+from stagerun.loop.infer import infer
 from stagerun.loop.setup import Setup
+from stagerun.loop.subject import Code
 from stagerun.loop.train import train
 from stagerun.loop.watchdog import Watchdog
 from stagerun.pipeline.mesh import Mesh, World
@@ -18,10 +19,10 @@ from stagerun.signals import StopSignals
 from stagerun.spec.job import Job, Kind
 from stagerun.store.lock import held
 
-_LOOPS = {"train": train, "infer": score}
+_LOOPS = {"train": train, "infer": infer}
 
 
-def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, parts: Parts) -> None:
+def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, code: dict[str, Any]) -> None:
     transformers.logging.disable_progress_bar()
     world = World.join()
     ending = Ending(world)
@@ -30,7 +31,7 @@ def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, pa
         watchdog = Watchdog(world, ending, signals, job.time)
         check_job(job, kind, range(world.size, world.size + 1))
         with held(job.out, on_loss=ending.fail) if world.rank == 0 else contextlib.nullcontext():
-            _LOOPS[kind](Setup(job, Mesh(world, job), kind, parts), watchdog)
+            _LOOPS[kind](Setup(job, Mesh(world, job), kind, Code(**code)), watchdog)
         watchdog.retire()
         dist.destroy_process_group()
     except Stopped as stopped:

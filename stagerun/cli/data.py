@@ -9,8 +9,11 @@ from typing import Any
 import numpy as np
 
 from stagerun.data.batches import Feed
+from stagerun.data.provided import with_provided_rows
 from stagerun.data.samples import Sample
 from stagerun.data.stream import Stream
+from stagerun.errors import JobError
+from stagerun.imports import find
 from stagerun.loop.console import Console
 from stagerun.loop.feeding import open_feeds
 from stagerun.models.source import Source
@@ -22,9 +25,13 @@ _CHARACTERS_SHOWN = 600
 
 
 def describe(job: Job, training: bool, shown: int) -> None:
+    if job.code.model:
+        raise JobError("stagerun data shows tokens, and code.model takes rows as they are.")
     # The workers find a user's parts of packing in the current folder.
     sys.path.insert(0, os.getcwd())
-    source = Source(job.model.name, job.data.chat_template)
+    source = Source(job.model.name, job.data.chat_template, job.model.remote_code)
+    if job.code.data:
+        job = with_provided_rows(job, find("code.data", job.code.data), training)
     feed, _ = open_feeds(job, source, training, Console(speaks=True), datetime.date.today(), {})
     rows = feed.rows
     if isinstance(rows, Stream):

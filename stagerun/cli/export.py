@@ -1,48 +1,63 @@
 """`stagerun export`: a checkpoint becomes a Hugging Face folder, a shard at a time."""
 
 import sys
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
 from pathlib import Path
 
 import torch
 from torch import Tensor
 
 from stagerun.errors import JobError
-from stagerun.models.export import Exporter
+from stagerun.loop.language import outline
+from stagerun.models.export import Exporter, merged_tensors
+from stagerun.models.skeleton import find_layers
 from stagerun.models.source import Source
-from stagerun.spec.job import Model
+from stagerun.spec.job import unflatten
 from stagerun.store import durable
 from stagerun.store.checkpoint import MANIFEST, WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
 
 
-def export(path: str, out: str, model: str | None, dtype: str | None) -> None:
+def export(path: str, out: str, model: str | None, dtype: str | None, merge: bool) -> None:
     folder = Path(out).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise JobError(f"{folder} already exists. Name a new or empty folder.")
     checkpoint = _newest_whole(Path(path))
     state = checkpoint.state()
-    keys = Model(
-        name=model or state.keys["model.name"],
-        init=state.keys["model.init"],
-        export_dtype=dtype or state.keys["model.export_dtype"],  # type: ignore[arg-type]
-    )
-    if Path(keys.name).is_absolute() and not Path(keys.name).is_dir():
-        raise JobError(f"The config and tokenizer were in {keys.name}, which is gone. Give --model.")
-    exporter = Exporter(Source(keys.name, state.keys["data.chat_template"]), keys)
-    stored = checkpoint.meta_tensors(WEIGHTS)
-    if {name: tensor.shape for name, tensor in stored.items()} != exporter.shapes:
-        raise JobError(f"{checkpoint.path} does not hold the tensors of {keys.name}. Check --model.")
+    given = {"model.name": model, "model.export_dtype": dtype}
+    job = unflatten(state.keys | {key: value for key, value in given.items() if value})
+    if job.code.model:
+        raise JobError("That run trained code.model, which has no Hugging Face form.")
+    if Path(job.model.name).is_absolute() and not Path(job.model.name).is_dir():
+        raise JobError(f"The config and tokenizer were in {job.model.name}, which is gone. Give --model.")
+    source = Source(job.model.name, job.data.chat_template, job.model.remote_code)
+    exporter, stored = Exporter(source, job.model), checkpoint.meta_tensors(WEIGHTS)
+    whole, adapter = outline(source, job, torch.float32, training=True)
 
-    def tensors() -> Iterator[tuple[str, Tensor]]:
-        for name in exporter.shapes:
+    def read(names: Iterable[str]) -> Iterator[tuple[str, Tensor]]:
+        for name in names:
             tensor = torch.empty_like(stored[name], device="cpu")
             checkpoint.fill(WEIGHTS, {name: tensor})
             yield name, tensor
 
+    if adapter:
+        fits = {name.rpartition(".lora_")[0] for name in stored} == adapter.targets
+    else:
+        fits = {name: tensor.shape for name, tensor in stored.items()} == exporter.shapes
+    if not fits:
+        raise JobError(f"{checkpoint.path} does not hold the tensors of {source.name}. Check --model.")
     durable.fresh_draft(folder)
     draft = durable.partial(folder)
-    exporter.finish(exporter.write_shards(tensors(), draft, writer=0), draft)
+    if adapter and not merge:
+        adapter.save(dict(read(stored)), draft)
+        source.tokenizer.save_pretrained(draft)
+    else:
+        tensors = read(exporter.shapes)
+        if adapter:
+            layers = range(len(find_layers(whole)[1]))
+            tensors = merged_tensors(source, replace(adapter, values=dict(read(stored))), [layers], [0])
+        exporter.finish(exporter.write_shards(tensors, draft), draft)
     durable.publish(folder)
     print(f"The model of step {state.step} is in {folder}")
 

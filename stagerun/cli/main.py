@@ -1,11 +1,15 @@
 """Reads the command line. Each command imports what it needs, so that `--help` is quick."""
 
 import argparse
+import io
+import math
+import re
 import sys
 from collections.abc import Sequence
 
 from stagerun.apps.entry import add_job_arguments, job_from
 from stagerun.errors import JobError
+from stagerun.preflight import check_ranks
 from stagerun.spec.job import KEYS
 from stagerun.spec.reference import choices
 
@@ -18,11 +22,12 @@ def _export(words: Sequence[str]) -> None:
     parser.add_argument(
         "--dtype", choices=choices(KEYS["model.export_dtype"].annotation), help="default: the run's"
     )
+    parser.add_argument("--merge", action="store_true", help="for LoRA, the merged model and not the adapter")
     arguments = parser.parse_args(words)
 
     from stagerun.cli.export import export
 
-    export(arguments.checkpoint, arguments.out, arguments.model, arguments.dtype)
+    export(arguments.checkpoint, arguments.out, arguments.model, arguments.dtype, arguments.merge)
 
 
 def _data(words: Sequence[str]) -> None:
@@ -38,7 +43,25 @@ def _data(words: Sequence[str]) -> None:
     describe(job, not arguments.infer, max(0, arguments.rows))
 
 
+def _plan(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="stagerun plan", description=_COMMANDS["plan"][1])
+    add_job_arguments(parser, "train")
+    parser.add_argument("-j", default="1x2", help="NODESxPROCS, or the number of ranks")
+    parser.add_argument("--infer", action="store_true", help="plan pipeline_infer")
+    arguments = parser.parse_intermixed_args(words)
+    job = job_from(arguments, "infer" if arguments.infer else "train", needs_data=False)
+    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)?", arguments.j):
+        raise JobError(f"-j {arguments.j} is not NODESxPROCS, such as 2x8.")
+    ranks = math.prod(map(int, arguments.j.split("x")))
+    check_ranks(job, ranks)
+
+    from stagerun.cli.plan import plan
+
+    plan(job, not arguments.infer, ranks)
+
+
 _COMMANDS = {
+    "plan": (_plan, "Shows each rank's layers and memory, and with parallel.memory_gb suggests a layout."),
     "data": (_data, "Shows a job's rows, labels, lengths and packs, without loading any weight."),
     "export": (_export, "Turns a checkpoint into a Hugging Face folder."),
 }
@@ -53,6 +76,8 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=_COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see stagerun COMMAND --help")
     parsed = parser.parse_args(argv)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _COMMANDS[parsed.command][0](parsed.arguments)
     except (JobError, OSError) as error:

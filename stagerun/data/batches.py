@@ -12,6 +12,7 @@ from stagerun.data.corpus import Corpus
 from stagerun.data.packer import Packer
 from stagerun.data.packing import Packing
 from stagerun.data.samples import EMPTY, Pack, Sample
+from stagerun.data.shapes import open_rows
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
 from stagerun.spec.job import Job
@@ -67,6 +68,36 @@ class Feed:
 
     def count_batches(self, size: int, start: Position | None, epochs: int) -> int:
         return sum(1 for _ in self._selections(size, start, epochs))
+
+    def digest(self, training: bool) -> str:
+        """Results repeat every column, and depend on the limit wherever a row is over it."""
+        rows = self.rows
+        if training or isinstance(rows, Stream):
+            return rows.digest
+        return f"{rows.stored.key}/{rows.fit.limit * bool(rows.tally.outcomes[rows.fit.overlong])}"
+
+    @property
+    def size(self) -> int:
+        return self.rows.tally.tokens
+
+    @property
+    def labelled_share(self) -> float:
+        return self.rows.tally.labels / self.rows.tally.tokens
+
+    def check(self, start: Position | None) -> None:
+        self.packer_at(start.epoch if start else 0, start.packer if start else None)
+
+    def contents(self, pack: Pack) -> Pack:
+        """What a task gets."""
+        return pack
+
+    def inputs(self) -> Iterator[dict[str, Any]]:
+        assert isinstance(self.rows, Corpus)
+        return (row.cells for row in open_rows(self.rows.files, self.job.data)[0].rows())
+
+    def why_left_out(self, row: int) -> str:
+        assert isinstance(self.rows, Corpus)
+        return self.rows.fit.why_left_out(self.rows[row])
 
     def packer_at(self, epoch: int, state: dict[str, Any] | None = None) -> Packer:
         data, source = self.job.data, self.rows.epoch(epoch, self.seed)

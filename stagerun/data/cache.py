@@ -38,11 +38,17 @@ class Tokenized:
     digest: str
     """Of the tokens and labels alone, so it outlasts saving the same rows in another way."""
     skipped: dict[str, int]
+    key: str
+    """Of the files' every byte, and of all that decides their tokens."""
+
+
+def cache_folder(data: Data) -> Path:
+    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stagerun"
+    return Path(data.cache) if data.cache else default
 
 
 def tokenized(reader: Reader, shape: Shape, encoder: Encoder, data: Data, progress: Progress) -> Tokenized:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stagerun"
-    root = Path(data.cache) if data.cache else default
+    root = cache_folder(data)
     try:
         root.mkdir(parents=True, exist_ok=True)
         contents = [_content_digest(Path(file), root) for file in reader.files]
@@ -97,7 +103,7 @@ def _open(folder: Path) -> Tokenized | None:
         name: np.asarray(np.memmap(folder / name, dtype, "r")) if about["bytes"][name] else np.empty(0, dtype)
         for name, dtype in _ARRAYS.items()
     }
-    return Tokenized(**arrays, digest=about["digest"], skipped=about["skipped"])
+    return Tokenized(**arrays, digest=about["digest"], skipped=about["skipped"], key=folder.name)
 
 
 def _build(folder: Path, reader: Reader, shape: Shape, encoder: Encoder, progress: Progress) -> None:

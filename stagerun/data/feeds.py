@@ -55,10 +55,8 @@ class Opener:
         if data.streaming and not held_out:
             return Stream(reader, shape, self.encoder, self.fit, data.shuffle_rows)
         stored = tokenized(reader, shape, self.encoder, data, self.progress)
-        if stored.skipped:
-            self.say(
-                f"{path}: passed over {', '.join(f'{what}: {n:,}' for what, n in stored.skipped.items())}"
-            )
+        for what, count in stored.skipped.items():
+            self.say(f"{path}: {what}: {count:,}")
         return Corpus(files.paths, stored, self.fit)
 
     def _report(self, name: str, rows: Corpus | Stream) -> None:

@@ -45,7 +45,6 @@ def read_chat(row: Row, context: list[Any], turns: list[Any]) -> Chat:
 def _message(turn: Any, place: str) -> Message:
     if not isinstance(turn, dict):
         raise JobError(f'{place}: a message is an object such as {{"role": "user", "content": "..."}}.')
-    # A columnar file gives each message the fields of all others, as nulls.
     named = {_SHAREGPT_NAMES.get(plain(name), plain(name)): value for name, value in turn.items()}
     message = {name: value for name, value in named.items() if value is not None and value != []}
     role = plain(str(message.get("role")))
@@ -53,7 +52,7 @@ def _message(turn: Any, place: str) -> Message:
         raise JobError(
             f"{place}: the role is {message.get('role')!r}. It must be one of {', '.join(_ROLES)}."
         )
-    if "content" not in named and "tool_calls" not in message:
+    if "content" not in message and "tool_calls" not in message:
         raise JobError(f"{place}: there is no content. The fields are {list(turn)}.")
     message |= {"role": _ROLES[role], "content": _content(message.get("content", ""), place)}
     try:

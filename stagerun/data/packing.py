@@ -1,7 +1,6 @@
 """The five parts of packing that a user can replace, and checks on what they return."""
 
 import operator
-import pkgutil
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from typing import Any, Self
@@ -11,6 +10,7 @@ import numpy as np
 from stagerun.data.samples import Pack, Sample, join
 from stagerun.data.selectors import first_fit, tightest
 from stagerun.errors import JobError
+from stagerun.imports import find
 from stagerun.spec.job import PackingKeys
 
 _BUILT_IN = {"tightest": tightest, "first_fit": first_fit}
@@ -94,12 +94,4 @@ def _fault(pack: Pack, budget: int) -> str | None:
 
 
 def _find(part: str, path: str) -> Callable[..., Any]:
-    try:
-        found = _BUILT_IN[path] if part == "selector" and path in _BUILT_IN else pkgutil.resolve_name(path)
-    except (ImportError, AttributeError, ValueError) as error:
-        raise JobError(
-            f"packing.{part}: cannot import {path}: {error}. Write it as module:function."
-        ) from None
-    if not callable(found):
-        raise JobError(f"packing.{part}: {path} is not a function. Write it as module:function.")
-    return found
+    return _BUILT_IN[path] if part == "selector" and path in _BUILT_IN else find(f"packing.{part}", path)

@@ -8,7 +8,9 @@ import sys
 
 import torch
 
-_M_TRIM_THRESHOLD, _M_MMAP_MAX = -1, -4
+_M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
+_KEEP_EVERYTHING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
+_RETURN_LARGE_BLOCKS = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**18}
 
 
 def has_bf16(device: torch.device) -> bool:
@@ -20,12 +22,16 @@ def has_bf16(device: torch.device) -> bool:
     return torch.backends.mkldnn.is_available() and torch.ops.mkldnn._is_mkldnn_bf16_supported()
 
 
-def keep_freed_memory() -> None:
-    """Left alone, glibc returns each large tensor to the kernel, and every step pays its page faults."""
+def tune_allocator(frugal: bool) -> None:
+    """Left alone, glibc returns some large tensors to the kernel, and every step pays their page faults.
+
+    Keeping them all is fastest. But the short-lived buffers of FSDP and recomputation then fragment the heap
+    by more than they save, so a frugal rank returns them all.
+    """
     if platform.libc_ver()[0] == "glibc":
-        libc = ctypes.CDLL(None)
-        libc.mallopt(_M_MMAP_MAX, 0)
-        libc.mallopt(_M_TRIM_THRESHOLD, -1)
+        settings = _RETURN_LARGE_BLOCKS if frugal else _KEEP_EVERYTHING
+        for setting, value in settings.items():
+            ctypes.CDLL(None).mallopt(setting, value)
 
 
 def use_deterministic_kernels() -> None:

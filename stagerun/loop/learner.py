@@ -1,6 +1,5 @@
 """One rank's share of the model, with all that it takes to train it for a step."""
 
-import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -10,9 +9,11 @@ from torch import Tensor
 from stagerun.data.batches import Batch
 from stagerun.loop.optimizer import Optimizer
 from stagerun.loop.setup import Setup
-from stagerun.loop.tasks import MeanLoss
+from stagerun.loop.subject import AnyFeed
+from stagerun.loop.tasks import Losses, Microbatches
 from stagerun.pipeline.gradients import global_norm, sum_gradients
-from stagerun.pipeline.runner import Pipeline
+from stagerun.pipeline.layout import Layout
+from stagerun.pipeline.placement import placed_like
 from stagerun.store.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, prefixed
 
 
@@ -25,40 +26,47 @@ class NotFinite(Exception):
 
 
 class Learner:
-    def __init__(self, setup: Setup, cut: list[range], checkpoint: Checkpoint | None) -> None:
-        self._job, self._mesh = setup.job, setup.mesh
-        self.cut = cut
-        self.stage, masters = setup.load(
-            cut, functools.partial(checkpoint.fill, WEIGHTS) if checkpoint else None
-        )
-        self.pipeline = Pipeline(self.stage, self._mesh, self._job.parallel.schedule)
-        self._optimizer = Optimizer(self.stage, masters, self._job.train)
+    def __init__(self, setup: Setup, feed: AnyFeed, layout: Layout, checkpoint: Checkpoint | None) -> None:
+        self._job, self._mesh, self._task = setup.job, setup.mesh, setup.task
+        self._feed, self._inputs = feed, setup.subject.inputs
+        self.share, self.pipeline = setup.load(layout, feed, resuming=bool(checkpoint))
+        self._optimizer = Optimizer(self.share, self._job.train)
         if checkpoint:
-            checkpoint.fill(OPTIMIZER, self._optimizer.state(masters))
+            checkpoint.fill(WEIGHTS, self._weights())
+            checkpoint.fill(OPTIMIZER, self._optimizer.state(self.share.trained))
+            self._optimizer.publish()
 
     def step(self, batch: Batch, step: int, lr: float) -> dict[str, float]:
-        task = MeanLoss()
-        self.pipeline.train(batch.packs, task.divided_by(batch.label_count), (self._job.train.seed, step))
-        gradients = sum_gradients(self.stage, self._mesh)
-        norm = global_norm(gradients, self.stage, self._mesh)
-        loss = task.mean(self._mesh)
-        if not (math.isfinite(loss) and math.isfinite(norm)):
+        mesh, losses = self._mesh, Losses(self._task)
+        microbatches = Microbatches(batch, self._feed.contents, self._inputs)
+        self.pipeline.train(microbatches.works(self._job.train.seed, step), losses.of(microbatches))
+        gradients = sum_gradients(self.share, mesh)
+        norm = global_norm(gradients, self.share, mesh)
+        figures = losses.figures(mesh) | {"grad_norm": norm}
+        if self._job.train.router_loss:
+            figures["router_loss"] = sum(mesh.gather(self.share.take_router_loss()))
+        if not (math.isfinite(figures["loss"]) and math.isfinite(norm)):
             self._optimizer.publish()
-            suspects = task.broken_rows(self._mesh) or [row for pack in batch.packs for row in pack.rows]
-            raise NotFinite("gradient" if math.isfinite(loss) else "loss", sorted(set(suspects)))
+            suspects = losses.broken_rows(mesh) or [row for pack in batch.packs for row in pack.rows]
+            raise NotFinite("gradient" if math.isfinite(figures["loss"]) else "loss", sorted(set(suspects)))
         self._optimizer.step(gradients, norm, lr)
-        return {"loss": loss, "grad_norm": norm}
+        return figures
 
-    def evaluate(self, batches: Iterable[Batch]) -> float:
-        task = MeanLoss()
+    def evaluate(self, feed: AnyFeed, batches: Iterable[Batch]) -> dict[str, float]:
+        losses = Losses(self._task)
         for batch in batches:
-            self.pipeline.infer(batch.packs, task.divided_by(1))
-        return task.mean(self._mesh)
+            microbatches = Microbatches(batch, feed.contents, self._inputs)
+            self.pipeline.infer(microbatches.works(), losses.of(microbatches))
+        return {f"eval_{name}": value for name, value in losses.figures(self._mesh).items()}
 
     def own_weights(self) -> dict[str, Tensor]:
-        held = self._optimizer.masters | self.stage.stored_buffers()
-        return {name: tensor for name, tensor in held.items() if self.stage.owns(name)}
+        return {name: tensor for name, tensor in self._weights().items() if self.share.owns(name)}
 
     def tensors_to_save(self) -> dict[str, Tensor]:
         weights = self.own_weights()
         return prefixed(WEIGHTS, weights) | prefixed(OPTIMIZER, self._optimizer.state(weights))
+
+    def _weights(self) -> dict[str, Tensor]:
+        """Only what training changes. An adapter's base comes from the source again."""
+        masters = {name: placed_like(*trained) for name, trained in self.share.trained.items()}
+        return masters if self._job.model.lora.rank else masters | self.share.stored_buffers()

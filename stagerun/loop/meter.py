@@ -14,7 +14,8 @@ _STEPS_AVERAGED = 20
 
 
 class Meter:
-    def __init__(self, mesh: Mesh, folder: RunFolder, console: Console, total: int) -> None:
+    def __init__(self, mesh: Mesh, folder: RunFolder, console: Console, total: int, unit: str) -> None:
+        self._unit = unit
         self._mesh = mesh
         self._folder = folder
         self._console = console
@@ -43,7 +44,7 @@ class Meter:
         shown = [name for name in ("loss", "eval_loss") if figures.get(name) is not None]
         losses = "  ".join(f"{name} {figures[name]:.4f}" for name in shown)
         self._console.progress(
-            f"step {step}/{self._total}  {losses}  {recent_tokens / recent_seconds:,.0f} tokens/s",
+            f"step {step}/{self._total}  {losses}  {recent_tokens / recent_seconds:,.0f} {self._unit}/s",
             seconds_left=(self._total - step) * recent_seconds / len(self._recent),
             keep="eval_loss" in figures or step == self._total,
         )

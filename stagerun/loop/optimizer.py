@@ -6,7 +6,8 @@ from collections.abc import Container
 import torch
 from torch import Tensor
 
-from stagerun.models.stage import Stage
+from stagerun.models.share import Share
+from stagerun.pipeline.placement import placed_like
 from stagerun.spec.job import Train
 
 _WSD_DECAY_SHARE = 0.2
@@ -27,36 +28,38 @@ def learning_rate(train: Train, step: int, total: int) -> float:
 
 
 class Optimizer:
-    def __init__(self, stage: Stage, masters: dict[str, Tensor], train: Train) -> None:
-        self.masters = masters
-        self._parameters = dict(stage.model.named_parameters())
+    def __init__(self, share: Share, train: Train) -> None:
+        self.trained = trained = share.trained
         self._clip = train.clip
+        masters = [master for _, master in trained.values()]
+        unused = tuple(share.unused)
+        decayed = {w for name, (_, w) in trained.items() if w.ndim > 1 and not name.startswith(unused)}
         groups = [
-            {"params": [w for w in masters.values() if w.ndim > 1], "weight_decay": train.weight_decay},
-            {"params": [w for w in masters.values() if w.ndim <= 1], "weight_decay": 0.0},
+            {"params": [w for w in masters if w in decayed], "weight_decay": train.weight_decay},
+            {"params": [w for w in masters if w not in decayed], "weight_decay": 0.0},
         ]
         kind = torch.optim.AdamW if train.optimizer == "adamw" else torch.optim.SGD
         self._optimizer = kind(groups, lr=train.lr, fused=True)
         if train.optimizer == "adamw":
             # torch makes these at the first step, but a checkpoint is read into them before it.
-            for master in masters.values():
+            for master in masters:
                 moments = {"exp_avg": torch.zeros_like(master), "exp_avg_sq": torch.zeros_like(master)}
                 self._optimizer.state[master] = {"step": master.new_zeros(()), **moments}
 
     def state(self, names: Container[str]) -> dict[str, Tensor]:
         """The optimizer's own tensors for these parameters."""
         return {
-            f"{name}/{part}": tensor
-            for name, master in self.masters.items()
+            f"{name}/{part}": placed_like(parameter, tensor)
+            for name, (parameter, master) in self.trained.items()
             if name in names
             for part, tensor in self._optimizer.state[master].items()
         }
 
     @torch.no_grad()
     def step(self, gradients: dict[str, Tensor], norm: float, lr: float) -> None:
-        if self._clip and norm > self._clip:
+        if gradients and self._clip and norm > self._clip:
             torch._foreach_mul_(list(gradients.values()), self._clip / (norm + 1e-6))
-        for name, master in self.masters.items():
+        for name, (_, master) in self.trained.items():
             master.grad = gradients[name]
         for group in self._optimizer.param_groups:
             group["lr"] = lr
@@ -65,9 +68,8 @@ class Optimizer:
 
     @torch.no_grad()
     def publish(self) -> None:
-        """Gives the model the masters' values, and clears the gradients."""
-        for name, master in self.masters.items():
-            parameter = self._parameters[name]
-            if parameter is not master:
+        """Gives the model the masters' values, where it has copies, and clears the gradients."""
+        for parameter, master in self.trained.values():
+            if parameter.dtype != master.dtype:
                 parameter.copy_(master)
             parameter.grad = master.grad = None

@@ -13,7 +13,7 @@ from stagerun.store.checkpoint import Checkpoint
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import Record
 
-_KEYS_THAT_SHAPE_UPDATES = ("train.", "model.precision")
+_KEYS_THAT_SHAPE_UPDATES = ("train.", "code.", "model.precision", "model.lora.dropout")
 
 
 @dataclass
@@ -29,6 +29,8 @@ class History:
         """The steps of a finished run, unless this job asks for more."""
         earlier, keys = self.earlier, self.record.keys
         if not (earlier and earlier.finished_steps and self.mesh.from_leader(self.folder.model.exists)):
+            return None
+        if keys["model.lora.merge"] and not self.mesh.from_leader(self.folder.merged.exists):
             return None
         if keys["train.steps"]:
             enough = keys["train.steps"] <= earlier.finished_steps
@@ -66,8 +68,18 @@ class History:
             elif key.startswith(_KEYS_THAT_SHAPE_UPDATES):
                 self.console.say(f"Notice: {change}.")
 
+    def announce_ignored(self) -> None:
+        assert self.earlier
+        changed = changes(self.earlier.keys, self.record.keys)
+        for key in changed:
+            if key in (*BATCH_KEYS, "model.export_dtype") or key.startswith(_KEYS_THAT_SHAPE_UPDATES):
+                advice = (
+                    "use `stagerun export --dtype`" if key == "model.export_dtype" else "choose another --out"
+                )
+                self.console.say(f"Warning: {changed[key]}, which changes nothing here. For that, {advice}.")
+
     def _tidy_and_list(self) -> list[Checkpoint]:
-        for drafts in ("checkpoints/step-*", "model*"):
+        for drafts in ("checkpoints/step-*", "model*", "merged*"):
             for draft in self.folder.path.glob(drafts + durable.PARTIAL):
                 shutil.rmtree(draft)
         return Checkpoint.all_in(self.folder.checkpoints)

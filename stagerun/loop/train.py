@@ -2,25 +2,26 @@
 
 import contextlib
 from collections.abc import Iterator
+from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
 
-from stagerun.data.batches import Batch, Feed, Position, prepared_ahead
+from stagerun.data.batches import Batch, Position, prepared_ahead
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
-from stagerun.loop import garbage
+from stagerun.loop import garbage, hardware
 from stagerun.loop.checkpointer import Checkpointer
 from stagerun.loop.learner import Learner, NotFinite
 from stagerun.loop.meter import Meter
 from stagerun.loop.optimizer import learning_rate
 from stagerun.loop.resume import History
 from stagerun.loop.setup import Setup
+from stagerun.loop.subject import AnyFeed
 from stagerun.loop.watchdog import Watchdog
-from stagerun.models.export import Exporter
+from stagerun.pipeline.layout import Layout
 from stagerun.spec.job import BATCH_KEYS, changes, flatten
 from stagerun.store.checkpoint import State
-from stagerun.store.model import export_model
 
 # Past this, the weights are the cause and not the rows.
 _MOST_SKIPS_IN_A_ROW = 10
@@ -33,35 +34,36 @@ def train(setup: Setup, watchdog: Watchdog) -> None:
             f"This run has already finished, after {steps} steps. The model is in {history.folder.model}. "
             "Raise train.steps to extend it."
         )
+        history.announce_ignored()
     else:
         Trainer(setup, feed, held_out, history, watchdog).run()
 
 
 class Trainer:
     def __init__(
-        self, setup: Setup, feed: Feed, held_out: Feed | None, history: History, watchdog: Watchdog
+        self, setup: Setup, feed: AnyFeed, held_out: AnyFeed | None, history: History, watchdog: Watchdog
     ) -> None:
         self.job, self.mesh, self.console = setup.job, setup.mesh, setup.console
         self.feed, self.held_out = feed, held_out
         self.folder, self.record, self.watchdog = history.folder, history.record, watchdog
-        self.exporter = Exporter(setup.source, self.job.model)
+        self.subject, self.task = setup.subject, setup.task
         checkpoint = history.newest_whole_checkpoint()
         saved = checkpoint.state() if checkpoint else None
         self.step = saved.step if saved else 0
         self.figures: dict[str, Any] = saved.figures if saved else {}
         self.position = Position.from_json(saved.position) if saved and saved.position else None
         # A state that cannot be restored is refused now, before any weight loads.
-        feed.packer_at(self.position.epoch, self.position.packer) if self.position else feed.packer_at(0)
+        feed.check(self.position)
         self.total = self._total_steps(saved)
         if saved:
             history.announce(saved.keys, saved.step)
-        same_layout = saved and len(saved.cut) == self.mesh.stages
-        cut = [range(*ends) for ends in saved.cut] if saved and same_layout else setup.cut(feed)
-        self.learner = Learner(setup, cut, checkpoint)
+            self.task.load_state_dict(saved.task)
+        self.layout = self._layout(saved)
+        self.learner = Learner(setup, feed, self.layout, checkpoint)
         self.checkpointer = Checkpointer(
             self.job.checkpoint, self.folder, self.mesh, watchdog, self._snapshot, self.step
         )
-        self.meter = Meter(self.mesh, self.folder, self.console, self.total)
+        self.meter = Meter(self.mesh, self.folder, self.console, self.total, self.subject.unit)
         self._skips_in_a_row = 0
 
     def run(self) -> None:
@@ -98,7 +100,7 @@ class Trainer:
         try:
             yield
         finally:
-            if isinstance(rows := self.feed.rows, Stream):
+            if isinstance(rows := getattr(self.feed, "rows", None), Stream):
                 self.console.say(f"{self.job.data.path}: this job read {rows.read_so_far.describe()}")
 
     def _advance(self, batch: Batch) -> None:
@@ -112,6 +114,7 @@ class Trainer:
             figures = {"loss": None, "grad_norm": None, "skipped": True}
         self.step, self.position = step, batch.position
         self.figures = figures | {"lr": lr, "tokens": batch.token_count}
+        self.task.after_step({"step": step} | self.figures)
 
     def _skip_or_refuse(self, fault: NotFinite, step: int) -> None:
         problem = f"The {fault.what} of step {step} is not finite, on {self.feed.name_rows(fault.rows)}."
@@ -130,18 +133,32 @@ class Trainer:
         every = self.job.train.eval_every
         figures = dict(self.figures)
         if self.held_out and (self.step == self.total or (every and self.step % every == 0)):
-            figures["eval_loss"] = self.learner.evaluate(self._evaluation_batches(self.held_out))
+            figures |= self.learner.evaluate(self.held_out, self._evaluation_batches(self.held_out))
         self.meter.record(self.step, figures)
 
-    def _evaluation_batches(self, feed: Feed) -> Iterator[Batch]:
+    def _evaluation_batches(self, feed: AnyFeed) -> Iterator[Batch]:
         """A long evaluation must not use up a grace period. The resumed run does it again."""
         for batch in feed.batches(self.learner.pipeline.packs_per_round):
             self.checkpointer.stop_if_signalled(self.step)
             self.watchdog.allow_step(f"Evaluating step {self.step}")
             yield batch
 
+    def _layout(self, saved: State | None) -> Layout:
+        layout = self.subject.layout(self.feed)
+        if not saved or len(saved.cut) != len(layout.cut):
+            return layout
+        changed = changes(saved.keys, self.record.keys)
+        if any(key.startswith(("parallel.", *BATCH_KEYS)) for key in changed):
+            return layout
+        return replace(layout, cut=[range(*ends) for ends in saved.cut])
+
     def _total_steps(self, saved: State | None) -> int:
         keys = self.job.train
+        if self.position and (self.step > keys.steps if keys.steps else self.position.epoch >= keys.epochs):
+            raise JobError(
+                f"The run is at step {self.step}, past the end that this job asks for. Raise train.steps or "
+                "train.epochs, or take the model of a checkpoint with `stagerun export`."
+            )
         if keys.steps:
             return keys.steps
         if saved and not {"train.steps", "train.epochs", *BATCH_KEYS} & set(
@@ -151,15 +168,22 @@ class Trainer:
         return self.step + self.feed.count_batches(keys.microbatches, self.position, keys.epochs)
 
     def _snapshot(self) -> tuple[dict[str, Tensor], State]:
+        states = self.mesh.gather((self._finishes, self.task.state_dict() if self._finishes else None))
         state = State(
             step=self.step,
             total=self.total,
             keys=flatten(self.job),
-            cut=[(layers.start, layers.stop) for layers in self.learner.cut],
+            cut=[(layers.start, layers.stop) for layers in self.layout.cut],
             position=self.position.to_json() if self.position else None,
             figures=self.figures,
+            task=next(state for finishes, state in states if finishes),
         )
         return self.learner.tensors_to_save(), state
+
+    @property
+    def _finishes(self) -> bool:
+        """The rank whose copy of the task is saved, and finalized."""
+        return self.learner.share.is_last and self.mesh.replica == 0
 
     def _open_folder(self) -> int:
         self.folder.write_record(self.record)
@@ -168,7 +192,11 @@ class Trainer:
 
     def _export(self) -> None:
         self.watchdog.allow_long("The export")
-        export_model(self.exporter, self.learner.own_weights(), self.mesh, self.folder.model)
+        hardware.tune_allocator(frugal=True)
+        self.subject.export(self.layout, self.learner.own_weights(), self.folder)
+        if self._finishes:
+            self.task.finalize(self.folder.path)
+        self.mesh.barrier()
         if self.mesh.leads:
             self.folder.write_record(self.record.model_copy(update={"finished_steps": self.step}))
         self.console.say(

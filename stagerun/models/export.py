@@ -10,16 +10,38 @@ import torch
 from safetensors.torch import save_file
 from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
+from transformers.dynamic_module_utils import custom_object_save
 
-from stagerun.models.skeleton import meta_model
+from stagerun.models.lora import Adapter
+from stagerun.models.skeleton import Route, Skeleton, meta_model
 from stagerun.models.source import Source
+from stagerun.models.stage import Stage
+from stagerun.models.weights import filled_units, from_source
 from stagerun.spec.job import Model
 
-_SHARD_BYTES = 2**30
+# A shard is held whole while it is written, so it is a small part of what its rank holds anyway.
+_SHARDS_FOR_EACH_WRITER, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 8, 2**27, 2**31
 _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 Shards = dict[str, dict[str, int]]
 """For each file, the size of each tensor in it."""
+
+
+def merged_tensors(
+    source: Source, adapter: Adapter, cut: list[range], stages: list[int]
+) -> Iterator[tuple[str, Tensor]]:
+    """These stages' tensors, read again from the source in fp32, since a run may hold them rounded."""
+    if not stages:
+        return
+    stage = Stage(Skeleton(source.config, torch.float32, Route("eager")), cut, stages, torch.device("cpu"), 1)
+    for prefix, unit in filled_units(stage, from_source(source), None):
+        if prefix:
+            adapter.merge_into(prefix, unit)
+        distinct = dict(unit.named_parameters()) | dict(unit.named_buffers())
+        names = [name for name in unit.state_dict() if name in distinct and stage.owns(prefix + name)]
+        yield from ((prefix + name, distinct[name].detach()) for name in names)
+        del distinct
+        unit.to("meta")
 
 
 class Exporter:
@@ -31,7 +53,7 @@ class Exporter:
             self._dtype = (
                 source.stored_dtype() if keys.init == "pretrained" else source.config.dtype or torch.float32
             )
-        self._model = meta_model(source, self._dtype)
+        self._model = meta_model(source.config, self._dtype)
 
     @property
     def shapes(self) -> dict[str, torch.Size]:
@@ -39,19 +61,27 @@ class Exporter:
         distinct = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         return {name: tensor.shape for name, tensor in self._model.state_dict().items() if name in distinct}
 
-    def write_shards(self, tensors: Iterable[tuple[str, Tensor]], folder: Path, writer: int) -> Shards:
+    def write_shards(
+        self, tensors: Iterable[tuple[str, Tensor]], folder: Path, writer: int = 0, writers: int = 1
+    ) -> Shards:
         shards = {}
-        for number, shard in enumerate(self._fill_shards(tensors)):
+        share = self._model.num_parameters() * self._dtype.itemsize / writers / _SHARDS_FOR_EACH_WRITER
+        limit = min(_MOST_SHARD_BYTES, max(_LEAST_SHARD_BYTES, share))
+        for number, shard in enumerate(self._fill_shards(tensors, limit)):
             # The source's own names and layouts, which other tools expect too.
             stored = revert_weight_conversion(self._model, shard)
             file = f"{writer:05d}-{number:05d}.safetensors"
             save_file({name: t.contiguous() for name, t in stored.items()}, folder / file, {"format": "pt"})
             shards[file] = {name: tensor.nbytes for name, tensor in stored.items()}
+            del stored
+            shard.clear()
         return shards
 
     def finish(self, shards: Shards, folder: Path) -> None:
         """Gives every writer's shards their usual names, and adds the index, the config and the tokenizer."""
         self._model.config.architectures = [type(self._model).__name__]
+        if self._model._auto_class:
+            custom_object_save(self._model, folder, self._model.config)
         self._model.config.save_pretrained(folder)
         files: dict[str, str] = {}
         for number, (file, sizes) in enumerate(sorted(shards.items()), 1):
@@ -72,7 +102,9 @@ class Exporter:
             # save_pretrained refuses settings that it finds inconsistent, as many published ones are.
             generation.to_json_file(folder / "generation_config.json")
 
-    def _fill_shards(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[dict[str, Tensor]]:
+    def _fill_shards(
+        self, tensors: Iterable[tuple[str, Tensor]], limit: float
+    ) -> Iterator[dict[str, Tensor]]:
         """A layer stays in one shard, since its tensors may be stored fused."""
         expected = self._model.state_dict()
         keep_fp32 = self._model._get_dtype_plan(self._dtype)
@@ -80,7 +112,7 @@ class Exporter:
         size, last_layer = 0, None
         for name, tensor in tensors:
             layer = re.sub(r"(\.\d+\.).*", r"\1", name)
-            if size >= _SHARD_BYTES and layer != last_layer:
+            if size >= limit and layer != last_layer:
                 yield shard
                 shard, size = {}, 0
             dtype = torch.float32 if any(part in name for part in keep_fp32) else expected[name].dtype

@@ -2,17 +2,35 @@
 
 import contextlib
 import copy
-from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from stagerun.errors import JobError
 from stagerun.models import attention, rotary
 from stagerun.models.seeds import seed_by
-from stagerun.models.source import Source
+
+# No other axis of a hidden state is likely to have this length.
+_TRACED_TOKENS = 7
+
+
+@dataclass(frozen=True)
+class Route:
+    """How an architecture must be run. The self-check finds it."""
+
+    attention: str | None = attention.NAME
+    """Any but ours means a document at a time."""
+    layer_outputs: int = 0
+    """The length of the tuple that a layer returns, or 0 for a bare tensor."""
+    fp32_stream: bool = False
+    """Whether the hidden state is fp32 between layers, whatever the model's precision."""
+    unused: frozenset[str] = frozenset()
+
+    @property
+    def packed(self) -> bool:
+        return self.attention == attention.NAME
 
 
 class Reached(Exception):
@@ -35,24 +53,13 @@ def stand_in(like: Tensor, device: torch.device | str) -> Tensor:
     return tensor
 
 
-def model_inputs(tokens: Tensor, positions: Tensor) -> dict[str, Any]:
+def model_inputs(tokens: Tensor, positions: Tensor | None = None) -> dict[str, Any]:
+    """Only a pack needs positions. A single document gets the model's own."""
+    if positions is None:
+        return {"input_ids": tokens, "use_cache": False}
     # With a mask of ones, transformers looks for no packs, and gives our attention the rule for one document.
     mask = torch.ones_like(tokens)
     return {"input_ids": tokens, "position_ids": positions, "attention_mask": mask, "use_cache": False}
-
-
-@contextlib.contextmanager
-def refusing(source: Source) -> Iterator[None]:
-    """For trial runs, in which an exception means that the architecture is one we cannot pack or cut."""
-    try:
-        yield
-    except (JobError, MemoryError, torch.OutOfMemoryError):
-        raise
-    except Exception as error:
-        raise JobError(
-            f"{source.name} is a {source.config.model_type} model, which cannot run packed in a pipeline "
-            f"({type(error).__name__}: {error}). docs/models.md lists the families that can."
-        ) from error
 
 
 def initialize(module: nn.Module, seed: int, name: str = "", owner: Any = None) -> None:
@@ -66,43 +73,69 @@ def initialize(module: nn.Module, seed: int, name: str = "", owner: Any = None) 
             owner._init_weights(module)
 
 
-def meta_model(source: Source, dtype: torch.dtype, **options: Any) -> Any:
+def plain_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    # A config of remote code can only have been read if the job allows it.
+    remote = type(config).__module__.startswith("transformers_modules.")
+    return AutoModelForCausalLM.from_config(
+        copy.deepcopy(config), dtype=dtype, trust_remote_code=remote, **options
+    )
+
+
+def meta_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
     with torch.device("meta"):
-        return AutoModelForCausalLM.from_config(copy.deepcopy(source.config), dtype=dtype, **options)
+        return plain_model(config, dtype, **options)
+
+
+def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
+    lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
+    if not lists:
+        raise LookupError("it has no list of layers")
+    depth = getattr(model.config.get_text_config(), "num_hidden_layers", None)
+    return max(
+        lists, key=lambda found: (len(found[1]) == depth, sum(p.numel() for p in found[1].parameters()))
+    )
 
 
 class Skeleton:
-    def __init__(self, source: Source, dtype: torch.dtype) -> None:
-        self.source = source
+    def __init__(self, config: Any, dtype: torch.dtype, route: Route) -> None:
         self.dtype = dtype
-        with refusing(source):
-            self.model = meta_model(source, dtype, attn_implementation=attention.NAME)
-            self.layers_name, self.layers = self._find_layers()
-            self._compute_buffers()
-            rotary.scale_by_document(self.model)
-            self.entry_modules, self.hidden = self._trace_entry()
+        self.route = route
+        self.model = meta_model(config, dtype, attn_implementation=route.attention)
+        self.layers_name, self.layers = find_layers(self.model)
+        self._refuse_shared_layers()
+        self._compute_buffers()
+        rotary.scale_by_document(self.model)
+        self.entry_modules, self.hidden = self._trace_entry()
+        if _TRACED_TOKENS not in self.hidden.shape:
+            raise LookupError("its layers get other tokens than it was given")
+        self.token_axis = list(self.hidden.shape).index(_TRACED_TOKENS)
 
     def is_in_layer(self, name: str) -> bool:
         return name.startswith(f"{self.layers_name}.")
 
-    def _find_layers(self) -> tuple[str, nn.ModuleList]:
-        depth = self.source.config.get_text_config().num_hidden_layers
-        lists = [
-            (n, m) for n, m in self.model.named_modules() if isinstance(m, nn.ModuleList) and len(m) == depth
+    def end_uses(self) -> list[tuple[nn.Module, str, nn.Parameter, bool]]:
+        """Each parameter outside the layers, with whether it is used before them rather than after."""
+        return [
+            (module, leaf, parameter, module in self.entry_modules)
+            for name, module in self.model.named_modules()
+            if not self.is_in_layer(name)
+            for leaf, parameter in module.named_parameters(recurse=False)
         ]
-        if not lists:
-            raise LookupError("it has no single list of layers")
-        return max(lists, key=lambda found: sum(parameter.numel() for parameter in found[1].parameters()))
+
+    def _refuse_shared_layers(self) -> None:
+        if sum(len(list(layer.parameters())) for layer in self.layers) > len(list(self.layers.parameters())):
+            raise LookupError("its layers share weights")
 
     def _compute_buffers(self) -> None:
         """No checkpoint holds buffers such as the rotary frequencies."""
         for name, buffer in list(self.model.named_non_persistent_buffers()):
             owner, _, leaf = name.rpartition(".")
-            setattr(self.model.get_submodule(owner), leaf, torch.zeros_like(buffer, device="cpu"))
+            if buffer.is_meta:
+                setattr(self.model.get_submodule(owner), leaf, torch.zeros_like(buffer, device="cpu"))
         initialize(self.model, 0)
 
     def _trace_entry(self) -> tuple[set[nn.Module], Tensor]:
-        """The modules that run before the first layer, and what that layer gets for one token."""
+        """The modules that run before the first layer, and what that layer gets."""
         called: set[nn.Module] = set()
 
         def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
@@ -112,12 +145,12 @@ class Skeleton:
 
         tensors = self.model.state_dict().items()
         stand_ins = {name: stand_in(tensor, "cpu") for name, tensor in tensors if not self.is_in_layer(name)}
-        token = torch.zeros(1, 1, dtype=torch.long)
-        with contextlib.ExitStack() as hooks, attention.documents((1,)), torch.no_grad():
+        tokens = torch.arange(_TRACED_TOKENS)[None]
+        with contextlib.ExitStack() as hooks, attention.documents((_TRACED_TOKENS,)), torch.no_grad():
             for module in self.model.modules():
                 hooks.enter_context(module.register_forward_pre_hook(note, with_kwargs=True))
             try:
-                inputs = model_inputs(token, token)
+                inputs = model_inputs(tokens, tokens if self.route.packed else None)
                 torch.func.functional_call(self.model.eval(), stand_ins, (), inputs, tie_weights=False)
             except Reached as reached:
                 return called, reached.hidden

@@ -17,12 +17,19 @@ from transformers.utils import cached_file
 from stagerun.digests import sampled_digest
 from stagerun.errors import JobError
 
+_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+_MAY_BE_MISSING = {"_raise_exceptions_for_missing_entries": False}
+
 
 @contextlib.contextmanager
 def _reading(what: str) -> Iterator[None]:
     try:
         yield
     except (OSError, ValueError, SafetensorError) as error:
+        if "trust_remote_code" in str(error):
+            raise JobError(
+                f"Reading {what} would run its own code. To allow that, set model.remote_code=true."
+            ) from None
         raise JobError(f"Cannot read {what}: {str(error).strip().splitlines()[0]}") from None
 
 
@@ -45,12 +52,25 @@ def _open(model: str, file: str) -> Any:
 
 
 class Source:
-    def __init__(self, name: str, chat_template: str | None = None) -> None:
+    def __init__(self, name: str, chat_template: str | None = None, remote_code: bool = False) -> None:
         self.name = name
+        self.adapter: str | None = None
+        """The folder or hub name that was given, if that holds an adapter. `name` is then its base."""
         self._chat_template = chat_template
+        self._remote_code = remote_code
         with _reading(f"the config of {name}"):
-            self.config = AutoConfig.from_pretrained(name, trust_remote_code=False)
-        if type(self.config) not in MODEL_FOR_CAUSAL_LM_MAPPING or self.config.is_encoder_decoder:
+            if not self._find("config.json") and (found := self._find("adapter_config.json")):
+                self.adapter, self.name = (
+                    name,
+                    json.loads(Path(found).read_bytes())["base_model_name_or_path"],
+                )
+        with _reading(f"the config of {self.name}"):
+            self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=remote_code)
+        own_code = remote_code and "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
+        if (
+            not (own_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING)
+            or self.config.is_encoder_decoder
+        ):
             raise JobError(
                 f"{name} is a {self.config.model_type} model. Choose a decoder-only language model."
             )
@@ -61,7 +81,9 @@ class Source:
     @cached_property
     def tokenizer(self) -> Any:
         with _reading(f"the tokenizer of {self.name}"):
-            tokenizer = AutoTokenizer.from_pretrained(self.name, trust_remote_code=False)
+            has_own = self.adapter and cached_file(self.adapter, "tokenizer_config.json", **_MAY_BE_MISSING)
+            origin = self.adapter if has_own else self.name
+            tokenizer = AutoTokenizer.from_pretrained(origin, trust_remote_code=self._remote_code)
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise JobError(f"{self.name} has no tokenizer files. Add them with tokenizer.save_pretrained.")
         tokenizer.chat_template = self._chat_template or tokenizer.chat_template
@@ -81,6 +103,8 @@ class Source:
         weights = (
             sorted(map(sampled_digest, folder.glob("model*.safetensors"))) if folder.is_dir() else self.name
         )
+        if self.adapter:
+            config["adapter"] = [sampled_digest(Path(self.adapter_file(name))) for name in _ADAPTER_FILES]
         return hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
 
     @property
@@ -110,6 +134,10 @@ class Source:
                 raise JobError(f"{self.name} has no model.safetensors. Save it again with save_pretrained.")
         return {key: StoredTensor(self.name, file, key) for key, file in files.items()}
 
+    def adapter_file(self, name: str) -> str:
+        with _reading(f"{name} of {self.adapter}"):
+            return cached_file(self.adapter, name)
+
     def stored_dtype(self) -> torch.dtype:
         """What `from_pretrained` would choose."""
         if self.config.dtype is not None:
@@ -117,4 +145,4 @@ class Source:
         return next(tensor for key in self.tensors.values() if (tensor := key[...]).is_floating_point()).dtype
 
     def _find(self, file: str) -> str | None:
-        return cached_file(self.name, file, _raise_exceptions_for_missing_entries=False)
+        return cached_file(self.name, file, **_MAY_BE_MISSING)

@@ -1,139 +1,227 @@
 """Cuts a model without rewriting its forward.
 
-Every stage runs the model's own forward from the token ids. Layers before the stage pass their input on, a
-hook swaps the received tensor in at the stage's first layer, and the layer after its last ends the call.
-Parameters keep their global names.
+Every stage runs the model's own forward from the token ids. For that call its list holds stand-in layers:
+those before the stage pass their input on, the stage's first swaps the received tensor in, and the one after
+its last ends the call. Parameters keep their global names.
 """
 
+import contextlib
 import functools
 from collections import Counter
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import checkpoint
 
-from stagerun.data.samples import Pack
+from stagerun.data.samples import EMPTY, Pack
 from stagerun.models import attention
+from stagerun.models.routers import Routers, with_gradient_of
 from stagerun.models.seeds import seed_by
+from stagerun.models.share import Share, Work, persistent_buffers
 from stagerun.models.skeleton import Reached, Skeleton, layer_input, model_inputs, stand_in
 
 # Packs are computed at their own length, rounded up so that kernels see few shapes.
 _LENGTH_STEP = 32
 
 
-class _Elsewhere(nn.Module):
-    """Takes the place of another stage's layer."""
+class _Slot(nn.Module):
+    """Stands in the list of layers. A model's forward may read a layer's attributes, so it has those too."""
 
-    def __init__(self, layer: nn.Module, ends_call: bool) -> None:
+    def __init__(self, layer: nn.Module, run: Callable[..., Any]) -> None:
         super().__init__()
-        self.ends_call = ends_call
-        # A model's forward may read a layer's plain attributes, such as its kind of attention.
-        for name, value in vars(layer).items():
-            if not name.startswith("_"):
-                setattr(self, name, value)
+        vars(self).update(_layer=layer, forward=run)
 
-    def forward(self, *args: Any, **kwargs: Any) -> Tensor:
-        if self.ends_call:
-            raise Reached(layer_input(args, kwargs))
-        return layer_input(args, kwargs)
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_layer"], name)
+
+
+@dataclass(frozen=True)
+class _Call:
+    """One call of the model's forward: for a pack, or for one document."""
+
+    span: range
+    received: Tensor | None
+    lengths: tuple[int, ...]
+    """Of its documents, and then of any padding."""
+    documents: int
+    key: tuple[int, ...]
+    step_tokens: int
 
 
 def _start_dense_gradient(table: nn.Embedding, _: Any) -> None:
-    """Each pack then adds only the rows that it used, and builds no gradient of the whole table."""
     if table.training and table.weight.requires_grad and table.weight.grad is None:
         table.weight.grad = torch.zeros_like(table.weight, dtype=torch.float32)
 
 
-class Stage(nn.Module):
+class Stage(Share):
     """Takes over the skeleton's model. Its parameters stay on the meta device until they are loaded."""
 
-    def __init__(self, skeleton: Skeleton, layers: range, device: torch.device, budget: int) -> None:
-        super().__init__()
+    def __init__(
+        self, skeleton: Skeleton, cut: list[range], stages: list[int], device: torch.device, budget: int
+    ) -> None:
+        super().__init__(stages, len(cut), device, budget)
         self.model = skeleton.model
         self.skeleton = skeleton
-        self.layers = layers
-        self.device = device
-        self.budget = budget
-        self.is_first = layers.start == 0
-        self.is_last = layers.stop == len(skeleton.layers)
-        self._received: Tensor | None = None
+        self.filler = EMPTY
+        self.unused = skeleton.route.unused
+        self.recomputes = False
+        self.routers: Routers | None = None
+        self.layers = {index: skeleton.layers[index] for stage in stages for index in cut[stage]}
+        self._cut = cut
+        self._passing = [_Slot(layer, self._pass_on) for layer in skeleton.layers]
         self._predictors: Tensor | None = None
-        self._dropout_key: tuple[int, ...] = ()
-        self.tied = self._drop_other_ends()
-        """Parameters that the first and the last stage both hold."""
-        self._also_on_first = self.tied | {
-            name for name in self.stored_buffers() if not skeleton.is_in_layer(name)
-        }
-        for index, layer in enumerate(skeleton.layers):
-            if index in layers:
-                layer.register_forward_pre_hook(functools.partial(self._enter, index), with_kwargs=True)
-            else:
-                skeleton.layers[index] = _Elsewhere(layer, ends_call=index >= layers.stop)
-        self.model.get_output_embeddings().register_forward_pre_hook(self._keep_predictors)
+        if head := self.model.get_output_embeddings():
+            head.register_forward_pre_hook(self._keep_predictors)
+        self._drop_other_ends()
+        self._arrange(self.layers)
+
+    def forward(self, stage: int, work: Work, *received: Tensor) -> Tensor:
+        """Hidden states for the next stage. On the last, the logits that predict the labelled tokens."""
+        pack, span = work.inputs, self._cut[stage]
+        hidden = received[0] if received else None
+        if self.skeleton.route.packed:
+            output = self._run_packed(pack, span, hidden, work)
+            # FSDP hooks what a module returns, and a hook on a view can be lost.
+            return output.clone() if self.sharded else output
+        outputs, start = [], 0
+        for number in range(max(1, len(pack.lengths), work.documents)):
+            real = number < len(pack.lengths)
+            # A document that only keeps the replicas in step must still be part of the graph.
+            part = slice(start, start + pack.lengths[number]) if real else slice(0, 1)
+            tokens = pack.tokens[part] if real else np.zeros(1)
+            call = _Call(
+                span,
+                None if hidden is None else hidden[part],
+                (len(tokens),),
+                real,
+                (*work.key, number),
+                work.step_tokens,
+            )
+            output = self._call(call, model_inputs(self._tensor(tokens)[None]), pack.labelled[part] & real)
+            outputs.append(output if real else output[:0])
+            start = part.stop
+        return torch.cat(outputs)
+
+    def boundary(self, stage: int) -> tuple[Tensor, ...]:
+        like = self.skeleton.hidden.movedim(self.skeleton.token_axis, 0)
+        dtype = torch.float32 if self.skeleton.route.fp32_stream else like.dtype
+        return (torch.empty(self.budget, *like.shape[1:], dtype=dtype, device="meta"),)
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        return persistent_buffers(self.model)
+
+    def take_router_loss(self) -> float:
+        return self.routers.take_total() if self.routers else 0.0
+
+    def use_sparse_embedding(self) -> None:
+        """Each pack then adds only the rows that it used, and builds no gradient of the whole table."""
         if self.is_first and isinstance(table := self.model.get_input_embeddings(), nn.Embedding):
             table.sparse = True
             table.register_forward_pre_hook(_start_dense_gradient)
 
-    def forward(
-        self, pack: Pack, received: Tensor | None = None, dropout_key: tuple[int, ...] = ()
-    ) -> Tensor:
-        """Hidden states for the next stage. On the last, the logits that predict the labelled tokens."""
+    @contextlib.contextmanager
+    def showing(self, layers: Mapping[int, nn.Module], end: int | None = None) -> Iterator[None]:
+        self._arrange(layers, end)
+        try:
+            yield
+        finally:
+            self._arrange(self.layers)
+
+    def _arrange(self, layers: Mapping[int, nn.Module], end: int | None = None) -> None:
+        for index, passing in enumerate(self._passing):
+            self.skeleton.layers[index] = (
+                _Slot(passing, _end_call) if index == end else layers.get(index, passing)
+            )
+
+    def _run_packed(self, pack: Pack, span: range, hidden: Tensor | None, work: Work) -> Tensor:
         length = min(self.budget, -(-len(pack) // _LENGTH_STEP) * _LENGTH_STEP) or 1
         padding = length - len(pack)
         positions = np.concatenate([*map(np.arange, pack.lengths), np.zeros(padding, int)])
         inputs = model_inputs(
-            self.tensor(np.pad(pack.tokens, (0, padding)))[None], self.tensor(positions)[None]
+            self._tensor(np.pad(pack.tokens, (0, padding)))[None], self._tensor(positions)[None]
         )
-        self._received = None if received is None else received[:, :length]
-        self._predictors = self.tensor(np.flatnonzero(pack.labelled) - 1) if self.is_last else None
-        self._dropout_key = dropout_key
-        seed_by(self.device, *dropout_key)
-        try:
-            with attention.documents((*pack.lengths, padding) if padding else pack.lengths):
-                return self.model(**inputs).logits[0]
-        except Reached as reached:
-            return reached.hidden
-        finally:
-            self._received = None
+        lengths = (*pack.lengths, padding) if padding else pack.lengths
+        received = None if hidden is None else hidden[:length]
+        return self._call(
+            _Call(span, received, lengths, len(pack.lengths), work.key, work.step_tokens),
+            inputs,
+            pack.labelled,
+        )
 
-    def tensor(self, integers: np.ndarray) -> Tensor:
+    def _call(self, call: _Call, inputs: dict[str, Any], labelled: np.ndarray) -> Tensor:
+        slots = {i: _Slot(self.layers[i], functools.partial(self._run_layer, call, i)) for i in call.span}
+        self._predictors = self._tensor(np.flatnonzero(labelled) - 1)
+        seed_by(self.device, *call.key)
+        try:
+            with self.showing(slots, end=call.span.stop), attention.documents(call.lengths):
+                logits = self.model(**inputs).logits[0]
+        except Reached as reached:
+            return reached.hidden.movedim(self.skeleton.token_axis, 0)
+        # A head that is no module of its own has computed every position.
+        return logits if self._predictors is None else logits[self._predictors]
+
+    def _run_layer(self, call: _Call, index: int, /, *args: Any, **kwargs: Any) -> Any:
+        if index == call.span.start and call.received is not None:
+            # `contiguous` would leave an odd stride on the batch axis, and matmuls choose their kernel by it.
+            hidden = call.received.movedim(0, self.skeleton.token_axis)
+            hidden = hidden.clone(memory_format=torch.contiguous_format)
+            args, kwargs = (
+                ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+            )
+        routers = self.routers if self.training else None
+
+        def run(*args: Any) -> tuple[Any, Tensor | None]:
+            """Recomputation runs this again, outside the call that it belongs to."""
+            if self.training:
+                seed_by(self.device, *call.key, index)
+            if routers:
+                # A recomputation stops as soon as it has what it needs, and leaves its logits behind.
+                routers.forget()
+            with attention.documents(call.lengths):
+                output = self.layers[index](*args, **kwargs)
+            return output, routers.loss_of_last_layer(call.lengths[: call.documents]) if routers else None
+
+        if self.recomputes and self.training:
+            output, loss = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+        else:
+            output, loss = run(*args)
+        if routers is None or loss is None:
+            return output
+        weighted = routers.count(loss / call.step_tokens)
+        if isinstance(output, Tensor):
+            return with_gradient_of(weighted, output)
+        return (with_gradient_of(weighted, output[0]), *output[1:])
+
+    def _pass_on(self, *args: Any, **kwargs: Any) -> Any:
+        hidden, outputs = layer_input(args, kwargs), self.skeleton.route.layer_outputs
+        return (hidden, *[None] * (outputs - 1)) if outputs else hidden
+
+    def _tensor(self, integers: np.ndarray) -> Tensor:
         return torch.as_tensor(integers, dtype=torch.long, device=self.device)
 
-    def owns(self, name: str) -> bool:
-        """Of the stages that hold a tensor, exactly one counts it and writes it."""
-        return self.is_first or name not in self._also_on_first
-
-    def stored_buffers(self) -> dict[str, Tensor]:
-        """The buffers that a checkpoint holds."""
-        stored = self.model.state_dict()
-        return {name: buffer for name, buffer in self.model.named_buffers() if name in stored}
-
-    def _drop_other_ends(self) -> set[str]:
+    def _drop_other_ends(self) -> None:
         """Outside the layers, what runs before them is the first stage's, and the rest is the last's."""
-        uses = [
-            (module, leaf, parameter, module in self.skeleton.entry_modules)
-            for name, module in self.model.named_modules()
-            if not self.skeleton.is_in_layer(name)
-            for leaf, parameter in module.named_parameters(recurse=False)
-        ]
+        uses = self.skeleton.end_uses()
+        names = {parameter: name for name, parameter in self.model.named_parameters()}
         ends = {(parameter, at_entry) for _, _, parameter, at_entry in uses}
         kept = {parameter for parameter, at_entry in ends if (self.is_first if at_entry else self.is_last)}
         for module, leaf, parameter, _ in uses:
             if parameter not in kept:
                 delattr(module, leaf)
                 setattr(module, leaf, stand_in(parameter, self.device))
-        end_count = Counter(parameter for parameter, _ in ends)
-        return {name for name, parameter in self.model.named_parameters() if end_count[parameter] == 2}
-
-    def _enter(self, index: int, _: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        if self.training:
-            seed_by(self.device, *self._dropout_key, index)
-        if index != self.layers.start or self._received is None:
-            return None
-        if args:
-            return (self._received, *args[1:]), kwargs
-        return args, kwargs | {"hidden_states": self._received}
+        if not (self.is_first and self.is_last):
+            end_count = Counter(parameter for parameter, _ in ends)
+            self.tied = {names[parameter] for parameter in kept if end_count[parameter] == 2}
+            self.tied |= {name for name in self.stored_buffers() if not self.skeleton.is_in_layer(name)}
 
     def _keep_predictors(self, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
-        return None if self._predictors is None else (args[0].index_select(1, self._predictors), *args[1:])
+        predictors, self._predictors = self._predictors, None
+        return None if predictors is None else (args[0].index_select(-2, predictors), *args[1:])
+
+
+def _end_call(*args: Any, **kwargs: Any) -> None:
+    raise Reached(layer_input(args, kwargs))

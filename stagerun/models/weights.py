@@ -1,7 +1,8 @@
-"""Gives a stage its weights, reading no tensor that another stage needs instead."""
+"""Gives a stage its weights a layer at a time, reading no tensor that another stage needs instead."""
 
+import contextlib
 from collections import defaultdict
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
 
 import torch
 from torch import Tensor, nn
@@ -11,94 +12,103 @@ from transformers.modeling_utils import LoadStateDictConfig
 
 from stagerun.errors import JobError
 from stagerun.models.skeleton import initialize
+from stagerun.models.source import Source
 from stagerun.models.stage import Stage
 
-# CPU kernels round differently on memory that is not aligned as torch's own, and a resume must be exact.
-_ALIGNMENT = 64
-
-Restore = Callable[[dict[str, Tensor]], None]
-"""Fills tensors from a checkpoint, by name."""
+Fill = Callable[[Stage, list[list[str]]], None]
+"""Gives memory and values to the tensors of these names. A tied tensor has several."""
 
 
-def load_weights(
-    stage: Stage, random_seed: int | None, trainable: bool, restore: Restore | None = None
-) -> dict[str, Tensor]:
-    """Returns what the optimizer updates: each parameter itself if it is fp32, or else its fp32 master."""
-    model = stage.model
-    aliases = _aliases(model)
-    keep_fp32 = model._get_dtype_plan(stage.skeleton.dtype)
-    dtypes = {
-        name: torch.float32 if any(part in name for part in keep_fp32) else parameter.dtype
-        for name, parameter in model.named_parameters()
-    }
-    for name, parameter in model.named_parameters():
-        parameter.data = parameter.data.to(
-            torch.float32 if trainable or random_seed is not None else dtypes[name]
+def filled_units(stage: Stage, fill: Fill, dtype: torch.dtype | None) -> Iterator[tuple[str, nn.Module]]:
+    """Each layer with its name, and last the model without its layers.
+
+    The caller can shrink or shard one before the next takes any memory. Without a dtype, each has its own.
+    """
+    skeleton, model = stage.skeleton, stage.model
+    keep_fp32 = model._get_dtype_plan(skeleton.dtype)
+    for index in [*stage.layers, None]:
+        prefix = "" if index is None else f"{skeleton.layers_name}.{index}."
+        with stage.showing({} if index is None else {index: stage.layers[index]}):
+            names = defaultdict(list)
+            for name, tensor in model.state_dict(keep_vars=True).items():
+                if name.startswith(prefix):
+                    names[id(tensor)].append(name)
+                    if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
+                        own = torch.float32 if any(part in name for part in keep_fp32) else tensor.dtype
+                        tensor.data = tensor.data.to(dtype or own)
+            fill(stage, list(names.values()))
+            yield prefix, model if index is None else stage.layers[index]
+
+
+def from_tensors(tensors: Mapping[str, Tensor] | None = None) -> Fill:
+    """Copies of these, or else zeros."""
+
+    def fill(stage: Stage, aliases: list[list[str]]) -> None:
+        held = stage.model.state_dict(keep_vars=True)
+        for names in aliases:
+            like = held[names[0]]
+            tensor = torch.zeros_like(like, device="cpu")
+            if tensors:
+                tensor.copy_(tensors[names[0]])
+            _assign(
+                stage.model, names, nn.Parameter(tensor, False) if isinstance(like, nn.Parameter) else tensor
+            )
+
+    return fill
+
+
+def from_seed(seed: int) -> Fill:
+    def fill(stage: Stage, aliases: list[list[str]]) -> None:
+        from_tensors()(stage, aliases)
+        initialize(stage.model, seed)
+
+    return fill
+
+
+def from_source(source: Source) -> Fill:
+    def fill(stage: Stage, aliases: list[list[str]]) -> None:
+        model = stage.model
+        settings = LoadStateDictConfig(
+            dtype=stage.skeleton.dtype, weight_mapping=get_model_conversion_mapping(model)
         )
-    if restore:
-        _allocate(model, aliases)
-        restore(dict(model.named_parameters()) | stage.stored_buffers())
-    elif random_seed is not None:
-        _allocate(model, aliases)
-        initialize(model, random_seed)
-    else:
-        _read(stage, aliases)
-    model.to(stage.device).requires_grad_(trainable)
-    masters: dict[str, Tensor] = {}
-    for name, parameter in model.named_parameters():
-        full = parameter.data
-        if full.data_ptr() % _ALIGNMENT:
-            full = full.clone()
-        parameter.data = full.to(dtypes[name])
-        if trainable:
-            parameter.grad_dtype = torch.float32
-            masters[name] = parameter if parameter.dtype == torch.float32 else full
-    return masters
+        with _only(model, {name for names in aliases for name in names}):
+            report, _ = convert_and_load_state_dict_in_model(model, source.tensors, settings)
+        for name, stored, expected in sorted(report.mismatched_keys):
+            raise JobError(
+                f"{source.name} does not match its config.json: {name} has the shape {list(stored)}, "
+                f"not {list(expected)}."
+            )
+        tensors = model.state_dict(keep_vars=True)
+        for names in aliases:
+            found = [tensors[name] for name in names if not tensors[name].is_meta]
+            if not found:
+                cause = report.conversion_errors.get(names[0], "").strip().partition("\n")[0]
+                raise JobError(
+                    f"The weights of {source.name} lack {names[0]}. Is it a whole language model? {cause}"
+                )
+            if not all(torch.equal(found[0], other) for other in found[1:]):
+                raise JobError(
+                    f"{source.name} ties {' and '.join(names)}, but stores different values for them. "
+                    "Set tie_word_embeddings to false in its config.json."
+                )
+            _assign(model, names, found[0])
+
+    return fill
 
 
-def _aliases(model: nn.Module) -> list[list[str]]:
-    """The names of each stored tensor. A tied one has several."""
-    names = defaultdict(list)
-    for name, tensor in model.state_dict(keep_vars=True).items():
-        names[id(tensor)].append(name)
-    return list(names.values())
-
-
-def _assign(model: nn.Module, names: list[str], tensor: Tensor) -> None:
+def _assign(model: nn.Module, names: list[str], tensor: Tensor | None) -> None:
     for name in names:
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, tensor)
 
 
-def _read(stage: Stage, aliases: list[list[str]]) -> None:
-    model, source = stage.model, stage.skeleton.source
-    settings = LoadStateDictConfig(
-        dtype=stage.skeleton.dtype, weight_mapping=get_model_conversion_mapping(model)
-    )
-    report, _ = convert_and_load_state_dict_in_model(model, source.tensors, settings)
-    for name, stored, expected in sorted(report.mismatched_keys):
-        raise JobError(
-            f"{source.name} does not match its config.json: {name} has the shape {list(stored)}, "
-            f"not {list(expected)}."
-        )
-    tensors = model.state_dict(keep_vars=True)
-    for names in aliases:
-        found = [tensors[name] for name in names if not tensors[name].is_meta]
-        if not found:
-            cause = report.conversion_errors.get(names[0], "").strip().partition("\n")[0]
-            raise JobError(
-                f"The weights of {source.name} lack {names[0]}. Is it a whole language model? {cause}"
-            )
-        if not all(torch.equal(found[0], other) for other in found[1:]):
-            raise JobError(
-                f"{source.name} ties {' and '.join(names)}, but stores different values for them. "
-                "Set tie_word_embeddings to false in its config.json."
-            )
-        _assign(model, names, found[0])
-
-
-def _allocate(model: nn.Module, aliases: list[list[str]]) -> None:
-    tensors = model.state_dict(keep_vars=True)
-    for names in aliases:
-        empty = torch.zeros_like(tensors[names[0]], device="cpu")
-        _assign(model, names, nn.Parameter(empty) if isinstance(tensors[names[0]], nn.Parameter) else empty)
+@contextlib.contextmanager
+def _only(model: nn.Module, names: set[str]) -> Iterator[None]:
+    """transformers' loader reads all that a model has, so the rest is taken away for the time."""
+    others = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in names}
+    _assign(model, list(others), None)
+    try:
+        yield
+    finally:
+        for name, tensor in others.items():
+            _assign(model, [name], tensor)

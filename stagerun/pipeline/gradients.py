@@ -3,26 +3,30 @@
 import torch
 from torch import Tensor
 
-from stagerun.models.stage import Stage
+from stagerun.models.share import Share
 from stagerun.pipeline.mesh import Mesh
+from stagerun.pipeline.placement import local
 
 
-def sum_gradients(stage: Stage, mesh: Mesh) -> dict[str, Tensor]:
-    """Sums over replicas, and over the two stages that hold a tied weight."""
+def sum_gradients(share: Share, mesh: Mesh) -> dict[str, Tensor]:
+    """Sums over replicas, unless FSDP has, and over the two ranks that hold a tied weight."""
     gradients = {}
-    for name, parameter in stage.model.named_parameters():
-        if parameter.grad is None:
-            parameter.grad = torch.zeros_like(parameter, dtype=torch.float32)
-        gradients[name] = parameter.grad
-        mesh.sum_in_place(parameter.grad, mesh.replica_group)
-    for name in sorted(stage.tied):
+    for name, (parameter, master) in share.trained.items():
+        gradients[name] = torch.zeros_like(master) if parameter.grad is None else local(parameter.grad)
+        if not share.sharded:
+            mesh.sum_in_place(gradients[name], mesh.replica_group)
+    for name in sorted(share.tied & gradients.keys()):
         mesh.sum_in_place(gradients[name], mesh.ends_group)
     return gradients
 
 
-def global_norm(gradients: dict[str, Tensor], stage: Stage, mesh: Mesh) -> float:
+def global_norm(gradients: dict[str, Tensor], share: Share, mesh: Mesh) -> float:
     # A dot product sums in blocks. `vector_norm` on CPU loses digits on a large embedding.
-    flat = [gradient.flatten() for name, gradient in gradients.items() if stage.owns(name)]
-    square = torch.stack([values @ values for values in flat]).double().sum()
-    mesh.sum_in_place(square, mesh.pipeline_group)
+    flat = [gradient.flatten() for name, gradient in gradients.items() if share.owns(name)]
+    square = (
+        torch.stack([torch.zeros((), device=mesh.device), *(values @ values for values in flat)])
+        .double()
+        .sum()
+    )
+    mesh.sum_in_place(square, None if share.sharded else mesh.pipeline_group)
     return square.sqrt().item()

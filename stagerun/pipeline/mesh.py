@@ -9,6 +9,7 @@ from typing import Any, TypeVar
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.device_mesh import DeviceMesh
 
 from stagerun.errors import JobError
 from stagerun.spec.job import Job
@@ -59,6 +60,12 @@ class Mesh:
         grid = torch.arange(world.size).view(self.stages, self.replicas)
         self.pipeline_group = self._own_group(grid.T)
         self.replica_group = self._own_group(grid)
+        self.grid = DeviceMesh.from_group(
+            [self.pipeline_group, self.replica_group],
+            self.device.type,
+            grid,
+            mesh_dim_names=("stage", "replica"),
+        )
         self.ends_group = self._own_group(grid[sorted({0, self.stages - 1})].T)
 
     @property

@@ -2,31 +2,35 @@
 
 import bisect
 import itertools
-from collections.abc import Sequence
-
-from torch import nn
-
-from stagerun.models.skeleton import Skeleton
-
-# Beside its matmuls a layer has attention, norms and activations. The head has only a softmax.
-_LAYER_OVERHEAD = 1.35
+from collections.abc import Callable, Sequence
 
 
-def cut_model(skeleton: Skeleton, stages: int, labelled_share: float) -> list[range]:
-    """The head runs on the last stage, and only on the labelled share of the tokens."""
-    text = skeleton.source.config.get_text_config()
-    costs = [_LAYER_OVERHEAD * _weights_per_token(layer, text) for layer in skeleton.layers]
-    costs[-1] += labelled_share * skeleton.model.get_output_embeddings().weight.numel()
-    return balance([round(cost) for cost in costs], stages)
+def improve(
+    cut: list[range], ranks: list[list[int]], burden: Callable[[list[range], int], tuple[float, ...]]
+) -> list[range]:
+    """Takes layers from the most burdened rank for as long as that helps. `ranks` lists each one's stages."""
+
+    def burdens(cut: list[range]) -> list[tuple[tuple[float, ...], int]]:
+        return sorted(((burden(cut, rank), rank) for rank in range(len(ranks))), reverse=True)
+
+    def score(cut: list[range]) -> tuple[list[tuple[float, ...]], int]:
+        return [load for load, _ in burdens(cut)], sum(len(layers) ** 2 for layers in cut)
+
+    while True:
+        givers = [stage for stage in ranks[burdens(cut)[0][1]] if len(cut[stage]) > 1]
+        best = min(
+            (_move(cut, giver, taker) for giver in givers for taker in range(len(cut))),
+            key=score,
+            default=cut,
+        )
+        if score(best)[0] >= score(cut)[0]:
+            return cut
+        cut = best
 
 
-def _weights_per_token(layer: nn.Module, config: object) -> float:
-    active = getattr(config, "num_experts_per_tok", None)
-    # Experts are stacked in one tensor, and a token meets only some.
-    return sum(
-        parameter.numel() * (active / len(parameter) if active and parameter.ndim == 3 else 1)
-        for parameter in layer.parameters()
-    )
+def _move(cut: list[range], giver: int, taker: int) -> list[range]:
+    sizes = [len(layers) - (stage == giver) + (stage == taker) for stage, layers in enumerate(cut)]
+    return [range(*ends) for ends in itertools.pairwise([0, *itertools.accumulate(sizes)])]
 
 
 def balance(costs: Sequence[int], stages: int) -> list[range]:

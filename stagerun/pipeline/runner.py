@@ -1,101 +1,163 @@
-"""Runs packs through the stages, on torch's schedules."""
+"""Runs microbatches through the stages, on torch's schedules."""
 
+import logging
 from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.distributed.pipelining import PipelineStage, Schedule1F1B, ScheduleGPipe
+from torch.distributed.pipelining import PipelineStage, schedules
+from torch.utils._pytree import tree_leaves
 
-from stagerun.data.samples import EMPTY, Pack
-from stagerun.models.stage import Stage
+from stagerun.models.share import Share, Work
+from stagerun.pipeline.deferred import Deferred
 from stagerun.pipeline.mesh import Mesh
+from stagerun.pipeline.schedules import SCHEDULES, Schedule
 
-Finish = Callable[[Tensor, Pack], Tensor]
-"""Runs on the last stage, and turns a pack's logits into the scalar to minimise."""
+Finish = Callable[[Any, int], Tensor]
+"""Runs on the last stage. It gets a microbatch's outputs and number, and returns what to minimise."""
 
-_SCHEDULES = {"auto": Schedule1F1B, "1f1b": Schedule1F1B, "gpipe": ScheduleGPipe}
 # Stages idle while a round of inference fills and drains the pipeline: for under 1/8 of it at this depth.
 _ROUND_DEPTH = 8
 
 
+@dataclass
+class _Round:
+    share: Share
+    wire: torch.device
+    turns: list[tuple[int | None, Work]] = field(default_factory=list)
+    """Each microbatch of this replica with its number. One that only fills the schedule up has none."""
+    finish: Finish | None = None
+
+    def run(self, stage: int, turn: int, received: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
+        share, (number, work) = self.share, self.turns[turn]
+        is_last = stage == share.count - 1
+        if number is None and not (share.training or share.sharded):
+            return (
+                torch.zeros(())
+                if is_last
+                else tuple(torch.zeros_like(like, device=self.wire) for like in share.boundary(stage))
+            )
+        outputs = share(stage, work, *(tensor.to(share.device) for tensor in received))
+        if not is_last:
+            sent = outputs if isinstance(outputs, tuple) else (outputs,)
+            return tuple(
+                self._filled_up(tensor, like)
+                for tensor, like in zip(sent, share.boundary(stage), strict=True)
+            )
+        if number is not None and self.finish:
+            return self.finish(outputs, number)
+        return torch.stack(
+            [leaf.flatten()[:0].float().sum() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
+        ).sum()
+
+    def _filled_up(self, tensor: Tensor, like: Tensor) -> Tensor:
+        room = tensor.new_zeros(len(like) - len(tensor), *tensor.shape[1:])
+        return torch.cat([tensor, room]).to(self.wire, like.dtype).contiguous()
+
+
 class _Adapter(nn.Module):
-    """Schedules split tensors of one shape. Every rank has the packs already, so they split only an index."""
+    """Schedules split tensors of one shape. Every rank has the microbatches, so they split an index."""
 
-    def __init__(self, stage: Stage, wire: torch.device) -> None:
+    def __init__(self, round: _Round, stage: int) -> None:
         super().__init__()
-        self.stage = stage
-        self.wire = wire
-        like = stage.skeleton.hidden
-        self.hidden = torch.empty(1, stage.budget, *like.shape[2:], dtype=like.dtype, device="meta")
-        """The shape and type of what travels between stages."""
-        self.work: list[tuple[Pack, tuple[int, ...]]] = []
-        self.finish: Finish
+        self._round, self._stage = round, stage
 
-    def forward(self, received: Tensor, slot: Tensor) -> Tensor:
-        stage = self.stage
-        pack, dropout_key = self.work[int(slot)]
-        if not len(pack) and not stage.training:
-            return torch.zeros(()) if stage.is_last else torch.zeros_like(self.hidden, device=self.wire)
-        output = stage(pack, None if stage.is_first else received.to(stage.device), dropout_key)
-        if stage.is_last:
-            return self.finish(output, pack)
-        room = output.new_zeros(1, stage.budget - output.shape[1], *output.shape[2:])
-        return torch.cat([output, room], 1).to(self.wire)
+    def forward(self, *received: Tensor, turn: Tensor) -> Tensor | tuple[Tensor, ...]:
+        return self._round.run(self._stage, int(turn), received if self._stage else ())
 
 
 class Pipeline:
-    def __init__(self, stage: Stage, mesh: Mesh, schedule: str) -> None:
-        self._stage = stage
+    def __init__(self, share: Share, mesh: Mesh, schedule: Schedule, defers: bool) -> None:
+        self._share = share
         self._mesh = mesh
-        self._schedule = _SCHEDULES[schedule]
-        self._adapter = _Adapter(stage, mesh.wire)
+        self._schedule = schedule
+        self._round = _Round(share, mesh.wire)
+        self._deferred = Deferred()
+        if defers and schedule.splits_backward:
+            self._deferred.attach(share)
+        # On any failure every rank would log its whole schedule, and bury the cause.
+        logging.getLogger(schedules.__name__).setLevel(logging.CRITICAL)
         self._built: dict[tuple[bool, int], Any] = {}
         self.packs_per_round = _ROUND_DEPTH * mesh.size
-        """How many packs to give `infer` at once."""
+        """How many microbatches to give `infer` at once."""
 
-    def train(self, packs: Sequence[Pack], finish: Finish, dropout_key: tuple[int, ...]) -> None:
-        """Adds the gradients of this replica's share of the packs."""
-        self._stage.train()
-        self._run(packs, finish, dropout_key)
+    def train(self, works: Sequence[Work | None], finish: Finish) -> None:
+        """Adds the gradients of this replica's share of the microbatches. None stands for an empty one."""
+        self._share.train()
+        self._run(works, finish, self._schedule)
 
     @torch.no_grad()
-    def infer(self, packs: Sequence[Pack], finish: Finish) -> None:
-        self._stage.eval()
-        self._run(packs, finish, ())
+    def infer(self, works: Sequence[Work | None], finish: Finish) -> None:
+        self._share.eval()
+        own = self._schedule
+        self._run(
+            works,
+            finish,
+            SCHEDULES[
+                "zero_bubble_v" if own.v_shaped else "looped_bfs" if own.stages_per_rank > 1 else "gpipe"
+            ],
+        )
 
-    def _run(self, packs: Sequence[Pack], finish: Finish, dropout_key: tuple[int, ...]) -> None:
-        mesh, training = self._mesh, self._stage.training
-        count = max(-(-len(packs) // mesh.replicas), mesh.stages)
-        numbers = range(mesh.replica, count * mesh.replicas, mesh.replicas)
-        self._adapter.work = [(packs[n] if n < len(packs) else EMPTY, (*dropout_key, n)) for n in numbers]
-        self._adapter.finish = finish
-        slots = torch.arange(count)
-        if mesh.stages == 1:
-            for slot in slots:
-                loss = self._adapter(slot, slot)
-                if training:
+    def _run(self, works: Sequence[Work | None], finish: Finish, schedule: Schedule) -> None:
+        mesh, share = self._mesh, self._share
+        count = schedule.turns(-(-len(works) // mesh.replicas), mesh.stages)
+        self._round.turns = [self._turn(works, turn) for turn in range(count)]
+        self._round.finish = finish
+        if share.count == 1:
+            for turn in range(count):
+                loss: Any = self._round.run(0, turn, ())
+                if share.training:
                     loss.backward()
             return
-        if (training, count) not in self._built:
-            self._built[training, count] = self._build(count, training)
-        first_input = (slots,) if self._stage.is_first else ()
-        target = slots if training and self._stage.is_last else None
-        self._built[training, count].step(*first_input, target=target, return_outputs=False, slot=slots)
+        if (share.training, count) not in self._built:
+            self._built[share.training, count] = self._build(schedule, count)
+        turns = torch.arange(count)
+        first_input = (turns,) if share.is_first else ()
+        target = turns if share.training and share.is_last else None
+        self._built[share.training, count].step(*first_input, target=target, return_outputs=False, turn=turns)
 
-    def _build(self, count: int, training: bool) -> Any:
-        stage, mesh = self._stage, self._mesh
-        hidden = torch.empty_like(self._adapter.hidden, requires_grad=training)
-        piped = PipelineStage(
-            self._adapter,
-            mesh.stage,
-            mesh.stages,
-            mesh.wire,
-            input_args=torch.zeros(1, dtype=torch.long) if stage.is_first else hidden,
-            output_args=torch.zeros((), requires_grad=training) if stage.is_last else hidden,
-            group=mesh.pipeline_group,
+    def _turn(self, works: Sequence[Work | None], turn: int) -> tuple[int | None, Work]:
+        mesh = self._mesh
+        start = turn * mesh.replicas
+        own = works[start + mesh.replica] if start + mesh.replica < len(works) else None
+        peers = [
+            work.documents for work in works[start : start + mesh.replicas] if work and self._share.sharded
+        ]
+        work = replace(own or Work(self._share.filler), documents=max(peers, default=0))
+        return start + mesh.replica if own else None, work
+
+    def _build(self, schedule: Schedule, count: int) -> Any:
+        stages = [self._torch_stage(stage, schedule) for stage in self._share.stages]
+        kind = getattr(schedules, schedule.torch_name)
+        # `finish` has already divided by the step's weight.
+        loss = {"loss_fn": lambda loss, _: loss} if self._share.training else {}
+        built = kind(stages if len(stages) > 1 else stages[0], count, scale_grads=False, **loss)
+        if len(stages) > 1 and not loss:
+            # With no loss these schedules still run backward actions, which fail between local stages.
+            for action in (schedules.FULL_BACKWARD, schedules.BACKWARD_INPUT, schedules.BACKWARD_WEIGHT):
+                built.register_custom_function(action, lambda *_: None)
+        return built
+
+    def _torch_stage(self, stage: int, schedule: Schedule) -> PipelineStage:
+        share = self._share
+
+        def boundary(stage: int) -> tuple[Tensor, ...]:
+            likes = share.boundary(stage)
+            return tuple(
+                torch.empty_like(it, requires_grad=share.training and it.is_floating_point()) for it in likes
+            )
+
+        return PipelineStage(
+            _Adapter(self._round, stage),
+            stage,
+            share.count,
+            self._mesh.wire,
+            input_args=boundary(stage - 1) if stage else torch.zeros(1, dtype=torch.long),
+            output_args=boundary(stage)
+            if stage < share.count - 1
+            else torch.zeros((), requires_grad=share.training),
+            group=self._mesh.pipeline_group,
+            dw_builder=self._deferred.take if schedule.splits_backward else None,
         )
-        if not training:
-            return ScheduleGPipe(piped, count)
-        # `finish` has already divided by the step's label count.
-        return self._schedule(piped, count, loss_fn=lambda loss, _: loss, scale_grads=False)

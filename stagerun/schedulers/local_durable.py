@@ -103,12 +103,6 @@ class LocalDurableScheduler(Scheduler):
             msg=status.message,
             ui_url=job.folder.as_uri(),
             roles=[specs.Role(name, image="", num_replicas=count) for name, count in status.replicas.items()],
-            roles_statuses=[
-                specs.RoleStatus(
-                    name, [specs.ReplicaStatus(n, state, name, "localhost") for n in range(count)]
-                )
-                for name, count in status.replicas.items()
-            ],
         )
 
     def log_iter(

@@ -86,7 +86,7 @@ class Supervisor:
                 left[replica.role] -= 1
                 if left[replica.role] < self._request.least_replicas[replica.role]:
                     how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
-                    return f"{replica.role}/{replica.number} {how}."
+                    return f"Replica {replica.number} of {replica.role} {how}."
         return None
 
     def _end(self, processes: list[subprocess.Popen[bytes]], grace: float) -> None:

@@ -1,5 +1,6 @@
 """Every key of a job. `--help` and docs/keys.md come from these docstrings."""
 
+import functools
 import operator
 from collections.abc import Iterator
 from typing import Any, Literal
@@ -23,15 +24,44 @@ class Section(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, use_attribute_docstrings=True)
 
 
+class Lora(Section):
+    rank: NonNegativeInt = 0
+    """Train a LoRA adapter of this rank, and leave the model frozen. 0 is off."""
+    alpha: PositiveInt | None = None
+    """The adapter's update is scaled by alpha over rank. Default: twice the rank."""
+    dropout: float = Field(default=0.0, ge=0, lt=1)
+    """On the adapter's inputs."""
+    targets: str | None = None
+    """Names of linear layers, such as q_proj,v_proj. Default: all inside the model's layers."""
+    merge: bool = False
+    """Also export the model with the adapter merged in, to merged/."""
+
+
 class Model(Section):
     name: str = ""
-    """Hub name or folder of a decoder-only transformers model (--model)."""
+    """Hub name or folder of a decoder-only transformers model, or in inference of an adapter (--model)."""
     init: Literal["pretrained", "random"] = "pretrained"
     """Load the model's weights, or draw new ones from train.seed."""
     precision: Literal["auto", "bf16", "fp32"] = "auto"
     """auto is bf16 where the hardware has it. Trained weights, gradient sums and optimizer state are fp32."""
     export_dtype: Literal["source", "bf16", "fp16", "fp32"] = "source"
     """The dtype of the weights in model/."""
+    lora: Lora = Lora()
+    quantize: Literal["none", "nf4"] = "none"
+    """nf4 holds the frozen linear layers in 4 bits, for LoRA or inference. It needs bitsandbytes."""
+    remote_code: bool = False
+    """Allow the Python code that comes with a model to run."""
+    self_check: bool = True
+    """false runs an architecture that cannot be checked: uncut, and a document at a time."""
+
+
+class Code(Section):
+    model: str | None = None
+    """module:name or FILE.py:name of a model provider, in place of model.name."""
+    data: str | None = None
+    """The same for a data provider, in place of data.path."""
+    task: str | None = None
+    """The same for a task, in place of next-token prediction."""
 
 
 class Data(Section):
@@ -65,6 +95,8 @@ class Data(Section):
     """Column of token ids. One named input_ids needs no key."""
     micro_tokens: int = Field(default=2048, ge=2)
     """Token budget of one pack, which is one microbatch."""
+    micro_rows: PositiveInt = 32
+    """Rows in one microbatch, for code.model."""
     buffer_rows: PositiveInt = 300
     """The least number of samples that the packer chooses from, until the data runs out."""
     shuffle: bool = True
@@ -97,8 +129,25 @@ class PackingKeys(Section):
 class Parallel(Section):
     pp: PositiveInt | None = None
     """Ranks in one pipeline. Default: all. The rest form replicas."""
-    schedule: Literal["auto", "gpipe", "1f1b"] = "auto"
-    """The order of forward and backward passes. auto is 1f1b."""
+    schedule: Literal[
+        "auto",
+        "gpipe",
+        "1f1b",
+        "interleaved_1f1b",
+        "looped_bfs",
+        "zero_bubble",
+        "zero_bubble_v",
+        "dualpipe_v",
+    ] = "auto"
+    """The order of forward and backward passes in training. auto takes the one that should idle least."""
+    shard: bool = False
+    """Divide weights, gradients and optimizer state among the replicas, with FSDP."""
+    recompute: bool = False
+    """Keep only each layer's input, and compute its activations again in the backward pass."""
+    cut: str | None = Field(default=None, pattern=r"^ *[1-9]\d* *(, *[1-9]\d* *)*$")
+    """The layers of each stage, such as 17,13. Default: balanced by estimated cost."""
+    memory_gb: PositiveFloat | None = None
+    """What a rank may use, which the cut keeps within. Default: a GPU's memory, and no bound on CPU."""
 
 
 class Train(Section):
@@ -126,6 +175,8 @@ class Train(Section):
     """Applies to matrices, not to biases or norms."""
     clip: NonNegativeFloat = 1.0
     """Limit on the whole model's gradient norm. 0 is off."""
+    router_loss: NonNegativeFloat = 0.0
+    """The weight of the loss that balances a mixture of experts."""
     nonfinite: Literal["stop", "skip"] = "stop"
     """For a step whose loss or gradient is not finite. It never reaches the weights."""
     deterministic: bool = False
@@ -166,6 +217,7 @@ class Job(Section):
     """auto is cuda where there is a GPU."""
     model: Model = Model()
     data: Data = Data()
+    code: Code = Code()
     packing: PackingKeys = PackingKeys()
     parallel: Parallel = Parallel()
     train: Train = Train()
@@ -185,6 +237,7 @@ def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fie
 KEYS = dict(_keys(Job))
 BATCH_KEYS: tuple[str, ...] = ("data.micro_tokens", "data.buffer_rows", "data.overlong", "train.microbatches")
 BATCH_KEYS += (
+    "data.micro_rows",
     "data.shuffle_rows",
     *(key for key in KEYS if key.startswith("packing.") and key != "packing.state"),
 )
@@ -192,6 +245,14 @@ BATCH_KEYS += (
 
 def flatten(job: Job) -> dict[str, Any]:
     return {key: operator.attrgetter(key)(job) for key in KEYS}
+
+
+def unflatten(keys: dict[str, Any]) -> Job:
+    tree: dict[str, Any] = {}
+    for key, value in keys.items():
+        *sections, name = key.split(".")
+        functools.reduce(lambda branch, section: branch.setdefault(section, {}), sections, tree)[name] = value
+    return Job.model_validate(tree)
 
 
 def changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:

@@ -11,10 +11,25 @@ import yaml
 from pydantic import ValidationError
 
 from stagerun.errors import JobError, suggestion
-from stagerun.spec.job import KEYS, VERSION, Job, Kind
+from stagerun.spec.combinations import check_combinations
+from stagerun.spec.job import KEYS, VERSION, Job, Kind, unflatten
 from stagerun.spec.reference import choices
 
 _DEMO = Path(__file__).resolve().parent.parent / "demo"
+# What other trainers call our keys.
+_ELSEWHERE = {
+    "learning_rate": "train.lr",
+    "max_steps": "train.steps",
+    "num_train_epochs": "train.epochs",
+    "batch_size": "train.microbatches",
+    "accumulation_steps": "train.microbatches",
+    "max_length": "data.micro_tokens",
+    "max_grad_norm": "train.clip",
+    "gradient_checkpointing": "parallel.recompute",
+    "save_steps": "checkpoint.every",
+    "output_dir": "out",
+}
+_LISTS = ("parallel.cut", "model.lora.targets")
 _SECTIONS = {key[:end] for key in KEYS for end, letter in enumerate(key) if letter == "."}
 
 
@@ -31,6 +46,7 @@ def load_job(
     model: str | None = None,
     data: str | None = None,
     out: str | None = None,
+    needs_data: bool = True,
 ) -> Job:
     """Overrides beat flags, which beat the YAML. Paths come back absolute."""
     flags = {"model.name": model, "data.path": data, "out": out}
@@ -39,12 +55,13 @@ def load_job(
         *(_Setting(key, value) for key, value in flags.items() if value is not None),
         *map(_parse_override, overrides),
     ]
-    if kind == "train" and config is None and not {"model.name", "data.path"} & {s.key for s in settings}:
+    subjects = {"model.name", "data.path", "code.model", "code.data"} & {setting.key for setting in settings}
+    if kind == "train" and config is None and not subjects:
         print("No --config, --model or --data was given, so this runs the demo.", file=sys.stderr)
         rows = _Setting("data.path", str(_DEMO / "train.jsonl"))
         held_out = _Setting("data.eval_path", str(_DEMO / "eval.jsonl"))
         settings = [*_read_yaml(str(_DEMO / "job.yaml")), rows, held_out, *settings]
-    return _resolve(_validate(settings), kind)
+    return _resolve(_validate(settings), kind, needs_data)
 
 
 def _parse_override(text: str) -> _Setting:
@@ -90,6 +107,8 @@ def _flatten(node: yaml.Node, key: str, path: str) -> Iterator[_Setting]:
     elif node.tag.endswith(":null"):
         if key not in _SECTIONS:
             yield _Setting(key, None, origin)
+    elif key in _LISTS and isinstance(node, yaml.SequenceNode):
+        yield _Setting(key, ",".join(str(item.value) for item in node.value), origin)
     else:
         yield _Setting(key, node.value if isinstance(node, yaml.ScalarNode) else ["..."], origin)
 
@@ -101,6 +120,7 @@ def _check_key(setting: _Setting) -> None:
         raise JobError(f"{setting.origin}{key} is a section, not a key. Its keys are {inside}.")
     if key not in KEYS:
         same_end = [name for name in KEYS if name.rpartition(".")[2] == key.rpartition(".")[2].lower()]
+        same_end += [ours for theirs, ours in _ELSEWHERE.items() if key.lower().endswith(theirs)]
         hint = f" Did you mean {same_end[0]!r}?" if same_end else suggestion(key.lower(), KEYS)
         raise JobError(f"{setting.origin}Unknown key {key!r}.{hint} --help lists the keys.")
 
@@ -109,19 +129,14 @@ def _validate(settings: list[_Setting]) -> Job:
     latest = {setting.key: setting for setting in settings}
     if (version := latest.get("version")) and str(version.value).isdigit() and int(version.value) > VERSION:
         raise JobError(f"{version.origin}this job has format version {version.value}. Upgrade stagerun.")
-    tree: dict[str, Any] = {}
+    keys = {}
     for setting in latest.values():
         _check_key(setting)
-        if setting.value is None:
-            continue
-        *sections, name = setting.key.split(".")
-        branch = tree
-        for section in sections:
-            branch = branch.setdefault(section, {})
-        is_word = isinstance(setting.value, str) and choices(KEYS[setting.key].annotation)
-        branch[name] = setting.value.strip().lower() if is_word else setting.value
+        if setting.value is not None:
+            is_word = isinstance(setting.value, str) and choices(KEYS[setting.key].annotation)
+            keys[setting.key] = setting.value.strip().lower() if is_word else setting.value
     try:
-        return Job.model_validate(tree)
+        return unflatten(keys)
     except ValidationError as error:
         problems = []
         for problem in error.errors():
@@ -130,16 +145,15 @@ def _validate(settings: list[_Setting]) -> Job:
         raise JobError("\n".join(problems)) from None
 
 
-def _resolve(job: Job, kind: Kind) -> Job:
-    if not job.model.name:
+def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
+    if not (job.model.name or job.code.model):
         raise JobError("No model was given. Add --model NAME_OR_FOLDER, or model.name in the job file.")
-    if not job.data.path:
+    if needs_data and not (job.data.path or job.code.data):
         raise JobError("No data was given. Add --data FILE, or data.path in the job file.")
     eval_path = job.data.eval_path or (job.data.eval_split and job.data.path)
-    if kind == "train":
-        _check_training_data(job, bool(eval_path))
+    check_combinations(job, kind, evaluates=bool(eval_path))
     data = {
-        "path": _absolute_if_local(job.data.path),
+        "path": job.data.path and _absolute_if_local(job.data.path),
         "eval_path": eval_path and _absolute_if_local(eval_path),
         "cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
         "chat_template": job.data.chat_template and _template_text(job.data.chat_template),
@@ -149,25 +163,12 @@ def _resolve(job: Job, kind: Kind) -> Job:
     return job.model_copy(
         update={
             "out": os.path.abspath(os.path.expanduser(job.out or f"runs/{kind}")),
-            "model": job.model.model_copy(update={"name": _absolute_if_local(job.model.name)}),
+            "model": job.model.model_copy(
+                update={"name": job.model.name and _absolute_if_local(job.model.name)}
+            ),
             "data": job.data.model_copy(update=data),
         }
     )
-
-
-def _check_training_data(job: Job, has_eval_path: bool) -> None:
-    data = job.data
-    if job.train.eval_every and not (has_eval_path or data.eval_fraction):
-        raise JobError(
-            "train.eval_every is set, but there is nothing to evaluate on. "
-            "Set data.eval_path, data.eval_split or data.eval_fraction."
-        )
-    if data.eval_fraction and has_eval_path:
-        raise JobError("Set data.eval_fraction, or data.eval_path and data.eval_split, but not both kinds.")
-    if data.streaming and not job.train.steps:
-        raise JobError("A stream's length is unknown, so data.streaming needs train.steps.")
-    if data.streaming and data.eval_fraction:
-        raise JobError("Holding out a fraction would read the whole stream. Set data.eval_path instead.")
 
 
 def _template_text(template: str) -> str:
@@ -175,7 +176,9 @@ def _template_text(template: str) -> str:
     if "{{" in template or "{%" in template:
         return template
     try:
-        return Path(template).expanduser().read_text(encoding="utf-8-sig")
+        if not (text := Path(template).expanduser().read_text(encoding="utf-8-sig")).strip():
+            raise ValueError(f"{template} is empty")
+        return text
     except (OSError, ValueError) as error:
         raise JobError(
             f"data.chat_template is no Jinja template, and cannot be read as a file: {error}."

@@ -39,6 +39,7 @@ class State(BaseModel):
     """Where the data stands after this step."""
     figures: dict[str, Any]
     """This step's line of metrics, in case a stop came before its evaluation ended."""
+    task: Any = None
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
@@ -98,7 +99,10 @@ class Checkpoint:
                     prefixed(prefix, tensors), storage_reader=dcp.FileSystemReader(self.path), no_dist=True
                 )
         except dcp.CheckpointException as failure:
-            raise first_cause(failure) from None
+            cause = first_cause(failure)
+            if str(cause).startswith(("Missing key", "Size mismatch")):
+                raise JobError(f"{self.path} belongs to another model: {cause}") from None
+            raise cause from None
 
 
 def first_cause(failure: dcp.CheckpointException) -> BaseException:

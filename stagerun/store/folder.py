@@ -25,6 +25,7 @@ class RunFolder:
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
+        self.merged = self.path / "merged"
         self.results = self.path / "results.jsonl"
         self._record = self.path / "run.json"
 

@@ -1,24 +1,75 @@
 """Writes model/ from the ranks. Each writes its own tensors, so none holds the whole model."""
 
+import contextlib
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from stagerun.models.export import Exporter
+from stagerun.models.lora import Adapter
+from stagerun.models.source import Source
 from stagerun.pipeline.mesh import Mesh
+from stagerun.pipeline.placement import whole
 from stagerun.store import durable
 
 
-def export_model(exporter: Exporter, weights: dict[str, Tensor], mesh: Mesh, folder: Path) -> None:
+def export_model(exporter: Exporter, weights: Iterable[tuple[str, Tensor]], mesh: Mesh, folder: Path) -> None:
+    with _drafting(folder, mesh) as draft:
+        shards = exporter.write_shards(_for_first_replica(weights, mesh), draft, mesh.stage, mesh.stages)
+        for file in shards:
+            durable.flush(draft / file)
+        everyones = {file: sizes for written in mesh.gather(shards) for file, sizes in written.items()}
+        if mesh.leads:
+            exporter.finish(everyones, draft)
+
+
+def export_adapter(
+    adapter: Adapter, source: Source, weights: dict[str, Tensor], mesh: Mesh, folder: Path
+) -> dict[str, Tensor]:
+    """peft reads an adapter from one file. Returns this rank's part of it."""
+    with _drafting(folder, mesh) as draft:
+        own = _write_own(weights, mesh, draft)
+        if mesh.leads:
+            parts = sorted(draft.glob("*.safetensors"))
+            adapter.save({name: tensor for part in parts for name, tensor in load_file(part).items()}, draft)
+            source.tokenizer.save_pretrained(draft)
+            for part in parts:
+                part.unlink()
+    return own
+
+
+def export_tensors(weights: dict[str, Tensor], mesh: Mesh, folder: Path) -> None:
+    with _drafting(folder, mesh) as draft:
+        _write_own(weights, mesh, draft)
+
+
+def _write_own(weights: dict[str, Tensor], mesh: Mesh, draft: Path) -> dict[str, Tensor]:
+    own = {name: tensor.cpu().contiguous() for name, tensor in _for_first_replica(weights.items(), mesh)}
+    if own:
+        save_file(own, file := draft / f"rank-{mesh.stage}.safetensors")
+        # safetensors makes files that only their owner can read.
+        file.chmod(draft.stat().st_mode & 0o666)
+        durable.flush(file)
+    mesh.barrier()
+    return own
+
+
+def _for_first_replica(weights: Iterable[tuple[str, Tensor]], mesh: Mesh) -> Iterator[tuple[str, Tensor]]:
+    """The other replicas get nothing, but must take part in putting each sharded tensor together."""
+    for name, tensor in weights:
+        gathered = whole(tensor)
+        if mesh.replica == 0:
+            yield name, gathered
+
+
+@contextlib.contextmanager
+def _drafting(folder: Path, mesh: Mesh) -> Iterator[Path]:
     if mesh.leads:
         durable.fresh_draft(folder)
     mesh.barrier()
-    draft = durable.partial(folder)
-    shards = exporter.write_shards(weights.items(), draft, mesh.stage) if mesh.replica == 0 else {}
-    for file in shards:
-        durable.flush(draft / file)
-    everyones = {file: sizes for written in mesh.gather(shards) for file, sizes in written.items()}
+    yield durable.partial(folder)
     if mesh.leads:
-        exporter.finish(everyones, draft)
         durable.publish(folder)
     mesh.barrier()

@@ -15,12 +15,16 @@ _FIXED_KEYS = {
         "model.init",
         "data.shuffle",
         "data.streaming",
+        "model.quantize",
+        "model.lora.rank",
+        "model.lora.alpha",
+        "model.lora.targets",
         "data.eval_fraction",
         "train.seed",
         "train.task",
         "train.optimizer",
     ),
-    "infer": ("model.init", "infer.task", "data.overlong"),
+    "infer": ("model.init", "infer.task", "model.quantize", "code.task", "data.overlong"),
 }
 
 
@@ -60,7 +64,7 @@ class Record(_Versioned):
                 what = "model" if part == "model" else "data's content"
                 differences.append(f"the {what} differs" + (f" ({clues})" if clues else ""))
         if new.kind != self.kind:
-            differences = [f"it was made by pipeline_{self.kind}"]
+            raise JobError(f"{folder} was made by pipeline_{self.kind}. Choose another --out.")
         if differences:
             raise JobError(
                 f"{folder} holds another run: {', and '.join(differences)}. "

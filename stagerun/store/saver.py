@@ -10,9 +10,11 @@ import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from stagerun.errors import JobError
 from stagerun.pipeline.mesh import Mesh
+from stagerun.pipeline.placement import local
 from stagerun.store import durable
 from stagerun.store.checkpoint import (
     MANIFEST,
@@ -62,14 +64,19 @@ class Saver:
     def save(self, tensors: dict[str, Tensor], state: State, background: bool) -> None:
         """`tensors` are those that this stage owns. Its replicas share the writing."""
         self.wait()
-        own = dict(list(tensors.items())[self._mesh.replica :: self._mesh.replicas])
+        mesh = self._mesh
+        own = {
+            name: tensor
+            for number, (name, tensor) in enumerate(tensors.items())
+            if isinstance(tensor, DTensor) or number % mesh.replicas == mesh.replica
+        }
         if not background:
             return self._write(own, state)
         # The copies are kept from save to save, since page faults take longer than the copying.
         for name, tensor in own.items():
             if name not in self._copies:
                 self._copies[name] = torch.empty_like(tensor, device="cpu")
-            self._copies[name].copy_(tensor)
+            local(self._copies[name]).copy_(local(tensor))
         writing: Future[None] = Future()
         self._writing = writing
 
@@ -86,7 +93,7 @@ class Saver:
         path = self._folder.checkpoints / f"step-{state.step}"
         draft = durable.partial(path)
         weights = {name: tensor for name, tensor in tensors.items() if name.startswith(WEIGHTS)}
-        broken = [name for name, tensor in weights.items() if not tensor.sum().isfinite()]
+        broken = [name for name, tensor in weights.items() if not local(tensor).sum().isfinite()]
         for names in filter(None, self._gather(broken)):
             raise JobError(
                 f"Step {state.step} left {names[0].removeprefix(WEIGHTS)} not finite, so it was not saved. "

@@ -17,6 +17,7 @@ _SEPARATORS = ",;\t|"
 # A file with one column has no separator, and any comma in it is text.
 _NO_SEPARATOR = "\0"
 _HEADER_WITHIN_LINES = 50
+_SWALLOWED = "rows whose quotes enclose tabs and line breaks (if those are stray, set data.quotes=false)"
 
 
 @dataclass(frozen=True)
@@ -24,7 +25,7 @@ class _Header:
     names: list[str]
     separator: str
     after: Mark
-    ends_in_crlf: bool
+    line: str
 
 
 def _parse(source: Input, lines: Iterable[str], separator: str) -> Iterator[list[str]]:
@@ -39,13 +40,14 @@ def _readings(source: Input) -> Iterator[_Header]:
             with contextlib.suppress(csv.Error):
                 # A header has no use for the spaces around its names, or around its quotes.
                 names = next(csv.reader([line], delimiter=separator, skipinitialspace=True), [])
-                yield _Header([name.strip() for name in names], separator, after, line.endswith("\r\n"))
+                yield _Header([name.strip() for name in names], separator, after, line)
 
 
 def _find_header(source: Input) -> _Header | None:
-    readings = []
+    readings: list[_Header] = []
     for header in _readings(source):
-        if any(wanted <= set(map(plain, header.names)) for wanted in source.headers):
+        if matches := [wanted for wanted in source.headers if wanted <= set(map(plain, header.names))]:
+            _check_header(source, header, matches[0], readings)
             return header
         readings += [header] if any(header.names) else []
     # No line will do. The likeliest header lets the message about the missing column list the others.
@@ -54,28 +56,46 @@ def _find_header(source: Input) -> _Header | None:
     )
 
 
+def _check_header(source: Input, header: _Header, wanted: set[str], earlier: list[_Header]) -> None:
+    line, names = header.after.line, header.names
+    for name in wanted:
+        if len(same := [other for other in names if plain(other) == name]) > len(set(same)):
+            raise source.fault(line, f"two columns are named {same[0]!r}. Rename one.")
+    # One word can turn up in any cell. A title, unlike a header, does not fill every column.
+    for other in earlier if len(wanted) == 1 and len(names) > 1 else ():
+        if other.separator == header.separator and len(other.names) == len(names) and all(other.names):
+            raise source.fault(
+                other.after.line,
+                f"there is no column {min(wanted)!r} among {other.names}. Name yours with a key such as "
+                f"data.text. If the header is line {line}, remove the lines above it.",
+            )
+
+
 def read(source: Input) -> Iterator[Record]:
     csv.field_size_limit(MOST_CHARACTERS)
     if (header := _find_header(source)) is None:
         return
     after = source.start if source.start.offset else header.after
-    source.skipped["lines above the header"] += 0 if source.start.offset else header.after.line - 1
-    names = _distinct(header.names)
+    source.skipped["lines passed over above the header"] += (
+        0 if source.start.offset else header.after.line - 1
+    )
+    names = header.names
+    spaced = f"{header.separator} " in header.line
 
     def lines() -> Iterator[str]:
         nonlocal after
         for line, mark in source.lines(after):
             after = mark
             # Where the file's own lines end in CRLF, so do those inside its cells.
-            yield line[:-2] + "\n" if header.ends_in_crlf and line.endswith("\r\n") else line
+            yield line[:-2] + "\n" if header.line.endswith("\r\n") and line.endswith("\r\n") else line
 
     number = after.line + 1
     try:
         for cells in _parse(source, lines(), header.separator):
             if not any(map(str.strip, cells)):
-                source.skipped["empty rows"] += 1
+                source.skipped["empty rows passed over"] += 1
             elif len(names) > 1 and [cell.strip() for cell in cells] == header.names:
-                source.skipped["repeated headers"] += 1
+                source.skipped["repeated headers passed over"] += 1
             elif any(map(str.strip, cells[len(names) :])):
                 raise source.fault(
                     number,
@@ -83,6 +103,10 @@ def read(source: Input) -> Iterator[Record]:
                     f"Put quotes around a cell that holds {header.separator!r}.",
                 )
             else:
+                if header.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
+                    source.skipped[_SWALLOWED] += 1
+                if spaced and all(cell.startswith(" ") for cell in cells[1:]):
+                    source.skipped["rows with a space after each separator, which stays in the text"] += 1
                 row = itertools.zip_longest(names, cells[: len(names)])
                 yield Record({name: cell for name, cell in row if name or cell}, number, after)
             number = after.line + 1
@@ -94,11 +118,3 @@ def read(source: Input) -> Iterator[Record]:
             f"a cell's quotes do not match ({error}). Double each quote inside a quoted cell, "
             "or set data.quotes=false if quotes are plain text in this file.",
         ) from None
-
-
-def _distinct(names: list[str]) -> list[str]:
-    """Columns of one name stay apart, by spaces, so that a key which means either is refused."""
-    return [
-        name + " " * (names[:index].count(name) + bool(name and names.count(name) > 1))
-        for index, name in enumerate(names)
-    ]

@@ -1,0 +1,160 @@
+"""Trains a tiny copy of every causal-LM type in transformers, cut in two, against the plain model.
+
+It rewrites docs/architectures.md, and fails if any type is silently wrong.
+"""
+
+import argparse
+import collections
+import contextlib
+import sys
+import tempfile
+import textwrap
+import warnings
+from pathlib import Path
+
+ROOT = Path(__file__).resolve().parent.parent
+sys.path.insert(0, str(ROOT / "tests"))
+
+import ranks  # noqa: E402
+import steps  # noqa: E402
+import tiny  # noqa: E402
+import torch  # noqa: E402
+import transformers  # noqa: E402
+from reference import Reference  # noqa: E402
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES  # noqa: E402
+
+from stagerun.models import shrink  # noqa: E402
+from stagerun.models.selfcheck import noisy_model  # noqa: E402
+from stagerun.models.skeleton import meta_model  # noqa: E402
+
+DEPTH = 6
+DEPTH_KEYS = ("num_hidden_layers", "n_layer", "n_layers", "num_layers", "decoder_layers", "num_blocks")
+ROWS = tiny.rows(5)
+# What some default configs leave unset, or set against their own rules.
+EXPERTS = {"n_routed_experts": 4, "num_experts_per_tok": 2, "n_shared_experts": 1}
+MISSING = {
+    "deepseek_v2": EXPERTS,
+    "dots1": EXPERTS,
+    "dbrx": {
+        "attn_config": {"rope_theta": 1e4, "clip_qkv": 8.0},
+        "d_model": 32,
+        "ffn_config": {"hidden_size": 32},
+    },
+    "hunyuan_v1_dense": {"head_dim": 128},
+    "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
+    "ministral": {"head_dim": 128},
+    "nemotron": {"num_key_value_heads": 48},
+}
+OUTCOMES = (
+    "Packed",
+    "A document at a time",
+    "Refused",
+    "SILENTLY WRONG",
+    "No tiny copy ran in plain transformers",
+)
+
+
+def shallow(settings):
+    depth = next((settings[key] for key in DEPTH_KEYS if type(settings.get(key)) is int), 0)
+    for name, value in settings.items():
+        if isinstance(value, dict):
+            yield name, dict(shallow(value))
+        elif depth > DEPTH and isinstance(value, list) and len(value) == depth:
+            yield name, value[:DEPTH]
+        elif name == "is_decoder":
+            yield name, True
+        else:
+            yield name, DEPTH if name in DEPTH_KEYS and value == depth > DEPTH else value
+
+
+def save_tiny(kind, folder):
+    """Returns whether some copy runs in plain transformers."""
+    full = transformers.AutoConfig.for_model(kind, **MISSING.get(kind, {}))
+    # The test tokenizer needs more room than the self-check's shrunken copies have.
+    shrink._CEILINGS[next(iter(shrink._CEILINGS))] = 260
+    for make in (lambda: type(full).from_dict(dict(shallow(full.to_dict()))), lambda: full):
+        with contextlib.suppress(Exception):
+            for config in shrink.shrunken(make()):
+                with contextlib.suppress(Exception):
+                    assert meta_model(config, torch.float32).num_parameters() < 150e6
+                    noisy_model(config).save_pretrained(folder)
+                    tiny.tokenizer().save_pretrained(folder)
+                    assert torch.tensor(Reference(folder).gradients(ROWS)[0]).isfinite()
+                    return True
+    return False
+
+
+def outcome(kind, folder):
+    try:
+        runs = save_tiny(kind, folder / "model")
+    except Exception:
+        runs = False
+    if not runs:
+        return OUTCOMES[4], ""
+    data = tiny.save_rows(folder / "rows.jsonl", ROWS)
+    keys = steps.ONE_STEP | {"train__microbatches": 2, "data__micro_tokens": 64}
+    done = ranks.train(2, folder / "model", data, folder / "run", **keys)
+    if any(done.statuses):
+        return OUTCOMES[2], done.output.strip().splitlines()[-1].replace(str(folder), "")
+    try:
+        steps.assert_reference_step(folder / "model", ROWS, folder / "run", tolerance=1e-3)
+    except Exception as error:
+        return OUTCOMES[3], repr(error)[:200]
+    return OUTCOMES["a document at a time" in done.output], ""
+
+
+def is_text_only(kind):
+    parts = transformers.CONFIG_MAPPING[kind].sub_configs
+    return not any(word in name for name in parts for word in ("vision", "audio", "vq"))
+
+
+def page(found):
+    text = {
+        kind: result for kind, (result, _) in found.items() if is_text_only(kind) and result != OUTCOMES[4]
+    }
+    right = sum(result in OUTCOMES[:2] for result in text.values())
+    groups = collections.defaultdict(list)
+    for kind, (result, _) in sorted(found.items()):
+        groups[result].append(kind + "*" * (not is_text_only(kind)))
+    wrong = len(groups[OUTCOMES[3]]) or "No"
+    method = (
+        f"`python benchmarks/architectures.py` writes this page. For each of the {len(found)} causal-LM "
+        f"types in transformers {transformers.__version__} it trains a tiny random copy, mostly of {DEPTH} "
+        "layers, for one step on two stages. It compares the loss and every gradient with the plain "
+        "model's, to a relative error of 1e-3."
+    )
+    summary = (
+        f"Of the {len(text)} text-only types whose copy runs in plain transformers, {right} are right "
+        f"({right / len(text):.0%}). {wrong} types are silently wrong. A star marks a type that also takes "
+        "images or sound, of which only text was tried. [Models](models.md#the-self-check) explains the rest."
+    )
+    lines = ["# Architectures", "", textwrap.fill(method, 115), "", textwrap.fill(summary, 115), ""]
+    lines += ["| Outcome | Count | Types |", "|---|---|---|"]
+    rows = [
+        f"| {name} | {len(groups[name])} | {', '.join(f'`{k}`' for k in groups[name])} |"
+        for name in OUTCOMES
+        if groups[name]
+    ]
+    return "\n".join(lines + rows) + "\n"
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("types", nargs="*", help="try only these, and leave the page alone")
+    chosen = parser.parse_args().types
+    warnings.simplefilter("ignore")
+    transformers.logging.set_verbosity(transformers.logging.CRITICAL)
+    transformers.logging.disable_progress_bar()
+    found = {}
+    for kind in chosen or MODEL_FOR_CAUSAL_LM_MAPPING_NAMES:
+        with tempfile.TemporaryDirectory() as scratch:
+            found[kind] = outcome(kind, Path(scratch))
+        print(kind, *found[kind], sep="\t", flush=True)
+    if not chosen:
+        (ROOT / "docs/architectures.md").write_text(page(found))
+    sys.exit(any(result == OUTCOMES[3] for result, _ in found.values()))
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,132 @@
+"""`stagerun plan`: how a job would be laid out, and what it would need, from the model's config alone."""
+
+import datetime
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+
+from stagerun.errors import JobError
+from stagerun.loop import hardware
+from stagerun.loop.console import Console
+from stagerun.loop.feeding import open_feeds
+from stagerun.loop.language import outline
+from stagerun.models.source import Source
+from stagerun.pipeline.layout import Layout, Planner
+from stagerun.pipeline.profile import profile
+from stagerun.preflight import check_depth
+from stagerun.spec.job import Job
+
+_GB = 2**30
+# Python with torch and transformers, or a CUDA context with its libraries.
+_BASE_BYTES = 0.45 * _GB
+_MOST_RANKS = 4096
+
+
+class Plan:
+    def __init__(self, job: Job, training: bool) -> None:
+        self._job, self._training = job, training
+        source = Source(job.model.name, job.data.chat_template, job.model.remote_code)
+        on_gpu = job.device == "cuda" or (job.device == "auto" and torch.cuda.is_available())
+        automatic = job.model.precision == "auto" and (on_gpu or hardware.has_bf16(torch.device("cpu")))
+        self._bf16 = automatic or job.model.precision == "bf16"
+        self._model, self._adapter = outline(
+            source, job, torch.bfloat16 if self._bf16 else torch.float32, training
+        )
+        self._labelled = _labelled_share(job, source, training) if job.data.path else 1.0
+        self._profile = profile(self._model, job, training, self._adapter, self._labelled)
+
+    def show(self, ranks: int) -> None:
+        job, stages = self._job, self._job.parallel.pp or ranks
+        check_depth(stages, len(self._profile.layers), job.model.name)
+        planner = self._planner(job, stages, ranks // stages)
+        layout = planner.choose()
+        print(
+            f"{job.model.name}: {self._model.num_parameters():,} parameters in "
+            f"{'bf16' if self._bf16 else 'fp32'}, {self._labelled:.0%} of the tokens labelled\n"
+            f"Pipeline ranks: {stages}. Replicas{' (sharded)' * job.parallel.shard}: {planner.replicas}, "
+            f"each with {planner.packs} packs of {job.data.micro_tokens:,} tokens.\n"
+        )
+        print(f"{'rank':>4} {'parameters':>11} {'state GB':>9} {'activations':>12} {'peak GB':>8}  layers")
+        for rank in range(stages):
+            count = sum(part.parameters for parts in planner.parts(layout, rank) for part in parts)
+            memory = planner.memory(layout, rank)
+            print(
+                f"{rank:4} {count / 1e6:10,.1f}M {memory.state / _GB:9.2f} {memory.activations / _GB:12.2f} "
+                f"{(memory.total + _BASE_BYTES) / _GB:8.2f}  {layout.describe(rank)}"
+            )
+        if stages > 1:
+            why = f" ({layout.reason})" if layout.reason else ""
+            name = layout.schedule.name if self._training else "forward only"
+            print(f"\nSchedule: {name}{why}\nIdle: {planner.idle_share(layout):.0%} of the time")
+            print(f"Traffic: {self._traffic(planner, layout)}")
+        if bound := job.parallel.memory_gb:
+            verdict = "does not fit" if planner.overflow(layout) else "fits"
+            print(f"\nThis {verdict} in {bound:g} GB a rank. {self._suggestion()}")
+
+    def _planner(self, job: Job, stages: int, replicas: int) -> Planner:
+        bound = job.parallel.memory_gb and max(1, job.parallel.memory_gb * _GB - _BASE_BYTES)
+        same = job.parallel.shard == self._job.parallel.shard
+        measured = (
+            self._profile
+            if same
+            else profile(self._model, job, self._training, self._adapter, self._labelled)
+        )
+        return Planner(measured, job, stages, replicas, self._training, bound)
+
+    def _traffic(self, planner: Planner, layout: Layout) -> str:
+        megabytes = self._job.data.micro_tokens * self._profile.token_bytes / 2**20
+        step = megabytes * planner.packs * layout.schedule.stages_per_rank
+        text = f"{megabytes:,.1f} MB a pack between two stages"
+        if self._training:
+            text += f", and {step:,.0f} MB a step each way between neighbouring ranks"
+        if self._training and self._profile.tied and not (layout.schedule.v_shaped or self._adapter):
+            tied = 4 * self._profile.head.parameters / 2**20
+            text += f". The first and last also sum {tied:,.0f} MB of tied gradient"
+        return text
+
+    def _suggestion(self) -> str:
+        for job, stages, replicas, words in self._candidates():
+            planner = self._planner(job, stages, replicas)
+            # Most candidates fail by their weights alone, and need no search for a cut.
+            state = sum(part.resident for part in planner.profile.layers) / stages / replicas
+            if state < (planner.bound or 0) and not planner.overflow(planner.choose()):
+                return f"The fewest ranks that do: {stages * replicas}, with {' '.join(words)}"
+        return (
+            f"No layout of up to {_MOST_RANKS:,} ranks does. Lower data.micro_tokens, or try model.lora.rank."
+        )
+
+    def _candidates(self) -> Iterator[tuple[Job, int, int, list[str]]]:
+        """Powers of two, first without recomputation, and with as little sharding as the depth allows."""
+        deepest = 2 ** (max(1, len(self._profile.layers) // 2).bit_length() - 1)
+        for ranks in (2**power for power in range(_MOST_RANKS.bit_length())):
+            stages = min(ranks, deepest)
+            for recompute in (False, True)[: 1 + self._training]:
+                keys: dict[str, Any] = {"pp": stages, "shard": ranks > stages, "recompute": recompute}
+                packs = max(self._job.train.microbatches, 2 * ranks)
+                words = [f"parallel.{name}={str(value).lower()}" for name, value in keys.items() if value]
+                words += [f"train.microbatches={packs}"] * (
+                    self._training and packs != self._job.train.microbatches
+                )
+                update = {
+                    "parallel": self._job.parallel.model_copy(
+                        update=keys | {"schedule": "auto", "cut": None}
+                    ),
+                    "train": self._job.train.model_copy(update={"microbatches": packs}),
+                }
+                yield self._job.model_copy(update=update), stages, ranks // stages, words
+
+
+def plan(job: Job, training: bool, ranks: int) -> None:
+    if job.code.model:
+        raise JobError("stagerun plan works from a transformers config, which code.model lacks.")
+    Plan(job, training).show(ranks)
+
+
+def _labelled_share(job: Job, source: Source, training: bool) -> float:
+    """From the first rows, read as a stream, so that nothing waits for the whole set to be tokenized."""
+    data = job.data.model_copy(update={"streaming": True, "eval_path": None, "eval_fraction": None})
+    first = job.model_copy(update={"data": data})
+    return open_feeds(first, source, training, Console(speaks=False), datetime.date.today(), {})[
+        0
+    ].labelled_share

@@ -1,0 +1,184 @@
+"""A job on a transformers model: its checks, its cut, loading it, and its export."""
+
+import datetime
+from dataclasses import replace
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from stagerun.data.batches import Feed
+from stagerun.data.provided import with_provided_rows
+from stagerun.errors import JobError
+from stagerun.loop import hardware
+from stagerun.loop.feeding import open_feeds
+from stagerun.loop.subject import Subject
+from stagerun.models import nf4
+from stagerun.models.export import Exporter, merged_tensors
+from stagerun.models.lora import Adapter
+from stagerun.models.routers import Routers
+from stagerun.models.selfcheck import find_route
+from stagerun.models.skeleton import Route, Skeleton, find_layers, meta_model
+from stagerun.models.source import Source
+from stagerun.models.stage import Stage
+from stagerun.models.weights import filled_units, from_seed, from_source, from_tensors
+from stagerun.pipeline.layout import Layout, Planner
+from stagerun.pipeline.placement import place
+from stagerun.pipeline.profile import device_bytes, profile
+from stagerun.preflight import check_depth
+from stagerun.spec.job import Job
+from stagerun.store.folder import RunFolder
+from stagerun.store.model import export_adapter, export_model
+
+
+def outline(source: Source, job: Job, dtype: torch.dtype, training: bool) -> tuple[Any, Adapter | None]:
+    """The whole model on the meta device, and its adapter."""
+    try:
+        model = meta_model(source.config, dtype)
+        find_layers(model)
+    except Exception as error:
+        raise JobError(
+            f"Cannot build {source.name}, a {source.config.model_type} model: {error!r}."
+        ) from None
+    if source.adapter and training:
+        raise JobError(f"{source.adapter} is an adapter. To train on from it, merge it into its model first.")
+    if source.adapter:
+        return model, Adapter.stored(source, model)
+    wanted = training and job.model.lora.rank
+    return model, Adapter.new(job.model.lora, model, source.name, job.train.seed) if wanted else None
+
+
+class LanguageModel(Subject):
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        job = self.job
+        self._source = Source(job.model.name, job.data.chat_template, job.model.remote_code)
+        if self.training and getattr(self._source.config.get_text_config(), "layerdrop", None):
+            raise JobError(
+                f"{self._source.name} skips layers at random. Set layerdrop to 0 in its config.json."
+            )
+        if job.model.quantize == "nf4":
+            nf4.kernels()
+        self._outline, self._adapter = outline(self._source, job, self._dtype, self.training)
+        check_depth(self.mesh.stages, len(find_layers(self._outline)[1]), self._source.name)
+        self._exporter = Exporter(self._source, job.model) if self.training else None
+
+    @property
+    def digest(self) -> str:
+        return self._source.digest
+
+    def feeds(self, began: datetime.date) -> tuple[Feed, Feed | None]:
+        job = with_provided_rows(self.job, self.code.data, self.training) if self.code.data else self.job
+        return open_feeds(job, self._source, self.training, self.console, began, self.code.packing)
+
+    def inputs(self, contents: Any) -> Any:
+        return self.code.task.inputs(contents)
+
+    def layout(self, feed: Feed) -> Layout:
+        job, mesh = self.job, self.mesh
+        measured = profile(self._outline, job, self.training, self._adapter, feed.labelled_share)
+        sizes = mesh.gather(device_bytes(mesh.device))
+        bound = (
+            job.parallel.memory_gb * 2**30
+            if job.parallel.memory_gb
+            else min(filter(None, sizes), default=None)
+        )
+        planner = Planner(measured, job, mesh.stages, mesh.replicas, self.training, bound)
+        layout = planner.choose()
+        if planner.overflow(layout):
+            self.console.say(
+                "Warning: by estimate no cut fits the memory. `stagerun plan` suggests a layout."
+            )
+        return layout
+
+    def build(self, layout: Layout, feed: Feed, resuming: bool) -> Stage:
+        job, mesh = self.job, self.mesh
+        skeleton = Skeleton(self._source.config, self._dtype, mesh.from_leader(lambda: self._route(layout)))
+        routers = (
+            Routers(skeleton.model, job.train.router_loss)
+            if self.training and job.train.router_loss
+            else None
+        )
+        stage = Stage(skeleton, layout.cut, layout.stages_of(mesh.stage), mesh.device, job.data.micro_tokens)
+        stage.routers, stage.recomputes = routers, job.parallel.recompute
+        stage.sharded = job.parallel.shard and mesh.replicas > 1
+        what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
+        self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in stage.parameters()))
+        self._load(stage, resuming)
+        if not stage.sharded:
+            stage.use_sparse_embedding()
+        return stage
+
+    def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
+        assert self._exporter
+        mesh, adapter = self.mesh, self._adapter
+        if not adapter:
+            return export_model(self._exporter, weights.items(), mesh, folder.model)
+        values = export_adapter(adapter, self._source, weights, mesh, folder.model)
+        if self.job.model.lora.merge:
+            stages = layout.stages_of(mesh.stage) if mesh.replica == 0 else []
+            merged = merged_tensors(self._source, replace(adapter, values=values), layout.cut, stages)
+            export_model(self._exporter, merged, mesh, folder.merged)
+
+    def _route(self, layout: Layout) -> Route:
+        if not self.job.model.self_check:
+            return Route(attention="eager")
+        route, why_not_packed = find_route(self._source.config, layout.cut, self._dtype)
+        if why_not_packed:
+            self.console.say(
+                f"Running a document at a time, since packed the model differs: {why_not_packed}."
+            )
+        return route
+
+    def _load(self, stage: Stage, resuming: bool) -> None:
+        keys, adapter = self.job.model, self._adapter
+        full = self.training and not adapter
+        random = keys.init == "random"
+        fill = (
+            from_tensors()
+            if full and resuming
+            else from_seed(self.job.train.seed)
+            if random
+            else from_source(self._source)
+        )
+        keep_fp32 = stage.model._get_dtype_plan(self._dtype)
+        dtypes = {
+            name: torch.float32 if any(part in name for part in keep_fp32) else parameter.dtype
+            for name, parameter in stage.model.named_parameters()
+        }
+        # Quantizing starts from the stored values, and not from their rounding to bf16.
+        for prefix, unit in filled_units(
+            stage, fill, torch.float32 if full or random or keys.quantize != "none" else None
+        ):
+            unit.to(stage.device).requires_grad_(False)
+            if prefix and keys.quantize == "nf4":
+                nf4.quantize(unit, self._dtype)
+            trained = {
+                name: p for name, p in unit.named_parameters(prefix.rstrip(".")) if p.is_floating_point()
+            }
+            if not full:
+                for name, parameter in trained.items():
+                    parameter.data = parameter.data.to(dtypes[name])
+                trained = adapter.attach(prefix, unit) if adapter and prefix else {}
+            if not self.training:
+                for parameter in trained.values():
+                    parameter.requires_grad_(False).data = parameter.data.to(self._dtype)
+                trained = {}
+            place(
+                stage,
+                unit if prefix else stage,
+                trained,
+                {name: dtypes.get(name, self._dtype) for name in trained},
+                self.mesh,
+            )
+
+    @cached_property
+    def _dtype(self) -> torch.dtype:
+        asked = self.job.model.precision
+        fast = all(self.mesh.gather(hardware.has_bf16(self.mesh.device)))
+        if asked == "bf16" and not fast:
+            self.console.say(
+                "Warning: with no bf16 units here, model.precision=bf16 is many times slower than fp32."
+            )
+        return torch.bfloat16 if asked == "bf16" or (asked == "auto" and fast) else torch.float32

@@ -1,0 +1,70 @@
+"""What a job runs: a transformers model, or one of the user's own. The loops see both alike."""
+
+import datetime
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor
+
+from stagerun.data.batches import Feed
+from stagerun.data.items import ItemFeed
+from stagerun.loop.console import Console
+from stagerun.models.share import Share
+from stagerun.pipeline.layout import Layout
+from stagerun.pipeline.mesh import Mesh
+from stagerun.spec.job import Job
+from stagerun.store.folder import RunFolder
+
+AnyFeed = Feed | ItemFeed
+
+
+@dataclass(frozen=True)
+class Code:
+    """What the user gave in Python."""
+
+    model: Any = None
+    data: Any = None
+    task: Any = None
+    packing: Mapping[str, Callable[..., Any]] = field(default_factory=dict)
+
+
+@dataclass
+class Subject:
+    job: Job
+    mesh: Mesh
+    training: bool
+    console: Console
+    code: Code
+
+    unit = "tokens"
+
+    @property
+    def digest(self) -> str:
+        raise NotImplementedError
+
+    def feeds(self, began: datetime.date) -> tuple[AnyFeed, AnyFeed | None]:
+        raise NotImplementedError
+
+    def inputs(self, contents: Any) -> Any:
+        """What the stages get for a microbatch."""
+        raise NotImplementedError
+
+    def layout(self, feed: Any) -> Layout:
+        raise NotImplementedError
+
+    def build(self, layout: Layout, feed: Any, resuming: bool) -> Share:
+        """On resuming, what trains is left for the checkpoint to fill."""
+        raise NotImplementedError
+
+    def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
+        """`weights` are those that this rank owns."""
+        raise NotImplementedError
+
+    def _announce(self, what: str, own: str, parameters: int) -> None:
+        mesh = self.mesh
+        lines = mesh.gather(f"  rank {mesh.stage}: {own}, {parameters:,} parameters")[:: mesh.replicas]
+        shape = f"a pipeline of {mesh.stages} ranks" if mesh.stages > 1 else "no pipeline"
+        if mesh.replicas > 1:
+            shape += f", {mesh.replicas} {'sharded ' * self.job.parallel.shard}replicas"
+        self.console.say("\n".join([f"{what}, {shape}:", *lines]))

@@ -1,0 +1,73 @@
+"""Frozen linear layers in bitsandbytes' 4-bit NF4.
+
+bitsandbytes' own layer keeps its scales beside a subclass of Parameter, which FSDP cannot shard. Here both
+are plain integer parameters, which it shards and never casts.
+"""
+
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from stagerun.errors import JobError
+
+BLOCK = 64
+
+
+def is_linear(module: nn.Module) -> bool:
+    """Subclasses, such as some routers, have a forward of their own."""
+    return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
+
+
+def kernels() -> Any:
+    try:
+        from bitsandbytes import functional
+    except ImportError:
+        raise JobError(
+            "model.quantize=nf4 needs bitsandbytes. Install it with `pip install bitsandbytes`."
+        ) from None
+    return functional
+
+
+def quantize(layer: nn.Module, dtype: torch.dtype) -> None:
+    for name, module in list(layer.named_modules()):
+        if is_linear(module):
+            layer.set_submodule(name, _Quantized(module, dtype))
+
+
+class _Quantized(nn.Linear):
+    def __init__(self, plain: Any, dtype: torch.dtype) -> None:
+        weight = plain.weight.detach().T if isinstance(plain, Conv1D) else plain.weight.detach()
+        super().__init__(weight.shape[1], weight.shape[0], bias=False, device="meta")
+        packed, state = kernels().quantize_4bit(weight.contiguous(), blocksize=BLOCK, quant_type="nf4")
+        self.weight = nn.Parameter(packed, requires_grad=False)
+        self.scales = nn.Parameter(state.absmax.view(torch.int32), requires_grad=False)
+        self.bias = plain.bias
+        self.compute_type = dtype
+
+    def unpacked(self) -> Tensor:
+        shape = torch.Size((self.out_features, self.in_features))
+        scales = self.scales.view(torch.float32)
+        state = kernels().QuantState(
+            scales, shape, blocksize=BLOCK, quant_type="nf4", dtype=self.compute_type
+        )
+        return kernels().dequantize_4bit(self.weight, state)
+
+    def forward(self, input: Tensor) -> Tensor:
+        output = _Product.apply(input, self)
+        return output if self.bias is None else output + self.bias
+
+
+class _Product(torch.autograd.Function):
+    """Unpacks again in the backward pass, so that only one layer at a time is ever whole."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, layer: _Quantized) -> Tensor:
+        ctx.layer = layer
+        return F.linear(input, layer.unpacked())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return gradient @ ctx.layer.unpacked(), None

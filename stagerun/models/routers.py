@@ -1,0 +1,95 @@
+"""The loss that keeps a mixture of experts balanced.
+
+For one layer and one document it is the Switch Transformer's: the number of experts, times the sum over
+experts of the share of tokens sent to each and its mean probability. Documents are weighted by their tokens,
+and layers alike. transformers pools all layers before it multiplies, which no stage could do alone.
+"""
+
+import functools
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from stagerun.errors import JobError
+
+_TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
+
+
+class Routers:
+    def __init__(self, model: Any, weight: float) -> None:
+        """`model` is still whole. Its routers are where transformers records router_logits."""
+        self._weight = weight
+        self._logits: list[Tensor] = []
+        self._losses: list[Tensor] = []
+        found = _find_routers(model)
+        config = model.config.get_text_config()
+        top_k = next((value for name in _TOP_K_NAMES if (value := getattr(config, name, None))), None)
+        if not found or not isinstance(top_k, int):
+            raise JobError(
+                f"train.router_loss is set, but transformers names no routers in this "
+                f"{model.config.model_type} model. Remove the key."
+            )
+        self._top_k, self._count = top_k, len(found)
+        for router, index in found.items():
+            router.register_forward_hook(functools.partial(self._note, index))
+
+    def loss_of_last_layer(self, lengths: tuple[int, ...]) -> Tensor | None:
+        """Summed over the documents, each times its tokens."""
+        noted, self._logits = self._logits, []
+        losses = []
+        for logits in noted:
+            probabilities = logits.flatten(0, -2)[: sum(lengths)].float().softmax(-1)
+            chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top_k).indices, 1)
+            for document, sent in (
+                zip(probabilities.split(lengths), chosen.split(lengths), strict=True) if lengths else ()
+            ):
+                losses.append(probabilities.shape[1] * document.mean(0) @ sent.sum(0))
+        return torch.stack(losses).sum() / self._count if losses else None
+
+    def forget(self) -> None:
+        self._logits = []
+
+    def count(self, loss: Tensor) -> Tensor:
+        """Adds to the total that is logged, and returns what is minimised."""
+        self._losses.append(loss.detach())
+        return self._weight * loss
+
+    def take_total(self) -> float:
+        losses, self._losses = self._losses, []
+        return torch.stack(losses).sum().item() if losses else 0.0
+
+    def _note(self, index: int, router: nn.Module, _: Any, output: Any) -> None:
+        if router.training:
+            self._logits.append(output[index] if isinstance(output, tuple) else output)
+
+
+def _find_routers(model: nn.Module) -> dict[nn.Module, int]:
+    found = {}
+    for owner in model.modules():
+        recorders = (getattr(owner, "_can_record_outputs", None) or {}).get("router_logits", [])
+        for recorder in recorders if isinstance(recorders, list) else [recorders]:
+            kind, place = getattr(recorder, "target_class", None), getattr(recorder, "layer_name", None)
+            for name, module in owner.named_modules():
+                if (
+                    kind
+                    and isinstance(module, kind)
+                    and (not place or f".{place.strip('.')}." in f".{name}.")
+                ):
+                    found[module] = recorder.index
+    return found
+
+
+def with_gradient_of(loss: Tensor, hidden: Tensor) -> Tensor:
+    """`hidden` unchanged, whose backward pass also starts that of `loss`. So no loss has to travel."""
+    return _Attached.apply(loss, hidden)
+
+
+class _Attached(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, loss: Tensor, hidden: Tensor) -> Tensor:
+        return hidden.clone()
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return gradient.new_ones((), dtype=torch.float32), gradient

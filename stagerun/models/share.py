@@ -1,0 +1,71 @@
+"""What the pipeline needs of one rank's part of a model, whoever built it."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+
+@dataclass(frozen=True)
+class Work:
+    """One microbatch."""
+
+    inputs: Any
+    key: tuple[int, ...] = ()
+    """Seeds its dropout."""
+    documents: int = 0
+    """The most that any replica has in this turn. Sharded replicas must all run their layers as often."""
+    step_tokens: int = 1
+
+
+class Trained(NamedTuple):
+    parameter: nn.Parameter
+    master: Tensor
+    """The fp32 values that this rank updates: all of the parameter's, or its shard."""
+
+
+class Share(nn.Module):
+    """Tensors travel between stages with tokens, or rows, along their first axis."""
+
+    def __init__(self, stages: list[int], count: int, device: torch.device, budget: int) -> None:
+        super().__init__()
+        self.stages = stages
+        self.count = count
+        """Stages in the whole pipeline."""
+        self.device = device
+        self.budget = budget
+        """The longest that a first axis can be."""
+        self.is_first, self.is_last = 0 in stages, count - 1 in stages
+        self.trained: dict[str, Trained] = {}
+        self.tied: set[str] = set()
+        """Tensors that the ranks of the first and the last stage both hold."""
+        self.filler: Any = None
+        """Inputs for a microbatch that only fills the schedule up."""
+        self.sharded = False
+        self.unused: frozenset[str] = frozenset()
+        """Modules that never run, such as a vision tower, and that weight decay must leave alone."""
+
+    def forward(self, stage: int, work: Work, *received: Tensor) -> Any:
+        raise NotImplementedError
+
+    def boundary(self, stage: int) -> tuple[Tensor, ...]:
+        """Meta tensors like those that this stage sends on."""
+        raise NotImplementedError
+
+    def stored_buffers(self) -> dict[str, Tensor]:
+        """The buffers that a checkpoint holds."""
+        raise NotImplementedError
+
+    def take_router_loss(self) -> float:
+        """This rank's part of it, since the last call."""
+        return 0.0
+
+    def owns(self, name: str) -> bool:
+        """Of the ranks of a pipeline that hold a tensor, exactly one counts it and writes it."""
+        return self.is_first or name not in self.tied
+
+
+def persistent_buffers(module: nn.Module) -> dict[str, Tensor]:
+    stored = module.state_dict()
+    return {name: buffer for name, buffer in module.named_buffers() if name in stored}

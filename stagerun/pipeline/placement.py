@@ -1,0 +1,72 @@
+"""Readies loaded parameters for a run: their precision, their fp32 masters, and their shards."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.distributed.fsdp import MixedPrecisionPolicy, fully_shard
+from torch.distributed.tensor import DTensor
+
+from stagerun.models.share import Share, Trained
+from stagerun.pipeline.mesh import Mesh
+
+# CPU kernels round differently on memory that is not aligned as torch's own, and a resume must be exact.
+_ALIGNMENT = 64
+
+
+def place(
+    share: Share,
+    unit: nn.Module,
+    trained: Mapping[str, nn.Parameter],
+    dtypes: Mapping[str, torch.dtype],
+    mesh: Mesh,
+) -> None:
+    """`trained` are those of the unit's parameters that learn, in fp32. `dtypes` is what they compute in."""
+    places = {parameter: name for name, parameter in unit.named_parameters()}
+    for parameter in places:
+        if not isinstance(parameter, DTensor) and parameter.data_ptr() % _ALIGNMENT:
+            parameter.data = parameter.data.clone()
+    for parameter in trained.values():
+        parameter.requires_grad_()
+    if share.sharded:
+        _shard(unit, min(dtypes.values(), key=lambda dtype: dtype.itemsize, default=None), mesh)
+    for name, loaded in trained.items():
+        parameter = unit.get_parameter(places[loaded])
+        share.trained[name] = Trained(parameter, local(parameter.detach()))
+        if not share.sharded:
+            parameter.data = parameter.data.to(dtypes[name])
+            parameter.grad_dtype = torch.float32
+
+
+def _shard(unit: nn.Module, dtype: torch.dtype | None, mesh: Mesh) -> None:
+    """torch's schedules would keep an FSDP stage whole for the entire step, if they could see that it is one.
+
+    They see only our adapter. So a layer is whole just while it runs, and its gradient is scattered at once.
+    """
+    policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
+    sharded: Any = fully_shard(unit, mesh=mesh.grid["replica"], mp_policy=policy, reshard_after_forward=True)
+    # The loss is already divided by the whole step's weight.
+    sharded.set_force_sum_reduction_for_comms(True)
+    sharded.set_gradient_divide_factor(1.0)
+    if hasattr(sharded, "set_reduce_scatter_unused_params") and not isinstance(unit, Share):
+        # An expert that one replica's tokens all miss.
+        sharded.set_reduce_scatter_unused_params(True)
+
+
+def local(tensor: Tensor) -> Tensor:
+    return tensor.to_local() if isinstance(tensor, DTensor) else tensor
+
+
+def placed_like(model: Tensor, values: Tensor) -> Tensor:
+    """This rank's `values`, known as its shard of a whole if `model` is sharded."""
+    if not isinstance(model, DTensor) or not values.ndim:
+        return values
+    return DTensor.from_local(
+        values, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
+    )
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """A collective, if it is sharded."""
+    return tensor.full_tensor() if isinstance(tensor, DTensor) else tensor

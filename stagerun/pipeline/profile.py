@@ -1,0 +1,101 @@
+"""Estimates of the work and memory of a model's parts, from its shapes alone."""
+
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import torch
+from torch import nn
+
+from stagerun.models import nf4
+from stagerun.models.lora import Adapter
+from stagerun.models.skeleton import find_layers
+from stagerun.spec.job import Job
+
+# Beside its matmuls a layer has attention, norms and activations. The head has only a softmax.
+_LAYER_OVERHEAD, _HEAD_OVERHEAD = 1.35, 1.15
+
+
+class Part(NamedTuple):
+    work: float
+    """For each token, in multiplications."""
+    parameters: int
+    resident: float
+    """Bytes of weights, gradients and optimizer state."""
+    gathered: float
+    """Bytes while FSDP has it whole."""
+    activations: float
+    """Bytes for each token that the backward pass needs."""
+
+
+@dataclass(frozen=True)
+class Profile:
+    layers: list[Part]
+    embedding: Part
+    head: Part
+    tied: bool
+    token_bytes: int
+    """Of one token's hidden state."""
+
+
+def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, labelled: float) -> Profile:
+    """`model` is whole, on the meta device. `labelled` is the share of the tokens that the head runs on."""
+    size = model.dtype.itemsize
+    config = model.config.get_text_config()
+    trained = (
+        0
+        if not training
+        else 8 + 8 * (job.train.optimizer == "adamw") + size * (size < 4 and not job.parallel.shard)
+    )
+    full = training and not adapter
+    table = model.get_input_embeddings().weight
+    width = table.shape[-1]
+
+    def part(work: float, plain: int, activations: float, quantized: int = 0, added: int = 0) -> Part:
+        frozen = (0 if full else plain * size) + quantized * (0.5 + 4 / nf4.BLOCK)
+        learning = added + plain * full
+        resident = frozen + learning * (trained or size)
+        return Part(
+            work, plain + quantized, resident, frozen + learning * (size + (size + 4) * training), activations
+        )
+
+    def layer_part(name: str, layer: nn.Module) -> Part:
+        active = getattr(config, "num_experts_per_tok", None)
+        work = outputs = 0.0
+        for weight in (parameter for parameter in layer.parameters() if parameter.ndim > 1):
+            # Experts are stacked in one tensor, and a token meets only some.
+            copies = (
+                active
+                if isinstance(active, int) and weight.ndim == 3
+                else len(weight)
+                if weight.ndim == 3
+                else 1
+            )
+            work += copies * weight.shape[-2:].numel()
+            outputs += copies * weight.shape[-2:].numel() / width
+        linears = {
+            n: module.weight for n, module in layer.named_modules(prefix=name) if nf4.is_linear(module)
+        }
+        quantized = sum(weight.numel() for weight in linears.values()) * (job.model.quantize == "nf4")
+        added = (
+            sum(adapter.config.r * sum(w.shape) for n, w in linears.items() if n in adapter.targets)
+            if adapter
+            else 0
+        )
+        plain = sum(parameter.numel() for parameter in layer.parameters()) - quantized
+        # In a Llama layer this comes to four tensors of the MLP's width and about nine of the model's.
+        activations = (4 / 3 * outputs + 2 * width) * size + 4 * width * 4
+        return part(_LAYER_OVERHEAD * work, plain, activations, quantized, added)
+
+    name, layers = find_layers(model)
+    head = getattr(model.get_output_embeddings(), "weight", table)
+    return Profile(
+        [layer_part(f"{name}.{index}", layer) for index, layer in enumerate(layers)],
+        embedding=part(width, table.numel(), 0),
+        head=part(_HEAD_OVERHEAD * labelled * head.numel(), head.numel(), labelled * len(head) * size),
+        tied=head is table,
+        token_bytes=width * size,
+    )
+
+
+def device_bytes(device: torch.device) -> int | None:
+    return torch.cuda.get_device_properties(device).total_memory if device.type == "cuda" else None

@@ -1,0 +1,52 @@
+"""Keys that are each valid, and make no sense together."""
+
+from stagerun.errors import JobError
+from stagerun.spec.job import KEYS, Job, Kind, flatten
+
+_NOT_FOR_OWN_MODELS = (
+    "model.",
+    "packing.",
+    "parallel.cut",
+    "parallel.memory_gb",
+    "train.router_loss",
+    "data.streaming",
+    "data.eval_fraction",
+    "data.micro_tokens",
+)
+
+
+def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
+    changed = [key for key, value in flatten(job).items() if value != KEYS[key].default]
+    if job.code.model and not job.code.task:
+        raise JobError("code.model needs code.task, which says what its inputs and its loss are.")
+    for key in changed:
+        if job.code.model and key.startswith(_NOT_FOR_OWN_MODELS):
+            raise JobError(f"{key} has no meaning with code.model. Remove one of them.")
+        if kind == "train" and key.startswith("model.lora.") and not job.model.lora.rank:
+            raise JobError(f"{key} is set, but LoRA is off. Set model.lora.rank.")
+    if job.code.data and job.data.path:
+        raise JobError("Set either code.data or data.path, but not both.")
+    if kind == "infer":
+        return
+    if job.model.quantize != "none" and not job.model.lora.rank:
+        raise JobError(
+            "Quantized weights cannot be trained. Set model.lora.rank, to train an adapter on them."
+        )
+    if job.model.lora.rank and job.model.init == "random" and job.model.lora.merge:
+        raise JobError("model.lora.merge needs stored weights to merge into, and model.init is random.")
+    _check_training_data(job, evaluates)
+
+
+def _check_training_data(job: Job, has_eval_path: bool) -> None:
+    data = job.data
+    if job.train.eval_every and not (has_eval_path or data.eval_fraction or job.code.data):
+        raise JobError(
+            "train.eval_every is set, but there is nothing to evaluate on. "
+            "Set data.eval_path, data.eval_split or data.eval_fraction."
+        )
+    if data.eval_fraction and has_eval_path:
+        raise JobError("Set data.eval_fraction, or data.eval_path and data.eval_split, but not both kinds.")
+    if data.streaming and not job.train.steps:
+        raise JobError("A stream's length is unknown, so data.streaming needs train.steps.")
+    if data.streaming and data.eval_fraction:
+        raise JobError("Holding out a fraction would read the whole stream. Set data.eval_path instead.")

@@ -1,0 +1,123 @@
+"""LoRA and NF4: what is saved, what is exported, and who can open it."""
+
+import pytest
+import tiny
+import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from faults import at_step, send
+from peft import LoraConfig, PeftModel, get_peft_model
+from ranks import infer, metrics, read_lines, train
+from reference import Reference, assert_close, load, weights
+from runs import figures
+from safetensors.torch import load_file
+from steps import ONE_BATCH
+from transformers import AutoModelForCausalLM
+from transformers.pytorch_utils import Conv1D
+
+from stagerun.cli.main import main as stagerun
+from stagerun.store.checkpoint import Checkpoint
+
+LORA = ONE_BATCH | {"model__lora__rank": 3, "train__steps": 3, "train__lr": 3e-2}
+SHARDED = {"parallel__pp": 2, "parallel__shard": True}
+
+
+def with_adapter(model, adapter, reference=None):
+    reference = reference or Reference(model)
+    reference.model = PeftModel.from_pretrained(reference.model, adapter)
+    return reference
+
+
+def assert_scores(reference, rows, out):
+    expected = [reference.logprobs(row).sum().item() for row in rows]
+    assert [line["logprob"] for line in read_lines(out / "results.jsonl")] == pytest.approx(
+        expected, rel=1e-4
+    )
+
+
+@pytest.mark.parametrize(
+    ("family", "targets"), [("llama", "q_proj, down_proj"), ("gpt2", ""), ("qwen3_moe", "")]
+)
+def test_plain_peft_opens_a_sharded_runs_adapter_and_the_merged_model_agrees(
+    tmp_path, rows, data, out, family, targets
+):
+    model = tiny.save_model(tmp_path / "model", family)
+    keys = (
+        LORA
+        | SHARDED
+        | {"model__lora__targets": targets, "model__lora__alpha": 5, "model__lora__merge": True}
+    )
+    train(4, model, data, out, **keys, data__eval_path=data).succeeded()
+    adapted = with_adapter(model, out / "model")
+    assert adapted.loss(rows).item() == pytest.approx(metrics(out)[-1]["eval_loss"], rel=1e-5)
+    assert metrics(out)[-1]["eval_loss"] < metrics(out)[0]["loss"] - 0.01
+    assert all(".lora_" in name for name in Checkpoint(out / "checkpoints/step-3").meta_tensors(""))
+    infer(3, out / "model", data, tmp_path / "scores").succeeded()
+    assert_scores(adapted, rows, tmp_path / "scores")
+
+    merged = {
+        name: parameter.detach() for name, parameter in adapted.model.merge_and_unload().named_parameters()
+    }
+    assert_close(weights(out / "merged"), merged, tolerance=1e-6)
+    stagerun(["export", str(out), str(tmp_path / "merged"), "--merge"])
+    assert_close(weights(tmp_path / "merged"), merged, tolerance=1e-6)
+    stagerun(["export", str(out), str(tmp_path / "adapter")])
+    opened = Reference(model)
+    opened.model = AutoModelForCausalLM.from_pretrained(tmp_path / "adapter")
+    assert opened.loss(rows).item() == pytest.approx(metrics(out)[-1]["eval_loss"], rel=1e-5)
+
+
+def test_an_adapter_with_dropout_resumes_exactly_and_on_another_layout(job, tmp_path, out):
+    keys = {"model__lora__rank": 2, "model__lora__dropout": 0.3, "train__steps": 6}
+    job.run(tmp_path / "unbroken", **keys).succeeded()
+    job.run(out, at_step(1, send()), **keys).stopped()
+    job.run(out, at_step(3, send()), **keys).stopped()
+    assert figures(out) == figures(tmp_path / "unbroken")[:3]
+    job.run(out, **keys | {"model__lora__rank": 4}).refused("model.lora.rank was 2")
+    job.run(out, count=4, parallel__recompute=True, **keys | SHARDED).succeeded()
+    ours, theirs = (
+        load_file(run / "model/adapter_model.safetensors") for run in (out, tmp_path / "unbroken")
+    )
+    assert_close(ours, theirs, tolerance=1e-3)
+
+
+def test_an_adapter_that_peft_made_is_scored_or_refused(llama, rows, data, tmp_path, out):
+    options = {"target_modules": ["v_proj", "up_proj"], "init_lora_weights": False}
+    fancy = {"use_rslora": True, "rank_pattern": {"layers.4.mlp.up_proj": 2}, "layers_to_transform": [0, 4]}
+    get_peft_model(load(llama), LoraConfig(**options, **fancy)).save_pretrained(tmp_path / "plain")
+    infer(3, tmp_path / "plain", data, out).succeeded()
+    assert_scores(with_adapter(llama, tmp_path / "plain"), rows, out)
+    get_peft_model(load(llama), LoraConfig(**options, use_dora=True)).save_pretrained(tmp_path / "dora")
+    infer(2, tmp_path / "dora", data, tmp_path / "b").refused("is not plain LoRA")
+    train(2, tmp_path / "plain", data, tmp_path / "c").refused("is an adapter")
+
+
+def rounded_to_nf4(model):
+    reference = Reference(model)
+    for name, module in reference.model.named_modules():
+        if isinstance(module, torch.nn.Linear | Conv1D) and name != "lm_head":
+            weight = module.weight.data.T if isinstance(module, Conv1D) else module.weight.data
+            weight.copy_(dequantize_4bit(*quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4")))
+    return reference
+
+
+@pytest.mark.parametrize(
+    ("family", "ranks", "keys"), [("llama", 2, {}), ("gpt2", 4, SHARDED | {"parallel__recompute": True})]
+)
+def test_nf4_trains_and_scores_as_its_dequantized_model(tmp_path, rows, data, out, family, ranks, keys):
+    model = tiny.save_model(tmp_path / "model", family)
+    keys = LORA | keys | {"model__quantize": "nf4", "train__steps": 1}
+    train(ranks, model, data, out, **keys, data__eval_path=data).succeeded()
+    start = rounded_to_nf4(model)
+    assert metrics(out)[0]["loss"] == pytest.approx(start.loss(rows).item(), rel=1e-5)
+    assert metrics(out)[0]["loss"] != pytest.approx(Reference(model).loss(rows).item(), rel=1e-5)
+
+    adapted = with_adapter(model, out / "model", start)
+    assert metrics(out)[0]["eval_loss"] == pytest.approx(adapted.loss(rows).item(), rel=1e-5)
+    infer(2, out / "model", data, tmp_path / "scores", model__quantize="nf4").succeeded()
+    assert_scores(adapted, rows, tmp_path / "scores")
+
+    # The first step leaves A as it was drawn, so zeroing B gives the adapter that it started from.
+    second = [p.requires_grad_() for name, p in adapted.model.named_parameters() if ".lora_B." in name]
+    torch._foreach_zero_([parameter.data for parameter in second])
+    norm = torch.cat([g.flatten() for g in torch.autograd.grad(adapted.loss(rows), second)]).norm().item()
+    assert metrics(out)[0]["grad_norm"] == pytest.approx(norm, rel=1e-4)
