@@ -127,7 +127,7 @@ def page(found):
     summary = (
         f"Of the {len(text)} text-only types whose copy runs in plain transformers, {right} are right "
         f"({right / len(text):.0%}). {wrong} types are silently wrong. A star marks a type that also takes "
-        "images or sound, of which only text was tried. [Models](models.md#the-self-check) explains the rest."
+        "images or sound, of which only text was tried. [Models](models.md) explains the rest."
     )
     lines = ["# Architectures", "", textwrap.fill(method, 115), "", textwrap.fill(summary, 115), ""]
     lines += ["| Outcome | Count | Types |", "|---|---|---|"]
