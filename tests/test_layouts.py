@@ -65,12 +65,12 @@ def test_each_layout_trains_the_adapter_that_plain_peft_does(
 ):
     ranks, keys = LAYOUTS[layout]
     keys = ONE_STEP | TWO_LORA_STEPS | keys | {"parallel__recompute": recompute, "data__eval_path": data}
-    train(ranks, llama, data, out, **keys).succeeded()
+    train(ranks, llama, data, out, **keys, train__eval_every=1).succeeded()
     before, updates, losses, last = lora_reference
     after = load_file(out / "model/adapter_model.safetensors")
     assert_close({name: after[name] - before[name] for name in after}, updates)
     assert [line["loss"] for line in metrics(out)] == pytest.approx(losses, rel=1e-5)
-    assert metrics(out)[-1]["eval_loss"] == pytest.approx(last, rel=1e-5)
+    assert [line["eval_loss"] for line in metrics(out)] == pytest.approx([losses[1], last], rel=1e-5)
 
 
 @pytest.mark.parametrize(

@@ -111,7 +111,9 @@ class Pipeline:
                 if share.training:
                     loss.backward()
             return
-        if (share.training, count) not in self._built:
+        # A schedule of several stages that has skipped its backward actions still waits for their receives.
+        reusable = share.training or len(share.stages) == 1
+        if not reusable or (share.training, count) not in self._built:
             self._built[share.training, count] = self._build(schedule, count)
         turns = torch.arange(count)
         first_input = (turns,) if share.is_first else ()
