@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv demo test lint bench
+.PHONY: venv demo test test-clusters lint bench
 
 venv: .venv/.installed
 
@@ -15,6 +15,11 @@ demo: venv
 
 test: venv
 	$(BIN)/pytest -n 2
+
+# It needs root. docs/development.md says what it installs.
+CLUSTERS ?= sbatch bsub local_docker k8s
+test-clusters: venv
+	CLUSTERS='$(CLUSTERS)' $(BIN)/pytest -n 2 --dist loadgroup tests/clusters
 
 lint: venv
 	$(BIN)/ruff check .

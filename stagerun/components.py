@@ -1,8 +1,7 @@
 """TorchX components: `torchx run components.py:NAME --help` describes each."""
 
-import contextlib
 import inspect
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from typing import Any
 
 import torchx
@@ -11,8 +10,9 @@ from torchx.components import dist, utils
 from torchx.components.structured_arg import StructuredNameArgument
 from torchx.specs.finder import ComponentValidationException
 
-from stagerun.errors import JobError
 from stagerun.launch.pipeline import pipeline_app
+from stagerun.launch.refusal import refusing
+from stagerun.launch.stock import fitted
 from stagerun.launch.torchrun import literal, torchrun_app
 from stagerun.spec.reference import key_help
 
@@ -57,18 +57,9 @@ def _describe(component: Callable[..., specs.AppDef], keys: str = "") -> None:
     component.__doc__ = "\n\n".join(filter(None, [inspect.getdoc(component), keys, f"Args:\n{arguments}"]))
 
 
-@contextlib.contextmanager
-def _refusing() -> Iterator[None]:
-    """`torchx run` prints this exception, unlike others, without a traceback."""
-    try:
-        yield
-    except JobError as error:
-        raise ComponentValidationException(str(error)) from None
-
-
 def _script_app(arguments: dict[str, Any]) -> specs.AppDef:
-    with _refusing():
-        return torchrun_app(**arguments)
+    with refusing():
+        return fitted(torchrun_app(**arguments))
 
 
 def pipeline_train(
@@ -98,7 +89,7 @@ def pipeline_train(
 
     With no config, model or data, it runs a small demo. The keys, with their defaults, are
     """
-    with _refusing():
+    with refusing():
         return pipeline_app("train", pipeline_train, locals())
 
 
@@ -129,7 +120,7 @@ def pipeline_infer(
 
     The keys, with their defaults, are
     """
-    with _refusing():
+    with refusing():
         return pipeline_app("infer", pipeline_infer, locals())
 
 
@@ -237,7 +228,8 @@ def sh(
     # TorchX quotes an entrypoint's arguments for a shell, although none reads them.
     role.args = [literal(arg) for arg in (role.args if entrypoint is None else args)]
     app.name, app.metadata = names.run_name, dict(metadata or {})
-    return app
+    with refusing():
+        return fitted(app)
 
 
 _describe(pipeline_train, key_help("train"))

@@ -10,6 +10,8 @@ RUN_ME_AGAIN = 75
 LAUNCHER_PID = "STAGERUN_LAUNCHER"
 STOP_MARKER = "STAGERUN_STOP_MARKER"
 """Names a file that a worker creates to tell its launcher of an agreed stop."""
+LOCAL_JOB = "STAGERUN_LOCAL_JOB"
+"""Marks every process of a `local_durable` job, however far it strays from its parent's session."""
 
 # One key press can arrive twice: directly, and passed on by a parent.
 _ECHO_SECONDS = 1

@@ -111,6 +111,7 @@ def test_local_nodes_get_separate_gpus_and_a_share_of_the_cores():
     assert host_share({"TORCHX_JOB_ID": "slurm://torchx/1"}, 2, 2, cores=16, gpus=4) == {
         "OMP_NUM_THREADS": "8"
     }
+    assert host_share({"STAGERUN_CORES": "4"}, 2, 2, cores=16, gpus=0) == {"OMP_NUM_THREADS": "2"}
     assert host_share({"OMP_NUM_THREADS": "3"}, 1, 2, cores=16, gpus=0) == {"OMP_NUM_THREADS": "3"}
 
 

@@ -11,14 +11,17 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
 from stagerun.errors import OUT_OF_MEMORY_ADVICE
-from stagerun.signals import RUN_ME_AGAIN
+from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN
 
 
 def host_share(
     environment: Mapping[str, str], nodes: int, processes: int, cores: int, gpus: int
 ) -> dict[str, str]:
     """The variables that confine one node's ranks. On a local scheduler, all nodes share one host."""
-    neighbours = nodes if environment.get("TORCHX_JOB_ID", "").startswith("local") else 1
+    local = environment.get("TORCHX_JOB_ID", "").startswith("local") or LOCAL_JOB in environment
+    neighbours = nodes if local else 1
+    # A container sees all of its host's cores, although it may use only its quota.
+    cores = min(cores, neighbours * int(environment.get("STAGERUN_CORES", cores)))
     share = {
         "OMP_NUM_THREADS": environment.get("OMP_NUM_THREADS", str(max(1, cores // (neighbours * processes))))
     }
@@ -54,6 +57,9 @@ def launch(our_workers: bool) -> int:
     least, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
     processes = torchrun.determine_local_world_size(arguments.nproc_per_node)
     os.environ |= host_share(os.environ, most, processes, _core_count(), torch.cuda.device_count())
+    if not our_workers:
+        # Passed on to the program. torchrun itself would die of them.
+        arguments.signals_to_handle += ",SIGUSR1,SIGUSR2"
     if our_workers and least < most:
         # When nodes join or leave, the new ranks must not find what the old ones left in the store.
         os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"

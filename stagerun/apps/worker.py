@@ -17,7 +17,7 @@ from stagerun.pipeline.mesh import Mesh, World
 from stagerun.preflight import check_job
 from stagerun.signals import StopSignals
 from stagerun.spec.job import Job, Kind
-from stagerun.store.lock import held
+from stagerun.store.lock import held, holder, require_shared
 
 _LOOPS = {"train": train, "infer": infer}
 
@@ -31,7 +31,9 @@ def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, co
         watchdog = Watchdog(world, ending, signals, job.time)
         check_job(job, kind, range(world.size, world.size + 1))
         with held(job.out, on_loss=ending.fail) if world.rank == 0 else contextlib.nullcontext():
-            _LOOPS[kind](Setup(job, Mesh(world, job), kind, Code(**code)), watchdog)
+            mesh = Mesh(world, job)
+            require_shared(job.out, mesh.from_leader(lambda: holder(job.out)))
+            _LOOPS[kind](Setup(job, mesh, kind, Code(**code)), watchdog)
         watchdog.retire()
         dist.destroy_process_group()
     except Stopped as stopped:

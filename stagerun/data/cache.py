@@ -42,13 +42,8 @@ class Tokenized:
     """Of the files' every byte, and of all that decides their tokens."""
 
 
-def cache_folder(data: Data) -> Path:
-    default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stagerun"
-    return Path(data.cache) if data.cache else default
-
-
 def tokenized(reader: Reader, shape: Shape, encoder: Encoder, data: Data, progress: Progress) -> Tokenized:
-    root = cache_folder(data)
+    root = data.cache_folder()
     try:
         root.mkdir(parents=True, exist_ok=True)
         contents = [_content_digest(Path(file), root) for file in reader.files]

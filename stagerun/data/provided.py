@@ -7,14 +7,13 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stagerun.data.cache import cache_folder
 from stagerun.errors import JobError
 from stagerun.protocols import DataProvider
 from stagerun.spec.job import Job
 
 
 def with_provided_rows(job: Job, provider: DataProvider, training: bool) -> Job:
-    folder = cache_folder(job.data)
+    folder = job.data.cache_folder()
     folder.mkdir(parents=True, exist_ok=True)
     paths = {"path": _write(provider("train" if training else "infer") or (), folder), "format": "json"}
     if training and (held_out := provider("eval")) is not None:

@@ -3,13 +3,16 @@
 import json
 import os
 from collections.abc import Callable, Sequence
-from pathlib import PurePath
 from typing import Any
 
 import torchx
 from torchx import specs
 from torchx.specs.builders import component_args_from_str
 
+from stagerun.data.files import is_hub_name
+from stagerun.launch.command_line import command_line
+from stagerun.launch.needs import Needs, within
+from stagerun.launch.stock import fitted
 from stagerun.launch.torchrun import layout, torchrun_app
 from stagerun.preflight import check_job
 from stagerun.spec.job import Kind
@@ -32,7 +35,11 @@ def pipeline_app(
     least, most, processes = layout(options["j"], options["h"])
     ranks = range(least * processes, most * processes + 1, processes)
     check_job(job, kind, ranks, sees=lambda path: _same_for_workers(path, app.roles[0]))
-    return app
+    data = [job.data.path, job.data.eval_path if kind == "train" else None]
+    paths = [path for path in dict.fromkeys(data) if path and not is_hub_name(path)]
+    paths += [job.model.name] if os.path.isabs(job.model.name) else []
+    Needs(job.out, paths, str(job.data.cache_folder())).note_in(app.roles[0])
+    return fitted(app)
 
 
 def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -50,7 +57,9 @@ def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _same_for_workers(path: str, role: specs.Role) -> bool:
-    """A path inside a mount, or one that may be part of the user's image, can only be checked there."""
-    if any(PurePath(path).is_relative_to(mount.dst_path) for mount in role.mounts):
+    """A path inside a mount, or one that an image or an earlier job may bring, can only be checked there."""
+    if any(within(path, mount.dst_path) for mount in role.mounts):
         return False
-    return role.image == torchx.IMAGE or os.path.exists(path)
+    command = command_line()
+    awaited = command and "dependency" in command.cfg and not is_hub_name(path)
+    return (role.image == torchx.IMAGE and not awaited) or os.path.exists(path)

@@ -64,9 +64,11 @@ def torchrun_app(
     # Without the `--`, torchrun takes an argument such as `--r` for an abbreviation of one of its own.
     words = shlex.join(["--", *map(literal, [program, *args])])
     command = role.args[1].removesuffix(shlex.quote(program)) + literal(words)
+    # The id holds the job's name, which must not become part of the shell's text.
+    command = command.replace(shlex.quote(specs.macros.app_id), literal('"$STAGERUN_APP_ID"'), 1)
     role.args[1] = _use_launcher(needs_stagerun) + command
     role.env = {key: literal(value) for key, value in role.env.items()}
-    role.env["STAGERUN_NODE"] = specs.macros.replica_id
+    role.env |= {"STAGERUN_NODE": specs.macros.replica_id, "STAGERUN_APP_ID": specs.macros.app_id}
     return app
 
 

@@ -64,11 +64,14 @@ class Ending:
             os._exit(status)
 
     def _say_once(self, message: str) -> None:
-        if self._store.add("speakers", 1) == 1:
+        """Kubernetes may delete any one pod's log, so there the first rank's words go into each node's."""
+        log = os.environ.get("GROUP_RANK") if "STAGERUN_SEPARATE_LOGS" in os.environ else "all"
+        first = self._store.compare_set("words", "", message.encode(errors="replace").decode()).decode()
+        if self._store.add(f"speakers/{log}", 1) == 1:
             sys.stdout.flush()
-            print(message, file=sys.stderr, flush=True)
-            self._store.set("spoken", "")
-        self._store.wait(["spoken"], _PATIENCE)
+            print(first, file=sys.stderr, flush=True)
+            self._store.set(f"spoken/{log}", "")
+        self._store.wait([f"spoken/{log}"], _PATIENCE)
 
     def _meet(self, name: str) -> None:
         """Waits a little for all ranks, since the first to exit breaks the connections of the others."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import faulthandler
-import os
 import threading
 import time
 
@@ -82,7 +81,7 @@ class Watchdog:
         if store.check(["hung"]):
             self._ending.hang(JobError(store.get("hung").decode()))
         if store.check(["failed"]):
-            os._exit(1)
+            self._ending.fail(JobError("another rank failed."))
         if not self._saves_on_stop:
             if self.signal:
                 store.compare_set("on signal", "", "exit")

@@ -10,181 +10,197 @@ import subprocess
 import sys
 import threading
 import time
-from collections.abc import Iterable, Iterator, Mapping
-from datetime import datetime
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 from torchx import specs
-from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream, filter_regex
-from torchx.schedulers.ids import make_unique
+from torchx.schedulers.api import DescribeAppResponse, ListAppResponse
 
-from stagerun.schedulers.local_job import LocalJob, Replica, Request, Status, jobs_folder
+from stagerun.errors import JobError
+from stagerun.launch.command_line import in_torchx_run
+from stagerun.launch.names import unique
+from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description
+from stagerun.schedulers.files import POLL_SECONDS, log_lines
+from stagerun.schedulers.local_job import LocalJob, Plan, Replica, Status, jobs_folder
+from stagerun.schedulers.options import Options
+from stagerun.schedulers.submission import ARRAY_INDEX, Submission
 from stagerun.signals import RUN_ME_AGAIN, STOP_SIGNALS
 
-_POLL_SECONDS = 0.1
+_GRACE_SECONDS = 600
+_LIVE = ("PENDING", "RUNNING")
 
 
-class LocalDurableScheduler(Scheduler):
+@dataclass(kw_only=True)
+class LocalRequest(Request):
+    plan: Plan
+
+    def __str__(self) -> str:
+        return json.dumps(self.plan.model_dump(), indent=2)
+
+
+class LocalDurableScheduler(BaseScheduler):
     """Runs each replica as a process on this machine, in the current folder."""
 
-    def __init__(self, session_name: str) -> None:
-        super().__init__("local_durable", session_name)
+    supported = EVERYWHERE | {"signal", "dependency", "detach"}
+
+    def __init__(self, backend: str, session_name: str) -> None:
+        super().__init__(backend, session_name)
         self._attached: dict[LocalJob, subprocess.Popen[str]] = {}
 
-    def _run_opts(self) -> specs.runopts:
-        options = specs.runopts()
-        options.add("grace_seconds", type_=int, default=600, help="how long a stopped job may take to save")
-        options.add("detach", type_=bool, default=False, help="keep running when the submitting process ends")
-        return options
-
-    def _validate(self, app: specs.AppDef, scheduler: str, cfg: Mapping[str, Any]) -> None:
-        """Resources mean nothing here, so a role may lack them."""
-
-    def _submit_dryrun(self, app: specs.AppDef, cfg: Mapping[str, Any]) -> specs.AppDryRunInfo:
-        app_id, cwd = make_unique(app.name), os.getcwd()
-        replicas = []
-        for role in app.roles:
-            for number in range(role.num_replicas):
-                own = specs.macros.Values(cwd, app_id, str(number), "TORCHX_RANK0_HOST").apply(role)
-                path = os.pathsep.join(filter(None, [own.env.get("PATH"), os.environ.get("PATH"), cwd]))
-                env = {"PET_LOG_DIR": str(_job(app_id).folder / "torchrun"), **own.env}
-                env |= {"PATH": path, "TORCHX_RANK0_HOST": "localhost"}
-                replicas.append(
-                    Replica(role=role.name, number=number, command=[own.entrypoint, *own.args], env=env)
-                )
-        request = Request(
+    def _request(self, submission: Submission) -> LocalRequest:
+        if submission.options.grace_seconds is None:
+            submission = Submission(
+                submission.app, submission.options.model_copy(update={"grace_seconds": _GRACE_SECONDS})
+            )
+        app_id, options, roles = unique(submission.name), submission.options, submission.app.roles
+        elements = {
+            f"{app_id}_{n}": _replicas(
+                submission, f"{app_id}_{n}", [roles[n % len(roles)]], {ARRAY_INDEX: str(n)}
+            )
+            for n in range(options.array or 0)
+        }
+        plan = Plan(
             app_id=app_id,
-            name=app.name,
-            cwd=cwd,
-            replicas=replicas,
-            least_replicas={role.name: role.min_replicas or role.num_replicas for role in app.roles},
-            max_retries=max(role.max_retries for role in app.roles),
-            grace_seconds=cfg["grace_seconds"],
-            detach=cfg["detach"],
+            name=submission.name,
+            cwd=os.getcwd(),
+            elements=elements or {app_id: _replicas(submission, app_id, roles, {})},
+            at_once=options.array_limit or os.cpu_count() or 1,
+            least_replicas={role.name: role.min_replicas or role.num_replicas for role in roles},
+            max_retries=max(role.max_retries for role in roles),
+            signal=options.signal,
+            grace_seconds=submission.grace_seconds,
+            dependency=options.dependency,
+            detach=options.detach,
         )
-        return specs.AppDryRunInfo(request, lambda request: json.dumps(request.model_dump(), indent=2))
+        unknown = [job for _, job in options.dependency if not _job(job).exists()]
+        problems = [f"dependency names {job}, which is no local job." for job in unknown]
+        request = LocalRequest(plan=plan, problems=problems)
+        request.secrets = submission.secrets()
+        return request
 
-    def schedule(self, dryrun_info: specs.AppDryRunInfo) -> str:
-        request: Request = dryrun_info.request
-        job = _job(request.app_id)
+    def _submit(self, request: LocalRequest) -> str:
+        plan, job = request.plan, _job(request.plan.app_id)
         job.folder.mkdir(mode=0o700, parents=True)
-        for replica in request.replicas:
-            job.log(replica.role, replica.number).parent.mkdir(parents=True, exist_ok=True)
-            job.log(replica.role, replica.number).touch()
         with job.supervisor_log.open("w") as log:
             # The supervisor inherits the lock, so there is no moment at which the job looks dead.
             fcntl.flock(log, fcntl.LOCK_EX)
-            job.write(Status(name=request.name, replicas={r.role: r.number + 1 for r in request.replicas}))
+            _make_folders(plan)
             supervisor = subprocess.Popen(
                 [sys.executable, "-P", "-m", "stagerun.schedulers.supervisor", job.folder],
+                env=os.environ | request.secrets,
                 stdin=subprocess.PIPE,
                 stdout=log,
                 stderr=log,
                 text=True,
                 start_new_session=True,
             )
-        print(json.dumps(request.model_dump()), file=supervisor.stdin, flush=True)
-        if not request.detach:
+        print(json.dumps(plan.model_dump()), file=supervisor.stdin, flush=True)
+        if not plan.detach:
             self._attached[job] = supervisor
-        if _in_torchx_run():
-            _forward_signals(job, request.detach)
-        return request.app_id
+        if _owns_process():
+            _forward_signals(job, plan.detach)
+        return plan.app_id
 
-    def describe(self, app_id: str) -> DescribeAppResponse | None:
+    def _describe(self, app_id: str) -> DescribeAppResponse | None:
         job = _job(app_id)
         if not job.exists():
             return None
-        status = _status(job)
-        state = specs.AppState[status.state]
-        return DescribeAppResponse(
-            app_id=app_id,
-            state=state,
-            num_restarts=status.restarts,
-            msg=status.message,
-            ui_url=job.folder.as_uri(),
-            roles=[specs.Role(name, image="", num_replicas=count) for name, count in status.replicas.items()],
+        statuses = [element.settled() for element in job.elements()]
+        elements = [Progress(specs.AppState[each.state], each.message, each.restarts) for each in statuses]
+        return description(
+            app_id, elements, statuses[0].replicas, bool(job.read().array), job.folder.as_uri()
         )
 
-    def log_iter(
-        self,
-        app_id: str,
-        role_name: str,
-        k: int = 0,
-        regex: str | None = None,
-        since: datetime | None = None,
-        until: datetime | None = None,
-        should_tail: bool = False,
-        streams: Stream | None = None,
-    ) -> Iterable[str]:
-        if streams not in (None, Stream.COMBINED) or since or until:
-            raise ValueError(
-                "local_durable keeps one log for each replica, without times or separate streams."
-            )
-        lines = _lines(_job(app_id), role_name, k, should_tail)
-        return filter_regex(regex, lines) if regex else lines
+    def _log_lines(self, app_id: str, role: str, node: int, follow: bool) -> Iterator[str]:
+        job = _job(app_id)
+        if job.read().array:
+            job = job.elements()[int(role)]
+            [role] = job.read().replicas
+        return log_lines(job.log(role, node), lambda: follow and job.settled().state in _LIVE)
 
-    def _cancel_existing(self, app_id: str) -> None:
+    def _cancel(self, app_id: str) -> None:
         job = _job(app_id)
         job.stop_request.touch()
-        while _status(job).state == "RUNNING":
-            time.sleep(_POLL_SECONDS)
+        # An element that waits for its turn will see the request then.
+        ends = _LIVE if len(job.elements()) > 1 or not job.supervisor_log.is_symlink() else ("RUNNING",)
+        while any(element.settled().state in ends for element in job.elements()):
+            time.sleep(POLL_SECONDS)
 
     def _delete_existing(self, app_id: str) -> None:
+        job = _job(app_id)
+        if job.supervisor_log.is_symlink():
+            raise JobError(f"{app_id} is one element of an array. Delete the whole array.")
         self._cancel_existing(app_id)
-        shutil.rmtree(_job(app_id).folder)
+        for each in {job, *job.elements()}:
+            shutil.rmtree(each.folder)
 
     def close(self) -> None:
         attached, self._attached = self._attached, {}
         for supervisor in attached.values():
             supervisor.communicate()
+        elements = [element for job in attached if job.exists() for element in job.elements()]
         # `torchx run` itself knows only 0 and 1.
-        if _in_torchx_run() and any(job.exists() and job.read().saved for job in attached):
+        if _owns_process() and any(element.read().saved for element in elements):
             raise SystemExit(RUN_ME_AGAIN)
 
-    def list(self, cfg: Mapping[str, Any] | None = None) -> Any:
+    def _list(self, options: Options) -> list[ListAppResponse]:
         jobs = [
             LocalJob(file.parent)
             for file in sorted(jobs_folder().glob("*/status.json"), key=os.path.getmtime)
         ]
-        statuses = {job.folder.name: _status(job) for job in jobs}
-        return [ListAppResponse(name, specs.AppState[s.state], name=s.name) for name, s in statuses.items()]
+        return [
+            ListAppResponse(job.folder.name, found.state, name=job.read().name)
+            for job in jobs
+            if not job.supervisor_log.is_symlink() and (found := self._describe(job.folder.name))
+        ]
 
 
 def create_scheduler(session_name: str, **_: object) -> LocalDurableScheduler:
-    return LocalDurableScheduler(session_name)
+    return LocalDurableScheduler("local_durable", session_name)
 
 
 def _job(app_id: str) -> LocalJob:
     return LocalJob(jobs_folder() / app_id)
 
 
-def _status(job: LocalJob) -> Status:
-    supervised = job.supervised()
-    status = job.read()
-    if status.state == "RUNNING" and not supervised:
-        job.kill_processes()
-        status.state, status.message = "FAILED", "Its supervisor was killed, or the machine restarted."
-    return status
+def _replicas(
+    submission: Submission, app_id: str, roles: list[specs.Role], more: dict[str, str]
+) -> list[Replica]:
+    replicas, cwd = [], os.getcwd()
+    for role in roles:
+        for number in range(role.num_replicas):
+            own = specs.macros.Values(cwd, app_id, str(number), "TORCHX_RANK0_HOST").apply(role)
+            env = {
+                "PET_LOG_DIR": str(_job(app_id).folder / "torchrun"),
+                **submission.environment(own),
+                **more,
+            }
+            path = os.pathsep.join(filter(None, [env.get("PATH"), os.environ.get("PATH"), cwd]))
+            env |= {"PATH": path, "TORCHX_RANK0_HOST": "localhost"}
+            command = submission.wrapped([own.entrypoint, *own.args])
+            replicas.append(Replica(role=role.name, number=number, command=command, env=env))
+    return replicas
 
 
-def _lines(job: LocalJob, role: str, number: int, follow: bool) -> Iterator[str]:
-    with job.log(role, number).open("rb") as log:
-        line, running = b"", follow
-        while (more := log.readline()) or running:
-            line += more
-            if line.endswith(b"\n"):
-                yield line.decode(errors="replace")
-                line = b""
-            elif running := running and job.supervised():
-                time.sleep(_POLL_SECONDS)
-        if line:
-            yield line.decode(errors="replace") + "\n"
+def _make_folders(plan: Plan) -> None:
+    whole = _job(plan.app_id)
+    for app_id, replicas in plan.elements.items():
+        job = _job(app_id)
+        if job != whole:
+            job.folder.mkdir(mode=0o700)
+            job.supervisor_log.symlink_to(whole.supervisor_log)
+        for replica in replicas:
+            job.log(replica.role, replica.number).parent.mkdir(parents=True, exist_ok=True)
+            job.log(replica.role, replica.number).touch()
+        state = "PENDING" if plan.dependency or job != whole else "RUNNING"
+        job.write(Status(name=plan.name, replicas={r.role: r.number + 1 for r in replicas}, state=state))
+    if plan.app_id not in plan.elements:
+        whole.write(Status(name=plan.name, replicas={}, array=len(plan.elements)))
 
 
-def _in_torchx_run() -> bool:
+def _owns_process() -> bool:
     """Only there are the process's signals and exit status ours to use."""
-    is_cli = os.environ.get("TORCHX_CONTEXT_NAME") == "cli_run" and "torchx.cli.cmd_run" in sys.modules
-    return is_cli and threading.current_thread() is threading.main_thread()
+    return in_torchx_run() and threading.current_thread() is threading.main_thread()
 
 
 def _forward_signals(job: LocalJob, detach: bool) -> None:

@@ -2,7 +2,6 @@
 
 import contextlib
 import fcntl
-import os
 import time
 from dataclasses import dataclass
 from pathlib import Path
@@ -11,11 +10,11 @@ import psutil
 from pydantic import BaseModel
 
 from stagerun.errors import JobError
+from stagerun.schedulers.files import state_folder
+from stagerun.signals import LOCAL_JOB
 from stagerun.store import durable
 
 VERSION = 1
-JOB_VARIABLE = "STAGERUN_LOCAL_JOB"
-"""Marks every process of a job, however far it strays from its parent's session."""
 
 
 class Replica(BaseModel):
@@ -25,16 +24,20 @@ class Replica(BaseModel):
     env: dict[str, str]
 
 
-class Request(BaseModel):
-    """It reaches the supervisor through a pipe, since the environment may hold secrets."""
+class Plan(BaseModel):
+    """It reaches the supervisor through a pipe, and is never stored."""
 
     app_id: str
     name: str
     cwd: str
-    replicas: list[Replica]
+    elements: dict[str, list[Replica]]
+    """By id: the job itself, or each element of an array."""
+    at_once: int
     least_replicas: dict[str, int]
     max_retries: int
+    signal: str
     grace_seconds: int
+    dependency: list[tuple[str, str]]
     detach: bool
 
 
@@ -47,10 +50,12 @@ class Status(BaseModel):
     restarts: int = 0
     saved: bool = False
     """The job stopped with status 75."""
+    array: int = 0
+    """The number of elements. Each has a folder of its own, named ID_INDEX, which holds its state."""
 
 
 def jobs_folder() -> Path:
-    return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "stagerun/jobs"
+    return state_folder() / "jobs"
 
 
 @dataclass(frozen=True)
@@ -72,6 +77,19 @@ class LocalJob:
 
     def log(self, role: str, number: int) -> Path:
         return self.folder / "logs" / role / f"{number}.log"
+
+    def elements(self) -> list["LocalJob"]:
+        count = self.read().array
+        return [LocalJob(self.folder.with_name(f"{self.folder.name}_{n}")) for n in range(count)] or [self]
+
+    def settled(self) -> Status:
+        """Its status, allowing for a supervisor that died."""
+        supervised = self.supervised()
+        status = self.read()
+        if status.state in ("PENDING", "RUNNING") and not supervised:
+            self.kill_processes()
+            status.state, status.message = "FAILED", "Its supervisor was killed, or the machine restarted."
+        return status
 
     def exists(self) -> bool:
         return (self.folder / "status.json").is_file()
@@ -102,6 +120,6 @@ class LocalJob:
 
     def _owns(self, process: psutil.Process) -> bool:
         try:
-            return process.environ().get(JOB_VARIABLE) == self.folder.name
+            return process.environ().get(LOCAL_JOB) == self.folder.name
         except psutil.Error:
             return False

@@ -9,10 +9,11 @@ import subprocess
 import sys
 import time
 from collections import Counter
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from stagerun.schedulers.local_job import JOB_VARIABLE, LocalJob, Replica, Request
-from stagerun.signals import RUN_ME_AGAIN, STOP_SIGNALS
+from stagerun.schedulers.local_job import LocalJob, Plan, Replica, jobs_folder
+from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN, STOP_SIGNALS
 
 _POLL_SECONDS = 0.1
 # Once a peer has failed, the others can no longer save. They only need time to say what they saw.
@@ -20,19 +21,21 @@ _SECONDS_AFTER_FAILURE = 10
 
 
 class Supervisor:
-    def __init__(self, job: LocalJob, request: Request) -> None:
-        self._job = job
-        self._request = request
-        self._status = job.read()
+    def __init__(self, app_id: str, plan: Plan) -> None:
+        self._job, self._whole = (LocalJob(jobs_folder() / name) for name in (app_id, plan.app_id))
+        self._plan = plan
+        self._replicas = plan.elements[app_id]
+        self._status = self._job.read()
 
     def run(self) -> None:
-        for attempt in range(self._request.max_retries + 1):
+        if (refusal := self._wait_for_dependencies()) is not None:
+            self._status.state, self._status.message = "CANCELLED", refusal
+            return self._job.write(self._status)
+        for attempt in range(self._plan.max_retries + 1):
             if attempt:
-                self._note(
-                    f"{self._status.message} Restarting: retry {attempt} of {self._request.max_retries}."
-                )
-                self._status.state, self._status.restarts = "RUNNING", attempt
-                self._job.write(self._status)
+                self._note(f"{self._status.message} Restarting: retry {attempt} of {self._plan.max_retries}.")
+            self._status.state, self._status.restarts = "RUNNING", attempt
+            self._job.write(self._status)
             try:
                 self._attempt()
             except OSError as error:
@@ -43,13 +46,25 @@ class Supervisor:
                 break
         self._job.write(self._status)
 
+    def _wait_for_dependencies(self) -> str | None:
+        """Returns why the job must not run, if so."""
+        for condition, app_id in self._plan.dependency:
+            other = LocalJob(jobs_folder() / app_id)
+            while not self._stop_wanted() and (states := _states(other)) & {"PENDING", "RUNNING"}:
+                time.sleep(_POLL_SECONDS)
+            if self._stop_wanted():
+                break
+            if condition != "afterany" and (states == {"SUCCEEDED"}) != (condition == "afterok"):
+                return f"Its dependency {condition}:{app_id} can never hold."
+        return "" if self._stop_wanted() else None
+
     def _attempt(self) -> None:
-        processes = [self._start(replica) for replica in self._request.replicas]
+        processes = [self._start(replica) for replica in self._replicas]
         while None in (codes := [process.poll() for process in processes]):
             if self._stop_wanted():
-                self._end(processes, self._request.grace_seconds)
+                self._end(processes, self._plan.grace_seconds, signal.Signals[f"SIG{self._plan.signal}"])
             elif self._failure(codes):
-                self._end(processes, _SECONDS_AFTER_FAILURE)
+                self._end(processes, _SECONDS_AFTER_FAILURE, signal.SIGTERM)
                 break
             time.sleep(_POLL_SECONDS)
         status = self._status
@@ -64,13 +79,11 @@ class Supervisor:
             status.state, status.message = "FAILED", failure
 
     def _start(self, replica: Replica) -> subprocess.Popen[bytes]:
-        environment = (
-            {"PYTHONUNBUFFERED": "1"} | os.environ | replica.env | {JOB_VARIABLE: self._job.folder.name}
-        )
+        environment = os.environ | replica.env | {LOCAL_JOB: self._job.folder.name}
         with self._job.log(replica.role, replica.number).open("ab") as log:
             return subprocess.Popen(
                 replica.command,
-                cwd=self._request.cwd,
+                cwd=self._plan.cwd,
                 env=environment,
                 stdin=subprocess.DEVNULL,
                 stdout=log,
@@ -80,19 +93,19 @@ class Supervisor:
 
     def _failure(self, codes: list[int | None]) -> str | None:
         """An elastic role may lose replicas, down to its least."""
-        left = Counter(replica.role for replica in self._request.replicas)
-        for replica, code in zip(self._request.replicas, codes, strict=True):
+        left = Counter(replica.role for replica in self._replicas)
+        for replica, code in zip(self._replicas, codes, strict=True):
             if code and code != RUN_ME_AGAIN:
                 left[replica.role] -= 1
-                if left[replica.role] < self._request.least_replicas[replica.role]:
+                if left[replica.role] < self._plan.least_replicas[replica.role]:
                     how = f"exited with status {code}" if code > 0 else f"was killed by signal {-code}"
                     return f"Replica {replica.number} of {replica.role} {how}."
         return None
 
-    def _end(self, processes: list[subprocess.Popen[bytes]], grace: float) -> None:
+    def _end(self, processes: list[subprocess.Popen[bytes]], grace: float, number: signal.Signals) -> None:
         deadline = time.monotonic() + grace
-        _signal_groups(processes, signal.SIGTERM)
-        while time.monotonic() < deadline and not self._job.kill_request.exists():
+        _signal_groups(processes, number)
+        while time.monotonic() < deadline and not self._whole.kill_request.exists():
             if all(process.poll() is not None for process in processes):
                 return
             time.sleep(_POLL_SECONDS)
@@ -101,14 +114,18 @@ class Supervisor:
             process.wait()
 
     def _stop_wanted(self) -> bool:
-        # Nothing follows the request in the pipe, so it is readable only once the submitter has gone.
-        orphaned = not self._request.detach and select.select([sys.stdin], [], [], 0)[0]
-        return bool(orphaned) or self._job.stop_request.exists()
+        # Nothing follows the plan in the pipe, so it is readable only once the submitter has gone.
+        orphaned = not self._plan.detach and select.select([sys.stdin], [], [], 0)[0]
+        return bool(orphaned) or self._job.stop_request.exists() or self._whole.stop_request.exists()
 
     def _note(self, text: str) -> None:
-        first = self._request.replicas[0]
+        first = self._replicas[0]
         with self._job.log(first.role, first.number).open("a") as log:
             print(text, file=log)
+
+
+def _states(job: LocalJob) -> set[str]:
+    return {element.settled().state for element in job.elements()} if job.exists() else {"CANCELLED"}
 
 
 def _signal_groups(processes: list[subprocess.Popen[bytes]], number: signal.Signals) -> None:
@@ -122,7 +139,9 @@ def main() -> None:
     job = LocalJob(Path(sys.argv[1]))
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: job.stop_request.touch())
-    Supervisor(job, Request.model_validate(json.loads(sys.stdin.readline()))).run()
+    plan = Plan.model_validate(json.loads(sys.stdin.readline()))
+    with ThreadPoolExecutor(plan.at_once) as pool:
+        list(pool.map(lambda app_id: Supervisor(app_id, plan).run(), plan.elements))
 
 
 if __name__ == "__main__":

@@ -2,7 +2,9 @@
 
 import functools
 import operator
+import os
 from collections.abc import Iterator
+from pathlib import Path
 from typing import Any, Literal
 
 from pydantic import (
@@ -109,6 +111,10 @@ class Data(Section):
     """The rows in a stream's shuffle buffer."""
     cache: str | None = None
     """The folder for tokenized data. Default: stagerun in $XDG_CACHE_HOME, or in ~/.cache."""
+
+    def cache_folder(self) -> Path:
+        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stagerun"
+        return Path(self.cache) if self.cache else default
 
 
 class PackingKeys(Section):

@@ -5,6 +5,7 @@ system, and ends by itself when the holder's node vanishes.
 """
 
 import contextlib
+import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
@@ -19,6 +20,7 @@ _LEASE_SECONDS = 20
 _RENEWAL_SECONDS = 0.5
 # A holder that is dying may still renew once or twice.
 _RENEWALS_THAT_PROVE_LIFE = 4
+_SECONDS_TO_APPEAR = 15
 
 
 @contextlib.contextmanager
@@ -38,6 +40,25 @@ def held(folder: str, on_loss: Callable[[JobError], None]) -> Iterator[None]:
         yield
     finally:
         lease.release()
+
+
+def holder(folder: str) -> bytes:
+    return (Path(folder) / LOCK).read_bytes()
+
+
+def require_shared(folder: str, expected: bytes) -> None:
+    """`expected` is what the rank that holds the lock reads in it."""
+    deadline = time.monotonic() + _SECONDS_TO_APPEAR
+    while time.monotonic() < deadline:
+        # Listing a folder makes NFS forget that a name in it was missing.
+        for each in (Path(folder).parent, folder):
+            with contextlib.suppress(OSError):
+                os.listdir(each)
+        with contextlib.suppress(OSError):
+            if holder(folder) == expected:
+                return
+        time.sleep(_RENEWAL_SECONDS)
+    raise JobError(f"The nodes do not share {folder}. Put --out on a shared file system.")
 
 
 def _acquire(lease: SoftFileLease, path: Path) -> None:

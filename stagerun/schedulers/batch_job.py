@@ -1,0 +1,72 @@
+"""The record of a Slurm or LSF job, and the folder in which it keeps its script, logs and journal.
+
+They outlast the scheduler's own memory of the job, so `status` and `log` need no accounting.
+"""
+
+from pathlib import Path
+from typing import Self
+
+from pydantic import BaseModel
+from torchx.specs import AppState
+
+from stagerun.errors import JobError
+from stagerun.schedulers.base import Progress
+
+VERSION = 1
+_ENDINGS = ("SUCCEEDED", "FAILED", "CANCELLED")
+
+
+class BatchJob(BaseModel):
+    version: int = VERSION
+    name: str
+    folder: Path
+    role: str
+    nodes: int
+    array: int | None
+    grace_seconds: int
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        job = cls.model_validate_json(path.read_bytes())
+        if job.version > VERSION:
+            raise JobError(f"{path} has format version {job.version}. Upgrade stagerun.")
+        return job
+
+    @property
+    def script(self) -> Path:
+        return self.folder / "job.sh"
+
+    def log(self, element: int, node: int) -> Path:
+        return self.folder / f"{element}.{node}.log"
+
+    def create(self, script: str) -> None:
+        self.folder.mkdir(mode=0o700, parents=True)
+        self.script.write_text(script, encoding="utf-8", errors="surrogateescape")
+        # NFS may go on reporting a file as missing for a minute after it has been made.
+        (self.folder / "cancelled").touch()
+
+    def cancel(self, element: int | None) -> None:
+        with (self.folder / "cancelled").open("a") as file:
+            print("all" if element is None else element, file=file)
+
+    def progress(self, element: int, queued: Progress | None) -> Progress:
+        """`queued` is what the scheduler says, if it still knows the job."""
+        lines = self._lines(f"{element}.journal")
+        restarts = max(0, sum(line in ("started", "retried") for line in lines) - 1)
+        word, _, message = (lines[-1] if lines else "").partition(" ")
+        if queued and queued.state in (AppState.PENDING, AppState.RUNNING):
+            return Progress(queued.state, queued.message, restarts)
+        if word in _ENDINGS:
+            return Progress(AppState[word], message, restarts)
+        if {"all", str(element)} & set(self._lines("cancelled")):
+            return Progress(AppState.CANCELLED, "Cancelled.", restarts)
+        if queued and (lines or queued.state != AppState.FAILED):
+            return Progress(queued.state, queued.message, restarts)
+        if lines:
+            return Progress(AppState.FAILED, "It left the queue before it had finished.", restarts)
+        advice = f"If nobody cancelled it, the nodes cannot write to {self.folder.parent}: set job_dir."
+        return Progress(AppState.FAILED, f"It left the queue without starting. {advice}")
+
+    def _lines(self, name: str) -> list[str]:
+        file = self.folder / name
+        return file.read_text().splitlines() if file.exists() else []

@@ -1,0 +1,103 @@
+"""The Kubernetes API, with objects as plain dictionaries and faults as advice."""
+
+import contextlib
+import json
+import os
+from collections.abc import Iterator
+from functools import cached_property
+from typing import Any
+
+from stagerun.errors import JobError
+
+_TIMEOUT_SECONDS = 30
+_ADVICE = {
+    401: "Log in again, or check your kubeconfig.",
+    403: "schedulers/k8s/rbac.yaml lists the rights that it takes.",
+}
+
+
+class NotFound(JobError):
+    pass
+
+
+class Unreachable(JobError):
+    pass
+
+
+class Cluster:
+    """The client library takes a second to import, so that waits until it is needed."""
+
+    def default_namespace(self) -> str:
+        from kubernetes import config
+
+        with contextlib.suppress(config.ConfigException):
+            return config.list_kube_config_contexts(_kubeconfig())[1]["context"].get("namespace", "default")
+        return "default"
+
+    def problem(self) -> str | None:
+        try:
+            self._client  # noqa: B018
+        except JobError as error:
+            return str(error)
+        return None
+
+    def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        """`method` is one of the client's, such as read_namespaced_job."""
+        with self._faults():
+            return json.loads(
+                self._open(method, *arguments, _request_timeout=_TIMEOUT_SECONDS, **keywords).data
+            )
+
+    def log_lines(self, pod: str, namespace: str, container: str, follow: bool) -> Iterator[str]:
+        with self._faults():
+            response = self._open(
+                "read_namespaced_pod_log", pod, namespace, container=container, follow=follow
+            )
+            for line in response:
+                yield line.decode(errors="replace").removesuffix("\n") + "\n"
+
+    def _open(self, method: str, *arguments: Any, **keywords: Any) -> Any:
+        from kubernetes import client
+
+        api = (client.BatchV1Api if method.endswith("_job") else client.CoreV1Api)(self._client)
+        return getattr(api, method)(*arguments, _preload_content=False, **keywords)
+
+    @cached_property
+    def _client(self) -> Any:
+        from kubernetes import client, config
+
+        settings = client.Configuration()
+        try:
+            if "KUBERNETES_SERVICE_HOST" in os.environ and not os.path.exists(_kubeconfig()):
+                config.load_incluster_config(settings)
+            else:
+                config.load_kube_config(_kubeconfig(), client_configuration=settings)
+        except config.ConfigException as error:
+            raise JobError(
+                f"There is no usable kubeconfig at {_kubeconfig()} ({error}). "
+                "Point KUBECONFIG at your cluster's."
+            ) from None
+        return client.ApiClient(settings)
+
+    @contextlib.contextmanager
+    def _faults(self) -> Iterator[None]:
+        from kubernetes.client import ApiException
+        from urllib3.exceptions import HTTPError
+
+        try:
+            yield
+        except ApiException as error:
+            message = error.body or error.reason
+            with contextlib.suppress(ValueError, KeyError):
+                message = json.loads(message)["message"]
+            kind = NotFound if error.status == 404 else JobError if 400 <= error.status < 500 else Unreachable
+            raise kind(f"Kubernetes says: {message}. {_ADVICE.get(error.status, '')}".strip()) from None
+        except HTTPError as error:
+            raise Unreachable(
+                f"Cannot reach Kubernetes at {self._client.configuration.host}: "
+                f"{getattr(error, 'reason', error)}. Check your kubeconfig's context, and the network."
+            ) from None
+
+
+def _kubeconfig() -> str:
+    return os.environ.get("KUBECONFIG") or os.path.expanduser("~/.kube/config")

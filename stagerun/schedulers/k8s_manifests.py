@@ -1,0 +1,201 @@
+"""A submission as Kubernetes objects: an Indexed Job, a headless Service, and a Secret if it has secrets."""
+
+import json
+import os
+from typing import Any
+
+import yaml
+from torchx import specs
+
+from stagerun.errors import JobError
+from stagerun.schedulers.options import Options
+from stagerun.schedulers.submission import Submission
+from stagerun.signals import RUN_ME_AGAIN
+
+Manifest = dict[str, Any]
+MANAGED = "app.kubernetes.io/managed-by"
+JOB_LABEL = "stagerun/job"
+RECORD = "stagerun/record"
+VERSION = 1
+INDEX = "batch.kubernetes.io/job-completion-index"
+CONTAINER = "main"
+_EFFECTS = {effect.lower(): effect for effect in ("NoSchedule", "PreferNoSchedule", "NoExecute")}
+# Pods wait for a node and pull their image each on their own, so one may start long before another.
+_RENDEZVOUS = "join_timeout=3600,read_timeout=3600"
+
+
+def job(submission: Submission, role: specs.Role, name: str, namespace: str) -> Manifest:
+    options, nodes = submission.options, role.num_replicas
+    if options.array and nodes > 1:
+        raise JobError("On k8s an array's elements have one node each. Submit these jobs one by one.")
+    if len(options.partition) > 1:
+        raise JobError("A Job is in one Kueue queue, and partition names several. Keep one.")
+    labels = {MANAGED: "stagerun", JOB_LABEL: name}
+    record = {"version": VERSION, "name": submission.name, "role": role.name, "array": bool(options.array)}
+    unharmed = [
+        {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
+        {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [RUN_ME_AGAIN]}},
+    ]
+    spec = {
+        "completionMode": "Indexed",
+        "completions": options.array or nodes,
+        "parallelism": options.array_limit or options.array or nodes,
+        # One failure ends the pods of all nodes, and Kubernetes counts each.
+        "backoffLimitPerIndex" if options.array else "backoffLimit": role.max_retries * nodes,
+        "podFailurePolicy": {"rules": unharmed} if options.requeue else None,
+        # A replacement must not start while the pod that it replaces is still saving.
+        "podReplacementPolicy": "Failed",
+        "activeDeadlineSeconds": options.time,
+        "suspend": bool(options.partition) or None,
+        "template": {"metadata": {"labels": labels}, "spec": _pod(submission, role, name, namespace)},
+    }
+    queue = {"kueue.x-k8s.io/queue-name": options.partition[0]} if options.partition else {}
+    metadata = {"name": name, "labels": labels | queue, "annotations": {RECORD: json.dumps(record)}}
+    ours = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": _set(spec)}
+    return _merged(ours, _raw(options.k8s_options))
+
+
+def service(name: str) -> Manifest:
+    spec = {"clusterIP": "None", "selector": {JOB_LABEL: name}, "publishNotReadyAddresses": True}
+    return {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec}
+
+
+def secret(name: str, values: dict[str, str]) -> Manifest:
+    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
+
+
+def _pod(submission: Submission, role: specs.Role, name: str, namespace: str) -> Manifest:
+    options, resource = submission.options, role.resource
+    volumes, mounts = zip(*_volumes(options, role), strict=True)
+    amounts = {
+        "cpu": resource.cpu > 0 and str(resource.cpu),
+        "memory": resource.memMB > 0 and not options.nomem and f"{resource.memMB}Mi",
+        options.gpu_resource: resource.gpu > 0 and str(resource.gpu),
+        **{device: str(count) for device, count in resource.devices.items()},
+    }
+    limits = {key: amount for key, amount in amounts.items() if amount}
+    own_secrets = [
+        {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
+        for key in submission.secrets()
+    ]
+    container = {
+        "name": CONTAINER,
+        "image": role.image,
+        # Kubernetes expands $(NAME) in a command, and turns $$ into $.
+        "command": [
+            "bash" if role.entrypoint == "bash" else "sh",
+            "-c",
+            _script(submission, name, namespace).replace("$", "$$"),
+        ],
+        "env": own_secrets,
+        "envFrom": [{"secretRef": {"name": each}} for each in options.secrets],
+        "resources": {"requests": limits, "limits": dict(limits)},
+        "volumeMounts": list(mounts),
+    }
+    instance = resource.capabilities.get(key := "node.kubernetes.io/instance-type")
+    return _set(
+        {
+            "restartPolicy": "Never",
+            "subdomain": name,
+            # As PID 1, a command without a handler would ignore SIGTERM.
+            "shareProcessNamespace": True,
+            "terminationGracePeriodSeconds": submission.grace_seconds,
+            "serviceAccountName": options.service_account,
+            "priorityClassName": options.priority_class,
+            "imagePullSecrets": [{"name": each} for each in options.pull_secrets],
+            "nodeSelector": ({key: instance} if instance else {}) | options.node_selector,
+            "tolerations": [_toleration(text) for text in options.tolerations],
+            "containers": [_set(container)],
+            "volumes": list({volume["name"]: volume for volume in volumes}.values()),
+        }
+    )
+
+
+def _script(submission: Submission, name: str, namespace: str) -> str:
+    if submission.options.array:
+        place = ["node=0 element=$JOB_COMPLETION_INDEX", "export TORCHX_RANK0_HOST=localhost"]
+    else:
+        # The first pod must know itself for the host at once, and its DNS name takes a moment to appear.
+        place = [
+            "node=$JOB_COMPLETION_INDEX",
+            f"export TORCHX_RANK0_HOST={name}-0.{name}",
+            f'[ "$node" != 0 ] || TORCHX_RANK0_HOST={name}-0',
+        ]
+    defaults = f'export PET_RDZV_CONF="${{PET_RDZV_CONF:-{_RENDEZVOUS}}}" STAGERUN_SEPARATE_LOGS=1'
+    return "\n".join([f"job_id={namespace}:{name}", *place, defaults, submission.node_script("")])
+
+
+def _volumes(options: Options, role: specs.Role) -> list[tuple[Manifest, Manifest]]:
+    """Each volume, with its mount."""
+    wanted: list[tuple[Manifest, str, bool]] = [({"emptyDir": {"medium": "Memory"}}, "/dev/shm", False)]
+    for mount in [*map(_mount, options.volumes), *role.mounts]:
+        if isinstance(mount, specs.DeviceMount):
+            raise JobError(
+                f"k8s mounts no devices, such as {mount.src_path}. Use a device plugin's resource."
+            )
+        source: Manifest = (
+            {"persistentVolumeClaim": {"claimName": mount.src}}
+            if isinstance(mount, specs.VolumeMount)
+            else {"hostPath": {"path": mount.src_path}}
+        )
+        wanted.append((source, mount.dst_path, mount.read_only))
+    # A pod that has one claim as two volumes never starts.
+    sources = [source for source, _, _ in wanted]
+    names = [f"volume-{sources.index(source)}" for source in sources]
+    return [
+        ({"name": name, **source}, _set({"name": name, "mountPath": path, "readOnly": read_only or None}))
+        for name, (source, path, read_only) in zip(names, wanted, strict=True)
+    ]
+
+
+def _mount(text: str) -> specs.BindMount | specs.VolumeMount:
+    source, _, path = text.removesuffix(":ro").partition(":")
+    if not (source and path.startswith("/")):
+        raise JobError(f"volumes cannot hold {text!r}. Write CLAIM:/path or /host/path:/path.")
+    return (specs.BindMount if source.startswith("/") else specs.VolumeMount)(
+        source, path, text.endswith(":ro")
+    )
+
+
+def _toleration(text: str) -> Manifest:
+    taint, _, effect = text.partition(":")
+    key, equals, value = taint.partition("=")
+    if effect and effect.lower() not in _EFFECTS:
+        raise JobError(f"The toleration {text!r} has no known effect. Use {', '.join(_EFFECTS.values())}.")
+    operator = "Equal" if equals else "Exists"
+    return _set(
+        {"key": key, "operator": operator, "value": value or None, "effect": _EFFECTS.get(effect.lower())}
+    )
+
+
+def _raw(given: str | Manifest | None) -> Manifest:
+    raw: Any = given or {}
+    try:
+        if isinstance(raw, str) and os.path.isfile(path := os.path.expanduser(raw)):
+            with open(path, "rb") as file:
+                raw = yaml.safe_load(file) or {}
+        elif isinstance(raw, str):
+            raw = yaml.safe_load(raw)
+    except yaml.YAMLError as error:
+        raise JobError(f"k8s_options is malformed YAML: {error}") from None
+    if not isinstance(raw, dict):
+        raise JobError(f"k8s_options={given} is neither a file nor YAML such as {{spec: {{suspend: true}}}}.")
+    return raw
+
+
+def _merged(ours: Any, raw: Any) -> Any:
+    """Mappings merge, and null removes a key. List items merge by name, and the others are added."""
+    if isinstance(ours, dict) and isinstance(raw, dict):
+        merged = ours | {key: _merged(ours.get(key), value) for key, value in raw.items()}
+        return {key: value for key, value in merged.items() if value is not None}
+    if isinstance(ours, list) and isinstance(raw, list) and all(isinstance(i, dict) for i in ours + raw):
+        named = {item["name"]: item for item in raw if "name" in item}
+        kept = [_merged(item, named.get(item.get("name"), {})) for item in ours]
+        return kept + [
+            item for item in raw if item.get("name", object()) not in [i.get("name") for i in ours]
+        ]
+    return raw
+
+
+def _set(fields: Manifest) -> Manifest:
+    return {key: value for key, value in fields.items() if value not in (None, [], {})}

@@ -1,0 +1,148 @@
+"""An AppDef with its options, and the shell that starts one of its nodes."""
+
+import dataclasses
+import re
+import shlex
+from collections.abc import Sequence
+
+from torchx import specs
+
+from stagerun.errors import JobError
+from stagerun.launch.needs import Needs
+from stagerun.launch.secrets import is_secret
+from stagerun.schedulers.options import Options
+
+DEFAULT_GRACE_SECONDS = 300
+ARRAY_INDEX = "STAGERUN_ARRAY_INDEX"
+# A signal reaches only the shell, which must pass it on and then wait for all that the template started.
+_RUN_TEMPLATE = """\
+trap 'trap : TERM; kill -TERM 0' TERM; trap : USR1 USR2
+(trap : TERM USR1 USR2; eval {template}) &
+while wait $!; status=$?; kill -0 $! 2>/dev/null; do :; done
+exit $status"""
+
+
+@dataclasses.dataclass(frozen=True)
+class Submission:
+    """An array of N elements runs one role N times, or N roles once each."""
+
+    app: specs.AppDef
+    options: Options
+
+    def __post_init__(self) -> None:
+        array, roles = self.options.array, self.app.roles
+        if self.options.array_limit and not array:
+            raise JobError("array_limit is set, and array is not. Add array=N, or remove the limit.")
+        if array and len(roles) not in (1, array):
+            raise JobError(f"An array of {array} needs one role or {array}, and the app has {len(roles)}.")
+        if array and len({needs.out for needs in self.needs}) not in (0, array):
+            raise JobError("The array's elements would all use one run folder. Submit a job for each --out.")
+        for name in {name for role in roles for name in role.env} | {
+            *self.options.env,
+            *self.options.secret_env,
+        }:
+            if not name or "=" in name:
+                raise JobError(f"{name!r} cannot be the name of an environment variable.")
+
+    @property
+    def name(self) -> str:
+        return self.options.job_name or self.app.name
+
+    @property
+    def needs(self) -> list[Needs]:
+        return [needs for role in self.app.roles if (needs := Needs.of(role))]
+
+    @property
+    def grace_seconds(self) -> int:
+        """By default, a short job keeps at least three quarters of its time for work."""
+        if self.options.grace_seconds is not None:
+            return self.options.grace_seconds
+        return (
+            min(DEFAULT_GRACE_SECONDS, self.options.time // 4) if self.options.time else DEFAULT_GRACE_SECONDS
+        )
+
+    def uniform_role(self, scheduler: str) -> specs.Role:
+        """The shape of the job, for a scheduler that gives every node the same."""
+        first, *others = self.app.roles
+        if others and not self.options.array:
+            raise JobError(f"{scheduler} runs one role, and {self.app.name} has {len(self.app.roles)}.")
+        if any(_shape(role) != _shape(first) for role in others):
+            raise JobError("The elements of an array must have the same nodes, resources, image and retries.")
+        return first
+
+    def missing_paths(self) -> list[str]:
+        """With --image, the component took these for part of the image. An earlier job may yet make them."""
+        return [
+            f"{path} does not exist, and this scheduler uses no image. Check the path."
+            for needs in self.needs
+            for path in needs.missing_inputs()
+            if not self.options.dependency
+        ]
+
+    def environment(self, role: specs.Role) -> dict[str, str]:
+        """Without the secrets. `role` has had its macros replaced."""
+        defaults = {"PYTHONUNBUFFERED": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(self.grace_seconds)}
+        variables = defaults | self.options.env | role.env
+        return {
+            name: value
+            for name, value in variables.items()
+            if not is_secret(name) and name not in self.options.secret_env
+        }
+
+    def secrets(self) -> dict[str, str]:
+        found = []
+        for role in self.app.roles:
+            variables = self.options.env | specs.macros.Values("", "", "", "").apply(role).env
+            found.append({name: str(value) for name, value in variables.items() if is_secret(name)})
+        if any(secrets != found[0] for secrets in found):
+            raise JobError("The roles of one job must have the same secrets.")
+        return found[0] | self.options.secret_values()
+
+    def wrapped(self, command: Sequence[str]) -> list[str]:
+        """The command, inside the set-up, prefix and template if there are any."""
+        options = self.options
+        if not (options.setup or options.command_prefix or options.command_template):
+            return list(command)
+        return ["bash", "-c", "\n".join(self._run('"$@"')), "stagerun", *command]
+
+    def node_script(self, root: str) -> str:
+        """Shell that becomes one node. It reads $job_id, $node and $element."""
+        values = specs.macros.Values(root, "\0job_id\0", "\0node\0", "TORCHX_RANK0_HOST")
+        branches = []
+        for number, role in enumerate(map(values.apply, self.app.roles)):
+            cores = {"STAGERUN_CORES": str(role.resource.cpu)} if role.resource.cpu > 0 else {}
+            lines = [_export(name, value) for name, value in (cores | self.environment(role)).items()]
+            lines += self._run(" ".join(map(_word, [role.entrypoint, *role.args])))
+            branches.append(lines if len(self.app.roles) == 1 else [f"{number})", *lines, ";;"])
+        body = [line for lines in branches for line in lines]
+        index = [f'export {ARRAY_INDEX}="$element"'] if self.options.array else []
+        return "\n".join(index + (body if len(branches) == 1 else ['case "$element" in', *body, "esac"]))
+
+    def _run(self, words: str) -> list[str]:
+        options = self.options
+        # In a function, so that the set-up cannot disturb the arguments.
+        setup = f"set_up() {{ eval {shlex.quote(options.setup or '')}; }}; set -e; set_up; set +e"
+        lines = [setup] * bool(options.setup) + [f"set -- {words}"]
+        command = f'{options.command_prefix or ""} "$@"'.lstrip()
+        if options.command_template:
+            template = options.command_template.replace("{command}", command)
+            return [*lines, _RUN_TEMPLATE.format(template=shlex.quote(template))]
+        return [*lines, f"eval exec {shlex.quote(command)}" if options.command_prefix else 'exec "$@"']
+
+
+def _shape(role: specs.Role) -> tuple[object, ...]:
+    return role.num_replicas, role.min_replicas, role.resource, role.image, role.mounts, role.max_retries
+
+
+def _export(name: str, value: str) -> str:
+    if not re.fullmatch(r"[A-Za-z_]\w*", name, re.ASCII):
+        raise JobError(f"A shell cannot set the variable {name!r}. Use letters, digits and underscores.")
+    return f"export {name}={_word(value)}"
+
+
+def _word(text: str) -> str:
+    """No argument holds a NUL, so a pair of them can mark the name of a shell variable."""
+    parts = text.split("\0")
+    return (
+        "".join(f'"${part}"' if n % 2 else shlex.quote(part) for n, part in enumerate(parts) if part) or "''"
+    )
