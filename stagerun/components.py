@@ -116,7 +116,7 @@ def pipeline_infer(
     rdzv_conf: str | None = None,
     tee: int = 0,
 ) -> specs.AppDef:
-    """Scores each row with a Hugging Face model run as a pipeline, into OUT/results.jsonl.
+    """Scores, embeds, classifies or generates for each row, as a pipeline, into OUT/results.jsonl.
 
     The keys, with their defaults, are
     """

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stagerun.data.files import find_files, is_hub_name
+from stagerun.data.labels import label_of
 from stagerun.data.shapes import open_rows
 from stagerun.errors import JobError
 from stagerun.spec.job import Job, Kind
@@ -27,7 +28,7 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
         check_ranks(job, count)
     for held_out, path in enumerate((job.data.path, job.data.eval_path if kind == "train" else None)):
         if path and sees(path):
-            _check_data(job, path, bool(held_out))
+            _check_data(job, kind, path, bool(held_out))
     if job.model.name and sees(job.model.name) and (layers := _layer_count(job)):
         check_depth(job.parallel.pp or ranks[-1], layers, job.model.name)
     if sees(job.out):
@@ -56,7 +57,7 @@ def check_depth(stages: int, layers: int, model: str) -> None:
         )
 
 
-def _check_data(job: Job, path: str, held_out: bool) -> None:
+def _check_data(job: Job, kind: Kind, path: str, held_out: bool) -> None:
     if is_hub_name(path):
         from huggingface_hub import auth_check
 
@@ -66,10 +67,12 @@ def _check_data(job: Job, path: str, held_out: bool) -> None:
     files = find_files(path, job.data, held_out).paths
     if job.code.model:
         return
-    reader, shape = open_rows(files, job.data)
+    reader, shape = open_rows(files, job.data, job.purpose(kind))
     deadline = time.monotonic() + _READING_SECONDS
     for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
         shape.read(row)
+        if kind == "train" and job.train.task == "classify":
+            label_of(row, job.data.label)
         if time.monotonic() > deadline:
             break
 

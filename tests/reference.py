@@ -59,3 +59,37 @@ class Reference:
             name: torch.zeros_like(parameter) if parameter.grad is None else parameter.grad.clone()
             for name, parameter in self.model.named_parameters()
         }
+
+    @torch.no_grad()
+    def generate(self, tokens, most):
+        """The reply, and why it ended."""
+        end = self.tokenizer.eos_token_id
+        tokens = torch.tensor([tokens])
+        whole = self.model.generate(tokens, max_new_tokens=most, do_sample=False, pad_token_id=end)
+        new = whole[0, tokens.shape[1] :].tolist()
+        return (
+            self.tokenizer.decode(new, skip_special_tokens=True),
+            "eos" if new[-1] == end else "length",
+            len(new),
+        )
+
+    @torch.no_grad()
+    def embed(self, text, pooling):
+        hidden = self.model.base_model(torch.tensor([self.tokenizer(text).input_ids])).last_hidden_state[0]
+        return {"mean": hidden.mean(0), "first": hidden[0], "last": hidden[-1]}[pooling]
+
+    @torch.no_grad()
+    def outputs(self, tokens, names):
+        found = {}
+        hooks = [
+            self.model.get_submodule(name).register_forward_hook(
+                lambda _, __, output, name=name: found.update(
+                    {name: output[0] if isinstance(output, tuple) else output}
+                )
+            )
+            for name in names
+        ]
+        self.model(torch.tensor([tokens]), use_cache=False)
+        for hook in hooks:
+            hook.remove()
+        return {name: output[0] for name, output in found.items()}

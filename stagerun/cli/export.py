@@ -9,7 +9,9 @@ import torch
 from torch import Tensor
 
 from stagerun.errors import JobError
+from stagerun.loop.heads import make_classifier
 from stagerun.loop.language import outline
+from stagerun.models.classifier import HEAD, Classifier
 from stagerun.models.export import Exporter, merged_tensors
 from stagerun.models.skeleton import find_layers
 from stagerun.models.source import Source
@@ -32,6 +34,8 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
     if Path(job.model.name).is_absolute() and not Path(job.model.name).is_dir():
         raise JobError(f"The config and tokenizer were in {job.model.name}, which is gone. Give --model.")
     source = Source(job.model.name, job.data.chat_template, job.model.remote_code)
+    if state.classifier:
+        make_classifier(source, Classifier.from_json(state.classifier))
     exporter, stored = Exporter(source, job.model), checkpoint.meta_tensors(WEIGHTS)
     whole, adapter = outline(source, job, torch.float32, training=True)
 
@@ -42,7 +46,7 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
             yield name, tensor
 
     if adapter:
-        fits = {name.rpartition(".lora_")[0] for name in stored} == adapter.targets
+        fits = {name.rpartition(".lora_")[0] for name in stored if name != HEAD} == adapter.targets
     else:
         fits = {name: tensor.shape for name, tensor in stored.items()} == exporter.shapes
     if not fits:
@@ -50,8 +54,7 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
     durable.fresh_draft(folder)
     draft = durable.partial(folder)
     if adapter and not merge:
-        adapter.save(dict(read(stored)), draft)
-        source.tokenizer.save_pretrained(draft)
+        adapter.save(dict(read(stored)), source, draft)
     else:
         tensors = read(exporter.shapes)
         if adapter:

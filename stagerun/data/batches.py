@@ -1,21 +1,26 @@
 """The packs of each step. They depend on the data, the seed and the batch keys, never on the layout."""
 
 import contextlib
+import hashlib
 import itertools
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from typing import Any, Self
+from typing import Any, Self, TypeVar
+
+import numpy as np
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.packer import Packer
 from stagerun.data.packing import Packing
-from stagerun.data.samples import EMPTY, Pack, Sample
+from stagerun.data.samples import EMPTY, Classified, Pack, Sample
 from stagerun.data.shapes import open_rows
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
-from stagerun.spec.job import Job
+from stagerun.spec.job import Job, Purpose
+
+T = TypeVar("T")
 
 
 @dataclass(frozen=True)
@@ -57,14 +62,31 @@ class Feed:
     packing: Packing
     seed: int | None
     """With no seed, the rows keep their order."""
+    purpose: Purpose = "predict"
+    classes: np.ndarray | None = None
+    """For training a classifier: each row's."""
 
     def batches(self, size: int, start: Position | None = None, epochs: int | None = 1) -> Iterator[Batch]:
         """Batches of `size` packs. With no count of epochs they never end."""
         for epoch, packer, chosen in self._selections(size, start, epochs):
-            packs = [self.packing.pack(samples) if samples else EMPTY for samples in chosen]
-            yield Batch(
-                self.packing.finish(packs, self.job.data.micro_tokens), Position(epoch, packer.state())
-            )
+            yield Batch(self._packs(chosen), Position(epoch, packer.state()))
+
+    def stretches(self, size: int, rows: range) -> Iterator[tuple[range, list[Batch]]]:
+        """Consecutive rows that nearly always fit into one batch, each time with their batches."""
+        corpus, budget, start = self.rows, self.job.data.micro_tokens, rows.start
+        assert isinstance(corpus, Corpus)
+        while start < rows.stop:
+            # One pack is spare, since the last of a stretch have few rows to choose from.
+            room = max(1, size - 1) * budget
+            lengths = corpus.stored.index["length"][start : min(rows.stop, start + room)]
+            sizes = lengths if corpus.fit.overlong == "split" else lengths.clip(max=corpus.fit.limit)
+            stretch = range(start, start + max(1, int(np.searchsorted(sizes.cumsum(), room, "right"))))
+            packer = Packer(corpus.in_order(stretch), budget, self.job.data.buffer_rows, self.packing)
+            batches = []
+            while not packer.drained:
+                batches.append(Batch(self._packs([packer.take() for _ in range(size)]), Position(0, {})))
+            yield stretch, batches
+            start = stretch.stop
 
     def count_batches(self, size: int, start: Position | None, epochs: int) -> int:
         return sum(1 for _ in self._selections(size, start, epochs))
@@ -72,28 +94,37 @@ class Feed:
     def digest(self, training: bool) -> str:
         """Results repeat every column, and depend on the limit wherever a row is over it."""
         rows = self.rows
+        if self.classes is not None:
+            return f"{rows.digest}/{hashlib.sha256(self.classes.tobytes()).hexdigest()}"
         if training or isinstance(rows, Stream):
             return rows.digest
         return f"{rows.stored.key}/{rows.fit.limit * bool(rows.tally.outcomes[rows.fit.overlong])}"
 
     @property
-    def size(self) -> int:
-        return self.rows.tally.tokens
+    def row_count(self) -> int:
+        return self.rows.tally.rows
 
     @property
     def labelled_share(self) -> float:
-        return self.rows.tally.labels / self.rows.tally.tokens
+        """Of the tokens, those that need the output head. Replies are taken to reach half their limit."""
+        tally = self.rows.tally
+        if self.purpose != "continue":
+            return tally.labels / tally.tokens
+        new = tally.rows * self.job.infer.max_new_tokens / 2
+        return new / (new + tally.tokens)
 
     def check(self, start: Position | None) -> None:
         self.packer_at(start.epoch if start else 0, start.packer if start else None)
 
     def contents(self, pack: Pack) -> Pack:
         """What a task gets."""
-        return pack
+        if self.classes is None:
+            return pack
+        return Classified(pack.tokens, pack.labelled, pack.lengths, pack.rows, self.classes[list(pack.rows)])
 
     def inputs(self) -> Iterator[dict[str, Any]]:
         assert isinstance(self.rows, Corpus)
-        return (row.cells for row in open_rows(self.rows.files, self.job.data)[0].rows())
+        return (row.cells for row in open_rows(self.rows.files, self.job.data, self.purpose)[0].rows())
 
     def why_left_out(self, row: int) -> str:
         assert isinstance(self.rows, Corpus)
@@ -111,6 +142,10 @@ class Feed:
         named = [f"{file}, lines {', '.join(str(line) for _, line in places)}" for file, places in by_file]
         return "; ".join(named) + f" and {len(rows) - most} more" * (len(rows) > most)
 
+    def _packs(self, chosen: list[list[Sample]]) -> list[Pack]:
+        packs = [self.packing.pack(samples) if samples else EMPTY for samples in chosen]
+        return self.packing.finish(packs, self.job.data.micro_tokens)
+
     def _selections(
         self, size: int, start: Position | None, epochs: int | None
     ) -> Iterator[tuple[int, Packer, list[list[Sample]]]]:
@@ -126,11 +161,11 @@ class Feed:
 
 
 @contextlib.contextmanager
-def prepared_ahead(batches: Iterator[Batch]) -> Iterator[Iterator[Batch]]:
+def prepared_ahead(batches: Iterator[T]) -> Iterator[Iterator[T]]:
     """Makes each batch while the one before is in use. A fault in it is raised only when its turn comes."""
     with ThreadPoolExecutor(1, thread_name_prefix="data") as worker:
 
-        def ready() -> Iterator[Batch]:
+        def ready() -> Iterator[T]:
             coming = worker.submit(next, batches, None)
             while (batch := coming.result()) is not None:
                 coming = worker.submit(next, batches, None)

@@ -45,10 +45,7 @@ class Renderer:
 
     def render(self, chat: Chat, place: str) -> tuple[str, list[tuple[int, int]]]:
         """The whole chat's text, and the span in it of each reply with its terminator."""
-        try:
-            text = self._text(chat.messages, chat.tools) if chat.messages else ""
-        except _TEMPLATE_FAULTS as error:
-            raise JobError(f"{place}: the chat template refuses this chat: {error}") from None
+        text = self.whole(chat, place, prompts=False)
         spans: list[tuple[int, int]] = []
         for index in chat.replies:
             span = self._by_marker(chat, index, text, spans[-1][1] if spans else 0) or self._by_prefix(
@@ -67,6 +64,16 @@ class Renderer:
                 )
             spans.append(span)
         return text, spans
+
+    def whole(self, chat: Chat, place: str, prompts: bool) -> str:
+        """With `prompts`, the chat up to its last reply, and then the opening of a new one."""
+        messages = list(chat.messages)
+        while prompts and messages and messages[-1]["role"] == "assistant":
+            messages.pop()
+        try:
+            return self._text(messages, chat.tools, prompts) if messages else ""
+        except _TEMPLATE_FAULTS as error:
+            raise JobError(f"{place}: the chat template refuses this chat: {error}") from None
 
     def _by_marker(self, chat: Chat, index: int, text: str, earliest: int) -> tuple[int, int] | None:
         try:

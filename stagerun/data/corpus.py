@@ -56,6 +56,9 @@ class Corpus:
         held_out[shuffled(np.arange(count), 0)[: max(1, round(fraction * count))]] = True
         return replace(self, chosen=~held_out), replace(self, chosen=held_out)
 
+    def in_order(self, rows: range) -> "_Epoch":
+        return _Epoch(self, np.array(rows))
+
     def epoch(self, number: int, seed: int | None) -> "_Epoch":
         return _Epoch(self, self.rows() if seed is None else shuffled(self.rows(), seed, number))
 

@@ -16,6 +16,7 @@ from stagerun.data.messages import Chat
 from stagerun.data.rows import Row
 from stagerun.data.shapes import Shape, Texts, Tokens
 from stagerun.errors import JobError
+from stagerun.spec.job import Purpose
 
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**20
 
@@ -40,6 +41,7 @@ class Encoder:
     """Appended to each text and completion in training."""
     today: datetime.date
     """For chat templates that print the date. A run keeps the one that it began with."""
+    purpose: Purpose = "predict"
 
     @cached_property
     def digest(self) -> str:
@@ -60,6 +62,7 @@ class Encoder:
             tokenizer.split_special_tokens,
         ]
         parts += [self._ids(["a b"], special=True), template, date, self.vocabulary, self.end_token]
+        parts += [self.purpose] * (self.purpose != "predict")
         return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
 
     def encode(self, rows: Iterable[Row], shape: Shape) -> Iterator[tuple[Row, np.ndarray, np.ndarray]]:
@@ -71,6 +74,10 @@ class Encoder:
                     tokens, labelled = np.array(content.ids, np.int32), np.array(content.labelled, bool)
                 else:
                     tokens, labelled = next(texts if isinstance(content, Texts) else chats)
+                if self.purpose != "predict":
+                    # An empty text may still have got a start token.
+                    tokens = tokens[:0] if isinstance(content, Texts) and not any(content) else tokens
+                    labelled = np.ones(len(tokens), bool)
                 labelled[:1] = False
                 if len(tokens) and tokens.max() >= self.vocabulary:
                     raise JobError(
@@ -91,7 +98,7 @@ class Encoder:
         for row in rows:
             content: Any = shape.read(row)
             if isinstance(content, Chat):
-                content = _Rendered(*self._renderer.render(content, row.place))
+                content = self._rendered(content, row.place)
                 size += len(cells.checked(content.text, row))
             else:
                 size += sum(len(part or "") for part in content)
@@ -100,6 +107,11 @@ class Encoder:
                 yield chunk
                 chunk, size = [], 0
         yield chunk
+
+    def _rendered(self, chat: Chat, place: str) -> _Rendered:
+        if self.purpose == "predict":
+            return _Rendered(*self._renderer.render(chat, place))
+        return _Rendered(self._renderer.whole(chat, place, prompts=self.purpose == "continue"), [])
 
     def _texts(self, texts: list[Texts]) -> Iterator[Encoded]:
         prompts = [prompt for prompt, _ in texts if prompt is not None]

@@ -40,8 +40,8 @@ class Opener:
         if held_out:
             self._report(data.eval_path or "Held out", held_out)
         seed = self.job.train.seed if training and data.shuffle else None
-        evaluated = Feed(held_out, self.job, self.packing, None) if held_out else None
-        return Feed(rows, self.job, self.packing, seed), evaluated
+        evaluated = Feed(held_out, self.job, self.packing, None, self.encoder.purpose) if held_out else None
+        return Feed(rows, self.job, self.packing, seed, self.encoder.purpose), evaluated
 
     def _open(self, path: str, held_out: bool) -> Corpus | Stream:
         data = self.job.data
@@ -51,7 +51,7 @@ class Opener:
             self.say(
                 f"{path}: not reading {', '.join(others[:_FILES_NAMED])}{more}. A glob chooses files exactly."
             )
-        reader, shape = open_rows(files.paths, data)
+        reader, shape = open_rows(files.paths, data, self.encoder.purpose)
         if data.streaming and not held_out:
             return Stream(reader, shape, self.encoder, self.fit, data.shuffle_rows)
         stored = tokenized(reader, shape, self.encoder, data, self.progress)
@@ -62,7 +62,11 @@ class Opener:
     def _report(self, name: str, rows: Corpus | Stream) -> None:
         tally = rows.tally
         counts = "first " * isinstance(rows, Stream) + tally.describe()
-        if not tally.labels:
+        if not tally.tokens and not self.fit.needs_labels:
+            raise JobError(
+                f"{name} has nothing to run in its {counts}. Check the columns, or raise data.micro_tokens."
+            )
+        if not tally.labels and self.fit.needs_labels:
             raise JobError(
                 f"{name} has no labelled token in its {counts}. "
                 "Check the columns, or raise data.micro_tokens."

@@ -21,6 +21,7 @@ class Tally:
             "split": f"split at {self.limit} tokens",
             "drop": f"dropped for having over {self.limit} tokens",
             "unlabelled": "left out for having no labelled token",
+            "empty": "left out for being empty",
         }
         notes = [f"{self.outcomes[name]:,} {text}" for name, text in words.items() if self.outcomes[name]]
         return f"{self.rows:,} rows" + (f" ({', '.join(notes)})" if notes else "")
@@ -31,6 +32,7 @@ class Fit:
     limit: int
     """The most tokens in one sample."""
     overlong: str
+    needs_labels: bool = True
 
     def pieces(self, sample: Sample) -> list[Sample]:
         """A piece with no label would teach and score nothing."""
@@ -39,7 +41,7 @@ class Fit:
             # Pieces overlap by one token, so that each label is predicted exactly once.
             starts = {"split": range(0, len(sample) - 1, self.limit - 1), "truncate": range(1)}
             pieces = [sample.part(start, self.limit) for start in starts.get(self.overlong, ())]
-        return [piece for piece in pieces if piece.labelled.any()]
+        return [piece for piece in pieces if (piece.labelled.any() if self.needs_labels else len(piece))]
 
     def counted_pieces(self, sample: Sample, place: str, tally: Tally) -> list[Sample]:
         too_long = len(sample) > self.limit
@@ -53,10 +55,12 @@ class Fit:
         tally.tokens += sum(map(len, pieces))
         tally.labels += sum(int(piece.labelled.sum()) for piece in pieces)
         tally.outcomes[self.overlong] += too_long
-        tally.outcomes["unlabelled"] += not pieces and not (too_long and self.overlong == "drop")
+        tally.outcomes["unlabelled" if self.needs_labels else "empty"] += not pieces and not (
+            too_long and self.overlong == "drop"
+        )
         return pieces
 
     def why_left_out(self, sample: Sample) -> str:
         if len(sample) > self.limit and sample.labelled.any():
             return f"It has {len(sample)} tokens, and the limit is {self.limit}."
-        return "It has no token to predict."
+        return "It has no token to predict." if self.needs_labels else "It is empty."

@@ -32,7 +32,7 @@ class ItemFeed:
         return hashlib.sha256(text.encode()).hexdigest()
 
     @property
-    def size(self) -> int:
+    def row_count(self) -> int:
         return len(self.items)
 
     def batches(self, size: int, start: Position | None = None, epochs: int | None = 1) -> Iterator[Batch]:
@@ -49,6 +49,12 @@ class ItemFeed:
                     )
                     read += len(rows)
                 yield Batch(packs, Position(epoch, {"read": read}))
+
+    def stretches(self, size: int, rows: range) -> Iterator[tuple[range, list[Batch]]]:
+        for batch in self.batches(size, Position(0, {"read": rows.start})):
+            if (start := batch.packs[0].rows[0]) >= rows.stop:
+                return
+            yield range(start, start + batch.token_count), [batch]
 
     def count_batches(self, size: int, start: Position | None, epochs: int) -> int:
         return sum(1 for _ in self.batches(size, start, epochs))

@@ -2,7 +2,7 @@
 
 import base64
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import numpy as np
@@ -45,6 +45,14 @@ class Pack:
     labelled: np.ndarray
     lengths: tuple[int, ...]
     rows: tuple[int, ...]
+    starts: tuple[int, ...] = field(default=(), kw_only=True)
+    """Where in its row each document begins. A user's packer may leave it out."""
+
+    @property
+    def places(self) -> list[tuple[int, int]]:
+        """Each document's row and start."""
+        known = len(self.starts) == len(self.rows)
+        return list(zip(self.rows, self.starts if known else [0] * len(self.rows), strict=True))
 
     def __len__(self) -> int:
         return len(self.tokens)
@@ -54,12 +62,23 @@ class Pack:
         return int(self.labelled.sum())
 
 
+@dataclass(frozen=True, eq=False)
+class Classified(Pack):
+    classes: np.ndarray
+    """One for each document."""
+
+    @property
+    def label_count(self) -> int:
+        return len(self.classes)
+
+
 def join(samples: Sequence[Sample]) -> Pack:
     return Pack(
         tokens=np.concatenate([np.empty(0, np.int64), *(sample.tokens for sample in samples)]),
         labelled=np.concatenate([np.empty(0, bool), *(sample.labelled for sample in samples)]),
         lengths=tuple(len(sample) for sample in samples),
         rows=tuple(sample.row for sample in samples),
+        starts=tuple(sample.start for sample in samples),
     )
 
 

@@ -9,7 +9,7 @@ from stagerun.data.formats.base import MOST_CHARACTERS
 from stagerun.data.messages import Chat, read_chat
 from stagerun.data.rows import Reader, Row
 from stagerun.errors import JobError
-from stagerun.spec.job import Data
+from stagerun.spec.job import Data, Purpose
 
 _NO_LABEL = -100
 
@@ -27,26 +27,35 @@ class Tokens(NamedTuple):
 
 @dataclass(frozen=True)
 class Shape:
-    kind: Literal["tokens", "messages", "prompt", "text"]
+    kind: Literal["tokens", "messages", "prompt", "text", "exchange", "opening", "question"]
+    """An opening is a prompt alone. As chats, a prompt becomes an exchange, and an opening a question."""
     templates: tuple[str, ...]
 
     @classmethod
-    def candidates(cls, data: Data) -> list[Self]:
+    def candidates(cls, data: Data, purpose: Purpose) -> list[Self]:
         """The shape that the keys give, or else those that need no key, in order of preference."""
         given = [cls("tokens", (data.tokens,))] if data.tokens else []
         given += [cls("messages", (data.messages,))] if data.messages else []
-        if data.prompt or data.completion:
-            given += [cls("prompt", (data.prompt or "prompt", data.completion or "completion"))]
+        pair = cls("prompt", (data.prompt or "prompt", data.completion or "completion"))
+        given += [pair] if data.prompt or data.completion else []
         given += [cls("text", (data.text,))] if data.text else []
         if len(given) > 1:
             raise JobError(f"Set either data.{given[0].kind} or data.{given[1].kind}, but not both.")
-        return given or [
+        usual = [
             cls("tokens", ("input_ids",)),
             cls("messages", ("messages",)),
             cls("messages", ("conversations",)),
-            cls("prompt", ("prompt", "completion")),
-            cls("text", ("text",)),
         ]
+        shapes = given or [*usual, pair, cls("text", ("text",))]
+        if pair in shapes and purpose != "predict":
+            opening, at = cls("opening", pair.templates[:1]), shapes.index(pair)
+            if purpose == "continue" or (data.prompt and not data.completion):
+                shapes[at] = opening
+            elif not given:
+                shapes.append(opening)
+        as_chat: dict[str, Any] = {"prompt": "exchange", "opening": "question"}
+        as_chat |= {} if purpose == "predict" else {"text": "question"}
+        return [cls(as_chat.get(it.kind, it.kind), it.templates) for it in shapes] if data.chat else shapes
 
     @property
     def columns(self) -> set[str]:
@@ -62,20 +71,30 @@ class Shape:
             return read_chat(row, [], cells.as_list(cells.cell(row, first, "data.messages"), row, first))
         both = [cells.optional(row, template.lower()) for template in self.templates]
         if all(isinstance(part, list) and part and isinstance(part[0], dict) for part in both):
-            return read_chat(row, *both)
-        return Texts(
-            cells.fill(first, row, "data.prompt"), cells.fill(self.templates[1], row, "data.completion")
-        )
+            return read_chat(row, *[[], *both][-2:])
+        keys = ("data.prompt", "data.completion")
+        texts = [cells.fill(template, row, key) for template, key in zip(self.templates, keys, strict=False)]
+        if self.kind in ("prompt", "opening"):
+            return Texts(texts[0] if len(texts) > 1 else None, texts[-1])
+        turns = [
+            {"role": role, "content": text} for role, text in zip(("user", "assistant"), texts, strict=False)
+        ]
+        return read_chat(row, [], turns if any(texts) else [])
 
 
-def open_rows(files: list[str], data: Data) -> tuple[Reader, Shape]:
+def open_rows(files: list[str], data: Data, purpose: Purpose = "predict") -> tuple[Reader, Shape]:
     """The first row decides the shape of all."""
-    shapes = Shape.candidates(data)
+    shapes = Shape.candidates(data, purpose)
     reader = Reader(files, data, [shape.columns for shape in shapes])
     first = reader.first()
     for shape in shapes:
         if len(shapes) == 1 or all(cells.has(first, column) for column in shape.columns):
             return reader, shape
+    if purpose != "predict":
+        raise JobError(
+            f"{first.place}: there is no column text, prompt, messages, conversations or input_ids. "
+            f"The columns are {list(first.cells)}. Name yours with data.text, data.prompt or data.messages."
+        )
     raise JobError(
         f"{first.place}: there is no column text, messages, conversations or input_ids, nor prompt and "
         f"completion. The columns are {list(first.cells)}. Name yours with data.text, with data.messages, or "

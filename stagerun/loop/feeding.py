@@ -23,8 +23,14 @@ def open_feeds(
 ) -> tuple[Feed, Feed | None]:
     data = job.data
     vocabulary = source.config.get_text_config().vocab_size
-    encoder = Encoder(source.tokenizer, vocabulary, source.end_token if training else None, today)
-    fit = Fit(min(data.micro_tokens, source.max_positions or data.micro_tokens), str(data.overlong))
+    purpose = job.purpose("train" if training else "infer")
+    end_token = source.end_token if training and purpose == "predict" else None
+    encoder = Encoder(source.tokenizer, vocabulary, end_token, today, purpose)
+    # A prompt must leave room for a reply.
+    positions = source.max_positions and source.max_positions - (purpose == "continue")
+    fit = Fit(
+        min(data.micro_tokens, positions or data.micro_tokens), str(data.overlong), purpose == "predict"
+    )
     # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
     own_console, start = Console(speaks=True), time.monotonic()
 

@@ -1,50 +1,102 @@
 """The inference loop."""
 
 import time
+from collections.abc import Iterator
 
-from stagerun.data.batches import prepared_ahead
+from stagerun.data.batches import Feed
 from stagerun.loop import garbage
+from stagerun.loop.ending import Stopped
+from stagerun.loop.forward import Advance, forward_passes
+from stagerun.loop.generate import generation
+from stagerun.loop.resume import History
 from stagerun.loop.setup import Setup
-from stagerun.loop.tasks import Microbatches, Results
+from stagerun.loop.subject import AnyFeed
 from stagerun.loop.watchdog import Watchdog
-from stagerun.store.results import write_results
+from stagerun.store.parquet import write_parquet
+from stagerun.store.results import ResultsFile
+
+_CARRY_ON = "The results so far are kept. Run the same command to carry on."
 
 
 def infer(setup: Setup, watchdog: Watchdog) -> None:
+    watchdog.parting_words = f"Stopped. {_CARRY_ON}"
     feed, _, history = setup.open()
-    mesh, folder, unit = setup.mesh, history.folder, setup.subject.unit
-    if history.earlier:
-        setup.console.say(f"This job has already finished. The results are in {folder.results}")
-        if setup.job.code.model:
-            setup.console.say(
-                "Warning: if the weights of code.model have changed since, choose another --out."
-            )
-        return history.announce_ignored()
+    mesh, folder, recorder = setup.mesh, history.folder, setup.recorder
+    recorder.look_back()
+    uncaptured = recorder.wanted_rows[: max(0, feed.row_count - recorder.wanted_rows.start)]
+    if history.has_all_results() and not uncaptured:
+        return _say_finished(setup, history)
+    results = ResultsFile(folder.results, feed.inputs()) if mesh.leads else None
+    done = mesh.from_leader(lambda: results.summary.rows if results else 0)
+    history.announce_rows(done, feed.row_count)
+    unwritten = range(done, feed.row_count)
+    if spans := [span for span in (unwritten, uncaptured) if span]:
+        rows = range(min(span.start for span in spans), max(span.stop for span in spans))
+        for advance in _reported(_run(setup, feed, history, rows, watchdog), rows, setup, watchdog):
+            if results:
+                results.add(advance.results)
+            recorder.note(advance.rows_done)
+    watchdog.allow_long("Finishing the results")
+    _finish(setup, history, feed.row_count)
+    if results:
+        setup.console.say(f"Done. {results.summary.describe()} The results are in {folder.results}")
+
+
+def _run(setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog) -> Iterator[Advance]:
     share, pipeline = setup.load(setup.subject.layout(feed), feed)
-    if mesh.leads:
-        folder.write_record(history.record)
-        folder.write_config(setup.job)
-    found = []
-    start, done, total = time.perf_counter(), 0, feed.size
-    coming = feed.batches(pipeline.packs_per_round)
-    with prepared_ahead(coming) as batches, garbage.collected_in_step() as collect_garbage:
-        for number, batch in enumerate(batches, 1):
-            watchdog.allow_step(f"Batch {number}")
-            microbatches = Microbatches(batch, feed.contents, setup.subject.inputs)
-            results = Results(setup.task, microbatches)
-            pipeline.infer(microbatches.works(), results)
-            gathered = results.collect(mesh)
-            found += gathered if mesh.leads else []
-            done += batch.token_count
-            rate = done / (time.perf_counter() - start)
-            text = f"{done:,}/{total:,} {unit}  {rate:,.0f} {unit}/s"
-            setup.console.progress(text, max(0, total - done) / rate, keep=done == total)
+    if setup.mesh.leads:
+        history.folder.write_record(history.record)
+        history.folder.write_config(setup.job)
+    setup.recorder.open()
+    if setup.job.infer.task == "generate":
+        assert isinstance(feed, Feed)
+        return generation(setup, share, feed, rows, watchdog)
+    return forward_passes(setup, pipeline, feed, rows, watchdog)
+
+
+def _reported(
+    advances: Iterator[Advance], rows: range, setup: Setup, watchdog: Watchdog
+) -> Iterator[Advance]:
+    start, tokens, done, budgeted = time.perf_counter(), 0, rows.start, setup.job.time.budget_minutes
+    with garbage.collected_in_step() as collect_garbage:
+        for number, advance in enumerate(advances, 1):
+            yield advance
+            seconds = time.perf_counter() - start
+            tokens, done = tokens + advance.tokens, done + len(advance.results)
+            text = f"{done:,}/{rows.stop:,} rows  {tokens / seconds:,.0f} {setup.subject.unit}/s"
+            left = seconds * (rows.stop - done) / max(1, done - rows.start)
+            setup.console.progress(text, left, keep=done == rows.stop)
             collect_garbage(number)
-    watchdog.allow_long("Writing the results")
-    if mesh.leads:
-        write_results(folder.results, feed.inputs(), found, feed.why_left_out)
+            if (
+                budgeted
+                and any(setup.mesh.gather(watchdog.out_of_time))
+                and rows.start < advance.rows_done < rows.stop
+            ):
+                raise Stopped(f"Stopped by time.budget_minutes. {_CARRY_ON}")
+
+
+def _finish(setup: Setup, history: History, rows: int) -> None:
+    mesh, folder = setup.mesh, history.folder
+    if mesh.leads and setup.job.infer.parquet:
+        write_parquet(folder.results, folder.parquet)
     mesh.barrier()
-    if share.is_last and mesh.replica == 0:
+    if mesh.stage == mesh.stages - 1 and mesh.replica == 0:
         setup.task.finalize(folder.path)
     mesh.barrier()
-    setup.console.say(f"Done. The results are in {folder.results}")
+    if mesh.leads:
+        setup.recorder.note(rows, finished=True)
+        folder.write_record(
+            history.record.model_copy(update={"results_bytes": folder.results.stat().st_size})
+        )
+    mesh.barrier()
+
+
+def _say_finished(setup: Setup, history: History) -> None:
+    folder = history.folder
+    setup.console.say(f"This job has already finished. The results are in {folder.results}")
+    if setup.job.code.model:
+        setup.console.say("Warning: if the weights of code.model have changed since, choose another --out.")
+    history.announce_ignored()
+    if setup.mesh.leads and setup.job.infer.parquet and not folder.parquet.exists():
+        write_parquet(folder.results, folder.parquet)
+    setup.mesh.barrier()

@@ -9,12 +9,17 @@ import torch
 from torch import Tensor
 
 from stagerun.data.batches import Feed
+from stagerun.data.corpus import Corpus
 from stagerun.data.provided import with_provided_rows
 from stagerun.errors import JobError
 from stagerun.loop import hardware
+from stagerun.loop.builtin_tasks import Classify, Embed, NextToken
 from stagerun.loop.feeding import open_feeds
+from stagerun.loop.heads import Heads
+from stagerun.loop.replies import Rules
 from stagerun.loop.subject import Subject
-from stagerun.models import nf4
+from stagerun.models import capture, nf4, rotary
+from stagerun.models.classifier import HEAD, Classifier
 from stagerun.models.export import Exporter, merged_tensors
 from stagerun.models.lora import Adapter
 from stagerun.models.routers import Routers
@@ -24,10 +29,11 @@ from stagerun.models.source import Source
 from stagerun.models.stage import Stage
 from stagerun.models.weights import filled_units, from_seed, from_source, from_tensors
 from stagerun.pipeline.layout import Layout, Planner
-from stagerun.pipeline.placement import place
+from stagerun.pipeline.placement import lay_out_for_inference, place
 from stagerun.pipeline.profile import device_bytes, profile
 from stagerun.preflight import check_depth
-from stagerun.spec.job import Job
+from stagerun.protocols import Task
+from stagerun.spec.job import Job, Kind
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_adapter, export_model
 
@@ -60,20 +66,56 @@ class LanguageModel(Subject):
             )
         if job.model.quantize == "nf4":
             nf4.kernels()
+        self._kind: Kind = "train" if self.training else "infer"
+        self._with_rows = with_provided_rows(job, self.code.data, self.training) if self.code.data else job
+        self._heads = Heads(self._with_rows, self._kind, self._source, self.console)
         self._outline, self._adapter = outline(self._source, job, self._dtype, self.training)
+        self._captured = capture.matching(job.capture.patterns, self._heads.running_modules(self._outline))
+        self.caches = False
+        """Whether generation keeps keys and values. It is known once the model is built."""
         check_depth(self.mesh.stages, len(find_layers(self._outline)[1]), self._source.name)
         self._exporter = Exporter(self._source, job.model) if self.training else None
 
     @property
     def digest(self) -> str:
-        return self._source.digest
+        classifier = self.training and self.classifier
+        return self._source.digest + (f"/{classifier.pooling}/{classifier.labels}" if classifier else "")
+
+    @property
+    def classifier(self) -> Classifier | None:
+        return self._heads.classifier
+
+    def usual_task(self) -> Task:
+        keys = self.job.infer
+        if self.classifier:
+            return Classify(self.classifier.labels)
+        return Embed(keys.normalize) if self._heads.pooling else NextToken(keys.token_logprobs)
+
+    def rules(self) -> Rules:
+        keys, source = self.job.infer, self._source
+        return Rules(
+            source.tokenizer, source.end_tokens, keys.stop or [], keys.max_new_tokens, source.max_positions
+        )
+
+    def longest_row(self, feed: Feed) -> int:
+        """With its reply."""
+        assert isinstance(feed.rows, Corpus)
+        lengths, fit = feed.rows.stored.index["length"], feed.rows.fit
+        prompt = min(
+            fit.limit,
+            int(lengths.max(where=(lengths <= fit.limit) | (fit.overlong == "truncate"), initial=1)),
+        )
+        length = prompt + self.job.infer.max_new_tokens
+        return min(length, self._source.max_positions or length)
 
     def feeds(self, began: datetime.date) -> tuple[Feed, Feed | None]:
-        job = with_provided_rows(self.job, self.code.data, self.training) if self.code.data else self.job
-        return open_feeds(job, self._source, self.training, self.console, began, self.code.packing)
+        feed, held_out = open_feeds(
+            self._with_rows, self._source, self.training, self.console, began, self.code.packing
+        )
+        return self._heads.labelled(feed), held_out and self._heads.labelled(held_out)
 
     def inputs(self, contents: Any) -> Any:
-        return self.code.task.inputs(contents)
+        return self.task.inputs(contents)
 
     def layout(self, feed: Feed) -> Layout:
         job, mesh = self.job, self.mesh
@@ -94,13 +136,18 @@ class LanguageModel(Subject):
 
     def build(self, layout: Layout, feed: Feed, resuming: bool) -> Stage:
         job, mesh = self.job, self.mesh
-        skeleton = Skeleton(self._source.config, self._dtype, mesh.from_leader(lambda: self._route(layout)))
+        route = mesh.from_leader(lambda: self._route(layout))
+        skeleton = Skeleton(self._source.config, self._dtype, route, self._heads.pooling)
+        budget = job.data.micro_tokens
+        if job.task(self._kind) == "generate":
+            budget = self.longest_row(feed)
+            self.caches = self._can_cache(skeleton, budget)
         routers = (
             Routers(skeleton.model, job.train.router_loss)
             if self.training and job.train.router_loss
             else None
         )
-        stage = Stage(skeleton, layout.cut, layout.stages_of(mesh.stage), mesh.device, job.data.micro_tokens)
+        stage = Stage(skeleton, layout.cut, layout.stages_of(mesh.stage), mesh.device, budget)
         stage.routers, stage.recomputes = routers, job.parallel.recompute
         stage.sharded = job.parallel.shard and mesh.replicas > 1
         what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
@@ -108,6 +155,7 @@ class LanguageModel(Subject):
         self._load(stage, resuming)
         if not stage.sharded:
             stage.use_sparse_embedding()
+        stage.capture(self._captured)
         return stage
 
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
@@ -124,12 +172,24 @@ class LanguageModel(Subject):
     def _route(self, layout: Layout) -> Route:
         if not self.job.model.self_check:
             return Route(attention="eager")
-        route, why_not_packed = find_route(self._source.config, layout.cut, self._dtype)
-        if why_not_packed:
+        generates = self.job.task(self._kind) == "generate"
+        route, why_not_packed = find_route(self._source.language_config, layout.cut, self._dtype, generates)
+        if why_not_packed and not generates:
             self.console.say(
                 f"Running a document at a time, since packed the model differs: {why_not_packed}."
             )
         return route
+
+    def _can_cache(self, skeleton: Skeleton, longest: int) -> bool:
+        why = skeleton.route.why_no_cache
+        if longest > (steady := rotary.steady_length(skeleton.model)):
+            why = f"it rescales its positions past {steady:,} tokens, and a row may reach {longest:,}"
+        if why:
+            self.console.say(
+                "Warning: each stage runs one row at a time, and all of it again for each token, which is "
+                f"slow. This model cannot use the cache: {why}."
+            )
+        return not why
 
     def _load(self, stage: Stage, resuming: bool) -> None:
         keys, adapter = self.job.model, self._adapter
@@ -158,13 +218,18 @@ class LanguageModel(Subject):
                 name: p for name, p in unit.named_parameters(prefix.rstrip(".")) if p.is_floating_point()
             }
             if not full:
+                head = {name: p for name, p in trained.items() if name == HEAD and self.training}
                 for name, parameter in trained.items():
-                    parameter.data = parameter.data.to(dtypes[name])
-                trained = adapter.attach(prefix, unit) if adapter and prefix else {}
+                    parameter.data = parameter.data.to(torch.float32 if name in head else dtypes[name])
+                trained = adapter.attach(prefix, unit) if adapter and prefix else head
             if not self.training:
                 for parameter in trained.values():
                     parameter.requires_grad_(False).data = parameter.data.to(self._dtype)
                 trained = {}
+                if stage.device.type == "cpu" and not stage.sharded:
+                    lay_out_for_inference(
+                        unit, stage.model.get_input_embeddings() if stage.is_first else None
+                    )
             place(
                 stage,
                 unit if prefix else stage,

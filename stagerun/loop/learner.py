@@ -28,7 +28,7 @@ class NotFinite(Exception):
 class Learner:
     def __init__(self, setup: Setup, feed: AnyFeed, layout: Layout, checkpoint: Checkpoint | None) -> None:
         self._job, self._mesh, self._task = setup.job, setup.mesh, setup.task
-        self._feed, self._inputs = feed, setup.subject.inputs
+        self._feed, self._inputs, self._recorder = feed, setup.subject.inputs, setup.recorder
         self.share, self.pipeline = setup.load(layout, feed, resuming=bool(checkpoint))
         self._optimizer = Optimizer(self.share, self._job.train)
         if checkpoint:
@@ -38,8 +38,10 @@ class Learner:
 
     def step(self, batch: Batch, step: int, lr: float) -> dict[str, float]:
         mesh, losses = self._mesh, Losses(self._task)
-        microbatches = Microbatches(batch, self._feed.contents, self._inputs)
+        watches = self._recorder.watches("train", step, batch.packs)
+        microbatches = Microbatches(batch, self._feed.contents, self._inputs, watches)
         self.pipeline.train(microbatches.works(self._job.train.seed, step), losses.of(microbatches))
+        self._recorder.flush()
         gradients = sum_gradients(self.share, mesh)
         norm = global_norm(gradients, self.share, mesh)
         figures = losses.figures(mesh) | {"grad_norm": norm}
@@ -52,11 +54,13 @@ class Learner:
         self._optimizer.step(gradients, norm, lr)
         return figures
 
-    def evaluate(self, feed: AnyFeed, batches: Iterable[Batch]) -> dict[str, float]:
+    def evaluate(self, feed: AnyFeed, batches: Iterable[Batch], step: int) -> dict[str, float]:
         losses = Losses(self._task)
         for batch in batches:
-            microbatches = Microbatches(batch, feed.contents, self._inputs)
+            watches = self._recorder.watches("eval", step, batch.packs)
+            microbatches = Microbatches(batch, feed.contents, self._inputs, watches)
             self.pipeline.infer(microbatches.works(), losses.of(microbatches))
+        self._recorder.flush()
         return {f"eval_{name}": value for name, value in losses.figures(self._mesh).items()}
 
     def own_weights(self) -> dict[str, Tensor]:

@@ -41,7 +41,7 @@ class Meter:
             )
         self._recent.append((figures["tokens"], seconds))
         recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
-        shown = [name for name in ("loss", "eval_loss") if figures.get(name) is not None]
+        shown = [name for name in ("loss", "eval_loss", "eval_accuracy") if figures.get(name) is not None]
         losses = "  ".join(f"{name} {figures[name]:.4f}" for name in shown)
         self._console.progress(
             f"step {step}/{self._total}  {losses}  {recent_tokens / recent_seconds:,.0f} {self._unit}/s",

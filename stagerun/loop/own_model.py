@@ -13,6 +13,7 @@ from stagerun.data.items import ItemFeed
 from stagerun.data.rows import Reader
 from stagerun.errors import JobError
 from stagerun.loop.subject import Subject
+from stagerun.models import capture
 from stagerun.models.provided import Provided
 from stagerun.pipeline.layout import Layout, named_schedule
 from stagerun.pipeline.placement import place
@@ -42,7 +43,7 @@ class OwnModel(Subject):
         )
 
     def inputs(self, contents: list[Any]) -> tuple[Any, int]:
-        inputs = self.code.task.inputs(contents)
+        inputs = self.task.inputs(contents)
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.mesh.device), inputs), len(contents)
 
     def layout(self, feed: ItemFeed) -> Layout:
@@ -70,6 +71,8 @@ class OwnModel(Subject):
             for parameter in trained.values():
                 parameter.data = parameter.data.to(torch.float32)
             place(share, module, trained, dtypes, mesh)
+        names = [name for own in mesh.gather([name for name, _ in share.named_parts()]) for name in own]
+        share.capture(capture.matching(job.capture.patterns, list(dict.fromkeys(names))))
         return share
 
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:

@@ -38,6 +38,20 @@ class History:
             enough = not earlier.keys["train.steps"] and keys["train.epochs"] <= earlier.keys["train.epochs"]
         return earlier.finished_steps if enough else None
 
+    def has_all_results(self) -> bool:
+        earlier, file = self.earlier, self.folder.results
+        size = self.mesh.from_leader(lambda: file.exists() and file.stat().st_size)
+        # A release that lacked this key wrote its results whole, or not at all.
+        return bool(
+            earlier and size and (size == earlier.results_bytes or "infer.parquet" not in earlier.keys)
+        )
+
+    def announce_rows(self, done: int, total: int) -> None:
+        if done and self.earlier:
+            self.console.say(f"Resuming after {done:,} of {total:,} rows.")
+            if change := changes(self.earlier.keys, self.record.keys).get("model.precision"):
+                self.console.say(f"Notice: {change}.")
+
     def newest_whole_checkpoint(self) -> Checkpoint | None:
         mesh = self.mesh
         for checkpoint in reversed(mesh.from_leader(self._tidy_and_list)):

@@ -10,9 +10,9 @@ from stagerun.loop import hardware
 from stagerun.loop.console import Console
 from stagerun.loop.language import LanguageModel
 from stagerun.loop.own_model import OwnModel
+from stagerun.loop.recorder import Recorder
 from stagerun.loop.resume import History
 from stagerun.loop.subject import AnyFeed, Code, Subject
-from stagerun.loop.tasks import NextToken, completed
 from stagerun.models.share import Share
 from stagerun.pipeline.layout import Layout, why_backward_stays_whole
 from stagerun.pipeline.mesh import Mesh
@@ -40,9 +40,10 @@ class Setup:
             if path and not getattr(self.code, name)
         }
         code = replace(self.code, **named)
-        self.task = completed(code.task or NextToken, "loss" if training else "results")
         kind = OwnModel if code.model else LanguageModel
-        self.subject: Subject = kind(job, self.mesh, training, self.console, replace(code, task=self.task))
+        self.subject: Subject = kind(job, self.mesh, training, self.console, code)
+        self.task = self.subject.task
+        self.recorder = Recorder(job, self.mesh, self.console)
 
     def open(self) -> tuple[AnyFeed, AnyFeed | None, History]:
         """The job's rows, those that it evaluates on, and what its folder holds of it so far."""

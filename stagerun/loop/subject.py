@@ -3,6 +3,7 @@
 import datetime
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from torch import Tensor
@@ -10,9 +11,12 @@ from torch import Tensor
 from stagerun.data.batches import Feed
 from stagerun.data.items import ItemFeed
 from stagerun.loop.console import Console
+from stagerun.loop.tasks import completed
+from stagerun.models.classifier import Classifier
 from stagerun.models.share import Share
 from stagerun.pipeline.layout import Layout
 from stagerun.pipeline.mesh import Mesh
+from stagerun.protocols import Task
 from stagerun.spec.job import Job
 from stagerun.store.folder import RunFolder
 
@@ -40,11 +44,23 @@ class Subject:
     unit = "tokens"
 
     @property
+    def classifier(self) -> Classifier | None:
+        return None
+
+    def usual_task(self) -> Task:
+        """For a job with no code.task."""
+        raise NotImplementedError
+
+    @property
     def digest(self) -> str:
         raise NotImplementedError
 
     def feeds(self, began: datetime.date) -> tuple[AnyFeed, AnyFeed | None]:
         raise NotImplementedError
+
+    @cached_property
+    def task(self) -> Task:
+        return completed(self.code.task or self.usual_task(), "loss" if self.training else "results")
 
     def inputs(self, contents: Any) -> Any:
         """What the stages get for a microbatch."""

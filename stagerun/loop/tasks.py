@@ -1,7 +1,9 @@
-"""The built-in task, and running any task over the microbatches of a step."""
+"""Running any task over the microbatches of a step."""
 
 import functools
 from collections.abc import Callable, Mapping
+from contextlib import AbstractContextManager
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -11,29 +13,13 @@ from torch import Tensor
 from stagerun.data.batches import Batch
 from stagerun.data.samples import Pack
 from stagerun.errors import JobError
-from stagerun.loop.entropy import token_losses
+from stagerun.loop.builtin_tasks import Averaged
+from stagerun.models.capture import Watch, watching
 from stagerun.models.share import Work
 from stagerun.pipeline.mesh import Mesh
 from stagerun.protocols import Task
 
 _RESERVED = {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "save_seconds", "peak_mb", "skipped"}
-
-
-def _token_losses(logits: Tensor, pack: Pack) -> Tensor:
-    targets = torch.as_tensor(pack.tokens[pack.labelled], dtype=torch.long, device=logits.device)
-    return token_losses(logits, targets)
-
-
-class NextToken(Task):
-    def loss(self, outputs: Tensor, batch: Pack) -> Tensor:
-        return _token_losses(outputs, batch).sum()
-
-    def results(self, outputs: Tensor, batch: Pack) -> list[dict[str, Any]]:
-        logprobs = np.zeros(len(batch))
-        logprobs[batch.labelled] = -_token_losses(outputs, batch).cpu().numpy()
-        ends = np.cumsum(batch.lengths)[:-1]
-        documents = zip(np.split(logprobs, ends), np.split(batch.labelled, ends), strict=True)
-        return [{"logprob": float(values.sum()), "tokens": int(scored.sum())} for values, scored in documents]
 
 
 def completed(given: Any, needs: str) -> Task:
@@ -56,19 +42,36 @@ def _refuse_reserved(fields: Mapping[str, Any], reserved: set[str]) -> None:
 class Microbatches:
     """One batch, as the task and the stages see it."""
 
-    def __init__(self, batch: Batch, contents: Callable[[Pack], Any], inputs: Callable[[Any], Any]) -> None:
+    def __init__(
+        self,
+        batch: Batch,
+        contents: Callable[[Pack], Any],
+        inputs: Callable[[Any], Any],
+        watches: list[Watch | None],
+    ) -> None:
         self.packs = batch.packs
+        self._watches = watches
         self.contents = [contents(pack) if len(pack) else None for pack in batch.packs]
         self._inputs = inputs
         self._tokens = batch.token_count
 
     def works(self, *key: int) -> list[Work | None]:
         return [
-            Work(self._inputs(contents), (*key, number), len(pack.lengths), self._tokens)
+            Work(
+                self._inputs(contents), (*key, number), len(pack.lengths), self._tokens, self._watches[number]
+            )
             if len(pack)
             else None
             for number, (pack, contents) in enumerate(zip(self.packs, self.contents, strict=True))
         ]
+
+    def watched(self, number: int) -> AbstractContextManager[None]:
+        """For the task's own code."""
+        if watch := self._watches[number]:
+            pack = self.packs[number]
+            labels = np.add.reduceat(pack.labelled.astype(int), np.cumsum((0, *pack.lengths[:-1])))
+            watch = replace(watch, labels=tuple(labels.tolist()))
+        return watching(watch)
 
 
 class Losses:
@@ -87,14 +90,20 @@ class Losses:
 
     def figures(self, mesh: Mesh) -> dict[str, float]:
         total = torch.stack([loss for loss, _ in self._losses]).double().sum().item() if self._losses else 0.0
-        own = [
-            ("loss", total),
-            *((name, float(value)) for part in self._metrics for name, value in part.items()),
-        ]
-        sums: dict[str, float] = {}
-        for name, value in (entry for part in mesh.gather(own) for entry in part):
-            sums[name] = sums.get(name, 0.0) + value
-        return sums | {"loss": sums["loss"] / (self._weight or 1)}
+        own = [("loss", total, True)]
+        for name, value in (entry for part in self._metrics for entry in part.items()):
+            own.append(
+                (name, float(value.total), True)
+                if isinstance(value, Averaged)
+                else (name, float(value), False)
+            )
+        sums: dict[tuple[str, bool], float] = {}
+        for name, value, averaged in (entry for part in mesh.gather(own) for entry in part):
+            sums[name, averaged] = sums.get((name, averaged), 0.0) + value
+        return {
+            name: value / (self._weight or 1) if averaged else value
+            for (name, averaged), value in sums.items()
+        }
 
     def broken_rows(self, mesh: Mesh) -> list[int]:
         """The rows of the microbatches whose loss is not finite."""
@@ -102,7 +111,8 @@ class Losses:
         return [row for rows in mesh.gather(own) for row in rows]
 
     def _finish(self, batch: Microbatches, weight: float, outputs: Any, number: int) -> Tensor:
-        answer = self._task.loss(outputs, batch.contents[number])
+        with batch.watched(number):
+            answer = self._task.loss(outputs, batch.contents[number])
         loss, metrics = answer if isinstance(answer, tuple) else (answer, {})
         if not isinstance(loss, Tensor) or loss.ndim:
             raise JobError("The task's loss must be a tensor of one number: the sum over its batch.")
@@ -118,13 +128,12 @@ class Results:
     def __init__(self, task: Task, batch: Microbatches) -> None:
         self._task = task
         self._batch = batch
-        self._found: list[tuple[int, int, dict[str, Any]]] = []
+        self._found: list[tuple[tuple[int, int], dict[str, Any]]] = []
 
     def __call__(self, outputs: Any, number: int) -> Tensor:
-        rows, results = (
-            self._batch.packs[number].rows,
-            self._task.results(outputs, self._batch.contents[number]),
-        )
+        rows = self._batch.packs[number].places
+        with self._batch.watched(number):
+            results = self._task.results(outputs, self._batch.contents[number])
         if len(results) != len(rows):
             raise JobError(f"The task gave {len(results)} results for a batch of {len(rows)}.")
         for row, result in zip(rows, results, strict=True):
@@ -132,12 +141,9 @@ class Results:
             plain = {
                 name: value.tolist() if hasattr(value, "tolist") else value for name, value in result.items()
             }
-            self._found.append((number, row, plain))
+            self._found.append((row, plain))
         return torch.zeros(())
 
-    def collect(self, mesh: Mesh) -> list[tuple[int, dict[str, Any]]]:
-        """In the order of the microbatches, whichever replica ran them."""
-        found = sorted(
-            (entry for part in mesh.gather(self._found) for entry in part), key=lambda entry: entry[0]
-        )
-        return [(row, result) for _, row, result in found]
+    def collect(self, mesh: Mesh) -> list[tuple[tuple[int, int], dict[str, Any]]]:
+        """Each document's row and start, with its result, whichever replica ran it."""
+        return [entry for part in mesh.gather(self._found) for entry in part]

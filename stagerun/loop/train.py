@@ -46,7 +46,7 @@ class Trainer:
         self.job, self.mesh, self.console = setup.job, setup.mesh, setup.console
         self.feed, self.held_out = feed, held_out
         self.folder, self.record, self.watchdog = history.folder, history.record, watchdog
-        self.subject, self.task = setup.subject, setup.task
+        self.subject, self.task, self.recorder = setup.subject, setup.task, setup.recorder
         checkpoint = history.newest_whole_checkpoint()
         saved = checkpoint.state() if checkpoint else None
         self.step = saved.step if saved else 0
@@ -68,7 +68,10 @@ class Trainer:
 
     def run(self) -> None:
         self.watchdog.leave_stops_to_the_loop()
-        if self.mesh.from_leader(self._open_folder) < self.step:
+        reported = self.mesh.from_leader(self._open_folder)
+        self.recorder.look_back(anew_if_finished=True)
+        self.recorder.open(self.step, reported)
+        if reported < self.step:
             self._report()
         coming = self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
         with (
@@ -133,7 +136,9 @@ class Trainer:
         every = self.job.train.eval_every
         figures = dict(self.figures)
         if self.held_out and (self.step == self.total or (every and self.step % every == 0)):
-            figures |= self.learner.evaluate(self.held_out, self._evaluation_batches(self.held_out))
+            figures |= self.learner.evaluate(
+                self.held_out, self._evaluation_batches(self.held_out), self.step
+            )
         self.meter.record(self.step, figures)
 
     def _evaluation_batches(self, feed: AnyFeed) -> Iterator[Batch]:
@@ -177,6 +182,7 @@ class Trainer:
             position=self.position.to_json() if self.position else None,
             figures=self.figures,
             task=next(state for finishes, state in states if finishes),
+            classifier=self.subject.classifier.to_json() if self.subject.classifier else None,
         )
         return self.learner.tensors_to_save(), state
 
@@ -197,6 +203,7 @@ class Trainer:
         if self._finishes:
             self.task.finalize(self.folder.path)
         self.mesh.barrier()
+        self.recorder.note(finished=True)
         if self.mesh.leads:
             self.folder.write_record(self.record.model_copy(update={"finished_steps": self.step}))
         self.console.say(

@@ -23,6 +23,7 @@ class Watchdog:
         self._signals = signals
         self._limits = limits
         self._saves_on_stop = False
+        self.parting_words = _NOTHING_TO_SAVE
         self._retired = threading.Event()
         self.allow_long("start-up")
         self._thread = threading.Thread(target=self._watch, name="watchdog", daemon=True)
@@ -46,7 +47,7 @@ class Watchdog:
     def leave_stops_to_the_loop(self) -> None:
         """Until some rank calls this, a signal ends the job at once. The store decides which came first."""
         if self._store.compare_set("on signal", "", "save") == b"exit":
-            self._ending.stop(_NOTHING_TO_SAVE)
+            self._ending.stop(self.parting_words)
         self._saves_on_stop = True
 
     def retire(self) -> None:
@@ -86,4 +87,4 @@ class Watchdog:
             if self.signal:
                 store.compare_set("on signal", "", "exit")
             if store.check(["on signal"]) and store.get("on signal") == b"exit":
-                self._ending.stop(_NOTHING_TO_SAVE)
+                self._ending.stop(self.parting_words)

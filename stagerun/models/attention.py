@@ -1,6 +1,7 @@
 """Attention inside each document of a pack, plugged in through transformers' own interfaces."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -12,17 +13,22 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
+from stagerun.models.kv import Turn
+
 NAME = "stagerun"
 _lengths: ContextVar[tuple[int, ...]] = ContextVar("document lengths")
+_turn: ContextVar[Turn | None] = ContextVar("turn of generation", default=None)
 
 
 @contextlib.contextmanager
-def documents(lengths: tuple[int, ...]) -> Iterator[None]:
-    token = _lengths.set(lengths)
+def documents(lengths: tuple[int, ...], turn: Turn | None = None) -> Iterator[None]:
+    """With a turn, each document goes on from what its cache holds."""
+    tokens = _lengths.set(lengths), _turn.set(turn)
     try:
         yield
     finally:
-        _lengths.reset(token)
+        _lengths.reset(tokens[0])
+        _turn.reset(tokens[1])
 
 
 def document_lengths() -> tuple[int, ...]:
@@ -37,7 +43,7 @@ class _PackMask:
     rule: Callable[..., Any]
     causal_up_to: float
     use_vmap: bool
-    _masks: dict[int, Tensor] = field(default_factory=dict)
+    _masks: dict[Any, Tensor] = field(default_factory=dict)
 
     def for_length(self, length: int, device: torch.device) -> Tensor:
         if length not in self._masks:
@@ -51,6 +57,15 @@ class _PackMask:
                 device=device,
             )
         return self._masks[length]
+
+    def for_positions(self, key: Any, positions: Tensor, length: int) -> Tensor:
+        """What queries at these positions may see of `length` keys, along a new last axis."""
+        if key not in self._masks:
+            zero, keys = positions.new_zeros(()), torch.arange(length, device=positions.device)
+            self._masks[key] = self.rule(zero, zero, positions[..., None], keys) & (
+                keys <= positions[..., None]
+            )
+        return self._masks[key]
 
 
 def _pack_mask(
@@ -79,6 +94,13 @@ def _attend(
 ) -> tuple[Tensor, None]:
     if position_bias is not None:
         raise NotImplementedError("its attention takes a position bias")
+    if turn := _turn.get():
+        scored = softcap is not None or s_aux is not None
+        slow = functools.partial(
+            _attend_with_scores, dropout=0, scaling=scaling, softcap=softcap, sinks=s_aux
+        )
+        fused = functools.partial(_attend_grouped, scaling=scaling)
+        return _attend_to_cache(turn, query, key, value, attention_mask, slow if scored else fused), None
     outputs = []
     # Splitting along the axis that is outermost in memory makes the backward pass one plain concatenation.
     pieces = (states.transpose(1, 2).split(attention_mask.lengths, 1) for states in (query, key, value))
@@ -102,6 +124,45 @@ def _attend(
             )
         outputs.append(output.transpose(1, 2))
     return torch.cat(outputs, 1), None
+
+
+def _attend_to_cache(
+    turn: Turn, query: Tensor, key: Tensor, value: Tensor, masks: _PackMask, attend: Callable[..., Tensor]
+) -> Tensor:
+    keys, values = turn.add(key, value)
+    outputs, done = [], turn.singles
+    if singles := turn.pieces[:done]:
+        # One call for all the rows that add one token. A slot between them attends to its first key, in vain.
+        first, last = singles[0].slot, singles[-1].slot + 1
+        length, places = max(piece.start for piece in singles) + 1, turn.slots[:done] - first
+        q, positions = query[0, :, :done].transpose(0, 1), turn.positions[:done]
+        if gaps := last - first > done:
+            q, positions = (
+                it.new_zeros(last - first, *it.shape[1:]).index_copy_(0, places, it) for it in (q, positions)
+            )
+        mask = masks.for_positions("singles", positions.view(-1, 1, 1), length)
+        output = attend(q[:, :, None], keys[first:last, :, :length], values[first:last, :, :length], mask)[
+            :, :, 0
+        ]
+        outputs.append(output[places] if gaps else output)
+    for piece in turn.pieces[done:]:
+        own, end = slice(done, done := done + piece.length), piece.start + piece.length
+        mask = masks.for_positions(piece, turn.positions[own].view(1, 1, -1), end)
+        output = attend(
+            query[:, :, own], keys[None, piece.slot, :, :end], values[None, piece.slot, :, :end], mask
+        )
+        outputs.append(output[0].transpose(0, 1))
+    return torch.cat(outputs)[None]
+
+
+def _attend_grouped(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scaling: float | None) -> Tensor:
+    if q.shape[2] > 1:
+        return F.scaled_dot_product_attention(
+            q, k, v, mask, scale=scaling, enable_gqa=q.shape[1] != k.shape[1]
+        )
+    # The heads that share keys go as one head's queries, so that the cache is read once.
+    grouped = q.reshape(len(q), k.shape[1], -1, q.shape[3])
+    return F.scaled_dot_product_attention(grouped, k, v, mask, scale=scaling).reshape(*q.shape[:3], -1)
 
 
 def _attend_with_scores(

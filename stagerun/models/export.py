@@ -12,6 +12,7 @@ from torch import Tensor
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
+from stagerun.models.classifier import HEAD
 from stagerun.models.lora import Adapter
 from stagerun.models.skeleton import Route, Skeleton, meta_model
 from stagerun.models.source import Source
@@ -33,6 +34,8 @@ def merged_tensors(
     """These stages' tensors, read again from the source in fp32, since a run may hold them rounded."""
     if not stages:
         return
+    if adapter.values and HEAD in adapter.values:
+        source.given[HEAD] = adapter.values[HEAD]
     stage = Stage(Skeleton(source.config, torch.float32, Route("eager")), cut, stages, torch.device("cpu"), 1)
     for prefix, unit in filled_units(stage, from_source(source), None):
         if prefix:
@@ -98,7 +101,7 @@ class Exporter:
             index = {"metadata": {"total_size": total}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
         self._source.tokenizer.save_pretrained(folder)
-        if generation := self._source.generation_config:
+        if self._model.can_generate() and (generation := self._source.generation_config):
             # save_pretrained refuses settings that it finds inconsistent, as many published ones are.
             generation.to_json_file(folder / "generation_config.json")
 

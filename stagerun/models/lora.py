@@ -15,6 +15,7 @@ from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
 from stagerun.errors import JobError, suggestion
+from stagerun.models.classifier import HEAD, wants_head
 from stagerun.models.nf4 import is_linear
 from stagerun.models.seeds import seed_by
 from stagerun.models.skeleton import find_layers
@@ -52,7 +53,8 @@ class Adapter:
         # peft matches by ending, so a name that also ends some other module must be given in full.
         matched = {name for name, _ in model.named_modules() if name.endswith(tuple(f".{w}" for w in wanted))}
         config = LoraConfig(
-            task_type="CAUSAL_LM",
+            task_type="SEQ_CLS" if wants_head(model.config) else "CAUSAL_LM",
+            modules_to_save=["score"] if wants_head(model.config) else None,
             base_model_name_or_path=base,
             r=keys.rank,
             lora_alpha=keys.alpha or 2 * keys.rank,
@@ -67,9 +69,10 @@ class Adapter:
         from peft import PeftConfig
 
         config = PeftConfig.from_pretrained(source.adapter)
-        values = {
-            _our_name(name): tensor for name, tensor in load_file(source.adapter_file(WEIGHTS_FILE)).items()
-        }
+        stored = load_file(source.adapter_file(WEIGHTS_FILE))
+        if source.classifier and _PEFT_PREFIX + HEAD in stored:
+            source.given[HEAD] = stored.pop(_PEFT_PREFIX + HEAD)
+        values = {_our_name(name): tensor for name, tensor in stored.items()}
         targets = frozenset(name.rpartition(".lora_")[0] for name in values)
         plain = all(name.endswith((".lora_A.default.weight", ".lora_B.default.weight")) for name in values)
         variant = any(
@@ -117,7 +120,10 @@ class Adapter:
                 adapted.merge()
                 layer.set_submodule(name.removeprefix(prefix), adapted.get_base_layer())
 
-    def save(self, tensors: Mapping[str, Tensor], folder: Path) -> None:
+    def save(self, tensors: Mapping[str, Tensor], source: Source, folder: Path) -> None:
+        source.tokenizer.save_pretrained(folder)
+        if HEAD in tensors and source.classifier:
+            source.classifier.save(folder)
         config = copy.copy(self.config)
         config.inference_mode = True
         config.save_pretrained(folder)

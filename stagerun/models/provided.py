@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from stagerun.errors import JobError
+from stagerun.models import capture
 from stagerun.models.seeds import seed_by
 from stagerun.models.share import Share, Work, persistent_buffers
 from stagerun.protocols import ModelProvider
@@ -52,9 +53,16 @@ class Provided(Share):
             return self.built[stage](inputs, *received)
 
         received = tuple(tensor[:rows] for tensor in received)
-        if self.recomputes and self.training:
-            return checkpoint(run, *received, use_reentrant=False, preserve_rng_state=False)
-        return run(*received)
+        with capture.watching(work.watch):
+            if self.recomputes and self.training:
+                return checkpoint(run, *received, use_reentrant=False, preserve_rng_state=False)
+            return run(*received)
+
+    def named_parts(self) -> list[tuple[str, nn.Module]]:
+        return [named for module in self.built.values() for named in module.named_modules()]
+
+    def capture(self, names: set[str]) -> None:
+        capture.attach(self.named_parts(), names)
 
     def boundary(self, stage: int) -> tuple[Tensor, ...]:
         return self._boundaries[stage]

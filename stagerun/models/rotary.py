@@ -1,6 +1,6 @@
 """Some rotary embeddings rescale with the sequence's length. In a pack, that is each document's own."""
 
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
@@ -9,10 +9,22 @@ from stagerun.models.attention import document_lengths
 
 
 def scale_by_document(model: nn.Module) -> None:
-    for module in model.modules():
-        kinds = str(getattr(module, "rope_type", ""))
-        if "dynamic" in kinds or "longrope" in kinds:
-            module.register_forward_hook(_per_document, with_kwargs=True)
+    for module in filter(_rescales, model.modules()):
+        module.register_forward_hook(_per_document, with_kwargs=True)
+
+
+def steady_length(model: nn.Module) -> float:
+    """Up to this length, a longer sequence leaves the earlier tokens' keys as they were."""
+    lengths = [
+        module.config.rope_parameters.get("original_max_position_embeddings", module.original_max_seq_len)
+        for module in cast(list[Any], list(filter(_rescales, model.modules())))
+    ]
+    return min(lengths, default=float("inf"))
+
+
+def _rescales(module: nn.Module) -> bool:
+    kinds = str(getattr(module, "rope_type", ""))
+    return "dynamic" in kinds or "longrope" in kinds
 
 
 def _per_document(

@@ -16,6 +16,7 @@ from torch import Tensor
 from stagerun.data.samples import Sample, join
 from stagerun.errors import JobError
 from stagerun.models import attention
+from stagerun.models.kv import Cache, Piece, Turn
 from stagerun.models.share import Work
 from stagerun.models.shrink import shrunken
 from stagerun.models.skeleton import Route, Skeleton, find_layers, meta_model, plain_model
@@ -23,12 +24,16 @@ from stagerun.models.stage import Stage
 from stagerun.models.weights import filled_units, from_tensors
 
 _LENGTHS = (11, 5, 14)
+# Of each document but its last token.
+_PIECES = ((4, 1, 3), (1, 0, 1), (1, 2, 8), (4, 1, 1))
 _MOST_PARAMETERS = 150e6
 _TOLERANCE = 2e-3
 _CPU = torch.device("cpu")
 
 
-def find_route(config: Any, cut: list[range], dtype: torch.dtype) -> tuple[Route, str | None]:
+def find_route(
+    config: Any, cut: list[range], dtype: torch.dtype, generates: bool = False
+) -> tuple[Route, str | None]:
     """The fastest route that gives the plain model's logits and gradients, and why packing did not."""
     with _quietly(), torch.random.fork_rng(devices=[]), torch.enable_grad():
         plain = _plain_copy(config, cut[-1].stop)
@@ -40,6 +45,10 @@ def find_route(config: Any, cut: list[range], dtype: torch.dtype) -> tuple[Route
             except Exception as error:
                 faults.append(_reason(error))
             else:
+                if generates:
+                    route = dataclasses.replace(
+                        route, why_no_cache=faults[0] if faults else plain.cache_fault(route, cut)
+                    )
                 wide = dtype != torch.float32 and plain.has_fp32_stream(dtype)
                 return dataclasses.replace(route, fp32_stream=wide), faults[0] if faults else None
     advice = " It may run whole on each rank, with parallel.pp=1." if len(cut) > 1 else ""
@@ -118,6 +127,33 @@ class _Plain:
         for name, gradient in self._gradients.items():
             if not _close(summed[name], gradient, floor):
                 raise ValueError(f"the gradient of {name} differs from the plain model's")
+
+    @torch.no_grad()
+    def cache_fault(self, route: Route, cut: list[range]) -> str | None:
+        """Feeds the documents through caches in uneven pieces, as generation does."""
+        stage = self._stage(route, cut, list(range(len(cut))))
+        caches = [Cache(len(_LENGTHS), max(_LENGTHS)) for _ in cut]
+        starts, logits = [0] * len(_LENGTHS), defaultdict(list)
+        try:
+            for sizes in _PIECES:
+                pieces = [Piece(slot, starts[slot], size) for slot, size in enumerate(sizes) if size]
+                pieces.sort(key=lambda piece: piece.length > 1)
+                tokens = np.concatenate(
+                    [self._samples[slot].tokens[at : at + size] for slot, at, size in pieces]
+                )
+                received: list[Tensor] = []
+                for index, cache in enumerate(caches):
+                    work = Work(Turn(cache, pieces, tokens, _CPU), predictors=np.arange(len(tokens)))
+                    received = [stage(index, work, *received)]
+                for piece, part in zip(
+                    pieces, received[0].split([piece.length for piece in pieces]), strict=True
+                ):
+                    logits[piece.slot].append(part)
+                    starts[piece.slot] += piece.length
+        except Exception as error:
+            return _reason(error)
+        joined = torch.cat([part for slot in sorted(logits) for part in logits[slot]])
+        return None if _close(joined, self._logits) else "with a cache its logits differ"
 
     def has_fp32_stream(self, dtype: torch.dtype) -> bool:
         outputs: list[Any] = []

@@ -3,8 +3,11 @@
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
+
+from stagerun.models.capture import Watch
 
 
 @dataclass(frozen=True)
@@ -17,6 +20,9 @@ class Work:
     documents: int = 0
     """The most that any replica has in this turn. Sharded replicas must all run their layers as often."""
     step_tokens: int = 1
+    watch: Watch | None = None
+    predictors: np.ndarray | None = None
+    """The positions whose logits are wanted, if not those before the labelled tokens."""
 
 
 class Trained(NamedTuple):
@@ -55,6 +61,10 @@ class Share(nn.Module):
 
     def stored_buffers(self) -> dict[str, Tensor]:
         """The buffers that a checkpoint holds."""
+        raise NotImplementedError
+
+    def capture(self, names: set[str]) -> None:
+        """From now on, the outputs of the modules of these names go to a microbatch's watch."""
         raise NotImplementedError
 
     def take_router_loss(self) -> float:

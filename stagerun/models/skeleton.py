@@ -9,7 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers import AutoModelForCausalLM, PreTrainedModel
 
-from stagerun.models import attention, rotary
+from stagerun.errors import JobError
+from stagerun.models import attention, classifier, rotary
 from stagerun.models.seeds import seed_by
 
 # No other axis of a hidden state is likely to have this length.
@@ -27,6 +28,8 @@ class Route:
     fp32_stream: bool = False
     """Whether the hidden state is fp32 between layers, whatever the model's precision."""
     unused: frozenset[str] = frozenset()
+    why_no_cache: str | None = "it was not checked"
+    """None if generation can keep keys and values in our cache."""
 
     @property
     def packed(self) -> bool:
@@ -74,6 +77,8 @@ def initialize(module: nn.Module, seed: int, name: str = "", owner: Any = None) 
 
 
 def plain_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
+    if classifier.wants_head(config):
+        return classifier.model_class(config)._from_config(copy.deepcopy(config), dtype=dtype, **options)
     # A config of remote code can only have been read if the job allows it.
     remote = type(config).__module__.startswith("transformers_modules.")
     return AutoModelForCausalLM.from_config(
@@ -97,12 +102,17 @@ def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
 
 
 class Skeleton:
-    def __init__(self, config: Any, dtype: torch.dtype, route: Route) -> None:
+    def __init__(self, config: Any, dtype: torch.dtype, route: Route, pooling: str | None = None) -> None:
+        """With a pooling, the model ends at its last hidden states, or else in a classifier's head."""
+        self.pooling = pooling
         self.dtype = dtype
         self.route = route
         self.model = meta_model(config, dtype, attn_implementation=route.attention)
         self.layers_name, self.layers = find_layers(self.model)
         self._refuse_shared_layers()
+        self.classifies = classifier.wants_head(config)
+        if pooling and not self.classifies:
+            self._drop_head()
         self._compute_buffers()
         rotary.scale_by_document(self.model)
         self.entry_modules, self.hidden = self._trace_entry()
@@ -113,6 +123,17 @@ class Skeleton:
     def is_in_layer(self, name: str) -> bool:
         return name.startswith(f"{self.layers_name}.")
 
+    @property
+    def backbone(self) -> nn.Module:
+        """What gives the last hidden states: the innermost whole model around the layers."""
+        parts = self.layers_name.split(".")
+        around = [self.model.get_submodule(".".join(parts[:end])) for end in range(len(parts) - 1, 0, -1)]
+        if not (inner := [module for module in around if isinstance(module, PreTrainedModel)]):
+            raise JobError(
+                f"This {self.model.config.model_type} model has no part that gives its hidden states."
+            )
+        return inner[0]
+
     def end_uses(self) -> list[tuple[nn.Module, str, nn.Parameter, bool]]:
         """Each parameter outside the layers, with whether it is used before them rather than after."""
         return [
@@ -121,6 +142,13 @@ class Skeleton:
             if not self.is_in_layer(name)
             for leaf, parameter in module.named_parameters(recurse=False)
         ]
+
+    def _drop_head(self) -> None:
+        kept = {*self.backbone.modules(), *self.model.get_input_embeddings().modules()}
+        for module in set(self.model.modules()) - kept:
+            for leaf, parameter in list(module.named_parameters(recurse=False)):
+                delattr(module, leaf)
+                setattr(module, leaf, stand_in(parameter, "cpu"))
 
     def _refuse_shared_layers(self) -> None:
         if sum(len(list(layer.parameters())) for layer in self.layers) > len(list(self.layers.parameters())):

@@ -16,6 +16,8 @@ from transformers.utils import cached_file
 
 from stagerun.digests import sampled_digest
 from stagerun.errors import JobError
+from stagerun.models import classifier
+from stagerun.models.classifier import Classifier
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 _MAY_BE_MISSING = {"_raise_exceptions_for_missing_entries": False}
@@ -66,6 +68,14 @@ class Source:
                 )
         with _reading(f"the config of {self.name}"):
             self.config = AutoConfig.from_pretrained(self.name, trust_remote_code=remote_code)
+        self.classifier = Classifier.in_config(self.config)
+        """What it is as a classifier, if it has a pooled head."""
+        if self.adapter and (found := cached_file(self.adapter, classifier.FILE, **_MAY_BE_MISSING)):
+            self.classifier = Classifier.from_json(json.loads(Path(found).read_bytes()))
+        self.config.architectures = None
+        self.language_config = self.config
+        self.given: dict[str, torch.Tensor] = {}
+        """Tensors that take the place of stored ones."""
         own_code = remote_code and "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
         if (
             not (own_code or type(self.config) in MODEL_FOR_CAUSAL_LM_MAPPING)
@@ -77,6 +87,9 @@ class Source:
         if quantization := getattr(self.config, "quantization_config", None):
             method = quantization.get("quant_method", "bitsandbytes")
             raise JobError(f"{name} is quantized with {method}, which is not supported. Use the full model.")
+
+    def become(self, wanted: Classifier) -> None:
+        self.classifier, self.config = wanted, wanted.configured(self.language_config)
 
     @cached_property
     def tokenizer(self) -> Any:
@@ -112,6 +125,13 @@ class Source:
         if self.tokenizer.eos_token_id is None:
             raise JobError(f"The tokenizer of {self.name} has no end token. Set eos_token in its config.")
         return self.tokenizer.eos_token_id
+
+    @property
+    def end_tokens(self) -> frozenset[int]:
+        """All that end a reply."""
+        listed = (self.generation_config or self.config.get_text_config()).eos_token_id
+        tokens = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
+        return frozenset(token for token in tokens if token is not None)
 
     @property
     def max_positions(self) -> int | None:

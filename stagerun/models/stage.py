@@ -9,7 +9,7 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -18,7 +18,9 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from stagerun.data.samples import EMPTY, Pack
-from stagerun.models import attention
+from stagerun.models import attention, capture
+from stagerun.models.kv import Turn
+from stagerun.models.pooling import pool
 from stagerun.models.routers import Routers, with_gradient_of
 from stagerun.models.seeds import seed_by
 from stagerun.models.share import Share, Work, persistent_buffers
@@ -50,6 +52,23 @@ class _Call:
     documents: int
     key: tuple[int, ...]
     step_tokens: int
+    watch: capture.Watch | None
+    turn: Turn | None = None
+
+
+class _Pooling(Exception):
+    """Ends a model's forward at its last hidden states."""
+
+    def __init__(self, hidden: Tensor) -> None:
+        self.hidden = hidden
+
+
+def _predictors(work: Work) -> np.ndarray:
+    return np.flatnonzero(work.inputs.labelled) - 1 if work.predictors is None else work.predictors
+
+
+def _end_at_hidden_states(_: nn.Module, __: Any, output: Any) -> None:
+    raise _Pooling(output[0])
 
 
 def _start_dense_gradient(table: nn.Embedding, _: Any) -> None:
@@ -74,37 +93,37 @@ class Stage(Share):
         self._cut = cut
         self._passing = [_Slot(layer, self._pass_on) for layer in skeleton.layers]
         self._predictors: Tensor | None = None
-        if head := self.model.get_output_embeddings():
-            head.register_forward_pre_hook(self._keep_predictors)
+        self._selects, self._captures_head = True, False
+        self._head = self.model.get_output_embeddings()
+        around = {module for module in skeleton.entry_modules if skeleton.layers in set(module.modules())}
+        self._entry_only = skeleton.entry_modules - around
+        if skeleton.pooling:
+            skeleton.backbone.register_forward_hook(_end_at_hidden_states)
+        elif self._head:
+            self._head.register_forward_pre_hook(self._keep_predictors)
         self._drop_other_ends()
         self._arrange(self.layers)
 
     def forward(self, stage: int, work: Work, *received: Tensor) -> Tensor:
-        """Hidden states for the next stage. On the last, the logits that predict the labelled tokens."""
-        pack, span = work.inputs, self._cut[stage]
-        hidden = received[0] if received else None
-        if self.skeleton.route.packed:
-            output = self._run_packed(pack, span, hidden, work)
-            # FSDP hooks what a module returns, and a hook on a view can be lost.
-            return output.clone() if self.sharded else output
-        outputs, start = [], 0
-        for number in range(max(1, len(pack.lengths), work.documents)):
-            real = number < len(pack.lengths)
-            # A document that only keeps the replicas in step must still be part of the graph.
-            part = slice(start, start + pack.lengths[number]) if real else slice(0, 1)
-            tokens = pack.tokens[part] if real else np.zeros(1)
-            call = _Call(
-                span,
-                None if hidden is None else hidden[part],
-                (len(tokens),),
-                real,
-                (*work.key, number),
-                work.step_tokens,
-            )
-            output = self._call(call, model_inputs(self._tensor(tokens)[None]), pack.labelled[part] & real)
-            outputs.append(output if real else output[:0])
-            start = part.stop
-        return torch.cat(outputs)
+        """Hidden states for the next stage. On the last, logits, or a pooled vector for each document."""
+        pack, hidden = work.inputs, received[0] if received else None
+        call = _Call(
+            self._cut[stage], hidden, pack.lengths, len(pack.lengths), work.key, work.step_tokens, work.watch
+        )
+        if isinstance(pack, Turn):
+            output = self._call(replace(call, turn=pack), pack.tokens, pack.positions, work.predictors)
+        elif self.skeleton.route.packed:
+            output = self._run_packed(pack, call, _predictors(work))
+        else:
+            return self._run_apart(pack, call, _predictors(work), work.documents)
+        # FSDP hooks what a module returns, and a hook on a view can be lost.
+        return output.clone() if self.sharded else output
+
+    def capture(self, names: set[str]) -> None:
+        capture.attach((it for it in self.model.named_modules() if not isinstance(it[1], _Slot)), names)
+        self._captures_head = any(
+            self.model.get_submodule(n) is self._head for n in names if not self.skeleton.is_in_layer(n)
+        )
 
     def boundary(self, stage: int) -> tuple[Tensor, ...]:
         like = self.skeleton.hidden.movedim(self.skeleton.token_axis, 0)
@@ -137,32 +156,71 @@ class Stage(Share):
                 _Slot(passing, _end_call) if index == end else layers.get(index, passing)
             )
 
-    def _run_packed(self, pack: Pack, span: range, hidden: Tensor | None, work: Work) -> Tensor:
+    def _run_packed(self, pack: Pack, call: _Call, predictors: np.ndarray) -> Tensor:
         length = min(self.budget, -(-len(pack) // _LENGTH_STEP) * _LENGTH_STEP) or 1
         padding = length - len(pack)
         positions = np.concatenate([*map(np.arange, pack.lengths), np.zeros(padding, int)])
-        inputs = model_inputs(
-            self._tensor(np.pad(pack.tokens, (0, padding)))[None], self._tensor(positions)[None]
-        )
-        lengths = (*pack.lengths, padding) if padding else pack.lengths
-        received = None if hidden is None else hidden[:length]
-        return self._call(
-            _Call(span, received, lengths, len(pack.lengths), work.key, work.step_tokens),
-            inputs,
-            pack.labelled,
-        )
+        received = call.received
+        if received is not None:
+            received = received[:length]
+            if len(received) < length:
+                received = torch.cat(
+                    [received, received.new_zeros(length - len(received), *received.shape[1:])]
+                )
+        call = replace(call, received=received, lengths=(*pack.lengths, padding) if padding else pack.lengths)
+        return self._call(call, np.pad(pack.tokens, (0, padding)), self._tensor(positions), predictors)
 
-    def _call(self, call: _Call, inputs: dict[str, Any], labelled: np.ndarray) -> Tensor:
+    def _run_apart(self, pack: Pack, call: _Call, predictors: np.ndarray, least: int) -> Tensor:
+        outputs, start = [], 0
+        for number in range(max(1, len(pack.lengths), least)):
+            real = number < len(pack.lengths)
+            # A document that only keeps the replicas in step must still be part of the graph.
+            part = slice(start, start + pack.lengths[number]) if real else slice(0, 1)
+            tokens = pack.tokens[part] if real else np.zeros(1)
+            own = replace(
+                call,
+                received=None if call.received is None else call.received[part],
+                lengths=(len(tokens),),
+                documents=real,
+                key=(*call.key, number),
+                watch=call.watch and call.watch.document(number),
+            )
+            inside = predictors[(part.start <= predictors) & (predictors < part.stop) & real] - part.start
+            output = self._call(own, tokens, None, inside)
+            outputs.append(output if real else output[:0])
+            start = part.stop
+        return torch.cat(outputs)
+
+    def _call(self, call: _Call, tokens: np.ndarray, positions: Tensor | None, predictors: Any) -> Tensor:
         slots = {i: _Slot(self.layers[i], functools.partial(self._run_layer, call, i)) for i in call.span}
-        self._predictors = self._tensor(np.flatnonzero(labelled) - 1)
+        inputs = model_inputs(self._tensor(tokens)[None], None if positions is None else positions[None])
+        # Every stage runs what comes before the layers, and only the first has its weights.
+        muted = frozenset(self._entry_only if call.span.start else ())
+        watch = call.watch and replace(call.watch, padded=len(tokens), muted=muted)
+        self._predictors, self._selects = self._tensor(predictors), not (watch and self._captures_head)
         seed_by(self.device, *call.key)
         try:
-            with self.showing(slots, end=call.span.stop), attention.documents(call.lengths):
+            with (
+                self.showing(slots, end=call.span.stop),
+                attention.documents(call.lengths, call.turn),
+                capture.watching(watch),
+            ):
                 logits = self.model(**inputs).logits[0]
         except Reached as reached:
             return reached.hidden.movedim(self.skeleton.token_axis, 0)
+        except _Pooling as last:
+            return self._pooled(last.hidden[0], tokens, call)
         # A head that is no module of its own has computed every position.
         return logits if self._predictors is None else logits[self._predictors]
+
+    def _pooled(self, hidden: Tensor, tokens: np.ndarray, call: _Call) -> Tensor:
+        skeleton = self.skeleton
+        pad_token = self.model.config.get_text_config().pad_token_id if skeleton.classifies else None
+        vectors = pool(hidden, tokens, call.lengths[: call.documents], str(skeleton.pooling), pad_token)
+        if not skeleton.classifies:
+            return vectors
+        with capture.watching(call.watch and replace(call.watch, lengths=None)):
+            return self.model.score(vectors.to(self.model.score.weight.dtype)).float()
 
     def _run_layer(self, call: _Call, index: int, /, *args: Any, **kwargs: Any) -> Any:
         if index == call.span.start and call.received is not None:
@@ -181,7 +239,7 @@ class Stage(Share):
             if routers:
                 # A recomputation stops as soon as it has what it needs, and leaves its logits behind.
                 routers.forget()
-            with attention.documents(call.lengths):
+            with attention.documents(call.lengths, call.turn):
                 output = self.layers[index](*args, **kwargs)
             return output, routers.loss_of_last_layer(call.lengths[: call.documents]) if routers else None
 
@@ -219,6 +277,8 @@ class Stage(Share):
             self.tied |= {name for name in self.stored_buffers() if not self.skeleton.is_in_layer(name)}
 
     def _keep_predictors(self, _: nn.Module, args: tuple[Tensor, ...]) -> tuple[Tensor, ...] | None:
+        if not self._selects:
+            return None
         predictors, self._predictors = self._predictors, None
         return None if predictors is None else (args[0].index_select(-2, predictors), *args[1:])
 

@@ -68,6 +68,9 @@ def from_seed(seed: int) -> Fill:
 def from_source(source: Source) -> Fill:
     def fill(stage: Stage, aliases: list[list[str]]) -> None:
         model = stage.model
+        given = [names for names in aliases if names[0] in source.given]
+        from_tensors(source.given)(stage, given)
+        aliases = [names for names in aliases if names not in given]
         settings = LoadStateDictConfig(
             dtype=stage.skeleton.dtype, weight_mapping=get_model_conversion_mapping(model)
         )

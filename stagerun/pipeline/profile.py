@@ -88,6 +88,8 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
 
     name, layers = find_layers(model)
     head = getattr(model.get_output_embeddings(), "weight", table)
+    pools = job.purpose("train" if training else "infer") == "pool"
+    head = head[:0] if pools else head
     return Profile(
         [layer_part(f"{name}.{index}", layer) for index, layer in enumerate(layers)],
         embedding=part(width, table.numel(), 0),

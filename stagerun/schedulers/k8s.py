@@ -97,17 +97,17 @@ class K8sScheduler(BaseScheduler):
     def _submit(self, request: K8sRequest) -> str:
         call, namespace, name = self._cluster.call, request.namespace, request.job["metadata"]["name"]
         self._check_references(request)
-        made = call("create_namespaced_job", namespace, request.job, field_validation="Strict")
+        made = call("post", namespace, "jobs", body=request.job, fieldValidation="Strict")
         # Whatever deletes the Job then deletes these too.
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": made["metadata"]["uid"]}
         metadata = {"name": name, "ownerReferences": [owner | {"blockOwnerDeletion": True}]}
         try:
             if request.secrets:
                 secret = manifests.secret(name, request.secrets)
-                call("create_namespaced_secret", namespace, secret | {"metadata": metadata})
-            call("create_namespaced_service", namespace, request.service | {"metadata": metadata})
+                call("post", namespace, "secrets", body=secret | {"metadata": metadata})
+            call("post", namespace, "services", body=request.service | {"metadata": metadata})
         except BaseException:
-            call("delete_namespaced_job", name, namespace, propagation_policy="Foreground")
+            call("delete", namespace, "jobs", name, propagationPolicy="Foreground")
             raise
         return f"{namespace}:{name}"
 
@@ -116,23 +116,24 @@ class K8sScheduler(BaseScheduler):
         pod = request.job["spec"]["template"]["spec"]
         claims = [volume.get("persistentVolumeClaim", {}).get("claimName") for volume in pod["volumes"]]
         sources = [source for container in pod["containers"] for source in container.get("envFrom", [])]
-        references = [("persistent_volume_claim", claim) for claim in claims]
+        references = [("persistent volume claim", claim) for claim in claims]
         references += [("secret", source.get("secretRef", {}).get("name")) for source in sources]
-        references += [("service_account", pod.get("serviceAccountName"))]
+        references += [("service account", pod.get("serviceAccountName"))]
         for kind, name in references:
             try:
-                found = name and self._cluster.call(f"read_namespaced_{kind}", name, request.namespace)
+                found = name and self._cluster.call(
+                    "get", request.namespace, kind.replace(" ", "") + "s", name
+                )
             except NotFound:
-                what = kind.replace("_", " ")
                 raise JobError(
-                    f"The namespace {request.namespace} has no {what} {name}. Create it, or check the name."
+                    f"The namespace {request.namespace} has no {kind} {name}. Create it, or check the name."
                 ) from None
             except Unreachable:
                 raise
             except JobError:
                 # One may be allowed to use what one may not read.
                 continue
-            if kind == "persistent_volume_claim" and name in request.out_claims:
+            if kind == "persistent volume claim" and name in request.out_claims:
                 modes = found["spec"]["accessModes"]
                 if "ReadWriteMany" not in modes:
                     raise JobError(
@@ -161,7 +162,7 @@ class K8sScheduler(BaseScheduler):
                     shown.add(name)
                     try:
                         yield from self._cluster.log_lines(
-                            name, _split(app_id)[0], manifests.CONTAINER, follow
+                            _split(app_id)[0], name, manifests.CONTAINER, follow
                         )
                     except JobError as error:
                         log.warning("The log of %s ends here. %s", name, error)
@@ -175,7 +176,7 @@ class K8sScheduler(BaseScheduler):
         namespace, name = _split(app_id)
         _tombstone(app_id).parent.mkdir(parents=True, exist_ok=True)
         _tombstone(app_id).touch()
-        self._cluster.call("delete_namespaced_job", name, namespace, propagation_policy="Foreground")
+        self._cluster.call("delete", namespace, "jobs", name, propagationPolicy="Foreground")
         grace = job["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
         deadline = time.monotonic() + grace + _SECONDS_TO_WIND_UP
         while self._job(app_id):
@@ -193,8 +194,8 @@ class K8sScheduler(BaseScheduler):
             f"{manifests.MANAGED}=stagerun",
         )
         jobs, pods = (
-            self._cluster.call(f"list_namespaced_{kind}", namespace, label_selector=ours)["items"]
-            for kind in ("job", "pod")
+            self._cluster.call("get", namespace, kind, labelSelector=ours)["items"]
+            for kind in ("jobs", "pods")
         )
         listed = []
         for job in sorted(jobs, key=lambda job: job["metadata"]["creationTimestamp"]):
@@ -207,15 +208,13 @@ class K8sScheduler(BaseScheduler):
     def _job(self, app_id: str) -> Manifest | None:
         namespace, name = _split(app_id)
         with contextlib.suppress(NotFound):
-            job = self._cluster.call("read_namespaced_job", name, namespace)
+            job = self._cluster.call("get", namespace, "jobs", name)
             return job if manifests.RECORD in job["metadata"].get("annotations", {}) else None
         return None
 
     def _pods(self, app_id: str) -> list[Manifest]:
         namespace, name = _split(app_id)
-        found = self._cluster.call(
-            "list_namespaced_pod", namespace, label_selector=f"{manifests.JOB_LABEL}={name}"
-        )
+        found = self._cluster.call("get", namespace, "pods", labelSelector=f"{manifests.JOB_LABEL}={name}")
         return sorted(found["items"], key=lambda pod: pod["metadata"]["creationTimestamp"])
 
 

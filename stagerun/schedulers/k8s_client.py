@@ -6,6 +6,7 @@ import os
 from collections.abc import Iterator
 from functools import cached_property
 from typing import Any
+from urllib.parse import quote
 
 from stagerun.errors import JobError
 
@@ -41,26 +42,43 @@ class Cluster:
             return str(error)
         return None
 
-    def call(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        """`method` is one of the client's, such as read_namespaced_job."""
+    def call(
+        self, verb: str, namespace: str, kind: str, name: str = "", body: Any = None, **query: str
+    ) -> Any:
+        """`kind` is as in the API's paths, such as jobs."""
         with self._faults():
-            return json.loads(
-                self._open(method, *arguments, _request_timeout=_TIMEOUT_SECONDS, **keywords).data
-            )
+            return json.loads(self._open(verb, namespace, kind, name, query, body, _TIMEOUT_SECONDS).data)
 
-    def log_lines(self, pod: str, namespace: str, container: str, follow: bool) -> Iterator[str]:
+    def log_lines(self, namespace: str, pod: str, container: str, follow: bool) -> Iterator[str]:
+        query = {"container": container, "follow": str(follow).lower()}
         with self._faults():
-            response = self._open(
-                "read_namespaced_pod_log", pod, namespace, container=container, follow=follow
-            )
-            for line in response:
+            for line in self._open("get", namespace, "pods", f"{pod}/log", query):
                 yield line.decode(errors="replace").removesuffix("\n") + "\n"
 
-    def _open(self, method: str, *arguments: Any, **keywords: Any) -> Any:
-        from kubernetes import client
+    def _open(
+        self,
+        verb: str,
+        namespace: str,
+        kind: str,
+        name: str,
+        query: dict[str, str],
+        body: Any = None,
+        seconds: int | None = None,
+    ) -> Any:
+        """Not the typed calls, which would refuse or drop a field that is newer than the library."""
+        from kubernetes.dynamic import DynamicClient
 
-        api = (client.BatchV1Api if method.endswith("_job") else client.CoreV1Api)(self._client)
-        return getattr(api, method)(*arguments, _preload_content=False, **keywords)
+        path = f"/{'apis/batch' if kind == 'jobs' else 'api'}/v1/namespaces/{namespace}/{kind}/{name}".rstrip(
+            "/"
+        )
+        return DynamicClient(self._client, discoverer=lambda *_: None).request(
+            verb,
+            quote(path),
+            body,
+            query_params=list(query.items()),
+            serialize=False,
+            _request_timeout=seconds,
+        )
 
     @cached_property
     def _client(self) -> Any:

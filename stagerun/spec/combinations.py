@@ -12,7 +12,27 @@ _NOT_FOR_OWN_MODELS = (
     "data.streaming",
     "data.eval_fraction",
     "data.micro_tokens",
+    "data.chat",
+    "train.task",
+    "infer.task",
 )
+_GENERATION_KEYS = (
+    "max_new_tokens",
+    "temperature",
+    "top_k",
+    "top_p",
+    "seed",
+    "stop",
+    "rows_in_flight",
+    "cache_gb",
+)
+_TASKS_OF_KEYS = {f"infer.{name}": ("generate",) for name in _GENERATION_KEYS} | {
+    "infer.token_logprobs": ("score",),
+    "infer.normalize": ("embed",),
+    "infer.pooling": ("embed", "classify"),
+    "train.labels": ("classify",),
+    "train.pooling": ("classify",),
+}
 
 
 def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
@@ -20,12 +40,13 @@ def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
     if job.code.model and not job.code.task:
         raise JobError("code.model needs code.task, which says what its inputs and its loss are.")
     for key in changed:
-        if job.code.model and key.startswith(_NOT_FOR_OWN_MODELS):
+        if job.code.model and key.startswith(_NOT_FOR_OWN_MODELS) and key != "data.chat_template":
             raise JobError(f"{key} has no meaning with code.model. Remove one of them.")
         if kind == "train" and key.startswith("model.lora.") and not job.model.lora.rank:
             raise JobError(f"{key} is set, but LoRA is off. Set model.lora.rank.")
     if job.code.data and job.data.path:
         raise JobError("Set either code.data or data.path, but not both.")
+    _check_task(job, kind, changed)
     if kind == "infer":
         return
     if job.model.quantize != "none" and not job.model.lora.rank:
@@ -35,6 +56,33 @@ def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
     if job.model.lora.rank and job.model.init == "random" and job.model.lora.merge:
         raise JobError("model.lora.merge needs stored weights to merge into, and model.init is random.")
     _check_training_data(job, evaluates)
+
+
+def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
+    task = job.task(kind)
+    for key in changed:
+        if key.startswith(f"{kind}.") and task not in _TASKS_OF_KEYS.get(key, (task,)):
+            raise JobError(
+                f"{key} has no meaning for {task}. Set {kind}.task={_TASKS_OF_KEYS[key][0]}, or remove it."
+            )
+        if key.startswith("capture.") and not job.capture.on:
+            raise JobError(f"{key} is set, but nothing is captured. Set capture.modules or capture.enabled.")
+    if job.data.overlong == "split" and job.purpose(kind) != "predict":
+        raise JobError(f"{task} needs a row in one piece. Set data.overlong to truncate, drop or error.")
+    if task == "generate" and job.code.task:
+        raise JobError("generate runs no code.task. Remove one of them.")
+    if task == "generate" and not job.infer.temperature and {"infer.top_k", "infer.top_p"} & set(changed):
+        raise JobError(
+            "infer.top_k and infer.top_p limit sampling, and infer.temperature is 0. Raise it, as to 1."
+        )
+    if kind == "train" and task == "classify" and job.data.streaming:
+        raise JobError(
+            "A classifier must know all its labels first, so it cannot stream. Unset data.streaming."
+        )
+    if job.data.chat and (job.data.tokens or (job.data.text and job.purpose(kind) == "predict")):
+        raise JobError(
+            "data.chat makes a chat of a prompt and its completion. Set data.prompt and data.completion."
+        )
 
 
 def _check_training_data(job: Job, has_eval_path: bool) -> None:

@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal
 
 from pydantic import (
     BaseModel,
@@ -19,7 +19,11 @@ from pydantic import (
 from pydantic.fields import FieldInfo
 
 Kind = Literal["train", "infer"]
+Pooling = Literal["mean", "last", "first"]
+Purpose = Literal["predict", "pool", "continue"]
+"""What a job does with a row's tokens."""
 VERSION = 1
+_PURPOSES: dict[str, Purpose] = {"classify": "pool", "embed": "pool", "generate": "continue"}
 
 
 class Section(BaseModel):
@@ -93,6 +97,10 @@ class Data(Section):
     """Column of a chat. One named messages or conversations needs no key."""
     chat_template: str | None = None
     """A Jinja template, or a file that holds one, in place of the model's own. It is exported too."""
+    chat: bool = False
+    """Make each prompt a user's message, and each completion the reply, through the chat template."""
+    label: str = "label"
+    """Column of the class, for training a classifier."""
     tokens: str | None = None
     """Column of token ids. One named input_ids needs no key."""
     micro_tokens: int = Field(default=2048, ge=2)
@@ -157,8 +165,12 @@ class Parallel(Section):
 
 
 class Train(Section):
-    task: Literal["causal_lm"] = "causal_lm"
-    """What to learn."""
+    task: Literal["causal_lm", "classify"] = "causal_lm"
+    """What to learn: the next token, or each row's data.label."""
+    labels: str | None = None
+    """The classes in order, such as bad,good. Default: those of the data, sorted."""
+    pooling: Pooling | None = None
+    """Which tokens a classifier reads. Default: infer.pooling, or that of model.name, or last."""
     microbatches: PositiveInt = 8
     """Packs in one optimizer step, over all replicas."""
     steps: PositiveInt | None = None
@@ -202,7 +214,7 @@ class Checkpoints(Section):
 
 class Time(Section):
     budget_minutes: PositiveFloat | None = None
-    """Save and stop training at the first step that ends this long after the workers start."""
+    """Save and stop at the first step, or round of inference, that ends this long after the workers start."""
     startup_minutes: float = Field(default=120, gt=0, le=10**6)
     """The job counts as hung if start-up, a save or the export takes longer."""
     step_minutes: float = Field(default=20, gt=0, le=10**6)
@@ -210,8 +222,61 @@ class Time(Section):
 
 
 class Infer(Section):
-    task: Literal["score"] = "score"
+    task: Literal["score", "embed", "generate", "classify"] = "score"
     """score sums the log-probabilities of each row's text or completion."""
+    parquet: bool = False
+    """Also write results.parquet, at the end."""
+    token_logprobs: bool = False
+    """For score: also give each token's id and log-probability."""
+    pooling: Pooling | None = None
+    """Which tokens' hidden states count. Default: mean for embed, and a classifier's own."""
+    normalize: bool = False
+    """For embed: scale each embedding to length 1."""
+    max_new_tokens: int = Field(default=256, ge=1, le=2**20)
+    """For generate, as are the keys below: the longest reply."""
+    temperature: NonNegativeFloat = 0.0
+    """0 is greedy."""
+    top_k: NonNegativeInt = 0
+    """Draw only from this many of the likeliest tokens. 0 is off."""
+    top_p: float = Field(default=1.0, gt=0, le=1)
+    """Draw only from the likeliest tokens that together have this probability."""
+    seed: int | None = Field(default=None, ge=0, lt=2**32)
+    """With the row's number, it decides the draws. Default: train.seed."""
+    stop: list[Annotated[str, Field(min_length=1)]] | None = None
+    """A string that ends a reply, in which \\n is a line break; or a list of them, in JSON or YAML."""
+    rows_in_flight: int = Field(default=64, ge=1, le=2**16)
+    """The rows that one replica generates at a time, if the cache holds so many."""
+    cache_gb: PositiveFloat = 4
+    """The most key-value cache on a rank."""
+
+
+class Capture(Section):
+    modules: str | None = None
+    """Glob patterns of the modules whose outputs are saved, such as model.layers.?.mlp,model.norm."""
+    enabled: bool = False
+    """Save what your own code passes to stagerun.activations.save. capture.modules turns this on too."""
+    phases: str = Field(default="train,eval", pattern=r"^ *(train|eval) *(, *(train|eval) *)?$")
+    """What a training job captures."""
+    steps: str | None = Field(default=None, pattern=r"^ *\d+(-\d+)? *(, *\d+(-\d+)? *)*$")
+    """The steps of training to capture, with their evaluations, such as 1,100-110. Default: all."""
+    every: PositiveInt = 1
+    """Of those, only the multiples of this."""
+    rows: PositiveInt | None = None
+    """Only this many rows: the first of each step and evaluation, or in inference of the data."""
+    max_gb: PositiveFloat = 10
+    """The most that one capture may hold. Each rank has an equal share."""
+
+    @property
+    def on(self) -> bool:
+        return bool(self.modules) or self.enabled
+
+    @property
+    def patterns(self) -> list[str]:
+        return [pattern.strip() for pattern in (self.modules or "").split(",") if pattern.strip()]
+
+    def covers(self, step: int) -> bool:
+        spans = [[int(end) for end in span.split("-")] for span in (self.steps or str(step)).split(",")]
+        return step % self.every == 0 and any(span[0] <= step <= span[-1] for span in spans)
 
 
 class Job(Section):
@@ -230,6 +295,13 @@ class Job(Section):
     checkpoint: Checkpoints = Checkpoints()
     time: Time = Time()
     infer: Infer = Infer()
+    capture: Capture = Capture()
+
+    def task(self, kind: Kind) -> str:
+        return self.train.task if kind == "train" else self.infer.task
+
+    def purpose(self, kind: Kind) -> Purpose:
+        return _PURPOSES.get(self.task(kind), "predict")
 
 
 def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, FieldInfo]]:

@@ -1,7 +1,9 @@
 """Builds a job from YAML, flags and key=value overrides."""
 
 import glob
+import json
 import os
+import re
 import sys
 from collections.abc import Iterator, Sequence
 from pathlib import Path
@@ -29,7 +31,14 @@ _ELSEWHERE = {
     "save_steps": "checkpoint.every",
     "output_dir": "out",
 }
-_LISTS = ("parallel.cut", "model.lora.targets")
+_LISTS = (
+    "parallel.cut",
+    "model.lora.targets",
+    "train.labels",
+    "capture.modules",
+    "capture.steps",
+    "capture.phases",
+)
 _SECTIONS = {key[:end] for key in KEYS for end, letter in enumerate(key) if letter == "."}
 
 
@@ -71,7 +80,19 @@ def _parse_override(text: str) -> _Setting:
         raise JobError(
             f"{text!r} is not key=value. Write it like train.lr=1e-5, with no space at the =.{hint}"
         )
+    if key.strip() == "infer.stop" and value not in ("", "null"):
+        return _Setting("infer.stop", _stop_strings(value))
     return _Setting(key.strip(), None if value in ("", "null") else value)
+
+
+def _stop_strings(text: str) -> Any:
+    """A stop string may well hold a comma, so several need JSON."""
+    if not re.match(r'\[\s*"', text):
+        return [text.replace("\\n", "\n")]
+    try:
+        return json.loads(text, strict=False)
+    except ValueError as error:
+        raise JobError(f"infer.stop starts as a list, and is not one in JSON: {error}.") from None
 
 
 def _read_yaml(path: str) -> list[_Setting]:
@@ -107,6 +128,11 @@ def _flatten(node: yaml.Node, key: str, path: str) -> Iterator[_Setting]:
     elif node.tag.endswith(":null"):
         if key not in _SECTIONS:
             yield _Setting(key, None, origin)
+    elif key == "infer.stop":
+        listed = isinstance(node, yaml.SequenceNode)
+        yield _Setting(
+            key, [item.value for item in node.value] if listed else _stop_strings(node.value), origin
+        )
     elif key in _LISTS and isinstance(node, yaml.SequenceNode):
         yield _Setting(key, ",".join(str(item.value) for item in node.value), origin)
     else:
@@ -140,7 +166,7 @@ def _validate(settings: list[_Setting]) -> Job:
     except ValidationError as error:
         problems = []
         for problem in error.errors():
-            key, value, origin = latest[".".join(map(str, problem["loc"]))]
+            key, value, origin = latest[".".join(part for part in problem["loc"] if isinstance(part, str))]
             problems.append(f"{origin}{key} cannot be {value!r}. {problem['msg']}.")
         raise JobError("\n".join(problems)) from None
 

@@ -5,7 +5,7 @@ from typing import Any, Literal, get_args, get_origin
 
 from stagerun.spec.job import KEYS, Kind
 
-_OTHER_KINDS_KEYS = {"train": ("infer.",), "infer": ("train.", "checkpoint.", "time.budget")}
+_OTHER_KINDS_KEYS = {"train": ("infer.",), "infer": ("train.", "checkpoint.")}
 
 
 def choices(annotation: Any) -> tuple[str, ...]:

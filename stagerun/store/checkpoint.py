@@ -40,6 +40,7 @@ class State(BaseModel):
     figures: dict[str, Any]
     """This step's line of metrics, in case a stop came before its evaluation ended."""
     task: Any = None
+    classifier: dict[str, Any] | None = None
 
 
 def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:

@@ -27,6 +27,8 @@ class RunFolder:
         self.model = self.path / "model"
         self.merged = self.path / "merged"
         self.results = self.path / "results.jsonl"
+        self.parquet = self.path / "results.parquet"
+        self.activations = self.path / "activations"
         self._record = self.path / "run.json"
 
     def check(self, job: Job, kind: Kind) -> None:

@@ -33,8 +33,8 @@ def export_adapter(
         own = _write_own(weights, mesh, draft)
         if mesh.leads:
             parts = sorted(draft.glob("*.safetensors"))
-            adapter.save({name: tensor for part in parts for name, tensor in load_file(part).items()}, draft)
-            source.tokenizer.save_pretrained(draft)
+            tensors = {name: tensor for part in parts for name, tensor in load_file(part).items()}
+            adapter.save(tensors, source, draft)
             for part in parts:
                 part.unlink()
     return own

@@ -7,9 +7,10 @@ from typing import Any, Self
 from pydantic import BaseModel, Field, ValidationError
 
 from stagerun.errors import JobError
-from stagerun.spec.job import Job, Kind, changes, flatten
+from stagerun.spec.job import KEYS, Job, Kind, changes, flatten
 
 VERSION = 1
+_FREE_KEYS = ("infer.parquet", "infer.rows_in_flight", "infer.cache_gb")
 _FIXED_KEYS = {
     "train": (
         "model.init",
@@ -24,7 +25,13 @@ _FIXED_KEYS = {
         "train.task",
         "train.optimizer",
     ),
-    "infer": ("model.init", "infer.task", "model.quantize", "code.task", "data.overlong"),
+    "infer": (
+        "model.init",
+        "model.quantize",
+        "code.task",
+        "data.overlong",
+        *(key for key in KEYS if key.startswith("infer.") and key not in _FREE_KEYS),
+    ),
 }
 
 
@@ -40,6 +47,8 @@ class Record(_Versioned):
     """Of the model and of the data's tokens. Either may move, so long as it stays the same."""
     finished_steps: int | None = None
     """The step that model/ holds."""
+    results_bytes: int | None = None
+    """The size of results.jsonl, once it is whole."""
 
     @classmethod
     def of(cls, job: Job, kind: Kind) -> Self:
@@ -57,7 +66,11 @@ class Record(_Versioned):
 
     def require_same(self, new: "Record", folder: Path) -> None:
         changed = changes(self.keys, new.keys)
-        differences = [changed[key] for key in _FIXED_KEYS[self.kind] if key in changed]
+        draws = new.keys["model.init"] == "random" or (
+            new.keys["infer.temperature"] and new.keys["infer.seed"] is None
+        )
+        fixed = {*_FIXED_KEYS[self.kind], *["train.seed"] * bool(draws)}
+        differences = [text for key, text in changed.items() if key in fixed]
         for part, digest in new.digests.items():
             if self.digests.get(part, digest) != digest:
                 clues = "; ".join(text for key, text in changed.items() if key.startswith(f"{part}."))

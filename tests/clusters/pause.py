@@ -4,7 +4,7 @@ import os
 import time
 from pathlib import Path
 
-from stagerun.loop.tasks import NextToken
+from stagerun.loop.builtin_tasks import NextToken
 
 
 class Pause(NextToken):

@@ -10,6 +10,8 @@ import shell
 
 IMAGE = "localhost:5000/stagerun-test:1"
 AWKWARD = "a b 'c' \"d\", $HOME $$ $(HOME) ${app_id} `id` %j \\ é\n#BSUB -q none"
+# Rounding depends on them, and containers do not inherit the tests' environment.
+THREADS = {"OMP_NUM_THREADS": "1"}
 _SUBMIT = """
 import json, sys
 from torchx.runner import get_runner
@@ -58,6 +60,7 @@ class Site:
     def submit(self, component, *words, cfg=None, flags=None, **options):
         """Returns the handle. Under `local_docker`, `torchx run` itself would wait for the end."""
         flags = self.flags() | (flags or {})
+        flags["env"] = THREADS | flags.get("env", {})
         call = [component, list(map(str, words)), flags, self.name, cfg or {}]
         return self.run(sys.executable, "-c", _SUBMIT, text=json.dumps(call), **options).splitlines()[-1]
 
@@ -76,7 +79,8 @@ class Site:
         return {"image": IMAGE, "mounts": mounts, "cpu": -1}
 
     def words(self):
-        return [f"--{k}={','.join(v) if k == 'mounts' else v}" for k, v in self.flags().items()]
+        flags = [f"--{k}={','.join(v) if k == 'mounts' else v}" for k, v in self.flags().items()]
+        return [*flags, *(f"--env={name}={value}" for name, value in THREADS.items())]
 
     def status(self, handle):
         return json.loads(self.torchx("status", "--json", handle).splitlines()[-1])

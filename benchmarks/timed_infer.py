@@ -1,0 +1,25 @@
+"""The inference worker, which also prints the seconds that its loop took once the model was loaded."""
+
+import json
+import resource
+import time
+
+import torch.distributed as dist
+
+from stagerun.apps.infer import main
+from stagerun.loop import infer
+
+reported = infer._reported
+
+
+def timed(*arguments):
+    start = time.perf_counter()
+    yield from reported(*arguments)
+    peaks = [None] * dist.get_world_size()
+    dist.all_gather_object(peaks, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1024)
+    if dist.get_rank() == 0:
+        print(json.dumps({"seconds": time.perf_counter() - start, "peak_mb": max(peaks)}), flush=True)
+
+
+infer._reported = timed
+main()

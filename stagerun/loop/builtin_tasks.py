@@ -1,0 +1,85 @@
+"""The tasks that train.task and infer.task name."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stagerun.data.labels import is_integer
+from stagerun.data.samples import Classified, Pack
+from stagerun.loop.entropy import token_losses
+from stagerun.protocols import Task
+
+_NOT_FINITE = {"error": "The model's output is not finite."}
+
+
+class Averaged(NamedTuple):
+    """A metric that is divided by the weight, as the loss is."""
+
+    total: Tensor
+
+
+def _token_losses(logits: Tensor, pack: Pack) -> Tensor:
+    targets = torch.as_tensor(pack.tokens[pack.labelled], dtype=torch.long, device=logits.device)
+    return token_losses(logits, targets)
+
+
+@dataclass
+class NextToken(Task):
+    lists_tokens: bool = False
+
+    def loss(self, outputs: Tensor, batch: Pack) -> Tensor:
+        return _token_losses(outputs, batch).sum()
+
+    def results(self, outputs: Tensor, batch: Pack) -> list[dict[str, Any]]:
+        logprobs = np.zeros(len(batch))
+        logprobs[batch.labelled] = -_token_losses(outputs, batch).cpu().numpy()
+        ends = np.cumsum(batch.lengths)[:-1]
+        return [
+            {"logprob": float(values.sum()), "tokens": int(scored.sum())}
+            | (
+                {"token_ids": tokens[scored], "token_logprobs": _short(values[scored])}
+                if self.lists_tokens
+                else {}
+            )
+            for values, scored, tokens in zip(
+                *(np.split(array, ends) for array in (logprobs, batch.labelled, batch.tokens)), strict=True
+            )
+        ]
+
+
+@dataclass
+class Embed(Task):
+    normalizes: bool
+
+    def results(self, outputs: Tensor, batch: Pack) -> list[dict[str, Any]]:
+        vectors = (F.normalize(outputs) if self.normalizes else outputs).cpu().numpy()
+        return [{"embedding": _short(it)} if np.isfinite(it).all() else _NOT_FINITE for it in vectors]
+
+
+@dataclass
+class Classify(Task):
+    labels: tuple[str, ...]
+
+    def loss(self, outputs: Tensor, batch: Classified) -> tuple[Tensor, Mapping[str, Any]]:
+        classes = torch.as_tensor(batch.classes, device=outputs.device)
+        right = (outputs.argmax(1) == classes).sum()
+        return F.cross_entropy(outputs, classes, reduction="sum"), {"accuracy": Averaged(right)}
+
+    def results(self, outputs: Tensor, batch: Pack) -> list[dict[str, Any]]:
+        answers = list(map(int, self.labels)) if all(map(is_integer, self.labels)) else self.labels
+        return [
+            {"predicted": answers[it.argmax()], "probs": dict(zip(self.labels, _short(it), strict=True))}
+            if np.isfinite(it).all()
+            else _NOT_FINITE
+            for it in outputs.softmax(1).cpu().numpy()
+        ]
+
+
+def _short(values: np.ndarray) -> list[float]:
+    """The fewest digits that give each fp32 value back, which halves the size of the results."""
+    return list(map(float, values.astype(np.float32).astype(str)))

@@ -1,0 +1,65 @@
+"""The keys and values of a stage's layers, for one group of rows that are being generated."""
+
+from dataclasses import dataclass, field
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_GROWTH = 128
+
+
+class Piece(NamedTuple):
+    """Consecutive tokens of the row in one slot."""
+
+    slot: int
+    start: int
+    length: int
+
+
+@dataclass
+class Cache:
+    """It grows with the longest row, so `positions` is a bound and not a cost."""
+
+    slots: int
+    positions: int
+    _layers: dict[int, list[Tensor]] = field(default_factory=dict)
+
+    @property
+    def bytes_for_each_token(self) -> int:
+        return sum(tensor[0, :, 0].nbytes for pair in self._layers.values() for tensor in pair)
+
+    def with_room(self, layer: int, key: Tensor, value: Tensor, length: int) -> list[Tensor]:
+        """Keys and values, as slots by heads by positions by width."""
+        pair = self._layers.setdefault(
+            layer, [new.new_zeros(self.slots, new.shape[1], 0, new.shape[3]) for new in (key, value)]
+        )
+        if (held := pair[0].shape[2]) < length:
+            wanted = min(self.positions, -(-max(length, held * 5 // 4) // _GROWTH) * _GROWTH)
+            # Zeros, since a masked NaN would still spoil a sum.
+            pair[:] = [torch.nn.functional.pad(tensor, (0, 0, 0, wanted - held)) for tensor in pair]
+        return pair
+
+
+class Turn:
+    """The tokens that one forward pass adds to a group's rows. Pieces of one token come first."""
+
+    def __init__(self, cache: Cache, pieces: list[Piece], tokens: np.ndarray, device: torch.device) -> None:
+        self.pieces, self.tokens = pieces, tokens
+        self.lengths = tuple(piece.length for piece in pieces)
+        self.singles = self.lengths.count(1)
+        self._cache = cache
+        self._layer = 0
+        self._end = max(piece.start + piece.length for piece in pieces)
+        positions = np.concatenate([np.arange(start, start + length) for _, start, length in pieces])
+        self.positions = torch.as_tensor(positions, device=device)
+        self.slots = torch.as_tensor(np.repeat([piece.slot for piece in pieces], self.lengths), device=device)
+
+    def add(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Stores the next layer's. Layers are known by the order in which they ask."""
+        pair = self._cache.with_room(self._layer, key, value, self._end)
+        self._layer += 1
+        for held, new in zip(pair, (key, value), strict=True):
+            held[self.slots, :, self.positions] = new[0].transpose(0, 1)
+        return pair

@@ -1,0 +1,195 @@
+import collections
+
+import pytest
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ranks import infer, read_lines
+from reference import Reference
+from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+
+from stagerun.loop.replies import Group, Plan, Reply, Rules
+from stagerun.loop.sampling import choose
+from stagerun.spec.job import Infer
+
+PROMPTS = ["The three primary colours are", "def area(radius):\n", "Ça va", "Q: What is 17 + 25?\nA:", "A"]
+TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
+TEMPLATE += "{% if add_generation_prompt %}<assistant>{% endif %}"
+
+
+def generate(ranks, model, rows, out, **keys):
+    data = tiny.save_rows(out.with_suffix(".jsonl"), rows)
+    outcome = infer(ranks, model, data, out, infer__task="generate", **keys).succeeded()
+    return [
+        (it.get("generated"), it.get("finish"), it.get("tokens")) for it in read_lines(out / "results.jsonl")
+    ], outcome
+
+
+def expected(model, prompts, most):
+    reference = Reference(model)
+    return [reference.generate(reference.tokenizer(prompt).input_ids, most) for prompt in prompts]
+
+
+def lively(folder, family, **changes):
+    """Large weights, so that replies depend on their whole context, and an end token that comes up."""
+    tiny.save_model(folder, family, initializer_range=0.3, **changes)
+    model = Reference(folder).model
+    model.get_output_embeddings().weight.data[1] *= 2
+    model.save_pretrained(folder)
+    return folder
+
+
+@pytest.fixture(scope="module")
+def windowed(tmp_path_factory):
+    return lively(tmp_path_factory.mktemp("windowed"), "mistral")
+
+
+@pytest.mark.parametrize(
+    ("model", "ranks", "pp"),
+    [("HuggingFaceTB/SmolLM2-135M", 3, 3), ("distilbert/distilgpt2", 2, 2)],
+)
+def test_real_models_write_what_transformers_does(out, model, ranks, pp):
+    keys = {"parallel__pp": pp, "infer__max_new_tokens": 8, "infer__rows_in_flight": 4}
+    found, _ = generate(ranks, model, [{"prompt": prompt} for prompt in PROMPTS], out, **keys)
+    assert found == expected(model, PROMPTS, 8)
+
+
+@pytest.mark.parametrize(
+    ("ranks", "pp", "shard"), [(1, 1, False), (2, 2, False), (3, 3, False), (4, 2, True)]
+)
+def test_a_sliding_window_holds_past_its_end_on_any_layout(windowed, out, ranks, pp, shard):
+    rows = tiny.rows(15)
+    keys = {
+        "parallel__pp": pp,
+        "parallel__shard": shard,
+        "infer__rows_in_flight": 5,
+        "infer__max_new_tokens": 24,
+    }
+    found, outcome = generate(ranks, windowed, rows, out, **keys)
+    assert found == expected(windowed, [row["prompt"] for row in rows], 24)
+    assert {finish for _, finish, _ in found} == {"eos", "length"} and "Warning" not in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("family", "changes", "cached"),
+    [
+        ("gemma2", {}, True),
+        ("gpt_oss", {}, True),
+        ("mamba", {"state_size": 4}, False),
+        (
+            "llama",
+            {"max_position_embeddings": 8, "rope_parameters": {"rope_type": "dynamic", "factor": 4.0}},
+            False,
+        ),
+    ],
+)
+def test_caps_and_sinks_are_cached_and_other_models_run_a_row_at_a_time(
+    tmp_path, out, family, changes, cached
+):
+    model, rows = lively(tmp_path / "model", family, **changes), tiny.rows(3)
+    found, outcome = generate(2, model, rows, out, infer__max_new_tokens=9)
+    assert ("one row at a time" not in outcome.output) == cached
+    wanted = []
+    for row in rows:
+        # A fresh model, without a cache: dynamic scaling remembers, and makes cached keys stale.
+        reference = Reference(model)
+        reference.model.generation_config.use_cache = False
+        wanted.append(reference.generate(reference.tokenizer(row["prompt"]).input_ids, 9))
+    assert found == wanted
+
+
+def test_a_rows_draws_depend_on_the_seed_and_not_on_layout_or_batching(windowed, tmp_path):
+    rows = [{"prompt": "same"}] * 9
+    keys = {"infer__temperature": 1.5, "infer__top_p": 0.9, "infer__top_k": 50, "infer__max_new_tokens": 12}
+    alone, _ = generate(1, windowed, rows, tmp_path / "a", infer__rows_in_flight=1, **keys)
+    spread, outcome = generate(
+        4, windowed, rows, tmp_path / "b", parallel__pp=2, infer__cache_gb=2e-5, **keys
+    )
+    other, _ = generate(1, windowed, rows, tmp_path / "c", infer__seed=1, **keys)
+    assert alone == spread != other and len(set(alone)) > 6
+    assert "Generating 4 rows at a time on each replica, as many as infer.cache_gb holds" in outcome.output
+
+
+@pytest.mark.parametrize("keys", [{}, {"top_k": 4}, {"top_p": 0.6}, {"top_k": 5, "top_p": 0.8}])
+def test_draws_follow_the_distribution_that_transformers_samples_from(keys):
+    logits, count = torch.randn(1, 12, generator=torch.Generator().manual_seed(0)), 4000
+    scores = TemperatureLogitsWarper(0.7)(None, logits)
+    scores = TopKLogitsWarper(keys.get("top_k", 12))(None, scores)
+    wanted = TopPLogitsWarper(keys.get("top_p", 1.0))(None, scores).softmax(1)[0]
+    drawn = choose(
+        logits.expand(count, -1), [(row, 3) for row in range(count)], Infer(temperature=0.7, **keys), 0
+    )
+    shares = torch.bincount(drawn, minlength=12) / count
+    assert (shares - wanted).abs().max() < 0.03 and not shares[wanted == 0].any()
+
+
+def test_chats_stop_strings_and_the_models_own_end_tokens(windowed, tmp_path, out):
+    reference = Reference(windowed)
+    prompts = ["<user>hi</s><assistant>", "<system>be brief</s><user>why</s><assistant>"]
+    tokens = [reference.tokenizer(prompt, add_special_tokens=False).input_ids for prompt in prompts]
+    first, second = (
+        reference.model.generate(torch.tensor([it]), max_new_tokens=20)[0, len(it) :].tolist()
+        for it in tokens
+    )
+    text = reference.tokenizer.decode(first)
+    stop = next(
+        letter for letter in text[2:] if letter.isalnum() and letter not in reference.tokenizer.decode(second)
+    )
+    end = next(token for token in second[2:] if token not in first)
+    reference.model.generation_config = GenerationConfig(eos_token_id=[1, end])
+    reference.model.save_pretrained(tmp_path / "model")
+    reference.tokenizer.save_pretrained(tmp_path / "model")
+    keys = {
+        "data__chat_template": TEMPLATE,
+        "infer__stop": f'["never said", "{stop}"]',
+        "infer__max_new_tokens": 20,
+    }
+    chats = [
+        [
+            {"role": "user", "content": "hi"},
+            {"role": "assistant", "content": "the answer, which is left out"},
+        ],
+        [{"role": "system", "content": "be brief"}, {"role": "user", "content": "why"}],
+    ]
+    found, _ = generate(2, tmp_path / "model", [{"messages": chat} for chat in chats], out, **keys)
+    assert [it[:2] for it in found] == [
+        (text.partition(stop)[0], "stop"),
+        (reference.tokenizer.decode(second[: second.index(end)]), "eos"),
+    ]
+    plain = [{"q": "hi", "system": ""}, {"q": "why", "system": "be brief"}]
+    assert (
+        generate(1, tmp_path / "model", plain, tmp_path / "b", data__prompt="q", data__chat=True, **keys)[0]
+        == found
+    )
+
+
+def test_a_reply_ends_with_the_models_positions_and_a_cache_too_small_is_refused(tmp_path, out):
+    model = tiny.save_model(tmp_path / "model", "gpt2", n_positions=16)
+    found, _ = generate(2, model, [{"text": "x" * 9}, {"text": "x" * 14}, {"text": "x" * 15}], out)
+    assert [it[1:] for it in found] == [("context", 6), ("context", 1), (None, None)]
+    keys = {"infer__task": "generate", "infer__cache_gb": 1e-9}
+    infer(2, model, out.with_suffix(".jsonl"), tmp_path / "b", **keys).refused("Raise infer.cache_gb")
+
+
+@settings(max_examples=60)
+@given(
+    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 9)), max_size=12),
+    st.integers(1, 5),
+    st.integers(1, 30),
+)
+def test_a_group_runs_each_token_once_and_in_order(rows, size, most):
+    rules = Rules(tiny.tokenizer(), frozenset([1]), [], 99, None)
+    waiting = iter(Reply(row, [5] * prompt, prompt) for row, (prompt, _) in enumerate(rows))
+    group, ran, results = Group(size, rules, most, lambda _: False), collections.Counter(), {}
+    while (plan := Plan.from_array(group.plan(waiting).to_array())).steps:
+        assert len({step.slot for step in plan.steps}) == len(plan.steps) and len(plan.tokens) <= most + size
+        for step in plan.steps:
+            assert step.start == ran[step.row] and step.slot < size
+            ran[step.row] += step.length
+        results |= group.advance(
+            [1 if ran[s.row] + 1 == sum(rows[s.row]) else 7 for s in plan.steps if s.draws]
+        )
+    assert {row: result["tokens"] for row, result in results.items()} == {
+        n: new for n, (_, new) in enumerate(rows)
+    }

@@ -1,0 +1,178 @@
+"""Each row once, whatever the task and whatever happens to the job."""
+
+import functools
+import json
+import math
+import shutil
+import signal
+
+import faults
+import pyarrow.parquet as pq
+import pytest
+import runs
+import shell
+import tiny
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from ranks import infer, read_lines
+from reference import Reference
+from transformers import AutoModelForSequenceClassification
+
+from stagerun.errors import JobError
+from stagerun.spec.load import load_job
+from stagerun.store.parquet import write_parquet
+from stagerun.store.results import ResultsFile
+
+TASKS = {
+    "score": {"infer__token_logprobs": True},
+    "embed": {},
+    "classify": {},
+    "generate": {"infer__max_new_tokens": 5, "infer__temperature": 1, "infer__rows_in_flight": 4},
+}
+ROWS = [{"text": row["completion"], "id": number} for number, row in enumerate(tiny.rows(101))]
+ROWS[3]["text"], ROWS[70]["text"] = "", "x" * 30
+
+
+@pytest.fixture(scope="module")
+def models(tmp_path_factory):
+    folder = tmp_path_factory.mktemp("models")
+    language = tiny.save_model(folder / "language", num_hidden_layers=2)
+    AutoModelForSequenceClassification.from_pretrained(language).save_pretrained(folder / "classifier")
+    tiny.tokenizer().save_pretrained(folder / "classifier")
+    return dict.fromkeys(TASKS, language) | {"classify": folder / "classifier"}
+
+
+def run(models, task, count, out, *planted, rows=ROWS, **keys):
+    data = tiny.save_rows(out.with_suffix(".jsonl"), rows)
+    keys = {"infer__task": task, "data__micro_tokens": 24} | TASKS[task] | keys
+    return infer(count, models[task], data, out, before=functools.partial(runs.plant, planted), **keys)
+
+
+def after_rows(count, action):
+    def due(results, *_):
+        return results.summary.rows >= count
+
+    faults._hook("stagerun.store.results.ResultsFile.add", action, 0, due, False)
+
+
+def assert_same(lines, others):
+    assert [line.keys() for line in lines] == [line.keys() for line in others]
+    for line, other in zip(lines, others, strict=True):
+        for name, value in line.items():
+            assert value == (other[name] if name == "input" else pytest.approx(other[name], abs=1e-4)), name
+
+
+@pytest.mark.parametrize("task", TASKS)
+def test_each_row_comes_once_on_three_replicas_and_after_a_kill_and_a_torn_line(models, tmp_path, out, task):
+    outcome = run(models, task, 3, tmp_path / "101", parallel__pp=1).succeeded()
+    whole = read_lines(tmp_path / "101/results.jsonl")
+    assert [(line["row"], line["input"]) for line in whole] == list(enumerate(ROWS))
+    assert [line["row"] for line in whole if "error" in line] == [3, 70] and "31 tokens" in whole[70]["error"]
+    assert "101 rows, 2 with an error" in outcome.output
+    for count in (1, 7):
+        run(models, task, 3, tmp_path / str(count), rows=ROWS[:count], parallel__pp=1).succeeded()
+        assert_same(read_lines(tmp_path / f"{count}/results.jsonl"), whole[:count])
+
+    assert run(models, task, 1, out, functools.partial(after_rows, 40, faults.KILL)).statuses == [-9]
+    kept = (out / "results.jsonl").read_bytes().splitlines(keepends=True)
+    assert 40 <= len(kept) < 90
+    (out / "results.jsonl").write_bytes(b"".join(kept)[:-9])
+    outcome = run(models, task, 2, out).succeeded()
+    assert (
+        f"Resuming after {len(kept) - 1} of 101 rows" in outcome.output
+        and "2 with an error" in outcome.output
+    )
+    assert (out / "results.jsonl").read_bytes().startswith(b"".join(kept[:-1]))
+    assert_same(read_lines(out / "results.jsonl"), whole)
+
+
+def test_a_stopped_job_resumes_a_changed_one_is_refused_and_a_finished_one_rests(models, llama, out):
+    stop = functools.partial(runs.plant, [faults.send(signal.SIGUSR1), faults.sleep(5)])
+    run(models, "generate", 2, out, functools.partial(after_rows, 10, stop)).stopped()
+    before = len(read_lines(out / "results.jsonl"))
+    run(models, "generate", 2, out, time__budget_minutes=1e-5).stopped()
+    assert 10 <= before < len(read_lines(out / "results.jsonl")) < 101
+    run(models, "generate", 1, out, infer__temperature=2, train__seed=1).refused(
+        "infer.temperature was", "train.seed was"
+    )
+    run(models, "generate", 1, out, rows=[*ROWS[:-1], ROWS[-1] | {"id": 0}]).refused("content differs")
+    run({"generate": llama}, "generate", 1, out).refused("the model differs")
+    run(models, "generate", 1, out, infer__rows_in_flight=32).succeeded()
+    written = (out / "results.jsonl").stat().st_mtime_ns
+    assert "already finished" in run(models, "generate", 1, out, infer__parquet=True).succeeded().output
+    assert (out / "results.jsonl").stat().st_mtime_ns == written
+    table = pq.read_table(out / "results.parquet").to_pylist()
+    assert [{k: v for k, v in row.items() if v is not None} for row in table] == read_lines(
+        out / "results.jsonl"
+    )
+
+
+def test_scores_list_each_token_and_give_the_perplexity_also_for_split_rows(models, out):
+    rows = [*ROWS[4:9], ROWS[70]]
+    outcome = run(models, "score", 2, out, rows=rows, data__overlong="split", infer__parquet=True).succeeded()
+    reference, lines = Reference(models["score"]), read_lines(out / "results.jsonl")
+    for row, line in zip(rows, lines, strict=True):
+        assert line["token_ids"] == reference.encode(row, end=False)[0][1:]
+        wanted = reference.logprobs(row)[:23].detach()
+        torch.testing.assert_close(torch.tensor(line["token_logprobs"][:23]), wanted)
+    mean = sum(line["logprob"] for line in lines) / sum(line["tokens"] for line in lines)
+    assert f"Perplexity: {math.exp(-mean):.4f}" in outcome.output
+    assert pq.read_table(out / "results.parquet").to_pylist() == lines
+
+
+def test_results_that_the_first_release_wrote_count_as_finished(tmp_path, out):
+    stored = shell.ROOT / "tests/stored/scores-1"
+    shutil.copytree(stored / "run", out)
+    outcome = infer(1, stored / "model", stored / "rows.jsonl", out).succeeded()
+    assert "already finished" in outcome.output
+    assert (out / "results.jsonl").read_bytes() == (stored / "run/results.jsonl").read_bytes()
+
+
+@given(
+    st.permutations(range(8)),
+    st.integers(0, 300),
+    st.sampled_from([b"", b"\0" * 9 + b"\n", b'{"row": 99}\n']),
+)
+def test_any_order_and_any_cut_leave_each_row_once(tmp_path_factory, order, cut, junk):
+    path = tmp_path_factory.getbasetemp() / "results.jsonl"
+    path.unlink(missing_ok=True)
+    for _ in range(2):
+        results = ResultsFile(path, iter("abcdéfgh"))
+        for row in order:
+            results.add({row: {"n": row}})
+        assert read_lines(path) == [{"row": n, "input": "abcdéfgh"[n], "n": n} for n in range(8)]
+        path.write_bytes(path.read_bytes()[:cut] + junk)
+
+
+def test_parquet_keeps_values_that_have_no_one_type_as_json(tmp_path):
+    lines = [{"input": {"id": 1}, "a": {}, "b": 1}, {"input": {"id": "two"}, "b": 2.5, "c": 2**70}]
+    write_parquet(tiny.save_rows(tmp_path / "in.jsonl", lines), tmp_path / "out.parquet")
+    table = pq.read_table(tmp_path / "out.parquet").to_pydict()
+    assert list(map(json.loads, table["input"])) == [{"id": 1}, {"id": "two"}]
+    assert (table["a"], table["b"], table["c"]) == (["{}", None], [1, 2.5], [None, str(2**70)])
+
+
+@pytest.mark.parametrize(
+    ("words", "message"),
+    [
+        ("infer.temperature=1", "no meaning for score. Set infer.task=generate"),
+        ("infer.task=generate infer.top_p=0.9", "infer.temperature is 0"),
+        ("infer.task=embed data.overlong=split", "in one piece"),
+        ('infer.task=generate infer.stop=["a",', "not one in JSON"),
+        ('infer.task=generate infer.stop=[""]', "infer.stop cannot be"),
+        ("capture.rows=3", "nothing is captured"),
+    ],
+)
+def test_keys_that_would_do_nothing_are_refused(words, message):
+    with pytest.raises(JobError, match=message):
+        load_job("infer", words.split(), model="m", data="d")
+
+
+def test_stop_strings_as_people_type_them(tmp_path):
+    (tmp_path / "job.yaml").write_text('infer: {task: generate, stop: ["a, b", "\\n", 007]}')
+    load = functools.partial(load_job, "infer", config=str(tmp_path / "job.yaml"), model="m", data="d")
+    assert load().infer.stop == ["a, b", "\n", "007"]
+    assert load(["infer.stop=\\nQ:"]).infer.stop == ["\nQ:"] and load(["infer.stop=[INST]"]).infer.stop == [
+        "[INST]"
+    ]
