@@ -62,7 +62,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="the folder that holds train.jsonl")
     parser.add_argument("--precision", default="bf16" if has_bf16(torch.device("cpu")) else "fp32")
-    parser.add_argument("--rows", type=int, default=96)
+    parser.add_argument("--rows", type=int, default=192)
     parser.add_argument("--in-flight", type=int, default=32, help="over both ranks")
     parser.add_argument("--new-tokens", type=int, default=256)
     parser.add_argument("--rounds", type=int, default=3)

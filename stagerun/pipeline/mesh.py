@@ -81,7 +81,7 @@ class Mesh:
 
     def gather(self, value: T, group: Any = None) -> list[T]:
         """Every rank's value, on every rank."""
-        values = [value] * self.size
+        values = [value] * dist.get_world_size(group)
         dist.all_gather_object(values, value, group)
         return values
 
