@@ -43,7 +43,14 @@ class _Series(Sequence[Tensor]):
         places = sorted(self._places[self._order[index]], key=lambda place: place[0])
         return joined([_read(path, key) for _, path, key in places])
 
+    def __repr__(self) -> str:
+        return f"<{len(self):,} captured tensors>"
+
     def where(self, phase: str | None = None, step: int | None = None, row: int | None = None) -> "_Series":
+        if phase not in (None, *PHASES) or not all(
+            it is None or hasattr(it, "__index__") for it in (step, row)
+        ):
+            raise ValueError(f"phase is one of {', '.join(PHASES)}, and step and row are one integer each.")
         return _Series(
             {
                 entry: places
@@ -66,9 +73,13 @@ class _Capture:
                     self._places[name][part.phase, step, row].append((start, part.path, key))
         self.names = sorted(self._places)
 
+    def __repr__(self) -> str:
+        return f"<Version {self.version} of the activations: {', '.join(self.names):.300}>"
+
     def __getitem__(self, name: str) -> _Series:
         if name not in self.names:
-            raise KeyError(f"Nothing named {name!r} was captured.{suggestion(name, self.names)}")
+            hint = suggestion(name, self.names) or f" The names are {', '.join(self.names):.300}."
+            raise KeyError(f"Nothing named {name!r} was captured.{hint}")
         return _Series(self._places[name])
 
 

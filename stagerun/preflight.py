@@ -95,6 +95,8 @@ def _local_config(job: Job) -> Path | None:
         raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.")
     if (folder / "adapter_config.json").is_file():
         return None
+    if (folder / "run.json").is_file() and not (folder / "config.json").is_file():
+        raise JobError(f"{folder} is a run folder. Give --model {folder / 'model'}.")
     if not (folder / "config.json").is_file():
         raise JobError(f"{folder} has no config.json. Give --model a folder that save_pretrained wrote.")
     if job.model.init == "pretrained" and not any(folder.glob("*.safetensors")):

@@ -120,7 +120,9 @@ def test_a_killed_capture_goes_on_and_other_keys_make_a_new_version(llama, tmp_p
     assert series.rows == list(range(40))
     assert all(map(torch.equal, series[[39, 2]] + series[5:7], [series[-1], series[2], series[5], series[6]]))
     with pytest.raises(KeyError, match=r"Did you mean 'model\.norm'"):
-        first["model.nrom"]
+        first["norm"]
+    with pytest.raises(ValueError, match="train, eval, infer"):
+        series.where("evaluation")
     with pytest.raises(FileNotFoundError, match="It has 1, 2"):
         activations.load(out, 3)
 
@@ -137,7 +139,7 @@ def test_own_code_saves_inside_contexts_and_only_when_capture_is_on(llama, data,
 
 def test_a_pattern_that_matches_nothing_shows_near_names(llama, data, out):
     outcome = infer(2, llama, data, out, capture__modules="layers.*.mlp").refused(
-        "no module matches 'layers.*.mlp'"
+        "no module that runs matches 'layers.*.mlp'"
     )
     assert "model.layers.0.mlp" in outcome.output and "parameters" not in outcome.output
 

@@ -168,6 +168,13 @@ def test_a_reply_ends_with_the_models_positions_and_a_cache_too_small_is_refused
     model = tiny.save_model(tmp_path / "model", "gpt2", n_positions=16)
     found, _ = generate(2, model, [{"text": "x" * 9}, {"text": "x" * 14}, {"text": "x" * 15}], out)
     assert [it[1:] for it in found] == [("context", 6), ("context", 1), (None, None)]
+    generate(
+        1, model, [{"text": "y" * 9 + "x" * 15}, {"text": "x"}], tmp_path / "cut", data__overlong="truncate"
+    )
+    cut, whole = read_lines(tmp_path / "cut/results.jsonl")
+    reference = Reference(model)
+    assert cut["generated"] == reference.generate(reference.tokenizer("x" * 15).input_ids[1:], 1)[0]
+    assert cut["truncated"] and "truncated" not in whole
     keys = {"infer__task": "generate", "infer__cache_gb": 1e-9}
     infer(2, model, out.with_suffix(".jsonl"), tmp_path / "b", **keys).refused("Raise infer.cache_gb")
 

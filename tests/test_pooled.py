@@ -15,10 +15,12 @@ from reference import Reference, assert_close
 from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
+from stagerun.cli.data import describe
 from stagerun.data.labels import Labels
 from stagerun.data.shapes import open_rows
 from stagerun.errors import JobError
 from stagerun.spec.job import Data
+from stagerun.spec.load import load_job
 
 ROWS = [
     {"text": row["completion"], "label": ["no", "yes", "maybe"][n % 3]} for n, row in enumerate(tiny.rows(13))
@@ -150,7 +152,14 @@ def test_an_adapter_trains_with_its_head_and_opens_in_peft(llama, labelled, tmp_
     torch.testing.assert_close(merged(**batch).logits, logits_of(merged, llama))
 
 
-def test_a_language_model_is_refused_as_a_classifier(llama, labelled, out):
+def test_the_data_command_shows_each_rows_class(llama, labelled, capsys):
+    describe(load_job("train", ["train.task=classify"], model=str(llama), data=str(labelled)), True, 2)
+    output = capsys.readouterr().out
+    assert "maybe 4, no 5, yes 4" in output and "Class: yes" in output and "⟦" not in output
+
+
+def test_a_language_model_and_a_classifier_are_not_taken_for_each_other(llama, classifier, labelled, out):
+    infer(1, classifier, labelled, out).refused("Set infer.task=classify")
     infer(1, llama, labelled, out, infer__task="classify").refused("is no classifier")
 
 
@@ -161,7 +170,7 @@ def labels_of(folder, values):
 
 @given(st.lists(st.integers(-2, 12), min_size=2).filter(lambda it: len(set(it)) > 1))
 def test_an_integer_label_is_the_same_however_it_was_saved(tmp_path_factory, values):
-    for form in (int, float, " {} ".format):
+    for form in (int, float, " {} ".format, "{:.2E}".format):
         labels = labels_of(tmp_path_factory.getbasetemp(), map(form, values))
         assert [int(labels.names()[number]) for number in labels.classes(labels.names())] == values
         assert list(map(int, labels.names())) == sorted(set(values))
@@ -171,7 +180,7 @@ def test_an_integer_label_is_the_same_however_it_was_saved(tmp_path_factory, val
     ("values", "message"),
     [
         (["good", "bad", "Good"], "line 3: the label 'Good' differs from 'good' only in letter case"),
-        (["good", ""], "line 2: the column 'label' must hold one label"),
+        (["good", ""], "line 2: the label in the column 'label' is empty"),
         (["good", ["a"]], "must hold one label"),
         (["good", "good"], "Every row has the label 'good'"),
         ([0.5, 1], "no regression"),
@@ -180,6 +189,11 @@ def test_an_integer_label_is_the_same_however_it_was_saved(tmp_path_factory, val
 def test_labels_that_cannot_be_classes_are_refused(tmp_path, values, message):
     with pytest.raises(JobError, match=message):
         labels_of(tmp_path, values).names()
+
+
+def test_a_label_that_only_one_row_has_is_pointed_out(tmp_path):
+    [lone] = labels_of(tmp_path, ["bad", "good", "good.", "bad", "good"]).lone()
+    assert lone.startswith("'good.'") and lone.endswith("line 3)")
 
 
 def test_listed_classes_take_any_letter_case_or_their_numbers(tmp_path):

@@ -1,7 +1,6 @@
 """Each row once, whatever the task and whatever happens to the job."""
 
 import functools
-import json
 import math
 import shutil
 import signal
@@ -146,10 +145,10 @@ def test_any_order_and_any_cut_leave_each_row_once(tmp_path_factory, order, cut,
 
 
 def test_parquet_keeps_values_that_have_no_one_type_as_json(tmp_path):
-    lines = [{"input": {"id": 1}, "a": {}, "b": 1}, {"input": {"id": "two"}, "b": 2.5, "c": 2**70}]
+    lines = [{"input": {"id": 1, "n": 3}, "a": {}, "b": 1}, {"input": {"id": "two"}, "b": 2.5, "c": 2**70}]
     write_parquet(tiny.save_rows(tmp_path / "in.jsonl", lines), tmp_path / "out.parquet")
     table = pq.read_table(tmp_path / "out.parquet").to_pydict()
-    assert list(map(json.loads, table["input"])) == [{"id": 1}, {"id": "two"}]
+    assert table["input"] == [{"id": "1", "n": 3}, {"id": '"two"', "n": None}]
     assert (table["a"], table["b"], table["c"]) == (["{}", None], [1, 2.5], [None, str(2**70)])
 
 

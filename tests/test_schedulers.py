@@ -121,6 +121,8 @@ def test_times_as_people_write_them(text, seconds):
         ({"env": {"a b": "c"}}, "A shell cannot set"),
         ({"dependency": "first job"}, "a job's id or handle"),
         ({"time": 5, "grace_seconds": 300}, "could do no work"),
+        ({"array": "0-3"}, "array=4 for 0-3"),
+        ({"dependency": "bsub://torchx/3"}, "a job of bsub"),
         ({"array_limit": 2}, "array is not"),
         ({"array": 10**9}, "array cannot be"),
         ({"secret_env": "SURELY_UNSET"}, "SURELY_UNSET, which is not set"),
@@ -148,7 +150,7 @@ def test_synonyms_that_agree_are_one_and_an_option_that_is_lacking_warns(caplog)
 @given(st.lists(TEXT, max_size=3), TEXT, st.booleans())
 def test_any_text_survives_the_script_of_a_node(args, value, wrapped):
     app = components.sh("-c", 'printf "%s\\0" "$A" "$B" "$@"', "x", *args, entrypoint="sh", env={"A": value})
-    wraps = {"setup": "set -- no", "command_prefix": "env", "command_template": "{command} | cat"}
+    wraps = {"setup": "set -- no", "command_prefix": "C=1", "command_template": "{command} | cat"}
     script = Submission(app, Options.read({"env": {"B": value}} | (wraps if wrapped else {}))).node_script("")
     for program in ("sh", "bash"):
         printed = subprocess.check_output([program, "-c", script]).decode()
@@ -227,6 +229,27 @@ def test_what_would_fail_after_the_wait_is_found_before_it(job, out):
         problems("sbatch", out, "array=2")
 
 
+def test_the_command_line_beats_a_synonym_in_the_file_and_takes_values_as_typed(tmp_path):
+    (tmp_path / "config").write_text("[sbatch]\ntime = 4h\naccount = lab\n")
+    cfg = "walltime=1h,account=,env=A=1;B=2,sbatch_options=--comment=x,signal_lead=2m"
+    env = os.environ | {"TORCHXCONFIG": str(tmp_path / "config")}
+    output = shell.run(
+        "torchx", "run", "-s", "sbatch", "--dryrun", "-cfg", cfg, "components.py:sh", "true", env=env
+    )
+    assert all(part in output for part in ("--time=60", "export B=2", "--comment=x", "TERM@120"))
+    assert "--account" not in output
+
+
+def test_slips_on_the_command_line_get_no_traceback():
+    for words, message in (
+        (["run", "-cfg", "grace_secnds=1", "components.py:sh", "true"], "Did you mean 'grace_seconds'"),
+        (["cancel", "local_durable://torchx/absent"], "knows no job absent"),
+        (["run", "-cfg", "setup=exit 0", "components.py:sh", "true"], "the option setup failed, or exited"),
+    ):
+        output = shell.run("torchx", *words, status=1)
+        assert message in output and "Traceback" not in output
+
+
 def test_a_job_may_name_what_its_dependency_will_make(data, out):
     words = ["components.py:pipeline_infer", "--model=./later/model", f"--data={data}", f"--out={out}"]
     output = shell.run("torchx", "run", "-s", "sbatch", "--dryrun", "-cfg", "dependency=7", *words)
@@ -240,6 +263,13 @@ def test_docker_gets_the_jobs_paths_mounted(job, out):
     assert [mounts[str(path)] for path in (out, job.folder, job.model)] == [False, True, True]
     assert mounts[container.kwargs["environment"]["HF_HOME"]] is False
     assert container.kwargs["hostname"].startswith("it-s-a-name-")
+
+
+def test_two_containers_get_different_gpus(monkeypatch):
+    # There is no GPU here, so its device files are made up.
+    monkeypatch.setattr("glob.glob", lambda pattern: [f"/dev/nvidia{number}" for number in range(4)])
+    containers = dry("local_docker", components.ddp(m="x", j="2x2", gpu=2)).request.containers
+    assert [each.kwargs["device_requests"][0]["DeviceIDs"] for each in containers] == [["0", "1"], ["2", "3"]]
 
 
 def test_auto_falls_back_to_this_machine_and_says_so(bare_path):
@@ -266,6 +296,7 @@ def test_local_arrays_and_dependencies(tmp_path):
         assert states == ["CANCELLED", "SUCCEEDED", "SUCCEEDED"]
         assert runner.status(array).msg == "2 SUCCEEDED, 1 FAILED"
         assert [line for role in "01" for line in runner.log_lines(array, role)] == ["0 a set\n", "1 b set\n"]
+        assert list(runner.log_lines(array, "sh")) == ["[0] 0 a set\n", "[1] 1 b set\n"]
         assert runner.status(f"{array}_1").state == specs.AppState.SUCCEEDED
         runner.delete(array)
         assert runner.status(f"{array}_1") is None

@@ -16,6 +16,7 @@ from stagerun.errors import JobError
 from stagerun.imports import find
 from stagerun.loop.console import Console
 from stagerun.loop.feeding import open_feeds
+from stagerun.loop.heads import Heads
 from stagerun.models.source import Source
 from stagerun.spec.job import Job
 
@@ -32,8 +33,13 @@ def describe(job: Job, training: bool, shown: int) -> None:
     source = Source(job.model.name, job.data.chat_template, job.model.remote_code)
     if job.code.data:
         job = with_provided_rows(job, find("code.data", job.code.data), training)
-    feed, _ = open_feeds(job, source, training, Console(speaks=True), datetime.date.today(), {})
-    rows = feed.rows
+    console = Console(speaks=True)
+    heads = Heads(job, "train" if training else "infer", source, console)
+    feed, held_out = open_feeds(job, source, training, console, datetime.date.today(), {})
+    feed = heads.labelled(feed)
+    if held_out:
+        heads.labelled(held_out, held_out=True)
+    rows, has_labels = feed.rows, feed.purpose == "predict"
     if isinstance(rows, Stream):
         first, lengths = rows.head[:shown], np.array(list(map(len, rows.head)))
     else:
@@ -43,15 +49,20 @@ def describe(job: Job, training: bool, shown: int) -> None:
         )
     for sample in first:
         print("\n{}, line {}:".format(*rows.place(sample.row)), f"{len(sample):,} tokens")
-        pieces = [_marked(piece, source.tokenizer) for piece in rows.fit.pieces(sample)[:2]]
+        pieces = [_marked(piece, source.tokenizer, has_labels) for piece in rows.fit.pieces(sample)[:2]]
         print("\n(next piece)\n".join(pieces) or f"(left out: {rows.fit.why_left_out(sample)})")
-    print(f"\nTokens in ⟦brackets⟧ have labels: {rows.tally.labels / rows.tally.tokens:.1%} of all.")
+        if heads.classifier and feed.classes is not None:
+            print(f"Class: {heads.classifier.labels[feed.classes[sample.row]]}")
+    print()
+    if has_labels:
+        print(f"Tokens in ⟦brackets⟧ have labels: {rows.tally.labels / rows.tally.tokens:.1%} of all.")
     spread = [f"{name} {np.percentile(lengths, at, method='nearest'):,}" for name, at in _PERCENTILES.items()]
     print("Tokens in a row:", ", ".join(spread))
-    _describe_packs(feed, job)
+    if feed.purpose != "continue":
+        _describe_packs(feed, job, training)
 
 
-def _describe_packs(feed: Feed, job: Job) -> None:
+def _describe_packs(feed: Feed, job: Job, training: bool) -> None:
     is_stream, size, budget = isinstance(feed.rows, Stream), job.train.microbatches, job.data.micro_tokens
     steps = packs = tokens = 0
     for batch in itertools.islice(feed.batches(size), _STREAM_STEPS if is_stream else None):
@@ -59,14 +70,14 @@ def _describe_packs(feed: Feed, job: Job) -> None:
     print(f"Packs: {packs:,} of {budget:,} tokens, {tokens / (packs * budget):.2%} full")
     if is_stream and steps == _STREAM_STEPS:
         print(f"Those are of the first {steps} steps. A stream's length is unknown until it ends.")
-    else:
+    elif training:
         print(f"Steps in an epoch: {steps:,}, of {size} packs each")
 
 
-def _marked(sample: Sample, tokenizer: Any) -> str:
+def _marked(sample: Sample, tokenizer: Any, has_labels: bool) -> str:
     parts = []
     for labelled, run in itertools.groupby(
-        zip(sample.tokens.tolist(), sample.labelled, strict=True), lambda it: it[1]
+        zip(sample.tokens.tolist(), sample.labelled & has_labels, strict=True), lambda it: it[1]
     ):
         text = tokenizer.decode([token for token, _ in run], clean_up_tokenization_spaces=False)
         if len(text) > _CHARACTERS_SHOWN:

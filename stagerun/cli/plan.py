@@ -10,6 +10,7 @@ from stagerun.errors import JobError
 from stagerun.loop import hardware
 from stagerun.loop.console import Console
 from stagerun.loop.feeding import open_feeds
+from stagerun.loop.heads import Heads
 from stagerun.loop.language import outline
 from stagerun.models.source import Source
 from stagerun.pipeline.layout import Layout, Planner
@@ -30,6 +31,8 @@ class Plan:
         on_gpu = job.device == "cuda" or (job.device == "auto" and torch.cuda.is_available())
         automatic = job.model.precision == "auto" and (on_gpu or hardware.has_bf16(torch.device("cpu")))
         self._bf16 = automatic or job.model.precision == "bf16"
+        if not training:
+            Heads(job, "infer", source, Console(speaks=False))
         self._model, self._adapter = outline(
             source, job, torch.bfloat16 if self._bf16 else torch.float32, training
         )
@@ -41,11 +44,16 @@ class Plan:
         check_depth(stages, len(self._profile.layers), job.model.name)
         planner = self._planner(job, stages, ranks // stages)
         layout = planner.choose()
+        purpose = job.purpose("train" if self._training else "infer")
+        labelled = f", {self._labelled:.0%} of the tokens labelled" * (purpose == "predict")
+        work = f"{planner.packs} packs of {job.data.micro_tokens:,} tokens"
+        if purpose == "continue":
+            work = f"up to {job.infer.rows_in_flight} rows in flight. The activations include their cache, for the longest prompts"
         print(
             f"{job.model.name}: {self._model.num_parameters():,} parameters in "
-            f"{'bf16' if self._bf16 else 'fp32'}, {self._labelled:.0%} of the tokens labelled\n"
+            f"{'bf16' if self._bf16 else 'fp32'}{labelled}\n"
             f"Pipeline ranks: {stages}. Replicas{' (sharded)' * job.parallel.shard}: {planner.replicas}, "
-            f"each with {planner.packs} packs of {job.data.micro_tokens:,} tokens.\n"
+            f"each with {work}.\n"
         )
         print(f"{'rank':>4} {'parameters':>11} {'state GB':>9} {'activations':>12} {'peak GB':>8}  layers")
         for rank in range(stages):

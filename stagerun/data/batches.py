@@ -126,6 +126,11 @@ class Feed:
         assert isinstance(self.rows, Corpus)
         return (row.cells for row in open_rows(self.rows.files, self.job.data, self.purpose)[0].rows())
 
+    def marks(self, row: int) -> dict[str, Any]:
+        """Further fields of a row's result."""
+        assert isinstance(self.rows, Corpus)
+        return {"truncated": True} if self.rows.fit.truncates(self.rows[row]) else {}
+
     def why_left_out(self, row: int) -> str:
         assert isinstance(self.rows, Corpus)
         return self.rows.fit.why_left_out(self.rows[row])

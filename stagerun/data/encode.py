@@ -82,7 +82,7 @@ class Encoder:
                 if len(tokens) and tokens.max() >= self.vocabulary:
                     raise JobError(
                         f"{row.place}: token {tokens.max()} is outside the model's {self.vocabulary} "
-                        "embeddings. The tokenizer does not belong to this model."
+                        "embeddings. The tokenizer that made it does not belong to this model."
                     )
                 yield row, tokens, labelled
 

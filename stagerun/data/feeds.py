@@ -64,11 +64,10 @@ class Opener:
         counts = "first " * isinstance(rows, Stream) + tally.describe()
         if not tally.tokens and not self.fit.needs_labels:
             raise JobError(
-                f"{name} has nothing to run in its {counts}. Check the columns, or raise data.micro_tokens."
+                f"{name} has nothing to run in its {counts}. Check the columns, or {self.fit.advice}."
             )
         if not tally.labels and self.fit.needs_labels:
             raise JobError(
-                f"{name} has no labelled token in its {counts}. "
-                "Check the columns, or raise data.micro_tokens."
+                f"{name} has no labelled token in its {counts}. Check the columns, or {self.fit.advice}."
             )
         self.say(f"{name}: {counts}, {tally.tokens:,} tokens")

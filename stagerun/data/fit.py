@@ -1,10 +1,12 @@
 """Makes a row's tokens fit a pack, and counts what had to be cut or left out."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from stagerun.data.samples import Sample
 from stagerun.errors import JobError
+from stagerun.spec.job import Purpose
 
 
 @dataclass
@@ -32,14 +34,25 @@ class Fit:
     limit: int
     """The most tokens in one sample."""
     overlong: str
-    needs_labels: bool = True
+    purpose: Purpose = "predict"
+    advice: str = "raise data.micro_tokens"
+    """How to raise the limit."""
+
+    @property
+    def needs_labels(self) -> bool:
+        return self.purpose == "predict"
+
+    def truncates(self, sample: Sample) -> bool:
+        return self.overlong == "truncate" and len(sample) > self.limit
 
     def pieces(self, sample: Sample) -> list[Sample]:
         """A piece with no label would teach and score nothing."""
         pieces = [sample]
         if len(sample) > self.limit:
             # Pieces overlap by one token, so that each label is predicted exactly once.
-            starts = {"split": range(0, len(sample) - 1, self.limit - 1), "truncate": range(1)}
+            starts: dict[str, Sequence[int]] = {"split": range(0, len(sample) - 1, max(1, self.limit - 1))}
+            # A prompt's end is what the reply follows on from.
+            starts["truncate"] = [len(sample) - self.limit if self.purpose == "continue" else 0]
             pieces = [sample.part(start, self.limit) for start in starts.get(self.overlong, ())]
         return [piece for piece in pieces if (piece.labelled.any() if self.needs_labels else len(piece))]
 
@@ -48,7 +61,7 @@ class Fit:
         if too_long and self.overlong == "error":
             raise JobError(
                 f"{place}: the row has {len(sample)} tokens, and the limit is {self.limit}. "
-                "Raise data.micro_tokens, or set data.overlong to truncate, split or drop."
+                f"Set data.overlong to truncate, split or drop, or {self.advice}."
             )
         pieces = self.pieces(sample)
         tally.rows += 1

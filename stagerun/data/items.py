@@ -68,6 +68,9 @@ class ItemFeed:
     def inputs(self) -> Iterator[Any]:
         return (self.items[row] for row in range(len(self.items)))
 
+    def marks(self, row: int) -> dict[str, Any]:
+        return {}
+
     def why_left_out(self, row: int) -> str:
         raise LookupError(f"Row {row} has no result.")
 

@@ -1,9 +1,11 @@
 """The classes of a data set's rows, for training a classifier."""
 
 import re
+import unicodedata
 from array import array
 from collections.abc import Sequence
 from dataclasses import dataclass
+from decimal import Decimal
 
 import numpy as np
 
@@ -17,11 +19,15 @@ MOST_CLASSES = 10_000
 def label_of(row: Row, column: str) -> str:
     """The same whether a file holds 1, 1.0 or "1", as the same table does in JSON, Parquet and CSV."""
     value = cells.cell(row, column, "data.label")
-    text = str(value).strip()
-    if isinstance(value, list | dict | bytes) or text.lower() in ("", "nan"):
+    text = unicodedata.normalize("NFKC", str(value)).strip()
+    if text.lower() in ("", "nan"):
+        raise JobError(
+            f"{row.place}: the label in the column {column!r} is empty. Fill it, or remove the row."
+        )
+    if isinstance(value, list | dict | bytes):
         raise JobError(f"{row.place}: the column {column!r} must hold one label, as a string or an integer.")
-    if whole := re.fullmatch(r"(-?\d+)\.0+", text):
-        return whole[1]
+    if re.fullmatch(r"-?\d+\.\d+([eE][+-]?\d\d?)?", text) and (number := Decimal(text)) == int(number):
+        return str(int(number))
     return text.lower() if text.lower() in ("true", "false") else text
 
 
@@ -53,6 +59,15 @@ class Labels:
             numbers.append(known[label])
         return cls(places, np.array(numbers))
 
+    def lone(self) -> list[str]:
+        """The labels that only one row has, each with its place. Such a label is often a slip."""
+        counts = np.bincount(self.numbers)
+        return [
+            f"{label!r} ({place})"
+            for (label, place), n in zip(self.places.items(), counts, strict=True)
+            if n == 1
+        ]
+
     def names(self) -> tuple[str, ...]:
         """Sorted, so that the order of the rows has no say."""
         spellings: dict[str, str] = {}
@@ -75,7 +90,7 @@ class Labels:
 
     def classes(self, names: Sequence[str]) -> np.ndarray:
         """For each row, its class's place in `names`."""
-        known = {name.casefold(): number for number, name in enumerate(names)}
+        known = {unicodedata.normalize("NFKC", name).casefold(): number for number, name in enumerate(names)}
         # Data sets on the hub hold a class's number, and keep the names apart.
         if not any(map(is_integer, names)):
             known |= {str(number): number for number in range(len(names))}
@@ -85,7 +100,7 @@ class Labels:
             if (number := known.get(label, known.get(label.casefold()))) is None:
                 raise JobError(
                     f"{place}: the label {label!r} is none of the classes, {', '.join(names):.300}."
-                    f"{suggestion(label, names)} List them all in train.labels."
+                    f"{suggestion(label, names)} List them all in train.labels, where a number counts from 0."
                 )
             found.append(number)
         return np.array(found, np.int64)[self.numbers]

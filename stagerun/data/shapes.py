@@ -72,6 +72,11 @@ class Shape:
         both = [cells.optional(row, template.lower()) for template in self.templates]
         if all(isinstance(part, list) and part and isinstance(part[0], dict) for part in both):
             return read_chat(row, *[[], *both][-2:])
+        if self.templates[1:] == ("completion",) and not cells.has(row, "completion"):
+            raise JobError(
+                f"{row.place}: there is no column 'completion' to go with the prompt. The columns are "
+                f"{list(row.cells)}. Set data.completion, or run prompts alone with infer.task=generate."
+            )
         keys = ("data.prompt", "data.completion")
         texts = [cells.fill(template, row, key) for template, key in zip(self.templates, keys, strict=False)]
         if self.kind in ("prompt", "opening"):

@@ -57,9 +57,11 @@ def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _same_for_workers(path: str, role: specs.Role) -> bool:
-    """A path inside a mount, or one that an image or an earlier job may bring, can only be checked there."""
+    """A path that a mount, a volume, an image or an earlier job may bring can only be checked there."""
     if any(within(path, mount.dst_path) for mount in role.mounts):
         return False
     command = command_line()
-    awaited = command and "dependency" in command.cfg and not is_hub_name(path)
-    return (role.image == torchx.IMAGE and not awaited) or os.path.exists(path)
+    elsewhere = (
+        command and ("dependency" in command.cfg or command.scheduler == "k8s") and not is_hub_name(path)
+    )
+    return (role.image == torchx.IMAGE and not elsewhere) or os.path.exists(path)

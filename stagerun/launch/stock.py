@@ -63,6 +63,8 @@ def _check(role: specs.Role, builds_own: bool) -> None:
         )
     if not builds_own and (problem := image_problem(role)):
         raise JobError(problem)
+    if role.image.startswith("stagerun:") and not _has_image(role.image):
+        raise JobError(f"Docker has no image {role.image}. Build it from schedulers/local_docker/Dockerfile.")
     if role.resource.cpu > daemon["NCPU"]:
         raise JobError(f"--cpu is {role.resource.cpu}, and Docker has {daemon['NCPU']} CPUs. Lower it.")
     if (needs := Needs.of(role)) and (mount := _mount_of(needs.out, role)) and mount.read_only:
@@ -79,6 +81,12 @@ def _daemon() -> dict[str, Any] | None:
     with contextlib.suppress(docker.errors.DockerException, OSError):
         return docker.from_env(timeout=_PATIENCE_SECONDS).info()
     return None
+
+
+def _has_image(name: str) -> bool:
+    import docker
+
+    return bool(docker.from_env(timeout=_PATIENCE_SECONDS).images.list(name))
 
 
 def _mount_of(path: str, role: specs.Role) -> Any:
@@ -112,6 +120,12 @@ def _fit_containers(role: specs.Role, job: Any) -> None:
         # As PID 1, a command without a handler would ignore SIGTERM.
         options["init"] = True
         options["mounts"] = options["mounts"] + binds
+        # TorchX asks for a count, which gives every container the same first GPUs.
+        if 0 < (gpus := role.resource.gpu) * role.num_replicas <= len(glob.glob("/dev/nvidia[0-9]*")):
+            first = int(labels[LABEL_REPLICA_ID]) * gpus
+            options["device_requests"][0].update(
+                Count=0, DeviceIDs=[str(n) for n in range(first, first + gpus)]
+            )
         defaults = {"PYTHONUNBUFFERED": "1"}
         if role.resource.cpu > 0:
             defaults["STAGERUN_CORES"] = str(role.resource.cpu)

@@ -1,5 +1,6 @@
 """The tasks that train.task and infer.task name."""
 
+import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, NamedTuple
@@ -71,7 +72,8 @@ class Classify(Task):
         return F.cross_entropy(outputs, classes, reduction="sum"), {"accuracy": Averaged(right)}
 
     def results(self, outputs: Tensor, batch: Pack) -> list[dict[str, Any]]:
-        answers = list(map(int, self.labels)) if all(map(is_integer, self.labels)) else self.labels
+        typed = all(map(is_integer, self.labels)) or set(self.labels) == {"true", "false"}
+        answers = list(map(json.loads, self.labels)) if typed else self.labels
         return [
             {"predicted": answers[it.argmax()], "probs": dict(zip(self.labels, _short(it), strict=True))}
             if np.isfinite(it).all()

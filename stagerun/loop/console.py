@@ -16,9 +16,13 @@ class Console:
     def say(self, text: str) -> None:
         self._print(text, "\n")
 
-    def progress(self, text: str, seconds_left: float, keep: bool = False) -> None:
+    def progress(self, text: str, seconds_left: float | None, keep: bool = False) -> None:
         """A terminal gets one line that is rewritten. A log gets whole lines, a few seconds apart."""
-        line = f"{text}  {datetime.timedelta(seconds=round(seconds_left))} left"
+        line = (
+            text
+            if seconds_left is None
+            else f"{text}  {datetime.timedelta(seconds=round(seconds_left))} left"
+        )
         if keep or (
             not self._rewrites and time.monotonic() - self._last_progress >= _SECONDS_BETWEEN_LOG_LINES
         ):

@@ -3,6 +3,7 @@
 import datetime
 import time
 from collections.abc import Callable, Mapping
+from dataclasses import replace
 from typing import Any
 
 from stagerun.data.batches import Feed
@@ -28,9 +29,9 @@ def open_feeds(
     encoder = Encoder(source.tokenizer, vocabulary, end_token, today, purpose)
     # A prompt must leave room for a reply.
     positions = source.max_positions and source.max_positions - (purpose == "continue")
-    fit = Fit(
-        min(data.micro_tokens, positions or data.micro_tokens), str(data.overlong), purpose == "predict"
-    )
+    fit = Fit(data.micro_tokens, str(data.overlong), purpose)
+    if positions and positions <= fit.limit:
+        fit = replace(fit, limit=positions, advice="choose a model with more positions")
     # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
     own_console, start = Console(speaks=True), time.monotonic()
 

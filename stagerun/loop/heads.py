@@ -3,6 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
+import numpy as np
 import torch
 
 from stagerun.data.batches import Feed
@@ -12,6 +13,7 @@ from stagerun.data.labels import Labels
 from stagerun.data.shapes import open_rows
 from stagerun.errors import JobError
 from stagerun.loop.console import Console
+from stagerun.models.capture import callable_names
 from stagerun.models.classifier import HEAD, Classifier
 from stagerun.models.seeds import seed_by
 from stagerun.models.skeleton import meta_model
@@ -50,17 +52,30 @@ class Heads:
             self.classifier = self._new() if kind == "train" else self._stored()
             self.pooling = self.classifier.pooling
         elif kind == "infer" and source.classifier:
-            self._console.say(f"Warning: {job.model.name} is a classifier. You may want infer.task=classify.")
+            raise JobError(
+                f"{job.model.name} is a classifier, and cannot {job.infer.task}. Set infer.task=classify."
+            )
 
-    def labelled(self, feed: Feed) -> Feed:
+    def labelled(self, feed: Feed, held_out: bool = False) -> Feed:
         if not (self._labels and self.classifier):
             return feed
         assert isinstance(feed.rows, Corpus)
-        return replace(feed, classes=self._labels_in(feed.rows.files).classes(self.classifier.labels))
+        names = self.classifier.labels
+        classes = self._labels_in(feed.rows.files).classes(names)
+        counts = np.bincount(classes[feed.rows.rows()], minlength=len(names))
+        listed = ", ".join(f"{name} {count:,}" for name, count in zip(names, counts, strict=True))
+        self._console.say(
+            f"{'Held-out rows' if held_out else 'Rows'} of the {len(names):,} classes: {listed:.400}"
+        )
+        if not (held_out or counts.all()):
+            self._console.say(
+                f"Warning: no row is {names[counts.argmin()]!r}. A number counts the classes from 0."
+            )
+        return replace(feed, classes=classes)
 
     def running_modules(self, model: Any) -> list[str]:
         head = model.get_output_embeddings() if self.pooling else None
-        return [name for name, module in model.named_modules() if module is not head]
+        return callable_names(named for named in model.named_modules() if named[1] is not head)
 
     def _stored(self) -> Classifier:
         classifier, asked = self._source.classifier, self._job.infer.pooling
@@ -93,7 +108,8 @@ class Heads:
         if not (earlier and earlier.labels == names):
             seed_by(torch.device("cpu"), job.train.seed, HEAD)
             source.given[HEAD] = torch.randn(shape) * shape[1] ** -0.5 * 0.1
-        self._console.say(f"{len(names):,} classes: {', '.join(names):.300}")
+        if not job.train.labels and (lone := labels.lone()):
+            self._console.say(f"Warning: only one row has the label {', '.join(lone[:5])}. Is that a class?")
         for caveat in classifier.caveats(source.config):
             self._console.say(f"Notice: {caveat}")
         return classifier

@@ -34,7 +34,7 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
         rows = range(min(span.start for span in spans), max(span.stop for span in spans))
         for advance in _reported(_run(setup, feed, history, rows, watchdog), rows, setup, watchdog):
             if results:
-                results.add(advance.results)
+                results.add({row: result | feed.marks(row) for row, result in advance.results.items()})
             recorder.note(advance.rows_done)
     watchdog.allow_long("Finishing the results")
     _finish(setup, history, feed.row_count)
@@ -64,7 +64,7 @@ def _reported(
             seconds = time.perf_counter() - start
             tokens, done = tokens + advance.tokens, done + len(advance.results)
             text = f"{done:,}/{rows.stop:,} rows  {tokens / seconds:,.0f} {setup.subject.unit}/s"
-            left = seconds * (rows.stop - done) / max(1, done - rows.start)
+            left = seconds * (rows.stop - done) / (done - rows.start) if done > rows.start else None
             setup.console.progress(text, left, keep=done == rows.stop)
             collect_garbage(number)
             if (

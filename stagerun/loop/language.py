@@ -48,7 +48,10 @@ def outline(source: Source, job: Job, dtype: torch.dtype, training: bool) -> tup
             f"Cannot build {source.name}, a {source.config.model_type} model: {error!r}."
         ) from None
     if source.adapter and training:
-        raise JobError(f"{source.adapter} is an adapter. To train on from it, merge it into its model first.")
+        raise JobError(
+            f"{source.adapter} is an adapter. To train on from it, merge it first, as `stagerun export "
+            "--merge` does."
+        )
     if source.adapter:
         return model, Adapter.stored(source, model)
     wanted = training and job.model.lora.rank
@@ -112,7 +115,7 @@ class LanguageModel(Subject):
         feed, held_out = open_feeds(
             self._with_rows, self._source, self.training, self.console, began, self.code.packing
         )
-        return self._heads.labelled(feed), held_out and self._heads.labelled(held_out)
+        return self._heads.labelled(feed), held_out and self._heads.labelled(held_out, held_out=True)
 
     def inputs(self, contents: Any) -> Any:
         return self.task.inputs(contents)

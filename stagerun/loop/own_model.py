@@ -71,7 +71,7 @@ class OwnModel(Subject):
             for parameter in trained.values():
                 parameter.data = parameter.data.to(torch.float32)
             place(share, module, trained, dtypes, mesh)
-        names = [name for own in mesh.gather([name for name, _ in share.named_parts()]) for name in own]
+        names = [name for own in mesh.gather(capture.callable_names(share.named_parts())) for name in own]
         share.capture(capture.matching(job.capture.patterns, list(dict.fromkeys(names))))
         return share
 

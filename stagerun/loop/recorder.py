@@ -100,6 +100,8 @@ class Recorder:
             update = {"rows_done": max(rows_done, self._about.rows_done), "finished": finished}
             self._about = self._about.model_copy(update=update)
             self._version.write_about(self._about)
+            if finished and not self._version.parts():
+                self._console.say("Warning: nothing was captured. Check the keys capture.*.")
 
     def _keep(self, name: str, place: Place | None, tensor: Tensor) -> None:
         if self._room <= 0:

@@ -99,6 +99,11 @@ def save(name: str, tensor: Tensor, transform: Callable[[Tensor], Tensor] | None
         watch.take("/".join((*_contexts.get(), name)), tensor, transform)
 
 
+def callable_names(modules: Iterable[tuple[str, nn.Module]]) -> list[str]:
+    """A list of modules never runs, and so has no output."""
+    return [name for name, module in modules if not isinstance(module, nn.ModuleList | nn.ModuleDict)]
+
+
 def matching(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
     found = set()
     for pattern in patterns:
@@ -107,7 +112,7 @@ def matching(patterns: Sequence[str], names: Sequence[str]) -> set[str]:
             ending = [name for name in names if name.lower().endswith(f".{word}")]
             near = ending[:5] or difflib.get_close_matches(word, list(filter(None, names)), n=5, cutoff=0)
             raise JobError(
-                f"capture.modules: no module matches {pattern!r}. "
+                f"capture.modules: no module that runs matches {pattern!r}. "
                 f"A pattern covers a whole name, and * is any text. Near names: {', '.join(near)}."
             )
         found |= set(matches)

@@ -140,6 +140,10 @@ class Planner:
             else sum(p.activations for p in layers)
         )
         per_token = (flying / schedule.stages_per_rank * kept + 2 * largest) if self.training else largest / 2
+        if not self.training and job.infer.task == "generate":
+            tokens = job.infer.rows_in_flight * (job.data.micro_tokens + job.infer.max_new_tokens)
+            cache = min(job.infer.cache_gb * 2**30, tokens * len(layers) * profile.cache_bytes)
+            return Memory(state, per_token * job.data.micro_tokens + cache)
         if len(layout.cut) - 1 in layout.stages_of(rank):
             waiting = turns if schedule.name in ("gpipe", "looped_bfs") and self.ranks > 1 else 1
             per_token += profile.head.activations * (waiting + 1 if self.training else 1)

@@ -1,5 +1,6 @@
 """Estimates of the work and memory of a model's parts, from its shapes alone."""
 
+import contextlib
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -35,6 +36,8 @@ class Profile:
     tied: bool
     token_bytes: int
     """Of one token's hidden state."""
+    cache_bytes: int
+    """Of one token's keys and values in one layer."""
 
 
 def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, labelled: float) -> Profile:
@@ -88,6 +91,8 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
 
     name, layers = find_layers(model)
     head = getattr(model.get_output_embeddings(), "weight", table)
+    heads = _count(config, "num_attention_heads", 1)
+    shared_heads = _count(config, "num_key_value_heads", heads)
     pools = job.purpose("train" if training else "infer") == "pool"
     head = head[:0] if pools else head
     return Profile(
@@ -96,7 +101,15 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
         head=part(_HEAD_OVERHEAD * labelled * head.numel(), head.numel(), labelled * len(head) * size),
         tied=head is table,
         token_bytes=width * size,
+        cache_bytes=2 * shared_heads * _count(config, "head_dim", width // heads) * size,
     )
+
+
+def _count(config: Any, name: str, default: int) -> int:
+    """Some configs have a list in its place, or refuse to give one value for layers that differ."""
+    with contextlib.suppress(Exception):
+        return value if isinstance(value := getattr(config, name), int) and value > 0 else default
+    return default
 
 
 def device_bytes(device: torch.device) -> int | None:

@@ -4,6 +4,7 @@ import abc
 import contextlib
 import copy
 import logging
+import re
 import sys
 import threading
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -16,6 +17,7 @@ from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Schedule
 from torchx.specs import AppState
 
 from stagerun.errors import JobError
+from stagerun.launch.command_line import command_line, split_cfg
 from stagerun.launch.refusal import refusing
 from stagerun.launch.secrets import HIDDEN, hidden
 from stagerun.schedulers.options import SYNONYMS, Options
@@ -25,6 +27,9 @@ log = logging.getLogger("stagerun")
 EVERYWHERE = {"job_name", "setup", "env", "secret_env", "command_prefix", "command_template"}
 EVERYWHERE |= {"grace_seconds", "array", "array_limit"}
 _TELLING_FIRST = (AppState.RUNNING, AppState.PENDING, AppState.UNKNOWN, AppState.FAILED, AppState.CANCELLED)
+
+Outline = dict[str, Any]
+"""What `torchx describe` shows of a job's first role."""
 
 
 @dataclass(kw_only=True)
@@ -48,6 +53,10 @@ class Progress:
 
 
 class _RunOptions(specs.runopts):
+    def cfg_from_str(self, cfg_str: str | None) -> dict[str, Any]:
+        with _plainly():
+            return self.resolve(split_cfg(cfg_str or "", dict(self)))
+
     def resolve(self, cfg: Mapping[str, Any], *, ignore_unknown: bool = False) -> dict[str, Any]:
         """`Options` checks them, and takes more forms than TorchX would."""
         return {self.canonical_key(key) or key: value for key, value in cfg.items() if value is not None}
@@ -73,6 +82,9 @@ class BaseScheduler(Scheduler):
     def _cancel(self, app_id: str) -> None: ...
 
     @abc.abstractmethod
+    def _delete(self, app_id: str) -> None: ...
+
+    @abc.abstractmethod
     def _list(self, options: Options) -> list[ListAppResponse]: ...
 
     def _run_opts(self) -> specs.runopts:
@@ -88,9 +100,12 @@ class BaseScheduler(Scheduler):
 
     def _submit_dryrun(self, app: specs.AppDef, cfg: Mapping[str, Any]) -> specs.AppDryRunInfo:
         with refusing():
-            options = Options.read(cfg)
+            options = Options.read(_without_overruled(cfg))
             for name in options.lacking(self.supported):
                 log.warning("Warning: %s has no option %s, so it is ignored.", self.backend, name)
+            for other in re.findall(r"(\w+)://", str(cfg.get("dependency"))):
+                if other not in (self.backend, "auto"):
+                    raise JobError(f"dependency names a job of {other}, and this one goes to {self.backend}.")
             request = self._request(Submission(app, options))
         return specs.AppDryRunInfo(request, _shown)
 
@@ -112,7 +127,11 @@ class BaseScheduler(Scheduler):
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
         with _plainly():
-            return self._describe(app_id)
+            found = self._describe(app_id)
+            # TorchX would end these commands without a word, as if they had worked.
+            if not found and "torchx.cli.main" in sys.modules and {"cancel", "delete"} & set(sys.argv[1:4]):
+                raise JobError(f"{self.backend} knows no job {app_id}. `torchx list` shows its jobs.")
+            return found
 
     def log_iter(
         self,
@@ -126,15 +145,28 @@ class BaseScheduler(Scheduler):
         streams: Stream | None = None,
     ) -> Iterable[str]:
         if streams not in (None, Stream.COMBINED) or since or until:
-            raise ValueError(
-                f"{self.backend} keeps one log for each replica, without times or separate streams."
+            log.warning("Warning: %s keeps one log for each node, without times or streams.", self.backend)
+        found = self._describe(app_id)
+        elements = [each.role for each in found.roles_statuses] if found else []
+        lines = (
+            self._log_lines(app_id, role_name, k, should_tail)
+            if not elements or role_name in elements
+            else (
+                # Under the role's own name, as `torchx run` asks, an array gives its elements in turn.
+                f"[{element}] {line}"
+                for element in elements
+                for line in self._log_lines(app_id, element, k, should_tail)
             )
-        lines = self._log_lines(app_id, role_name, k, should_tail)
+        )
         return filter_regex(regex, lines) if regex else lines
 
     def _cancel_existing(self, app_id: str) -> None:
         with _plainly():
             self._cancel(app_id)
+
+    def _delete_existing(self, app_id: str) -> None:
+        with _plainly():
+            self._delete(app_id)
 
     def list(self, cfg: Mapping[str, Any] | None = None) -> Any:
         with _plainly():
@@ -146,6 +178,7 @@ def description(
     elements: Sequence[Progress],
     roles: Mapping[str, int],
     is_array: bool,
+    known: Outline,
     url: str | None = None,
 ) -> DescribeAppResponse:
     """An array shows each element as a role, named by its index."""
@@ -165,9 +198,29 @@ def description(
         num_restarts=sum(element.restarts for element in elements),
         msg=message,
         ui_url=url,
-        roles=[specs.Role(name, image="", num_replicas=count) for name, count in roles.items()],
+        roles=[_role(name, count, known) for name, count in roles.items()],
         roles_statuses=statuses,
     )
+
+
+def outline(role: specs.Role) -> Outline:
+    fields = {"image": role.image, "entrypoint": role.entrypoint, "args": role.args}
+    amounts = {name: getattr(role.resource, name) for name in ("cpu", "gpu", "memMB")}
+    return fields | {"max_retries": role.max_retries, "resource": amounts}
+
+
+def _role(name: str, count: int, known: Outline) -> specs.Role:
+    resource = {"resource": specs.Resource(**known["resource"])} if known else {"image": ""}
+    return specs.Role(name, num_replicas=count, **known | resource)
+
+
+def _without_overruled(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
+    """TorchX lets -cfg beat .torchxconfig, but does not know our synonyms."""
+    typed = command.cfg if (command := command_line()) else {}
+    meant = {SYNONYMS.get(name, name) for name in typed}
+    return {
+        name: value for name, value in cfg.items() if name in typed or SYNONYMS.get(name, name) not in meant
+    }
 
 
 def _shown(request: Request) -> str:

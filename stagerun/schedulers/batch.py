@@ -22,10 +22,10 @@ from torchx.specs import AppState
 from stagerun.errors import JobError
 from stagerun.launch.names import unique
 from stagerun.launch.needs import within
-from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, log
+from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, log, outline
 from stagerun.schedulers.batch_job import BatchJob
 from stagerun.schedulers.files import POLL_SECONDS, log_lines, state_folder
-from stagerun.schedulers.options import Options
+from stagerun.schedulers.options import Options, holds
 from stagerun.schedulers.submission import Submission
 from stagerun.store import durable
 
@@ -45,6 +45,7 @@ class BatchRequest(Request):
     script: str
     job: BatchJob
     outputs: list[str]
+    dependency: list[tuple[str, str]]
 
     def __str__(self) -> str:
         return f"{shlex.join(self.command)}\n\n# It runs {self.job.script}:\n{self.script}"
@@ -88,12 +89,14 @@ class BatchScheduler(BaseScheduler):
             raise JobError(
                 "With grace_seconds as long as the time limit, the job could do no work. Lower it."
             )
-        if bad := [job for _, job in options.dependency if not re.fullmatch(r"\d+(_\d+)?", job)]:
-            raise JobError(f"dependency names {bad[0]}, which is not the id of a {self.backend} job.")
+        for _, other in options.dependency:
+            if not re.fullmatch(r"\d+(_\d+)?", other):
+                raise JobError(f"dependency names {other}, which is not the id of a {self.backend} job.")
         job = BatchJob(
             name=submission.name,
             folder=Path(_absolute(options.job_dir or str(self._records))) / unique(submission.name),
             role=role.name,
+            outline=outline(role),
             nodes=role.num_replicas,
             array=options.array,
             grace_seconds=submission.grace_seconds,
@@ -105,8 +108,14 @@ class BatchScheduler(BaseScheduler):
             script=self._script(submission, role, job),
             job=job,
             outputs=[file for file in (output, error) if file],
+            dependency=options.dependency,
             problems=submission.missing_paths() + _unshared(submission),
         )
+        request.problems += [
+            f"{file} is a folder. Give output and error a file's name."
+            for file in request.outputs
+            if os.path.isdir(file)
+        ]
         if not shutil.which(self.backend):
             request.problems.insert(0, _missing(self.backend))
         request.secrets = submission.secrets()
@@ -135,6 +144,7 @@ class BatchScheduler(BaseScheduler):
 
     def _submit(self, request: BatchRequest) -> str:
         job = request.job
+        self._check_dependencies(request.dependency)
         try:
             self._records.mkdir(parents=True, exist_ok=True)
             for folder in (os.path.dirname(file) for file in request.outputs):
@@ -151,7 +161,7 @@ class BatchScheduler(BaseScheduler):
         try:
             answer = call(request.command, '#!/bin/bash\nexec bash "$STAGERUN_SCRIPT" lead\n', variables)
             if not (found := re.search(self.submitted, answer, re.MULTILINE)):
-                raise JobError(f"{self.backend} named no job. It said: {answer.strip()}")
+                raise JobError(f"{self.backend} named no job. Check {self.backend}_options. {answer}".strip())
         except JobError:
             shutil.rmtree(job.folder)
             raise
@@ -159,13 +169,28 @@ class BatchScheduler(BaseScheduler):
         self._answer = None
         return found[1]
 
+    def _check_dependencies(self, dependencies: list[tuple[str, str]]) -> None:
+        """Slurm takes a job that it does not know, or has forgotten, for one that ended as was wished."""
+        for condition, app_id in dependencies:
+            if not (found := self._describe(app_id)):
+                self._require_known(app_id)
+            elif specs.is_terminal(found.state) and not holds(condition, found.state == AppState.SUCCEEDED):
+                raise JobError(
+                    f"Job {app_id} has ended as {found.state}, so {condition}:{app_id} can never hold."
+                )
+
+    def _require_known(self, job_id: str) -> None:
+        """For a scheduler that would not refuse a dependency on an unknown job itself."""
+
     def _describe(self, app_id: str) -> DescribeAppResponse | None:
         if not (found := self._find(app_id)):
             return None
         job_id, job, element = found
         elements = list(self._progress(job_id, job, element).values())
         is_array = bool(job.array) and element is None
-        return description(app_id, elements, {job.role: job.nodes}, is_array, job.folder.as_uri())
+        return description(
+            app_id, elements, {job.role: job.nodes}, is_array, job.outline, job.folder.as_uri()
+        )
 
     def _log_lines(self, app_id: str, role: str, node: int, follow: bool) -> Iterator[str]:
         found = self._find(app_id)
@@ -202,11 +227,12 @@ class BatchScheduler(BaseScheduler):
                 return
             time.sleep(POLL_SECONDS)
 
-    def _delete_existing(self, app_id: str) -> None:
-        self._cancel_existing(app_id)
-        if (found := self._find(app_id)) and found[2] is None:
-            shutil.rmtree(found[1].folder, ignore_errors=True)
-            (self._records / f"{app_id}.json").unlink()
+    def _delete(self, app_id: str) -> None:
+        if not (found := self._find(app_id)) or found[2] is not None:
+            raise JobError(f"{app_id} is one element of an array. Delete the whole array.")
+        self._cancel(app_id)
+        shutil.rmtree(found[1].folder, ignore_errors=True)
+        (self._records / f"{app_id}.json").unlink()
 
     def _list(self, options: Options) -> list[ListAppResponse]:
         records = sorted(self._records.glob("*.json"), key=os.path.getmtime)

@@ -10,7 +10,7 @@ from pydantic import BaseModel
 from torchx.specs import AppState
 
 from stagerun.errors import JobError
-from stagerun.schedulers.base import Progress
+from stagerun.schedulers.base import Outline, Progress
 
 VERSION = 1
 _ENDINGS = ("SUCCEEDED", "FAILED", "CANCELLED")
@@ -21,6 +21,7 @@ class BatchJob(BaseModel):
     name: str
     folder: Path
     role: str
+    outline: Outline
     nodes: int
     array: int | None
     grace_seconds: int
@@ -64,7 +65,7 @@ class BatchJob(BaseModel):
             return Progress(queued.state, queued.message, restarts)
         if lines:
             return Progress(AppState.FAILED, "It left the queue before it had finished.", restarts)
-        advice = f"If nobody cancelled it, the nodes cannot write to {self.folder.parent}: set job_dir."
+        advice = "If nobody cancelled it, the nodes cannot write to its output, error or job_dir."
         return Progress(AppState.FAILED, f"It left the queue without starting. {advice}")
 
     def _lines(self, name: str) -> list[str]:

@@ -66,6 +66,9 @@ class BsubScheduler(BatchScheduler):
             log.warning("Warning: bsub sends no e-mail on a requeue.")
         least = role.min_replicas or role.num_replicas
         limit = f"%{options.array_limit}" if options.array_limit else ""
+        lead = max(1, math.ceil(submission.grace_seconds / 60))
+        # In whole minutes the warning could come at the very start. The limit's own SIGUSR2 must then do.
+        warns = not options.time or lead < math.ceil(options.time / 60)
         flags: list[tuple[str, object]] = [
             # LSF reads brackets, wild cards and more in a name. `torchx list` shows it as it was given.
             ("-J", slug(submission.name) + (f"[1-{options.array}]{limit}" if options.array else "")),
@@ -79,8 +82,8 @@ class BsubScheduler(BatchScheduler):
             ("-sla", options.qos),
             ("-W", options.time and math.ceil(options.time / 60)),
             # Every process of the job gets the warning, and blaunch ignores this one.
-            ("-wa", "URG"),
-            ("-wt", max(1, math.ceil(submission.grace_seconds / 60))),
+            ("-wa", warns and "URG"),
+            ("-wt", warns and lead),
             ("-Q", options.requeue and RUN_ME_AGAIN),
             ("-r" if options.requeue else "-rn", True),
             ("-o", _pattern(output)),

@@ -81,6 +81,7 @@ lead() {
         is_cancelled && finish CANCELLED "Cancelled."
         if [ "$why" = stop ] || "$warned" || "$suspended"; then
             was_killed && finish CANCELLED "The scheduler ended it. Run the same command to carry on."
+            ((max_requeues)) || finish FAILED "Stopped, and requeuing is off. Run the same command to carry on."
             (($(requeues) < max_requeues)) ||
                 finish FAILED "Stopped, with no requeue left of $max_requeues. Run the same command to carry on."
             say "Stopped. Requeuing: $(($(requeues) + 1)) of at most $max_requeues."

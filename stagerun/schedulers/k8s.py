@@ -184,8 +184,8 @@ class K8sScheduler(BaseScheduler):
                 raise JobError(f"{name} is being deleted, and still has pods. Their node may be unreachable.")
             time.sleep(_POLL_SECONDS)
 
-    def _delete_existing(self, app_id: str) -> None:
-        self._cancel_existing(app_id)
+    def _delete(self, app_id: str) -> None:
+        self._cancel(app_id)
         _tombstone(app_id).unlink(missing_ok=True)
 
     def _list(self, options: Options) -> list[ListAppResponse]:

@@ -8,6 +8,7 @@ import yaml
 from torchx import specs
 
 from stagerun.errors import JobError
+from stagerun.schedulers.base import outline
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
 from stagerun.signals import RUN_ME_AGAIN
@@ -32,6 +33,7 @@ def job(submission: Submission, role: specs.Role, name: str, namespace: str) -> 
         raise JobError("A Job is in one Kueue queue, and partition names several. Keep one.")
     labels = {MANAGED: "stagerun", JOB_LABEL: name}
     record = {"version": VERSION, "name": submission.name, "role": role.name, "array": bool(options.array)}
+    record["outline"] = outline(role)
     unharmed = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
         {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [RUN_ME_AGAIN]}},

@@ -25,14 +25,14 @@ def index_of(pod: Manifest) -> str:
 def described(app_id: str, job: Manifest, pods: list[Manifest]) -> DescribeAppResponse:
     record, count = record_of(job), job["spec"]["completions"]
     if not record["array"]:
-        return description(app_id, [_progress(job, pods)], {record["role"]: count}, is_array=False)
+        return description(app_id, [_progress(job, pods)], {record["role"]: count}, False, record["outline"])
     ended = dict.fromkeys(_indexes(job["status"].get("completedIndexes")), Progress(AppState.SUCCEEDED))
     ended |= dict.fromkeys(_indexes(job["status"].get("failedIndexes")), Progress(AppState.FAILED))
     elements = [
         ended.get(index) or _progress(job, [pod for pod in pods if index_of(pod) == str(index)])
         for index in range(count)
     ]
-    return description(app_id, elements, {record["role"]: 1}, is_array=True)
+    return description(app_id, elements, {record["role"]: 1}, True, record["outline"])
 
 
 def _progress(job: Manifest, pods: list[Manifest]) -> Progress:
@@ -47,6 +47,8 @@ def _progress(job: Manifest, pods: list[Manifest]) -> Progress:
         return Progress(AppState.SUCCEEDED, "", restarts)
     if "Failed" in conditions:
         causes = [f"{conditions['Failed'].get('message')}."]
+        if conditions["Failed"].get("reason") == "DeadlineExceeded":
+            causes.append("Its pods and their logs are gone. Run the same command to carry on.")
         causes += [
             f"Node {index_of(pod)} exited with status {end['exitCode']} ({end.get('reason')})."
             for pod in pods

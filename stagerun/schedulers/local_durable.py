@@ -19,7 +19,7 @@ from torchx.schedulers.api import DescribeAppResponse, ListAppResponse
 from stagerun.errors import JobError
 from stagerun.launch.command_line import in_torchx_run
 from stagerun.launch.names import unique
-from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description
+from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, outline
 from stagerun.schedulers.files import POLL_SECONDS, log_lines
 from stagerun.schedulers.local_job import LocalJob, Plan, Replica, Status, jobs_folder
 from stagerun.schedulers.options import Options
@@ -63,6 +63,7 @@ class LocalDurableScheduler(BaseScheduler):
             app_id=app_id,
             name=submission.name,
             cwd=os.getcwd(),
+            outline=outline(roles[0]),
             elements=elements or {app_id: _replicas(submission, app_id, roles, {})},
             at_once=options.array_limit or os.cpu_count() or 1,
             least_replicas={role.name: role.min_replicas or role.num_replicas for role in roles},
@@ -108,7 +109,12 @@ class LocalDurableScheduler(BaseScheduler):
         statuses = [element.settled() for element in job.elements()]
         elements = [Progress(specs.AppState[each.state], each.message, each.restarts) for each in statuses]
         return description(
-            app_id, elements, statuses[0].replicas, bool(job.read().array), job.folder.as_uri()
+            app_id,
+            elements,
+            statuses[0].replicas,
+            bool(job.read().array),
+            statuses[0].outline,
+            job.folder.as_uri(),
         )
 
     def _log_lines(self, app_id: str, role: str, node: int, follow: bool) -> Iterator[str]:
@@ -126,11 +132,11 @@ class LocalDurableScheduler(BaseScheduler):
         while any(element.settled().state in ends for element in job.elements()):
             time.sleep(POLL_SECONDS)
 
-    def _delete_existing(self, app_id: str) -> None:
+    def _delete(self, app_id: str) -> None:
         job = _job(app_id)
         if job.supervisor_log.is_symlink():
             raise JobError(f"{app_id} is one element of an array. Delete the whole array.")
-        self._cancel_existing(app_id)
+        self._cancel(app_id)
         for each in {job, *job.elements()}:
             shutil.rmtree(each.folder)
 
@@ -193,7 +199,14 @@ def _make_folders(plan: Plan) -> None:
             job.log(replica.role, replica.number).parent.mkdir(parents=True, exist_ok=True)
             job.log(replica.role, replica.number).touch()
         state = "PENDING" if plan.dependency or job != whole else "RUNNING"
-        job.write(Status(name=plan.name, replicas={r.role: r.number + 1 for r in replicas}, state=state))
+        job.write(
+            Status(
+                name=plan.name,
+                replicas={r.role: r.number + 1 for r in replicas},
+                state=state,
+                outline=plan.outline,
+            )
+        )
     if plan.app_id not in plan.elements:
         whole.write(Status(name=plan.name, replicas={}, array=len(plan.elements)))
 

@@ -5,9 +5,10 @@ import fcntl
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import psutil
-from pydantic import BaseModel
+from pydantic import BaseModel, Field
 
 from stagerun.errors import JobError
 from stagerun.schedulers.files import state_folder
@@ -30,6 +31,7 @@ class Plan(BaseModel):
     app_id: str
     name: str
     cwd: str
+    outline: dict[str, Any] = Field(default={}, exclude=True)
     elements: dict[str, list[Replica]]
     """By id: the job itself, or each element of an array."""
     at_once: int
@@ -50,6 +52,7 @@ class Status(BaseModel):
     restarts: int = 0
     saved: bool = False
     """The job stopped with status 75."""
+    outline: dict[str, Any] = {}
     array: int = 0
     """The number of elements. Each has a folder of its own, named ID_INDEX, which holds its state."""
 

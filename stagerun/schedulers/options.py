@@ -84,11 +84,26 @@ def _dependencies(value: Any) -> list[tuple[str, str]]:
             condition, jobs = "afterok", str(item)
         ids = [jobs.rpartition("/")[2]] if "://" in jobs else jobs.split(":")
         found += [(condition.lower(), job) for job in ids]
-    if not all(re.fullmatch(r"[\w.-]+", job) for _, job in found):
+    if not all(re.fullmatch(r"[\w.:-]+", job) for _, job in found):
         raise ValueError(
             f"Write a job's id or handle, perhaps after one of {', '.join(CONDITIONS)} and a colon"
         )
     return found
+
+
+def holds(condition: str, succeeded: bool) -> bool:
+    """Of a dependency on a job that has ended."""
+    return condition == "afterany" or succeeded == (condition == "afterok")
+
+
+def _short_time(value: Any) -> int:
+    return int(value) if str(value).strip().isdigit() else _seconds(value)
+
+
+def _count(value: Any) -> Any:
+    if re.search(r"\d[-,%]", str(value)):
+        raise ValueError("Give the number of elements, as array=4 for 0-3, and any limit as array_limit")
+    return value
 
 
 def _has_command(template: str) -> str:
@@ -146,7 +161,7 @@ class Options(BaseModel):
     """Shell in which {command}, without quotes, stands for each node's command."""
     signal: Annotated[Literal["TERM", "USR1", "USR2"], BeforeValidator(_signal_name)] = "TERM"
     """The signal that asks the job to save and stop: TERM, USR1 or USR2."""
-    grace_seconds: Annotated[int, Field(ge=0, lt=2**16)] | None = None
+    grace_seconds: Annotated[int, Field(ge=0, lt=2**16), BeforeValidator(_short_time)] | None = None
     """How long before the time limit, or a kill, that signal comes. Default: 300, or locally 600."""
     requeue: bool = True
     """Run again after a preemption, the time limit, or exit status 75."""
@@ -154,7 +169,7 @@ class Options(BaseModel):
     """How often that may happen."""
     dependency: Annotated[list[tuple[str, str]], BeforeValidator(_dependencies)] = []
     """Ids or handles of jobs that must succeed first. afterany: or afternotok: may come before each."""
-    array: Annotated[int, Field(gt=0, le=100_000)] | None = None
+    array: Annotated[int, Field(gt=0, le=100_000), BeforeValidator(_count)] | None = None
     """Run this many copies, with STAGERUN_ARRAY_INDEX counting from 0."""
     array_limit: PositiveInt | None = None
     """How many of them may run at once."""
@@ -215,7 +230,10 @@ class Options(BaseModel):
 def _validated(name: str, spelling: str, value: Any) -> Options:
     if name not in Options.model_fields:
         hint = suggestion(name, [*Options.model_fields, *SYNONYMS])
-        raise JobError(f"Unknown option {name!r}.{hint} `torchx runopts` lists the options.")
+        raise JobError(
+            f"Unknown option {name!r}.{hint or ' Within one value, separate items with ;'} `torchx runopts` "
+            "lists the options."
+        )
     try:
         return Options.model_validate({name: value})
     except ValidationError as error:

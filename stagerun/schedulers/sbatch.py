@@ -1,11 +1,13 @@
 """Slurm 22.05 and later."""
 
+import contextlib
 import math
 from collections.abc import Sequence
 
 from torchx import specs
 from torchx.specs import AppState
 
+from stagerun.errors import JobError
 from stagerun.schedulers.base import Progress
 from stagerun.schedulers.batch import BATCH_OPTIONS, BatchScheduler, Queue, call, mail_events
 from stagerun.schedulers.submission import Submission
@@ -108,6 +110,14 @@ class SbatchScheduler(BatchScheduler):
                 if not element or element.isdigit():
                     queue[job_id, int(element or 0)] = Progress(_STATES.get(state, AppState.RUNNING), message)
         return queue
+
+    def _require_known(self, job_id: str) -> None:
+        with contextlib.suppress(JobError):
+            if call(["squeue", "--noheader", "--states=all", f"--jobs={job_id}"]):
+                return
+        raise JobError(
+            f"dependency names {job_id}, a job that Slurm does not know. Check the id, or remove it."
+        )
 
     def _kill(self, job_id: str, elements: Sequence[int] | None) -> None:
         call(["scancel", *([f"{job_id}_{element}" for element in elements] if elements else [job_id])])

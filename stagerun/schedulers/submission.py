@@ -14,6 +14,11 @@ from stagerun.schedulers.options import Options
 
 DEFAULT_GRACE_SECONDS = 300
 ARRAY_INDEX = "STAGERUN_ARRAY_INDEX"
+# In a function, so that it cannot disturb the arguments.
+_SET_UP = """\
+set_up() {{ eval {commands}; }}
+trap 'echo "Error: the commands of the option setup failed, or exited." >&2; exit 1' EXIT
+set -e; set_up; set +e; trap - EXIT"""
 # A signal reaches only the shell, which must pass it on and then wait for all that the template started.
 _RUN_TEMPLATE = """\
 trap 'trap : TERM; kill -TERM 0' TERM; trap : USR1 USR2
@@ -120,14 +125,13 @@ class Submission:
 
     def _run(self, words: str) -> list[str]:
         options = self.options
-        # In a function, so that the set-up cannot disturb the arguments.
-        setup = f"set_up() {{ eval {shlex.quote(options.setup or '')}; }}; set -e; set_up; set +e"
+        setup = _SET_UP.format(commands=shlex.quote(options.setup or ""))
         lines = [setup] * bool(options.setup) + [f"set -- {words}"]
         command = f'{options.command_prefix or ""} "$@"'.lstrip()
         if options.command_template:
             template = options.command_template.replace("{command}", command)
             return [*lines, _RUN_TEMPLATE.format(template=shlex.quote(template))]
-        return [*lines, f"eval exec {shlex.quote(command)}" if options.command_prefix else 'exec "$@"']
+        return [*lines, f"eval exec env {shlex.quote(command)}" if options.command_prefix else 'exec "$@"']
 
 
 def _shape(role: specs.Role) -> tuple[object, ...]:

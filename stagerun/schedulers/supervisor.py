@@ -13,6 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from stagerun.schedulers.local_job import LocalJob, Plan, Replica, jobs_folder
+from stagerun.schedulers.options import holds
 from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN, STOP_SIGNALS
 
 _POLL_SECONDS = 0.1
@@ -54,7 +55,7 @@ class Supervisor:
                 time.sleep(_POLL_SECONDS)
             if self._stop_wanted():
                 break
-            if condition != "afterany" and (states == {"SUCCEEDED"}) != (condition == "afterok"):
+            if not holds(condition, states == {"SUCCEEDED"}):
                 return f"Its dependency {condition}:{app_id} can never hold."
         return "" if self._stop_wanted() else None
 

@@ -29,6 +29,8 @@ _ELSEWHERE = {
     "max_grad_norm": "train.clip",
     "gradient_checkpointing": "parallel.recompute",
     "save_steps": "checkpoint.every",
+    "do_sample": "infer.temperature",
+    "max_tokens": "infer.max_new_tokens",
     "output_dir": "out",
 }
 _LISTS = (

@@ -15,18 +15,36 @@ _BLOCK_BYTES = 2**24
 
 def write_parquet(source: Path, target: Path) -> None:
     """A field whose values have no one type, such as ids that are numbers and words, becomes JSON text."""
-    types: dict[str, Any] = {}
+    types: dict[tuple[str, ...], Any] = {}
     for block in _blocks(source):
-        for name in dict.fromkeys(name for row in block for name in row):
-            types[name] = _widened(types.get(name, pa.null()), [row.get(name) for row in block])
-    types = {name: kind if kind is not None and _storable(kind) else None for name, kind in types.items()}
-    schema = pa.schema([(name, pa.string() if kind is None else kind) for name, kind in types.items()])
+        fields = [{path: holder[path[-1]] for holder, path in _fields(row)} for row in block]
+        for path in dict.fromkeys(path for row in fields for path in row):
+            types[path] = _widened(types.get(path, pa.null()), [row.get(path) for row in fields])
+    as_text = {path for path, kind in types.items() if kind is None or not _storable(kind)}
+    schema = _schema(types | dict.fromkeys(as_text, pa.string()))
     with pq.ParquetWriter(durable.partial(target), schema) as writer:
         for block in _blocks(source):
-            for row in block:
-                row.update({name: json.dumps(row[name]) for name in row if types[name] is None})
+            for holder, path in (field for row in block for field in _fields(row)):
+                if path in as_text:
+                    holder[path[-1]] = json.dumps(holder[path[-1]])
             writer.write_table(pa.Table.from_pylist(block, schema))
     durable.publish(target)
+
+
+def _fields(row: dict[str, Any]) -> Iterator[tuple[dict[str, Any], tuple[str, ...]]]:
+    """Each field's path, with the object that holds it. The input's columns count one by one."""
+    for name, value in row.items():
+        if name == "input" and isinstance(value, dict) and value:
+            yield from ((value, (name, column)) for column in value)
+        else:
+            yield row, (name,)
+
+
+def _schema(types: dict[tuple[str, ...], Any]) -> Any:
+    if types.get(("embedding",)) == pa.list_(pa.float64()):
+        types["embedding",] = pa.list_(pa.float32())
+    columns = pa.struct({path[1]: kind for path, kind in types.items() if len(path) > 1})
+    return pa.schema({path[0]: columns if len(path) > 1 else kind for path, kind in types.items()})
 
 
 def _blocks(source: Path) -> Iterator[list[dict[str, Any]]]:

@@ -54,7 +54,8 @@ def test_sh_gets_its_text_and_its_secret_and_streams_its_log(site, exchange):
     site.see(f"{handle}/sh/1", json.dumps([[AWKWARD], AWKWARD, "hush$$" + AWKWARD]))
     assert site.status(handle)["state"] == "RUNNING"
     assert job_id(handle) in site.torchx("list", "-s", site.name)
-    assert "'num_replicas': 2" in site.torchx("describe", handle)
+    described = site.torchx("describe", handle)
+    assert "'num_replicas': 2" in described and ("'memMB': 1024" in described or site.name not in OURS)
     (exchange / "go").touch()
     site.wait(handle)
     if site.name == "k8s":
@@ -111,6 +112,7 @@ def test_an_array_keeps_its_limit_and_one_failure_spares_the_rest(site, exchange
     assert all(f"{index}/0 index {index}" in log for index in range(3))
     states = [role["replicas"][0]["state"] for role in site.status(handle)["roles"]]
     assert states == [4, 5, 4]
+    assert "sh/0 [2] index 2" in site.torchx("log", f"{handle}/sh/0")
     if site.name == "sbatch":
         assert (
             site.run("squeue", "-h", "-r", "-t", "all", "-j", job_id(handle), "-o", "%K").split().count("2")
@@ -134,6 +136,9 @@ def test_jobs_wait_for_their_dependency_and_copy_their_output(site, exchange):
     assert (exchange / f"new/{job_id(second)}.out").read_text() == f"{exchange}/made\n"
     assert (exchange / f"new/{job_id(second)}.err").read_text() == "trouble\n"
     until(lambda: {site.status(each)["state"] for each in (never, cancelled)} == {"CANCELLED"})
+    assert "can never hold" in site.submit("sh", "true", cfg={"dependency": never}, status=1)
+    if site.name == "sbatch":
+        assert "does not know" in site.submit("sh", "true", cfg={"dependency": 99999}, status=1)
 
 
 @pytest.mark.on("sbatch", "bsub")

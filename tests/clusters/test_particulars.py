@@ -111,6 +111,7 @@ def test_docker_is_checked_before_anything_is_pulled_or_built(site, job, out):
     for words, message in (
         ([], "lacks stagerun"),
         ([f"--image={IMAGE}", f"--cpu={os.cpu_count() + 1}"], "Lower it"),
+        (["--image=stagerun:cpu"], "Build it"),
         ([f"--image={IMAGE}", "data.path=./absent.jsonl"], "absent.jsonl does not exist"),
     ):
         command = ["run", "-s", "local_docker", "stagerun.components.pipeline_train", *job.words(out), *words]
