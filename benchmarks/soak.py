@@ -87,7 +87,7 @@ def interrupt(job, out, moment, draw):
 def result(out):
     lines = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
     figures = [
-        {key: line[key] for key in line if key not in ("seconds", "save_seconds", "peak_mb")}
+        {key: line[key] for key in line if key not in ("seconds", "save_seconds", "idle_seconds", "peak_mb")}
         for line in lines
     ]
     return figures, {file.name: file.read_bytes() for file in (out / "model").iterdir()}

@@ -65,7 +65,11 @@ def plant(faults):
 
 def figures(out):
     return [
-        {k: v for k, v in line.items() if k not in ("seconds", "save_seconds", "peak_mb")}
+        {
+            k: v
+            for k, v in line.items()
+            if k not in ("seconds", "save_seconds", "peak_mb", "idle_seconds", "mfu")
+        }
         for line in ranks.metrics(out)
     ]
 

@@ -47,7 +47,16 @@ def test_a_run_of_two_epochs_and_what_it_leaves(llama, rows, data, out):
     output = train(2, llama, data, out, **keys).succeeded().output
     lines = metrics(out)
     assert [line["step"] for line in lines] == list(range(1, len(lines) + 1))
-    assert set(lines[0]) == {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "peak_mb"}
+    assert set(lines[0]) == {
+        "step",
+        "loss",
+        "grad_norm",
+        "lr",
+        "tokens",
+        "idle_seconds",
+        "seconds",
+        "peak_mb",
+    }
     epoch = sum(len(row["prompt"]) + len(row["completion"]) + 2 for row in rows)
     running = torch.tensor([line["tokens"] for line in lines]).cumsum(0).tolist()
     assert epoch in running and running[-1] == 2 * epoch

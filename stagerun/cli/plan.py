@@ -48,7 +48,7 @@ class Plan:
         labelled = f", {self._labelled:.0%} of the tokens labelled" * (purpose == "predict")
         work = f"{planner.packs} packs of {job.data.micro_tokens:,} tokens"
         if purpose == "continue":
-            work = f"up to {job.infer.rows_in_flight} rows in flight. The activations include their largest cache"
+            work = f"up to {job.infer.rows_in_flight} rows in flight. Activations include the largest cache"
         print(
             f"{job.model.name}: {self._model.num_parameters():,} parameters in "
             f"{'bf16' if self._bf16 else 'fp32'}{labelled}\n"

@@ -6,13 +6,13 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
-import torch
 import torch.nn.functional as F
 from torch import Tensor
 
 from stagerun.data.labels import is_integer
 from stagerun.data.samples import Classified, Pack
 from stagerun.loop.entropy import token_losses
+from stagerun.models.transfer import integers_on
 from stagerun.protocols import Task
 
 _NOT_FINITE = {"error": "The model's output is not finite."}
@@ -25,7 +25,7 @@ class Averaged(NamedTuple):
 
 
 def _token_losses(logits: Tensor, pack: Pack) -> Tensor:
-    targets = torch.as_tensor(pack.tokens[pack.labelled], dtype=torch.long, device=logits.device)
+    targets = integers_on(logits.device, pack.tokens[pack.labelled])
     return token_losses(logits, targets)
 
 
@@ -67,7 +67,7 @@ class Classify(Task):
     labels: tuple[str, ...]
 
     def loss(self, outputs: Tensor, batch: Classified) -> tuple[Tensor, Mapping[str, Any]]:
-        classes = torch.as_tensor(batch.classes, device=outputs.device)
+        classes = integers_on(outputs.device, batch.classes)
         right = (outputs.argmax(1) == classes).sum()
         return F.cross_entropy(outputs, classes, reduction="sum"), {"accuracy": Averaged(right)}
 

@@ -6,7 +6,7 @@ import torch
 from torch import Tensor
 
 # On a CPU, a block that stays in the cache. On a GPU, one that is worth a kernel launch.
-_BLOCK_VALUES = {"cpu": 2**18, "cuda": 2**26}
+_CPU_BLOCK_VALUES, _GPU_BLOCK_VALUES = 2**18, 2**26
 
 
 def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
@@ -14,7 +14,7 @@ def token_losses(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 def _blocks(logits: Tensor) -> list[slice]:
-    rows = max(1, _BLOCK_VALUES[logits.device.type] // logits.shape[1])
+    rows = max(1, (_CPU_BLOCK_VALUES if logits.is_cpu else _GPU_BLOCK_VALUES) // logits.shape[1])
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
 

@@ -12,6 +12,24 @@ _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP_EVERYTHING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
 _RETURN_LARGE_BLOCKS = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**18}
 
+# Dense bf16, from NVIDIA's data sheets. The first name that a GPU's contains counts.
+_PEAK_TFLOPS = {
+    "H100 PCIe": 756,
+    "H100 NVL": 835,
+    "H200 NVL": 835,
+    "H100": 989,
+    "H200": 989,
+    "A100": 312,
+    "L40S": 362,
+}
+
+
+def peak_tflops(device: torch.device, dtype: torch.dtype) -> float | None:
+    if device.type != "cuda" or dtype != torch.bfloat16:
+        return None
+    name = torch.cuda.get_device_name(device)
+    return next((peak for model, peak in _PEAK_TFLOPS.items() if model in name and "MIG" not in name), None)
+
 
 def has_bf16(device: torch.device) -> bool:
     if device.type == "cuda":

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagerun.data.batches import Feed
+from stagerun.data.batches import Batch, Feed
 from stagerun.data.corpus import Corpus
 from stagerun.data.provided import with_provided_rows
 from stagerun.errors import JobError
@@ -94,6 +94,14 @@ class LanguageModel(Subject):
             return Classify(self.classifier.labels)
         return Embed(keys.normalize) if self._heads.pooling else NextToken(keys.token_logprobs)
 
+    def seconds_at_peak(self, batch: Batch) -> float | None:
+        job, mesh = self.job, self.mesh
+        peak = job.train.peak_tflops or hardware.peak_tflops(mesh.wire, self._dtype)
+        lengths = [length for pack in batch.packs for length in pack.lengths]
+        # The backward pass has a product for the inputs, and one for the weights if they train.
+        passes = 2 if self._adapter else 3
+        return peak and passes * self._measured.flops(lengths, batch.label_count) / (peak * 1e12 * mesh.size)
+
     def rules(self) -> Rules:
         keys, source = self.job.infer, self._source
         return Rules(
@@ -122,7 +130,9 @@ class LanguageModel(Subject):
 
     def layout(self, feed: Feed) -> Layout:
         job, mesh = self.job, self.mesh
-        measured = profile(self._outline, job, self.training, self._adapter, feed.labelled_share)
+        self._measured = measured = profile(
+            self._outline, job, self.training, self._adapter, feed.labelled_share
+        )
         sizes = mesh.gather(device_bytes(mesh.device))
         bound = (
             job.parallel.memory_gb * 2**30

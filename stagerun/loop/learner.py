@@ -31,6 +31,8 @@ class Learner:
         self._feed, self._inputs, self._recorder = feed, setup.subject.inputs, setup.recorder
         self.share, self.pipeline = setup.load(layout, feed, resuming=bool(checkpoint))
         self._optimizer = Optimizer(self.share, self._job.train)
+        self.idle_seconds = 0.0
+        """Of the last step: this rank's time that went into neither passes nor the update."""
         if checkpoint:
             checkpoint.fill(WEIGHTS, self._weights())
             checkpoint.fill(OPTIMIZER, self._optimizer.state(self.share.trained))
@@ -40,10 +42,12 @@ class Learner:
         mesh, losses = self._mesh, Losses(self._task)
         watches = self._recorder.watches("train", step, batch.packs)
         microbatches = Microbatches(batch, self._feed.contents, self._inputs, watches)
+        self.pipeline.timeline.begin()
         self.pipeline.train(microbatches.works(self._job.train.seed, step), losses.of(microbatches))
         self._recorder.flush()
         gradients = sum_gradients(self.share, mesh)
         norm = global_norm(gradients, self.share, mesh)
+        self.idle_seconds = self.pipeline.timeline.idle_seconds()
         figures = losses.figures(mesh) | {"grad_norm": norm}
         if self._job.train.router_loss:
             figures["router_loss"] = sum(mesh.gather(self.share.take_router_loss()))

@@ -3,7 +3,7 @@
 import math
 import time
 from collections import deque
-from typing import Any
+from typing import Any, NamedTuple
 
 from stagerun.loop import hardware
 from stagerun.loop.console import Console
@@ -11,6 +11,12 @@ from stagerun.pipeline.mesh import Mesh
 from stagerun.store.folder import RunFolder
 
 _STEPS_AVERAGED = 20
+
+
+class Effort(NamedTuple):
+    idle_seconds: float
+    seconds_at_peak: float | None
+    """How long the step's arithmetic would take all ranks at their peak rate, if that is known."""
 
 
 class Meter:
@@ -22,16 +28,25 @@ class Meter:
         self._total = total
         self.save_seconds = 0.0
         """For how long a save has held up the coming step."""
+        self.effort: Effort | None = None
+        """Of the step to report. One that an earlier job ran has none."""
         self._last_end = time.perf_counter()
         self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)
 
     def record(self, step: int, figures: dict[str, Any]) -> None:
-        own = (hardware.peak_mb(self._mesh.device), self.save_seconds)
-        peak, save_seconds = map(max, zip(*self._mesh.gather(own), strict=True))
+        own = (hardware.peak_mb(self._mesh.device), self.save_seconds, self.effort)
+        peaks, saves, efforts = zip(*self._mesh.gather(own), strict=True)
+        peak, save_seconds = max(peaks), max(saves)
         if save_seconds:
             figures = figures | {"save_seconds": save_seconds}
         now = time.perf_counter()
         seconds, self._last_end = now - self._last_end, now
+        if self.effort:
+            use = {"mfu": at_peak / seconds} if (at_peak := self.effort.seconds_at_peak) else {}
+            # A task's own metric of either name stays.
+            figures = (
+                figures | use | {"idle_seconds": [round(it.idle_seconds, 4) for it in efforts]} | figures
+            )
         if not math.isfinite(figures.get("eval_loss", 0)):
             self._console.say(f"Warning: the evaluation loss of step {step} is not finite.")
             figures = figures | {"eval_loss": None}

@@ -8,7 +8,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stagerun.data.batches import Feed
+from stagerun.data.batches import Batch, Feed
 from stagerun.data.items import ItemFeed
 from stagerun.loop.console import Console
 from stagerun.loop.tasks import completed
@@ -45,6 +45,10 @@ class Subject:
 
     @property
     def classifier(self) -> Classifier | None:
+        return None
+
+    def seconds_at_peak(self, batch: Batch) -> float | None:
+        """How long a step's arithmetic would take all ranks at their peak rate, if both are known."""
         return None
 
     def usual_task(self) -> Task:

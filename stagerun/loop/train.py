@@ -13,7 +13,7 @@ from stagerun.errors import JobError
 from stagerun.loop import garbage, hardware
 from stagerun.loop.checkpointer import Checkpointer
 from stagerun.loop.learner import Learner, NotFinite
-from stagerun.loop.meter import Meter
+from stagerun.loop.meter import Effort, Meter
 from stagerun.loop.optimizer import learning_rate
 from stagerun.loop.resume import History
 from stagerun.loop.setup import Setup
@@ -116,6 +116,7 @@ class Trainer:
             self._skip_or_refuse(fault, step)
             figures = {"loss": None, "grad_norm": None, "skipped": True}
         self.step, self.position = step, batch.position
+        self.meter.effort = Effort(self.learner.idle_seconds, self.subject.seconds_at_peak(batch))
         self.figures = figures | {"lr": lr, "tokens": batch.token_count}
         self.task.after_step({"step": step} | self.figures)
 

@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stagerun.models.transfer import integers_on
+
 _GROWTH = 128
 
 
@@ -53,8 +55,8 @@ class Turn:
         self._layer = 0
         self._end = max(piece.start + piece.length for piece in pieces)
         positions = np.concatenate([np.arange(start, start + length) for _, start, length in pieces])
-        self.positions = torch.as_tensor(positions, device=device)
-        self.slots = torch.as_tensor(np.repeat([piece.slot for piece in pieces], self.lengths), device=device)
+        self.positions = integers_on(device, positions)
+        self.slots = integers_on(device, np.repeat([piece.slot for piece in pieces], self.lengths))
 
     def add(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """Stores the next layer's. Layers are known by the order in which they ask."""

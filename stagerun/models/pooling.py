@@ -7,6 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stagerun.models.transfer import integers_on
+
 
 def pool(
     hidden: Tensor, tokens: np.ndarray, lengths: Sequence[int], how: str, pad_token: int | None
@@ -19,4 +21,4 @@ def pool(
         start if how == "first" else start + max(np.flatnonzero(tokens[start:end] != pad_token), default=0)
         for start, end in spans
     ]
-    return hidden[torch.as_tensor(places, dtype=torch.long, device=hidden.device)].float()
+    return hidden[integers_on(hidden.device, places)].float()

@@ -25,6 +25,7 @@ from stagerun.models.routers import Routers, with_gradient_of
 from stagerun.models.seeds import seed_by
 from stagerun.models.share import Share, Work, persistent_buffers
 from stagerun.models.skeleton import Reached, Skeleton, layer_input, model_inputs, stand_in
+from stagerun.models.transfer import integers_on
 
 # Packs are computed at their own length, rounded up so that kernels see few shapes.
 _LENGTH_STEP = 32
@@ -259,7 +260,7 @@ class Stage(Share):
         return (hidden, *[None] * (outputs - 1)) if outputs else hidden
 
     def _tensor(self, integers: np.ndarray) -> Tensor:
-        return torch.as_tensor(integers, dtype=torch.long, device=self.device)
+        return integers_on(self.device, integers)
 
     def _drop_other_ends(self) -> None:
         """Outside the layers, what runs before them is the first stage's, and the rest is the last's."""

@@ -38,6 +38,14 @@ class Profile:
     """Of one token's hidden state."""
     cache_bytes: int
     """Of one token's keys and values in one layer."""
+    attention_width: int
+    head_weights: int
+
+    def flops(self, lengths: list[int], labels: int) -> float:
+        """Of the matmuls in a forward pass over these documents, with causal attention."""
+        weights = sum(layer.work for layer in self.layers) / _LAYER_OVERHEAD
+        attention = len(self.layers) * self.attention_width * sum(length**2 for length in lengths)
+        return 2 * (weights * sum(lengths) + attention + self.head_weights * labels)
 
 
 def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, labelled: float) -> Profile:
@@ -93,6 +101,7 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
     head = getattr(model.get_output_embeddings(), "weight", table)
     heads = _count(config, "num_attention_heads", 1)
     shared_heads = _count(config, "num_key_value_heads", heads)
+    head_width = _count(config, "head_dim", width // heads)
     pools = job.purpose("train" if training else "infer") == "pool"
     head = head[:0] if pools else head
     return Profile(
@@ -101,7 +110,9 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
         head=part(_HEAD_OVERHEAD * labelled * head.numel(), head.numel(), labelled * len(head) * size),
         tied=head is table,
         token_bytes=width * size,
-        cache_bytes=2 * shared_heads * _count(config, "head_dim", width // heads) * size,
+        attention_width=heads * head_width,
+        head_weights=head.numel(),
+        cache_bytes=2 * shared_heads * head_width * size,
     )
 
 

@@ -14,6 +14,7 @@ from stagerun.models.share import Share, Work
 from stagerun.pipeline.deferred import Deferred
 from stagerun.pipeline.mesh import Mesh
 from stagerun.pipeline.schedules import SCHEDULES, Schedule
+from stagerun.pipeline.timeline import TimedStage, Timeline
 
 Finish = Callable[[Any, int], Tensor]
 """Runs on the last stage. It gets a microbatch's outputs and number, and returns what to minimise."""
@@ -75,6 +76,7 @@ class Pipeline:
         self._schedule = schedule
         self._round = _Round(share, mesh.wire)
         self._deferred = Deferred()
+        self.timeline = Timeline(share.device)
         if defers and schedule.splits_backward:
             self._deferred.attach(share)
         # On any failure every rank would log its whole schedule, and bury the cause.
@@ -107,9 +109,10 @@ class Pipeline:
         self._round.finish = finish
         if share.count == 1:
             for turn in range(count):
-                loss: Any = self._round.run(0, turn, ())
-                if share.training:
-                    loss.backward()
+                with self.timeline.working():
+                    loss: Any = self._round.run(0, turn, ())
+                    if share.training:
+                        loss.backward()
             return
         # A schedule of several stages that has skipped its backward actions still waits for their receives.
         reusable = share.training or len(share.stages) == 1
@@ -151,7 +154,7 @@ class Pipeline:
                 torch.empty_like(it, requires_grad=share.training and it.is_floating_point()) for it in likes
             )
 
-        return PipelineStage(
+        built = TimedStage(
             _Adapter(self._round, stage),
             stage,
             share.count,
@@ -163,3 +166,5 @@ class Pipeline:
             group=self._mesh.pipeline_group,
             dw_builder=self._deferred.take if schedule.splits_backward else None,
         )
+        built.timeline = self.timeline
+        return built

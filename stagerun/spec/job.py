@@ -197,6 +197,8 @@ class Train(Section):
     """The weight of the loss that balances a mixture of experts."""
     nonfinite: Literal["stop", "skip"] = "stop"
     """For a step whose loss or gradient is not finite. It never reaches the weights."""
+    peak_tflops: PositiveFloat | None = None
+    """A rank's peak TFLOP/s, for the metric mfu. Default: known for A100, H100, H200 and L40S in bf16."""
     deterministic: bool = False
     """On GPUs, use only deterministic kernels, so that a resumed run is exact to the bit. It is slower."""
 

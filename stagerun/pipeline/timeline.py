@@ -1,0 +1,65 @@
+"""How long a rank works during a step, and so how long it waits."""
+
+import contextlib
+import time
+from collections.abc import Iterator
+from typing import Any
+
+import torch
+from torch.distributed.pipelining import PipelineStage
+
+
+class Timeline:
+    """On a GPU its marks are events in the stream, so that taking one makes nothing wait."""
+
+    def __init__(self, device: torch.device) -> None:
+        self._on_gpu = device.type == "cuda"
+        self._start: Any = None
+        self._working = False
+        self._spans: list[tuple[Any, Any]] = []
+
+    def begin(self) -> None:
+        self._start, self._spans = self._mark(), []
+
+    @contextlib.contextmanager
+    def working(self) -> Iterator[None]:
+        """A stage may call one timed method from another."""
+        counts = self._start is not None and not self._working
+        start, self._working = self._mark() if counts else None, self._working or counts
+        yield
+        if counts:
+            self._spans.append((start, self._mark()))
+            self._working = False
+
+    def idle_seconds(self) -> float:
+        """Since `begin`. It stops the clock."""
+        start, end, self._start = self._start, self._mark(), None
+        if self._on_gpu:
+            end.synchronize()
+        return max(0.0, self._between(start, end) - sum(self._between(*span) for span in self._spans))
+
+    def _mark(self) -> Any:
+        if not self._on_gpu:
+            return time.perf_counter()
+        event = torch.cuda.Event(enable_timing=True)
+        event.record()
+        return event
+
+    def _between(self, start: Any, end: Any) -> float:
+        return start.elapsed_time(end) / 1000 if self._on_gpu else end - start
+
+
+class TimedStage(PipelineStage):
+    timeline: Timeline
+
+    def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self.timeline.working():
+            return super().forward_one_chunk(*args, **kwargs)
+
+    def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self.timeline.working():
+            return super().backward_one_chunk(*args, **kwargs)
+
+    def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        with self.timeline.working():
+            return super().backward_weight_one_chunk(*args, **kwargs)

@@ -1,0 +1,76 @@
+"""What can be checked of the fast paths with no GPU, and with no clock."""
+
+import itertools
+
+import faults
+import numpy as np
+import pytest
+import tiny
+import torch
+import torch.nn.functional as F
+from ranks import metrics, train
+from reference import Reference
+from torch.nn.attention import varlen
+from torch.utils.flop_counter import FlopCounterMode
+
+from stagerun.data.samples import Sample, join
+from stagerun.loop.builtin_tasks import NextToken
+from stagerun.models import flash
+from stagerun.models.share import Work
+from stagerun.models.skeleton import Route, Skeleton
+from stagerun.models.stage import Stage
+
+
+def as_documented(q, k, v, ends, _, longest, __, *, scale, window_size, enable_gqa=False):
+    """A stand-in for torch's kernel, which has no CPU version."""
+    assert window_size == (-1, 0) and ends.dtype == torch.int32 and longest == ends.diff().max()
+    documents = (
+        [it[start:end].transpose(0, 1) for it in (q, k, v)] for start, end in itertools.pairwise(ends)
+    )
+    outputs = [
+        F.scaled_dot_product_attention(*it, is_causal=True, scale=scale, enable_gqa=enable_gqa)
+        for it in documents
+    ]
+    return torch.cat(outputs, 1).transpose(0, 1)
+
+
+def test_flash_attention_is_used_only_if_it_passes_its_trial(monkeypatch, capsys):
+    def trial():
+        flash._shares_heads.cache_clear()
+        return flash.proves_right.__wrapped__(torch.device("cpu"), torch.float32, 4, 2, 8)
+
+    assert not trial() and "failed its trial" in capsys.readouterr().err
+    monkeypatch.setattr(varlen, "varlen_attn", as_documented)
+    assert trial()
+    monkeypatch.setattr(varlen, "varlen_attn", lambda q, k, v, *_, **__: q * k * v)
+    assert not trial() and "its results differ" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])
+def test_a_pack_never_reads_a_value_back_from_its_device(family):
+    # A meta tensor has no values, so whatever would make the host wait for a GPU raises here.
+    skeleton = Skeleton(tiny.config(family), torch.bfloat16, Route())
+    stage = Stage(skeleton, [range(3)], [0], torch.device("meta"), 64).to("meta").train()
+    pack = join([Sample(np.arange(length), np.arange(length) > 0, 0) for length in (9, 20)])
+    NextToken().loss(stage(0, Work(pack)), pack).backward()
+    assert all(parameter.grad is not None for parameter in stage.parameters())
+
+
+def test_the_metrics_give_the_share_of_the_peak_and_each_ranks_idle_time(llama, tmp_path, out):
+    rows = [{"text": "x" * length} for length in (30, 40, 50)]
+    keys = {
+        "train__steps": 1,
+        "train__peak_tflops": 1e-3,
+        "data__micro_tokens": 64,
+        "parallel__schedule": "1f1b",
+    }
+    slow = faults.on_call("stagerun.models.stage.Stage.forward", faults.sleep(0.3), rank=1)
+    train(2, llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), out, before=slow, **keys).succeeded()
+    [line] = metrics(out)
+    with FlopCounterMode(display=False) as counter:
+        Reference(llama).gradients(rows)
+    # The counter's plain attention also computes the half that the mask then hides.
+    hidden = 7 * 3 * 2 * 32 * sum((len(row["text"]) + 2) ** 2 for row in rows)
+    assert line["mfu"] * line["seconds"] * 2e9 == pytest.approx(counter.get_total_flops() - hidden, rel=0.02)
+    waiting, sleeping = line["idle_seconds"]
+    assert waiting >= 0.9 and sleeping <= line["seconds"] - 0.9
