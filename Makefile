@@ -34,4 +34,4 @@ lint: venv
 
 bench: venv .venv-peers/.installed
 	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl: make bench GSM8K=FOLDER))
-	$(BIN)/python benchmarks/train_speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)
+	$(BIN)/python benchmarks/speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)

@@ -119,7 +119,7 @@ def test_a_killed_capture_goes_on_and_other_keys_make_a_new_version(llama, tmp_p
     series = first["model.norm"]
     assert series.rows == list(range(40))
     assert all(map(torch.equal, series[[39, 2]] + series[5:7], [series[-1], series[2], series[5], series[6]]))
-    with pytest.raises(KeyError, match=r"Did you mean 'model\.norm'"):
+    with pytest.raises(KeyError, match=r"The names are model\.norm"):
         first["norm"]
     with pytest.raises(ValueError, match="train, eval, infer"):
         series.where("evaluation")

@@ -17,7 +17,7 @@ from reference import weights
 from runs import checkpoints
 
 from stagerun.errors import JobError
-from stagerun.loop import tasks
+from stagerun.loop import builtin_tasks
 from stagerun.store import lock
 
 
@@ -40,7 +40,7 @@ def test_start_up_has_a_timeout_of_its_own(job, out):
 
 
 def _poison(row, what):
-    losses = tasks._token_losses
+    losses = builtin_tasks._token_losses
 
     def poisoned(logits, pack):
         if row not in pack.rows:
@@ -49,7 +49,7 @@ def _poison(row, what):
             logits.register_hook(lambda gradient: gradient * torch.inf)
         return losses(logits, pack) * (torch.nan if what == "loss" else 1)
 
-    tasks._token_losses = poisoned
+    builtin_tasks._token_losses = poisoned
 
 
 @pytest.mark.parametrize("what", ["loss", "gradient"])

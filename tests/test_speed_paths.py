@@ -74,3 +74,14 @@ def test_the_metrics_give_the_share_of_the_peak_and_each_ranks_idle_time(llama, 
     assert line["mfu"] * line["seconds"] * 2e9 == pytest.approx(counter.get_total_flops() - hidden, rel=0.02)
     waiting, sleeping = line["idle_seconds"]
     assert waiting >= 0.9 and sleeping <= line["seconds"] - 0.9
+
+
+def test_over_fifty_steps_the_bf16_loss_stays_within_a_hundredth_of_fp32s(tmp_path):
+    model, data = tiny.save_model(tmp_path / "model"), tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(400))
+    keys = {"train__steps": 50, "train__lr": 3e-3, "data__micro_tokens": 64, "train__microbatches": 2}
+    losses = {}
+    for precision in ("fp32", "bf16"):
+        train(2, model, data, tmp_path / precision, model__precision=precision, **keys).succeeded()
+        losses[precision] = [line["loss"] for line in metrics(tmp_path / precision)]
+    assert losses["bf16"] == pytest.approx(losses["fp32"], rel=0.01) and losses["bf16"] != losses["fp32"]
+    assert losses["fp32"][-1] < 0.6 * losses["fp32"][0]

@@ -1,0 +1,154 @@
+"""Real tokens/s on two CPU ranks, of stagerun and of each peer in turn, for training and for scoring."""
+
+import argparse
+import functools
+import statistics
+import sys
+import tempfile
+import time
+from pathlib import Path
+
+import torch
+from running import ALLOCATOR, BEST_PRECISION, HERE, RANKS, first_rows, on_ranks, overrides, read_lines
+from transformers import AutoTokenizer
+
+MODEL = "HuggingFaceTB/SmolLM2-135M"
+LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
+WARM_UP_STEPS = 1
+SCORED_ROWS = 384
+KEYS = {"model.name": MODEL, "device": "cpu", "data.prompt": "question", "data.completion": "answer"}
+TRL = {"TRL, packed": ("trl_peer.py", "packed")}
+PADDED = {
+    "TRL, padded": ("trl_peer.py", "padded"),
+    "torch pipelining, padded": ("pipeline_peer.py", "torch"),
+    "DeepSpeed pipeline, padded": ("pipeline_peer.py", "deepspeed"),
+}
+TRAININGS = {
+    "full": ({"packs": 8, "pack-tokens": 576, "lora": 0}, TRL | PADDED),
+    "lora": ({"packs": 8, "pack-tokens": 576, "lora": 16}, TRL),
+    "long": ({"packs": 4, "pack-tokens": 2048, "lora": 0}, TRL),
+}
+
+
+def matmul_rate(precision):
+    """FLOP/s of all the cores, from one core's on the model's widest product."""
+    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
+    left, right, seconds = torch.randn(576, 576, dtype=dtype), torch.randn(1536, 576, dtype=dtype), []
+    torch.set_num_threads(1)
+    for _ in range(200):
+        start = time.perf_counter()
+        left @ right.T
+        seconds.append(time.perf_counter() - start)
+    return RANKS * 2 * left.shape[0] * right.numel() / statistics.median(seconds)
+
+
+def from_metrics(out):
+    steps = read_lines(out / "metrics.jsonl")[WARM_UP_STEPS:]
+    found = {name: sum(step[name] for step in steps) for name in ("tokens", "seconds")}
+    shares = [step["mfu"] for step in steps if "mfu" in step]
+    return found | {"peak_mb": steps[-1]["peak_mb"], "share": statistics.mean(shares) if shares else None}
+
+
+def train_ours(shape, options, scratch):
+    keys = KEYS | {
+        "out": scratch / "run",
+        "data.path": options.gsm8k / "train.jsonl",
+        "train.steps": options.steps,
+    }
+    keys |= {"data.micro_tokens": shape["pack-tokens"], "train.microbatches": shape["packs"]}
+    keys |= {"model.lora.rank": shape["lora"], "model.precision": options.precision}
+    keys["train.peak_tflops"] = matmul_rate(options.precision) / RANKS / 1e12
+    on_ranks(["-m", "stagerun.apps.train", *overrides(keys), *options.keys])
+    return from_metrics(scratch / "run")
+
+
+def train_peer(script, variant, shape, options, scratch):
+    flags = shape | {"model": MODEL, "data": options.gsm8k / "train.jsonl", "out": scratch / "run"}
+    flags |= {"precision": options.precision, "steps": options.steps, "variant": variant}
+    words = [HERE / script, *(f"--{word}" for word in overrides(flags))]
+    on_ranks(words, options.peer_python, ALLOCATOR | {"DS_ACCELERATOR": "cpu"})
+    return from_metrics(scratch / "run")
+
+
+def scored_tokens(data):
+    rows, tokenizer = read_lines(data), AutoTokenizer.from_pretrained(MODEL)
+    return [
+        sum(map(len, tokenizer([row[name] for row in rows]).input_ids)) for name in ("question", "answer")
+    ]
+
+
+def score_ours(options, scratch):
+    data, rate = first_rows(options.gsm8k, SCORED_ROWS, scratch), matmul_rate(options.precision)
+    keys = KEYS | {"out": scratch / "run", "data.path": data, "model.precision": options.precision}
+    found = on_ranks([HERE / "timed_infer.py", *overrides(keys), *options.keys])
+    prompts, answers = scored_tokens(data)
+    flops = 2 * (LAYER_WEIGHTS * (prompts + answers) + HEAD_WEIGHTS * answers)
+    return found | {"tokens": prompts + answers, "share": flops / found["seconds"] / rate}
+
+
+def score_peer(options, scratch):
+    data = first_rows(options.gsm8k, SCORED_ROWS, scratch)
+    words = [HERE / "score_peer.py", f"--model={MODEL}", f"--data={data}", f"--precision={options.precision}"]
+    return on_ranks(words, options.peer_python, ALLOCATOR) | {"tokens": sum(scored_tokens(data))}
+
+
+def contestants(case):
+    if case == "score":
+        return {"stagerun": score_ours, "transformers, sorted": score_peer}
+    shape, peers = TRAININGS[case]
+    others = {name: functools.partial(train_peer, *peer, shape) for name, peer in peers.items()}
+    return {"stagerun": functools.partial(train_ours, shape)} | others
+
+
+def measure(case, options):
+    runs = {
+        name: [] for name in contestants(case) if not options.only or name.startswith(tuple(options.only))
+    }
+    for _ in range(options.rounds):
+        for name in runs:
+            with tempfile.TemporaryDirectory() as scratch:
+                found = contestants(case)[name](options, Path(scratch))
+            runs[name].append(found | {"rate": found["tokens"] / found["seconds"]})
+            print(f"{case}: {name}: {runs[name][-1]['rate']:.0f} tokens/s", file=sys.stderr, flush=True)
+    return runs
+
+
+def report(case, runs):
+    def median(name, figure):
+        return statistics.median(run[figure] for run in runs[name])
+
+    print(
+        f"\n| {case} | Tokens/s, median | Range | Peak MB a rank | stagerun's speed | stagerun's memory "
+        f"|\n{'|---' * 6}|"
+    )
+    for name in runs:
+        rates = [run["rate"] for run in runs[name]]
+        cells = [
+            f"{median(name, 'rate'):,.0f}",
+            f"{min(rates):,.0f}-{max(rates):,.0f}",
+            f"{median(name, 'peak_mb'):,.0f}",
+        ]
+        cells += [f"{median(next(iter(runs)), it) / median(name, it):.2f}" for it in ("rate", "peak_mb")]
+        print(f"| {' | '.join([name, *cells])} |")
+    if "stagerun" in runs:
+        print(f"\nstagerun reaches {median('stagerun', 'share'):.0%} of the cores' matmul rate.", flush=True)
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("gsm8k", type=Path, help="the folder that holds train.jsonl")
+    parser.add_argument("--peer-python", required=True)
+    parser.add_argument("--cases", nargs="+", default=[*TRAININGS, "score"], choices=[*TRAININGS, "score"])
+    parser.add_argument("--only", nargs="+", help="those whose names start so")
+    parser.add_argument("--keys", nargs="+", default=[], help="more key=value for stagerun")
+    parser.add_argument("--precision", default=BEST_PRECISION)
+    parser.add_argument("--steps", type=int, default=WARM_UP_STEPS + 2)
+    parser.add_argument("--rounds", type=int, default=3)
+    options = parser.parse_args()
+    print(f"{MODEL} in {options.precision}, on {RANKS} ranks")
+    for case in options.cases:
+        report(case, measure(case, options))
+
+
+if __name__ == "__main__":
+    main()
