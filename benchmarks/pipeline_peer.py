@@ -4,6 +4,7 @@ Both need the model as a list of layers, and microbatches of one shape: the long
 allows for the head. Stock torch leaves the tied embeddings as two copies, which spares it their exchange.
 """
 
+import functools
 import itertools
 import json
 
@@ -83,11 +84,10 @@ def deepspeed_pipeline():
             self._set_bounds(*self.parts[dist.get_rank() :][:2])
 
     deepspeed.init_distributed("gloo")
-    table = model.model.embed_tokens
-    head = TiedLayerSpec(
-        "table", lambda: table, forward_fn=lambda tied, hidden: F.linear(hidden, tied.weight)
-    )
-    layers = [TiedLayerSpec("table", lambda: table), *map(Layer, model.model.layers), model.model.norm, head]
+    table = model.model.embed_tokens.weight
+    tied = functools.partial(TiedLayerSpec, "table", nn.Embedding, *table.shape, _weight=table)
+    head = tied(forward_fn=lambda embedding, hidden: F.linear(hidden, embedding.weight))
+    layers = [tied(), *map(Layer, model.model.layers), model.model.norm, head]
     module = Cut(layers, num_stages=2, loss_fn=loss_of)
     config = {"train_micro_batch_size_per_gpu": ROWS, "gradient_accumulation_steps": microbatches}
     config |= {"bf16": {"enabled": options.precision == "bf16"}, "gradient_clipping": 1}

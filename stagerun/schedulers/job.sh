@@ -60,7 +60,10 @@ attempt() {
     "$warned" && order stop
     launch &
     pid=$!
-    while wait "$pid"; status=$?; kill -0 "$pid" 2>/dev/null; do :; done
+    # Slurm sends CONT right before its warning. Inside `wait`, bash may leave the second trap pending.
+    while kill -0 "$pid" 2>/dev/null; do sleep 0.5; done 2>/dev/null
+    wait "$pid"
+    status=$?
     read -r why message <"$orders"
     message=${message:-The nodes could not start, or one was lost.}
 }

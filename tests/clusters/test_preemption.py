@@ -59,6 +59,27 @@ def test_a_job_that_reaches_its_time_limit(site, job, out, exchange):
     job.assert_identical(out)
 
 
+@pytest.mark.on("sbatch")
+def test_a_warning_right_after_another_signal_is_never_lost(site, exchange):
+    flags = {"entrypoint": "bash"}
+    handles = [
+        site.submit("sh", "-c", SAVER, exchange / str(n), flags=flags, cfg={"signal": "USR1"})
+        for n in range(6)
+    ]
+    for handle in handles:
+        site.see(handle, "ready")
+    # Slurm's own warning is this pair. The test's cluster has one process table.
+    site.run(
+        "sh",
+        "-c",
+        "for pid in $(pgrep -P $(pgrep -d, slurmstepd) -f 'job.sh lead'); do kill -CONT $pid; kill -USR1 "
+        "$pid; done",
+    )
+    shell.until(lambda: len(list(exchange.iterdir())) == len(handles), 20)
+    for handle in handles:
+        site.torchx("cancel", handle)
+
+
 @pytest.mark.on("k8s")
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_job_whose_pod_is_evicted_uses_no_retry(site, job, out, exchange, victim):
