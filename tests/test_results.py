@@ -155,17 +155,22 @@ def test_parquet_keeps_values_that_have_no_one_type_as_json(tmp_path):
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("infer.temperature=1", "no meaning for score. Set infer.task=generate"),
-        ("infer.task=generate infer.top_p=0.9", "infer.temperature is 0"),
         ("infer.task=embed data.overlong=split", "in one piece"),
         ('infer.task=generate infer.stop=["a",', "not one in JSON"),
         ('infer.task=generate infer.stop=[""]', "infer.stop cannot be"),
         ("capture.rows=3", "nothing is captured"),
     ],
 )
-def test_keys_that_would_do_nothing_are_refused(words, message):
+def test_keys_that_cannot_work_are_refused(words, message):
     with pytest.raises(JobError, match=message):
         load_job("infer", words.split(), model="m", data="d")
+
+
+def test_keys_that_would_do_nothing_get_a_warning(capsys):
+    load_job("infer", ["infer.temperature=1"], model="m", data="d")
+    assert "no meaning for score. It is for infer.task=generate" in capsys.readouterr().err
+    load_job("infer", ["infer.task=generate", "infer.top_p=0.9"], model="m", data="d")
+    assert "infer.temperature is 0" in capsys.readouterr().err
 
 
 def test_stop_strings_as_people_type_them(tmp_path):

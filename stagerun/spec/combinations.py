@@ -1,5 +1,7 @@
 """Keys that are each valid, and make no sense together."""
 
+import sys
+
 from stagerun.errors import JobError
 from stagerun.spec.job import KEYS, Job, Kind, flatten
 
@@ -58,13 +60,16 @@ def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
     _check_training_data(job, evaluates)
 
 
+def _warn(text: str) -> None:
+    """No refusal, since one job file may serve several tasks."""
+    print(f"Warning: {text}", file=sys.stderr)
+
+
 def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
     task = job.task(kind)
     for key in changed:
         if key.startswith(f"{kind}.") and task not in _TASKS_OF_KEYS.get(key, (task,)):
-            raise JobError(
-                f"{key} has no meaning for {task}. Set {kind}.task={_TASKS_OF_KEYS[key][0]}, or remove it."
-            )
+            _warn(f"{key} has no meaning for {task}. It is for {kind}.task={_TASKS_OF_KEYS[key][0]}.")
         if key.startswith("capture.") and not job.capture.on:
             raise JobError(f"{key} is set, but nothing is captured. Set capture.modules or capture.enabled.")
     if job.data.overlong == "split" and job.purpose(kind) != "predict":
@@ -72,9 +77,7 @@ def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
     if task == "generate" and job.code.task:
         raise JobError("generate runs no code.task. Remove one of them.")
     if task == "generate" and not job.infer.temperature and {"infer.top_k", "infer.top_p"} & set(changed):
-        raise JobError(
-            "infer.top_k and infer.top_p limit sampling, and infer.temperature is 0. Raise it, as to 1."
-        )
+        _warn("infer.top_k and infer.top_p do nothing while infer.temperature is 0.")
     if kind == "train" and task == "classify" and job.data.streaming:
         raise JobError(
             "A classifier must know all its labels first, so it cannot stream. Unset data.streaming."
