@@ -43,7 +43,7 @@ def ours(folder, _, options):
     out = Path(tempfile.mkdtemp(dir=folder))
     keys = {"model.name": folder, "model.init": "random", "data.path": folder / "rows.jsonl", "out": out}
     keys |= {"data.micro_tokens": options.pack_tokens, "train.microbatches": options.packs}
-    keys |= {"train.steps": options.steps, "device": options.device}
+    keys |= {"train.steps": options.steps, "device": options.device, "model.compile": options.compile}
     words = [f"{key}={value}" for key, value in keys.items()]
     subprocess.run(
         [sys.executable, "-m", "stagerun.apps.train", *words], check=True, stdout=subprocess.DEVNULL
@@ -88,6 +88,7 @@ def main():
     parser.add_argument("--pack-tokens", type=int, default=8192)
     parser.add_argument("--packs", type=int, default=4)
     parser.add_argument("--steps", type=int, default=WARM_UP_STEPS + 7)
+    parser.add_argument("--compile", default="always", help="as a long job would; or never")
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
     rates = {"stagerun": [], "transformers": []}

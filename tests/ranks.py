@@ -96,11 +96,11 @@ def overrides(keys):
     return [f"{key.replace('__', '.')}={value}" for key, value in keys.items()]
 
 
-def run_app(kind, ranks, model, data, out, before=None, **keys):
+def run_app(kind, ranks, model, data, out, before=None, timeout=120, **keys):
     """`before` runs first in each rank, to plant a fault or a spy."""
     defaults = {"model__precision": "fp32", "model__export_dtype": "fp32", "device": "cpu"}
     words = overrides(defaults | {"model__name": model, "data__path": data, "out": out} | keys)
-    return on_ranks(ranks, _app, kind, words, before)
+    return on_ranks(ranks, _app, kind, words, before, timeout=timeout)
 
 
 def train(*args, **keys):

@@ -25,6 +25,14 @@ def test_a_step_equals_the_reference(llama, data, rows, out, ranks, precision, t
     assert "failed its trial" not in outcome.output
 
 
+def test_compiled_layers_give_the_reference_step(llama, data, rows, out):
+    keys = {"model__compile": "always", "data__micro_tokens": 32, "train__microbatches": 14}
+    assert "Compiling" in train(2, llama, data, out, timeout=400, **ONE_STEP | keys).succeeded().output
+    before, after = weights(llama), weights(out / "model")
+    gradients = Reference(llama).gradients(rows)[1]
+    assert_close({name: before[name] - after[name] for name in before}, gradients, 1e-3)
+
+
 @pytest.mark.parametrize(("heads", "shared_heads", "width"), [(9, 3, 64), (32, 8, 128), (4, 4, 8)])
 def test_flash_attention_passes_its_trial(heads, shared_heads, width):
     assert flash.proves_right(torch.device("cuda", 0), torch.bfloat16, heads, shared_heads, width)

@@ -8,14 +8,16 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from ranks import metrics, train
-from reference import Reference
+from reference import Reference, relative_error
 from torch.nn.attention import varlen
 from torch.utils.flop_counter import FlopCounterMode
 
 from stagerun.data.samples import Sample, join
 from stagerun.loop.builtin_tasks import NextToken
-from stagerun.models import flash
+from stagerun.models import blocked, flash
 from stagerun.models.share import Work
 from stagerun.models.skeleton import Route, Skeleton
 from stagerun.models.stage import Stage
@@ -44,6 +46,32 @@ def test_flash_attention_is_used_only_if_it_passes_its_trial(monkeypatch, capsys
     assert trial()
     monkeypatch.setattr(varlen, "varlen_attn", lambda q, k, v, *_, **__: q * k * v)
     assert not trial() and "its results differ" in capsys.readouterr().err
+
+
+@settings(max_examples=25)
+@given(
+    lengths=st.lists(st.integers(1, 150), min_size=1, max_size=4).map(tuple),
+    groups=st.integers(1, 2),
+    sharers=st.integers(1, 3),
+    dtype=st.sampled_from([torch.float32, torch.bfloat16]),
+)
+def test_attention_in_blocks_equals_torchs_on_each_document(lengths, groups, sharers, dtype):
+    torch.manual_seed(0)
+    shapes = [(groups * sharers, 8), (groups, 8), (groups, 6)]
+    inputs = [torch.randn(1, heads, sum(lengths), width).to(dtype) for heads, width in shapes]
+    # Some models have keys so far from zero that scores in bf16 would be noise.
+    inputs[1] += 20 * (dtype == torch.bfloat16)
+    inputs = [it.requires_grad_() for it in inputs]
+    plain = [
+        F.scaled_dot_product_attention(*it, is_causal=True, scale=0.3, enable_gqa=True)
+        for it in zip(*(states.float().split(list(lengths), 2) for states in inputs), strict=True)
+    ]
+    outputs = blocked.attend(*inputs, lengths, 0.3), torch.cat(plain, 2).transpose(1, 2)
+    weights = torch.randn(outputs[0].shape)
+    ours, theirs = ((it, *torch.autograd.grad((it * weights).sum(), inputs)) for it in outputs)
+    tolerances = [1e-5] * 4 if dtype == torch.float32 else [0.01, 0.2, 0.02, 0.02]
+    for actual, expected, tolerance in zip(ours, theirs, tolerances, strict=True):
+        assert relative_error(actual.float(), expected.float()) < tolerance or max(lengths) < 3
 
 
 @pytest.mark.parametrize("family", ["llama", "gemma3_text", "gpt2"])

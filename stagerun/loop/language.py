@@ -18,7 +18,7 @@ from stagerun.loop.feeding import open_feeds
 from stagerun.loop.heads import Heads
 from stagerun.loop.replies import Rules
 from stagerun.loop.subject import Subject
-from stagerun.models import capture, nf4, rotary
+from stagerun.models import capture, compiling, nf4, rotary
 from stagerun.models.classifier import HEAD, Classifier
 from stagerun.models.export import Exporter, merged_tensors
 from stagerun.models.lora import Adapter
@@ -98,9 +98,7 @@ class LanguageModel(Subject):
         job, mesh = self.job, self.mesh
         peak = job.train.peak_tflops or hardware.peak_tflops(mesh.wire, self._dtype)
         lengths = [length for pack in batch.packs for length in pack.lengths]
-        # The backward pass has a product for the inputs, and one for the weights if they train.
-        passes = 2 if self._adapter else 3
-        return peak and passes * self._measured.flops(lengths, batch.label_count) / (peak * 1e12 * mesh.size)
+        return peak and self._flops(lengths, batch.label_count) / (peak * 1e12 * mesh.size)
 
     def rules(self) -> Rules:
         keys, source = self.job.infer, self._source
@@ -171,6 +169,31 @@ class LanguageModel(Subject):
         stage.capture(self._captured)
         return stage
 
+    def speed_up(self, share: Stage, feed: Feed, steps: int | None) -> None:
+        job, mesh = self.job, self.mesh
+        always = job.model.compile == "always"
+        tokens = steps * job.train.microbatches * share.budget if steps else feed.rows.tally.tokens
+        pays = compiling.pays(tokens * self._flops([1], 1) / mesh.size, mesh.device)
+        if not always and (job.model.compile == "never" or not all(mesh.gather(pays))):
+            return
+        obstacles = {
+            "generation": job.task(self._kind) == "generate",
+            "a model that runs a document at a time": not share.skeleton.route.packed,
+            "a mixture of experts": any(weight.ndim > 2 for weight in self._outline.parameters()),
+            "quantized weights": job.model.quantize != "none",
+            "capture": job.capture.on,
+        }
+        if obstacle := next((name for name, applies in obstacles.items() if applies), None):
+            return (
+                self.console.say(f"Warning: model.compile does nothing with {obstacle}.") if always else None
+            )
+        if why := next(filter(None, mesh.gather(compiling.why_it_cannot(mesh.device))), None):
+            return self.console.say(f"Warning: the layers run uncompiled, and a little slower: {why}")
+        self.console.say(
+            "Compiling the layers, which makes the first step slow. model.compile=never skips it."
+        )
+        share.compile_layers(self.training)
+
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
         assert self._exporter
         mesh, adapter = self.mesh, self._adapter
@@ -181,6 +204,11 @@ class LanguageModel(Subject):
             stages = layout.stages_of(mesh.stage) if mesh.replica == 0 else []
             merged = merged_tensors(self._source, replace(adapter, values=values), layout.cut, stages)
             export_model(self._exporter, merged, mesh, folder.merged)
+
+    def _flops(self, lengths: list[int], labels: int) -> float:
+        # The backward pass has a product for the inputs, and one for the weights if they train.
+        passes = 1 if not self.training else 2 if self._adapter else 3
+        return passes * self._measured.flops(lengths, labels)
 
     def _route(self, layout: Layout) -> Route:
         if not self.job.model.self_check:

@@ -26,10 +26,12 @@ class NotFinite(Exception):
 
 
 class Learner:
-    def __init__(self, setup: Setup, feed: AnyFeed, layout: Layout, checkpoint: Checkpoint | None) -> None:
+    def __init__(
+        self, setup: Setup, feed: AnyFeed, layout: Layout, checkpoint: Checkpoint | None, steps: int
+    ) -> None:
         self._job, self._mesh, self._task = setup.job, setup.mesh, setup.task
         self._feed, self._inputs, self._recorder = feed, setup.subject.inputs, setup.recorder
-        self.share, self.pipeline = setup.load(layout, feed, resuming=bool(checkpoint))
+        self.share, self.pipeline = setup.load(layout, feed, bool(checkpoint), steps)
         self._optimizer = Optimizer(self.share, self._job.train)
         self.idle_seconds = 0.0
         """Of the last step: this rank's time that went into neither passes nor the update."""

@@ -60,7 +60,9 @@ class Setup:
             earlier.require_same(record, folder.path)
         return feed, held_out, History(folder, record, earlier, mesh, self.console)
 
-    def load(self, layout: Layout, feed: AnyFeed, resuming: bool = False) -> tuple[Share, Pipeline]:
+    def load(
+        self, layout: Layout, feed: AnyFeed, resuming: bool = False, steps: int | None = None
+    ) -> tuple[Share, Pipeline]:
         schedule, obstacle = layout.schedule, why_backward_stays_whole(self.job)
         if self.kind == "train" and self.mesh.stages > 1:
             self.console.say(f"Schedule: {schedule.name}" + f" ({layout.reason})" * bool(layout.reason))
@@ -71,6 +73,7 @@ class Setup:
             )
         hardware.tune_allocator(frugal=True)
         share = self.subject.build(layout, feed, resuming)
+        self.subject.speed_up(share, feed, steps)
         hardware.tune_allocator(frugal=share.sharded or self.job.parallel.recompute)
         self.mesh.barrier()
         return share, Pipeline(share, self.mesh, schedule, defers=not obstacle)

@@ -77,6 +77,9 @@ class Subject:
         """On resuming, what trains is left for the checkpoint to fill."""
         raise NotImplementedError
 
+    def speed_up(self, share: Any, feed: Any, steps: int | None) -> None:
+        """For what pays only in a long job. Inference has no steps."""
+
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
         """`weights` are those that this rank owns."""
         raise NotImplementedError

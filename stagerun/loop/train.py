@@ -59,7 +59,7 @@ class Trainer:
             history.announce(saved.keys, saved.step)
             self.task.load_state_dict(saved.task)
         self.layout = self._layout(saved)
-        self.learner = Learner(setup, feed, self.layout, checkpoint)
+        self.learner = Learner(setup, feed, self.layout, checkpoint, self.total)
         self.checkpointer = Checkpointer(
             self.job.checkpoint, self.folder, self.mesh, watchdog, self._snapshot, self.step
         )

@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from stagerun.models import flash
+from stagerun.models import blocked, flash
 from stagerun.models.kv import Turn
 
 NAME = "stagerun"
@@ -103,8 +103,11 @@ def _attend(
         fused = functools.partial(_attend_grouped, scaling=scaling)
         return _attend_to_cache(turn, query, key, value, attention_mask, slow if scored else fused), None
     lengths, plain = attention_mask.lengths, not dropout and softcap is None and s_aux is None
-    if plain and max(lengths) <= attention_mask.causal_up_to and flash.applies(query, key, value):
-        return flash.attend(query, key, value, lengths, scaling), None
+    if plain and max(lengths) <= attention_mask.causal_up_to:
+        if flash.applies(query, key, value):
+            return flash.attend(query, key, value, lengths, scaling), None
+        if blocked.applies(query, lengths):
+            return blocked.attend(query, key, value, lengths, scaling), None
     outputs = []
     # Splitting along the axis that is outermost in memory makes the backward pass one plain concatenation.
     pieces = (states.transpose(1, 2).split(attention_mask.lengths, 1) for states in (query, key, value))
@@ -191,5 +194,6 @@ def _attend_with_scores(
     return F.dropout(weights, dropout).to(v.dtype) @ v
 
 
-AttentionInterface.register(NAME, _attend)
+# Outside any compiled graph, which so never sees the documents' lengths.
+AttentionInterface.register(NAME, torch.compiler.disable(_attend))
 AttentionMaskInterface.register(NAME, _pack_mask)

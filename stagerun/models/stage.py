@@ -18,7 +18,7 @@ from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
 from stagerun.data.samples import EMPTY, Pack
-from stagerun.models import attention, capture
+from stagerun.models import attention, capture, compiling
 from stagerun.models.kv import Turn
 from stagerun.models.pooling import pool
 from stagerun.models.routers import Routers, with_gradient_of
@@ -92,6 +92,8 @@ class Stage(Share):
         self.routers: Routers | None = None
         self.layers = {index: skeleton.layers[index] for stage in stages for index in cut[stage]}
         self._cut = cut
+        self._compiled: dict[int, Callable[..., Any]] = {}
+        self._compiled_for_training = False
         self._passing = [_Slot(layer, self._pass_on) for layer in skeleton.layers]
         self._predictors: Tensor | None = None
         self._selects, self._captures_head = True, False
@@ -125,6 +127,10 @@ class Stage(Share):
         self._captures_head = any(
             self.model.get_submodule(n) is self._head for n in names if not self.skeleton.is_in_layer(n)
         )
+
+    def compile_layers(self, training: bool) -> None:
+        self._compiled = {index: compiling.compiled(layer) for index, layer in self.layers.items()}
+        self._compiled_for_training = training
 
     def boundary(self, stage: int) -> tuple[Tensor, ...]:
         like = self.skeleton.hidden.movedim(self.skeleton.token_axis, 0)
@@ -232,6 +238,8 @@ class Stage(Share):
                 ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
             )
         routers = self.routers if self.training else None
+        fits_graph = sum(call.lengths) == self.budget and self.training == self._compiled_for_training
+        layer = self._compiled[index] if self._compiled and fits_graph else self.layers[index]
 
         def run(*args: Any) -> tuple[Any, Tensor | None]:
             """Recomputation runs this again, outside the call that it belongs to."""
@@ -241,7 +249,7 @@ class Stage(Share):
                 # A recomputation stops as soon as it has what it needs, and leaves its logits behind.
                 routers.forget()
             with attention.documents(call.lengths, call.turn):
-                output = self.layers[index](*args, **kwargs)
+                output = layer(*args, **kwargs)
             return output, routers.loss_of_last_layer(call.lengths[: call.documents]) if routers else None
 
         if self.recomputes and self.training:

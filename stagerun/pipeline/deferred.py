@@ -1,10 +1,9 @@
 """Puts off the weight gradients of linear layers, for the schedules that fill idle time with them.
 
 torch can split a backward pass by itself, but does so by walking the autograd graph for each parameter of
-each microbatch. Linear layers are nearly all of that work, and need no walk.
+each microbatch, and not in a compiled layer. Linear layers are nearly all of that work, and need no walk.
 """
 
-import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -12,19 +11,25 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
+# Each weight's address, its input and its output's gradient. A compiled graph can reach no object of ours.
+_waiting: list[tuple[int, Tensor, Tensor]] = []
+
 
 class Deferred:
     def __init__(self) -> None:
-        self.waiting: list[tuple[Tensor, Tensor, Tensor]] = []
+        self._weights: list[Tensor] = []
 
     def attach(self, model: nn.Module) -> None:
         for module in model.modules():
             if type(module) is nn.Linear and module.weight.requires_grad:
-                vars(module)["forward"] = functools.partial(self._forward, module)
+                module.__class__ = _Deferring
+                self._weights.append(module.weight)
 
     def take(self) -> Callable[[], None]:
         """The work that the last backward pass left."""
-        waiting, self.waiting = self.waiting, []
+        weights = {weight.data_ptr(): weight for weight in self._weights}
+        waiting = [(weights[address], input, gradient) for address, input, gradient in _waiting]
+        _waiting.clear()
 
         @torch.no_grad()
         def finish() -> None:
@@ -40,21 +45,30 @@ class Deferred:
 
         return finish
 
-    def _forward(self, module: nn.Linear, input: Tensor) -> Tensor:
-        if input.ndim < 2 or not torch.is_grad_enabled():
-            return F.linear(input, module.weight, module.bias)
-        output = _Product.apply(input, module.weight, self)
-        return output if module.bias is None else output + module.bias
+
+class _Deferring(nn.Linear):
+    def forward(self, input: Tensor) -> Tensor:
+        if input.ndim < 2 or not torch.is_grad_enabled() or not input.requires_grad:
+            return F.linear(input, self.weight, self.bias)
+        output = _Product.apply(input, self.weight.detach())
+        return output if self.bias is None else output + self.bias
 
 
 class _Product(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, input: Tensor, weight: Tensor, deferred: Deferred) -> Tensor:
-        ctx.save_for_backward(input)
-        ctx.weight, ctx.deferred = weight, deferred
+    def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
+        ctx.save_for_backward(input, weight)
         return F.linear(input, weight)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, None, None]:
-        ctx.deferred.waiting.append((ctx.weight, ctx.saved_tensors[0].detach(), gradient))
-        return gradient @ ctx.weight if ctx.needs_input_grad[0] else None, None, None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        return torch.ops.stagerun.deferring_backward(gradient, *ctx.saved_tensors), None
+
+
+@torch.library.custom_op("stagerun::deferring_backward", mutates_args=())
+def _deferring_backward(gradient: Tensor, input: Tensor, weight: Tensor) -> Tensor:
+    _waiting.append((weight.data_ptr(), input.detach(), gradient))
+    return (gradient @ weight).contiguous()
+
+
+_deferring_backward.register_fake(lambda gradient, input, weight: input.new_empty(input.shape))

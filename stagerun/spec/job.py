@@ -55,6 +55,8 @@ class Model(Section):
     lora: Lora = Lora()
     quantize: Literal["none", "nf4"] = "none"
     """nf4 holds the frozen linear layers in 4 bits, for LoRA or inference. It needs bitsandbytes."""
+    compile: Literal["auto", "always", "never"] = "auto"
+    """Run the layers through torch.compile. auto does where the job is long enough to gain by it."""
     remote_code: bool = False
     """Allow the Python code that comes with a model to run."""
     self_check: bool = True

@@ -1,0 +1,47 @@
+"""torch.compile for a stage's layers.
+
+Attention stays outside the graphs, and only full packs use them. So there is one shape, whatever the
+documents, and a resumed run gets the same kernels.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+# The FLOPs of a rank's whole job from which compiling pays: some ten minutes of a thread, or five of a GPU.
+_WORTH_A_THREAD, _WORTH_A_GPU = 1e14, 1e17
+BACKEND = "inductor"
+_OPTIONS: dict[str, Any] = {
+    # Zero-bubble schedules hold on to a graph's buffers, for the weights' gradients.
+    "allow_buffer_reuse": False,
+    "inplace_buffers": False,
+    # Dropout draws as it does uncompiled.
+    "fallback_random": True,
+}
+
+
+def pays(flops: float, device: torch.device) -> bool:
+    return flops >= (_WORTH_A_GPU if device.type == "cuda" else _WORTH_A_THREAD * torch.get_num_threads())
+
+
+def why_it_cannot(device: torch.device) -> str | None:
+    """A machine may lack a C++ compiler, Python's headers or Triton."""
+    try:
+        compiled(_trial)(torch.ones(64, device=device))
+    except Exception as error:
+        return str(error).strip().partition("\n")[0]
+    return None
+
+
+def compiled(layer: nn.Module | Callable[..., Any]) -> Callable[..., Any]:
+    torch._functorch.config.donated_buffer = False
+    # A layer that torch cannot trace runs as it is.
+    torch._dynamo.config.suppress_errors = layer is not _trial
+    options = _OPTIONS if BACKEND == "inductor" else None
+    return torch.compile(layer, backend=BACKEND, dynamic=False, options=options)
+
+
+def _trial(values: torch.Tensor) -> torch.Tensor:
+    return values.exp() + 1

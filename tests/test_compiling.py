@@ -1,0 +1,102 @@
+"""Compiled layers give the reference's answers.
+
+One job builds real kernels. The others stop at the traced graphs, which takes a tenth of the time.
+"""
+
+import functools
+import os
+
+import faults
+import pytest
+import runs
+import tiny
+import torch
+from ranks import infer, read_lines, train
+from reference import Reference, assert_close
+from safetensors.torch import load_file
+from steps import ONE_STEP, assert_reference_step
+
+from stagerun.models import compiling
+
+# Packs of this size are all rounded up to it, and so all compiled.
+COMPILED = {"model__compile": "always", "data__micro_tokens": 32, "train__microbatches": 14}
+
+
+def strict(backend="aot_eager"):
+    """A layer that failed to compile, or compiled again for other documents, would pass unseen."""
+    compiling.BACKEND = backend
+    torch._dynamo.config.recompile_limit = 3
+    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    usual = compiling.compiled
+
+    def compiled(layer):
+        run = usual(layer)
+        torch._dynamo.config.suppress_errors = False
+
+        def checked(*args, **kwargs):
+            output = run(*args, **kwargs)
+            if (
+                isinstance(layer, torch.nn.Module)
+                and torch.is_grad_enabled()
+                and not hasattr(layer, "unshard")
+            ):
+                assert "Compiled" in type(output.grad_fn).__name__
+            print("ran compiled" * isinstance(layer, torch.nn.Module), end="", flush=True)
+            return output
+
+        return checked
+
+    compiling.compiled = compiled
+
+
+def test_real_kernels_give_the_reference_step_on_a_zero_bubble_schedule(llama, rows, data, out):
+    keys = ONE_STEP | COMPILED | {"parallel__schedule": "zero_bubble_v"}
+    outcome = train(2, llama, data, out, before=functools.partial(strict, "inductor"), timeout=400, **keys)
+    assert "ran compiled" in outcome.succeeded().output
+    assert_reference_step(llama, rows, out)
+
+
+def test_it_combines_with_sharding_and_recomputation(llama, rows, data, out):
+    keys = ONE_STEP | COMPILED | {"parallel__pp": 1, "parallel__shard": True, "parallel__recompute": True}
+    assert "ran compiled" in train(2, llama, data, out, before=strict, **keys).succeeded().output
+    assert_reference_step(llama, rows, out)
+
+
+def test_an_adapter_with_dropout_trains_as_it_does_uncompiled_and_resumes_exactly(job, tmp_path, out):
+    keys = {"model__lora__rank": 2, "model__lora__dropout": 0.3, "train__steps": 3, "data__micro_tokens": 32}
+    job.run(tmp_path / "plain", count=1, **keys).succeeded()
+    keys["model__compile"] = "always"
+    assert "ran compiled" in job.run(tmp_path / "unbroken", strict, count=1, **keys).succeeded().output
+    job.run(out, strict, faults.at_step(2, faults.send()), count=1, **keys).stopped()
+    job.run(out, strict, count=1, **keys).succeeded()
+    assert runs.figures(out) == runs.figures(tmp_path / "unbroken")
+    assert_close(
+        *(load_file(run / "model/adapter_model.safetensors") for run in (out, tmp_path / "plain")), 1e-3
+    )
+
+
+def test_scores(llama, rows, data, out):
+    assert "ran compiled" in infer(2, llama, data, out, before=strict, **COMPILED).succeeded().output
+    reference = Reference(llama)
+    expected = [reference.logprobs(row).sum().item() for row in rows]
+    assert [line["logprob"] for line in read_lines(out / "results.jsonl")] == pytest.approx(
+        expected, rel=1e-4
+    )
+
+
+def without_a_compiler(cache):
+    os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(cache)
+    torch._inductor.config.cpp.cxx = (None, "no-such-compiler")
+    compiling._WORTH_A_THREAD = 1
+
+
+def test_a_long_job_on_a_machine_with_no_compiler_runs_uncompiled(llama, rows, data, tmp_path, out):
+    before = functools.partial(without_a_compiler, tmp_path / "cache")
+    assert "run uncompiled" in train(2, llama, data, out, before=before, **ONE_STEP).succeeded().output
+    assert_reference_step(llama, rows, out)
+
+
+def test_what_cannot_be_compiled_says_so(tmp_path, data, out):
+    model = tiny.save_model(tmp_path / "model", "qwen3_moe")
+    output = train(1, model, data, out, **ONE_STEP | COMPILED).succeeded().output
+    assert "does nothing with a mixture of experts" in output
