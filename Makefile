@@ -5,9 +5,11 @@ BIN := .venv/bin
 
 venv: .venv/.installed
 
+# The tests use only the packing code of autoawq, and none of its dependencies.
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet --no-deps autoawq==0.2.9
 	touch $@
 
 demo: venv

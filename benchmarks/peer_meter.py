@@ -13,7 +13,7 @@ def arguments():
     parser = argparse.ArgumentParser()
     for name in ("model", "data", "out", "precision"):
         parser.add_argument(f"--{name}", required=True)
-    for name in ("steps", "pack-tokens", "packs", "lora"):
+    for name in ("steps", "pack-tokens", "packs", "lora", "pass-tokens", "compile"):
         parser.add_argument(f"--{name}", type=int, required=True)
     parser.add_argument("--variant", default="")
     return parser.parse_args()

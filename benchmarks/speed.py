@@ -8,7 +8,9 @@ import tempfile
 import time
 from pathlib import Path
 
+import matplotlib
 import torch
+from matplotlib.figure import Figure
 from running import ALLOCATOR, BEST_PRECISION, HERE, RANKS, first_rows, on_ranks, overrides, read_lines
 from transformers import AutoTokenizer
 
@@ -16,6 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
 WARM_UP_STEPS = 1
 SCORED_ROWS = 384
+FASTEST_PASS_TOKENS = {"fp32": 2304, "bf16": 576}
 KEYS = {"model.name": MODEL, "device": "cpu", "data.prompt": "question", "data.completion": "answer"}
 TRL = {"TRL, packed": ("trl_peer.py", "packed")}
 PADDED = {
@@ -23,6 +26,7 @@ PADDED = {
     "torch pipelining, padded": ("pipeline_peer.py", "torch"),
     "DeepSpeed pipeline, padded": ("pipeline_peer.py", "deepspeed"),
 }
+TITLES = {"full": "Full fine-tune", "lora": "LoRA", "long": "Packs of 2,048", "score": "Scoring"}
 TRAININGS = {
     "full": ({"packs": 8, "pack-tokens": 576, "lora": 0}, TRL | PADDED),
     "lora": ({"packs": 8, "pack-tokens": 576, "lora": 16}, TRL),
@@ -53,18 +57,21 @@ def train_ours(shape, options, scratch):
     keys = KEYS | {
         "out": scratch / "run",
         "data.path": options.gsm8k / "train.jsonl",
-        "train.steps": options.steps,
+        "train.epochs": 1,
     }
     keys |= {"data.micro_tokens": shape["pack-tokens"], "train.microbatches": shape["packs"]}
     keys |= {"model.lora.rank": shape["lora"], "model.precision": options.precision}
     keys["train.peak_tflops"] = matmul_rate(options.precision) / RANKS / 1e12
-    on_ranks(["-m", "stagerun.apps.train", *overrides(keys), *options.keys])
+    on_ranks(
+        [HERE / "timed_train.py", *overrides(keys), *options.keys], environment={"STEPS": str(options.steps)}
+    )
     return from_metrics(scratch / "run")
 
 
 def train_peer(script, variant, shape, options, scratch):
     flags = shape | {"model": MODEL, "data": options.gsm8k / "train.jsonl", "out": scratch / "run"}
     flags |= {"precision": options.precision, "steps": options.steps, "variant": variant}
+    flags |= {"pass-tokens": options.pass_tokens, "compile": int(options.compile_peer)}
     words = [HERE / script, *(f"--{word}" for word in overrides(flags))]
     on_ranks(words, options.peer_python, ALLOCATOR | {"DS_ACCELERATOR": "cpu"})
     return from_metrics(scratch / "run")
@@ -134,6 +141,20 @@ def report(case, runs):
         print(f"\nstagerun reaches {median('stagerun', 'share'):.0%} of the cores' matmul rate.", flush=True)
 
 
+def draw(cases, file):
+    figure = Figure((7, 0.7 * len(cases) + 0.3 * sum(map(len, cases.values()))), layout="constrained")
+    plots = figure.subplots(len(cases), squeeze=False, height_ratios=list(map(len, cases.values())))[:, 0]
+    for plot, (case, runs) in zip(plots, cases.items(), strict=True):
+        rates = [statistics.median(run["rate"] for run in own) for own in runs.values()]
+        colours = ["#2563eb" if name == "stagerun" else "#9ca3af" for name in runs]
+        plot.bar_label(plot.barh(list(runs), rates, color=colours), fmt="{:,.0f}", padding=3)
+        plot.set_title(f"{TITLES[case]}, tokens/s", loc="left", fontsize=10)
+        plot.set(frame_on=False, xticks=[], xmargin=0.1)
+        plot.invert_yaxis()
+    with matplotlib.rc_context({"svg.fonttype": "none"}):
+        figure.savefig(file, metadata={"Date": None})
+
+
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="the folder that holds train.jsonl")
@@ -141,13 +162,20 @@ def main():
     parser.add_argument("--cases", nargs="+", default=[*TRAININGS, "score"], choices=[*TRAININGS, "score"])
     parser.add_argument("--only", nargs="+", help="those whose names start so")
     parser.add_argument("--keys", nargs="+", default=[], help="more key=value for stagerun")
+    parser.add_argument("--pass-tokens", type=int, help="in one pass of TRL's packs. Default: its fastest")
+    parser.add_argument("--compile-peer", action="store_true", help="give TRL torch.compile")
+    parser.add_argument("--chart", type=Path, help="an SVG file to draw the medians into")
     parser.add_argument("--precision", default=BEST_PRECISION)
     parser.add_argument("--steps", type=int, default=WARM_UP_STEPS + 2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
+    options.pass_tokens = options.pass_tokens or FASTEST_PASS_TOKENS[options.precision]
     print(f"{MODEL} in {options.precision}, on {RANKS} ranks")
+    found = {}
     for case in options.cases:
-        report(case, measure(case, options))
+        report(case, found.setdefault(case, measure(case, options)))
+    if options.chart:
+        draw(found, options.chart)
 
 
 if __name__ == "__main__":

@@ -10,8 +10,6 @@ from trl import SFTConfig, SFTTrainer
 RANKS = 2
 # GSM8K's rows have about this many tokens.
 ROW_TOKENS = 170
-# TRL was fastest with about this many tokens in a pass.
-PASS_TOKENS = 2304
 
 options = arguments()
 meter = Meter(options.out)
@@ -33,7 +31,7 @@ packs = options.variant == "packed"
 length = options.pack_tokens if packs else ROW_TOKENS
 each = options.packs * options.pack_tokens // RANKS // length
 # Padded, a smaller batch has less padding.
-batch = min(each, PASS_TOKENS // length if packs else 4)
+batch = min(each, max(1, options.pass_tokens // length) if packs else 4)
 config = SFTConfig(
     output_dir=options.out,
     use_cpu=True,
@@ -47,6 +45,7 @@ config = SFTConfig(
     gradient_accumulation_steps=round(each / batch),
     gradient_checkpointing=False,
     optim="adamw_torch_fused",
+    torch_compile=bool(options.compile),
     max_steps=options.steps,
     save_strategy="no",
     logging_strategy="no",

@@ -23,7 +23,7 @@ _forks.set_forkserver_preload(
         "bitsandbytes",
         "peft.tuners.lora.bnb",
         "reference",
-        *(f"transformers.models.{m}.modeling_{m}" for m in ("llama", "gpt2")),
+        *(f"transformers.models.{m}.modeling_{m}" for m in ("llama", "gpt2", "deepseek_v4")),
     ]
 )
 

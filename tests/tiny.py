@@ -16,6 +16,15 @@ _ALTERNATING = {
     "layer_types": ["sliding_attention", "full_attention", "sliding_attention"],
 }
 DROPOUT = {"attn_pdrop": 0.2, "embd_pdrop": 0.2, "resid_pdrop": 0.2}
+_MHC = {"num_hidden_layers": 4, "head_dim": 16, "partial_rotary_factor": 0.25, "q_lora_rank": 16}
+_MHC |= {"o_groups": 2, "o_lora_rank": 8, "n_routed_experts": 4, "num_experts_per_tok": 2}
+_MHC |= {"moe_intermediate_size": 16, "index_n_heads": 16, "index_head_dim": 8, "index_topk": 2}
+_SPARSE, _HEAVY = "compressed_sparse_attention", "heavily_compressed_attention"
+_MHC |= {"sliding_window": 5, "compress_rates": {_SPARSE: 3, _HEAVY: 7}}
+_MHC |= {
+    "layer_types": ["sliding_attention", _SPARSE, _HEAVY, _SPARSE],
+    "mlp_layer_types": ["hash_moe", "moe"] * 2,
+}
 FAMILIES = {
     "llama": _GROUPED,
     "mistral": _GROUPED | {"sliding_window": 6},
@@ -41,7 +50,9 @@ def tokenizer():
 
 
 def config(family, **changes):
-    return AutoConfig.for_model(family, **_COMMON | FAMILIES.get(family, {}) | changes)
+    return AutoConfig.for_model(
+        family, **_COMMON | (FAMILIES | {"deepseek_v4": _MHC}).get(family, {}) | changes
+    )
 
 
 def save_model(folder, family="llama", dtype=torch.float32, shard="1GB", **changes):
@@ -51,6 +62,9 @@ def save_model(folder, family="llama", dtype=torch.float32, shard="1GB", **chang
         # Fresh norms and biases are all ones or zeros, which would hide a tensor that was never loaded.
         for parameter in model.parameters():
             parameter += 0.05 * torch.randn_like(parameter)
+        for name, table in model.named_buffers():
+            if name.endswith("tid2eid"):
+                table.copy_(torch.rand(len(table), 4).argsort()[:, :2])
     model.to(dtype).save_pretrained(folder, max_shard_size=shard)
     tokenizer().save_pretrained(folder)
     return folder

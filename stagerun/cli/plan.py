@@ -37,7 +37,8 @@ class Plan:
             source, job, torch.bfloat16 if self._bf16 else torch.float32, training
         )
         self._labelled = _labelled_share(job, source, training) if job.data.path else 1.0
-        self._profile = profile(self._model, job, training, self._adapter, self._labelled)
+        self._awq_group = source.awq_group
+        self._profile = profile(self._model, job, training, self._adapter, self._labelled, self._awq_group)
 
     def show(self, ranks: int) -> None:
         job, stages = self._job, self._job.parallel.pp or ranks
@@ -78,7 +79,7 @@ class Plan:
         measured = (
             self._profile
             if same
-            else profile(self._model, job, self._training, self._adapter, self._labelled)
+            else profile(self._model, job, self._training, self._adapter, self._labelled, self._awq_group)
         )
         return Planner(measured, job, stages, replicas, self._training, bound)
 

@@ -65,7 +65,7 @@ class Decoder:
     def _count_slots(self, setup: Setup, positions: int) -> int:
         keys, mesh, cache = self._job.infer, setup.mesh, Cache(1, 1)
         self._trial(cache)
-        gigabytes_a_row = max(mesh.gather(cache.bytes_for_each_token)) * positions / 2**30
+        gigabytes_a_row = max(mesh.gather(cache.bytes_for_a_row(positions))) / 2**30
         wanted = -(-keys.rows_in_flight // mesh.stages)
         slots = min(wanted, int(keys.cache_gb / max(gigabytes_a_row, 1e-12)) // mesh.stages)
         if not slots:

@@ -18,16 +18,18 @@ from stagerun.loop.feeding import open_feeds
 from stagerun.loop.heads import Heads
 from stagerun.loop.replies import Rules
 from stagerun.loop.subject import Subject
-from stagerun.models import capture, compiling, nf4, rotary
+from stagerun.models import capture, compiling, int4, nf4, rotary
 from stagerun.models.classifier import HEAD, Classifier
 from stagerun.models.export import Exporter, merged_tensors
+from stagerun.models.families import family_of
 from stagerun.models.lora import Adapter
 from stagerun.models.routers import Routers
 from stagerun.models.selfcheck import find_route
+from stagerun.models.side_loss import SideLoss
 from stagerun.models.skeleton import Route, Skeleton, find_layers, meta_model
 from stagerun.models.source import Source
 from stagerun.models.stage import Stage
-from stagerun.models.weights import filled_units, from_seed, from_source, from_tensors
+from stagerun.models.weights import filled_units, from_awq, from_seed, from_source, from_tensors
 from stagerun.pipeline.layout import Layout, Planner
 from stagerun.pipeline.placement import lay_out_for_inference, place
 from stagerun.pipeline.profile import device_bytes, profile
@@ -52,6 +54,14 @@ def outline(source: Source, job: Job, dtype: torch.dtype, training: bool) -> tup
             f"{source.adapter} is an adapter. To train on from it, merge it first, as `stagerun export "
             "--merge` does."
         )
+    if source.awq_group and job.model.init == "pretrained":
+        if job.model.quantize != "none":
+            raise JobError(f"{source.name} is already quantized, with AWQ. Remove model.quantize.")
+        if training and not job.model.lora.rank:
+            raise JobError(
+                f"{source.name} is quantized with AWQ, and quantized weights cannot be trained. "
+                "Set model.lora.rank, to train an adapter on them."
+            )
     if source.adapter:
         return model, Adapter.stored(source, model)
     wanted = training and job.model.lora.rank
@@ -129,7 +139,7 @@ class LanguageModel(Subject):
     def layout(self, feed: Feed) -> Layout:
         job, mesh = self.job, self.mesh
         self._measured = measured = profile(
-            self._outline, job, self.training, self._adapter, feed.labelled_share
+            self._outline, job, self.training, self._adapter, feed.labelled_share, self._source.awq_group
         )
         sizes = mesh.gather(device_bytes(mesh.device))
         bound = (
@@ -153,13 +163,9 @@ class LanguageModel(Subject):
         if job.task(self._kind) == "generate":
             budget = self.longest_row(feed)
             self.caches = self._can_cache(skeleton, budget)
-        routers = (
-            Routers(skeleton.model, job.train.router_loss)
-            if self.training and job.train.router_loss
-            else None
-        )
+        side_losses = self._side_losses(skeleton.model) if self.training else []
         stage = Stage(skeleton, layout.cut, layout.stages_of(mesh.stage), mesh.device, budget)
-        stage.routers, stage.recomputes = routers, job.parallel.recompute
+        stage.side_losses, stage.recomputes = side_losses, job.parallel.recompute
         stage.sharded = job.parallel.shard and mesh.replicas > 1
         what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in stage.parameters()))
@@ -180,7 +186,7 @@ class LanguageModel(Subject):
             "generation": job.task(self._kind) == "generate",
             "a model that runs a document at a time": not share.skeleton.route.packed,
             "a mixture of experts": any(weight.ndim > 2 for weight in self._outline.parameters()),
-            "quantized weights": job.model.quantize != "none",
+            "quantized weights": job.model.quantize != "none" or self._source.awq_group,
             "capture": job.capture.on,
         }
         if obstacle := next((name for name, applies in obstacles.items() if applies), None):
@@ -204,6 +210,18 @@ class LanguageModel(Subject):
             stages = layout.stages_of(mesh.stage) if mesh.replica == 0 else []
             merged = merged_tensors(self._source, replace(adapter, values=values), layout.cut, stages)
             export_model(self._exporter, merged, mesh, folder.merged)
+
+    def _side_losses(self, model: Any) -> list[SideLoss]:
+        keys, adapter = self.job.train, self._adapter
+        learns = keys.indexer_loss and (not adapter or any(".indexer." in name for name in adapter.targets))
+        indexer = family_of(model.config).indexer_loss(model, keys) if learns else None
+        if not indexer and keys.indexer_warmup_steps:
+            raise JobError(
+                "train.indexer_warmup_steps is set, but no indexer trains. That takes a deepseek_v4 model "
+                "that runs packed, and with LoRA a target inside its indexer."
+            )
+        routers = Routers(model, keys.router_loss) if keys.router_loss else None
+        return [side for side in (routers, indexer) if side]
 
     def _flops(self, lengths: list[int], labels: int) -> float:
         # The backward pass has a product for the inputs, and one for the weights if they train.
@@ -236,13 +254,13 @@ class LanguageModel(Subject):
         keys, adapter = self.job.model, self._adapter
         full = self.training and not adapter
         random = keys.init == "random"
-        fill = (
-            from_tensors()
-            if full and resuming
-            else from_seed(self.job.train.seed)
-            if random
-            else from_source(self._source)
-        )
+        if full and resuming:
+            fill = from_tensors()
+        elif random:
+            fill = from_seed(self.job.train.seed)
+        else:
+            fill = (from_awq if self._source.awq_group else from_source)(self._source)
+        on_one_cpu = stage.device.type == "cpu" and not stage.sharded
         keep_fp32 = stage.model._get_dtype_plan(self._dtype)
         dtypes = {
             name: torch.float32 if any(part in name for part in keep_fp32) else parameter.dtype
@@ -255,6 +273,8 @@ class LanguageModel(Subject):
             unit.to(stage.device).requires_grad_(False)
             if prefix and keys.quantize == "nf4":
                 nf4.quantize(unit, self._dtype)
+            if on_one_cpu and self._dtype == torch.bfloat16 and self.job.task(self._kind) == "generate":
+                int4.use_cpu_kernel(unit)
             trained = {
                 name: p for name, p in unit.named_parameters(prefix.rstrip(".")) if p.is_floating_point()
             }
@@ -267,7 +287,7 @@ class LanguageModel(Subject):
                 for parameter in trained.values():
                     parameter.requires_grad_(False).data = parameter.data.to(self._dtype)
                 trained = {}
-                if stage.device.type == "cpu" and not stage.sharded:
+                if on_one_cpu:
                     lay_out_for_inference(
                         unit, stage.model.get_input_embeddings() if stage.is_first else None
                     )

@@ -1,9 +1,11 @@
 """One rank's share of the model, with all that it takes to train it for a step."""
 
+import functools
 import math
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+import torch
 from torch import Tensor
 
 from stagerun.data.batches import Batch
@@ -44,6 +46,8 @@ class Learner:
         mesh, losses = self._mesh, Losses(self._task)
         watches = self._recorder.watches("train", step, batch.packs)
         microbatches = Microbatches(batch, self._feed.contents, self._inputs, watches)
+        for side in self.share.side_losses:
+            side.start_step(step)
         self.pipeline.timeline.begin()
         self.pipeline.train(microbatches.works(self._job.train.seed, step), losses.of(microbatches))
         self._recorder.flush()
@@ -51,8 +55,8 @@ class Learner:
         norm = global_norm(gradients, self.share, mesh)
         self.idle_seconds = self.pipeline.timeline.idle_seconds()
         figures = losses.figures(mesh) | {"grad_norm": norm}
-        if self._job.train.router_loss:
-            figures["router_loss"] = sum(mesh.gather(self.share.take_router_loss()))
+        for side in self.share.side_losses:
+            figures |= side.figures(functools.reduce(torch.add, mesh.gather(side.take_sums())))
         if not (math.isfinite(figures["loss"]) and math.isfinite(norm)):
             self._optimizer.publish()
             suspects = losses.broken_rows(mesh) or [row for pack in batch.packs for row in pack.rows]

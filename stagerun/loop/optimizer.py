@@ -15,6 +15,9 @@ _WSD_DECAY_SHARE = 0.2
 
 def learning_rate(train: Train, step: int, total: int) -> float:
     """`step` counts from 1. Neither the first step nor the last is wasted on a rate of zero."""
+    if step <= train.indexer_warmup_steps:
+        return train.indexer_warmup_lr
+    step, total = step - train.indexer_warmup_steps, total - train.indexer_warmup_steps
     if step <= train.warmup_steps:
         return train.lr * step / train.warmup_steps
     done = (step - 1 - train.warmup_steps) / (total - train.warmup_steps)
@@ -57,10 +60,11 @@ class Optimizer:
 
     @torch.no_grad()
     def step(self, gradients: dict[str, Tensor], norm: float, lr: float) -> None:
+        """A weight with no gradient here is left alone, by weight decay too."""
         if gradients and self._clip and norm > self._clip:
             torch._foreach_mul_(list(gradients.values()), self._clip / (norm + 1e-6))
         for name, (_, master) in self.trained.items():
-            master.grad = gradients[name]
+            master.grad = gradients.get(name)
         for group in self._optimizer.param_groups:
             group["lr"] = lr
         self._optimizer.step()

@@ -36,6 +36,10 @@ def document_lengths() -> tuple[int, ...]:
     return _lengths.get()
 
 
+def current_turn() -> Turn | None:
+    return _turn.get()
+
+
 @dataclass
 class _PackMask:
     """Stands in for a mask tensor, and applies the model's own rule, such as a window, to each document."""

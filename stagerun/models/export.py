@@ -13,6 +13,7 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from stagerun.models.classifier import HEAD
+from stagerun.models.families import family_of
 from stagerun.models.lora import Adapter
 from stagerun.models.skeleton import Route, Skeleton, meta_model
 from stagerun.models.source import Source
@@ -72,7 +73,11 @@ class Exporter:
         limit = min(_MOST_SHARD_BYTES, max(_LEAST_SHARD_BYTES, share))
         for number, shard in enumerate(self._fill_shards(tensors, limit)):
             # The source's own names and layouts, which other tools expect too.
-            stored = revert_weight_conversion(self._model, shard)
+            config = self._source.config
+            stored = {
+                family_of(config).stored_name(name, config): tensor
+                for name, tensor in revert_weight_conversion(self._model, shard).items()
+            }
             file = f"{writer:05d}-{number:05d}.safetensors"
             save_file({name: t.contiguous() for name, t in stored.items()}, folder / file, {"format": "pt"})
             shards[file] = {name: tensor.nbytes for name, tensor in stored.items()}

@@ -1,7 +1,7 @@
 """The keys and values of a stage's layers, for one group of rows that are being generated."""
 
 from dataclasses import dataclass, field
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
@@ -27,10 +27,19 @@ class Cache:
     slots: int
     positions: int
     _layers: dict[int, list[Tensor]] = field(default_factory=dict)
+    _pasts: dict[tuple[Any, int], dict[Any, Any]] = field(default_factory=dict)
+    _past_bytes: dict[Any, tuple[int, float]] = field(default_factory=dict)
 
-    @property
-    def bytes_for_each_token(self) -> int:
-        return sum(tensor[0, :, 0].nbytes for pair in self._layers.values() for tensor in pair)
+    def bytes_for_a_row(self, tokens: int) -> float:
+        """It knows only the layers that have run."""
+        plain = sum(tensor[0, :, 0].nbytes for pair in self._layers.values() for tensor in pair)
+        return plain * tokens + sum(fixed + each * tokens for fixed, each in self._past_bytes.values())
+
+    def past(self, owner: Any, piece: Piece, size: tuple[int, float]) -> dict[Any, Any]:
+        self._past_bytes[owner] = size
+        if not piece.start:
+            self._pasts[owner, piece.slot] = {}
+        return self._pasts[owner, piece.slot]
 
     def with_room(self, layer: int, key: Tensor, value: Tensor, length: int) -> list[Tensor]:
         """Keys and values, as slots by heads by positions by width."""
@@ -57,6 +66,10 @@ class Turn:
         positions = np.concatenate([np.arange(start, start + length) for _, start, length in pieces])
         self.positions = integers_on(device, positions)
         self.slots = integers_on(device, np.repeat([piece.slot for piece in pieces], self.lengths))
+
+    def pasts(self, owner: Any, row_bytes: int, token_bytes: float) -> list[dict[Any, Any]]:
+        """For a layer with a cache of its own kind: a place for each piece's row, empty when that begins."""
+        return [self._cache.past(owner, piece, (row_bytes, token_bytes)) for piece in self.pieces]
 
     def add(self, key: Tensor, value: Tensor) -> list[Tensor]:
         """Stores the next layer's. Layers are known by the order in which they ask."""

@@ -4,6 +4,7 @@ bitsandbytes' own layer keeps its scales beside a subclass of Parameter, which F
 are plain integer parameters, which it shards and never casts.
 """
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -56,18 +57,18 @@ class _Quantized(nn.Linear):
         return kernels().dequantize_4bit(self.weight, state)
 
     def forward(self, input: Tensor) -> Tensor:
-        output = _Product.apply(input, self)
+        output = UnpackingProduct.apply(input, self.unpacked)
         return output if self.bias is None else output + self.bias
 
 
-class _Product(torch.autograd.Function):
+class UnpackingProduct(torch.autograd.Function):
     """Unpacks again in the backward pass, so that only one layer at a time is ever whole."""
 
     @staticmethod
-    def forward(ctx: Any, input: Tensor, layer: _Quantized) -> Tensor:
-        ctx.layer = layer
-        return F.linear(input, layer.unpacked())
+    def forward(ctx: Any, input: Tensor, unpack: Callable[[], Tensor]) -> Tensor:
+        ctx.unpack = unpack
+        return F.linear(input, unpack())
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
-        return gradient @ ctx.layer.unpacked(), None
+        return gradient @ ctx.unpack(), None

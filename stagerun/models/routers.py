@@ -12,16 +12,16 @@ import torch
 from torch import Tensor, nn
 
 from stagerun.errors import JobError
+from stagerun.models.side_loss import SideLoss
 
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 
 
-class Routers:
+class Routers(SideLoss):
     def __init__(self, model: Any, weight: float) -> None:
         """`model` is still whole. Its routers are where transformers records router_logits."""
-        self._weight = weight
+        super().__init__(weight)
         self._logits: list[Tensor] = []
-        self._losses: list[Tensor] = []
         found = _find_routers(model)
         config = model.config.get_text_config()
         top_k = next((value for name in _TOP_K_NAMES if (value := getattr(config, name, None))), None)
@@ -34,8 +34,7 @@ class Routers:
         for router, index in found.items():
             router.register_forward_hook(functools.partial(self._note, index))
 
-    def loss_of_last_layer(self, lengths: tuple[int, ...]) -> Tensor | None:
-        """Summed over the documents, each times its tokens."""
+    def sums_of_last_layer(self, lengths: tuple[int, ...]) -> Tensor | None:
         noted, self._logits = self._logits, []
         losses = []
         for logits in noted:
@@ -45,19 +44,13 @@ class Routers:
                 zip(probabilities.split(lengths), chosen.split(lengths), strict=True) if lengths else ()
             ):
                 losses.append(probabilities.shape[1] * document.mean(0) @ sent.sum(0))
-        return torch.stack(losses).sum() / self._count if losses else None
+        return torch.stack(losses).sum(0, keepdim=True) / self._count if losses else None
 
     def forget(self) -> None:
         self._logits = []
 
-    def count(self, loss: Tensor) -> Tensor:
-        """Adds to the total that is logged, and returns what is minimised."""
-        self._losses.append(loss.detach())
-        return self._weight * loss
-
-    def take_total(self) -> float:
-        losses, self._losses = self._losses, []
-        return torch.stack(losses).sum().item() if losses else 0.0
+    def figures(self, sums: Tensor) -> dict[str, float]:
+        return {"router_loss": sums.item()}
 
     def _note(self, index: int, router: nn.Module, _: Any, output: Any) -> None:
         if router.training:
@@ -78,18 +71,3 @@ def _find_routers(model: nn.Module) -> dict[nn.Module, int]:
                 ):
                     found[module] = recorder.index
     return found
-
-
-def with_gradient_of(loss: Tensor, hidden: Tensor) -> Tensor:
-    """`hidden` unchanged, whose backward pass also starts that of `loss`. So no loss has to travel."""
-    return _Attached.apply(loss, hidden)
-
-
-class _Attached(torch.autograd.Function):
-    @staticmethod
-    def forward(ctx: Any, loss: Tensor, hidden: Tensor) -> Tensor:
-        return hidden.clone()
-
-    @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
-        return gradient.new_ones((), dtype=torch.float32), gradient

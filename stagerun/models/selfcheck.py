@@ -16,6 +16,7 @@ from torch import Tensor
 from stagerun.data.samples import Sample, join
 from stagerun.errors import JobError
 from stagerun.models import attention
+from stagerun.models.families import family_of
 from stagerun.models.kv import Cache, Piece, Turn
 from stagerun.models.share import Work
 from stagerun.models.shrink import shrunken
@@ -59,6 +60,8 @@ def noisy_model(config: Any) -> Any:
     """Fresh norms and biases are all ones or zeros, which would hide a fault."""
     torch.manual_seed(0)
     model = plain_model(config, torch.float32, attn_implementation="eager").eval()
+    for module in model.modules():
+        family_of(config).initialize(module)
     for parameter in model.parameters():
         if parameter.is_floating_point():
             parameter.data += 0.05 * torch.randn_like(parameter)

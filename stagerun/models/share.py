@@ -8,6 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stagerun.models.capture import Watch
+from stagerun.models.side_loss import SideLoss
 
 
 @dataclass(frozen=True)
@@ -49,6 +50,7 @@ class Share(nn.Module):
         self.filler: Any = None
         """Inputs for a microbatch that only fills the schedule up."""
         self.sharded = False
+        self.side_losses: list[SideLoss] = []
         self.unused: frozenset[str] = frozenset()
         """Modules that never run, such as a vision tower, and that weight decay must leave alone."""
 
@@ -66,10 +68,6 @@ class Share(nn.Module):
     def capture(self, names: set[str]) -> None:
         """From now on, the outputs of the modules of these names go to a microbatch's watch."""
         raise NotImplementedError
-
-    def take_router_loss(self) -> float:
-        """This rank's part of it, since the last call."""
-        return 0.0
 
     def owns(self, name: str) -> bool:
         """Of the ranks of a pipeline that hold a tensor, exactly one counts it and writes it."""

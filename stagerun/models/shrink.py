@@ -24,7 +24,10 @@ _CEILINGS = {
     r"num_experts_per_tok(en)?|moe_top_?k|moe_k|top_k_experts": 2,
     r"n_group|topk_group|num_expert_groups?|num_limited_groups|mamba_n_?groups|n_groups|o_groups": 1,
     r"\w+_lora_rank|(mamba_)?chunk_size|mamba_d_state|state_size|ssm_state_size": 16,
-    r"linear_num_(\w+_)?heads|index_n_heads": 2,
+    r"linear_num_(\w+_)?heads|compressed_sparse_attention": 2,
+    r"heavily_compressed_attention": 5,
+    # With fewer, an indexer's ReLU would tie many scores at zero.
+    r"index_n_heads": 16,
     r"sliding_window(_size)?|attention_chunk_size|(attention_|keep_)?window_size|floor_scale|index_topk": 4,
     r"original_max_position_embeddings": 8,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions": 128,

@@ -11,6 +11,7 @@ from transformers import AutoModelForCausalLM, PreTrainedModel
 
 from stagerun.errors import JobError
 from stagerun.models import attention, classifier, rotary
+from stagerun.models.families import family_of
 from stagerun.models.seeds import seed_by
 
 # No other axis of a hidden state is likely to have this length.
@@ -74,6 +75,7 @@ def initialize(module: nn.Module, seed: int, name: str = "", owner: Any = None) 
         seed_by(torch.device("cpu"), seed, name)
         with torch.no_grad():
             owner._init_weights(module)
+            family_of(owner.config).initialize(module)
 
 
 def plain_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
@@ -110,6 +112,8 @@ class Skeleton:
         self.model = meta_model(config, dtype, attn_implementation=route.attention)
         self.layers_name, self.layers = find_layers(self.model)
         self._refuse_shared_layers()
+        if route.packed:
+            family_of(config).make_packed(self.model)
         self.classifies = classifier.wants_head(config)
         if pooling and not self.classifies:
             self._drop_head()

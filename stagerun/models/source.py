@@ -16,7 +16,7 @@ from transformers.utils import cached_file
 
 from stagerun.digests import sampled_digest
 from stagerun.errors import JobError
-from stagerun.models import classifier
+from stagerun.models import awq, classifier
 from stagerun.models.classifier import Classifier
 
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
@@ -84,9 +84,11 @@ class Source:
             raise JobError(
                 f"{name} is a {self.config.model_type} model. Choose a decoder-only language model."
             )
-        if quantization := getattr(self.config, "quantization_config", None):
-            method = quantization.get("quant_method", "bitsandbytes")
-            raise JobError(f"{name} is quantized with {method}, which is not supported. Use the full model.")
+        self.awq_group: int | None = None
+        """How many inputs share a scale, if it is an AWQ checkpoint. Its config is then the plain model's."""
+        for config in (self.config.get_text_config(), self.config):
+            if quantization := vars(config).pop("quantization_config", None):
+                self.awq_group = awq.group_size(self.name, quantization)
 
     def become(self, wanted: Classifier) -> None:
         self.classifier, self.config = wanted, wanted.configured(self.language_config)
@@ -142,7 +144,7 @@ class Source:
         )
 
     @cached_property
-    def tensors(self) -> dict[str, StoredTensor]:
+    def tensors(self) -> dict[str, Any]:
         with _reading(f"the weights of {self.name}"):
             if self._find("model.safetensors"):
                 with _open(self.name, "model.safetensors") as single:
@@ -152,7 +154,8 @@ class Source:
                     files = json.load(listing)["weight_map"]
             else:
                 raise JobError(f"{self.name} has no model.safetensors. Save it again with save_pretrained.")
-        return {key: StoredTensor(self.name, file, key) for key, file in files.items()}
+        stored = {key: StoredTensor(self.name, file, key) for key, file in files.items()}
+        return awq.as_plain(self.name, stored, self.awq_group) if self.awq_group else stored
 
     def adapter_file(self, name: str) -> str:
         with _reading(f"{name} of {self.adapter}"):

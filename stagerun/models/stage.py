@@ -21,9 +21,9 @@ from stagerun.data.samples import EMPTY, Pack
 from stagerun.models import attention, capture, compiling
 from stagerun.models.kv import Turn
 from stagerun.models.pooling import pool
-from stagerun.models.routers import Routers, with_gradient_of
 from stagerun.models.seeds import seed_by
 from stagerun.models.share import Share, Work, persistent_buffers
+from stagerun.models.side_loss import with_gradient_of
 from stagerun.models.skeleton import Reached, Skeleton, layer_input, model_inputs, stand_in
 from stagerun.models.transfer import integers_on
 
@@ -89,7 +89,6 @@ class Stage(Share):
         self.filler = EMPTY
         self.unused = skeleton.route.unused
         self.recomputes = False
-        self.routers: Routers | None = None
         self.layers = {index: skeleton.layers[index] for stage in stages for index in cut[stage]}
         self._cut = cut
         self._compiled: dict[int, Callable[..., Any]] = {}
@@ -139,9 +138,6 @@ class Stage(Share):
 
     def stored_buffers(self) -> dict[str, Tensor]:
         return persistent_buffers(self.model)
-
-    def take_router_loss(self) -> float:
-        return self.routers.take_total() if self.routers else 0.0
 
     def use_sparse_embedding(self) -> None:
         """Each pack then adds only the rows that it used, and builds no gradient of the whole table."""
@@ -237,31 +233,38 @@ class Stage(Share):
             args, kwargs = (
                 ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
             )
-        routers = self.routers if self.training else None
+        sides = self.side_losses if self.training else []
         fits_graph = sum(call.lengths) == self.budget and self.training == self._compiled_for_training
         layer = self._compiled[index] if self._compiled and fits_graph else self.layers[index]
 
-        def run(*args: Any) -> tuple[Any, Tensor | None]:
+        def run(*args: Any) -> tuple[Any, list[Tensor | None]]:
             """Recomputation runs this again, outside the call that it belongs to."""
             if self.training:
                 seed_by(self.device, *call.key, index)
-            if routers:
-                # A recomputation stops as soon as it has what it needs, and leaves its logits behind.
-                routers.forget()
+            for side in sides:
+                # A recomputation stops as soon as it has what it needs, and leaves its notes behind.
+                side.forget()
             with attention.documents(call.lengths, call.turn):
                 output = layer(*args, **kwargs)
-            return output, routers.loss_of_last_layer(call.lengths[: call.documents]) if routers else None
+            return output, [side.sums_of_last_layer(call.lengths[: call.documents]) for side in sides]
 
         if self.recomputes and self.training:
-            output, loss = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+            output, sums = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
         else:
-            output, loss = run(*args)
-        if routers is None or loss is None:
-            return output
-        weighted = routers.count(loss / call.step_tokens)
-        if isinstance(output, Tensor):
-            return with_gradient_of(weighted, output)
-        return (with_gradient_of(weighted, output[0]), *output[1:])
+            output, sums = run(*args)
+        return self._with_side_losses(output, sums, call, layer_input(args, kwargs)) if sides else output
+
+    def _with_side_losses(self, output: Any, sums: list[Tensor | None], call: _Call, input: Tensor) -> Any:
+        hidden = output if isinstance(output, Tensor) else output[0]
+        alone = any(side.alone for side in self.side_losses)
+        total = torch.zeros((), device=self.device, requires_grad=True)
+        for side, own in zip(self.side_losses, sums, strict=True):
+            if own is not None:
+                loss = side.count(own / call.step_tokens)
+                total = total + loss if side.alone or not alone else total
+        # FSDP gathers a layer's weights only when the backward pass reaches its output.
+        hidden = with_gradient_of(total, hidden, input if alone and not self.sharded else None)
+        return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
 
     def _pass_on(self, *args: Any, **kwargs: Any) -> Any:
         hidden, outputs = layer_input(args, kwargs), self.skeleton.route.layer_outputs

@@ -10,8 +10,10 @@ from stagerun.pipeline.placement import local
 
 def sum_gradients(share: Share, mesh: Mesh) -> dict[str, Tensor]:
     """Sums over replicas, unless FSDP has, and over the two ranks that hold a tied weight."""
-    gradients = {}
+    gradients, only = {}, next((side.alone for side in share.side_losses if side.alone), "")
     for name, (parameter, master) in share.trained.items():
+        if only not in name:
+            continue
         gradients[name] = torch.zeros_like(master) if parameter.grad is None else local(parameter.grad)
         if not share.sharded:
             mesh.sum_in_place(gradients[name], mesh.replica_group)

@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from stagerun.models import nf4
+from stagerun.models.families import family_of
 from stagerun.models.lora import Adapter
 from stagerun.models.skeleton import find_layers
 from stagerun.spec.job import Job
@@ -48,7 +49,9 @@ class Profile:
         return 2 * (weights * sum(lengths) + attention + self.head_weights * labels)
 
 
-def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, labelled: float) -> Profile:
+def profile(
+    model: Any, job: Job, training: bool, adapter: Adapter | None, labelled: float, awq_group: int | None
+) -> Profile:
     """`model` is whole, on the meta device. `labelled` is the share of the tokens that the head runs on."""
     size = model.dtype.itemsize
     config = model.config.get_text_config()
@@ -58,11 +61,14 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
         else 8 + 8 * (job.train.optimizer == "adamw") + size * (size < 4 and not job.parallel.shard)
     )
     full = training and not adapter
+    awq_group = awq_group if job.model.init == "pretrained" else None
     table = model.get_input_embeddings().weight
-    width = table.shape[-1]
+    width, streams = table.shape[-1], family_of(config).streams(config)
+
+    group = nf4.BLOCK if not awq_group else awq_group if awq_group > 0 else width
 
     def part(work: float, plain: int, activations: float, quantized: int = 0, added: int = 0) -> Part:
-        frozen = (0 if full else plain * size) + quantized * (0.5 + 4 / nf4.BLOCK)
+        frozen = (0 if full else plain * size) + quantized * (0.5 + 4 / group)
         learning = added + plain * full
         resident = frozen + learning * (trained or size)
         return Part(
@@ -86,7 +92,9 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
         linears = {
             n: module.weight for n, module in layer.named_modules(prefix=name) if nf4.is_linear(module)
         }
-        quantized = sum(weight.numel() for weight in linears.values()) * (job.model.quantize == "nf4")
+        packed = [*linears.values()] * bool(awq_group or job.model.quantize == "nf4")
+        packed += [weight for weight in layer.parameters() if awq_group and weight.ndim == 3]
+        quantized = sum(weight.numel() for weight in packed)
         added = (
             sum(adapter.config.r * sum(w.shape) for n, w in linears.items() if n in adapter.targets)
             if adapter
@@ -94,7 +102,7 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
         )
         plain = sum(parameter.numel() for parameter in layer.parameters()) - quantized
         # In a Llama layer this comes to four tensors of the MLP's width and about nine of the model's.
-        activations = (4 / 3 * outputs + 2 * width) * size + 4 * width * 4
+        activations = (4 / 3 * outputs + 2 * width) * size + 4 * streams * width * 4
         return part(_LAYER_OVERHEAD * work, plain, activations, quantized, added)
 
     name, layers = find_layers(model)
@@ -109,7 +117,7 @@ def profile(model: Any, job: Job, training: bool, adapter: Adapter | None, label
         embedding=part(width, table.numel(), 0),
         head=part(_HEAD_OVERHEAD * labelled * head.numel(), head.numel(), labelled * len(head) * size),
         tied=head is table,
-        token_bytes=width * size,
+        token_bytes=streams * width * size,
         attention_width=heads * head_width,
         head_weights=head.numel(),
         cache_bytes=2 * shared_heads * head_width * size,

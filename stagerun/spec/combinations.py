@@ -11,6 +11,7 @@ _NOT_FOR_OWN_MODELS = (
     "parallel.cut",
     "parallel.memory_gb",
     "train.router_loss",
+    "train.indexer_",
     "data.streaming",
     "data.eval_fraction",
     "data.micro_tokens",
@@ -57,6 +58,8 @@ def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
         )
     if job.model.lora.rank and job.model.init == "random" and job.model.lora.merge:
         raise JobError("model.lora.merge needs stored weights to merge into, and model.init is random.")
+    if job.train.indexer_warmup_steps and not job.train.indexer_loss:
+        raise JobError("train.indexer_warmup_steps would train nothing, since train.indexer_loss is 0.")
     _check_training_data(job, evaluates)
 
 

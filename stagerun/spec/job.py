@@ -197,6 +197,12 @@ class Train(Section):
     """Limit on the whole model's gradient norm. 0 is off."""
     router_loss: NonNegativeFloat = 0.0
     """The weight of the loss that balances a mixture of experts."""
+    indexer_loss: NonNegativeFloat = 1.0
+    """The weight of the loss that trains the indexer of a model with sparse attention."""
+    indexer_warmup_steps: NonNegativeInt = 0
+    """The first steps, in which attention is dense and only the indexer trains."""
+    indexer_warmup_lr: NonNegativeFloat = 1e-3
+    """The constant learning rate of those steps. train.lr_schedule begins after them."""
     nonfinite: Literal["stop", "skip"] = "stop"
     """For a step whose loss or gradient is not finite. It never reaches the weights."""
     peak_tflops: PositiveFloat | None = None

@@ -1,0 +1,42 @@
+"""The loss that teaches the indexer which entries attention cares for, as in the DeepSeek-V3.2 report."""
+
+import torch
+from torch import Tensor
+
+from stagerun.models.side_loss import SideLoss
+
+
+class IndexerLoss(SideLoss):
+    def __init__(self, weight: float, warmup_steps: int, layers: int) -> None:
+        super().__init__(weight)
+        self._warmup_steps, self._layers = warmup_steps, layers
+        self._by_token: list[Tensor] = []
+
+    @property
+    def warms_up(self) -> bool:
+        return bool(self.alone)
+
+    def start_step(self, step: int) -> None:
+        self.alone = ".indexer." if step <= self._warmup_steps else None
+
+    def add(self, scores: Tensor, attention: Tensor, seen: Tensor, selected: Tensor) -> None:
+        """For the next queries. `attention` is in logs, by query, head and entry. The rest lack heads."""
+        # Finite, since a query that sees no entry yet must give 0 and not NaN.
+        hidden = torch.finfo(torch.float32).min
+        target = attention.logsumexp(1).masked_fill(~seen, hidden).softmax(1) * seen
+        guess = scores.masked_fill(~seen, hidden).log_softmax(1)
+        divergence = (torch.xlogy(target, target) - target * guess).sum(1)
+        chooses = (seen & ~selected).any(1)
+        captured = (target * selected).sum(1) * chooses
+        self._by_token.append(torch.stack([divergence, captured, chooses], 1))
+
+    def forget(self) -> None:
+        self._by_token = []
+
+    def sums_of_last_layer(self, lengths: tuple[int, ...]) -> Tensor | None:
+        parts, self._by_token = self._by_token, []
+        return torch.cat(parts)[: sum(lengths)].sum(0) / self._layers if parts else None
+
+    def figures(self, sums: Tensor) -> dict[str, float]:
+        loss, captured, choosing = sums.tolist()
+        return {"indexer_loss": loss} | ({"indexer_share": captured / choosing} if choosing else {})
