@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 # oneDNN builds a kernel for each shape, so a document is padded to a multiple of the step.
-_BLOCK, _STEP = 64, 16
+_BLOCK, _STEP = 96, 16
 # The probabilities are kept for the backward pass, and grow with the square of a document's length.
 _LONGEST = 1024
 

@@ -144,7 +144,7 @@ def test_jobs_wait_for_their_dependency_and_copy_their_output(site, exchange):
 @pytest.mark.on("sbatch", "bsub")
 def test_requeues_are_bounded_and_one_nodes_failure_ends_the_others(site):
     stopper = site.submit("sh", "sh", "-c", "echo ran; exit 75", cfg={"max_requeues": 1})
-    command = '[ "${SLURM_NODEID:-$(ps -o args= -p $PPID | rev | cut -c1)}" = 1 ] && exit 9; sleep 300'
+    command = '[ "${SLURM_NODEID:-$(ps -ww -o args= -p $PPID | rev | cut -c1)}" = 1 ] && exit 9; sleep 300'
     failing = site.submit("sh", "-c", command, flags={"num_replicas": 2, "entrypoint": "bash"})
     assert "Node 1 exited with status 9" in site.wait(failing, "FAILED")
     assert site.wait(stopper, "FAILED").count("ran") == 2
