@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv demo test test-clusters lint bench
+.PHONY: venv demo test test-slow test-clusters lint bench
 
 venv: .venv/.installed
 
@@ -16,7 +16,10 @@ demo: venv
 	$(BIN)/torchx run components.py:pipeline_train
 
 test: venv
-	$(BIN)/pytest -n 2
+	$(BIN)/pytest -n 2 -m 'not slow'
+
+test-slow: venv
+	$(BIN)/pytest -n 2 -m slow
 
 # It needs root. docs/development.md says what it installs.
 CLUSTERS ?= sbatch bsub local_docker k8s

@@ -6,6 +6,7 @@ import runpy
 from types import ModuleType
 from typing import Any
 
+from stagerun import parcel
 from stagerun.errors import JobError
 
 _run_file = functools.cache(runpy.run_path)
@@ -13,7 +14,11 @@ _run_file = functools.cache(runpy.run_path)
 
 def find(key: str, path: str) -> Any:
     """`path` is module:name or FILE.py:name."""
+    if path.startswith(parcel.PREFIX):
+        return parcel.received(path.removeprefix(parcel.PREFIX))
     file, _, name = path.rpartition(":")
+    if (workspace := parcel.workspace()) and (workspace / file).is_file():
+        file = str(workspace / file)
     try:
         found = _run_file(file)[name] if file.endswith(".py") else pkgutil.resolve_name(path)
     except (ImportError, AttributeError, ValueError, KeyError, OSError) as error:

@@ -1,4 +1,4 @@
-"""The three places where a user's own code plugs in. docs/own-code.md describes them."""
+"""The places where a user's own code plugs in. docs/own-code.md describes them."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 if TYPE_CHECKING:
     from torch import Tensor, nn
 
-__all__ = ["DataProvider", "ModelProvider", "Task"]
+__all__ = ["DataProvider", "ModelProvider", "Task", "Tracker"]
 
 
 class ModelProvider(Protocol):
@@ -20,6 +20,11 @@ class ModelProvider(Protocol):
 class DataProvider(Protocol):
     def __call__(self, split: Literal["train", "eval", "infer"], /) -> Iterable[Any] | None:
         """The rows, the same on every rank and in every run. None if there are none to evaluate on."""
+
+
+class Tracker(Protocol):
+    def __call__(self, figures: Mapping[str, Any], /) -> None:
+        """Gets each line of the metrics, on one rank. If it has a method `close`, that is called last."""
 
 
 class Task:

@@ -5,6 +5,10 @@ import signal
 import threading
 import time
 
+import psutil
+
+from stagerun.environment import PYTHON_PREFIX
+
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2}
 RUN_ME_AGAIN = 75
 LAUNCHER_PID = "STAGERUN_LAUNCHER"
@@ -49,9 +53,10 @@ def die_with_launcher() -> None:
         return
     # Our launcher says who it is, since it may be gone already.
     launcher = int(os.environ.get(LAUNCHER_PID, os.getppid()))
+    parent = os.getppid() if PYTHON_PREFIX in os.environ else launcher
 
     def watch() -> None:
-        while os.getppid() == launcher:
+        while os.getppid() == parent and (parent == launcher or psutil.pid_exists(launcher)):
             time.sleep(0.1)
         os._exit(1)
 

@@ -13,6 +13,7 @@ hypothesis.settings.load_profile("seeded")
 
 import runs  # noqa: E402
 import tiny  # noqa: E402
+import transformers  # noqa: E402
 
 
 @pytest.fixture(scope="session")
@@ -20,6 +21,16 @@ def llama(tmp_path_factory):
     """Tied, seven layers deep, and saved in several files."""
     folder = tmp_path_factory.mktemp("llama")
     return tiny.save_model(folder, num_hidden_layers=7, tie_word_embeddings=True, shard="60KB")
+
+
+@pytest.fixture(scope="session")
+def small_chat_model(tmp_path_factory):
+    """With a real tokenizer and chat template, to stand in for the models that the examples name."""
+    folder = tmp_path_factory.mktemp("chat")
+    sizes = {"vocab_size": 49152, "num_hidden_layers": 11, "tie_word_embeddings": True, "eos_token_id": 2}
+    tiny.save_model(folder, **sizes)
+    transformers.AutoTokenizer.from_pretrained("HuggingFaceTB/SmolLM2-135M-Instruct").save_pretrained(folder)
+    return folder
 
 
 @pytest.fixture(scope="session")

@@ -23,6 +23,7 @@ _forks.set_forkserver_preload(
         "bitsandbytes",
         "peft.tuners.lora.bnb",
         "reference",
+        "torch.utils.tensorboard",
         *(f"transformers.models.{m}.modeling_{m}" for m in ("llama", "gpt2", "deepseek_v4")),
     ]
 )
@@ -85,7 +86,7 @@ def on_ranks(count, work, *args, timeout=120):
     return Outcome(statuses, output)
 
 
-def _app(kind, words, before):
+def app(kind, words, before):
     if before:
         before()
     sys.exit(importlib.import_module(f"stagerun.apps.{kind}").main(words))
@@ -99,8 +100,10 @@ def overrides(keys):
 def run_app(kind, ranks, model, data, out, before=None, timeout=120, **keys):
     """`before` runs first in each rank, to plant a fault or a spy."""
     defaults = {"model__precision": "fp32", "model__export_dtype": "fp32", "device": "cpu"}
+    # Drawing would take longer than most of these jobs.
+    defaults["report__html"] = False
     words = overrides(defaults | {"model__name": model, "data__path": data, "out": out} | keys)
-    return on_ranks(ranks, _app, kind, words, before, timeout=timeout)
+    return on_ranks(ranks, app, kind, words, before, timeout=timeout)
 
 
 def train(*args, **keys):

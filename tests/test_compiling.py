@@ -18,6 +18,7 @@ from steps import ONE_STEP, assert_reference_step
 
 from stagerun.models import compiling
 
+pytestmark = pytest.mark.slow
 # Packs of this size are all rounded up to it, and so all compiled.
 COMPILED = {"model__compile": "always", "data__micro_tokens": 32, "train__microbatches": 14}
 

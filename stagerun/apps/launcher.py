@@ -13,6 +13,7 @@ from pathlib import Path
 
 import psutil
 
+from stagerun.environment import PYTHON_PREFIX
 from stagerun.signals import LAUNCHER_PID, RUN_ME_AGAIN, STOP_MARKER, StopSignals
 
 # Other nodes learn of a stop through their workers, so a rendezvous that is under way may finish.
@@ -23,12 +24,14 @@ def _pass_on(signals: StopSignals) -> None:
     signals.arrived.wait()
     print(f"Got {signals.received}. Waiting for the ranks to save and stop.", file=sys.stderr, flush=True)
     told: set[psutil.Process] = set()
+    wrapped = PYTHON_PREFIX in os.environ
     deadline = time.monotonic() + _RENDEZVOUS_PATIENCE_SECONDS
     while told or time.monotonic() < deadline:
-        for worker in set(psutil.Process().children()) - told:
+        for worker in set(psutil.Process().children(recursive=wrapped)) - told:
             # A child with no rank is a helper of some import, or has yet to become a worker.
             with contextlib.suppress(psutil.Error):
-                if "TORCHELASTIC_RUN_ID" in worker.environ():
+                is_python = worker.cmdline()[:2] == [sys.executable, "-u"]
+                if "TORCHELASTIC_RUN_ID" in worker.environ() and (is_python or not wrapped):
                     worker.terminate()
                     told.add(worker)
         time.sleep(0.1)

@@ -1,7 +1,12 @@
 """torchrun, with this host's cores and GPUs shared out, and a failure told in one line."""
 
+import argparse
+import importlib.metadata
 import logging
 import os
+import platform
+import shlex
+import shutil
 import sys
 from collections.abc import Mapping
 
@@ -10,6 +15,7 @@ from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 
+from stagerun.environment import LOG_WORKERS, PYTHON_PREFIX
 from stagerun.errors import OUT_OF_MEMORY_ADVICE
 from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN
 
@@ -52,11 +58,36 @@ def _explain(error: ChildFailedError, our_workers: bool) -> None:
         print(f"{recorded}Error: rank {rank} exited with status {failure.exitcode}.", file=sys.stderr)
 
 
+def _log_workers(processes: int) -> None:
+    packages = ", ".join(f"{it} {importlib.metadata.version(it)}" for it in ("stagerun", "torch", "transformers"))
+    node, gpus = os.environ.get("STAGERUN_NODE", 0), torch.cuda.device_count()
+    for rank in range(processes):
+        device = f"cpu ({platform.machine()}, {os.environ['OMP_NUM_THREADS']} threads)"
+        if gpus:
+            device = f"cuda:{rank % gpus} ({torch.cuda.get_device_name(rank % gpus)}, CUDA {torch.version.cuda})"
+        python = platform.python_version()
+        print(f"Worker {rank} of node {node}: {platform.node()}, Python {python}, {packages}, {device}", flush=True)
+
+
+def _put_before_python(prefix: list[str], arguments: argparse.Namespace) -> None:
+    python = [sys.executable, "-u", *["-m"] * arguments.module, arguments.training_script]
+    words = [word.replace("$", "$$") for word in prefix[1:]]
+    arguments.training_script, arguments.training_script_args[:0] = prefix[0], [*words, *python]
+    arguments.no_python, arguments.module = True, False
+
+
 def launch(our_workers: bool) -> int:
     arguments = torchrun.parse_args(sys.argv[1:])
     least, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
     processes = torchrun.determine_local_world_size(arguments.nproc_per_node)
     os.environ |= host_share(os.environ, most, processes, _core_count(), torch.cuda.device_count())
+    if os.environ.get(LOG_WORKERS):
+        _log_workers(processes)
+    if prefix := shlex.split(os.environ.get(PYTHON_PREFIX, "")):
+        if not shutil.which(prefix[0]):
+            print(f"Error: python_prefix starts with {prefix[0]}, which this node lacks.", file=sys.stderr)
+            return 1
+        _put_before_python(prefix, arguments)
     if not our_workers:
         # Passed on to the program. torchrun itself would die of them.
         arguments.signals_to_handle += ",SIGUSR1,SIGUSR2"

@@ -1,6 +1,7 @@
 """What both entry points do around their loop: read the job, join the other ranks, and end as they do."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 from typing import Any
 
@@ -33,7 +34,9 @@ def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, co
         with held(job.out, on_loss=ending.fail) if world.rank == 0 else contextlib.nullcontext():
             mesh = Mesh(world, job)
             require_shared(job.out, mesh.from_leader(lambda: holder(job.out)))
-            _LOOPS[kind](Setup(job, mesh, kind, Code(**code)), watchdog)
+            setup = Setup(job, mesh, kind, Code(**code))
+            ending.before_stop = functools.partial(setup.chronicle.end, "stopped")
+            _LOOPS[kind](setup, watchdog)
         watchdog.retire()
         dist.destroy_process_group()
     except Stopped as stopped:

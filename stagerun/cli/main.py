@@ -6,6 +6,7 @@ import math
 import re
 import sys
 from collections.abc import Sequence
+from pathlib import Path
 
 from stagerun.apps.entry import add_job_arguments, job_from
 from stagerun.errors import JobError
@@ -60,10 +61,26 @@ def _plan(words: Sequence[str]) -> None:
     plan(job, not arguments.infer, ranks)
 
 
+def _report(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="stagerun report", description=_COMMANDS["report"][1])
+    parser.add_argument("runs", nargs="+", type=Path, help="run folders, or a sweep's folder of them")
+    parser.add_argument("--out", type=Path, help="default: report.html in the one folder given, or else here")
+    arguments = parser.parse_intermixed_args(words)
+    given = [path for path in arguments.runs if not path.is_file()] or arguments.runs
+    file = arguments.out or (given[0] if len(given) == 1 else Path()) / "report.html"
+
+    from stagerun.report.page import write_report
+
+    inside = [sorted(it.parent for it in path.glob("*/run.json")) or [path] for path in given]
+    write_report([run for runs in inside for run in runs], file)
+    print(f"The report is in {file.absolute()}")
+
+
 _COMMANDS = {
     "plan": (_plan, "Shows each rank's layers and memory, and with parallel.memory_gb suggests a layout."),
     "data": (_data, "Shows a job's rows, labels, lengths and packs, without loading any weight."),
     "export": (_export, "Turns a checkpoint into a Hugging Face folder."),
+    "report": (_report, "Writes one HTML page of a run, finished or not, or of several side by side."),
 }
 
 

@@ -17,6 +17,8 @@ class Needs:
     inputs: list[str]
     """Files, folders or globs."""
     token_cache: str
+    shares_out: bool = False
+    """Whether the elements of an array may have the same `out`, as those of a function map do."""
 
     def note_in(self, role: specs.Role) -> None:
         role.metadata[_KEY] = dataclasses.asdict(self)

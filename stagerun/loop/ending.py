@@ -29,12 +29,14 @@ class Ending:
         self._world = world
         self._store = world.own_connection()
         self._leaving = threading.RLock()
+        self.before_stop: Callable[[], None] = lambda: None
 
     def stop(self, message: str) -> NoReturn:
         def steps() -> None:
             if marker := os.environ.get(STOP_MARKER):
                 Path(marker).touch()
             self._say_once(message)
+            self.before_stop()
             self._meet("stopping")
 
         self._leave(RUN_ME_AGAIN, steps)

@@ -28,6 +28,7 @@ def forward_passes(
     with prepared_ahead(feed.stretches(size, rows)) as stretches:
         for stretch, batches in stretches:
             pieces = []
+            pipeline.timeline.begin()
             for batch in batches:
                 watchdog.allow_step(f"Rows {stretch.start:,} to {stretch.stop - 1:,}")
                 watches = setup.recorder.watches("infer", stretch.start, batch.packs)
@@ -36,6 +37,7 @@ def forward_passes(
                 pipeline.infer(microbatches.works(), results)
                 setup.recorder.flush()
                 pieces += results.collect(setup.mesh)
+            pipeline.timeline.end()
             found: dict[int, Result] = {}
             for (row, _), result in sorted(pieces, key=lambda piece: piece[0]):
                 # The pieces of a split row add up: numbers as sums, and lists or texts end to end.

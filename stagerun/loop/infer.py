@@ -4,10 +4,12 @@ import time
 from collections.abc import Iterator
 
 from stagerun.data.batches import Feed
-from stagerun.loop import garbage
+from stagerun.loop import garbage, hardware
 from stagerun.loop.ending import Stopped
 from stagerun.loop.forward import Advance, forward_passes
 from stagerun.loop.generate import generation
+from stagerun.loop.profiler import profiling
+from stagerun.pipeline.timeline import Timeline
 from stagerun.loop.resume import History
 from stagerun.loop.setup import Setup
 from stagerun.loop.subject import AnyFeed
@@ -28,6 +30,7 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
         return _say_finished(setup, history)
     results = ResultsFile(folder.results, feed.inputs()) if mesh.leads else None
     done = mesh.from_leader(lambda: results.summary.rows if results else 0)
+    setup.chronicle.results = results and results.summary
     history.announce_rows(done, feed.row_count)
     unwritten = range(done, feed.row_count)
     if spans := [span for span in (unwritten, uncaptured) if span]:
@@ -38,6 +41,7 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
             recorder.note(advance.rows_done)
     watchdog.allow_long("Finishing the results")
     _finish(setup, history, feed.row_count)
+    setup.chronicle.end("finished")
     if results:
         setup.console.say(f"Done. {results.summary.describe()} The results are in {folder.results}")
 
@@ -48,10 +52,29 @@ def _run(setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: W
         history.folder.write_record(history.record)
         history.folder.write_config(setup.job)
     setup.recorder.open()
+    setup.chronicle.begin(setup.subject.holding, rows.start, feed.row_count)
     if setup.job.infer.task == "generate":
         assert isinstance(feed, Feed)
-        return generation(setup, share, feed, rows, watchdog)
-    return forward_passes(setup, pipeline, feed, rows, watchdog)
+        advances = generation(setup, share, feed, rows, watchdog)
+    else:
+        advances = forward_passes(setup, pipeline, feed, rows, watchdog)
+    return _watched(advances, setup, pipeline.timeline)
+
+
+def _watched(advances: Iterator[Advance], setup: Setup, timeline: Timeline) -> Iterator[Advance]:
+    mesh = setup.mesh
+
+    def note_memory() -> None:
+        setup.chronicle.note_memory(mesh.gather(hardware.peak_mb(mesh.device)))
+
+    with profiling(setup.job, mesh, timeline) as profile:
+        for number, advance in enumerate(advances, 1):
+            yield advance
+            profile(number)
+            # Ever more seldom, since a meeting of all ranks drains the ring of generation.
+            if number.bit_count() == 1:
+                note_memory()
+    note_memory()
 
 
 def _reported(

@@ -53,7 +53,7 @@ class Learner:
         self._recorder.flush()
         gradients = sum_gradients(self.share, mesh)
         norm = global_norm(gradients, self.share, mesh)
-        self.idle_seconds = self.pipeline.timeline.idle_seconds()
+        self.idle_seconds = self.pipeline.timeline.end()
         figures = losses.figures(mesh) | {"grad_norm": norm}
         for side in self.share.side_losses:
             figures |= side.figures(functools.reduce(torch.add, mesh.gather(side.take_sums())))

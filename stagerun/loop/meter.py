@@ -1,13 +1,15 @@
 """Times the steps of a run, and reports each."""
 
+import contextlib
 import math
 import time
 from collections import deque
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stagerun.loop import hardware
-from stagerun.loop.console import Console
-from stagerun.pipeline.mesh import Mesh
+from stagerun.loop.setup import Setup
+from stagerun.loop.trackers import TensorBoard, Trackers
 from stagerun.store.folder import RunFolder
 
 _STEPS_AVERAGED = 20
@@ -20,18 +22,27 @@ class Effort(NamedTuple):
 
 
 class Meter:
-    def __init__(self, mesh: Mesh, folder: RunFolder, console: Console, total: int, unit: str) -> None:
-        self._unit = unit
-        self._mesh = mesh
+    def __init__(self, setup: Setup, folder: RunFolder, total: int) -> None:
+        self._setup, self._mesh, self._console = setup, setup.mesh, setup.console
         self._folder = folder
-        self._console = console
         self._total = total
+        self._trackers = Trackers(setup.console)
         self.save_seconds = 0.0
         """For how long a save has held up the coming step."""
         self.effort: Effort | None = None
         """Of the step to report. One that an earlier job ran has none."""
         self._last_end = time.perf_counter()
         self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)
+
+    @contextlib.contextmanager
+    def tracking(self, steps_logged: int) -> Iterator[None]:
+        if self._mesh.leads and self._setup.job.report.tensorboard:
+            self._trackers.add(TensorBoard(self._folder.tensorboard, steps_logged))
+        if self._mesh.leads and self._setup.tracker:
+            self._trackers.add(self._setup.tracker)
+        self._last_end = time.perf_counter()
+        with contextlib.closing(self._trackers):
+            yield
 
     def record(self, step: int, figures: dict[str, Any]) -> None:
         own = (hardware.peak_mb(self._mesh.device), self.save_seconds, self.effort)
@@ -51,15 +62,16 @@ class Meter:
             self._console.say(f"Warning: the evaluation loss of step {step} is not finite.")
             figures = figures | {"eval_loss": None}
         if self._mesh.leads:
-            self._folder.append_metrics(
-                {"step": step, **figures, "seconds": seconds, "peak_mb": round(peak, 1)}
-            )
+            line = {"step": step, **figures, "seconds": seconds, "peak_mb": round(peak, 1)}
+            self._folder.append_metrics(line)
+            self._trackers.log(line)
+            self._setup.chronicle.note_memory(peaks)
         self._recent.append((figures["tokens"], seconds))
         recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
         shown = [name for name in ("loss", "eval_loss", "eval_accuracy") if figures.get(name) is not None]
         losses = "  ".join(f"{name} {figures[name]:.4f}" for name in shown)
         self._console.progress(
-            f"step {step}/{self._total}  {losses}  {recent_tokens / recent_seconds:,.0f} {self._unit}/s",
+            f"step {step}/{self._total}  {losses}  {recent_tokens / recent_seconds:,.0f} {self._setup.subject.unit}/s",
             seconds_left=(self._total - step) * recent_seconds / len(self._recent),
             keep="eval_loss" in figures or step == self._total,
         )

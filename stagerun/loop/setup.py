@@ -7,6 +7,7 @@ from typing import Any
 from stagerun.errors import JobError
 from stagerun.imports import find
 from stagerun.loop import hardware
+from stagerun.loop.chronicle import Chronicle
 from stagerun.loop.console import Console
 from stagerun.loop.language import LanguageModel
 from stagerun.loop.own_model import OwnModel
@@ -44,6 +45,8 @@ class Setup:
         self.subject: Subject = kind(job, self.mesh, training, self.console, code)
         self.task = self.subject.task
         self.recorder = Recorder(job, self.mesh, self.console)
+        self.chronicle = Chronicle(job, self.mesh, self.console)
+        self.tracker = find("report.tracker", job.report.tracker) if job.report.tracker and training else None
 
     def open(self) -> tuple[AnyFeed, AnyFeed | None, History]:
         """The job's rows, those that it evaluates on, and what its folder holds of it so far."""

@@ -42,6 +42,8 @@ class Subject:
     code: Code
 
     unit = "tokens"
+    holding = ("", 0)
+    """Once it is built: this rank's part in words, and its parameters."""
 
     @property
     def classifier(self) -> Classifier | None:
@@ -85,7 +87,7 @@ class Subject:
         raise NotImplementedError
 
     def _announce(self, what: str, own: str, parameters: int) -> None:
-        mesh = self.mesh
+        mesh, self.holding = self.mesh, (own, parameters)
         lines = mesh.gather(f"  rank {mesh.stage}: {own}, {parameters:,} parameters")[:: mesh.replicas]
         shape = f"a pipeline of {mesh.stages} ranks" if mesh.stages > 1 else "no pipeline"
         if mesh.replicas > 1:

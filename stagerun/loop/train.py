@@ -15,6 +15,7 @@ from stagerun.loop.checkpointer import Checkpointer
 from stagerun.loop.learner import Learner, NotFinite
 from stagerun.loop.meter import Effort, Meter
 from stagerun.loop.optimizer import learning_rate
+from stagerun.loop.profiler import profiling
 from stagerun.loop.resume import History
 from stagerun.loop.setup import Setup
 from stagerun.loop.subject import AnyFeed
@@ -63,7 +64,8 @@ class Trainer:
         self.checkpointer = Checkpointer(
             self.job.checkpoint, self.folder, self.mesh, watchdog, self._snapshot, self.step
         )
-        self.meter = Meter(self.mesh, self.folder, self.console, self.total, self.subject.unit)
+        self.meter = Meter(setup, self.folder, self.total)
+        self.chronicle = setup.chronicle
         self._skips_in_a_row = 0
 
     def run(self) -> None:
@@ -71,18 +73,22 @@ class Trainer:
         reported = self.mesh.from_leader(self._open_folder)
         self.recorder.look_back(anew_if_finished=True)
         self.recorder.open(self.step, reported)
-        if reported < self.step:
-            self._report()
+        self.chronicle.begin(self.subject.holding, self.step, self.total, self.layout.schedule.name)
         coming = self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
         with (
             prepared_ahead(coming) as batches,
             garbage.collected_in_step() as collect_garbage,
             self._stream_counts(),
+            self.meter.tracking(reported),
+            profiling(self.job, self.mesh, self.learner.pipeline.timeline) as profile,
         ):
+            if reported < self.step:
+                self._report()
             while self.step < self.total:
                 self.watchdog.allow_step(f"Step {self.step + 1}")
                 self._advance(self._next(batches))
                 self._report()
+                profile(self.step)
                 collect_garbage(self.step)
                 if self.step < self.total:
                     self.meter.save_seconds = self.checkpointer.after_step(self.step)
@@ -207,6 +213,7 @@ class Trainer:
         self.recorder.note(finished=True)
         if self.mesh.leads:
             self.folder.write_record(self.record.model_copy(update={"finished_steps": self.step}))
+        self.chronicle.end("finished")
         self.console.say(
             f"Done. The model is in {self.folder.model}, and the metrics in {self.folder.metrics}"
         )

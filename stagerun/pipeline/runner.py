@@ -109,9 +109,10 @@ class Pipeline:
         self._round.finish = finish
         if share.count == 1:
             for turn in range(count):
-                with self.timeline.working():
+                with self.timeline.working("forward"):
                     loss: Any = self._round.run(0, turn, ())
-                    if share.training:
+                if share.training:
+                    with self.timeline.working("backward"):
                         loss.backward()
             return
         # A schedule of several stages that has skipped its backward actions still waits for their receives.

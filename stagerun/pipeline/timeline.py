@@ -16,27 +16,35 @@ class Timeline:
         self._on_gpu = device.type == "cuda"
         self._start: Any = None
         self._working = False
-        self._spans: list[tuple[Any, Any]] = []
+        self._spans: list[tuple[str, Any, Any]] = []
+        self._began = 0.0
+        self.last_spans: list[tuple[str, float, float]] = []
+        """The last step's work: its kind, start and end, by the wall clock that ranks share."""
 
     def begin(self) -> None:
-        self._start, self._spans = self._mark(), []
+        self._start, self._spans, self._began = self._mark(), [], time.time()
 
     @contextlib.contextmanager
-    def working(self) -> Iterator[None]:
+    def working(self, kind: str) -> Iterator[None]:
         """A stage may call one timed method from another."""
         counts = self._start is not None and not self._working
         start, self._working = self._mark() if counts else None, self._working or counts
-        yield
+        with torch.profiler.record_function(kind):
+            yield
         if counts:
-            self._spans.append((start, self._mark()))
+            self._spans.append((kind, start, self._mark()))
             self._working = False
 
-    def idle_seconds(self) -> float:
-        """Since `begin`. It stops the clock."""
+    def end(self) -> float:
+        """Returns the idle seconds since `begin`."""
         start, end, self._start = self._start, self._mark(), None
         if self._on_gpu:
             end.synchronize()
-        return max(0.0, self._between(start, end) - sum(self._between(*span) for span in self._spans))
+        self.last_spans = [
+            (kind, self._began + self._between(start, first), self._began + self._between(start, last))
+            for kind, first, last in self._spans
+        ]
+        return max(0.0, self._between(start, end) - sum(last - first for _, first, last in self.last_spans))
 
     def _mark(self) -> Any:
         if not self._on_gpu:
@@ -53,13 +61,13 @@ class TimedStage(PipelineStage):
     timeline: Timeline
 
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self.timeline.working():
+        with self.timeline.working("forward"):
             return super().forward_one_chunk(*args, **kwargs)
 
     def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self.timeline.working():
+        with self.timeline.working("backward"):
             return super().backward_one_chunk(*args, **kwargs)
 
     def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self.timeline.working():
+        with self.timeline.working("weight gradients"):
             return super().backward_weight_one_chunk(*args, **kwargs)

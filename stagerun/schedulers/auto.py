@@ -13,11 +13,15 @@ from stagerun.schedulers.local_durable import LocalDurableScheduler
 from stagerun.schedulers.sbatch import SbatchScheduler
 
 
-def create_scheduler(session_name: str, **_: object) -> BaseScheduler:
-    name = next(filter(shutil.which, ("bsub", "sbatch")), "local_durable")
-    chosen: Any = {"bsub": BsubScheduler, "sbatch": SbatchScheduler}.get(name, LocalDurableScheduler)
+def chosen() -> str:
+    return next(filter(shutil.which, ("bsub", "sbatch")), "local_durable")
 
-    class AutoScheduler(chosen):
+
+def create_scheduler(session_name: str, **_: object) -> BaseScheduler:
+    name = chosen()
+    base: Any = {"bsub": BsubScheduler, "sbatch": SbatchScheduler}.get(name, LocalDurableScheduler)
+
+    class AutoScheduler(base):
         def submit_dryrun(self, app: specs.AppDef, cfg: Mapping[str, Any]) -> specs.AppDryRunInfo:
             why = "has neither bsub nor sbatch" if name == "local_durable" else f"has {name}"
             log.warning("This host %s, so the scheduler is %s.", why, name)

@@ -25,7 +25,7 @@ from stagerun.schedulers.submission import Submission
 
 log = logging.getLogger("stagerun")
 EVERYWHERE = {"job_name", "setup", "env", "secret_env", "command_prefix", "command_template"}
-EVERYWHERE |= {"grace_seconds", "array", "array_limit"}
+EVERYWHERE |= {"grace_seconds", "array", "array_limit", "array_variable", "python_prefix", "log_workers"}
 _TELLING_FIRST = (AppState.RUNNING, AppState.PENDING, AppState.UNKNOWN, AppState.FAILED, AppState.CANCELLED)
 
 Outline = dict[str, Any]

@@ -23,7 +23,7 @@ from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Reques
 from stagerun.schedulers.files import POLL_SECONDS, log_lines
 from stagerun.schedulers.local_job import LocalJob, Plan, Replica, Status, jobs_folder
 from stagerun.schedulers.options import Options
-from stagerun.schedulers.submission import ARRAY_INDEX, Submission
+from stagerun.schedulers.submission import Submission
 from stagerun.signals import RUN_ME_AGAIN, STOP_SIGNALS
 
 _GRACE_SECONDS = 600
@@ -55,7 +55,7 @@ class LocalDurableScheduler(BaseScheduler):
         app_id, options, roles = unique(submission.name), submission.options, submission.app.roles
         elements = {
             f"{app_id}_{n}": _replicas(
-                submission, f"{app_id}_{n}", [roles[n % len(roles)]], {ARRAY_INDEX: str(n)}
+                submission, f"{app_id}_{n}", [roles[n % len(roles)]], dict.fromkeys(submission.index_variables, str(n))
             )
             for n in range(options.array or 0)
         }

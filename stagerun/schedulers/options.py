@@ -159,6 +159,10 @@ class Options(BaseModel):
     """Shell words that go before each node's command."""
     command_template: Annotated[str, AfterValidator(_has_command)] | None = None
     """Shell in which {command}, without quotes, stands for each node's command."""
+    python_prefix: Words = []
+    """Words that go before each rank's Python command, such as a profiler's."""
+    log_workers: bool = False
+    """Log each rank's host, versions and device."""
     signal: Annotated[Literal["TERM", "USR1", "USR2"], BeforeValidator(_signal_name)] = "TERM"
     """The signal that asks the job to save and stop: TERM, USR1 or USR2."""
     grace_seconds: Annotated[int, Field(ge=0, lt=2**16), BeforeValidator(_short_time)] | None = None
@@ -173,6 +177,8 @@ class Options(BaseModel):
     """Run this many copies, with STAGERUN_ARRAY_INDEX counting from 0."""
     array_limit: PositiveInt | None = None
     """How many of them may run at once."""
+    array_variable: Annotated[str, Field(pattern=r"^[A-Za-z_][A-Za-z0-9_]*$")] | None = None
+    """Another variable that gets the index."""
     detach: bool = False
     """Keep a local job running when the submitting process ends."""
     namespace: str | None = None

@@ -7,13 +7,13 @@ from collections.abc import Sequence
 
 from torchx import specs
 
+from stagerun.environment import ARRAY_INDEX, LOG_WORKERS, PYTHON_PREFIX
 from stagerun.errors import JobError
 from stagerun.launch.needs import Needs
 from stagerun.launch.secrets import is_secret
 from stagerun.schedulers.options import Options
 
 DEFAULT_GRACE_SECONDS = 300
-ARRAY_INDEX = "STAGERUN_ARRAY_INDEX"
 # In a function, so that it cannot disturb the arguments.
 _SET_UP = """\
 set_up() {{ eval {commands}; }}
@@ -40,7 +40,7 @@ class Submission:
             raise JobError("array_limit is set, and array is not. Add array=N, or remove the limit.")
         if array and len(roles) not in (1, array):
             raise JobError(f"An array of {array} needs one role or {array}, and the app has {len(roles)}.")
-        if array and len({needs.out for needs in self.needs}) not in (0, array):
+        if array and len({needs.out for needs in self.needs if not needs.shares_out}) not in (0, array):
             raise JobError("The array's elements would all use one run folder. Submit a job for each --out.")
         for name in {name for role in roles for name in role.env} | {
             *self.options.env,
@@ -66,6 +66,10 @@ class Submission:
             min(DEFAULT_GRACE_SECONDS, self.options.time // 4) if self.options.time else DEFAULT_GRACE_SECONDS
         )
 
+    @property
+    def index_variables(self) -> list[str]:
+        return list(filter(None, (ARRAY_INDEX, self.options.array_variable))) if self.options.array else []
+
     def uniform_role(self, scheduler: str) -> specs.Role:
         """The shape of the job, for a scheduler that gives every node the same."""
         first, *others = self.app.roles
@@ -87,6 +91,8 @@ class Submission:
     def environment(self, role: specs.Role) -> dict[str, str]:
         """Without the secrets. `role` has had its macros replaced."""
         defaults = {"PYTHONUNBUFFERED": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(self.grace_seconds)}
+        defaults |= {PYTHON_PREFIX: shlex.join(prefix)} if (prefix := self.options.python_prefix) else {}
+        defaults |= {LOG_WORKERS: "1"} if self.options.log_workers else {}
         variables = defaults | self.options.env | role.env
         return {
             name: value
@@ -120,7 +126,7 @@ class Submission:
             lines += self._run(" ".join(map(_word, [role.entrypoint, *role.args])))
             branches.append(lines if len(self.app.roles) == 1 else [f"{number})", *lines, ";;"])
         body = [line for lines in branches for line in lines]
-        index = [f'export {ARRAY_INDEX}="$element"'] if self.options.array else []
+        index = [f'export {name}="$element"' for name in self.index_variables]
         return "\n".join(index + (body if len(branches) == 1 else ['case "$element" in', *body, "esac"]))
 
     def _run(self, words: str) -> list[str]:

@@ -73,6 +73,8 @@ def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
     for key in changed:
         if key.startswith(f"{kind}.") and task not in _TASKS_OF_KEYS.get(key, (task,)):
             _warn(f"{key} has no meaning for {task}. It is for {kind}.task={_TASKS_OF_KEYS[key][0]}.")
+        if key.startswith("profile.") and not job.profile.active:
+            raise JobError(f"{key} is set, but profiling is off. Set profile.active.")
         if key.startswith("capture.") and not job.capture.on:
             raise JobError(f"{key} is set, but nothing is captured. Set capture.modules or capture.enabled.")
     if job.data.overlong == "split" and job.purpose(kind) != "predict":

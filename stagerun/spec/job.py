@@ -289,6 +289,26 @@ class Capture(Section):
         return step % self.every == 0 and any(span[0] <= step <= span[-1] for span in spans)
 
 
+class Report(Section):
+    html: bool = True
+    """Write report.html when the run ends or stops."""
+    tensorboard: bool = True
+    """Write the metrics of training as TensorBoard events too."""
+    tracker: str | None = None
+    """module:name or FILE.py:name of a function, or class, that gets each line of the metrics."""
+
+
+class Profile(Section):
+    active: NonNegativeInt = 0
+    """Steps, or rounds of inference, that torch.profiler traces in one cycle. 0 is off."""
+    wait: NonNegativeInt = 1
+    """Steps at the start of a cycle, in which it does nothing."""
+    warmup: NonNegativeInt = 1
+    """Steps after those, in which it runs and keeps nothing."""
+    repeat: NonNegativeInt = 1
+    """Cycles in each start of the job. 0 is no limit."""
+
+
 class Job(Section):
     version: int = Field(VERSION, ge=1, le=VERSION)
     """Format version of the job file."""
@@ -306,6 +326,8 @@ class Job(Section):
     time: Time = Time()
     infer: Infer = Infer()
     capture: Capture = Capture()
+    report: Report = Report()
+    profile: Profile = Profile()
 
     def task(self, kind: Kind) -> str:
         return self.train.task if kind == "train" else self.infer.task

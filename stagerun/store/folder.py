@@ -1,8 +1,10 @@
 """The layout of a run folder. Nothing here imports torch, since the component checks the folder too."""
 
+import contextlib
 import json
 import os
 import re
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +20,15 @@ _STEP = re.compile(rb'\{"step": (\d+)')
 _NOT_THE_USERS = (LOCK, "run.json" + durable.PARTIAL, "lost+found")
 
 
+def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+    """Of a file that a job may be writing, or may have left with a torn line."""
+    if path.exists():
+        with path.open("rb") as file:
+            for line in file:
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -29,6 +40,10 @@ class RunFolder:
         self.results = self.path / "results.jsonl"
         self.parquet = self.path / "results.parquet"
         self.activations = self.path / "activations"
+        self.attempts = self.path / "attempts.json"
+        self.report = self.path / "report.html"
+        self.tensorboard = self.path / "tensorboard"
+        self.profile = self.path / "profile"
         self._record = self.path / "run.json"
 
     def check(self, job: Job, kind: Kind) -> None:
@@ -45,12 +60,12 @@ class RunFolder:
         if earlier := self.earlier_run():
             earlier.require_same(Record.of(job, kind), self.path)
 
+    def read_record(self) -> Record | None:
+        return Record.read(self._record) if self._record.is_file() else None
+
     def earlier_run(self) -> Record | None:
         """A run that failed before it made anything has no claim on the folder."""
-        if not self._record.exists():
-            return None
-        record = Record.read(self._record)
-        made = (self.metrics, self.checkpoints, self.model, self.results)
+        record, made = self.read_record(), (self.metrics, self.checkpoints, self.model, self.results)
         return record if any(path.exists() for path in made) else None
 
     def write_record(self, record: Record) -> None:

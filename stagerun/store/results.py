@@ -24,6 +24,13 @@ class Summary:
     scored_tokens: int = 0
     finishes: Counter[str] = field(default_factory=Counter)
 
+    @classmethod
+    def of(cls, results: Iterator[Result]) -> "Summary":
+        summary = cls()
+        for result in results:
+            summary.count(result)
+        return summary
+
     def count(self, result: Mapping[str, Any]) -> None:
         """A user's task may give these names to anything."""
         self.rows += 1

@@ -1,0 +1,247 @@
+"""A submitted job, array or sweep: its state, logs and results."""
+
+import contextlib
+import functools
+import itertools
+import pickle
+import queue
+import re
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any, Self
+
+from torchx import specs
+from torchx.runner import Runner, get_runner
+from torchx.specs import AppState
+
+from stagerun.api import progress
+from stagerun.api.failure import JobFailed, logged_in, raised_in
+from stagerun.api.ticket import Part, Ticket
+from stagerun.errors import JobError
+from stagerun.parcel import Parcel
+from stagerun.schedulers import auto
+from stagerun.store.folder import RunFolder, read_lines
+
+NOTHING_TO_DO = "finished://torchx/"
+_POLL_SECONDS = 0.3
+
+
+@functools.cache
+def runner() -> Runner:
+    """One for the process, since TorchX's local_cwd keeps its jobs in it."""
+    return get_runner()
+
+
+def attach(id: str) -> "Handle":
+    """The handle of an id that `Handle.id` gave, or that `torchx run` printed."""
+    if not re.fullmatch(r"\w+://\w*/.+", id := id.strip()):
+        raise JobError(f"{id!r} is no job's id. One looks like sbatch://torchx/1234.")
+    if ticket := Ticket.load(id):
+        return Handle(id, ticket)
+    known = id.partition(":")[0] in runner().scheduler_backends()
+    if not (app := known and runner().describe(id)):
+        raise JobError(f"There is no job {id}. `torchx list` shows a scheduler's jobs.")
+    return Handle(id, Ticket.of(app))
+
+
+class Handle:
+    def __init__(self, id: str, _ticket: Ticket) -> None:
+        self.id = id
+        self._ticket = _ticket
+
+    @property
+    def out(self) -> Path | None:
+        """The run folder. For a sweep, the folder that holds them."""
+        first = self._ticket.parts[0].out
+        return first.parent if first and self._ticket.is_array else first
+
+    def status(self) -> str:
+        """TorchX's name for the state: PENDING, RUNNING, SUCCEEDED, FAILED, CANCELLED or UNKNOWN."""
+        return self._status().state.name
+
+    def logs(self, follow: bool = False) -> Iterator[str]:
+        """Every node's lines. With `follow`, as they come, until the job ends."""
+        sources = self._sources()
+        with self._interruptible():
+            readers = [self._lines(role, node, follow, len(sources) > 1) for role, node in sources]
+            # Threads are not free, so a large array's elements are followed in turn.
+            yield from _merged(readers) if follow and 1 < len(readers) <= 64 else itertools.chain(*readers)
+
+    def wait(self, timeout: float | None = None) -> Self:
+        """Raises JobFailed unless the job succeeds. In a notebook it shows progress meanwhile."""
+        status = self._wait(timeout)
+        if status.state != AppState.SUCCEEDED:
+            raise self._failure(status)
+        return self
+
+    def cancel(self) -> None:
+        """Returns once the job has saved and stopped."""
+        if not self.id.startswith(NOTHING_TO_DO):
+            runner().cancel(self.id)
+
+    def metrics(self, frame: bool = False) -> Any:
+        """The lines of metrics.jsonl so far, as dicts or a data frame. A sweep's begin with their keys."""
+        return _table(self._rows("metrics"), frame)
+
+    def results(self, frame: bool = False, return_exceptions: bool = False) -> Any:
+        """Waits, and gives inference's rows, training's last metrics, or the functions' return values.
+
+        With `return_exceptions`, a JobFailed stands in the place of each element that did not succeed.
+        """
+        status, found = self._wait(None), []
+        if status.state != AppState.SUCCEEDED and not return_exceptions:
+            raise self._failure(status)
+        for part, state in zip(self._ticket.parts, self._states(status), strict=True):
+            found += self._results_of(part) if state == AppState.SUCCEEDED else [self._failure_of(part, status)]
+        if frame and self._ticket.kind != "call":
+            found = [{"error": str(it)} if isinstance(it, JobFailed) else _spread(it) for it in found]
+        return _table(found, frame)
+
+    def __repr__(self) -> str:
+        return f"<Handle {self.id}>"
+
+    def _repr_html_(self) -> str:
+        return self._html(self._status())
+
+    def _html(self, status: specs.AppStatus) -> str:
+        states = [state.name for state in self._states(status)]
+        return progress.html(self.id, status.state.name, self._ticket, states, self._last_line(status))
+
+    def _status(self) -> specs.AppStatus:
+        if self.id.startswith(NOTHING_TO_DO):
+            return specs.AppStatus(AppState.SUCCEEDED)
+        if not (status := runner().status(self.id)):
+            raise JobError(f"The scheduler no longer knows {self.id}. Its run folder is not affected.")
+        return status
+
+    def _states(self, status: specs.AppStatus) -> list[AppState]:
+        if not self._ticket.is_array:
+            return [status.state]
+        states = {int(role.role): role.replicas[0].state for role in status.roles}
+        return [
+            AppState.SUCCEEDED if part.element is None else states.get(part.element, status.state)
+            for part in self._ticket.parts
+        ]
+
+    def _wait(self, timeout: float | None) -> specs.AppStatus:
+        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        with self._interruptible(), progress.Live(lambda: self._html(self._status())) as live:
+            while not (status := self._status()).is_terminal():
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"{self.id} is still {status.state.name}, and goes on.")
+                live.refresh()
+                time.sleep(_POLL_SECONDS)
+        return status
+
+    @contextlib.contextmanager
+    def _interruptible(self) -> Iterator[None]:
+        try:
+            yield
+        except KeyboardInterrupt:
+            scheduler = self.id.partition(":")[0]
+            if (auto.chosen() if scheduler == "auto" else scheduler).startswith("local"):
+                print("Stopping the job, which saves first.", file=sys.stderr, flush=True)
+                self.cancel()
+                print("Stopped. Submit it again to carry on.", file=sys.stderr)
+            else:
+                print(f"The job goes on. attach({self.id!r}) finds it, and cancel() stops it.", file=sys.stderr)
+            raise
+
+    def _sources(self) -> list[tuple[str, int]]:
+        app = None if self.id.startswith(NOTHING_TO_DO) else runner().describe(self.id)
+        if not app:
+            return []
+        nodes = max(role.num_replicas for role in app.roles)
+        elements = [str(part.element) for part in self._ticket.parts if part.element is not None]
+        roles = elements if self._ticket.is_array else [role.name for role in app.roles]
+        return list(itertools.product(roles, range(nodes)))
+
+    def _lines(self, role: str, node: int, follow: bool = False, named: bool = False) -> Iterator[str]:
+        for line in runner().log_lines(self.id, role, node, should_tail=follow):
+            yield f"{role}/{node} " * named + line.rstrip("\n")
+
+    def _last_line(self, status: specs.AppStatus) -> str:
+        if self._ticket.is_array or status.state in (AppState.PENDING, AppState.SUBMITTED, AppState.UNKNOWN):
+            return status.msg
+        return "".join(line for source in self._sources()[:1] for line in deque(self._lines(*source), 1))
+
+    def _rows(self, file: str) -> list[dict[str, Any]]:
+        return [
+            part.point | line
+            for part in self._ticket.parts
+            if part.out
+            for line in read_lines(getattr(RunFolder(part.out), file))
+        ]
+
+    def _results_of(self, part: Part) -> list[Any]:
+        ticket = self._ticket
+        if ticket.parcel:
+            parcel = Parcel(ticket.parcel)
+            names = (f"value-{part.element}-{rank}" for rank in itertools.count())
+            if not (found := list(itertools.islice(itertools.takewhile(parcel.has, names), ticket.is_array or None))):
+                raise JobError(f"{parcel.folder} lacks the return value. The function may have called exit.")
+            return list(map(parcel.get, found))
+        if not part.out:
+            raise JobError(f"{self.id} is no pipeline job or function, so it has logs but no results.")
+        folder = RunFolder(part.out)
+        lines = read_lines(folder.results) if ticket.kind == "infer" else deque(read_lines(folder.metrics), 1)
+        return [part.point | line for line in lines]
+
+    def _failure(self, status: specs.AppStatus) -> JobFailed:
+        parts = zip(self._ticket.parts, self._states(status), strict=True)
+        failed = [part for part, state in parts if state != AppState.SUCCEEDED] or self._ticket.parts[:1]
+        first = self._failure_of(failed[0], status)
+        if self._ticket.is_array:
+            first.add_note(
+                f"{len(failed)} of {len(self._ticket.parts)} did not succeed. "
+                "results(return_exceptions=True) gives the others."
+            )
+        return first
+
+    def _failure_of(self, part: Part, status: specs.AppStatus) -> JobFailed:
+        ticket = self._ticket
+        state = self._states(status)[ticket.parts.index(part)]
+        who = (str(part.point) if part.point else f"Element {part.element}") if ticket.is_array else self.id
+        if state == AppState.CANCELLED:
+            return JobFailed(f"{who} was stopped before it finished. Submit it again to carry on.")
+        if ticket.parcel and (failure := raised_in(Parcel(ticket.parcel), part.element, who)):
+            return failure
+        sources = [it for it in self._sources() if not ticket.is_array or it[0] == str(part.element)]
+        return logged_in([self._lines(*source) for source in sources], who, status.msg)
+
+
+def _spread(row: dict[str, Any]) -> dict[str, Any]:
+    """A data frame has a column for each of the input's."""
+    given = row["input"] if isinstance(row.get("input"), dict) else None
+    if given is None:
+        return row
+    rest = {name: value for name, value in row.items() if name != "input"}
+    return {f"input.{name}" if name in rest else name: value for name, value in given.items()} | rest
+
+
+def _table(rows: list[Any], frame: bool) -> Any:
+    if not frame:
+        return rows
+    import pandas
+
+    return pandas.DataFrame(rows)
+
+
+def _merged(readers: list[Iterator[str]]) -> Iterator[str]:
+    lines: queue.SimpleQueue[str | None] = queue.SimpleQueue()
+
+    def pump(reader: Iterator[str]) -> None:
+        try:
+            for line in reader:
+                lines.put(line)
+        finally:
+            lines.put(None)
+
+    for reader in readers:
+        threading.Thread(target=pump, args=(reader,), daemon=True).start()
+    for _ in readers:
+        yield from iter(lines.get, None)

@@ -1,0 +1,56 @@
+"""Turns Python keywords into a job's key=value words, and the objects that must travel with them."""
+
+import functools
+import json
+import os
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from stagerun.errors import JobError
+from stagerun.parcel import PREFIX
+
+_TAKE_CODE = ("code.", "packing.", "report.tracker")
+_FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}
+_CODE_FOR_NAMES = {"model.name": "code.model", "data.path": "code.data"}
+_PATHS = ("model.name", "data.path", "data.eval_path", "data.chat_template")
+
+
+def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
+    for name, value in keywords.items():
+        if isinstance(value, Mapping):
+            yield from flattened(value, f"{prefix}{name}.")
+        else:
+            yield _FLAGS.get(prefix + name, prefix + name), value
+
+
+def as_words(keys: Mapping[str, Any], files: Mapping[str, str]) -> tuple[list[str], dict[str, Any]]:
+    """`files` gives the real path of each of the workspace's files."""
+    words, objects = [], {}
+    for key, value in keys.items():
+        value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if value is not None and not isinstance(value, str):
+            key = _CODE_FOR_NAMES.get(key, key)
+            if key.startswith(_TAKE_CODE):
+                objects[key] = _as_code(key, value)
+                value = PREFIX + key
+        if isinstance(value, list | tuple):
+            value = json.dumps(value) if key == "infer.stop" else ",".join(map(str, value))
+        elif isinstance(value, str) and key == "infer.stop":
+            value = json.dumps([value])
+        elif isinstance(value, str) and key in _PATHS:
+            value = files.get(value, value)
+        words.append(f"{key}={'' if value is None else value}")
+    return words, objects
+
+
+def _as_code(key: str, value: Any) -> Any:
+    if key == "code.model" and hasattr(value, "state_dict") and not isinstance(value, type):
+        raise JobError("A model in memory cannot be sent. Save it with save_pretrained, and give its folder.")
+    if key == "code.data" and not callable(value):
+        rows = value.to_dict("records") if hasattr(value, "iloc") else list(value)
+        return functools.partial(_given_rows, rows)
+    return value
+
+
+def _given_rows(rows: list[Any], split: str) -> list[Any] | None:
+    return None if split == "eval" else rows

@@ -1,0 +1,180 @@
+"""Builds AppDefs from Python values, and submits them through TorchX's runner."""
+
+import contextlib
+import hashlib
+import inspect
+import itertools
+import os
+import urllib.parse
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from pathlib import Path
+from typing import Any, Self
+
+from torchx import specs
+from torchx.runner import config as torchx_config
+from torchx.specs.finder import ComponentValidationException
+
+from stagerun import components
+from stagerun.api.grid import folder_name, has_finished, points
+from stagerun.api.handle import NOTHING_TO_DO, Handle, runner
+from stagerun.api.keywords import as_words, flattened
+from stagerun.api.shipping import copy_workspace, new_parcel
+from stagerun.api.ticket import Part, Ticket
+from stagerun.errors import JobError, suggestion
+from stagerun.launch.names import unique
+from stagerun.launch.needs import Needs
+from stagerun.environment import PARCEL, WORKSPACE
+from stagerun.spec.job import Data, Job, Kind, changes, flatten
+from stagerun.spec.load import load_job
+from stagerun.store.folder import RunFolder
+
+_Path = str | os.PathLike[str]
+_FLAGS = set(inspect.signature(components.spmd).parameters) - {"args", "script", "m"}
+_COMPONENTS = {"train": components.pipeline_train, "infer": components.pipeline_infer}
+_WITH_ARRAYS = ("local_durable", "sbatch", "bsub", "k8s", "auto")
+
+
+class Launcher:
+    """Where jobs run, and on what.
+
+    `scheduler` and `cfg` are `-s` and `-cfg`, with the same defaults from .torchxconfig. `flags` are the
+    components' own, such as `j="2x8"` or `gpu=8`. Objects and return values travel through `folder`.
+    """
+
+    def __init__(
+        self,
+        scheduler: str | None = None,
+        cfg: Mapping[str, Any] | None = None,
+        *,
+        folder: _Path = ".stagerun",
+        **flags: Any,
+    ) -> None:
+        self._scheduler = scheduler or torchx_config.get_config("cli", "run", "scheduler") or "local_durable"
+        if self._scheduler not in (known := runner().scheduler_backends()):
+            raise JobError(f"Unknown scheduler {self._scheduler!r}. They are {', '.join(known)}.")
+        for flag in flags.keys() - _FLAGS:
+            hint = suggestion(flag, _FLAGS) or " A scheduler's options go in cfg."
+            raise JobError(f"The components have no flag {flag!r}.{hint}")
+        self._cfg, self._folder = dict(cfg or {}), Path(folder).expanduser().absolute()
+        self._flags = flags | ({"j": str(flags["j"])} if "j" in flags else {})
+
+    def using(self, cfg: Mapping[str, Any] | None = None, **flags: Any) -> Self:
+        """A copy with more, or other, options and flags."""
+        return type(self)(self._scheduler, self._cfg | dict(cfg or {}), folder=self._folder, **self._flags | flags)
+
+    def train(self, config: _Path | None = None, **keys: Any) -> Handle:
+        """`pipeline_train`. A keyword is `model`, `data`, `out`, `task`, or a section as a dict."""
+        return self._submit_job("train", config, keys)
+
+    def infer(self, config: _Path | None = None, **keys: Any) -> Handle:
+        """`pipeline_infer`, with keywords as for `train`."""
+        return self._submit_job("infer", config, keys)
+
+    def sweep(
+        self,
+        grid: Mapping[str, Iterable[Any]],
+        config: _Path | None = None,
+        *,
+        out: _Path,
+        kind: Kind = "train",
+        at_once: int | None = None,
+        **keys: Any,
+    ) -> Handle:
+        """A job for each combination, in a folder of its own below `out`. Finished ones are left out."""
+        parts, apps, parcel = [], [], None
+        for point in points(grid):
+            folder = Path(out).expanduser().absolute() / folder_name(point)
+            app, job = self._job_app(kind, config, dict(flattened(keys)) | point | {"out": folder}, parcel)
+            parcel = app.roles[0].env.get(PARCEL)
+            done = has_finished(job)
+            parts.append(Part(element=None if done else len(apps), out=folder, point=point))
+            apps += [] if done else [app]
+        ticket = Ticket(kind=kind, parts=parts, is_array=True)
+        if not apps:
+            ticket.save(id := f"{NOTHING_TO_DO}{unique('sweep')}")
+            return Handle(id, ticket)
+        apps[0].roles = [app.roles[0] for app in apps]
+        return self._submit(apps[0], ticket, len(apps), at_once)
+
+    def run(self, function: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Handle:
+        """Calls `function` on every rank, under torchrun. Its results are the ranks' return values."""
+        return self._submit_calls(function, [(args, kwargs)], is_array=False)
+
+    def map(self, function: Callable[..., Any], arguments: Iterable[Any], *, at_once: int | None = None) -> Handle:
+        """Calls `function` with each tuple of arguments, as an array. Its results are rank 0's values."""
+        if not (calls := [(each if isinstance(each, tuple) else (each,), {}) for each in arguments]):
+            raise JobError("map was given no arguments, so there is nothing to run.")
+        return self._submit_calls(function, calls, is_array=True, at_once=at_once)
+
+    def _submit_job(self, kind: Kind, config: _Path | None, keys: Mapping[str, Any]) -> Handle:
+        app, job = self._job_app(kind, config, dict(flattened(keys)))
+        return self._submit(app, Ticket(kind=kind, parts=[Part(out=Path(job.out))]))
+
+    def _job_app(
+        self, kind: Kind, config: _Path | None, keys: Mapping[str, Any], parcel: str | None = None
+    ) -> tuple[specs.AppDef, Job]:
+        workspace, files = copy_workspace(self._folder)
+        file = None if config is None else files.get(os.fspath(config), os.fspath(config))
+        words, objects = as_words(keys, files)
+        job = load_job(kind, words, file)
+        if objects and not parcel:
+            parcel = str(new_parcel(self._folder, kind, objects).folder)
+        with _as_job_error():
+            app = _COMPONENTS[kind](*words, config=file, **self._flags_with(parcel, workspace))
+        needs = Needs.of(app.roles[0])
+        assert needs
+        needs.inputs.extend(map(str, filter(None, (parcel, workspace))))
+        needs.note_in(app.roles[0])
+        return app, job
+
+    def _submit_calls(
+        self, function: Callable[..., Any], calls: list[Any], is_array: bool, at_once: int | None = None
+    ) -> Handle:
+        if not callable(function):
+            raise JobError(f"{function!r} is not a function. Give the function itself, without calling it.")
+        name, (workspace, _) = getattr(function, "__name__", "call"), copy_workspace(self._folder)
+        arguments = {f"arguments-{number}": call for number, call in enumerate(calls)}
+        parcel = new_parcel(self._folder, name, {"function": function} | arguments).folder
+        flags = {"name": f"/{name}", "tee": 0} | self._flags_with(str(parcel), workspace)
+        with _as_job_error():
+            app = components.spmd(m="stagerun.apps.call", **flags)
+            if app.roles[0].num_replicas > 1:
+                # The nodes of each element meet at a port of their own.
+                app.roles += [components.spmd(m="stagerun.apps.call", **flags).roles[0] for _ in calls[1:]]
+        for role in app.roles:
+            inputs = [str(workspace)] * bool(workspace)
+            Needs(str(parcel), inputs, str(Data().cache_folder()), shares_out=True).note_in(role)
+        parts = [Part(element=number) for number in range(len(calls))]
+        ticket = Ticket(kind="call", parts=parts, is_array=is_array, parcel=parcel)
+        return self._submit(app, ticket, len(calls) if is_array else None, at_once)
+
+    def _flags_with(self, parcel: str | None, workspace: Path | None) -> dict[str, Any]:
+        ours = {name: str(path) for name, path in ((PARCEL, parcel), (WORKSPACE, workspace)) if path}
+        return self._flags | {"env": {**(self._flags.get("env") or {}), **ours}}
+
+    def _submit(
+        self, app: specs.AppDef, ticket: Ticket, elements: int | None = None, at_once: int | None = None
+    ) -> Handle:
+        scheduler, cfg = self._scheduler, dict(self._cfg)
+        if elements and scheduler not in _WITH_ARRAYS:
+            raise JobError(f"{scheduler} has no arrays. For map and sweep, use one of {', '.join(_WITH_ARRAYS)}.")
+        cfg |= {"array": elements} if elements else {}
+        cfg |= {"array_limit": at_once} if at_once is not None else {}
+        with _as_job_error():
+            torchx_config.apply(scheduler, cfg)
+            if scheduler == "local_durable":
+                # The job outlives a kernel that restarts.
+                cfg.setdefault("detach", True)
+            id = runner().run(app, scheduler, cfg)
+        ticket.save(id)
+        return Handle(id, ticket)
+
+
+@contextlib.contextmanager
+def _as_job_error() -> Iterator[None]:
+    try:
+        yield
+    except ComponentValidationException as error:
+        raise JobError(str(error)) from None
+
+

@@ -1,0 +1,70 @@
+"""What a handle shows in a notebook's cell."""
+
+import sys
+import time
+from collections.abc import Callable
+from html import escape
+from typing import Any, Self
+
+from stagerun.api.ticket import Ticket
+from stagerun.store.attempts import read_attempts
+from stagerun.store.folder import RunFolder, read_lines
+
+_LEAST_SECONDS_BETWEEN_REDRAWS = 1.5
+
+
+def html(id: str, state: str, ticket: Ticket, states: list[str], last_line: str) -> str:
+    from stagerun.report import charts
+
+    lines, losses = [f"<b>{state}</b> <code>{escape(id)}</code>"], []
+    for number, (part, own) in enumerate(zip(ticket.parts, states, strict=True)):
+        if not part.out or ticket.kind != "train":
+            continue
+        folder = RunFolder(part.out)
+        metrics, attempts = list(read_lines(folder.metrics)), read_attempts(folder.attempts)
+        losses.append([(line["step"], line["loss"]) for line in metrics if line["loss"] is not None])
+        step, total = metrics[-1]["step"] if metrics else 0, attempts[-1].total if attempts else 0
+        text = f'<progress value="{step}" max="{total or 1}"></progress> step {step}/{total or "?"}'
+        if part.point:
+            keys = escape(", ".join(f"{key}={value}" for key, value in part.point.items()))
+            text += f' <span style="color: {charts.colour(number)}">■</span> <code>{keys}</code> {own}'
+        lines.append(text)
+    if ticket.kind == "call" and ticket.is_array:
+        ended = sum(own in ("SUCCEEDED", "FAILED", "CANCELLED") for own in states)
+        lines.append(f'<progress value="{ended}" max="{len(states)}"></progress>')
+    lines += [f"<code>{escape(last_line)}</code>"] * bool(last_line)
+    if any(losses):
+        lines.append(f'Loss<br><img src="{charts.lines(losses)}" alt="Loss, by step">')
+    return f"<div>{'<br>'.join(lines)}</div>"
+
+
+class Live:
+    """One output of the running cell, redrawn in place. Outside a notebook it does nothing."""
+
+    def __init__(self, draw: Callable[[], str]) -> None:
+        ipython = sys.modules.get("IPython")
+        self._in_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
+        self._draw, self._due = draw, 0.0
+        self._output: Any = None
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, kind: Any, *_: object) -> None:
+        """A job that had ended before the wait is not shown again."""
+        if self._output and kind is None:
+            self._due = 0
+            self.refresh()
+
+    def refresh(self) -> None:
+        if not self._in_notebook or (start := time.monotonic()) < self._due:
+            return
+        from IPython.display import display
+
+        bundle = {"text/html": self._draw()}
+        if self._output:
+            self._output.update(bundle, raw=True)
+        else:
+            self._output = display(bundle, raw=True, display_id=True)
+        # Drawing takes a core from a local job, so it gets a twentieth of the time at most.
+        self._due = start + max(_LEAST_SECONDS_BETWEEN_REDRAWS, 20 * (time.monotonic() - start))

@@ -1,0 +1,45 @@
+"""Writes what a submission's workers need from this process into a folder that they share with it."""
+
+import hashlib
+import pickle
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import fsspec
+
+from stagerun.errors import JobError
+from stagerun.launch.names import unique
+from stagerun.parcel import Parcel
+
+# Where TorchX's %%workspacefile writes. Its own module can be imported only inside IPython.
+_WORKSPACE = "/torchx-workspace/"
+
+
+def copy_workspace(folder: Path) -> tuple[Path | None, dict[str, str]]:
+    """The copy, and each file's path in it. It is named by its content, so later edits spare a queued job."""
+    memory = fsspec.filesystem("memory")
+    contents = {name.removeprefix(_WORKSPACE): memory.cat(name) for name in sorted(memory.find(_WORKSPACE))}
+    if not contents:
+        return None, {}
+    copy = folder / f"workspace-{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}"
+    for name, content in contents.items():
+        if not (file := copy / name).resolve().is_relative_to(copy.resolve()):
+            raise JobError(f"The workspace file {name} is outside the workspace. Give it a plain name.")
+        if not file.exists() or file.read_bytes() != content:
+            file.parent.mkdir(parents=True, exist_ok=True)
+            file.write_bytes(content)
+    return copy, {name: str(copy / name) for name in contents}
+
+
+def new_parcel(folder: Path, name: str, objects: Mapping[str, Any]) -> Parcel:
+    parcel = Parcel(folder / unique(name))
+    parcel.folder.mkdir(parents=True)
+    for key, value in objects.items():
+        try:
+            parcel.put(key, value)
+        except (pickle.PicklingError, TypeError) as error:
+            raise JobError(
+                f"The {key} cannot be sent to the workers: {error}. Create that object inside the function."
+            ) from None
+    return parcel

@@ -1,0 +1,61 @@
+"""What is kept of a submission, so that its id alone gives its handle back."""
+
+import json
+import shlex
+import urllib.parse
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel
+from torchx import specs
+
+from stagerun.errors import JobError
+from stagerun.schedulers.files import state_folder
+from stagerun.store import durable
+
+VERSION = 1
+
+
+class Part(BaseModel):
+    """A job, a point of a sweep, or one call."""
+
+    element: int | None = 0
+    """Its place in the submission. None for a point that had finished before."""
+    out: Path | None = None
+    point: dict[str, Any] = {}
+
+
+class Ticket(BaseModel):
+    version: int = VERSION
+    kind: Literal["train", "infer", "call", "other"]
+    parts: list[Part]
+    is_array: bool = False
+    parcel: Path | None = None
+
+    def save(self, id: str) -> None:
+        _file(id).parent.mkdir(parents=True, exist_ok=True)
+        durable.write_text(_file(id), self.model_dump_json())
+
+    @classmethod
+    def load(cls, id: str) -> Self | None:
+        if not _file(id).exists():
+            return None
+        saved = json.loads(_file(id).read_bytes())
+        if saved["version"] > VERSION:
+            raise JobError(f"{_file(id)} has format version {saved['version']}. Upgrade stagerun.")
+        return cls.model_validate(saved)
+
+    @classmethod
+    def of(cls, app: specs.AppDef) -> Self:
+        """For a job that `torchx run` submitted. Its command holds the resolved job."""
+        command = " ".join(app.roles[0].args) if app.roles else ""
+        _, found, rest = command.partition(" --resolved ")
+        if not found:
+            return cls(kind="other", parts=[Part()])
+        # It is escaped once for TorchX's macros, and once for torchrun's.
+        out = json.loads(shlex.split(rest)[0].replace("$$$$", "$"))["out"]
+        return cls(kind="train" if "stagerun.apps.train --" in command else "infer", parts=[Part(out=out)])
+
+
+def _file(id: str) -> Path:
+    return state_folder() / "tickets" / f"{urllib.parse.quote(id, safe='')}.json"

@@ -1,0 +1,36 @@
+"""Calls a function that was sent from Python, and leaves its value or its error in the parcel."""
+
+import contextlib
+import os
+import pickle
+import sys
+import time
+import traceback
+from pathlib import Path
+
+import cloudpickle
+
+from stagerun.environment import ARRAY_INDEX, PARCEL
+from stagerun.parcel import Parcel, received
+
+
+def main() -> None:
+    element, rank = os.environ.get(ARRAY_INDEX, "0"), os.environ.get("RANK", "0")
+    parcel, place = Parcel(Path(os.environ[PARCEL])), f"{element}-{rank}"
+    try:
+        args, kwargs = received(f"arguments-{element}")
+        parcel.put(f"value-{place}", received("function")(*args, **kwargs))
+    except Exception as error:
+        text, pickled = "".join(traceback.format_exception(error)), None
+        print(text, end="", file=sys.stderr, flush=True)
+        with contextlib.suppress(pickle.PicklingError, TypeError):
+            pickled = cloudpickle.dumps(error)
+        with contextlib.suppress(OSError):
+            parcel.put(f"error-{place}", (time.time(), rank, text, pickled))
+        # A normal exit may wait for ranks that wait for this one.
+        sys.stdout.flush()
+        os._exit(1)
+
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,1 @@
+"""report.html, and the charts that a notebook shows too. Nothing here imports torch."""

@@ -1,0 +1,63 @@
+"""One self-contained page, for a run or for several side by side."""
+
+import os
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import jinja2
+
+from stagerun.report import charts
+from stagerun.report.run import Run
+from stagerun.store.results import Summary
+
+_FIRST = {"loss": "Loss", "eval_loss": "Evaluation loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}
+_FROM_ZERO = {" rate": "Tokens/s", " fill": "Pack fill, %", "peak_mb": "Peak MB of the largest rank"}
+_NOT_DRAWN = {"step", "tokens", "seconds", "save_seconds"}
+_TEMPLATES = jinja2.Environment(
+    loader=jinja2.PackageLoader("stagerun.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
+)
+
+
+def write_report(folders: Sequence[str | Path], file: Path, results: Summary | None = None) -> None:
+    runs = list(map(Run, folders))
+    facts = [run.facts(results) for run in runs]
+    keys = dict.fromkeys(key for run in runs for key in run.record.keys if key != "out")
+    differing = {key: [run.record.keys.get(key) for run in runs] for key in keys}
+    page = _TEMPLATES.get_template("page.html").render(
+        runs=[_shown(run, name, number) for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))],
+        facts={title: [own.get(title, "") for own in facts] for each in facts for title in each},
+        differing={key: values for key, values in differing.items() if values[1:] != values[:-1]},
+        charts=_charts(runs),
+    )
+    # The job and `stagerun report` may write at once, so each has a draft of its own.
+    draft = file.with_name(f".{file.name}.{os.getpid()}")
+    draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+    draft.replace(file)
+
+
+def _names(runs: list[Run]) -> list[str]:
+    paths = [run.folder.path.resolve() for run in runs]
+    common = os.path.commonpath([path.parent for path in paths])
+    return [str(path.relative_to(common)) for path in paths]
+
+
+def _shown(run: Run, name: str, number: int) -> dict[str, Any]:
+    return {
+        "name": name,
+        "colour": charts.colour(number),
+        "run": run,
+        "columns": list(dict.fromkeys(column for sample in run.samples for column in sample)),
+        "lanes": run.lanes and charts.lanes(run.lanes.ranks),
+    }
+
+
+def _charts(runs: list[Run]) -> list[tuple[str, str]]:
+    others = sorted({name for run in runs for line in run.metrics for name in line} - _NOT_DRAWN)
+    titles = _FIRST | _FROM_ZERO | {name: name for name in others if name not in _FIRST | _FROM_ZERO}
+    restarts = [attempt.after for attempt in runs[0].attempts[1:]] if len(runs) == 1 else []
+    return [
+        (title, charts.lines(series, restarts, from_zero=name in _FROM_ZERO))
+        for name, title in titles.items()
+        if any(series := [run.series(name) for run in runs])
+    ]

@@ -1,0 +1,47 @@
+"""attempts.json: each start of a run, with what its ranks held. Only the report needs it."""
+
+import datetime
+from pathlib import Path
+from typing import Literal
+
+from pydantic import BaseModel, Field, ValidationError
+
+from stagerun.store import durable
+
+VERSION = 1
+
+
+class Rank(BaseModel):
+    host: str
+    holds: str
+    parameters: int
+    peak_mb: float | None = None
+
+
+class Attempt(BaseModel):
+    began: datetime.datetime = Field(default_factory=lambda: datetime.datetime.now(datetime.UTC))
+    after: int
+    """The steps, or rows, that were done before it."""
+    total: int
+    schedule: str | None
+    room: int | None
+    """The tokens that a step's packs could hold."""
+    ranks: list[Rank]
+    ending: Literal["finished", "stopped"] | None = None
+
+
+class Attempts(BaseModel):
+    version: int = Field(default=VERSION, le=VERSION)
+    attempts: list[Attempt] = []
+
+
+def read_attempts(path: Path) -> list[Attempt]:
+    """Runs of earlier releases have none, and no run should fail for want of them."""
+    try:
+        return Attempts.model_validate_json(path.read_bytes()).attempts
+    except (FileNotFoundError, ValidationError):
+        return []
+
+
+def write_attempts(path: Path, attempts: list[Attempt]) -> None:
+    durable.write_text(path, Attempts(attempts=attempts).model_dump_json(indent=1) + "\n")

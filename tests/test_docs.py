@@ -1,0 +1,73 @@
+"""The manual's commands, read from its pages and run in order, for two steps and on a tiny model.
+
+The components build each job as `torchx run` would have them. Forked ranks then run it, whatever scheduler the
+page names: `tests/clusters` has the schedulers.
+"""
+
+import json
+import re
+import shlex
+import shutil
+
+import pytest
+import ranks
+import shell
+from torchx.specs.builders import materialize_appdef
+
+from stagerun import components
+from stagerun.cli.main import main as stagerun
+
+PAGES = [shell.ROOT / "README.md", *sorted((shell.ROOT / "docs").rglob("*.md"))]
+# These name the user's own files, images or jobs.
+PLACEHOLDERS = re.compile(r"--help|REGISTRY|\$first|step-200")
+
+
+def blocks(page, language):
+    return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
+
+
+def commands():
+    for page in PAGES:
+        for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
+            if not PLACEHOLDERS.search(line) and not line.startswith("first="):
+                yield shlex.split(line, comments=True)
+
+
+def job_of(words):
+    for place, word in enumerate(words):
+        if found := re.search(r"(pipeline_|stagerun\.apps\.)(train|infer)$", word):
+            app = materialize_appdef(getattr(components, f"pipeline_{found[2]}"), words[place + 1 :])
+            return found[2], json.loads(shlex.split(app.roles[0].args[1].partition(" --resolved ")[2])[0])
+    return None
+
+
+@pytest.mark.slow
+def test_the_commands_work(small_chat_model, tmp_path, monkeypatch):
+    shutil.copytree(shell.ROOT / "apps", tmp_path / "apps")
+    (tmp_path / "HuggingFaceTB").mkdir()
+    for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
+        (tmp_path / "HuggingFaceTB" / name).symlink_to(small_chat_model)
+    monkeypatch.chdir(tmp_path)
+    done = []
+    for words in commands():
+        if words[:1] == ["stagerun"]:
+            stagerun(words[1:])
+        elif (found := job_of(words)) and found not in done:
+            done.append(found)
+            kind, job = found[0], json.loads(json.dumps(found[1]))
+            job["train"] |= {"steps": 2 + 2 * bool(job["profile"]["active"]), "indexer_warmup_steps": 0}
+            job["infer"]["max_new_tokens"] = 3
+            ranks.on_ranks(2, ranks.app, kind, ["--resolved", json.dumps(job)], None).succeeded()
+            assert (tmp_path / job["out"] / "report.html").exists()
+    assert len(done) >= 12
+    exec(blocks(shell.ROOT / "docs/activations.md", "python")[0], {})
+
+
+def test_every_link_leads_somewhere():
+    for page in PAGES:
+        for target, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+            file = page.parent / target if target else page
+            assert file.exists(), f"{page.name}: {target}"
+            if anchor:
+                titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
+                assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in titles], (page, anchor)
