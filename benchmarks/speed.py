@@ -18,7 +18,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
 WARM_UP_STEPS = 1
 SCORED_ROWS = 384
-FASTEST_PASS_TOKENS = {"fp32": 2304, "bf16": 576}
+FASTEST_PASS_TOKENS = 2304
 KEYS = {"model.name": MODEL, "device": "cpu", "data.prompt": "question", "data.completion": "answer"}
 TRL = {"TRL, packed": ("trl_peer.py", "packed")}
 PADDED = {
@@ -162,14 +162,13 @@ def main():
     parser.add_argument("--cases", nargs="+", default=[*TRAININGS, "score"], choices=[*TRAININGS, "score"])
     parser.add_argument("--only", nargs="+", help="those whose names start so")
     parser.add_argument("--keys", nargs="+", default=[], help="more key=value for stagerun")
-    parser.add_argument("--pass-tokens", type=int, help="in one pass of TRL's packs. Default: its fastest")
+    parser.add_argument("--pass-tokens", type=int, default=FASTEST_PASS_TOKENS, help="in one pass of TRL")
     parser.add_argument("--compile-peer", action="store_true", help="give TRL torch.compile")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw the medians into")
     parser.add_argument("--precision", default=BEST_PRECISION)
     parser.add_argument("--steps", type=int, default=WARM_UP_STEPS + 2)
     parser.add_argument("--rounds", type=int, default=3)
     options = parser.parse_args()
-    options.pass_tokens = options.pass_tokens or FASTEST_PASS_TOKENS[options.precision]
     print(f"{MODEL} in {options.precision}, on {RANKS} ranks")
     found = {}
     for case in options.cases:

@@ -89,7 +89,9 @@ def test_an_interrupt_saves_and_stops_a_local_job_also_behind_a_prefix(launcher,
         handle.wait()
 
 
-def test_a_sweep_does_only_what_is_unfinished_and_a_failure_has_the_workers_words(launcher, llama, data, tmp_path):
+def test_a_sweep_does_only_what_is_unfinished_and_a_failure_has_the_workers_words(
+    launcher, llama, data, tmp_path
+):
     def sweep(grid):
         keys = {"model": {"name": llama, "lora": {"rank": 2}}, "data": data, "train": {"steps": 2}}
         return launcher.sweep({"model.lora.targets": grid}, out="a $sweep", **keys | SMALL)
@@ -105,7 +107,14 @@ def test_a_sweep_does_only_what_is_unfinished_and_a_failure_has_the_workers_word
 
 def test_a_job_of_the_command_line_can_be_attached(llama, data, tmp_path):
     out = tmp_path / "it's $5"
-    words = ["-cfg", "detach=true", "components.py:pipeline_infer", "-j1x1", f"--model={llama}", f"--data={data}"]
+    words = [
+        "-cfg",
+        "detach=true",
+        "components.py:pipeline_infer",
+        "-j1x1",
+        f"--model={llama}",
+        f"--data={data}",
+    ]
     output = shell.run("torchx", "run", "-s", "auto", *words, f"--out={out}", "report.html=false")
     handle = attach(next(line for line in output.splitlines() if line.startswith("auto://")))
     assert handle.out == out and len(handle.results()) == 13

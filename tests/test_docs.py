@@ -1,7 +1,7 @@
 """The manual's commands, read from its pages and run in order, for two steps and on a tiny model.
 
-The components build each job as `torchx run` would have them. Forked ranks then run it, whatever scheduler the
-page names: `tests/clusters` has the schedulers.
+The components build each job as `torchx run` would have them. Forked ranks then run it, whatever scheduler
+the page names: `tests/clusters` has the schedulers.
 """
 
 import json
@@ -70,4 +70,7 @@ def test_every_link_leads_somewhere():
             assert file.exists(), f"{page.name}: {target}"
             if anchor:
                 titles = re.findall(r"^#+ (.*)", file.read_text(), re.MULTILINE)
-                assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in titles], (page, anchor)
+                assert anchor in [re.sub(r"[^\w -]", "", it).lower().replace(" ", "-") for it in titles], (
+                    page,
+                    anchor,
+                )

@@ -47,7 +47,9 @@ def test_the_tour_runs_and_so_does_code_from_its_cells(small_chat_model, tmp_pat
 
     [progress] = shown("launcher.train(")
     assert all(part in progress["text/html"] for part in ("SUCCEEDED", "step 4/4", 'alt="Loss'))
-    assert "image/png" in shown("metrics.plot")[0] and "generated" in shown("launcher.infer(")[-1]["text/plain"]
+    assert (
+        "image/png" in shown("metrics.plot")[0] and "generated" in shown("launcher.infer(")[-1]["text/plain"]
+    )
     assert "0.0003" in shown(".sweep(")[-1]["text/plain"]
     assert len(list(tmp_path.glob("runs/tour/sweep/*/report.html"))) == 2
     assert shown("def sum_of_ranks")[-1]["text/plain"] == "[30, 30]"

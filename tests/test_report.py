@@ -38,7 +38,9 @@ class Page(HTMLParser):
         named = dict(attributes)
         assert all(named[name].startswith("data:") for name in named.keys() & {"src", "href"})
         if tag == "img":
-            self.images[named["alt"].removesuffix(", by step")] = base64.b64decode(named["src"].split(",")[1]).decode()
+            self.images[named["alt"].removesuffix(", by step")] = base64.b64decode(
+                named["src"].split(",")[1]
+            ).decode()
 
     def handle_data(self, data):
         self.texts += [data.strip()] * bool(data.strip())
@@ -71,7 +73,11 @@ def test_a_stop_and_the_end_each_write_a_report(run):
     assert page.after("Pack fill, median") == [f"{(fills[4] + fills[5]) / 2:.1f}%"]
     assert {"Loss", "Evaluation loss", "Gradient norm", "Learning rate", "Tokens/s"} < page.images.keys()
     assert "killed, or failed" in page.texts and (run / "config.yaml").read_text().strip() in page.texts
-    peaks = [page.after(text, 2)[1] for text in page.texts if text.startswith("embedding") or text.endswith("+ head")]
+    peaks = [
+        page.after(text, 2)[1]
+        for text in page.texts
+        if text.startswith("embedding") or text.endswith("+ head")
+    ]
     assert max(int(peak.replace(",", "")) for peak in peaks) == pytest.approx(lines[-1]["peak_mb"], abs=1)
 
 
@@ -108,7 +114,15 @@ def test_results_are_sampled_and_users_text_stays_text_also_side_by_side(llama, 
     assert "The pipeline in round 1" in page.texts
     with (out / "results.jsonl").open("a") as file:
         file.write('{"row": 12, "inp')
-    stagerun(["report", str(out), str(run), str(shell.ROOT / "tests/stored/run-1/run"), f"--out={tmp_path}/all.html"])
+    stagerun(
+        [
+            "report",
+            str(out),
+            str(run),
+            str(shell.ROOT / "tests/stored/run-1/run"),
+            f"--out={tmp_path}/all.html",
+        ]
+    )
     together = Page(tmp_path / "all.html")
     assert together.after("State", 2) == ["finished", "finished"] and "train.steps" in together.texts
     assert not {"script", "b", "i"} & (page.tags | together.tags)

@@ -3,7 +3,6 @@
 import contextlib
 import functools
 import itertools
-import pickle
 import queue
 import re
 import sys
@@ -92,11 +91,14 @@ class Handle:
 
         With `return_exceptions`, a JobFailed stands in the place of each element that did not succeed.
         """
-        status, found = self._wait(None), []
+        status = self._wait(None)
+        found: list[Any] = []
         if status.state != AppState.SUCCEEDED and not return_exceptions:
             raise self._failure(status)
         for part, state in zip(self._ticket.parts, self._states(status), strict=True):
-            found += self._results_of(part) if state == AppState.SUCCEEDED else [self._failure_of(part, status)]
+            found += (
+                self._results_of(part) if state == AppState.SUCCEEDED else [self._failure_of(part, status)]
+            )
         if frame and self._ticket.kind != "call":
             found = [{"error": str(it)} if isinstance(it, JobFailed) else _spread(it) for it in found]
         return _table(found, frame)
@@ -148,7 +150,9 @@ class Handle:
                 self.cancel()
                 print("Stopped. Submit it again to carry on.", file=sys.stderr)
             else:
-                print(f"The job goes on. attach({self.id!r}) finds it, and cancel() stops it.", file=sys.stderr)
+                print(
+                    f"The job goes on. attach({self.id!r}) finds it, and cancel() stops it.", file=sys.stderr
+                )
             raise
 
     def _sources(self) -> list[tuple[str, int]]:
@@ -182,7 +186,11 @@ class Handle:
         if ticket.parcel:
             parcel = Parcel(ticket.parcel)
             names = (f"value-{part.element}-{rank}" for rank in itertools.count())
-            if not (found := list(itertools.islice(itertools.takewhile(parcel.has, names), ticket.is_array or None))):
+            if not (
+                found := list(
+                    itertools.islice(itertools.takewhile(parcel.has, names), ticket.is_array or None)
+                )
+            ):
                 raise JobError(f"{parcel.folder} lacks the return value. The function may have called exit.")
             return list(map(parcel.get, found))
         if not part.out:

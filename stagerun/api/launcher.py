@@ -1,11 +1,8 @@
 """Builds AppDefs from Python values, and submits them through TorchX's runner."""
 
 import contextlib
-import hashlib
 import inspect
-import itertools
 import os
-import urllib.parse
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, Self
@@ -20,13 +17,12 @@ from stagerun.api.handle import NOTHING_TO_DO, Handle, runner
 from stagerun.api.keywords import as_words, flattened
 from stagerun.api.shipping import copy_workspace, new_parcel
 from stagerun.api.ticket import Part, Ticket
+from stagerun.environment import PARCEL, WORKSPACE
 from stagerun.errors import JobError, suggestion
 from stagerun.launch.names import unique
 from stagerun.launch.needs import Needs
-from stagerun.environment import PARCEL, WORKSPACE
-from stagerun.spec.job import Data, Job, Kind, changes, flatten
+from stagerun.spec.job import Data, Job, Kind
 from stagerun.spec.load import load_job
-from stagerun.store.folder import RunFolder
 
 _Path = str | os.PathLike[str]
 _FLAGS = set(inspect.signature(components.spmd).parameters) - {"args", "script", "m"}
@@ -56,11 +52,13 @@ class Launcher:
             hint = suggestion(flag, _FLAGS) or " A scheduler's options go in cfg."
             raise JobError(f"The components have no flag {flag!r}.{hint}")
         self._cfg, self._folder = dict(cfg or {}), Path(folder).expanduser().absolute()
-        self._flags = flags | ({"j": str(flags["j"])} if "j" in flags else {})
+        self._flags: dict[str, Any] = flags | ({"j": str(flags["j"])} if "j" in flags else {})
 
     def using(self, cfg: Mapping[str, Any] | None = None, **flags: Any) -> Self:
         """A copy with more, or other, options and flags."""
-        return type(self)(self._scheduler, self._cfg | dict(cfg or {}), folder=self._folder, **self._flags | flags)
+        return type(self)(
+            self._scheduler, self._cfg | dict(cfg or {}), folder=self._folder, **self._flags | flags
+        )
 
     def train(self, config: _Path | None = None, **keys: Any) -> Handle:
         """`pipeline_train`. A keyword is `model`, `data`, `out`, `task`, or a section as a dict."""
@@ -81,7 +79,8 @@ class Launcher:
         **keys: Any,
     ) -> Handle:
         """A job for each combination, in a folder of its own below `out`. Finished ones are left out."""
-        parts, apps, parcel = [], [], None
+        apps: list[specs.AppDef] = []
+        parts, parcel = [], None
         for point in points(grid):
             folder = Path(out).expanduser().absolute() / folder_name(point)
             app, job = self._job_app(kind, config, dict(flattened(keys)) | point | {"out": folder}, parcel)
@@ -100,9 +99,12 @@ class Launcher:
         """Calls `function` on every rank, under torchrun. Its results are the ranks' return values."""
         return self._submit_calls(function, [(args, kwargs)], is_array=False)
 
-    def map(self, function: Callable[..., Any], arguments: Iterable[Any], *, at_once: int | None = None) -> Handle:
+    def map(
+        self, function: Callable[..., Any], arguments: Iterable[Any], *, at_once: int | None = None
+    ) -> Handle:
         """Calls `function` with each tuple of arguments, as an array. Its results are rank 0's values."""
-        if not (calls := [(each if isinstance(each, tuple) else (each,), {}) for each in arguments]):
+        calls: list[Any] = [(each if isinstance(each, tuple) else (each,), {}) for each in arguments]
+        if not calls:
             raise JobError("map was given no arguments, so there is nothing to run.")
         return self._submit_calls(function, calls, is_array=True, at_once=at_once)
 
@@ -135,7 +137,7 @@ class Launcher:
         name, (workspace, _) = getattr(function, "__name__", "call"), copy_workspace(self._folder)
         arguments = {f"arguments-{number}": call for number, call in enumerate(calls)}
         parcel = new_parcel(self._folder, name, {"function": function} | arguments).folder
-        flags = {"name": f"/{name}", "tee": 0} | self._flags_with(str(parcel), workspace)
+        flags: dict[str, Any] = {"name": f"/{name}", "tee": 0} | self._flags_with(str(parcel), workspace)
         with _as_job_error():
             app = components.spmd(m="stagerun.apps.call", **flags)
             if app.roles[0].num_replicas > 1:
@@ -157,7 +159,9 @@ class Launcher:
     ) -> Handle:
         scheduler, cfg = self._scheduler, dict(self._cfg)
         if elements and scheduler not in _WITH_ARRAYS:
-            raise JobError(f"{scheduler} has no arrays. For map and sweep, use one of {', '.join(_WITH_ARRAYS)}.")
+            raise JobError(
+                f"{scheduler} has no arrays. For map and sweep, use one of {', '.join(_WITH_ARRAYS)}."
+            )
         cfg |= {"array": elements} if elements else {}
         cfg |= {"array_limit": at_once} if at_once is not None else {}
         with _as_job_error():
@@ -176,5 +180,3 @@ def _as_job_error() -> Iterator[None]:
         yield
     except ComponentValidationException as error:
         raise JobError(str(error)) from None
-
-

@@ -59,14 +59,21 @@ def _explain(error: ChildFailedError, our_workers: bool) -> None:
 
 
 def _log_workers(processes: int) -> None:
-    packages = ", ".join(f"{it} {importlib.metadata.version(it)}" for it in ("stagerun", "torch", "transformers"))
+    packages = ", ".join(
+        f"{it} {importlib.metadata.version(it)}" for it in ("stagerun", "torch", "transformers")
+    )
     node, gpus = os.environ.get("STAGERUN_NODE", 0), torch.cuda.device_count()
     for rank in range(processes):
         device = f"cpu ({platform.machine()}, {os.environ['OMP_NUM_THREADS']} threads)"
         if gpus:
-            device = f"cuda:{rank % gpus} ({torch.cuda.get_device_name(rank % gpus)}, CUDA {torch.version.cuda})"
+            device = (
+                f"cuda:{rank % gpus} ({torch.cuda.get_device_name(rank % gpus)}, CUDA {torch.version.cuda})"
+            )
         python = platform.python_version()
-        print(f"Worker {rank} of node {node}: {platform.node()}, Python {python}, {packages}, {device}", flush=True)
+        print(
+            f"Worker {rank} of node {node}: {platform.node()}, Python {python}, {packages}, {device}",
+            flush=True,
+        )
 
 
 def _put_before_python(prefix: list[str], arguments: argparse.Namespace) -> None:

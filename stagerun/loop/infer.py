@@ -9,11 +9,11 @@ from stagerun.loop.ending import Stopped
 from stagerun.loop.forward import Advance, forward_passes
 from stagerun.loop.generate import generation
 from stagerun.loop.profiler import profiling
-from stagerun.pipeline.timeline import Timeline
 from stagerun.loop.resume import History
 from stagerun.loop.setup import Setup
 from stagerun.loop.subject import AnyFeed
 from stagerun.loop.watchdog import Watchdog
+from stagerun.pipeline.timeline import Timeline
 from stagerun.store.parquet import write_parquet
 from stagerun.store.results import ResultsFile
 
@@ -30,7 +30,7 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
         return _say_finished(setup, history)
     results = ResultsFile(folder.results, feed.inputs()) if mesh.leads else None
     done = mesh.from_leader(lambda: results.summary.rows if results else 0)
-    setup.chronicle.results = results and results.summary
+    setup.chronicle.results = results.summary if results else None
     history.announce_rows(done, feed.row_count)
     unwritten = range(done, feed.row_count)
     if spans := [span for span in (unwritten, uncaptured) if span]:

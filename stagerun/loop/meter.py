@@ -70,8 +70,9 @@ class Meter:
         recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
         shown = [name for name in ("loss", "eval_loss", "eval_accuracy") if figures.get(name) is not None]
         losses = "  ".join(f"{name} {figures[name]:.4f}" for name in shown)
+        rate = f"{recent_tokens / recent_seconds:,.0f} {self._setup.subject.unit}/s"
         self._console.progress(
-            f"step {step}/{self._total}  {losses}  {recent_tokens / recent_seconds:,.0f} {self._setup.subject.unit}/s",
+            f"step {step}/{self._total}  {losses}  {rate}",
             seconds_left=(self._total - step) * recent_seconds / len(self._recent),
             keep="eval_loss" in figures or step == self._total,
         )

@@ -40,7 +40,9 @@ def profiling(job: Job, mesh: Mesh, timeline: Timeline) -> Iterator[Callable[[in
             done.export_chrome_trace(str(trace_file(folder, last, mesh.rank)))
         last = 0
 
-    activities = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (mesh.device.type == "cuda")
+    activities = [profiler.ProfilerActivity.CPU] + [profiler.ProfilerActivity.CUDA] * (
+        mesh.device.type == "cuda"
+    )
     cycle = profiler.schedule(wait=keys.wait, warmup=keys.warmup, active=keys.active, repeat=keys.repeat)
     with profiler.profile(activities=activities, schedule=cycle, on_trace_ready=save) as running:
         yield after_step

@@ -25,7 +25,10 @@ def write_report(folders: Sequence[str | Path], file: Path, results: Summary | N
     keys = dict.fromkeys(key for run in runs for key in run.record.keys if key != "out")
     differing = {key: [run.record.keys.get(key) for run in runs] for key in keys}
     page = _TEMPLATES.get_template("page.html").render(
-        runs=[_shown(run, name, number) for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))],
+        runs=[
+            _shown(run, name, number)
+            for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))
+        ],
         facts={title: [own.get(title, "") for own in facts] for each in facts for title in each},
         differing={key: values for key, values in differing.items() if values[1:] != values[:-1]},
         charts=_charts(runs),

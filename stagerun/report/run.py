@@ -50,7 +50,8 @@ class Run:
         total = f" of {self.attempts[-1].total:,}" if self.attempts else ""
         found["Steps"] = f"{self.metrics[-1]['step'] if self.metrics else 0:,}{total}"
         for title, name in (("Loss", "loss"), ("Evaluation loss", "eval_loss")):
-            found |= {title: f"{value:.4f}" for _, value in self.series(name)[-1:]}
+            if series := self.series(name):
+                found[title] = f"{series[-1][1]:.4f}"
         for title, name, form in (("Tokens/s", "rate", "{:,.0f}"), ("Pack fill", "fill", "{:.1f}%")):
             if values := [value for _, value in self.series(f" {name}")]:
                 found[f"{title}, median"] = form.format(statistics.median(values))

@@ -55,7 +55,10 @@ class LocalDurableScheduler(BaseScheduler):
         app_id, options, roles = unique(submission.name), submission.options, submission.app.roles
         elements = {
             f"{app_id}_{n}": _replicas(
-                submission, f"{app_id}_{n}", [roles[n % len(roles)]], dict.fromkeys(submission.index_variables, str(n))
+                submission,
+                f"{app_id}_{n}",
+                [roles[n % len(roles)]],
+                dict.fromkeys(submission.index_variables, str(n)),
             )
             for n in range(options.array or 0)
         }
