@@ -57,7 +57,9 @@ def test_a_map_keeps_its_order_and_one_failure_spares_the_rest(launcher):
         return a / b, os.environ["MY_INDEX"]
 
     handle = launcher.using({"array_variable": "MY_INDEX"}).map(divide, [(6, 3), (1, 0), 5], at_once=2)
-    with pytest.raises(JobFailed, match=r"(?s)Element 1 failed.*a / b.*ZeroDivisionError.*1 of 3") as failure:
+    with pytest.raises(
+        JobFailed, match=r"(?s)Element 1 failed.*in divide.*ZeroDivisionError.*1 of 3"
+    ) as failure:
         handle.results()
     assert isinstance(failure.value.__cause__, ZeroDivisionError)
     first, second, third = handle.results(return_exceptions=True)
@@ -77,10 +79,12 @@ def test_a_task_and_rows_from_here_reach_the_workers(launcher, llama, rows):
 
 def test_an_interrupt_saves_and_stops_a_local_job_also_behind_a_prefix(launcher, llama, data, out):
     forking = launcher.using({"python_prefix": ["bash", "-c", '"$@"; exit $?', "-"]})
-    handle = forking.train(model=llama, data=data, out=out, train={"steps": 10**6}, **SMALL)
+    handle = forking.train(model=llama, data=data, out=out, train={"steps": 2000}, **SMALL)
     shell.until(handle.metrics)
     with pytest.raises(TimeoutError):
         handle.wait(timeout=0)
+    # A shell's background job starts with SIGINT ignored.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     threading.Timer(0.2, signal.pthread_kill, (threading.get_ident(), signal.SIGINT)).start()
     with pytest.raises(KeyboardInterrupt):
         handle.wait()

@@ -23,16 +23,17 @@ pytestmark = pytest.mark.slow
 COMPILED = {"model__compile": "always", "data__micro_tokens": 32, "train__microbatches": 14}
 
 
-def strict(backend="aot_eager"):
+def strict(backend="aot_eager", variants=3):
     """A layer that failed to compile, or compiled again for other documents, would pass unseen."""
     compiling.BACKEND = backend
-    torch._dynamo.config.recompile_limit = 3
-    torch._dynamo.config.fail_on_recompile_limit_hit = True
+    torch._dynamo.config.recompile_limit = variants
     usual = compiling.compiled
 
     def compiled(layer):
+        torch._dynamo.config.fail_on_recompile_limit_hit = False
         run = usual(layer)
         torch._dynamo.config.suppress_errors = False
+        torch._dynamo.config.fail_on_recompile_limit_hit = True
 
         def checked(*args, **kwargs):
             output = run(*args, **kwargs)
@@ -67,9 +68,11 @@ def test_an_adapter_with_dropout_trains_as_it_does_uncompiled_and_resumes_exactl
     keys = {"model__lora__rank": 2, "model__lora__dropout": 0.3, "train__steps": 3, "data__micro_tokens": 32}
     job.run(tmp_path / "plain", count=1, **keys).succeeded()
     keys["model__compile"] = "always"
-    assert "ran compiled" in job.run(tmp_path / "unbroken", strict, count=1, **keys).succeeded().output
-    job.run(out, strict, faults.at_step(2, faults.send()), count=1, **keys).stopped()
-    job.run(out, strict, count=1, **keys).succeeded()
+    # GPT-2's block and attention share one decorator's code, and evaluation doubles their variants.
+    checked = functools.partial(strict, variants=8)
+    assert "ran compiled" in job.run(tmp_path / "unbroken", checked, count=1, **keys).succeeded().output
+    job.run(out, checked, faults.at_step(2, faults.send()), count=1, **keys).stopped()
+    job.run(out, checked, count=1, **keys).succeeded()
     assert runs.figures(out) == runs.figures(tmp_path / "unbroken")
     assert_close(
         *(load_file(run / "model/adapter_model.safetensors") for run in (out, tmp_path / "plain")), 1e-3

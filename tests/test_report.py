@@ -58,15 +58,15 @@ def run(job, tmp_path_factory):
     keys = {"report__html": True, "report__tracker": f"{folder}/track.py:Log", "train__steps": 10}
     keys |= {"checkpoint__background": False, "parallel__schedule": "1f1b"}
     job.run(out, faults.at_step(5, faults.send(9)), **keys)
-    job.run(out, faults.at_step(6, faults.send()), **keys).stopped()
+    job.run(out, faults.at_step(5, faults.send()), **keys).stopped()
     shutil.copy(out / "report.html", folder / "stopped.html")
-    job.run(out, profile__active=2, **keys).succeeded()
+    job.run(out, profile__wait=2, profile__active=2, **keys).succeeded()
     return out
 
 
 def test_a_stop_and_the_end_each_write_a_report(run):
     stopped, page, lines = Page(run.parent / "stopped.html"), Page(run / "report.html"), metrics(run)
-    assert stopped.after("State") + stopped.after("Steps") == ["stopped", "6 of 10"]
+    assert stopped.after("State") + stopped.after("Steps") == ["stopped", "5 of 10"]
     assert page.after("State") + page.after("Restarts") == ["finished", "2"]
     assert page.after("Loss") == [f"{lines[-1]['loss']:.4f}"]
     fills = sorted(100 * line["tokens"] / (3 * 48) for line in lines)

@@ -27,6 +27,8 @@ from stagerun.store.folder import RunFolder, read_lines
 
 NOTHING_TO_DO = "finished://torchx/"
 _POLL_SECONDS = 0.3
+# A cluster's controller serves everyone, so a long wait asks it ever more seldom.
+_LONGEST_CLUSTER_POLL_SECONDS = 15
 
 
 @functools.cache
@@ -109,6 +111,11 @@ class Handle:
     def _repr_html_(self) -> str:
         return self._html(self._status())
 
+    @property
+    def _is_local(self) -> bool:
+        scheduler = self.id.partition(":")[0]
+        return (auto.chosen() if scheduler == "auto" else scheduler).startswith("local")
+
     def _html(self, status: specs.AppStatus) -> str:
         states = [state.name for state in self._states(status)]
         return progress.html(self.id, status.state.name, self._ticket, states, self._last_line(status))
@@ -130,13 +137,14 @@ class Handle:
         ]
 
     def _wait(self, timeout: float | None) -> specs.AppStatus:
-        deadline = time.monotonic() + (float("inf") if timeout is None else timeout)
+        start, limit = time.monotonic(), float("inf") if timeout is None else timeout
+        longest = _POLL_SECONDS if self._is_local else _LONGEST_CLUSTER_POLL_SECONDS
         with self._interruptible(), progress.Live(lambda: self._html(self._status())) as live:
             while not (status := self._status()).is_terminal():
-                if time.monotonic() > deadline:
+                if (waited := time.monotonic() - start) > limit:
                     raise TimeoutError(f"{self.id} is still {status.state.name}, and goes on.")
                 live.refresh()
-                time.sleep(_POLL_SECONDS)
+                time.sleep(min(_POLL_SECONDS + waited / 10, longest, limit - waited))
         return status
 
     @contextlib.contextmanager
@@ -144,8 +152,7 @@ class Handle:
         try:
             yield
         except KeyboardInterrupt:
-            scheduler = self.id.partition(":")[0]
-            if (auto.chosen() if scheduler == "auto" else scheduler).startswith("local"):
+            if self._is_local:
                 print("Stopping the job, which saves first.", file=sys.stderr, flush=True)
                 self.cancel()
                 print("Stopped. Submit it again to carry on.", file=sys.stderr)

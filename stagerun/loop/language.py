@@ -1,4 +1,4 @@
-"""A job on a transformers model: its checks, its cut, loading it, and its export."""
+"""A job on a transformers model: its checks, its cut, its stages, and its export."""
 
 import datetime
 from dataclasses import replace
@@ -16,10 +16,11 @@ from stagerun.loop import hardware
 from stagerun.loop.builtin_tasks import Classify, Embed, NextToken
 from stagerun.loop.feeding import open_feeds
 from stagerun.loop.heads import Heads
+from stagerun.loop.loading import Loader
 from stagerun.loop.replies import Rules
 from stagerun.loop.subject import Subject
-from stagerun.models import capture, compiling, int4, nf4, rotary
-from stagerun.models.classifier import HEAD, Classifier
+from stagerun.models import capture, compiling, nf4, rotary
+from stagerun.models.classifier import Classifier
 from stagerun.models.export import Exporter, merged_tensors
 from stagerun.models.families import family_of
 from stagerun.models.lora import Adapter
@@ -29,9 +30,7 @@ from stagerun.models.side_loss import SideLoss
 from stagerun.models.skeleton import Route, Skeleton, find_layers, meta_model
 from stagerun.models.source import Source
 from stagerun.models.stage import Stage
-from stagerun.models.weights import filled_units, from_awq, from_seed, from_source, from_tensors
 from stagerun.pipeline.layout import Layout, Planner
-from stagerun.pipeline.placement import lay_out_for_inference, place
 from stagerun.pipeline.profile import device_bytes, profile
 from stagerun.preflight import check_depth
 from stagerun.protocols import Task
@@ -169,7 +168,7 @@ class LanguageModel(Subject):
         stage.sharded = job.parallel.shard and mesh.replicas > 1
         what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in stage.parameters()))
-        self._load(stage, resuming)
+        Loader(job, self._kind, self._source, self._adapter, self._dtype, mesh).load(stage, resuming)
         if not stage.sharded:
             stage.use_sparse_embedding()
         stage.capture(self._captured)
@@ -249,55 +248,6 @@ class LanguageModel(Subject):
                 f"slow. This model cannot use the cache: {why}."
             )
         return not why
-
-    def _load(self, stage: Stage, resuming: bool) -> None:
-        keys, adapter = self.job.model, self._adapter
-        full = self.training and not adapter
-        random = keys.init == "random"
-        if full and resuming:
-            fill = from_tensors()
-        elif random:
-            fill = from_seed(self.job.train.seed)
-        else:
-            fill = (from_awq if self._source.awq_group else from_source)(self._source)
-        on_one_cpu = stage.device.type == "cpu" and not stage.sharded
-        keep_fp32 = stage.model._get_dtype_plan(self._dtype)
-        dtypes = {
-            name: torch.float32 if any(part in name for part in keep_fp32) else parameter.dtype
-            for name, parameter in stage.model.named_parameters()
-        }
-        # Quantizing starts from the stored values, and not from their rounding to bf16.
-        for prefix, unit in filled_units(
-            stage, fill, torch.float32 if full or random or keys.quantize != "none" else None
-        ):
-            unit.to(stage.device).requires_grad_(False)
-            if prefix and keys.quantize == "nf4":
-                nf4.quantize(unit, self._dtype)
-            if on_one_cpu and self._dtype == torch.bfloat16 and self.job.task(self._kind) == "generate":
-                int4.use_cpu_kernel(unit)
-            trained = {
-                name: p for name, p in unit.named_parameters(prefix.rstrip(".")) if p.is_floating_point()
-            }
-            if not full:
-                head = {name: p for name, p in trained.items() if name == HEAD and self.training}
-                for name, parameter in trained.items():
-                    parameter.data = parameter.data.to(torch.float32 if name in head else dtypes[name])
-                trained = adapter.attach(prefix, unit) if adapter and prefix else head
-            if not self.training:
-                for parameter in trained.values():
-                    parameter.requires_grad_(False).data = parameter.data.to(self._dtype)
-                trained = {}
-                if on_one_cpu:
-                    lay_out_for_inference(
-                        unit, stage.model.get_input_embeddings() if stage.is_first else None
-                    )
-            place(
-                stage,
-                unit if prefix else stage,
-                trained,
-                {name: dtypes.get(name, self._dtype) for name in trained},
-                self.mesh,
-            )
 
     @cached_property
     def _dtype(self) -> torch.dtype:

@@ -19,6 +19,7 @@ def square(number, folder):
 scheduler, folder, flags = json.loads(sys.argv[1])
 launcher = Launcher(scheduler, {"array_variable": "MY_INDEX"}, folder=folder, **flags)
 handle = launcher.map(square, [(number, folder) for number in range(4)], at_once=1)
+signal.signal(signal.SIGINT, signal.default_int_handler)
 threading.Timer(0.5, os.kill, (os.getpid(), signal.SIGINT)).start()
 try:
     handle.wait()
