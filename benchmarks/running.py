@@ -13,8 +13,8 @@ from stagerun.loop.hardware import has_bf16
 HERE = Path(__file__).parent
 RANKS = 2
 BEST_PRECISION = "bf16" if has_bf16(torch.device("cpu")) else "fp32"
-# What stagerun sets for itself with mallopt. The peers get it too.
-ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62)}
+# What stagerun sets for itself. The peers get it too.
+ALLOCATOR = {"MALLOC_MMAP_MAX_": "0", "MALLOC_TRIM_THRESHOLD_": str(2**62), "THP_MEM_ALLOC_ENABLE": "1"}
 
 
 def on_ranks(words, python=sys.executable, environment=None):

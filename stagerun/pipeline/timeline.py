@@ -65,7 +65,8 @@ class TimedStage(PipelineStage):
             return super().forward_one_chunk(*args, **kwargs)
 
     def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
-        with self.timeline.working("backward"):
+        # Schedules call this in inference too, where it does nothing.
+        with self.timeline.working("backward") if torch.is_grad_enabled() else contextlib.nullcontext():
             return super().backward_one_chunk(*args, **kwargs)
 
     def backward_weight_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
