@@ -15,6 +15,7 @@ from ranks import metrics
 from reference import Reference
 
 from stagerun.api import Handle, JobError, JobFailed, Launcher, attach
+from stagerun.api.keywords import as_words
 from stagerun.protocols import Task
 
 SMALL = {"device": "cpu", "model.precision": "fp32", "data.micro_tokens": 64, "report.html": False}
@@ -122,6 +123,20 @@ def test_a_job_of_the_command_line_can_be_attached(llama, data, tmp_path):
     output = shell.run("torchx", "run", "-s", "auto", *words, f"--out={out}", "report.html=false")
     handle = attach(next(line for line in output.splitlines() if line.startswith("auto://")))
     assert handle.out == out and len(handle.results()) == 13
+
+
+def test_a_job_may_name_what_its_dependency_will_make(launcher, llama, data, tmp_path):
+    (tmp_path / ".torchxconfig").write_text("[local_durable]\njob_name = overruled\n")
+    first = launcher.run(lambda: os.symlink(llama, "later"))
+    second = launcher.using({"dependency": first.id, "name": "second"})
+    handle = second.infer(model=tmp_path / "later", data=data, out="run", **SMALL)
+    assert "/second-" in handle.id and len(handle.results()) == 13
+
+
+def test_an_empty_cell_of_a_data_frame_is_null():
+    frame = pandas.DataFrame([{"text": "a", "n": 1.5}, {}])
+    provider = as_words({"data.path": frame}, {})[1]["code.data"]
+    assert provider("train") == [{"text": "a", "n": 1.5}, {"text": None, "n": None}]
 
 
 @pytest.mark.parametrize(

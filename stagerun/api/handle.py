@@ -99,7 +99,9 @@ class Handle:
             raise self._failure(status)
         for part, state in zip(self._ticket.parts, self._states(status), strict=True):
             found += (
-                self._results_of(part) if state == AppState.SUCCEEDED else [self._failure_of(part, status)]
+                self._results_of(part)
+                if state == AppState.SUCCEEDED
+                else [self._failure_of(part, state, status)]
             )
         if frame and self._ticket.kind != "call":
             found = [{"error": str(it)} if isinstance(it, JobFailed) else _spread(it) for it in found]
@@ -208,8 +210,8 @@ class Handle:
 
     def _failure(self, status: specs.AppStatus) -> JobFailed:
         parts = zip(self._ticket.parts, self._states(status), strict=True)
-        failed = [part for part, state in parts if state != AppState.SUCCEEDED] or self._ticket.parts[:1]
-        first = self._failure_of(failed[0], status)
+        failed = [(part, state) for part, state in parts if state != AppState.SUCCEEDED]
+        first = self._failure_of(*(failed or [(self._ticket.parts[0], status.state)])[0], status)
         if self._ticket.is_array:
             first.add_note(
                 f"{len(failed)} of {len(self._ticket.parts)} did not succeed. "
@@ -217,9 +219,8 @@ class Handle:
             )
         return first
 
-    def _failure_of(self, part: Part, status: specs.AppStatus) -> JobFailed:
+    def _failure_of(self, part: Part, state: AppState, status: specs.AppStatus) -> JobFailed:
         ticket = self._ticket
-        state = self._states(status)[ticket.parts.index(part)]
         who = (str(part.point) if part.point else f"Element {part.element}") if ticket.is_array else self.id
         if state == AppState.CANCELLED:
             return JobFailed(f"{who} was stopped before it finished. Submit it again to carry on.")

@@ -47,8 +47,10 @@ def _as_code(key: str, value: Any) -> Any:
     if key == "code.model" and hasattr(value, "state_dict") and not isinstance(value, type):
         raise JobError("A model in memory cannot be sent. Save it with save_pretrained, and give its folder.")
     if key == "code.data" and not callable(value):
-        rows = value.to_dict("records") if hasattr(value, "iloc") else list(value)
-        return functools.partial(_given_rows, rows)
+        if hasattr(value, "iloc"):
+            # An empty cell would otherwise be trained on as the text "nan".
+            value = value.astype(object).where(value.notna(), None).to_dict("records")
+        return functools.partial(_given_rows, list(value))
     return value
 
 

@@ -19,6 +19,7 @@ from stagerun.api.shipping import copy_workspace, new_parcel
 from stagerun.api.ticket import Part, Ticket
 from stagerun.environment import PARCEL, WORKSPACE
 from stagerun.errors import JobError, suggestion
+from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.names import unique
 from stagerun.launch.needs import Needs
 from stagerun.spec.job import Data, Job, Kind
@@ -121,7 +122,7 @@ class Launcher:
         job = load_job(kind, words, file)
         if objects and not parcel:
             parcel = str(new_parcel(self._folder, kind, objects).folder)
-        with _as_job_error():
+        with self._as_torchx_run():
             app = _COMPONENTS[kind](*words, config=file, **self._flags_with(parcel, workspace))
         needs = Needs.of(app.roles[0])
         assert needs
@@ -138,7 +139,7 @@ class Launcher:
         arguments = {f"arguments-{number}": call for number, call in enumerate(calls)}
         parcel = new_parcel(self._folder, name, {"function": function} | arguments).folder
         flags: dict[str, Any] = {"name": f"/{name}", "tee": 0} | self._flags_with(str(parcel), workspace)
-        with _as_job_error():
+        with self._as_torchx_run():
             app = components.spmd(m="stagerun.apps.call", **flags)
             if app.roles[0].num_replicas > 1:
                 # The nodes of each element meet at a port of their own.
@@ -164,7 +165,7 @@ class Launcher:
             )
         cfg |= {"array": elements} if elements else {}
         cfg |= {"array_limit": at_once} if at_once is not None else {}
-        with _as_job_error():
+        with self._as_torchx_run():
             torchx_config.apply(scheduler, cfg)
             if scheduler == "local_durable":
                 # The job outlives a kernel that restarts.
@@ -173,10 +174,10 @@ class Launcher:
         ticket.save(id)
         return Handle(id, ticket)
 
-
-@contextlib.contextmanager
-def _as_job_error() -> Iterator[None]:
-    try:
-        yield
-    except ComponentValidationException as error:
-        raise JobError(str(error)) from None
+    @contextlib.contextmanager
+    def _as_torchx_run(self) -> Iterator[None]:
+        try:
+            with as_if_typed(self._scheduler, self._cfg):
+                yield
+        except ComponentValidationException as error:
+            raise JobError(str(error)) from None

@@ -16,7 +16,7 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
     signals = StopSignals()
     die_with_launcher()
     if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
-        # torch then aligns large tensors to pages, which fragments the heap far less. It reads this only once.
+        # torch then aligns large tensors to pages, which fragments the heap less. It reads this only once.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")
     parser = argparse.ArgumentParser(prog=f"python -m stagerun.apps.{kind}")
     add_job_arguments(parser, kind)

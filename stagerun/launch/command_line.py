@@ -1,15 +1,29 @@
-"""What `torchx run` was told. TorchX gives a component none of it, and some checks depend on it."""
+"""What `torchx run`, or the Python API, was told. TorchX gives a component none of it, and checks need it."""
 
 import argparse
+import contextlib
 import os
 import re
 import sys
-from collections.abc import Container
+from collections.abc import Container, Iterator, Mapping
+from contextvars import ContextVar
+from typing import Any
 
 from torchx.runner.config import get_config
 from torchx.schedulers import get_default_scheduler_name
 
 from stagerun.errors import JobError
+
+_told: ContextVar[argparse.Namespace | None] = ContextVar("told in Python", default=None)
+
+
+@contextlib.contextmanager
+def as_if_typed(scheduler: str, cfg: Mapping[str, Any]) -> Iterator[None]:
+    token = _told.set(argparse.Namespace(scheduler=scheduler, cfg=cfg, dryrun=False))
+    try:
+        yield
+    finally:
+        _told.reset(token)
 
 
 def in_torchx_run() -> bool:
@@ -32,7 +46,7 @@ def split_cfg(text: str, options: Container[str] = ()) -> dict[str, str]:
 
 def command_line() -> argparse.Namespace | None:
     if not in_torchx_run() or "run" not in sys.argv or "--stdin" in sys.argv:
-        return None
+        return _told.get()
     parser = argparse.ArgumentParser(add_help=False)
     default = get_config("cli", "run", "scheduler") or get_default_scheduler_name()
     parser.add_argument("-s", "--scheduler", default=default)

@@ -8,6 +8,7 @@ from torch import nn
 from stagerun.models import int4, nf4
 from stagerun.models.classifier import HEAD
 from stagerun.models.lora import Adapter
+from stagerun.models.skeleton import in_fp32
 from stagerun.models.source import Source
 from stagerun.models.stage import Stage
 from stagerun.models.weights import Fill, filled_units, from_awq, from_seed, from_source, from_tensors
@@ -26,9 +27,9 @@ class Loader:
     mesh: Mesh
 
     def load(self, stage: Stage, resuming: bool) -> None:
-        keys, keep_fp32 = self.job.model, stage.model._get_dtype_plan(self.dtype)
+        keys = self.job.model
         dtypes = {
-            name: torch.float32 if any(part in name for part in keep_fp32) else parameter.dtype
+            name: torch.float32 if in_fp32(stage.model, self.dtype, name) else parameter.dtype
             for name, parameter in stage.model.named_parameters()
         }
         on_one_cpu = stage.device.type == "cpu" and not stage.sharded

@@ -63,9 +63,8 @@ class Classifier:
         if self.pooling != "last":
             found.append(
                 f"transformers pools the last token, and this classifier takes the {self.pooling}. "
-                "The export says "
-                "so, and pipeline_infer follows it. AutoModelForSequenceClassification will give other "
-                "answers."
+                "The export says so, and pipeline_infer follows it. "
+                "AutoModelForSequenceClassification will give other answers."
             )
         if type(config) not in MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING:
             found.append(

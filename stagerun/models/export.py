@@ -15,7 +15,7 @@ from transformers.dynamic_module_utils import custom_object_save
 from stagerun.models.classifier import HEAD
 from stagerun.models.families import family_of
 from stagerun.models.lora import Adapter
-from stagerun.models.skeleton import Route, Skeleton, meta_model
+from stagerun.models.skeleton import Route, Skeleton, in_fp32, meta_model
 from stagerun.models.source import Source
 from stagerun.models.stage import Stage
 from stagerun.models.weights import filled_units, from_source
@@ -115,7 +115,6 @@ class Exporter:
     ) -> Iterator[dict[str, Tensor]]:
         """A layer stays in one shard, since its tensors may be stored fused."""
         expected = self._model.state_dict()
-        keep_fp32 = self._model._get_dtype_plan(self._dtype)
         shard: dict[str, Tensor] = {}
         size, last_layer = 0, None
         for name, tensor in tensors:
@@ -123,7 +122,7 @@ class Exporter:
             if size >= limit and layer != last_layer:
                 yield shard
                 shard, size = {}, 0
-            dtype = torch.float32 if any(part in name for part in keep_fp32) else expected[name].dtype
+            dtype = torch.float32 if in_fp32(self._model, self._dtype, name) else expected[name].dtype
             shard[name] = tensor.detach().to("cpu", dtype)
             size, last_layer = size + shard[name].nbytes, layer
         if shard:

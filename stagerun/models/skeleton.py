@@ -93,6 +93,11 @@ def meta_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
         return plain_model(config, dtype, **options)
 
 
+def in_fp32(model: Any, dtype: torch.dtype, name: str) -> bool:
+    """Whether transformers keeps this tensor in fp32, in a model of that dtype."""
+    return any(part in name for part in model._get_dtype_plan(dtype))
+
+
 def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
     lists = [(name, module) for name, module in model.named_modules() if isinstance(module, nn.ModuleList)]
     if not lists:

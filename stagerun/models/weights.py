@@ -20,7 +20,7 @@ from transformers.pytorch_utils import Conv1D
 
 from stagerun.errors import JobError
 from stagerun.models import awq, int4
-from stagerun.models.skeleton import initialize
+from stagerun.models.skeleton import in_fp32, initialize
 from stagerun.models.source import Source
 from stagerun.models.stage import Stage
 
@@ -34,7 +34,6 @@ def filled_units(stage: Stage, fill: Fill, dtype: torch.dtype | None) -> Iterato
     The caller can shrink or shard one before the next takes any memory. Without a dtype, each has its own.
     """
     skeleton, model = stage.skeleton, stage.model
-    keep_fp32 = model._get_dtype_plan(skeleton.dtype)
     for index in [*stage.layers, None]:
         prefix = "" if index is None else f"{skeleton.layers_name}.{index}."
         with stage.showing({} if index is None else {index: stage.layers[index]}):
@@ -43,7 +42,7 @@ def filled_units(stage: Stage, fill: Fill, dtype: torch.dtype | None) -> Iterato
                 if name.startswith(prefix):
                     names[id(tensor)].append(name)
                     if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
-                        own = torch.float32 if any(part in name for part in keep_fp32) else tensor.dtype
+                        own = torch.float32 if in_fp32(model, skeleton.dtype, name) else tensor.dtype
                         tensor.data = tensor.data.to(dtype or own)
             fill(stage, list(names.values()))
             yield prefix, model if index is None else stage.layers[index]

@@ -7,7 +7,7 @@ from typing import NamedTuple
 from stagerun.errors import JobError
 from stagerun.pipeline.partition import balance, improve
 from stagerun.pipeline.profile import Part, Profile
-from stagerun.pipeline.schedules import SCHEDULES, Schedule
+from stagerun.pipeline.schedules import ROUND_DEPTH, SCHEDULES, Schedule
 from stagerun.spec.job import Job
 
 # Two stages on a rank double the traffic, so they must promise at least this gain.
@@ -74,7 +74,7 @@ class Planner:
 
     @property
     def packs(self) -> int:
-        return -(-self.job.train.microbatches // self.replicas) if self.training else 8 * self.ranks
+        return -(-self.job.train.microbatches // self.replicas) if self.training else ROUND_DEPTH * self.ranks
 
     def choose(self) -> Layout:
         depth, by_hand = len(self.profile.layers), self._by_hand()

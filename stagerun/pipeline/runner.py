@@ -13,14 +13,11 @@ from torch.utils._pytree import tree_leaves
 from stagerun.models.share import Share, Work
 from stagerun.pipeline.deferred import Deferred
 from stagerun.pipeline.mesh import Mesh
-from stagerun.pipeline.schedules import SCHEDULES, Schedule
+from stagerun.pipeline.schedules import ROUND_DEPTH, SCHEDULES, Schedule
 from stagerun.pipeline.timeline import TimedStage, Timeline
 
 Finish = Callable[[Any, int], Tensor]
 """Runs on the last stage. It gets a microbatch's outputs and number, and returns what to minimise."""
-
-# Stages idle while a round of inference fills and drains the pipeline: for under 1/8 of it at this depth.
-_ROUND_DEPTH = 8
 
 
 @dataclass
@@ -82,7 +79,7 @@ class Pipeline:
         # On any failure every rank would log its whole schedule, and bury the cause.
         logging.getLogger(schedules.__name__).setLevel(logging.CRITICAL)
         self._built: dict[tuple[bool, int], Any] = {}
-        self.packs_per_round = _ROUND_DEPTH * mesh.size
+        self.packs_per_round = ROUND_DEPTH * mesh.size
         """How many microbatches to give `infer` at once."""
 
     def train(self, works: Sequence[Work | None], finish: Finish) -> None:

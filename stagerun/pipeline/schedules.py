@@ -2,6 +2,9 @@
 
 from dataclasses import dataclass
 
+# Stages idle while a round of inference fills and drains the pipeline: for under 1/8 of it at this depth.
+ROUND_DEPTH = 8
+
 
 @dataclass(frozen=True)
 class Schedule:

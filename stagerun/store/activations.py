@@ -82,8 +82,7 @@ class Version:
     def write(self, phase: str, step: int, rank: int, part: int, tensors: dict[Any, Tensor]) -> None:
         path = self.folder / f"{phase}-{step}-{rank}-{part}.safetensors"
         save_file({json.dumps(key): tensor for key, tensor in tensors.items()}, durable.partial(path))
-        # safetensors makes files that only their owner can read.
-        durable.partial(path).chmod(self.folder.stat().st_mode & 0o666)
+        durable.open_up(durable.partial(path))
         durable.publish(path)
 
 

@@ -30,6 +30,11 @@ def publish(path: Path) -> None:
     flush(path.parent)
 
 
+def open_up(file: Path) -> None:
+    """safetensors makes files that only their owner can read."""
+    file.chmod(file.parent.stat().st_mode & 0o666)
+
+
 def write_text(path: Path, text: str) -> None:
     partial(path).write_text(text, encoding="utf-8")
     publish(path)

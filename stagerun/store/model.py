@@ -49,8 +49,7 @@ def _write_own(weights: dict[str, Tensor], mesh: Mesh, draft: Path) -> dict[str,
     own = {name: tensor.cpu().contiguous() for name, tensor in _for_first_replica(weights.items(), mesh)}
     if own:
         save_file(own, file := draft / f"rank-{mesh.stage}.safetensors")
-        # safetensors makes files that only their owner can read.
-        file.chmod(draft.stat().st_mode & 0o666)
+        durable.open_up(file)
         durable.flush(file)
     mesh.barrier()
     return own
