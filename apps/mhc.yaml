@@ -1,9 +1,10 @@
 # torchx run components.py:pipeline_train --config apps/mhc.yaml
-# A DeepSeek-V4 of 1.5M parameters, from scratch, with a token for each byte. The indexer warms up first.
+# A DeepSeek-V4 of 1.4M parameters, from scratch, with a token for each byte. The indexer warms up first.
 out: runs/mhc
 model:
   name: apps/mhc
   init: random
+  precision: fp32  # at this width bf16 is slower
 code:
   data: apps/mhc/lockers.py:rows
 data:

@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import resource
+import sys
 import time
 
 import torch
@@ -39,4 +41,7 @@ dist.all_gather_object(found, (tokens, resource.getrusage(resource.RUSAGE_SELF).
 if dist.get_rank() == 0:
     counts, peaks = zip(*found, strict=True)
     print(json.dumps({"tokens": sum(counts), "seconds": time.perf_counter() - start, "peak_mb": max(peaks)}))
-dist.destroy_process_group()
+sys.stdout.flush()
+dist.barrier()
+# gloo's threads sometimes abort a normal exit.
+os._exit(0)

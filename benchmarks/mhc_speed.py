@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 from peer_meter import Meter
-from running import ALLOCATOR, BEST_PRECISION, RANKS, on_ranks, overrides, read_lines
+from running import ALLOCATOR, RANKS, on_ranks, overrides, read_lines
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 STEPS, WARM_UP_STEPS, STEP_ROWS = 10, 2, 16
@@ -54,7 +54,7 @@ def train_padded(options):
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--precision", default=BEST_PRECISION)
+    parser.add_argument("--precision", default="fp32")
     parser.add_argument("--batch", type=int, default=4, help="rows in one of the peer's passes")
     parser.add_argument("--rounds", type=int, default=3)
     parser.add_argument("--peer-of", type=Path, help=argparse.SUPPRESS)

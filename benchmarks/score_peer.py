@@ -2,7 +2,9 @@
 
 import argparse
 import json
+import os
 import resource
+import sys
 import time
 
 import torch
@@ -42,4 +44,7 @@ dist.all_gather_object(found, (total, resource.getrusage(resource.RUSAGE_SELF).r
 if dist.get_rank() == 0:
     totals, peaks = zip(*found, strict=True)
     print(json.dumps({"logprob": sum(totals), "seconds": time.perf_counter() - start, "peak_mb": max(peaks)}))
-dist.destroy_process_group()
+sys.stdout.flush()
+dist.barrier()
+# gloo's threads sometimes abort a normal exit.
+os._exit(0)

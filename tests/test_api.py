@@ -34,6 +34,7 @@ def workspace():
     memory.rm("/torchx-workspace", recursive=True)
 
 
+@pytest.mark.slow
 def test_a_function_runs_on_every_rank_with_the_workers_options(launcher, workspace):
     workspace("tools/greeting.py", "WORD = 'hello'")
     suffix = "$HOME ${local_rank}"
@@ -67,6 +68,7 @@ def test_a_map_keeps_its_order_and_one_failure_spares_the_rest(launcher):
     assert (first, type(second), third) == ((2, "0"), JobFailed, (5, "2"))
 
 
+@pytest.mark.slow
 def test_a_task_and_rows_from_here_reach_the_workers(launcher, llama, rows):
     class Longest(Task):
         def results(self, outputs, batch):
@@ -78,6 +80,7 @@ def test_a_task_and_rows_from_here_reach_the_workers(launcher, llama, rows):
     assert list(frame["input.prompt"]) == [row["prompt"] for row in rows] and handle.results()[0]["row"] == 0
 
 
+@pytest.mark.slow
 def test_an_interrupt_saves_and_stops_a_local_job_also_behind_a_prefix(launcher, llama, data, out):
     forking = launcher.using({"python_prefix": ["bash", "-c", '"$@"; exit $?', "-"]})
     handle = forking.train(model=llama, data=data, out=out, train={"steps": 2000}, **SMALL)
@@ -94,6 +97,7 @@ def test_an_interrupt_saves_and_stops_a_local_job_also_behind_a_prefix(launcher,
         handle.wait()
 
 
+@pytest.mark.slow
 def test_a_sweep_does_only_what_is_unfinished_and_a_failure_has_the_workers_words(
     launcher, llama, data, tmp_path
 ):
@@ -110,6 +114,7 @@ def test_a_sweep_does_only_what_is_unfinished_and_a_failure_has_the_workers_word
     assert attach(again.id).wait().results() == [good] and not list(again.logs())
 
 
+@pytest.mark.slow
 def test_a_job_of_the_command_line_can_be_attached(llama, data, tmp_path):
     out = tmp_path / "it's $5"
     words = [
@@ -125,6 +130,7 @@ def test_a_job_of_the_command_line_can_be_attached(llama, data, tmp_path):
     assert handle.out == out and len(handle.results()) == 13
 
 
+@pytest.mark.slow
 def test_a_job_may_name_what_its_dependency_will_make(launcher, llama, data, tmp_path):
     (tmp_path / ".torchxconfig").write_text("[local_durable]\njob_name = overruled\n")
     first = launcher.run(lambda: os.symlink(llama, "later"))

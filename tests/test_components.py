@@ -40,6 +40,7 @@ dist.destroy_process_group()
 """
 
 
+@pytest.mark.slow
 def test_spmd_and_ddp_run_at_once_on_two_nodes_each_and_keep_their_arguments(tmp_path):
     (tmp_path / "my $job.py").write_text(ALL_REDUCE)
     (tmp_path / "job.py").write_text(ALL_REDUCE)

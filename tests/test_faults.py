@@ -25,6 +25,7 @@ def _the_place_where_it_hangs():
     sleep(100)()
 
 
+@pytest.mark.slow
 def test_a_hung_step_dumps_every_ranks_stack_and_fails(job, out):
     hang = at_step(5, _the_place_where_it_hangs, rank=1)
     output = (

@@ -45,6 +45,7 @@ def windowed(tmp_path_factory):
     return lively(tmp_path_factory.mktemp("windowed"), "mistral")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "ranks", "pp"),
     [("HuggingFaceTB/SmolLM2-135M", 3, 3), ("distilbert/distilgpt2", 2, 2)],

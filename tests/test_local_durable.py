@@ -5,6 +5,7 @@ import os
 import signal
 
 import psutil
+import pytest
 import shell
 from ranks import metrics
 from torchx import specs
@@ -103,6 +104,7 @@ def test_retries_are_bounded_and_a_missing_program_is_named(tmp_path):
         assert status.state == specs.AppState.FAILED and "no-such-program" in status.msg
 
 
+@pytest.mark.slow
 def test_training_survives_a_crash_by_retrying_and_ctrl_c_by_saving(job, out):
     command = [
         "torchx",

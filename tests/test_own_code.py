@@ -93,6 +93,7 @@ def test_a_model_of_ones_own_gives_the_plain_step_on_any_layout(out, ranks, keys
     )
 
 
+@pytest.mark.slow
 def test_the_example_learns_and_resumes_on_another_layout_with_its_tasks_state(tmp_path, out):
     shell.torchx_run("pipeline_train", "--config", "apps/spirals.yaml", "--out", tmp_path / "example")
     assert metrics(tmp_path / "example")[-1]["eval_right"] > 0.95 * 200

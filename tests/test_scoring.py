@@ -24,6 +24,7 @@ def assert_reference_scores(model, rows, out):
         assert result["logprob"] == pytest.approx(expected.sum().item(), rel=1e-4)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model", ["HuggingFaceTB/SmolLM2-135M", "distilbert/distilgpt2", "EleutherAI/pythia-70m"]
 )
@@ -49,6 +50,7 @@ def test_a_row_that_cannot_be_scored_gets_a_line_that_says_why(llama, tmp_path, 
     assert "3 rows (1 dropped for having over 32 tokens, 1 left out" in outcome.output
 
 
+@pytest.mark.slow
 def test_the_installed_component_scores_from_any_folder(llama, tmp_path):
     template = 'it\'s "$$5", ${{app_id}} `id` = $(id) \\ {{x}}\n{Question}'
     tiny.save_rows(tmp_path / "my $rows.jsonl", [{"question": "why?", "answer": "so"}])

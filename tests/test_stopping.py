@@ -65,6 +65,7 @@ def test_a_stop_does_not_wait_for_an_evaluation_which_the_next_run_makes_up(job,
     job.assert_identical(out)
 
 
+@pytest.mark.slow
 def test_signals_to_the_launcher_or_its_group_then_a_save_of_45_seconds(job, out):
     launcher = launch(job.words(out), SLOW_STEPS)
     until_a_step_is_logged(out)
@@ -82,6 +83,7 @@ def test_signals_to_the_launcher_or_its_group_then_a_save_of_45_seconds(job, out
     job.assert_identical(out)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("moment", ["training", "starting"])
 def test_a_signal_to_one_node_gives_75_on_every_node(job, out, moment):
     with socket.create_server(("127.0.0.1", 0)) as probe:
@@ -97,6 +99,7 @@ def test_a_signal_to_one_node_gives_75_on_every_node(job, out, moment):
     assert output.count("Run the same command") == 1 and "Traceback" not in output
 
 
+@pytest.mark.slow
 def test_workers_do_not_outlive_their_launcher(job, out):
     launcher = launch(job.words(out), "at_step(2, sleep(300))")
     until_a_step_is_logged(out)

@@ -137,6 +137,7 @@ def test_a_crashed_rank_fails_every_rank_and_its_cause_comes_last_and_once(llama
     assert outcome.output.endswith("ZeroDivisionError: the real cause\n")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("j", ["1x2", "2x1"])
 def test_through_torchx_a_failure_is_the_workers_last_word(tmp_path, data, out, j):
     model = tiny.save_model(tmp_path / "model")

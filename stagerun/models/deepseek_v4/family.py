@@ -4,20 +4,29 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention, DeepseekV4HashRouter
+from transformers.models.deepseek_v4.modeling_deepseek_v4 import (
+    DeepseekV4Attention,
+    DeepseekV4HashRouter,
+    DeepseekV4HyperConnection,
+)
 
 from stagerun.models.classifier import wants_head
 from stagerun.models.deepseek_v4.attention import PackedAttention
 from stagerun.models.deepseek_v4.indexer_loss import IndexerLoss
+from stagerun.models.deepseek_v4.streams import TokenwiseHyperConnection
 from stagerun.models.families import Family
 from stagerun.spec.job import Train
+
+_OURS: dict[type, type] = {
+    DeepseekV4Attention: PackedAttention,
+    DeepseekV4HyperConnection: TokenwiseHyperConnection,
+}
 
 
 class DeepseekV4(Family):
     def make_packed(self, model: nn.Module) -> None:
         for module in model.modules():
-            if type(module) is DeepseekV4Attention:
-                module.__class__ = PackedAttention
+            module.__class__ = _OURS.get(type(module), type(module))
 
     def initialize(self, module: nn.Module) -> None:
         if isinstance(module, DeepseekV4HashRouter):
