@@ -94,6 +94,8 @@ def outcome(kind, folder):
         return OUTCOMES[4], ""
     data = tiny.save_rows(folder / "rows.jsonl", ROWS)
     keys = steps.ONE_STEP | {"train__microbatches": 2, "data__micro_tokens": 64}
+    # Plain transformers has no loss for an indexer.
+    keys["train__indexer_loss"] = 0
     done = ranks.train(2, folder / "model", data, folder / "run", **keys)
     if any(done.statuses):
         return OUTCOMES[2], done.output.strip().splitlines()[-1].replace(str(folder), "")

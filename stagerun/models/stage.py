@@ -29,6 +29,8 @@ from stagerun.models.transfer import integers_on
 
 # Packs are computed at their own length, rounded up so that kernels see few shapes.
 _LENGTH_STEP = 32
+# So are the head's rows, for bf16 on a CPU. oneDNN keeps a kernel for each count, and memory would creep up.
+_HEAD_STEP = 16
 
 
 class _Slot(nn.Module):
@@ -200,7 +202,10 @@ class Stage(Share):
         # Every stage runs what comes before the layers, and only the first has its weights.
         muted = frozenset(self._entry_only if call.span.start else ())
         watch = call.watch and replace(call.watch, padded=len(tokens), muted=muted)
-        self._predictors, self._selects = self._tensor(predictors), not (watch and self._captures_head)
+        rounds = self.device.type == "cpu" and self.skeleton.dtype == torch.bfloat16 and not call.turn
+        spare = -len(predictors) % _HEAD_STEP * rounds
+        self._predictors = self._tensor(np.pad(predictors, (0, spare)))
+        self._selects = not (watch and self._captures_head)
         seed_by(self.device, *call.key)
         try:
             with (
@@ -214,7 +219,8 @@ class Stage(Share):
         except _Pooling as last:
             return self._pooled(last.hidden[0], tokens, call)
         # A head that is no module of its own has computed every position.
-        return logits if self._predictors is None else logits[self._predictors]
+        logits = logits if self._predictors is None else logits[self._predictors]
+        return logits[:-spare] if spare else logits
 
     def _pooled(self, hidden: Tensor, tokens: np.ndarray, call: _Call) -> Tensor:
         skeleton = self.skeleton
