@@ -1,32 +1,29 @@
 """Real gloo ranks that start in milliseconds: each is forked from a server that has done the imports."""
 
+import functools
 import importlib
 import json
-import multiprocessing
+import multiprocessing.forkserver
 import os
 import sys
 import tempfile
 import time
 from dataclasses import dataclass
 from pathlib import Path
+from unittest import mock
 
 import torch
 import torch.distributed as dist
 
 _forks = multiprocessing.get_context("forkserver")
-_forks.set_forkserver_preload(
-    [
-        "pytest",
-        "stagerun.apps.worker",
-        "datasets",
-        "peft",
-        "bitsandbytes",
-        "peft.tuners.lora.bnb",
-        "reference",
-        "torch.utils.tensorboard",
-        *(f"transformers.models.{m}.modeling_{m}" for m in ("llama", "gpt2", "deepseek_v4")),
-    ]
-)
+
+
+@functools.cache
+def _start_server():
+    _forks.set_forkserver_preload(["warm"])
+    # Python 3.11's server does not inherit sys.path, and skips what it cannot import.
+    with mock.patch.dict(os.environ, PYTHONPATH=str(Path(__file__).parent)):
+        multiprocessing.forkserver.ensure_running()
 
 
 @dataclass
@@ -62,6 +59,7 @@ def _rank(environment, log, work, args):
 
 def on_ranks(count, work, *args, timeout=120):
     """Like torchrun, this process holds the store."""
+    _start_server()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
     shared = {name: value for name, value in os.environ.items() if name.startswith("STAGERUN_")}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(count)}

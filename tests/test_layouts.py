@@ -58,6 +58,7 @@ def test_each_layout_gives_the_reference_step_and_evaluates(llama, rows, data, o
     assert ("cannot split its backward" in output) == (recompute and layout.startswith(("zero", "dual")))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recompute", [False, True])
 @pytest.mark.parametrize("layout", LAYOUTS)
 def test_each_layout_trains_the_adapter_that_plain_peft_does(

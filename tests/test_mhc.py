@@ -99,6 +99,7 @@ def test_both_losses_and_their_gradients_equal_the_plain_ones(model, rows, data,
             assert_close(moved, {name: parameter.grad for name, parameter in own.items()})
 
 
+@pytest.mark.slow
 def test_from_scratch_it_is_balanced_and_resumes_in_the_right_phase(model, data, tmp_path, out):
     keys = {"model__init": "random", "data__micro_tokens": 64, "train__microbatches": 2, "train__lr": 1e-2}
     keys |= {"train__steps": 4, "train__indexer_warmup_steps": 2, "train__weight_decay": 0.1}
@@ -112,6 +113,7 @@ def test_from_scratch_it_is_balanced_and_resumes_in_the_right_phase(model, data,
     assert table.flatten().bincount().tolist() == [130] * 4 and (table[:, 0] != table[:, 1]).all()
 
 
+@pytest.mark.slow
 def test_lora_trains_the_indexer_too_and_plain_peft_agrees(model, rows, data, tmp_path, out):
     keys = SHARDED | {"data__micro_tokens": 96, "train__steps": 3, "train__lr": 3e-2, "data__eval_path": data}
     keys |= {"model__lora__rank": 2, "train__indexer_warmup_steps": 1, "parallel__recompute": True}
@@ -126,6 +128,7 @@ def test_lora_trains_the_indexer_too_and_plain_peft_agrees(model, rows, data, tm
     ).refused("no indexer trains")
 
 
+@pytest.mark.slow
 def test_scores_embeddings_and_replies_equal_the_reference(model, rows, data, tmp_path):
     infer(4, model, data, tmp_path / "score", **SHARDED).succeeded()
     infer(3, model, data, tmp_path / "embed", infer__task="embed").succeeded()
@@ -142,6 +145,7 @@ def test_scores_embeddings_and_replies_equal_the_reference(model, rows, data, tm
         assert reply["generated"] == reference.generate(reference.tokenizer(row["prompt"]).input_ids, 14)[0]
 
 
+@pytest.mark.slow
 def test_a_classifier_trains_sharded_and_is_its_head_on_the_plain_model(model, rows, tmp_path, out):
     texts = [{"text": row["completion"], "label": "ab"[number % 2]} for number, row in enumerate(rows)]
     data = tiny.save_rows(tmp_path / "texts.jsonl", texts)

@@ -45,6 +45,7 @@ def test_a_run_killed_and_stopped_in_every_epoch_ends_bit_for_bit_as_an_unbroken
     assert checkpoints(out) == ["step-12", "step-9"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "keys",
     [
@@ -89,6 +90,7 @@ def test_a_resume_on_the_same_layout_reuses_the_cut(job, out):
     assert "embedding + layer 0," not in job.run(out / "../fresh", stop_at(1)).stopped().output
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "fault",
     [
@@ -281,6 +283,7 @@ def test_the_run_folder_of_each_format_version_still_resumes(stored, out):
     )
 
 
+@pytest.mark.slow
 def test_any_checkpoint_exports_as_the_run_would_have(job, tmp_path, out):
     job.run(out, train__steps=6, train__lr_schedule="constant", checkpoint__keep=9).succeeded()
     job.run(tmp_path / "three", train__steps=3, train__lr_schedule="constant").succeeded()

@@ -72,6 +72,7 @@ def test_a_run_of_two_epochs_and_what_it_leaves(llama, rows, data, out):
     assert "\r" not in output and "\x1b" not in output
 
 
+@pytest.mark.slow
 def test_plain_python_trains_in_one_process(llama, data, tmp_path, out):
     (tmp_path / "job.yaml").write_text(f"model: {{name: {llama}}}\ndata: {{path: {data}}}")
     shell.run(
