@@ -6,6 +6,7 @@ import statistics
 import sys
 import tempfile
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import matplotlib
@@ -18,6 +19,7 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
 WARM_UP_STEPS = 1
 SCORED_ROWS = 384
+MATMUL_SECONDS = 5
 FASTEST_PASS_TOKENS = 2304
 KEYS = {"model.name": MODEL, "device": "cpu", "data.prompt": "question", "data.completion": "answer"}
 TRL = {"TRL, packed": ("trl_peer.py", "packed")}
@@ -35,15 +37,20 @@ TRAININGS = {
 
 
 def matmul_rate(precision):
-    """FLOP/s of all the cores, from one core's on the model's widest product."""
+    """FLOP/s of all the cores at once, on the model's widest product."""
     dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    left, right, seconds = torch.randn(576, 576, dtype=dtype), torch.randn(1536, 576, dtype=dtype), []
-    torch.set_num_threads(1)
-    for _ in range(200):
-        start = time.perf_counter()
-        left @ right.T
-        seconds.append(time.perf_counter() - start)
-    return RANKS * 2 * left.shape[0] * right.numel() / statistics.median(seconds)
+    left, right = torch.randn(576, 576, dtype=dtype), torch.randn(1536, 576, dtype=dtype)
+
+    def one_core(_):
+        torch.set_num_threads(1)
+        start, products = time.perf_counter(), 0
+        while (seconds := time.perf_counter() - start) < MATMUL_SECONDS:
+            left @ right.T
+            products += 1
+        return products * 2 * len(left) * right.numel() / seconds
+
+    with ThreadPoolExecutor(RANKS) as cores:
+        return sum(cores.map(one_core, range(RANKS)))
 
 
 def from_metrics(out):
