@@ -79,6 +79,7 @@ def _check_data(job: Job, kind: Kind, path: str, held_out: bool) -> None:
 
 def _layer_count(job: Job) -> int | None:
     name = job.model.name
+    _refuse_unfinished_run(Path(name))
     file = _local_config(job) if os.path.isabs(name) else _hub_config(name)
     if file is None:
         return None
@@ -87,6 +88,16 @@ def _layer_count(job: Job) -> int | None:
     except ValueError as error:
         raise JobError(f"{file} is malformed JSON: {error}.") from None
     return next((config[key] for key in ("num_hidden_layers", "n_layer", "n_layers") if key in config), None)
+
+
+def _refuse_unfinished_run(model: Path) -> None:
+    if not os.path.exists(model) and os.path.isfile(model.parent / "run.json"):
+        run = RunFolder(str(model.parent))
+        if model.name == run.model.name:
+            raise JobError(
+                f"{model} appears when training finishes. Run the training command again to carry on, "
+                f"or make a model from the newest checkpoint with `stagerun export {model.parent} FOLDER`."
+            )
 
 
 def _local_config(job: Job) -> Path | None:

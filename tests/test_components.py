@@ -158,6 +158,15 @@ def test_bad_input_is_refused_before_submission(llama, data, tmp_path, out, chan
     assert not out.exists()
 
 
+@pytest.mark.parametrize("model", ["runs/first/model", "./runs/first/model"])
+def test_the_model_of_an_unfinished_run_is_explained(data, tmp_path, out, monkeypatch, model):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "runs/first").mkdir(parents=True)
+    (tmp_path / "runs/first/run.json").write_text("{}")
+    with pytest.raises(ComponentValidationException, match=r"when training finishes.*stagerun export"):
+        components.pipeline_infer(model=model, data=str(data), out=str(out))
+
+
 def test_a_path_inside_a_mount_is_left_to_the_workers(llama, out):
     mounts = ["type=volume", "src=corpus", "dst=/corpus"]
     app = components.pipeline_infer(model=str(llama), data="/corpus/rows.jsonl", out=str(out), mounts=mounts)

@@ -250,3 +250,18 @@ def test_the_data_command_shows_labels_counts_and_packs_without_weights(tmp_path
         "Steps in an epoch: 2,",
     ):
         assert part in output
+
+
+@pytest.mark.parametrize(
+    ("keys", "notices"),
+    [
+        ({"data__chat_template": SIMPLE}, True),
+        ({"data__chat_template": SIMPLE, "data__chat": True}, False),
+        ({"data__chat_template": SIMPLE, "infer__task": "embed"}, False),
+        ({}, False),
+    ],
+)
+def test_plain_prompts_for_a_chat_model_get_a_notice(llama, tmp_path, capsys, keys, notices):
+    data = tiny.save_rows(tmp_path / "rows.jsonl", [{"prompt": "hi"}])
+    feed(llama, data, "infer", **{"infer__task": "generate"} | keys)
+    assert ("data.chat=true" in capsys.readouterr().out) == notices

@@ -52,6 +52,9 @@ class Opener:
                 f"{path}: not reading {', '.join(others[:_FILES_NAMED])}{more}. A glob chooses files exactly."
             )
         reader, shape = open_rows(files.paths, data, self.encoder.purpose)
+        plain_prompts = self.encoder.purpose == "continue" and shape.kind in ("opening", "text")
+        if plain_prompts and self.encoder.tokenizer.chat_template:
+            self.say("Notice: this model has a chat template. Plain prompts use it only with data.chat=true.")
         if data.streaming and not held_out:
             return Stream(reader, shape, self.encoder, self.fit, data.shuffle_rows)
         stored = tokenized(reader, shape, self.encoder, data, self.progress)

@@ -57,5 +57,6 @@ class Chronicle:
                 from stagerun.report.page import write_report
 
                 write_report([self._folder.path], self._folder.report, self.results)
+                self._console.say(f"The report is {self._folder.report}")
         except Exception as error:
             self._console.say(f"Warning: the report could not be written: {error!r}")

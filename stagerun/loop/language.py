@@ -168,6 +168,9 @@ class LanguageModel(Subject):
         stage.sharded = job.parallel.shard and mesh.replicas > 1
         what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in stage.parameters()))
+        if self.training and self._adapter:
+            layers = len(self._adapter.targets)
+            self.console.say(f"LoRA of rank {job.model.lora.rank} trains on {layers} linear layers.")
         Loader(job, self._kind, self._source, self._adapter, self._dtype, mesh).load(stage, resuming)
         if not stage.sharded:
             stage.use_sparse_embedding()

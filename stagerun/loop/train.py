@@ -33,7 +33,7 @@ def train(setup: Setup, watchdog: Watchdog) -> None:
     if steps := history.finished_steps():
         setup.console.say(
             f"This run has already finished, after {steps} steps. The model is in {history.folder.model}. "
-            "Raise train.steps to extend it."
+            f"Raise train.{'steps' if setup.job.train.steps else 'epochs'} to extend it."
         )
         history.announce_ignored()
     else:

@@ -80,7 +80,8 @@ def _parse_override(text: str) -> _Setting:
     if not equals:
         hint = f" For a job file, write --config {text}." if text.lower().endswith((".yaml", ".yml")) else ""
         raise JobError(
-            f"{text!r} is not key=value. Write it like train.lr=1e-5, with no space at the =.{hint}"
+            f"{text!r} is not key=value. Write it like train.lr=1e-5, with no space at the =, "
+            f"and put a value that has spaces in quotes.{hint}"
         )
     if key.strip() == "infer.stop" and value not in ("", "null"):
         return _Setting("infer.stop", _stop_strings(value))
