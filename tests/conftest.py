@@ -1,4 +1,5 @@
 import os
+import shutil
 
 import huggingface_hub.constants
 import hypothesis
@@ -61,6 +62,15 @@ def _private_state(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
+
+
+@pytest.fixture
+def bare_path(tmp_path):
+    """A PATH with no scheduler's commands."""
+    (tmp_path / "bin").mkdir()
+    for name in ("sh", "bash"):
+        (tmp_path / "bin" / name).symlink_to(shutil.which(name))
+    return os.environ | {"PATH": str(tmp_path / "bin"), "TORCHXCONFIG": ""}
 
 
 @pytest.fixture

@@ -115,7 +115,9 @@ def test_a_sweep_does_only_what_is_unfinished_and_a_failure_has_the_workers_word
 
 
 @pytest.mark.slow
-def test_a_job_of_the_command_line_can_be_attached(llama, data, tmp_path):
+def test_a_job_of_the_command_line_can_be_attached(llama, data, tmp_path, bare_path, monkeypatch):
+    # On a host with Slurm or LSF, `auto` would submit there.
+    monkeypatch.setenv("PATH", bare_path["PATH"])
     out = tmp_path / "it's $5"
     words = [
         "-cfg",

@@ -3,7 +3,6 @@
 import json
 import os
 import re
-import shutil
 import subprocess
 
 import pytest
@@ -34,14 +33,6 @@ def _no_real_cluster(monkeypatch, tmp_path):
     monkeypatch.setenv("KUBECONFIG", str(tmp_path / "no-kubeconfig"))
     monkeypatch.setenv("DOCKER_HOST", f"unix://{tmp_path}/no.sock")
     monkeypatch.delenv("KUBERNETES_SERVICE_HOST", raising=False)
-
-
-@pytest.fixture
-def bare_path(tmp_path):
-    """A PATH with no scheduler's commands."""
-    (tmp_path / "bin").mkdir()
-    (tmp_path / "bin/sh").symlink_to(shutil.which("sh"))
-    return os.environ | {"PATH": str(tmp_path / "bin"), "TORCHXCONFIG": ""}
 
 
 def dry(scheduler, app=None, cfg=""):
