@@ -70,6 +70,18 @@ def once(path, action):
     return partial(_once, path, action)
 
 
+def through_numpy(change=setattr):
+    """As on an AMD core with a large model. A rank says so at its first such matmul."""
+    from stagerun.models import products
+
+    for name, value in {"_LEAST_WEIGHTS": 1, "_LEAST_ROWS": 7, "_BLOCK_VALUES": 1}.items():
+        change(products, name, value)
+    say, array = functools.cache(partial(print, THROUGH_NUMPY, flush=True)), products._array
+    change(products, "_array", lambda matrix: say() or array(matrix))
+    change(products, "suits_machine", _always)
+
+
+THROUGH_NUMPY = "multiplied through numpy"
 KILL = send(signal.SIGKILL)
 WRITE = "stagerun.store.saver._Writer.write_data"
 

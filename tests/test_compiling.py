@@ -1,6 +1,6 @@
 """Compiled layers give the reference's answers.
 
-One job builds real kernels. The others stop at the traced graphs, which takes a tenth of the time.
+Two jobs build real kernels. The others stop at the traced graphs, which takes a tenth of the time.
 """
 
 import functools
@@ -55,6 +55,15 @@ def test_real_kernels_give_the_reference_step_on_a_zero_bubble_schedule(llama, r
     keys = ONE_STEP | COMPILED | {"parallel__schedule": "zero_bubble_v"}
     outcome = train(2, llama, data, out, before=functools.partial(strict, "inductor"), timeout=400, **keys)
     assert "ran compiled" in outcome.succeeded().output
+    assert_reference_step(llama, rows, out)
+
+
+@pytest.mark.parametrize(("schedule", "backend"), [("zero_bubble_v", "inductor"), ("1f1b", "aot_eager")])
+def test_matmuls_through_numpy_stay_inside_the_graphs(llama, rows, data, out, schedule, backend):
+    keys = ONE_STEP | COMPILED | {"parallel__schedule": schedule}
+    before = functools.partial(runs.plant, [faults.through_numpy, functools.partial(strict, backend)])
+    output = train(2, llama, data, out, before=before, timeout=400, **keys).succeeded().output
+    assert "ran compiled" in output and faults.THROUGH_NUMPY in output
     assert_reference_step(llama, rows, out)
 
 

@@ -1,9 +1,13 @@
+import re
+
 import pytest
 import shell
 import tiny
 import torch
 from ranks import infer, read_lines
 from reference import Reference
+
+from stagerun.models.stage import Stage
 
 TEXTS = [
     {"text": "The lighthouse keeper counted 214 steps, twice a day, for thirty years.", "id": 1},
@@ -40,6 +44,36 @@ def test_each_row_is_scored_once_and_in_order(llama, tmp_path, out, count, ranks
     data = tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(count))
     infer(ranks, llama, data, out, data__micro_tokens=40, parallel__pp=pp).succeeded()
     assert_reference_scores(llama, tiny.rows(count), out)
+
+
+def printing_packs():
+    forward = Stage.forward
+
+    def printing(stage, number, work, *received):
+        print(f"<{len(work.inputs)} tokens>" * (number == 0), end="", flush=True)
+        return forward(stage, number, work, *received)
+
+    Stage.forward = printing
+
+
+@pytest.mark.parametrize(
+    ("longest", "keys", "least", "most"),
+    [
+        (0, {}, 500, 512),
+        (700, {}, 701, 704),
+        (1100, {}, 2000, 2048),
+        (0, {"packing__selector": "first_fit"}, 2000, 2048),
+    ],
+    ids=["short rows", "a longer row", "a long row", "other packing"],
+)
+def test_a_cpu_scores_in_the_shortest_packs_that_suit_the_rows(
+    llama, tmp_path, out, longest, keys, least, most
+):
+    rows = tiny.rows(150) + [{"prompt": "x" * (longest - 2), "completion": "yz"}] * bool(longest)
+    data = tiny.save_rows(tmp_path / "rows.jsonl", rows)
+    output = infer(2, llama, data, out, before=printing_packs, **keys).succeeded().output
+    assert least <= max(map(int, re.findall(r"<(\d+) tokens>", output))) <= most
+    assert_reference_scores(llama, rows, out)
 
 
 def test_a_row_that_cannot_be_scored_gets_a_line_that_says_why(llama, tmp_path, out):

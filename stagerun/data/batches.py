@@ -6,7 +6,7 @@ import itertools
 import json
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Self, TypeVar
 
 import numpy as np
@@ -21,6 +21,8 @@ from stagerun.errors import JobError
 from stagerun.spec.job import Job, Purpose
 
 T = TypeVar("T")
+# A pack with room for fewer rows of the mean length is hard to fill.
+_LEAST_ROWS = 3
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,18 @@ class Feed:
     purpose: Purpose = "predict"
     classes: np.ndarray | None = None
     """For training a classifier: each row's."""
+    short_budget: int | None = None
+    """For `stretches`: the tokens in a pack, if fewer than data.micro_tokens."""
+
+    def in_short_packs(self, least: int, step: int) -> Self:
+        """As near to `least` tokens as the rows allow, in steps. The user's own parts keep their budget."""
+        corpus, usual = self.rows, self.job.data.micro_tokens
+        assert isinstance(corpus, Corpus)
+        needed = max(least, corpus.longest, _LEAST_ROWS * corpus.tally.tokens // max(1, corpus.tally.rows))
+        budget = -(-needed // step) * step
+        return (
+            replace(self, short_budget=budget) if 2 * budget <= usual and self.packing == Packing() else self
+        )
 
     def batches(self, size: int, start: Position | None = None, epochs: int | None = 1) -> Iterator[Batch]:
         """Batches of `size` packs. With no count of epochs they never end."""
@@ -72,12 +86,16 @@ class Feed:
             yield Batch(self._packs(chosen), Position(epoch, packer.state()))
 
     def stretches(self, size: int, rows: range) -> Iterator[tuple[range, list[Batch]]]:
-        """Consecutive rows that nearly always fit into one batch, each time with their batches."""
-        corpus, budget, start = self.rows, self.job.data.micro_tokens, rows.start
+        """Consecutive rows that nearly always fit into one batch, each time with their batches.
+
+        A batch has `size` packs, or as many short ones as would fit into those.
+        """
+        corpus, budget, start = self.rows, self.short_budget or self.job.data.micro_tokens, rows.start
         assert isinstance(corpus, Corpus)
+        parts = self.job.data.micro_tokens // budget
+        # One pack is spare, since the last of a stretch have few rows to choose from.
+        room, size = max(1, size - 1) * parts * budget, size * parts
         while start < rows.stop:
-            # One pack is spare, since the last of a stretch have few rows to choose from.
-            room = max(1, size - 1) * budget
             lengths = corpus.stored.index["length"][start : min(rows.stop, start + room)]
             sizes = lengths if corpus.fit.overlong == "split" else lengths.clip(max=corpus.fit.limit)
             stretch = range(start, start + max(1, int(np.searchsorted(sizes.cumsum(), room, "right"))))

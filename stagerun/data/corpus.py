@@ -42,6 +42,14 @@ class Corpus:
             self.fit.counted_pieces(self[row], "{}, line {}".format(*self.place(row)), tally)
         return tally
 
+    @property
+    def longest(self) -> int:
+        """The most tokens in a sample."""
+        lengths, fit = self.stored.index["length"], self.fit
+        return min(
+            fit.limit, int(lengths.max(where=(lengths <= fit.limit) | (fit.overlong != "drop"), initial=1))
+        )
+
     def place(self, row: int) -> tuple[str, int]:
         *_, file, line = self.stored.index[row].item()
         return self.files[file], line

@@ -19,7 +19,7 @@ from stagerun.loop.heads import Heads
 from stagerun.loop.loading import Loader
 from stagerun.loop.replies import Rules
 from stagerun.loop.subject import Subject
-from stagerun.models import capture, compiling, nf4, rotary
+from stagerun.models import capture, compiling, nf4, products, rotary
 from stagerun.models.classifier import Classifier
 from stagerun.models.export import Exporter, merged_tensors
 from stagerun.models.families import family_of
@@ -29,7 +29,7 @@ from stagerun.models.selfcheck import find_route
 from stagerun.models.side_loss import SideLoss
 from stagerun.models.skeleton import Route, Skeleton, find_layers, meta_model
 from stagerun.models.source import Source
-from stagerun.models.stage import Stage
+from stagerun.models.stage import LENGTH_STEP, Stage
 from stagerun.pipeline.layout import Layout, Planner
 from stagerun.pipeline.profile import device_bytes, profile
 from stagerun.preflight import check_depth
@@ -37,6 +37,9 @@ from stagerun.protocols import Task
 from stagerun.spec.job import Job, Kind
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_adapter, export_model
+
+# In inference, a core is as fast on a pack this long. It takes less memory, and fills the pipeline sooner.
+_TOKENS_FOR_A_THREAD = 512
 
 
 def outline(source: Source, job: Job, dtype: torch.dtype, training: bool) -> tuple[Any, Adapter | None]:
@@ -118,18 +121,18 @@ class LanguageModel(Subject):
     def longest_row(self, feed: Feed) -> int:
         """With its reply."""
         assert isinstance(feed.rows, Corpus)
-        lengths, fit = feed.rows.stored.index["length"], feed.rows.fit
-        prompt = min(
-            fit.limit,
-            int(lengths.max(where=(lengths <= fit.limit) | (fit.overlong == "truncate"), initial=1)),
-        )
-        length = prompt + self.job.infer.max_new_tokens
+        length = feed.rows.longest + self.job.infer.max_new_tokens
         return min(length, self._source.max_positions or length)
 
     def feeds(self, began: datetime.date) -> tuple[Feed, Feed | None]:
         feed, held_out = open_feeds(
             self._with_rows, self._source, self.training, self.console, began, self.code.packing
         )
+        # The user's own task may count on the budget, and generation makes no packs.
+        keeps_budget = self.training or self.code.task or feed.purpose == "continue"
+        if not keeps_budget and all(self.mesh.gather(self.mesh.device.type == "cpu")):
+            threads = max(self.mesh.gather(torch.get_num_threads()))
+            feed = feed.in_short_packs(_TOKENS_FOR_A_THREAD * threads, LENGTH_STEP)
         return self._heads.labelled(feed), held_out and self._heads.labelled(held_out, held_out=True)
 
     def inputs(self, contents: Any) -> Any:
@@ -158,7 +161,7 @@ class LanguageModel(Subject):
         job, mesh = self.job, self.mesh
         route = mesh.from_leader(lambda: self._route(layout))
         skeleton = Skeleton(self._source.config, self._dtype, route, self._heads.pooling)
-        budget = job.data.micro_tokens
+        budget = feed.short_budget or job.data.micro_tokens
         if job.task(self._kind) == "generate":
             budget = self.longest_row(feed)
             self.caches = self._can_cache(skeleton, budget)
@@ -174,6 +177,7 @@ class LanguageModel(Subject):
         Loader(job, self._kind, self._source, self._adapter, self._dtype, mesh).load(stage, resuming)
         if not stage.sharded:
             stage.use_sparse_embedding()
+        products.speed_up(stage)
         stage.capture(self._captured)
         return stage
 

@@ -28,7 +28,7 @@ from stagerun.models.skeleton import Reached, Skeleton, layer_input, model_input
 from stagerun.models.transfer import integers_on
 
 # Packs are computed at their own length, rounded up so that kernels see few shapes.
-_LENGTH_STEP = 32
+LENGTH_STEP = 32
 # So are the head's rows, for bf16 on a CPU. oneDNN keeps a kernel for each count, and memory would creep up.
 _HEAD_STEP = 16
 
@@ -162,7 +162,7 @@ class Stage(Share):
             )
 
     def _run_packed(self, pack: Pack, call: _Call, predictors: np.ndarray) -> Tensor:
-        length = min(self.budget, -(-len(pack) // _LENGTH_STEP) * _LENGTH_STEP) or 1
+        length = min(self.budget, -(-len(pack) // LENGTH_STEP) * LENGTH_STEP) or 1
         padding = length - len(pack)
         positions = np.concatenate([*map(np.arange, pack.lengths), np.zeros(padding, int)])
         received = call.received

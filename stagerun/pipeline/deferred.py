@@ -8,8 +8,9 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor, nn
+
+from stagerun.models import products
 
 # Each weight's address, its input and its output's gradient. A compiled graph can reach no object of ours.
 _waiting: list[tuple[int, Tensor, Tensor]] = []
@@ -20,8 +21,9 @@ class Deferred:
         self._weights: list[Tensor] = []
 
     def attach(self, model: nn.Module) -> None:
+        module: Any
         for module in model.modules():
-            if type(module) is nn.Linear and module.weight.requires_grad:
+            if type(module) in (nn.Linear, products.Linear) and module.weight.requires_grad:
                 module.__class__ = _Deferring
                 self._weights.append(module.weight)
 
@@ -37,19 +39,19 @@ class Deferred:
                 weight, input, gradient = waiting.pop()
                 left, right = gradient.flatten(0, -2).T, input.flatten(0, -2)
                 if weight.grad is None:
-                    weight.grad = (left @ right).float()
+                    weight.grad = products.linear(left, right.T).float()
                 elif weight.dtype == torch.float32:
-                    weight.grad.addmm_(left, right)
+                    products.add_product(weight.grad, left, right)
                 else:
                     weight.grad += left @ right
 
         return finish
 
 
-class _Deferring(nn.Linear):
+class _Deferring(products.Linear):
     def forward(self, input: Tensor) -> Tensor:
         if input.ndim < 2 or not torch.is_grad_enabled() or not input.requires_grad:
-            return F.linear(input, self.weight, self.bias)
+            return super().forward(input)
         output = _Product.apply(input, self.weight.detach())
         return output if self.bias is None else output + self.bias
 
@@ -58,7 +60,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor) -> Tensor:
         ctx.save_for_backward(input, weight)
-        return F.linear(input, weight)
+        return products.linear(input, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
@@ -68,7 +70,7 @@ class _Product(torch.autograd.Function):
 @torch.library.custom_op("stagerun::deferring_backward", mutates_args=())
 def _deferring_backward(gradient: Tensor, input: Tensor, weight: Tensor) -> Tensor:
     _waiting.append((weight.data_ptr(), input.detach(), gradient))
-    return (gradient @ weight).contiguous()
+    return products.linear(gradient, weight.T).contiguous()
 
 
 _deferring_backward.register_fake(lambda gradient, input, weight: input.new_empty(input.shape))

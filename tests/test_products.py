@@ -1,0 +1,115 @@
+"""Matmuls through numpy, forced on here whatever the processor, and however small the model."""
+
+import functools
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import faults
+import pytest
+import runs
+import tiny
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+from ranks import infer, train
+from reference import assert_close
+from safetensors.torch import load_file
+from steps import ONE_STEP, assert_reference_step
+from test_scoring import assert_reference_scores
+from torch import nn
+
+from stagerun.models import products
+
+
+@pytest.fixture(scope="module", autouse=True)
+def forced():
+    with pytest.MonkeyPatch.context() as patch:
+        faults.through_numpy(patch.setattr)
+        yield
+
+
+@settings(max_examples=60)
+@given(
+    batch=st.lists(st.integers(0, 5), max_size=3),
+    widths=st.tuples(st.integers(1, 9), st.integers(1, 9)),
+    bias=st.booleans(),
+    trains=st.booleans(),
+    strided=st.booleans(),
+    summed=st.booleans(),
+)
+def test_a_layer_equals_torchs_in_both_directions(batch, widths, bias, trains, strided, summed):
+    torch.manual_seed(0)
+    plain, ours = nn.Linear(*widths, bias), nn.Linear(*widths, bias)
+    ours.load_state_dict(plain.state_dict())
+    products.speed_up(ours)
+    assert type(ours) is products.Linear
+    values = torch.randn(*batch, widths[0] * (1 + strided))[..., :: 1 + strided].requires_grad_()
+    # The gradient of a plain sum is one number, with strides of zero.
+    weights = torch.ones(()).expand(*batch, widths[1]) if summed else torch.randn(*batch, widths[1])
+
+    def both_directions(layer):
+        learning = list(layer.requires_grad_(trains).parameters()) * trains
+        return (output := layer(values)), torch.autograd.grad(output, [values, *learning], weights)
+
+    torch.testing.assert_close(both_directions(ours), both_directions(plain))
+
+
+@pytest.mark.filterwarnings("error")
+def test_an_overflow_gives_infinity_in_silence_as_in_torch():
+    assert products.linear(torch.full((4, 4), 1e30), torch.full((4, 4), 1e30)).isinf().all()
+
+
+def test_autocast_keeps_its_say():
+    with torch.autocast("cpu"):
+        assert products.linear(torch.ones(2, 2), torch.ones(2, 2)).dtype == torch.bfloat16
+
+
+@pytest.mark.parametrize(
+    "layout",
+    [
+        {"parallel__schedule": "1f1b"},
+        {"parallel__schedule": "zero_bubble"},
+        {"parallel__pp": 1, "parallel__shard": True, "parallel__recompute": True},
+    ],
+    ids=str,
+)
+def test_a_step_is_the_reference_step(tmp_path, rows, data, out, layout):
+    model = tiny.save_model(tmp_path / "model", "opt", num_hidden_layers=4)
+    outcome = train(2, model, data, out, before=faults.through_numpy, **ONE_STEP | layout).succeeded()
+    assert outcome.output.count(faults.THROUGH_NUMPY) == 2
+    assert_reference_step(model, rows, out)
+
+
+def test_scores_are_the_references(llama, rows, data, out):
+    assert faults.THROUGH_NUMPY in infer(2, llama, data, out, before=faults.through_numpy).succeeded().output
+    assert_reference_scores(llama, rows, out)
+
+
+def test_an_adapter_trains_as_in_torch_and_resumes_exactly(llama, data, tmp_path, out):
+    def run(folder, *befores):
+        keys = {"model__lora__rank": 2, "train__steps": 3, "train__lr": 1e-2, "data__micro_tokens": 32}
+        return train(2, llama, data, folder, before=functools.partial(runs.plant, befores), **keys)
+
+    run(tmp_path / "plain").succeeded()
+    assert faults.THROUGH_NUMPY in run(tmp_path / "unbroken", faults.through_numpy).succeeded().output
+    run(out, faults.through_numpy, faults.at_step(2, faults.send())).stopped()
+    run(out, faults.through_numpy).succeeded()
+    assert runs.figures(out) == runs.figures(tmp_path / "unbroken")
+    assert_close(
+        *(load_file(it / "model/adapter_model.safetensors") for it in (out, tmp_path / "plain")), 1e-3
+    )
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="It reads /proc.")
+def test_it_is_chosen_on_amd_cores_unless_two_sets_of_threads_would_spin():
+    cases = [("1", {}), ("2", {}), ("2", {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"})]
+    code = "from stagerun.models import products; print(products.suits_machine())"
+    answers = [
+        subprocess.check_output([sys.executable, "-c", code], env=os.environ | {"OMP_NUM_THREADS": n} | more)
+        for n, more in cases
+    ]
+    on_amd = "AuthenticAMD" in Path("/proc/cpuinfo").read_text()
+    assert [answer.strip() == b"True" for answer in answers] == [on_amd, False, on_amd]
