@@ -5,12 +5,9 @@ import functools
 import statistics
 import sys
 import tempfile
-import time
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import matplotlib
-import torch
 from matplotlib.figure import Figure
 from running import ALLOCATOR, BEST_PRECISION, HERE, RANKS, first_rows, on_ranks, overrides, read_lines
 from transformers import AutoTokenizer
@@ -19,7 +16,6 @@ MODEL = "HuggingFaceTB/SmolLM2-135M"
 LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
 WARM_UP_STEPS = 1
 SCORED_ROWS = 384
-MATMUL_SECONDS = 5
 FASTEST_PASS_TOKENS = 2304
 KEYS = {"model.name": MODEL, "device": "cpu", "data.prompt": "question", "data.completion": "answer"}
 TRL = {"TRL, packed": ("trl_peer.py", "packed")}
@@ -37,20 +33,7 @@ TRAININGS = {
 
 
 def matmul_rate(precision):
-    """FLOP/s of all the cores at once, on the model's widest product."""
-    dtype = torch.bfloat16 if precision == "bf16" else torch.float32
-    left, right = torch.randn(576, 576, dtype=dtype), torch.randn(1536, 576, dtype=dtype)
-
-    def one_core(_):
-        torch.set_num_threads(1)
-        start, products = time.perf_counter(), 0
-        while (seconds := time.perf_counter() - start) < MATMUL_SECONDS:
-            left @ right.T
-            products += 1
-        return products * 2 * len(left) * right.numel() / seconds
-
-    with ThreadPoolExecutor(RANKS) as cores:
-        return sum(cores.map(one_core, range(RANKS)))
+    return on_ranks([HERE / "matmul_rate.py", precision], environment=ALLOCATOR)["best"]
 
 
 def from_metrics(out):
