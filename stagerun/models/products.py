@@ -74,7 +74,7 @@ def _linear(input: Tensor, weight: Tensor) -> Tensor:
     output = input.new_empty(*input.shape[:-1], len(weight))
     rows = input.shape[:-1].numel()
     left, right = _array(input.reshape(rows, weight.shape[1])), _array(weight)
-    with np.errstate(all="ignore"):
+    with np.errstate(all="ignore"), torch.profiler.record_function("openblas_matmul"):
         np.matmul(left, right.T, out=output.numpy().reshape(rows, len(weight)))
     return output
 
