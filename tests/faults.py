@@ -74,7 +74,8 @@ def through_numpy(change=setattr):
     """As on an AMD core with a large model. A rank says so at its first such matmul."""
     from stagerun.models import products
 
-    for name, value in {"_LEAST_WEIGHTS": 1, "_LEAST_ROWS": 7, "_BLOCK_VALUES": 1}.items():
+    limits = {"_LEAST_WEIGHTS": 1, "_LEAST_MULTIPLICATIONS": 0, "_LEAST_ROWS": 7, "_BLOCK_VALUES": 1}
+    for name, value in limits.items():
         change(products, name, value)
     say, array = functools.cache(partial(print, THROUGH_NUMPY, flush=True)), products._array
     change(products, "_array", lambda matrix: say() or array(matrix))

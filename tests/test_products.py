@@ -61,6 +61,16 @@ def test_an_overflow_gives_infinity_in_silence_as_in_torch():
     assert products.linear(torch.full((4, 4), 1e30), torch.full((4, 4), 1e30)).isinf().all()
 
 
+@pytest.mark.parametrize(("rows", "through_numpy"), [(3, False), (4, True)])
+def test_few_rows_stay_with_torch(monkeypatch, rows, through_numpy):
+    monkeypatch.setattr(products, "_LEAST_MULTIPLICATIONS", 4 * 5 * 6)
+    input, weight = torch.randn(1, rows, 5), torch.randn(6, 5)
+    with torch.profiler.profile() as traced:
+        output = products.linear(input, weight)
+    assert ("openblas_matmul" in {event.name for event in traced.events()}) == through_numpy
+    torch.testing.assert_close(output, input @ weight.T)
+
+
 def test_autocast_keeps_its_say():
     with torch.autocast("cpu"):
         assert products.linear(torch.ones(2, 2), torch.ones(2, 2)).dtype == torch.bfloat16

@@ -11,8 +11,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-# With fewer weights, the way through numpy costs more than it saves.
-_LEAST_WEIGHTS = 2**16
+# Below either, the way through numpy costs more than it saves. Generation's few rows fall below the second.
+_LEAST_WEIGHTS, _LEAST_MULTIPLICATIONS = 2**16, 2**25
 # numpy cannot add a product to a matrix, so it makes one in blocks, each added while it is in the cache.
 _BLOCK_VALUES, _LEAST_ROWS = 2**20, 1024
 
@@ -71,8 +71,10 @@ def suits_machine() -> bool:
 
 
 def _linear(input: Tensor, weight: Tensor) -> Tensor:
-    output = input.new_empty(*input.shape[:-1], len(weight))
     rows = input.shape[:-1].numel()
+    if rows * weight.numel() < _LEAST_MULTIPLICATIONS:
+        return F.linear(input, weight)
+    output = input.new_empty(*input.shape[:-1], len(weight))
     left, right = _array(input.reshape(rows, weight.shape[1])), _array(weight)
     with np.errstate(all="ignore"), torch.profiler.record_function("openblas_matmul"):
         np.matmul(left, right.T, out=output.numpy().reshape(rows, len(weight)))
