@@ -105,10 +105,16 @@ def test_profiling_gives_each_ranks_trace_and_the_order_in_which_the_pipeline_ra
     assert "rank 1" in Page(run / "report.html").images["What each rank did, by time"]
 
 
+def test_a_job_too_short_for_the_profiler_says_so(llama, tmp_path, out):
+    data = tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(4))
+    outcome = infer(2, llama, data, out, profile__active=1).succeeded()
+    assert outcome.output.count("nothing was profiled") == 1 and not any((out / "profile").iterdir())
+
+
 def test_results_are_sampled_and_users_text_stays_text_also_side_by_side(llama, run, tmp_path):
     data, out = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": NASTY, "<b>": 1}] * 12), tmp_path / "<i>&"
     keys = {"profile__active": 1, "profile__wait": 0, "profile__warmup": 0}
-    infer(2, llama, data, out, report__html=True, **keys).succeeded()
+    assert "nothing was" not in infer(2, llama, data, out, report__html=True, **keys).succeeded().output
     page = Page(out / "report.html")
     assert page.texts.count(f"text: {NASTY}\n<b>: 1") == 10 and page.after("Results")[0].startswith("12 rows")
     assert "The pipeline in round 1" in page.texts

@@ -107,6 +107,14 @@ def test_a_stopped_job_resumes_a_changed_one_is_refused_and_a_finished_one_rests
     )
 
 
+def test_a_job_that_says_it_stopped_does_not_finish_meanwhile(models, out):
+    stop = functools.partial(runs.plant, [faults.send(), faults.sleep(1)])
+    at_the_end = faults.on_call("stagerun.loop.infer._finish", stop, rank=0)
+    slow_report = faults.on_call("stagerun.loop.chronicle.Chronicle.end", faults.sleep(2), 0, "stopped")
+    assert "Done" not in run(models, "score", 2, out, at_the_end, slow_report).stopped().output
+    assert "Done. 101 rows" in run(models, "score", 2, out).succeeded().output
+
+
 def test_scores_list_each_token_and_give_the_perplexity_also_for_split_rows(models, out):
     rows = [*ROWS[4:9], ROWS[70]]
     outcome = run(models, "score", 2, out, rows=rows, data__overlong="split", infer__parquet=True).succeeded()

@@ -104,6 +104,14 @@ def test_the_metrics_give_the_share_of_the_peak_and_each_ranks_idle_time(llama, 
     assert waiting >= 0.9 and sleeping <= line["seconds"] - 0.9
 
 
+def test_waiting_for_a_rank_to_start_is_not_idle_time(llama, tmp_path, out):
+    late = faults.on_call("stagerun.loop.meter.Meter.tracking", faults.sleep(1), rank=0)
+    data = tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(8))
+    train(2, llama, data, out, before=late, train__steps=1).succeeded()
+    [line] = metrics(out)
+    assert max(line["idle_seconds"]) < line["seconds"]
+
+
 def test_over_fifty_steps_the_bf16_loss_stays_within_a_hundredth_of_fp32s(tmp_path):
     model, data = tiny.save_model(tmp_path / "model"), tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(400))
     keys = {"train__steps": 50, "train__lr": 3e-3, "data__micro_tokens": 64, "train__microbatches": 2}

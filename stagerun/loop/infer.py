@@ -40,7 +40,7 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
                 results.add({row: result | feed.marks(row) for row, result in advance.results.items()})
             recorder.note(advance.rows_done)
     watchdog.allow_long("Finishing the results")
-    _finish(setup, history, feed.row_count)
+    _finish(setup, history, feed.row_count, watchdog)
     setup.chronicle.end("finished")
     if results:
         setup.console.say(f"Done. {results.summary.describe()} The results are in {folder.results}")
@@ -67,7 +67,7 @@ def _watched(advances: Iterator[Advance], setup: Setup, timeline: Timeline) -> I
     def note_memory() -> None:
         setup.chronicle.note_memory(mesh.gather(hardware.peak_mb(mesh.device)))
 
-    with profiling(setup.job, mesh, timeline) as profile:
+    with profiling(setup.job, mesh, timeline, setup.console) as profile:
         for number, advance in enumerate(advances, 1):
             yield advance
             profile(number)
@@ -98,7 +98,7 @@ def _reported(
                 raise Stopped(f"Stopped by time.budget_minutes. {_CARRY_ON}")
 
 
-def _finish(setup: Setup, history: History, rows: int) -> None:
+def _finish(setup: Setup, history: History, rows: int, watchdog: Watchdog) -> None:
     mesh, folder = setup.mesh, history.folder
     if mesh.leads and setup.job.infer.parquet:
         write_parquet(folder.results, folder.parquet)
@@ -106,6 +106,8 @@ def _finish(setup: Setup, history: History, rows: int) -> None:
     if mesh.stage == mesh.stages - 1 and mesh.replica == 0:
         setup.task.finalize(folder.path)
     mesh.barrier()
+    # From here the job finishes, unless it has already said that it stops.
+    watchdog.leave_stops_to_the_loop()
     if mesh.leads:
         setup.recorder.note(rows, finished=True)
         folder.write_record(

@@ -33,6 +33,7 @@ class Meter:
         """Of the step to report. One that an earlier job ran has none."""
         self._last_end = time.perf_counter()
         self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)
+        self._steps_reported = 0
 
     @contextlib.contextmanager
     def tracking(self, steps_logged: int) -> Iterator[None]:
@@ -40,6 +41,8 @@ class Meter:
             self._trackers.add(TensorBoard(self._folder.tensorboard, steps_logged))
         if self._mesh.leads and self._setup.tracker:
             self._trackers.add(self._setup.tracker)
+        # Else a rank that is ready early would count its wait as the first step's idle time.
+        self._mesh.barrier()
         self._last_end = time.perf_counter()
         with contextlib.closing(self._trackers):
             yield
@@ -66,6 +69,10 @@ class Meter:
             self._folder.append_metrics(line)
             self._trackers.log(line)
             self._setup.chronicle.note_memory(peaks)
+        self._steps_reported += 1
+        if self._steps_reported == 2:
+            # The first step compiles and warms up, so it says little about those to come.
+            self._recent.clear()
         self._recent.append((figures["tokens"], seconds))
         recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
         shown = [name for name in ("loss", "eval_loss", "eval_accuracy") if figures.get(name) is not None]

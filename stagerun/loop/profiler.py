@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator
 
 from torch import profiler
 
+from stagerun.loop.console import Console
 from stagerun.pipeline.mesh import Mesh
 from stagerun.pipeline.timeline import Timeline
 from stagerun.spec.job import Job
@@ -15,7 +16,7 @@ _ACTIVE = (profiler.ProfilerAction.RECORD, profiler.ProfilerAction.RECORD_AND_SA
 
 
 @contextlib.contextmanager
-def profiling(job: Job, mesh: Mesh, timeline: Timeline) -> Iterator[Callable[[int], None]]:
+def profiling(job: Job, mesh: Mesh, timeline: Timeline, console: Console) -> Iterator[Callable[[int], None]]:
     """Gives what every rank calls after each step, with its number."""
     keys, folder, last = job.profile, RunFolder(job.out).profile, 0
     if not keys.active:
@@ -46,3 +47,8 @@ def profiling(job: Job, mesh: Mesh, timeline: Timeline) -> Iterator[Callable[[in
     cycle = profiler.schedule(wait=keys.wait, warmup=keys.warmup, active=keys.active, repeat=keys.repeat)
     with profiler.profile(activities=activities, schedule=cycle, on_trace_ready=save) as running:
         yield after_step
+    if running.step_num <= keys.wait + keys.warmup:
+        console.say(
+            "Warning: nothing was profiled, since the job ended within the steps or rounds of profile.wait "
+            f"({keys.wait}) and profile.warmup ({keys.warmup}). Lower those."
+        )

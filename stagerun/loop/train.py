@@ -80,7 +80,7 @@ class Trainer:
             garbage.collected_in_step() as collect_garbage,
             self._stream_counts(),
             self.meter.tracking(reported),
-            profiling(self.job, self.mesh, self.learner.pipeline.timeline) as profile,
+            profiling(self.job, self.mesh, self.learner.pipeline.timeline, self.console) as profile,
         ):
             if reported < self.step:
                 self._report()
