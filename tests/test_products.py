@@ -97,19 +97,30 @@ def test_scores_are_the_references(llama, rows, data, out):
     assert_reference_scores(llama, rows, out)
 
 
-def test_an_adapter_trains_as_in_torch_and_resumes_exactly(llama, data, tmp_path, out):
-    def run(folder, *befores):
-        keys = {"model__lora__rank": 2, "train__steps": 3, "train__lr": 1e-2, "data__micro_tokens": 32}
-        return train(2, llama, data, folder, before=functools.partial(runs.plant, befores), **keys)
+def train_adapter(llama, data, folder, *befores, **keys):
+    keys = {"model__lora__rank": 2, "train__steps": 3, "train__lr": 1e-2, "data__micro_tokens": 32} | keys
+    return train(2, llama, data, folder, before=functools.partial(runs.plant, befores), **keys)
 
+
+def adapter(folder):
+    return load_file(folder / "model/adapter_model.safetensors")
+
+
+def test_an_adapter_trains_as_in_torch(llama, data, tmp_path, out):
+    # AdamW would turn the rounding of a gradient near its epsilon into a hundredth of a step.
+    run = functools.partial(train_adapter, llama, data, train__optimizer="sgd", train__lr=1)
     run(tmp_path / "plain").succeeded()
+    assert faults.THROUGH_NUMPY in run(out, faults.through_numpy).succeeded().output
+    assert_close(adapter(out), adapter(tmp_path / "plain"))
+
+
+def test_an_adapter_resumes_exactly(llama, data, tmp_path, out):
+    run = functools.partial(train_adapter, llama, data)
     assert faults.THROUGH_NUMPY in run(tmp_path / "unbroken", faults.through_numpy).succeeded().output
     run(out, faults.through_numpy, faults.at_step(2, faults.send())).stopped()
     run(out, faults.through_numpy).succeeded()
     assert runs.figures(out) == runs.figures(tmp_path / "unbroken")
-    assert_close(
-        *(load_file(it / "model/adapter_model.safetensors") for it in (out, tmp_path / "plain")), 1e-3
-    )
+    torch.testing.assert_close(adapter(out), adapter(tmp_path / "unbroken"), rtol=0, atol=0)
 
 
 @pytest.mark.slow
