@@ -28,8 +28,8 @@ _ARGUMENTS = {
     "args": "the program's arguments, passed on unchanged",
     "script": "the Python file to run",
     "m": "the Python module to run, in place of a script",
-    "j": "NODESxPROCS, or MIN:MAXxPROCS for an elastic job. A bare number counts processes, "
-    "or with -h nodes that run one process for each GPU",
+    "j": "NODESxPROCS, or MIN:MAXxPROCS for an elastic job, or a list such as 1x4,1x2 for unlike nodes. "
+    "A bare number counts processes, or with -h nodes that run one process for each GPU",
     "num_replicas": "how many copies to run",
     "entrypoint": "the program that gets the arguments, in place of sh",
     "image": "the container image, for schedulers that use one",

@@ -6,6 +6,8 @@ LOG_WORKERS = "STAGERUN_LOG_WORKERS"
 PARCEL = "STAGERUN_PARCEL"
 WORKSPACE = "STAGERUN_WORKSPACE"
 LAST_HOST = "STAGERUN_LAST_HOST"
+NODE_RANKS = "STAGERUN_NODE_RANKS"
+"""The ranks of each node, with commas between them, where they differ."""
 NEEDS_GPU = "STAGERUN_NEEDS_GPU"
 """1 if the job asked its scheduler for GPUs."""
 

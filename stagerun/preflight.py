@@ -21,6 +21,7 @@ from stagerun.hub import RepoType, commit_key, refusal
 from stagerun.models.cut.refused import check_architecture
 from stagerun.models.quantization.settings import quantization_of
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.lists import numbers
 from stagerun.store.folder import RunFolder
 
 T = TypeVar("T")
@@ -58,6 +59,14 @@ def check_ranks(job: Job, count: int) -> None:
         raise JobError(
             "parallel.shard divides a stage among replicas, and there are none. Lower parallel.pp."
         )
+    for key, wanted in (("memory_gb", count), ("tflops", count), ("link_mbit", count - 1)):
+        given = len(numbers(getattr(job.parallel, key)))
+        if given > 1 and given != wanted:
+            each = "the link from each rank to the next" if key == "link_mbit" else "each rank"
+            raise JobError(
+                f"parallel.{key} has {given} numbers, and the job has {count} ranks. "
+                f"Give one number, or one for {each}. Write a fraction with a point, as in 3.5."
+            )
     if stages > 1 and not job.model.self_check:
         raise JobError("Without the self-check a cut could be silently wrong. Set parallel.pp=1.")
 

@@ -1,9 +1,10 @@
-"""TRL's SFTTrainer on the benchmark's job, packed or padded. It runs in the peers' venv."""
+"""TRL's SFTTrainer on the benchmark's job: packed, padded, or with FSDP. It runs in the peers' venv."""
 
 import torch
 from datasets import load_dataset
 from peer_meter import Meter, arguments
 from peft import LoraConfig
+from torch.distributed.fsdp import fully_shard
 from transformers import TrainerCallback
 from trl import SFTConfig, SFTTrainer
 
@@ -27,7 +28,7 @@ class Metering(TrainerCallback):
         meter.end_step()
 
 
-packs = options.variant == "packed"
+packs = options.variant != "padded"
 length = options.pack_tokens if packs else ROW_TOKENS
 each = options.packs * options.pack_tokens // RANKS // length
 # Padded, a smaller batch has less padding.
@@ -54,6 +55,12 @@ config = SFTConfig(
 rows = load_dataset("json", data_files=options.data, split="train")
 rows = rows.rename_columns({"question": "prompt", "answer": "completion"})
 lora = LoraConfig(r=options.lora, target_modules="all-linear") if options.lora else None
-CountingTrainer(
+trainer = CountingTrainer(
     options.model, args=config, train_dataset=rows, peft_config=lora, callbacks=[Metering()]
-).train()
+)
+if options.variant == "fsdp":
+    # accelerate offers FSDP only on GPUs. Layers stay gathered for the backward pass, which sends least.
+    for unit in [*trainer.model.model.layers, trainer.model]:
+        fully_shard(unit, reshard_after_forward=False)
+    trainer.accelerator.prepare_model = lambda model, *_, **__: model
+trainer.train()

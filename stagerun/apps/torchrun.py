@@ -17,7 +17,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from stagerun.apps.network import gloo_interface
-from stagerun.environment import LOG_WORKERS, NEEDS_GPU, PYTHON_PREFIX
+from stagerun.environment import LOG_WORKERS, NEEDS_GPU, NODE_RANKS, PYTHON_PREFIX
 from stagerun.errors import NO_GPU_FOR_A_PROGRAM, OUT_OF_MEMORY_ADVICE
 from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN
 
@@ -30,13 +30,15 @@ def host_share(
     neighbours = nodes if local else 1
     # A container sees all of its host's cores, although it may use only its quota.
     cores = min(cores, neighbours * int(environment.get("STAGERUN_CORES", cores)))
-    share = {
-        "OMP_NUM_THREADS": environment.get("OMP_NUM_THREADS", str(max(1, cores // (neighbours * processes))))
-    }
-    if neighbours > 1 and gpus >= neighbours * processes:
+    sizes = [processes] * neighbours
+    if local and NODE_RANKS in environment:
+        sizes = [int(size) for size in environment[NODE_RANKS].split(",")]
+    share = {"OMP_NUM_THREADS": environment.get("OMP_NUM_THREADS", str(max(1, cores // sum(sizes))))}
+    if neighbours > 1 and gpus >= sum(sizes):
         visible = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-        start = int(environment["STAGERUN_NODE"]) * (gpus // neighbours)
-        share["CUDA_VISIBLE_DEVICES"] = ",".join(visible[start : start + gpus // neighbours])
+        node, spare = int(environment["STAGERUN_NODE"]), (gpus - sum(sizes)) // neighbours
+        start = sum(sizes[:node]) + node * spare
+        share["CUDA_VISIBLE_DEVICES"] = ",".join(visible[start : start + sizes[node] + spare])
     return share
 
 

@@ -15,10 +15,10 @@ from stagerun.filesystem.digests import full_digests
 from stagerun.hub import Commits
 from stagerun.models.classifier import HEAD, Classifier
 from stagerun.models.cut.skeleton import find_layers
-from stagerun.models.weights.export import Exporter, merged_tensors
+from stagerun.models.weights.export import Exporter
 from stagerun.models.weights.source import ModelSource
 from stagerun.runtime.backends.heads import make_classifier
-from stagerun.runtime.backends.transformers_model import outline
+from stagerun.runtime.backends.outline import outline
 from stagerun.spec.job import unflatten
 from stagerun.store.checkpoint import MANIFEST, WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
@@ -83,7 +83,7 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
         tensors = read(shapes)
         if adapter:
             layers = range(len(find_layers(whole)[1]))
-            tensors = merged_tensors(source, replace(adapter, values=dict(read(stored))), [layers], [0])
+            tensors = exporter.merged_tensors(replace(adapter, values=dict(read(stored))), [layers], [0])
         exporter.finish(exporter.write_shards(tensors, draft), draft)
     if merges:
         _require_same_base(source, checkpoint, commits)

@@ -2,16 +2,14 @@
 
 import argparse
 import io
-import math
-import re
 import sys
 from collections.abc import Sequence
 from pathlib import Path
 
 from stagerun.apps.entry import add_job_arguments, job_from
 from stagerun.errors import JobError
-from stagerun.preflight import check_ranks
 from stagerun.spec.job import KEYS
+from stagerun.spec.nodes import ranks_of_nodes
 from stagerun.spec.paths import refuse_url
 from stagerun.spec.reference import choices
 
@@ -51,18 +49,18 @@ def _data(words: Sequence[str]) -> None:
 def _plan(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stagerun plan", description=_COMMANDS["plan"][1])
     add_job_arguments(parser, "train")
-    parser.add_argument("-j", default="1x2", help="NODESxPROCS, or the number of ranks")
+    parser.add_argument("-j", help="NODESxPROCS, or a list such as 1x2,1x1. Default: one node, of two ranks")
+    parser.add_argument(
+        "--gpus", help="each rank's card, such as 2x4090,1x3090. It also sets the default of -j"
+    )
     parser.add_argument("--infer", action="store_true", help="plan pipeline_infer")
     arguments = parser.parse_intermixed_args(words)
     job = job_from(arguments, "infer" if arguments.infer else "train", needs_data=False)
-    if not re.fullmatch(r"[1-9]\d*(x[1-9]\d*)?", arguments.j):
-        raise JobError(f"-j {arguments.j} is not NODESxPROCS, such as 2x8.")
-    ranks = math.prod(map(int, arguments.j.split("x")))
-    check_ranks(job, ranks)
+    nodes = None if arguments.j is None else ranks_of_nodes(arguments.j)
 
     from stagerun.cli.plan import plan
 
-    plan(job, not arguments.infer, ranks, int(arguments.j.rpartition("x")[2]))
+    plan(job, not arguments.infer, nodes, arguments.gpus)
 
 
 def _report(words: Sequence[str]) -> None:
@@ -84,7 +82,10 @@ def _report(words: Sequence[str]) -> None:
 
 
 _COMMANDS = {
-    "plan": (_plan, "Shows each rank's layers and memory, and with parallel.memory_gb suggests a layout."),
+    "plan": (
+        _plan,
+        "Shows each rank's layers and memory, whether the job fits, and how long it should take.",
+    ),
     "data": (_data, "Shows a job's rows, labels, lengths and packs, without loading any weight."),
     "export": (_export, "Turns a checkpoint into a Hugging Face folder."),
     "report": (_report, "Writes one HTML page of a run, finished or not, or of several side by side."),

@@ -2,84 +2,77 @@
 
 import datetime
 from collections.abc import Iterator
-from typing import Any
+from dataclasses import replace
 
 import torch
 
+from stagerun.data.corpus import Corpus
+from stagerun.data.pack.batches import Feed
 from stagerun.errors import JobError
 from stagerun.models import lora_targets
 from stagerun.models.weights.source import ModelSource
-from stagerun.parallel.planner.cost_model import CostModel, profile
-from stagerun.parallel.planner.layout import Layout, Planner
-from stagerun.parallel.planner.memory import GB, capacity, peak, room_for_tensors
-from stagerun.preflight import check_depth
+from stagerun.parallel.planner import cards, timing
+from stagerun.parallel.planner.advice import Adviser
+from stagerun.parallel.planner.cluster import GB, Cluster, Device
+from stagerun.parallel.planner.layout import Layout
+from stagerun.parallel.planner.search import Planner
+from stagerun.parallel.planner.workload import Workload
+from stagerun.preflight import check_depth, check_ranks
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.heads import Heads
-from stagerun.runtime.backends.transformers_model import outline, stored_quantization
+from stagerun.runtime.backends.outline import Costs, outline, stored_quantization
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Job
 from stagerun.telemetry.console import Console
 
-_MOST_RANKS = 4096
+_MB = 2**20
 
 
 class JobPlan:
-    def __init__(self, job: Job, training: bool, processes: int) -> None:
-        """`processes` are the ranks on one node."""
-        self._job, self._training = job, training
-        source = ModelSource.of(job)
-        self._on_gpu = on_gpu = job.device == "cuda" or (job.device == "auto" and torch.cuda.is_available())
-        self._capacity = _least_capacity(job, processes)
-        automatic = job.model.precision == "auto" and (on_gpu or hardware.has_bf16(torch.device("cpu")))
-        self._bf16 = automatic or job.model.precision == "bf16"
+    def __init__(self, job: Job, training: bool, cluster: Cluster, has_bf16: bool) -> None:
+        self._job, self._training, self._cluster = job, training, cluster
+        self._source = source = ModelSource.of(job)
+        self._bf16 = job.model.precision == "bf16" or (job.model.precision == "auto" and has_bf16)
         if not training:
             Heads(job, "infer", source, Console(speaks=False))
         self._model, self._adapter = outline(
             source, job, torch.bfloat16 if self._bf16 else torch.float32, training
         )
-        self._labelled = _labelled_share(job, source, training) if job.data.path else 1.0
+        self._labelled = self._first_rows().labelled_share if job.data.path else 1.0
         self._quantization = stored_quantization(source, job)
-        self._stored_size, self._has_towers = source.stored_size, source.has_towers
-        self._profile = self._profile_of(job)
+        costs_of = Costs(
+            source, self._model, self._adapter, training, self._labelled, cluster.devices[0].on_gpu
+        )
+        ranks = len(cluster.devices)
+        stages, costs = job.parallel.pp or ranks, costs_of(job)
+        check_depth(stages, len(costs.layers), job.model.name)
+        self._work = Workload(costs, job, training, stages, ranks // stages)
+        self._planner = Planner(self._work, cluster)
+        self._adviser = Adviser(self._planner, costs_of)
 
-    def show(self, ranks: int) -> None:
-        job, stages = self._job, self._job.parallel.pp or ranks
-        check_depth(stages, len(self._profile.layers), job.model.name)
-        planner = self._planner(job, stages, ranks // stages)
-        layout = planner.choose()
+    def show(self) -> None:
+        layout = self._planner.choose()
+        paragraphs = [self._heading(), *self._notes(), "\n".join(self._table(layout))]
+        paragraphs.append("\n".join([*self._pipeline(layout), *self._speed(layout)]))
+        if layout.stays_gathered:
+            paragraphs.append("There is room to keep the layers gathered, so FSDP sums once a step.")
+        if any(device.capacity for device in self._cluster.devices):
+            paragraphs.append(self._verdict(layout))
+        print("\n\n".join(filter(None, paragraphs)))
+
+    def _heading(self) -> str:
+        job, work = self._job, self._work
         purpose = job.purpose("train" if self._training else "infer")
         labelled = f", {self._labelled:.0%} of the tokens labelled" if purpose == "predict" else ""
         sharded = " (sharded)" if job.parallel.shard else ""
-        work = f"{planner.packs} packs of {job.data.micro_tokens:,} tokens"
+        each = f"{work.packs} packs of {job.data.micro_tokens:,} tokens"
         if purpose == "continue":
-            work = f"up to {job.infer.rows_in_flight} rows in flight. Activations include the largest cache"
-        print(
+            each = f"up to {job.infer.rows_in_flight} rows in flight. Activations include the largest cache"
+        return (
             f"{job.model.name}: {self._model.num_parameters():,} parameters in "
             f"{self._precision()}{labelled}\n"
-            f"Pipeline ranks: {stages}. Replicas{sharded}: {planner.replicas}, "
-            f"each with {work}.\n"
+            f"Pipeline ranks: {work.ranks}. Replicas{sharded}: {work.replicas}, each with {each}."
         )
-        for note in self._notes():
-            print(f"{note}\n")
-        print(f"{'rank':>4} {'parameters':>11} {'state GB':>9} {'activations':>12} {'peak GB':>8}  layers")
-        for rank in range(stages):
-            count = sum(part.parameters for parts in planner.parts(layout, rank) for part in parts)
-            memory = planner.memory(layout, rank)
-            print(
-                f"{rank:4} {count / 1e6:10,.1f}M {memory.state / GB:9.2f} {memory.activations / GB:12.2f} "
-                f"{peak(memory.total, self._on_gpu) / GB:8.2f}  {layout.describe(rank)}"
-            )
-        if stages > 1:
-            why = f" ({layout.reason})" if layout.reason else ""
-            name = layout.schedule.name if self._training else "forward only"
-            print(f"\nSchedule: {name}{why}\nIdle: {planner.idle_share(layout):.0%} of the time")
-            print(f"Traffic: {self._traffic(planner, layout)}")
-        if layout.stays_gathered:
-            print("\nThere is room to keep the layers gathered, so FSDP sums once a step.")
-        if self._capacity:
-            verdict = "does not fit" if planner.overflow(layout) else "fits"
-            suggestion = self._suggestion(_MOST_RANKS if planner.overflow(layout) else ranks)
-            print(f"\nThis {verdict} in {self._capacity / GB:.4g} GB a rank. {suggestion}".rstrip())
 
     def _precision(self) -> str:
         plain, keys = "bf16" if self._bf16 else "fp32", self._job.model
@@ -91,95 +84,146 @@ class JobPlan:
         return f"{stored} and {plain}" if stored else plain
 
     def _notes(self) -> Iterator[str]:
-        if self._has_towers:
+        if self._source.has_towers:
             yield "Only the text model runs, and no rank holds a tower for images or sound."
         if self._adapter and self._training:
-            count = sum(layer.added for layer in self._profile.layers)
+            count = sum(layer.added for layer in self._work.costs.layers)
             adapted = lora_targets.described(self._model, self._adapter.targets)
             yield f"LoRA has {count:,} parameters. It trains on {adapted}."
 
-    def _planner(self, job: Job, stages: int, replicas: int) -> Planner:
-        measured = self._profile if job.parallel.shard == self._job.parallel.shard else self._profile_of(job)
-        bound = room_for_tensors(self._capacity, self._on_gpu)
-        return Planner(measured, job, stages, replicas, self._training, bound)
-
-    def _profile_of(self, job: Job) -> CostModel:
-        return profile(
-            self._model,
-            job,
-            self._training,
-            self._adapter,
-            self._labelled,
-            self._quantization,
-            self._stored_size,
-            self._on_gpu,
+    def _table(self, layout: Layout) -> Iterator[str]:
+        planner, places = self._planner, range(layout.ranks)
+        ranks = [",".join(map(str, layout.replicas_of(place, self._work.replicas))) for place in places]
+        ranks = [it if len(it) < 16 else f"{it.partition(',')[0]},..." for it in ranks]
+        devices = [planner.device(layout, place) for place in places]
+        names = [f"{it.name}, {it.capacity / GB:.3g} GB" if it.capacity else it.name for it in devices]
+        rank_width, name_width = max(4, *map(len, ranks)), max(6, *map(len, names))
+        yield (
+            f"{'rank':>{rank_width}}  {'device':{name_width}} {'parameters':>11} {'state GB':>9} "
+            f"{'activations':>12} {'peak GB':>8}  layers"
         )
+        for place in places:
+            count = sum(part.parameters for parts in self._work.parts(layout, place) for part in parts)
+            memory = planner.memory(layout, place)
+            host = f", {memory.host / GB:.1f} GB on the host" if memory.host else ""
+            yield (
+                f"{ranks[place]:>{rank_width}}  {names[place]:{name_width}} {count / 1e6:10,.1f}M "
+                f"{memory.state / GB:9.2f} {memory.activations / GB:12.2f} "
+                f"{planner.peak(layout, place) / GB:8.2f}  {layout.describe(place)}{host}"
+            )
 
-    def _traffic(self, planner: Planner, layout: Layout) -> str:
-        megabytes = self._job.data.micro_tokens * self._profile.token_bytes / 2**20
-        step = megabytes * planner.packs * layout.schedule.stages_per_rank
-        text = f"{megabytes:,.1f} MB a pack between two stages"
+    def _pipeline(self, layout: Layout) -> Iterator[str]:
+        if layout.ranks == 1:
+            return
+        why = f" ({layout.reason})" if layout.reason else ""
+        yield f"Schedule: {layout.schedule.name if self._training else 'forward only'}{why}"
+        yield f"Idle: {self._planner.idle_share(layout):.0%} of the time"
+        megabytes = timing.pack_bytes(self._work) / _MB
+        text = f"Traffic: {megabytes:,.1f} MB a pack between two stages"
         if self._training:
+            step = megabytes * self._work.packs * layout.schedule.stages_per_rank
             text += f", and {step:,.0f} MB a step each way between neighbouring ranks"
-        if self._training and self._profile.tied and not (layout.schedule.v_shaped or self._adapter):
-            tied = 4 * self._profile.head.parameters / 2**20
-            text += f". The first and last also sum {tied:,.0f} MB of tied gradient"
-        return text
+        if tied := timing.tied_bytes(self._work, layout):
+            text += f". The first and last also exchange about {tied / _MB:,.0f} MB of the tied table"
+        yield text
+        if layout.through_host:
+            yield "The links are slow, so packs cross them through host memory while the GPUs compute."
 
-    def _suggestion(self, most: int) -> str:
-        for job, stages, replicas, words in self._candidates():
-            if stages * replicas > most:
-                return ""
-            planner = self._planner(job, stages, replicas)
-            # Most candidates fail by their weights alone, and need no search for a cut.
-            state = sum(part.resident for part in planner.profile.layers) / stages / replicas
-            if state < (planner.bound or 0) and not planner.overflow(planner.choose()):
-                keys = " ".join(words)
-                return f"The smallest power of two of ranks that does: {stages * replicas}, with {keys}"
-        return (
-            f"No layout of up to {_MOST_RANKS:,} ranks does. Lower data.micro_tokens, or try model.lora.rank."
-        )
+    def _speed(self, layout: Layout) -> Iterator[str]:
+        work = self._work
+        if (
+            work.generates
+            or not all(it.flops for it in self._cluster.devices)
+            or not self._planner.fits(layout)
+        ):
+            return
+        packs = self._job.train.microbatches if self._training else work.packs * work.replicas
+        step_tokens = packs * self._job.data.micro_tokens
+        rate = step_tokens / self._planner.step_seconds(layout)
+        tokens = self._job_tokens(step_tokens)
+        what = f"the job's {tokens:,} tokens" if tokens else "a billion tokens"
+        hours = (tokens or 1e9) / rate / 3600
+        yield f"Speed: about {_rounded(rate)} tokens/s, or {_rounded(hours)} hours for {what}"
+        if len({it.node for it in self._cluster.devices}) > 1 and not self._cluster.links:
+            yield "That takes the links between the nodes to be fast. parallel.link_mbit gives their rate."
 
-    def _candidates(self) -> Iterator[tuple[Job, int, int, list[str]]]:
-        """Powers of two, first without recomputation, and with as little sharding as the depth allows."""
-        deepest = 2 ** (max(1, len(self._profile.layers) // 2).bit_length() - 1)
-        for ranks in (2**power for power in range(_MOST_RANKS.bit_length())):
-            stages = min(ranks, deepest)
-            for recompute in (False, True)[: 1 + self._training]:
-                keys: dict[str, Any] = {"pp": stages, "shard": ranks > stages, "recompute": recompute}
-                packs = max(self._job.train.microbatches, 2 * ranks)
-                words = [f"parallel.{name}={str(value).lower()}" for name, value in keys.items() if value]
-                if self._training and packs != self._job.train.microbatches:
-                    words.append(f"train.microbatches={packs}")
-                update = {
-                    "parallel": self._job.parallel.model_copy(
-                        update=keys | {"schedule": "auto", "cut": None}
-                    ),
-                    "train": self._job.train.model_copy(update={"microbatches": packs}),
-                }
-                yield self._job.model_copy(update=update), stages, ranks // stages, words
+    def _verdict(self, layout: Layout) -> str:
+        if not self._planner.fits(layout):
+            return self._adviser.why_not(layout)
+        if len({device.capacity for device in self._cluster.devices}) > 1:
+            return "This fits."
+        return f"This fits. {self._adviser.fewest_ranks(len(self._cluster.devices))}".rstrip()
+
+    def _job_tokens(self, step_tokens: int) -> int | None:
+        """Counting them tokenizes the data, into the cache that the job will use."""
+        job = self._job
+        if self._training and job.train.steps:
+            return job.train.steps * step_tokens
+        if not job.data.path:
+            return None
+        rows = self._feed(job).rows
+        assert isinstance(rows, Corpus)
+        return rows.tally.tokens * (job.train.epochs if self._training else 1)
+
+    def _first_rows(self) -> Feed:
+        """As a stream, so that nothing waits for the whole set to be tokenized."""
+        data = self._job.data.model_copy(update={"streaming": True, "eval_path": None, "eval_fraction": None})
+        return self._feed(self._job.model_copy(update={"data": data}))
+
+    def _feed(self, job: Job) -> Feed:
+        return open_feeds(
+            job, self._source, self._training, Console(speaks=False), datetime.date.today(), {}
+        )[0]
 
 
-def plan(job: Job, training: bool, ranks: int, processes: int) -> None:
+def plan(job: Job, training: bool, nodes: list[int] | None, gpus: str | None) -> None:
+    """`nodes` has the ranks of each node, and `gpus` names the cards."""
     if job.code.model:
         raise JobError("stagerun plan works from a transformers config, which code.model lacks.")
-    JobPlan(job, training, processes).show(ranks)
+    names = cards.named_cards(gpus) if gpus is not None else []
+    nodes = nodes or [len(names) or 2]
+    node_of = [node for node, size in enumerate(nodes) for _ in range(size)]
+    if names and len(names) != len(node_of):
+        raise JobError(
+            f"--gpus names {len(names)} cards, and -j has {len(node_of)} ranks. Each rank takes one."
+        )
+    if names and job.device == "cpu":
+        raise JobError("--gpus plans for GPUs. Remove it, or device=cpu.")
+    check_ranks(job, len(node_of))
+    devices = list(map(cards.device_of, names, node_of)) or _like_this_machines(job, nodes)
+    on_gpu = devices[0].on_gpu
+    cluster = Cluster(devices, uses_nccl=on_gpu).with_keys(job.parallel, range(len(devices)))
+    if cluster.links and not cluster.devices[0].flops:
+        raise JobError(
+            "To weigh parallel.link_mbit against the ranks' speed, give --gpus or parallel.tflops too."
+        )
+    has_bf16 = (
+        all(cards.CARDS[name].has_bf16 for name in names)
+        if on_gpu
+        else hardware.has_bf16(torch.device("cpu"))
+    )
+    JobPlan(job, training, cluster, has_bf16).show()
 
 
-def _least_capacity(job: Job, processes: int) -> float | None:
-    """Without parallel.memory_gb it is that of this machine's GPUs, if it has any."""
-    gpus = 0 if job.device == "cpu" else min(processes, torch.cuda.device_count())
-    devices = [torch.device("cuda", index) for index in range(gpus)] or [torch.device("cpu")]
-    sizes = [
-        capacity(job, it, len(range(index, processes, len(devices)))) for index, it in enumerate(devices)
-    ]
-    return min(filter(None, sizes), default=None)
+def _like_this_machines(job: Job, nodes: list[int]) -> list[Device]:
+    count = 0 if job.device == "cpu" else torch.cuda.device_count()
+    devices = []
+    for node, size in enumerate(nodes):
+        for rank in range(size):
+            device = (
+                Device("gpu", True, node) if count or job.device == "cuda" else Device("cpu", False, node)
+            )
+            if count:
+                card, sharers = (
+                    torch.cuda.get_device_properties(rank % count),
+                    len(range(rank % count, size, count)),
+                )
+                device = replace(device, name=card.name, capacity=card.total_memory / sharers)
+            devices.append(device)
+    return devices
 
 
-def _labelled_share(job: Job, source: ModelSource, training: bool) -> float:
-    """From the first rows, read as a stream, so that nothing waits for the whole set to be tokenized."""
-    data = job.data.model_copy(update={"streaming": True, "eval_path": None, "eval_fraction": None})
-    first = job.model_copy(update={"data": data})
-    return open_feeds(first, source, training, Console(speaks=False), datetime.date.today(), {})[
-        0
-    ].labelled_share
+def _rounded(number: float) -> str:
+    """To two digits, which is all that an estimate has."""
+    short = float(f"{number:.2g}")
+    return f"{short:,.0f}" if short >= 10 else f"{short:g}"

@@ -69,7 +69,9 @@ def _writing(results: ResultsFile | None, setup: Setup) -> Iterator[ResultsWrite
 
 
 def _run(setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog) -> Iterator[Advance]:
-    rank_model, pipeline = setup.load(setup.backend.layout(feed), feed)
+    placement = setup.backend.place(feed)
+    rank_model, pipeline = setup.load(placement, feed)
+    setup.tune_allocator(placement)
     if setup.mesh.leads:
         history.folder.write_record(history.record)
         history.folder.write_config(setup.job)

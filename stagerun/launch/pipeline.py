@@ -15,7 +15,7 @@ from stagerun.launch.builtin_schedulers import fitted
 from stagerun.launch.command_line import command_line
 from stagerun.launch.job_paths import JobPaths, within
 from stagerun.launch.resources import Demand
-from stagerun.launch.torchrun import layout, torchrun_app
+from stagerun.launch.torchrun import layout, rank_counts, torchrun_app
 from stagerun.preflight import check_job
 from stagerun.spec.job import Kind
 from stagerun.spec.load import load_job
@@ -36,16 +36,16 @@ def pipeline_app(
     app = torchrun_app(["--resolved", resolved], m=f"stagerun.apps.{kind}", needs_stagerun=True, **options)
     role = app.roles[0]
     on_gpus = job.device == "cuda" or (job.device == "auto" and role.resource.gpu > 0)
-    if (job.parallel.shard or job.parallel.recompute) and not on_gpus:
+    if (job.parallel.shard or job.parallel.recompute or job.parallel.memory_gb) and not on_gpus:
         role.env.setdefault(TUNABLES, NO_MALLOC_CACHE)
     least, most, processes = layout(options["j"], options["h"])
-    ranks = range(least * processes, most * processes + 1, processes)
+    ranks = rank_counts(options["j"], options["h"])
     check_job(job, kind, ranks, sees=lambda path: _same_for_workers(path, role))
     data = [job.data.path, job.data.eval_path if kind == "train" else None]
     paths = [path for path in dict.fromkeys(data) if path and not is_hub_name(path)]
     paths += [job.model.name] if os.path.isabs(job.model.name) else []
     JobPaths(job.out, paths, str(job.data.cache_folder())).note_in(role)
-    return fitted(app, Demand(job, kind, least, most, processes, options["h"]))
+    return fitted(app, Demand(job, kind, least, most, processes, options["h"], ranks))
 
 
 def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:

@@ -14,6 +14,7 @@ from torchx.runner.config import find_configs
 from stagerun.launch.command_line import command_line
 from stagerun.launch.model_size import ModelSize, model_size
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.lists import offloaded
 
 # These give a job the whole machine, whatever it asks for. "local" is local_cwd.
 _LOCAL_SCHEDULERS = ("local", "local_durable")
@@ -26,7 +27,7 @@ _UNITS = {"--gpu": "GPU", "--cpu": "core"}
 _MB = 2**20
 # A rank with no model. The figure for CPUs is measured, and CUDA's libraries are guessed to add the rest.
 _CPU_RANK_BYTES, _GPU_RANK_BYTES = 345 * _MB, 1024 * _MB
-_OPTIMIZER_BYTES = {"adamw": 8, "sgd": 0}
+_OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2.2, "sgd": 0}
 _HEADROOM = 1.25
 # With more, a core trains on fewer than about 20 tokens a second.
 _PARAMETERS_FOR_A_CORE = 1e9
@@ -41,8 +42,9 @@ class Demand:
     least_nodes: int
     most_nodes: int
     processes: int
-    """On each node."""
+    """On each node, or on the largest."""
     host_type: str | None
+    ranks: range
 
     def warnings(self, role: specs.Role, scheduler: str) -> Iterator[str]:
         asked = role.resource
@@ -85,7 +87,7 @@ class Demand:
         """Here --gpu says only that the user wants GPUs. The ranks get those of the machine."""
         if asked <= 0 or not present or self.job.device == "cpu":
             return
-        ranks, wanted = self.most_nodes * self.processes, min(present, self.most_nodes * asked)
+        ranks, wanted = self.ranks[-1], min(present, self.most_nodes * asked)
         start = f"-j starts {_count(ranks, 'rank')}, and this machine has {_count(present, 'GPU')}."
         if ranks > present:
             yield (
@@ -118,6 +120,9 @@ class Demand:
         without_copy = sum(parts.values())
         if size:
             held = self._loading_bytes(size) if on_gpus else self._held_bytes(size)
+            if on_gpus and (offloaded_bytes := self._offloaded_bytes(size)):
+                parts["parallel.offload"] = offloaded_bytes
+                without_copy += offloaded_bytes
             copy = self._copy_bytes(size)
             without_copy += held
             # On GPUs, loading is over before the first save.
@@ -151,7 +156,7 @@ class Demand:
 
     @property
     def _replicas(self) -> int:
-        ranks = self.least_nodes * self.processes
+        ranks = self.ranks[0]
         return ranks // (self.job.parallel.pp or ranks)
 
     def _held_bytes(self, size: ModelSize) -> float:
@@ -167,6 +172,14 @@ class Demand:
         whole = in_layers * size.layers * size.layer + plain * (size.embedding + head)
         copies = 1 if self.job.parallel.shard else self._replicas
         return whole * copies / self.least_nodes
+
+    def _offloaded_bytes(self, size: ModelSize) -> float:
+        kinds = offloaded(self.job.parallel.offload)
+        if self._trains_all and "optimizer" in kinds:
+            # Each trained parameter's master and moments. Its gradient stays on the GPU.
+            moments = _OPTIMIZER_BYTES[self.job.train.optimizer]
+            return self._held_bytes(size) * (4 + moments) / (8 + moments)
+        return self._held_bytes(size) if "weights" in kinds else 0
 
     def _loading_bytes(self, size: ModelSize) -> float:
         """Each rank loads a layer at a time. The first stage's replicas load the embedding table too."""

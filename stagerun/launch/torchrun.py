@@ -13,9 +13,10 @@ from torchx import specs
 from torchx.components import dist
 from torchx.components.structured_arg import StructuredJArgument
 
-from stagerun.environment import NEEDS_GPU
+from stagerun.environment import NEEDS_GPU, NODE_RANKS
 from stagerun.errors import NO_GPU_FOR_A_PROGRAM, JobError
 from stagerun.launch.pairs import check_mounts, read_pairs
+from stagerun.spec.nodes import ranks_of_nodes
 
 # For an image that may lack stagerun. Any other status, as when python3 lacks torch, proves nothing.
 _NO_GPU_STATUS = 3
@@ -31,7 +32,10 @@ def literal(text: str) -> str:
 
 
 def layout(j: str, h: str | None) -> tuple[int, int, int]:
-    """The least and most nodes, and the processes on each."""
+    """The least and most nodes, and the processes on each, or on the largest."""
+    if "," in j:
+        sizes = ranks_of_nodes(j)
+        return len(sizes), len(sizes), max(sizes)
     j = j.strip().lower()
     nodes, colon, most = j.partition(":")
     try:
@@ -43,6 +47,14 @@ def layout(j: str, h: str | None) -> tuple[int, int, int]:
     if not (1 <= least_nodes <= most_nodes and processes >= 1):
         raise JobError(f"-j {j} asks for no ranks. Write NODESxPROCS, such as 1x2, or MIN:MAXxPROCS.")
     return least_nodes, most_nodes, processes
+
+
+def rank_counts(j: str, h: str | None) -> range:
+    """An elastic job may have any of these."""
+    if "," in j:
+        return range(total := sum(ranks_of_nodes(j)), total + 1)
+    least, most, processes = layout(j, h)
+    return range(least * processes, most * processes + 1, processes)
 
 
 def torchrun_app(
@@ -82,6 +94,12 @@ def torchrun_app(
     command = role.args[1].removesuffix(shlex.quote(program)) + literal(words)
     # The id holds the job's name, which must not become part of the shell's text.
     command = command.replace(shlex.quote(specs.macros.app_id), literal('"$STAGERUN_APP_ID"'), 1)
+    if "," in j:
+        role.env[NODE_RANKS] = ",".join(map(str, ranks_of_nodes(j)))
+        # All of a role's nodes get one command, so each picks its own count.
+        own = literal('--nproc_per_node "${node_ranks[$STAGERUN_NODE]}"')
+        command = command.replace(f"--nproc_per_node {processes}", own, 1)
+        command = f"node_ranks=({role.env[NODE_RANKS].replace(',', ' ')}); {command}"
     role.args[1] = _use_launcher(needs_stagerun) + command
     role.env = {key: literal(value) for key, value in role.env.items()}
     role.env |= {"STAGERUN_NODE": specs.macros.replica_id, "STAGERUN_APP_ID": specs.macros.app_id}

@@ -140,16 +140,21 @@ class Adapter:
             parameter.data = self._value(name, parameter.shape).to(parameter.device)
         return added
 
-    def merge_into(self, prefix: str, layer: nn.Module) -> None:
-        self.attach(prefix, layer)
-        own = [name.removeprefix(prefix) for name in self.targets if name.startswith(prefix)]
-        for name in {name.partition(OF_EXPERTS)[0] for name in own}:
-            adapted: Any = layer.get_submodule(name)
-            if name in own:
-                adapted.merge()
-                layer.set_submodule(name, adapted.get_base_layer())
-            else:
-                experts_adapter.merge(adapted)
+    @torch.no_grad()
+    def merge_into(self, module: Any, path: str, leaf: str) -> None:
+        """Adds the update to one of the module's weights. `path` is the module's global name."""
+        target = self.target_of(path, leaf)
+        assert target and self.values
+        a, b = (self.values[f"{target}.{matrix}.default.weight"].float() for matrix in _MATRICES)
+        rank, scaling = self._rank_and_scaling(self.in_adapter(parameter_name(target)))
+        if OF_EXPERTS in target:
+            experts_adapter.merge(module, leaf, rank, scaling, a, b)
+        else:
+            (module.weight.T if isinstance(module, Conv1D) else module.weight).addmm_(b, a, alpha=scaling)
+
+    def target_of(self, path: str, leaf: str) -> str | None:
+        target = path if leaf == "weight" else path + OF_EXPERTS + leaf
+        return target if target in self.targets else None
 
     def save(self, tensors: Mapping[str, Tensor], source: ModelSource, folder: Path) -> None:
         save_side_files(source, folder, generates=not source.classifier)

@@ -13,6 +13,7 @@ from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.kernels import weight_gradients
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import keep_gathered, local
+from stagerun.parallel.tied import TiedTable
 
 # A bucket ends with the first layer that brings it to this size.
 _BUCKET_VALUES = 2**23
@@ -36,6 +37,9 @@ class Gradients:
 
     def clear(self) -> None:
         raise NotImplementedError
+
+    def release(self) -> None:
+        """Frees their memory, once training is over."""
 
     def summed(self) -> dict[str, Tensor]:
         rank_model = self._rank_model
@@ -74,8 +78,9 @@ class _Bucket:
 class BucketedGradients(Gradients):
     """Gradients are views of a few flat buffers. Each is summed once the last backward pass has left it."""
 
-    def __init__(self, rank_model: RankModel, mesh: Mesh) -> None:
+    def __init__(self, rank_model: RankModel, mesh: Mesh, tied_table: TiedTable | None) -> None:
         super().__init__(rank_model, mesh)
+        self._tied_table = tied_table
         self.totals: dict[Tensor, Tensor] = {}
         """Each parameter's. They are not its `grad`, since torch cannot compile one of another dtype."""
         self._buckets = [self._bucket_for(names) for names in self._names_in_buckets()]
@@ -92,11 +97,18 @@ class BucketedGradients(Gradients):
         for bucket in self._buckets:
             bucket.values.zero_()
 
+    def release(self) -> None:
+        for bucket in self._buckets:
+            # The layers hold views of it.
+            bucket.values.untyped_storage().resize_(0)
+
     def _sum_over_replicas(self) -> dict[str, Tensor]:
-        for bucket in self._buckets[len(self._sums) :]:
-            self._mesh.sum_in_place(bucket.values, self._mesh.replica_group)
         for under_way in self._sums:
             under_way.wait()
+        if self._tied_table:
+            self._tied_table.add_gradient(self.totals)
+        for bucket in self._buckets[len(self._sums) :]:
+            self._mesh.sum_in_place(bucket.values, self._mesh.replica_group)
         return {name: self.totals[trained.parameter] for name, trained in self._rank_model.trained.items()}
 
     def _take_gradient(self, parameter: Tensor) -> None:

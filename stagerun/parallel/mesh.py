@@ -1,6 +1,7 @@
 """The ranks of a job, arranged as pipeline stages by replicas."""
 
 import datetime
+import inspect
 import os
 import platform
 from collections.abc import Callable, Hashable, Mapping, Sequence
@@ -18,6 +19,8 @@ from stagerun.spec.job import Job
 
 T = TypeVar("T")
 Name = TypeVar("Name", bound=Hashable)
+TAKES_ANY_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
+"""In older releases of torch, the ranks of a pipeline must ascend."""
 
 
 @dataclass(frozen=True)
@@ -43,7 +46,7 @@ class World:
 
 
 class Mesh:
-    """Neighbouring ranks are replicas of one stage, so that their heavier traffic stays within a node."""
+    """Until `arrange` makes their groups, the ranks stand in the plain order, and talk only all together."""
 
     def __init__(self, world: World, job: Job) -> None:
         self.rank, self.size = world.rank, world.size
@@ -54,8 +57,6 @@ class Mesh:
         world.store.set_timeout(datetime.timedelta(minutes=job.time.startup_minutes + 5))
         self.comm_device = self.device if _has_own_gpu(world, self.device) else torch.device("cpu")
         """Where tensors must be in order to travel. NCCL cannot join two ranks that share a GPU."""
-        self.sharers = _everyones(world, "card", _card(self.device)).count(_card(self.device))
-        """The ranks on this rank's GPU."""
         self._names: list[Any] = []
         backend = "cpu:gloo,cuda:nccl" if self.comm_device.type == "cuda" else "gloo"
         self.timeout = datetime.timedelta(minutes=max(job.time.startup_minutes, job.time.step_minutes) + 5)
@@ -63,15 +64,16 @@ class Mesh:
         dist.init_process_group(
             backend, store=world.store, rank=world.rank, world_size=world.size, timeout=self.timeout
         )
-        grid = torch.arange(world.size).view(self.pipeline_size, self.replicas)
+
+    def arrange(self, order: Sequence[int] = ()) -> None:
+        """`order` lists the replicas of the first stage, then those of the second, and so on."""
+        self.order = list(order or range(self.size))
+        self.stage, self.replica = divmod(self.order.index(self.rank), self.replicas)
+        self.pipeline_ranks = self.order[self.replica :: self.replicas]
+        grid = torch.tensor(self.order).view(self.pipeline_size, self.replicas)
         self.pipeline_group = self._own_group(grid.T)
         self.replica_group = self._own_group(grid)
-        self.grid = DeviceMesh.from_group(
-            [self.pipeline_group, self.replica_group],
-            self.device.type,
-            grid,
-            mesh_dim_names=("stage", "replica"),
-        )
+        self.replica_mesh = DeviceMesh.from_group(self.replica_group, self.device.type)
         self.ends_group = self._own_group(grid[sorted({0, self.pipeline_size - 1})].T)
         if self.comm_device.type == "cuda":
             # NCCL connects a group at its first use, in which all its ranks must take part. A schedule's
@@ -88,6 +90,12 @@ class Mesh:
             dist.all_reduce(travelling, group=group)
             if travelling is not tensor:
                 tensor.copy_(travelling)
+
+    def broadcast(self, tensor: Tensor, sender: int, group: Any) -> None:
+        travelling = tensor.to(self.comm_device)
+        dist.broadcast(travelling, sender, group)
+        if travelling is not tensor:
+            tensor.copy_(travelling)
 
     def gather(self, value: T, group: Any = None) -> list[T]:
         """Every rank's value, on every rank."""
@@ -125,7 +133,13 @@ class Mesh:
         dist.all_reduce(torch.zeros(1))
 
     def _own_group(self, rows: Tensor) -> Any:
-        return dist.new_subgroups_by_enumeration(rows.tolist(), timeout=self.timeout)[0]
+        own = None
+        for ranks in rows.tolist():
+            options: dict[str, Any] = {} if ranks == sorted(ranks) else {"sort_ranks": False}
+            group = dist.new_group(ranks, timeout=self.timeout, **options)
+            if self.rank in ranks:
+                own = group
+        return own
 
 
 def _choose_device(wanted: str) -> torch.device:
@@ -151,11 +165,11 @@ def _choose_device(wanted: str) -> torch.device:
 def _has_own_gpu(world: World, device: torch.device) -> bool:
     """True only if every rank has."""
     # NCCL takes ranks with different values of this for different machines, which can rehearse a cluster.
-    card = _card(device) and _card(device) + os.environ.get("NCCL_HOSTID", "")
+    card = card_of(device) and card_of(device) + os.environ.get("NCCL_HOSTID", "")
     return len(set(_everyones(world, "gpu", card)) - {""}) == world.size
 
 
-def _card(device: torch.device) -> str:
+def card_of(device: torch.device) -> str:
     return str(torch.cuda.get_device_properties(device).uuid) if device.type == "cuda" else ""
 
 

@@ -1,5 +1,6 @@
 """Readies loaded parameters for a run: their precision, their fp32 masters, and their shards."""
 
+import functools
 from collections.abc import Mapping
 from typing import Any
 
@@ -7,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor, nn
+from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
 from torch.distributed.tensor import DTensor
 
@@ -52,7 +54,7 @@ def _shard(unit: nn.Module, dtype: torch.dtype | None, mesh: Mesh) -> None:
     They see only our adapter. So, unless `keep_gathered` is on, a layer is whole just while it runs.
     """
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    sharded: Any = fully_shard(unit, mesh=mesh.grid["replica"], mp_policy=policy, reshard_after_forward=True)
+    sharded: Any = fully_shard(unit, mesh=mesh.replica_mesh, mp_policy=policy, reshard_after_forward=True)
     # The loss is already divided by the whole step's weight.
     sharded.set_force_sum_reduction_for_comms(True)
     sharded.set_gradient_divide_factor(1.0)
@@ -75,12 +77,18 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def placed_like(model: Tensor, values: Tensor) -> Tensor:
-    """This rank's `values`, known as its shard of a whole if `model` is sharded."""
+    """This rank's `values`, known as its rows of a whole if `model` is sharded."""
     if not isinstance(model, DTensor) or not values.ndim:
         return values
-    return DTensor.from_local(
-        values, model.device_mesh, model.placements, shape=model.shape, stride=model.stride()
-    )
+    # torch would move offloaded values to the mesh's device.
+    mesh = _on_host(model.device_mesh) if values.is_cpu and not model.is_cpu else model.device_mesh
+    like = torch.empty(len(model), *values.shape[1:], device="meta")
+    return DTensor.from_local(values, mesh, model.placements, shape=like.shape, stride=like.stride())
+
+
+@functools.cache
+def _on_host(mesh: DeviceMesh) -> DeviceMesh:
+    return DeviceMesh.from_group(mesh.get_group(), "cpu")
 
 
 def whole(tensor: Tensor, mesh: Mesh) -> Tensor:

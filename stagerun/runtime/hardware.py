@@ -46,15 +46,20 @@ def has_bf16(device: torch.device) -> bool:
 def return_freed_memory() -> None:
     """For loading and exporting, whose buffers are not needed again."""
     _tune_allocator(_RETURN_NEARLY_ALL)
+    if platform.libc_ver()[0] == "glibc":
+        ctypes.CDLL(None).malloc_trim(0)
 
 
-def keep_freed_memory(saves_memory: bool) -> None:
+def keep_freed_memory(saves_memory: bool, is_tight: bool = False) -> None:
     """Left alone, glibc returns some large tensors to the kernel, and every step pays their page faults.
 
     Keeping them all is fastest. But the short-lived buffers of FSDP and recomputation, which `saves_memory`
     stands for, would fragment the heap by more than those save, unless glibc's caches are off.
+    A rank whose memory is tight can afford no fragments at all.
     """
-    if not saves_memory:
+    if is_tight:
+        _tune_allocator(_RETURN_NEARLY_ALL)
+    elif not saves_memory:
         _tune_allocator(_KEEP_EVERYTHING)
     elif NO_MALLOC_CACHE in os.environ.get(TUNABLES, ""):
         _tune_allocator(_RETURN_ONLY_THE_LARGEST)

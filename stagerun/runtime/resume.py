@@ -48,7 +48,8 @@ class History:
     def announce_rows(self, done: int, total: int) -> None:
         if done and self.earlier:
             self.console.say(f"Resuming after {done:,} of {total:,} rows.")
-            if change := changes(self.earlier.keys, self.record.keys).get("model.precision"):
+            changed = changes(self.earlier.keys, self.record.keys)
+            for change in filter(None, map(changed.get, ("model.precision", "parallel.compress"))):
                 self.console.say(f"Notice: {change}.")
 
     def newest_whole_checkpoint(self) -> Checkpoint | None:

@@ -14,10 +14,11 @@ from stagerun.hub import Commits
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.runner import Pipeline
-from stagerun.parallel.planner.layout import Layout, why_backward_stays_whole
+from stagerun.parallel.planner.layout import why_backward_stays_whole
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.base import AnyFeed, ModelBackend, UserCode
 from stagerun.runtime.backends.custom_model import CustomBackend
+from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
 from stagerun.runtime.resume import History
 from stagerun.spec.job import Job, Kind
@@ -86,14 +87,14 @@ class Setup:
         return feed, held_out, History(folder, record, earlier, mesh, self.console)
 
     def load(
-        self, layout: Layout, feed: AnyFeed, resuming: bool = False, steps: int | None = None
+        self, placement: Placement, feed: AnyFeed, resuming: bool = False, steps: int | None = None
     ) -> tuple[RankModel, Pipeline]:
-        schedule, obstacle = layout.schedule, why_backward_stays_whole(self.job)
+        layout = placement.layout
+        schedule, obstacle = layout.schedule, why_backward_stays_whole(self.job, layout)
+        self.mesh.arrange(layout.order)
         if self.kind == "train" and self.mesh.pipeline_size > 1:
             reason = f" ({layout.reason})" if layout.reason else ""
             self.console.say(f"Schedule: {schedule.name}{reason}")
-        if layout.stays_gathered:
-            self.console.say("There is room to keep the layers gathered, so FSDP sums once a step.")
         if schedule.splits_backward and obstacle:
             self.console.say(
                 f"Warning: with {obstacle}, {schedule.name} cannot split its backward passes, so it gains "
@@ -101,6 +102,14 @@ class Setup:
             )
         hardware.return_freed_memory()
         rank_model = self.backend.build(layout, feed, resuming, steps)
-        hardware.keep_freed_memory(saves_memory=rank_model.sharded or self.job.parallel.recompute)
         self.mesh.barrier()
-        return rank_model, Pipeline(rank_model, self.mesh, schedule, defers=not obstacle)
+        compresses = self.job.parallel.compress == "int8"
+        return rank_model, Pipeline(
+            rank_model, self.mesh, schedule, not obstacle, layout.through_host, compresses
+        )
+
+    def tune_allocator(self, placement: Placement) -> None:
+        """Once all is loaded."""
+        sharded = self.job.parallel.shard and self.mesh.replicas > 1
+        recomputes = self.job.parallel.recompute or placement.layout.savings_of(self.mesh.stage).recomputed
+        hardware.keep_freed_memory(saves_memory=bool(sharded or recomputes), is_tight=placement.is_tight)

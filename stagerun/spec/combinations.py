@@ -5,6 +5,7 @@ import sys
 
 from stagerun.errors import JobError
 from stagerun.spec.job import KEYS, Job, Kind, flatten
+from stagerun.spec.lists import offloaded
 from stagerun.tasks.registry import tasks_with_key
 
 _NOT_FOR_OWN_MODELS = (
@@ -12,6 +13,9 @@ _NOT_FOR_OWN_MODELS = (
     "packing.",
     "parallel.cut",
     "parallel.memory_gb",
+    "parallel.offload",
+    "parallel.tflops",
+    "parallel.link_mbit",
     "train.router_loss",
     "train.indexer_",
     "data.streaming",
@@ -39,6 +43,7 @@ def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
             raise JobError(f"{key} is set, but LoRA is off. Set model.lora.rank.")
     if job.code.data and job.data.path:
         raise JobError("Set either code.data or data.path, but not both.")
+    _check_offload(job, kind)
     _check_task(job, kind, changed)
     _warn_of_typed_line_breaks(job)
     if kind == "infer":
@@ -70,6 +75,20 @@ def _warn_of_typed_line_breaks(job: Job) -> None:
                 f"data.{name} holds a backslash and an n, which stay two characters. For a line break, type "
                 f"data.{name}=$'one\\ntwo' in the shell, or \"one\\ntwo\" with double quotes in YAML."
             )
+
+
+def _check_offload(job: Job, kind: Kind) -> None:
+    if "weights" not in offloaded(job.parallel.offload):
+        return
+    if job.parallel.shard:
+        raise JobError(
+            "Sharded weights cannot be offloaded. Remove parallel.shard, or weights from parallel.offload."
+        )
+    if kind == "train" and not job.model.lora.rank:
+        raise JobError(
+            "parallel.offload=weights is for frozen weights, and this job trains them all. "
+            "Set parallel.offload=optimizer, or model.lora.rank."
+        )
 
 
 def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:

@@ -26,12 +26,21 @@ from stagerun.key_rules import (
     resume_rules,
     split_list,
 )
+from stagerun.spec.lists import Numbers, Offload
 from stagerun.tasks.base import BuiltinTask, Purpose
 from stagerun.tasks.registry import TASKS, task_keys
 
 VERSION = 1
 _Schedule = Literal[
-    "auto", "gpipe", "1f1b", "interleaved_1f1b", "looped_bfs", "zero_bubble", "zero_bubble_v", "dualpipe_v"
+    "auto",
+    "gpipe",
+    "1f1b",
+    "eager_1f1b",
+    "interleaved_1f1b",
+    "looped_bfs",
+    "zero_bubble",
+    "zero_bubble_v",
+    "dualpipe_v",
 ]
 _TrainTask: Any = Literal[tuple(TASKS["train"])]
 _InferTask: Any = Literal[tuple(TASKS["infer"])]
@@ -58,7 +67,7 @@ class Model(Section):
     init: Annotated[Literal["pretrained", "random"], FIXED] = "pretrained"
     """Load the model's weights, or draw new ones from train.seed."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], NOTICE] = "auto"
-    """auto is bf16 where the hardware has it. Trained weights, gradient sums and optimizer state are fp32."""
+    """auto is bf16 where the hardware has it. Trained weights and gradient sums are always fp32."""
     export_dtype: Annotated[Literal["source", "bf16", "fp16", "fp32"], FREE] = "source"
     """The dtype of the weights in model/."""
     lora: Lora = Lora()
@@ -183,14 +192,22 @@ class Parallel(Section):
     """The order of forward and backward passes in training. auto takes the one that should idle least."""
     shard: Annotated[bool, FREE] = False
     """Divide weights, gradients and optimizer state among the replicas, with FSDP."""
-    recompute: Annotated[bool, FREE] = False
-    """Keep only each layer's input, and compute its activations again in the backward pass."""
+    recompute: Annotated[bool | None, FREE] = None
+    """Keep only a layer's input, and run it again in the backward pass. Default: only as needed to fit."""
+    offload: Annotated[Offload, FREE, COMMA_LIST] = None
+    """What waits in host memory: any of optimizer,activations,weights, or none. Default: as needed to fit."""
     cut: Annotated[str | None, FREE, COMMA_LIST] = Field(
         default=None, pattern=r"^ *[1-9]\d* *(, *[1-9]\d* *)*$"
     )
     """The layers of each stage, such as 17,13. Default: balanced by estimated cost."""
-    memory_gb: Annotated[PositiveFloat | None, FREE] = None
-    """All that a rank may use, which the cut keeps within. Default: its share of its GPU; no bound on CPU."""
+    memory_gb: Annotated[Numbers, FREE, COMMA_LIST] = None
+    """All that a rank may use: one number, or one for each rank, such as 24,12,12. Default: what is free."""
+    tflops: Annotated[Numbers, FREE, COMMA_LIST] = None
+    """A rank's sustained matmul rate in TFLOP/s: one number, or one for each rank. Default: measured."""
+    link_mbit: Annotated[Numbers, FREE, COMMA_LIST] = None
+    """Mbit/s each way between nodes, or a list for the link from each rank to the next. Default: measured."""
+    compress: Annotated[Literal["none", "int8"], NOTICE] = "none"
+    """int8 sends activations and their gradients between ranks in 8 bits. It changes the results a little."""
 
 
 class _TrainKeys(Section):
@@ -206,8 +223,8 @@ class _TrainKeys(Section):
     """Seeds the order of rows, dropout and random weights."""
     eval_every: Annotated[NonNegativeInt, NOTICE] = 0
     """Steps between evaluations. The last step is always evaluated."""
-    optimizer: Annotated[Literal["adamw", "sgd"], FIXED_IN_TRAINING] = "adamw"
-    """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. SGD has no momentum."""
+    optimizer: Annotated[Literal["adamw", "adamw_8bit", "sgd"], FIXED_IN_TRAINING] = "adamw"
+    """AdamW has betas 0.9 and 0.999 and epsilon 1e-8. adamw_8bit needs bitsandbytes. SGD has no momentum."""
     lr: Annotated[NonNegativeFloat, NOTICE] = 2e-5
     """Peak learning rate."""
     lr_schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], NOTICE] = "cosine"
@@ -246,7 +263,7 @@ class Checkpoints(Section):
     keep: Annotated[PositiveInt, FREE] = 2
     """How many checkpoints to keep."""
     background: Annotated[bool, FREE] = True
-    """Write while training goes on, from a copy of the weights and optimizer state in CPU memory."""
+    """Write while training goes on, from a copy of the state in CPU memory, if there is room for one."""
 
 
 class Time(Section):

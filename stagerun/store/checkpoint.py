@@ -40,6 +40,8 @@ class State(BaseModel):
     """With the step and the keys, this is the whole state of the learning-rate schedule."""
     keys: dict[str, Any]
     cut: list[tuple[int, int]]
+    layout: dict[str, Any] | None = None
+    """The rest of the layout, and the ranks that it was chosen for. The first releases left it out."""
     position: dict[str, Any] | None
     """Where the data stands after this step."""
     figures: dict[str, Any]

@@ -1,9 +1,8 @@
 """Writes checkpoints: into a draft, flushed, then published by a rename. Only then do old ones go."""
 
-import contextlib
 import threading
-import weakref
 from concurrent.futures import Future
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -15,6 +14,7 @@ from torch.distributed.tensor import DTensor
 
 from stagerun.errors import JobError
 from stagerun.filesystem import atomic, lock
+from stagerun.parallel.host_memory import room_on_host
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import local
 from stagerun.store.checkpoint import (
@@ -30,7 +30,8 @@ from stagerun.store.checkpoint import (
 )
 from stagerun.store.folder import RunFolder
 
-_LEAST_PINNED_BYTES = 2**20
+# torch keeps its host copies of a GPU's tensors until their file is closed.
+_FILE_BYTES = 2**30
 
 
 class _Writer(dcp.FileSystemWriter):
@@ -40,29 +41,30 @@ class _Writer(dcp.FileSystemWriter):
         return super().prepare_local_plan(plan)
 
     def write_data(self, plan: Any, planner: Any) -> Any:
+        written = []
         try:
-            return super().write_data(plan, planner)
+            for number, items in enumerate(_in_files(plan.items)):
+                prefix = plan.storage_data.prefix + (f"{number}_" if number else "")
+                part = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
+                written += super().write_data(part, planner).wait()
         except RuntimeError as error:
             # torch.save hides a failed write behind an error of its own.
             raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
+        done: Any = torch.futures.Future()
+        done.set_result(written)
+        return done
 
 
-def _host_copy(tensor: Tensor) -> Tensor:
-    """Room for its values. For a GPU's it is pinned if the system allows, which makes copying faster."""
-    copy = torch.empty_like(tensor, device="cpu")
-    room = local(copy)
-    if tensor.is_cuda and room.nbytes >= _LEAST_PINNED_BYTES:
-        # `pin_memory` would round each size up to a power of two.
-        runtime = torch.cuda.cudart()
-        if int(runtime.cudaHostRegister(room.data_ptr(), room.nbytes, 0)):
-            # The failure would otherwise be raised by the next kernel's launch.
-            with contextlib.suppress(RuntimeError):
-                torch.zeros(1, device=tensor.device).add_(1)
-        else:
-            weakref.finalize(
-                room.untyped_storage(), runtime.cudaHostUnregister, room.data_ptr()
-            ).atexit = False
-    return copy
+def _in_files(items: list[Any]) -> list[list[Any]]:
+    files: list[list[Any]] = [[]]
+    size = 0
+    for item in items:
+        if size >= _FILE_BYTES:
+            files.append([])
+            size = 0
+        files[-1].append(item)
+        size += item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
+    return files
 
 
 class Saver:
@@ -101,7 +103,7 @@ class Saver:
         # The copies are kept from save to save, since page faults take longer than the copying.
         for name, tensor in own.items():
             if name not in self._copies:
-                self._copies[name] = _host_copy(tensor)
+                self._copies[name] = room_on_host(tensor, mesh.device)
             local(self._copies[name]).copy_(local(tensor), non_blocking=True)
         if mesh.device.type == "cuda":
             torch.cuda.synchronize()

@@ -2,7 +2,6 @@
 
 import contextlib
 from collections.abc import Iterator
-from dataclasses import replace
 from typing import Any
 
 from torch import Tensor
@@ -12,25 +11,27 @@ from stagerun.data.read.formats.opening import ReadFailure
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
 from stagerun.filesystem import atomic, lock
-from stagerun.parallel.planner.layout import Layout
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.watchdog import Watchdog
-from stagerun.spec.job import BATCH_KEYS, changes, flatten
+from stagerun.spec.job import BATCH_KEYS, Checkpoints, changes, flatten
 from stagerun.store.checkpoint import State
 from stagerun.telemetry.profiler import profiling
 from stagerun.train.checkpointer import Checkpointer
 from stagerun.train.metrics_logger import Effort, MetricsLogger
 from stagerun.train.optimizer import learning_rate
 from stagerun.train.step import NotFinite, TrainStep
+from stagerun.train.update_rules import kernels_for_8_bits
 
 # Past this, the weights are the cause and not the rows.
 _MOST_SKIPS_IN_A_ROW = 10
 
 
 def train(setup: Setup, watchdog: Watchdog) -> None:
+    if setup.job.train.optimizer == "adamw_8bit":
+        kernels_for_8_bits()
     feed, held_out, history = setup.open()
     if steps := history.finished_steps():
         setup.console.say(
@@ -61,10 +62,11 @@ class Trainer:
         if saved:
             history.announce(saved.keys, saved.step)
             self.task.load_state_dict(saved.task)
-        self.layout = self._layout(saved)
-        self.train_step = TrainStep(setup, feed, self.layout, checkpoint, self.total)
+        self.placement = self.backend.place(feed, saved, self.total)
+        self.layout = self.placement.layout
+        self.train_step = TrainStep(setup, feed, self.placement, checkpoint, self.total)
         self.checkpointer = Checkpointer(
-            self.job.checkpoint, self.folder, self.mesh, watchdog, self._snapshot, self.step
+            self._saving_keys(), self.folder, self.mesh, watchdog, self._snapshot, self.step
         )
         self.metrics_logger = MetricsLogger(setup, self.folder, self.total)
         self.attempt_log = setup.attempt_log
@@ -162,14 +164,12 @@ class Trainer:
             self.watchdog.allow_step(f"Evaluating step {self.step}")
             yield batch
 
-    def _layout(self, saved: State | None) -> Layout:
-        layout = self.backend.layout(self.feed)
-        if not saved or len(saved.cut) != len(layout.cut):
-            return layout
-        changed = changes(saved.keys, self.record.keys)
-        if any(key.startswith(("parallel.", *BATCH_KEYS)) for key in changed):
-            return layout
-        return replace(layout, cut=[range(*ends) for ends in saved.cut])
+    def _saving_keys(self) -> Checkpoints:
+        keys = self.job.checkpoint
+        if self.placement.has_room_for_a_copy or not (keys.background and (keys.every or keys.minutes)):
+            return keys
+        self.console.say("There is no room for a background save's copy, so training waits for each save.")
+        return keys.model_copy(update={"background": False})
 
     def _total_steps(self, saved: State | None) -> int:
         keys = self.job.train
@@ -193,6 +193,7 @@ class Trainer:
             total=self.total,
             keys=flatten(self.job),
             cut=[(layers.start, layers.stop) for layers in self.layout.cut],
+            layout=self.placement.to_json(),
             position=self.position.to_json() if self.position else None,
             figures=self.figures,
             task=next(state for finishes, state in states if finishes),
@@ -214,6 +215,7 @@ class Trainer:
 
     def _export(self) -> None:
         self.watchdog.allow_long("The export")
+        self.train_step.make_room_for_export()
         hardware.return_freed_memory()
         if self.mesh.leads and self.folder.merged.is_dir():
             # It is of an earlier step than the model/ that follows.

@@ -13,6 +13,7 @@ from stagerun.parallel.gradients import BucketedGradients, Gradients, ShardedGra
 from stagerun.parallel.planner.layout import Layout
 from stagerun.parallel.sharding import placed_like
 from stagerun.runtime.backends.base import AnyFeed
+from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Losses, Microbatches
 from stagerun.store.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, prefixed
@@ -29,7 +30,7 @@ class NotFinite(Exception):
 
 class TrainStep:
     def __init__(
-        self, setup: Setup, feed: AnyFeed, layout: Layout, checkpoint: Checkpoint | None, steps: int
+        self, setup: Setup, feed: AnyFeed, placement: Placement, checkpoint: Checkpoint | None, steps: int
     ) -> None:
         self._job, self._mesh, self._task = setup.job, setup.mesh, setup.task
         self._feed, self._inputs, self._activation_writer = (
@@ -37,15 +38,18 @@ class TrainStep:
             setup.backend.inputs,
             setup.activation_writer,
         )
-        self.rank_model, self.pipeline = setup.load(layout, feed, bool(checkpoint), steps)
-        self._optimizer = Optimizer(self.rank_model, self._job.train)
-        self._gradients = self._start_gradients(layout)
+        self.rank_model, self.pipeline = setup.load(placement, feed, bool(checkpoint), steps)
+        offloads = "optimizer" in placement.layout.savings_of(self._mesh.stage).offload
+        self._optimizer = Optimizer(self.rank_model, self._job.train, offloads)
         self.idle_seconds = 0.0
         """Of the last step: this rank's time that went into neither passes nor the update."""
         if checkpoint:
             checkpoint.fill(WEIGHTS, self._weights())
             checkpoint.fill(OPTIMIZER, self._optimizer.state(self.rank_model.trained))
             self._optimizer.publish()
+        # Reading a checkpoint takes room for one more tensor, which the gradients do not need yet.
+        self._gradients = self._start_gradients(placement.layout)
+        setup.tune_allocator(placement)
 
     def step(self, batch: Batch, step: int, lr: float) -> dict[str, float]:
         mesh, losses = self._mesh, Losses(self._task)
@@ -82,6 +86,9 @@ class TrainStep:
         self._activation_writer.flush()
         return {f"eval_{name}": value for name, value in losses.figures(self._mesh).items()}
 
+    def make_room_for_export(self) -> None:
+        self._gradients.release()
+
     def own_weights(self) -> dict[str, Tensor]:
         return {name: tensor for name, tensor in self._weights().items() if self.rank_model.owns(name)}
 
@@ -92,7 +99,7 @@ class TrainStep:
     def _start_gradients(self, layout: Layout) -> Gradients:
         if self.rank_model.sharded:
             return ShardedGradients(self.rank_model, self._mesh, layout.stays_gathered)
-        gradients = BucketedGradients(self.rank_model, self._mesh)
+        gradients = BucketedGradients(self.rank_model, self._mesh, self.pipeline.tied_table)
         # An adapter's matrices are too small to gain from it, unless the schedule needs it.
         if self.pipeline.defers or not self._job.model.lora.rank:
             fast_linear.add_gradients_to(self.rank_model, gradients.totals)

@@ -65,7 +65,8 @@ def install():
     kernels.impl("embedding_sparse_backward", aten.embedding_dense_backward.default, "PrivateUse1")
     kernels.impl("_has_compatible_shallow_copy_type", _may_swap_data, "PrivateUse1")
     kernels.impl("histc", _histogram, "PrivateUse1")
-    kernels.impl("record_stream", lambda *_: None, "PrivateUse1")
+    # Its streams are not of the class that the operator takes.
+    Tensor.record_stream = lambda *_: None
     # FSDP frees a gathered weight by resizing its storage. Here that keeps its memory.
     resize = torch.UntypedStorage.resize_
     torch.UntypedStorage.resize_ = lambda it, size: it if it.device.type == NAME else resize(it, size)

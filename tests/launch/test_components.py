@@ -201,3 +201,11 @@ def test_help_describes_the_arguments(name):
     output = shell.torchx_run(name, "--help")
     assert "how often the scheduler may restart" in output
     assert ("data.micro_tokens=2048" in output) == name.startswith("pipeline")
+
+
+def test_unlike_nodes_on_one_machine_share_its_cores_and_gpus_by_their_ranks():
+    local = {"TORCHX_JOB_ID": "local_cwd://torchx/1", "STAGERUN_NODE_RANKS": "3,1"}
+    assert [host_share(local | {"STAGERUN_NODE": str(node)}, 2, 3 - 2 * node, 16, 4) for node in (0, 1)] == [
+        {"OMP_NUM_THREADS": "4", "CUDA_VISIBLE_DEVICES": "0,1,2"},
+        {"OMP_NUM_THREADS": "4", "CUDA_VISIBLE_DEVICES": "3"},
+    ]

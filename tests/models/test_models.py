@@ -160,6 +160,6 @@ def test_an_untrained_export_is_the_source_in_its_own_dtype_and_names(tmp_path, 
 
 
 def test_a_large_tensor_is_read_in_slices_into_aligned_memory(llama, monkeypatch):
-    monkeypatch.setattr("stagerun.models.weights.source._VALUES_AT_ONCE", 100)
+    monkeypatch.setattr("stagerun.models.weights.source.VALUES_AT_ONCE", 100)
     table = ModelSource(str(llama)).tensors["model.embed_tokens.weight"][...]
     assert torch.equal(table, weights(llama)["model.embed_tokens.weight"]) and not table.data_ptr() % 64

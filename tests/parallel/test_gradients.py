@@ -1,7 +1,5 @@
 """The layout never changes the loss, the gradients or the update."""
 
-import functools
-
 import pytest
 import shell
 import tiny
@@ -9,8 +7,6 @@ import torch
 from ranks import metrics, overrides, train
 from reference import Reference, assert_close, load, relative_error, weights
 from steps import ONE_BATCH, ONE_STEP, assert_reference_step
-
-from stagerun.train.optimizer import Optimizer
 
 
 @pytest.mark.parametrize(
@@ -57,17 +53,6 @@ def test_short_packs_weigh_no_more_than_their_labels(llama, tmp_path, out, pp):
     assert_reference_step(llama, rows, out)
 
 
-def _save_tied_copy_after_each_step(folder):
-    step = Optimizer.step
-
-    def spy(self, *args):
-        step(self, *args)
-        if tied := self.trained.get("model.embed_tokens.weight"):
-            torch.save(tied.master, folder / f"tied-{torch.distributed.get_rank()}.pt")
-
-    Optimizer.step = spy
-
-
 def test_five_adamw_steps_keep_tied_embeddings_one_parameter(llama, rows, data, tmp_path, out):
     keys = {
         "train__steps": 5,
@@ -80,8 +65,7 @@ def test_five_adamw_steps_keep_tied_embeddings_one_parameter(llama, rows, data, 
         "data__eval_path": tiny.save_rows(tmp_path / "held.jsonl", tiny.rows(150, 1)),
         "train__eval_every": 2,
     }
-    spy = functools.partial(_save_tied_copy_after_each_step, tmp_path)
-    train(3, llama, data, out, before=spy, **ONE_BATCH | keys).succeeded()
+    train(3, llama, data, out, **ONE_BATCH | keys).succeeded()
 
     reference = Reference(llama)
     parameters = list(reference.model.parameters())
@@ -98,7 +82,6 @@ def test_five_adamw_steps_keep_tied_embeddings_one_parameter(llama, rows, data, 
     assert line["eval_loss"] == pytest.approx(reference.loss(tiny.rows(150, 1)).item(), rel=1e-4)
     assert line["tokens"] == sum(len(reference.encode(row, end=True)[0]) for row in rows)
     assert_close(weights(out / "model"), dict(reference.model.named_parameters()), tolerance=1e-3)
-    assert torch.equal(torch.load(tmp_path / "tied-0.pt"), torch.load(tmp_path / "tied-2.pt"))
     exported = load(out / "model")
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
 

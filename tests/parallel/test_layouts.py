@@ -160,9 +160,8 @@ def test_the_cut_counts_the_head_and_keeps_within_a_memory_bound(tmp_path, capsy
     free = plan(capsys, heavy, "parallel.schedule=1f1b", "data.micro_tokens=512")
     assert "embedding + layers 0-9" in free
     peak = float(re.search(r"([\d.]+)  embedding", free)[1])
-    bound = plan(
-        capsys, heavy, "parallel.schedule=1f1b", "data.micro_tokens=512", f"parallel.memory_gb={peak - 0.05}"
-    )
+    words = ["parallel.schedule=1f1b", "parallel.recompute=false", "data.micro_tokens=512"]
+    bound = plan(capsys, heavy, *words, f"parallel.memory_gb={peak - 0.05}")
     assert "embedding + layers 0-8" in bound and "This fits" in bound
 
 
@@ -184,10 +183,9 @@ def test_the_layout_that_plan_suggests_fits(tmp_path, capsys):
     model = config_only(tmp_path, num_hidden_layers=16)
     output = plan(capsys, model, "parallel.memory_gb=2")
     assert "does not fit" in output
-    ranks, words = re.search(
-        r"The smallest power of two of ranks that does: (\d+), with (.*)", output
-    ).groups()
+    ranks, words = re.search(r"The fewest ranks of 2 GB .*: (\d+), with (.*)", output).groups()
     assert "This fits" in plan(capsys, model, "parallel.memory_gb=2", "-j", ranks, *words.split())
+    assert "does not fit" in plan(capsys, model, "parallel.memory_gb=2", "-j", str(int(ranks) - 1))
 
 
 @pytest.mark.parametrize(

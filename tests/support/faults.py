@@ -92,11 +92,11 @@ def through_numpy(change=setattr):
 def in_small_pieces():
     """As with a large model: the head runs in chunks, gradients fill many buckets, and saves are pinned."""
     from stagerun.models.cut import transformers_model
-    from stagerun.parallel import gradients
+    from stagerun.parallel import gradients, host_memory
     from stagerun.store import saver
 
     transformers_model.chunk_rows = lambda *_: 16
-    gradients._BUCKET_VALUES = saver._LEAST_PINNED_BYTES = 2**13
+    gradients._BUCKET_VALUES = host_memory._LEAST_PINNED_BYTES = saver._FILE_BYTES = 2**13
 
 
 THROUGH_NUMPY = "multiplied through numpy"

@@ -82,9 +82,9 @@ def test_a_checkpoint_resumes_on_another_layout(job, out, first, second):
 
 
 def _prefer_another_cut():
-    from stagerun.parallel.planner.layout import Planner
+    from stagerun.parallel.planner import search
 
-    Planner._cut = lambda *_: [range(1), range(1, 3)]
+    search.improve = lambda *_: [range(1), range(1, 3)]
 
 
 def test_a_resume_on_the_same_layout_reuses_the_cut(job, out):

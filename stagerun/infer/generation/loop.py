@@ -37,7 +37,10 @@ def generation(
         and isinstance(feed.rows, Corpus)
     )
     decoder = DecodeRunner(setup, rank_model, backend.longest_row(feed), backend.caches)
-    ring, laps = Ring(mesh), _LAPS_BETWEEN_MEETINGS if backend.caches else 1
+    ring, laps = (
+        Ring(mesh, setup.job.parallel.compress == "int8"),
+        _LAPS_BETWEEN_MEETINGS if backend.caches else 1,
+    )
     queue = _Queue(feed.rows, rows[mesh.replica :: mesh.replicas])
     most_tokens, recorded = (
         setup.job.data.micro_tokens if backend.caches else None,

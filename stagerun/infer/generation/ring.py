@@ -9,14 +9,17 @@ import torch.distributed as dist
 from torch import Tensor
 
 from stagerun.parallel.mesh import Mesh
+from stagerun.parallel.pipeline import int8
 
 
 class Ring:
     """Integers travel over gloo. Only hidden states use NCCL, in one direction, so it cannot deadlock."""
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
-        self._next, self._previous = ((mesh.rank + step * mesh.replicas) % mesh.size for step in (1, -1))
+    def __init__(self, mesh: Mesh, compresses: bool) -> None:
+        self._mesh, self._compresses = mesh, compresses
+        self._next, self._previous = (
+            mesh.pipeline_ranks[(mesh.stage + step) % mesh.pipeline_size] for step in (1, -1)
+        )
         self._sent: deque[Any] = deque()
         self._own: deque[np.ndarray] = deque()
 
@@ -34,11 +37,17 @@ class Ring:
         return self._receive(torch.empty(count, dtype=torch.long)).numpy() if count else np.empty(0, np.int64)
 
     def send_hidden(self, hidden: Tensor, like: Tensor) -> None:
+        if self._compresses and like.is_floating_point():
+            return self._send(int8.encode(hidden).to(self._mesh.comm_device))
         self._send(hidden.to(self._mesh.comm_device, like.dtype).contiguous())
 
     def receive_hidden(self, tokens: int, like: Tensor) -> Tensor:
         room = torch.empty(tokens, *like.shape[1:], dtype=like.dtype, device=self._mesh.comm_device)
-        return self._receive(room).to(self._mesh.device)
+        if self._compresses and like.is_floating_point():
+            int8.decode(self._receive(int8.room_for(room, room.device)), room)
+        else:
+            self._receive(room)
+        return room.to(self._mesh.device)
 
     def close(self) -> None:
         while self._sent:

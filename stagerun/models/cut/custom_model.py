@@ -31,7 +31,8 @@ class CustomRankModel(RankModel):
         sharded: bool,
         recomputes: bool,
     ) -> None:
-        super().__init__(stages, count, device, budget, sharded, recomputes)
+        super().__init__(stages, count, device, budget, sharded)
+        self._recomputes = recomputes
         self.filler = filler
         self.built: dict[int, nn.Module] = {}
         self._boundaries: dict[int, tuple[Tensor, ...]] = {}
@@ -58,7 +59,7 @@ class CustomRankModel(RankModel):
 
         received = tuple(tensor[:rows] for tensor in received)
         with capture.watching(work.watch):
-            if self.recomputes and self.training:
+            if self._recomputes and self.training:
                 return checkpoint(run, *received, use_reentrant=False, preserve_rng_state=False)
             return run(*received)
 
@@ -70,6 +71,9 @@ class CustomRankModel(RankModel):
 
     def boundary(self, stage: int) -> tuple[Tensor, ...]:
         return self._boundaries[stage]
+
+    def rows_used(self, work: Work) -> int:
+        return work.inputs[1]
 
     def stored_buffers(self) -> dict[str, Tensor]:
         return {

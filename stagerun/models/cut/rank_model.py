@@ -1,6 +1,6 @@
 """What the pipeline needs of one rank's part of a model, whoever built it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -45,10 +45,9 @@ class RankModel(nn.Module):
         device: torch.device,
         budget: int,
         sharded: bool,
-        recomputes: bool,
     ) -> None:
         super().__init__()
-        self.sharded, self.recomputes = sharded, recomputes
+        self.sharded = sharded
         self.stages = stages
         self.count = count
         """Stages in the whole pipeline."""
@@ -74,6 +73,17 @@ class RankModel(nn.Module):
 
     def boundary(self, stage: int) -> tuple[Tensor, ...]:
         """Meta tensors like those that this stage sends on."""
+        raise NotImplementedError
+
+    def rows_used(self, work: Work) -> int:
+        """Of what a stage receives for this microbatch, it reads only so many rows."""
+        raise NotImplementedError
+
+    def tied_table(self) -> str | None:
+        """The name of a tied tensor that trains, if the first stage reads only `tokens_looked_up` of it."""
+        return None
+
+    def tokens_looked_up(self, works: Sequence[Work]) -> np.ndarray:
         raise NotImplementedError
 
     def stored_buffers(self) -> dict[str, Tensor]:

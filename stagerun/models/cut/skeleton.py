@@ -86,15 +86,18 @@ def initialize(module: nn.Module, seed: int, name: str = "", owner: Any = None) 
             family_of(owner.config).initialize(module)
 
 
+def is_remote(model_or_config: Any) -> bool:
+    return type(model_or_config).__module__.startswith("transformers_modules.")
+
+
 def plain_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
     config = copy.deepcopy(config)
     with family_of(config).building(config):
         if classifier.wants_head(config):
             return classifier.model_class(config)._from_config(config, dtype=dtype, **options)
         # A config of remote code can only have been read if the job allows it.
-        remote = type(config).__module__.startswith("transformers_modules.")
         return wrappers.auto_class(config).from_config(
-            config, dtype=dtype, trust_remote_code=remote, **options
+            config, dtype=dtype, trust_remote_code=is_remote(config), **options
         )
 
 

@@ -8,7 +8,7 @@ its last ends the call. Parameters keep their global names.
 import contextlib
 import functools
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Container, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -21,7 +21,7 @@ from stagerun.data.samples import EMPTY, Pack
 from stagerun.models import attention, capture, compiling
 from stagerun.models.cut.carried import Carrier, TokenForm, arguments_of, from_wire, to_wire
 from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
-from stagerun.models.cut.skeleton import Reached, Skeleton, layer_input, model_inputs, stand_in
+from stagerun.models.cut.skeleton import Reached, Skeleton, is_remote, layer_input, model_inputs, stand_in
 from stagerun.models.cut.slots import Slot, Slots
 from stagerun.models.head import Head, chunk_rows
 from stagerun.models.kv_cache import DecodeBatch
@@ -86,11 +86,14 @@ class TransformersRankModel(RankModel):
         budget: int,
         *,
         sharded: bool = False,
-        recomputes: bool = False,
+        recomputed: Container[int] = (),
         gives_losses: bool = False,
         side_losses: Sequence[SideLoss] = (),
     ) -> None:
-        super().__init__(stages, len(cut), device, budget, sharded, recomputes)
+        super().__init__(stages, len(cut), device, budget, sharded)
+        self._recomputed = recomputed
+        self.around_layer: Callable[[int, nn.Module, Callable[[], Any]], Any] = lambda _, __, run: run()
+        """It gets a layer's index, the layer, and the call to make."""
         self.side_losses = list(side_losses)
         self.model = skeleton.model
         self.skeleton = skeleton
@@ -188,6 +191,26 @@ class TransformersRankModel(RankModel):
         likes = [torch.empty(self.budget, *form.shape, dtype=form.dtype, device="meta") for form in forms]
         return to_wire(likes) if len(likes) > 1 else tuple(likes)
 
+    def rows_used(self, work: Work) -> int:
+        step = LENGTH_STEP if self.skeleton.route.packed else 1
+        return min(self.budget, -(-len(work.inputs) // step) * step) or 1
+
+    def tied_table(self) -> str | None:
+        table = self.model.get_input_embeddings()
+        # A model's own code may read the table in any way.
+        if self.sharded or is_remote(self.model) or not isinstance(table, nn.Embedding):
+            return None
+        names = (
+            name for name in self.tied & self.trained.keys() if self.trained[name].parameter is table.weight
+        )
+        return next(names, None)
+
+    def tokens_looked_up(self, works: Sequence[Work]) -> np.ndarray:
+        """Packs are padded with token 0, and some models put their padding token in an image's place."""
+        padding = getattr(self.model.config.get_text_config(), "pad_token_id", None) or 0
+        always = [0, padding % len(self.model.get_input_embeddings().weight)]
+        return np.concatenate([always, *(work.inputs.tokens for work in works)])
+
     def stored_buffers(self) -> dict[str, Tensor]:
         return persistent_buffers(self.model)
 
@@ -224,7 +247,7 @@ class TransformersRankModel(RankModel):
         return [hidden, *(self.carried_forms[number] for number in self._crossing(first_layer))]
 
     def _run_packed(self, pack: Pack, call: _Call, predictors: np.ndarray) -> list[Tensor]:
-        length = min(self.budget, -(-len(pack) // LENGTH_STEP) * LENGTH_STEP) or 1
+        length = self.rows_used(Work(pack))
         padding = length - len(pack)
         positions = np.concatenate([*map(np.arange, pack.lengths), np.zeros(padding, int)])
         received = [_with_length(tensor, length) for tensor in call.received]
@@ -334,7 +357,7 @@ class TransformersRankModel(RankModel):
         sides = self.side_losses if self.training else []
         fits_graph = sum(call.lengths) == self.budget and self.training == self._compiled_for_training
         layer = self._compiled[index] if self._compiled and fits_graph else self.layers[index]
-        recomputes = self.recomputes and self.training
+        recomputes = self.training and index in self._recomputed
         kwargs_again = carrier.with_own_mappings(kwargs) if recomputes else kwargs
         has_run = False
 
@@ -351,10 +374,12 @@ class TransformersRankModel(RankModel):
                 output = layer(*args, **own_kwargs)
             return output, [side.sums_of_last_layer(call.lengths[: call.documents]) for side in sides]
 
-        if recomputes:
-            output, sums = checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
-        else:
-            output, sums = run(*args)
+        def run_first() -> Any:
+            if recomputes:
+                return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
+            return run(*args)
+
+        output, sums = self.around_layer(index, self.layers[index], run_first)
         carrier.note_results(index, arguments_of(args, kwargs), output)
         return self._with_side_losses(output, sums, call, layer_input(args, kwargs)) if sides else output
 

@@ -53,10 +53,10 @@ def attach(experts: Any, leaf: str, rank: int, scaling: float, dropout: float) -
     experts.adapters[leaf] = ExpertsAdapter(experts, leaf, rank, scaling, dropout)
 
 
-def merge(experts: Any) -> None:
-    for leaf, adapter in experts.adapters.items():
-        adapter.add_to(getattr(experts, leaf))
-    del experts.adapters
+def merge(experts: Any, leaf: str, rank: int, scaling: float, a: Tensor, b: Tensor) -> None:
+    adapter = ExpertsAdapter(experts, leaf, rank, scaling, 0.0)
+    adapter.lora_A, adapter.lora_B = _named_as_in_peft(a), _named_as_in_peft(b)
+    adapter.add_to(getattr(experts, leaf))
 
 
 def _named_as_in_peft(weight: Tensor) -> Any:

@@ -5,6 +5,7 @@ import logging
 import math
 from typing import Any
 
+import numpy as np
 import torch
 import torch.nn.functional as F
 from torch import Tensor
@@ -13,6 +14,8 @@ from stagerun.models.quantization.packed import Encoding, PackedWeight, bitsandb
 from stagerun.models.quantization.settings import BITSANDBYTES_BLOCK, Quantization
 from stagerun.models.quantization.stored import StoredWeight, Tensors, stacked, take
 
+# So many values stay in a core's cache, and in memory that the allocator keeps.
+_CPU_VALUES = 2**15
 _STATE = ".quant_state.bitsandbytes__"
 _PARTS = ("absmax", "quant_map", "nested_absmax", "nested_quant_map")
 
@@ -38,11 +41,34 @@ def to_nf4(weight: Tensor, device: torch.device) -> PackedWeight:
     """`weight` is output by input, or a stack of such."""
     if weight.ndim > 2:
         return stacked((to_nf4(matrix, device) for matrix in weight), len(weight))
+    if device.type == "cpu" and not weight.shape[1] % BITSANDBYTES_BLOCK:
+        return _to_nf4_on_cpu(weight.detach())
     plain = weight.detach().to(device, torch.float32).contiguous()
     values, state = bitsandbytes_kernels().quantize_4bit(
         plain, blocksize=BITSANDBYTES_BLOCK, quant_type="nf4"
     )
     return _by_row(values, state.absmax, state)
+
+
+def _to_nf4_on_cpu(weight: Tensor) -> PackedWeight:
+    """The bytes that bitsandbytes gives. Its own search is slow, and copies the matrix many times."""
+    (rows, columns), numbers = weight.shape, bitsandbytes_kernels().get_4bit_type("nf4", "cpu")
+    midpoints = ((numbers[:-1] + numbers[1:]) / 2).numpy()
+    values = torch.empty(rows, columns // 2, dtype=torch.uint8)
+    scales = torch.empty(rows, columns // BITSANDBYTES_BLOCK)
+    count = max(1, _CPU_VALUES // columns)
+    for some, own_values, own_scales in zip(
+        *(it.split(count) for it in (weight, values, scales)), strict=True
+    ):
+        blocks = some.float().reshape(-1, BITSANDBYTES_BLOCK)
+        largest = blocks.abs().amax(1, keepdim=True)
+        scaled = (blocks * (1.0 / largest.clamp(min=1e-38))).numpy()
+        codes = np.zeros(scaled.shape, np.uint8)
+        for midpoint in midpoints:
+            codes += (scaled > midpoint).view(np.uint8)
+        own_values.copy_(torch.from_numpy(codes[:, ::2] << 4 | codes[:, 1::2]).view(own_values.shape))
+        own_scales.copy_(largest.view(own_scales.shape))
+    return PackedWeight(Encoding("nf4", columns, BITSANDBYTES_BLOCK), {"values": values, "scales": scales})
 
 
 def _read(stored_values: Any, stored_state: dict[str, Any]) -> PackedWeight:

@@ -10,7 +10,7 @@ from typing import Any
 
 import torch
 from safetensors.torch import save_file
-from torch import Tensor
+from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
@@ -21,7 +21,7 @@ from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.lora import Adapter
 from stagerun.models.quantization.stored import StoredWeight
-from stagerun.models.weights.loading import filled_units, from_source
+from stagerun.models.weights.loading import assign, empty_units, from_source
 from stagerun.models.weights.names import StoredNames
 from stagerun.models.weights.side_files import save_side_files
 from stagerun.models.weights.source import ModelSource
@@ -33,30 +33,6 @@ _DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 
 Shards = dict[str, dict[str, int]]
 """For each file, the size of each tensor in it."""
-
-
-def merged_tensors(
-    source: ModelSource, adapter: Adapter, cut: list[range], stages: list[int]
-) -> Iterator[tuple[str, Tensor]]:
-    """These stages' tensors, read again from the source in fp32, since a run may hold them rounded."""
-    if not stages:
-        return
-    if adapter.values and HEAD in adapter.values:
-        source.given[HEAD] = adapter.values[HEAD]
-    stage = TransformersRankModel(
-        Skeleton(source.config, torch.float32, Route("eager")), cut, stages, torch.device("cpu"), 1
-    )
-    for prefix, unit in filled_units(stage, from_source(source), None):
-        if prefix:
-            adapter.merge_into(prefix, unit)
-        distinct = dict(unit.named_parameters()) | dict(unit.named_buffers())
-        names = [name for name in unit.state_dict() if name in distinct and stage.owns(prefix + name)]
-        yield from ((prefix + name, distinct[name].detach()) for name in names)
-        del distinct
-        unit.to("meta")
-        if source.has_towers and prefix == f"{stage.skeleton.layers_name}.{max(stage.layers)}.":
-            # The export copies the rest from the source.
-            return
 
 
 class Exporter:
@@ -83,6 +59,37 @@ class Exporter:
         """What a whole model holds, layer by layer, with a tied tensor under its first name."""
         distinct = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         return {name: tensor.shape for name, tensor in self._model.state_dict().items() if name in distinct}
+
+    def merged_tensors(
+        self, adapter: Adapter, cut: list[range], stages: list[int]
+    ) -> Iterator[tuple[str, Tensor]]:
+        """These stages' tensors, one at a time. They are read again, since a run may hold them rounded."""
+        source = self._source
+        if not stages:
+            return
+        if adapter.values and HEAD in adapter.values:
+            source.given[HEAD] = adapter.values[HEAD]
+        skeleton = Skeleton(source.config, torch.float32, Route("eager"))
+        stage, fill = (
+            TransformersRankModel(skeleton, cut, stages, torch.device("cpu"), 1),
+            from_source(source),
+        )
+        for prefix, _, aliases in empty_units(stage):
+            if source.has_towers and not prefix:
+                # The export copies the rest from the source.
+                return
+            for names in (names for names in aliases if stage.owns(names[0])):
+                path, _, leaf = names[0].rpartition(".")
+                module, is_adapted = stage.model.get_submodule(path), adapter.target_of(path, leaf)
+                empty = getattr(module, leaf)
+                if isinstance(empty, nn.Parameter) and not is_adapted:
+                    empty.data = empty.data.to(self._dtypes[names[0]])
+                fill(stage, [names])
+                if is_adapted:
+                    adapter.merge_into(module, path, leaf)
+                merged = getattr(module, leaf).detach().to(self._dtypes[names[0]])
+                assign(stage.model, names, empty)
+                yield names[0], merged
 
     def write_shards(
         self, tensors: Iterable[tuple[str, Tensor]], folder: Path, writer: int = 0, writers: int = 1
@@ -123,11 +130,16 @@ class Exporter:
     def _names(self) -> StoredNames:
         return StoredNames(self._model, self._source.tensors)
 
+    @cached_property
+    def _dtypes(self) -> dict[str, torch.dtype]:
+        return {
+            name: torch.float32 if in_fp32(self._model, self._dtype, name) else tensor.dtype
+            for name, tensor in self._model.state_dict().items()
+        }
+
     def _cast(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
-        expected = self._model.state_dict()
         for name, tensor in tensors:
-            dtype = torch.float32 if in_fp32(self._model, self._dtype, name) else expected[name].dtype
-            yield name, tensor.detach().to("cpu", dtype)
+            yield name, tensor.detach().to("cpu", self._dtypes[name])
 
     def _as_stored(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
         """With the source's own names and layouts, which other tools expect too."""

@@ -16,7 +16,7 @@ from stagerun.models.cut.skeleton import in_fp32, initialize, meta_model
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization.packed import PackedWeight
 from stagerun.models.quantization.stored import StoredWeight
-from stagerun.models.weights import packing
+from stagerun.models.weights import packing, streaming
 from stagerun.models.weights.names import StoredNames
 from stagerun.models.weights.source import ModelSource
 
@@ -32,18 +32,26 @@ def filled_units(
     The caller can shrink or shard one before the next takes any memory. Without a dtype, each has its own.
     """
     skeleton, model = stage.skeleton, stage.model
+    for prefix, unit, aliases in empty_units(stage):
+        held = model.state_dict(keep_vars=True)
+        for name in (name for names in aliases for name in names):
+            if isinstance(tensor := held[name], nn.Parameter) and tensor.is_floating_point():
+                own = torch.float32 if in_fp32(model, skeleton.dtype, name) else tensor.dtype
+                tensor.data = tensor.data.to(dtype or own)
+        fill(stage, aliases)
+        yield prefix, unit
+
+
+def empty_units(stage: TransformersRankModel) -> Iterator[tuple[str, nn.Module, list[list[str]]]]:
+    """With the names of each of its tensors. The model shows no other layer meanwhile."""
     for index in [*stage.layers, None]:
-        prefix = "" if index is None else f"{skeleton.layers_name}.{index}."
+        prefix = "" if index is None else f"{stage.skeleton.layers_name}.{index}."
         with stage.showing({} if index is None else {index: stage.layers[index]}):
             names = defaultdict(list)
-            for name, tensor in model.state_dict(keep_vars=True).items():
+            for name, tensor in stage.model.state_dict(keep_vars=True).items():
                 if name.startswith(prefix):
                     names[id(tensor)].append(name)
-                    if isinstance(tensor, nn.Parameter) and tensor.is_floating_point():
-                        own = torch.float32 if in_fp32(model, skeleton.dtype, name) else tensor.dtype
-                        tensor.data = tensor.data.to(dtype or own)
-            fill(stage, list(names.values()))
-            yield prefix, model if index is None else stage.layers[index]
+            yield prefix, stage.model if index is None else stage.layers[index], list(names.values())
 
 
 def from_tensors(tensors: Mapping[str, Tensor] | None = None) -> Fill:
@@ -56,17 +64,36 @@ def from_tensors(tensors: Mapping[str, Tensor] | None = None) -> Fill:
             tensor = torch.zeros_like(like, device="cpu")
             if tensors:
                 tensor.copy_(tensors[names[0]])
-            _assign(
+            assign(
                 stage.model, names, nn.Parameter(tensor, False) if isinstance(like, nn.Parameter) else tensor
             )
 
     return fill
 
 
-def from_seed(seed: int) -> Fill:
+def from_seed(seed: int, is_frozen: bool = False) -> Fill:
+    """The numbers are drawn in fp32. A large table that is to stay frozen in bf16 is never whole in fp32."""
+
     def fill(stage: TransformersRankModel, aliases: list[list[str]]) -> None:
-        from_tensors()(stage, aliases)
-        initialize(stage.model, seed)
+        model, skeleton = stage.model, stage.skeleton
+        held = model.state_dict(keep_vars=True)
+        tables = [
+            names[0]
+            for names in aliases
+            if streaming.is_large(held[names[0]])
+            and not (skeleton.is_in_layer(names[0]) or in_fp32(model, skeleton.dtype, names[0]))
+        ]
+
+        def draw(dtype: torch.dtype) -> None:
+            for table in map(model.get_parameter, tables):
+                table.data = table.data.to(dtype)
+            from_tensors()(stage, aliases)
+            initialize(model, seed)
+
+        if tables and is_frozen and skeleton.dtype == torch.bfloat16:
+            with contextlib.suppress(streaming.NotANormalDraw), streaming.DrawingAsInFp32():
+                return draw(torch.bfloat16)
+        draw(torch.float32)
 
     return fill
 
@@ -130,7 +157,7 @@ class _Reader:
         model, source = stage.model, self._source
         given = [names for names in aliases if names[0] in source.given]
         from_tensors(source.given)(stage, given)
-        aliases = [names for names in aliases if names not in given]
+        aliases = [names for names in aliases if names not in given and not self._streams(stage, names)]
         wanted = {name for names in aliases for name in names}
         settings = LoadStateDictConfig(
             dtype=stage.skeleton.dtype, weight_mapping=get_model_conversion_mapping(model)
@@ -157,10 +184,22 @@ class _Reader:
                     f"{source.name} ties {' and '.join(names)}, but stores different values for them. "
                     "Set tie_word_embeddings to false in its config.json."
                 )
-            _assign(model, names, found[0])
+            assign(model, names, found[0])
+
+    def _streams(self, stage: TransformersRankModel, names: list[str]) -> bool:
+        """Reads a large tensor straight to the device, if its form allows."""
+        owner, _, leaf = names[0].rpartition(".")
+        like = getattr(stage.model.get_submodule(owner), leaf)
+        origins = [self.names.origins[name] for name in names if name in self.names.origins]
+        if len(origins) != 1 or not isinstance(like, nn.Parameter) or not streaming.is_large(like):
+            return False
+        tensor = streaming.read_in_slices(origins[0], self.tensors, like, stage.device)
+        if tensor is not None:
+            assign(stage.model, names, nn.Parameter(tensor, False))
+        return tensor is not None
 
 
-def _assign(model: nn.Module, names: list[str], tensor: Tensor | None) -> None:
+def assign(model: nn.Module, names: list[str], tensor: Tensor | None) -> None:
     for name in names:
         owner, _, leaf = name.rpartition(".")
         setattr(model.get_submodule(owner), leaf, tensor)
@@ -170,9 +209,9 @@ def _assign(model: nn.Module, names: list[str], tensor: Tensor | None) -> None:
 def _only(model: nn.Module, names: set[str]) -> Iterator[None]:
     """transformers' loader reads all that a model has, so the rest is taken away for the time."""
     others = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in names}
-    _assign(model, list(others), None)
+    assign(model, list(others), None)
     try:
         yield
     finally:
         for name, tensor in others.items():
-            _assign(model, [name], tensor)
+            assign(model, [name], tensor)

@@ -13,6 +13,7 @@ from stagerun.models.quantization import bnb, holding
 from stagerun.models.quantization.packed import Encoding, PackedWeight
 from stagerun.models.quantization.stored import StoredWeight, Tensors, UnlikeParts, joined, stacked
 from stagerun.models.weights.names import Origin
+from stagerun.models.weights.source import StoredTensor
 
 
 def as_stored(origin: Origin, tensors: Tensors, shape: torch.Size) -> PackedWeight | None:
@@ -26,7 +27,11 @@ def as_nf4(
     origin: Origin, tensors: Tensors, module: nn.Module, shape: torch.Size, device: torch.device
 ) -> PackedWeight | None:
     def read(key: str, transposes: bool) -> PackedWeight:
-        return nf4_of(tensors[key][...], _is_input_by_output(module) != transposes, device)
+        stored, flips = tensors[key], _is_input_by_output(module) != transposes
+        if len(shape) == 3 and isinstance(stored, StoredTensor) and len(stored.shape) == 3:
+            matrices = (matrix for some in stored.slices() for matrix in some)
+            return stacked((nf4_of(matrix, flips, device) for matrix in matrices), stored.shape[0])
+        return nf4_of(stored[...], flips, device)
 
     return _assembled(origin, shape, read)
 

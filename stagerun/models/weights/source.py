@@ -26,7 +26,8 @@ from stagerun.spec.job import Job
 _ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
 # transformers has these architectures. The code that comes with them is for its older releases.
 _NATIVE_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25"}
-_VALUES_AT_ONCE = 2**24
+VALUES_AT_ONCE = 2**24
+"""Larger tensors are read in slices."""
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
 
@@ -57,20 +58,29 @@ class StoredTensor:
     def __getitem__(self, index: Any) -> torch.Tensor:
         with _reading(self.file, self.repo), _open(self.repo, self.file) as tensors:
             shape = torch.Size(tensors.get_slice(self.key).get_shape())
-            large = shape.numel() > 4 * _VALUES_AT_ONCE
-            return (self._in_slices(shape) if large else tensors.get_tensor(self.key))[index]
+            if shape.numel() <= 4 * VALUES_AT_ONCE:
+                return tensors.get_tensor(self.key)[index]
+        # safetensors' own memory is not aligned as torch's, and copying a large table would double it.
+        return self.copied_to(torch.empty(shape, dtype=next(self.slices()).dtype))[index]
 
-    def _in_slices(self, shape: torch.Size) -> torch.Tensor:
-        """safetensors' own memory is not aligned as torch's, and copying a large table would double it."""
-        whole, count = None, max(1, _VALUES_AT_ONCE // shape[1:].numel())
+    def slices(self) -> Iterator[torch.Tensor]:
+        """Along its first axis."""
+        shape = self.shape
+        count = max(1, VALUES_AT_ONCE // shape[1:].numel())
         for start in range(0, shape[0], count):
             # Only a mapped file can be read in part. Closing it gives its pages back.
-            with safe_open(self.repo.get(self.file), framework="pt") as tensors:
+            with (
+                _reading(self.file, self.repo),
+                safe_open(self.repo.get(self.file), framework="pt") as tensors,
+            ):
                 rows = tensors.get_slice(self.key)[start : min(shape[0], start + count)]
-                whole = rows.new_empty(shape) if whole is None else whole
-                whole[start : start + count] = rows
-        assert whole is not None
-        return whole
+            yield rows
+
+    def copied_to(self, room: torch.Tensor) -> torch.Tensor:
+        start = 0
+        for rows in self.slices():
+            room[start : (start := start + len(rows))] = rows
+        return room
 
     @property
     def is_16_bit(self) -> bool:

@@ -15,8 +15,11 @@ from stagerun.models.cut.rank_model import RankModel, Work
 from stagerun.models.kernels import weight_gradients
 from stagerun.parallel.gradients import Gradients
 from stagerun.parallel.mesh import Mesh
+from stagerun.parallel.pipeline.eager import Eager1F1B
 from stagerun.parallel.pipeline.schedules import ROUND_DEPTH, SCHEDULES, Schedule
 from stagerun.parallel.pipeline.timeline import Timeline
+from stagerun.parallel.pipeline.traffic import Message, Traffic
+from stagerun.parallel.tied import TiedTable
 
 Finish = Callable[[Any, int], Tensor]
 """Runs on the last stage. It gets a microbatch's outputs and number, and returns what to minimise."""
@@ -74,7 +77,7 @@ class _Adapter(nn.Module):
 
 
 class _TorchStage(PipelineStage):
-    """Lets the pipeline time each pass, and prepare each backward pass."""
+    """Lets the pipeline time each pass, prepare each backward pass, and change what travels."""
 
     pipeline: "Pipeline"
 
@@ -82,11 +85,38 @@ class _TorchStage(PipelineStage):
         # In a V, torch 2.11 has a rank greet itself, which gloo cannot do.
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
+    def get_fwd_send_ops(self, index: int) -> list[Any]:
+        message = Message(self.stage_index + 1, False, index)
+        return self.pipeline.traffic.send(message, super().get_fwd_send_ops(index))
+
+    def get_bwd_send_ops(self, index: int) -> list[Any]:
+        message = Message(self.stage_index - 1, True, index)
+        return self.pipeline.traffic.send(message, super().get_bwd_send_ops(index))
+
+    def get_fwd_recv_ops(self, index: int) -> list[Any]:
+        return [] if self.pipeline.traffic.overlaps else self._receive(False, index)
+
+    def get_bwd_recv_ops(self, index: int) -> list[Any]:
+        return [] if self.pipeline.traffic.overlaps else self._receive(True, index)
+
+    def receive_all(self, microbatches: int) -> None:
+        for is_gradient, sender in ((False, self.stage_index - 1), (True, self.stage_index + 1)):
+            if self.stage_index_to_group_rank.get(sender, self.group_rank) != self.group_rank:
+                for index in range(microbatches):
+                    self._receive(is_gradient, index)
+
+    def _receive(self, is_gradient: bool, index: int) -> list[Any]:
+        ops = super().get_bwd_recv_ops(index) if is_gradient else super().get_fwd_recv_ops(index)
+        return self.pipeline.traffic.receive(Message(self.stage_index, is_gradient, index), ops)
+
     def forward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        self.pipeline.start_receiving()
+        self.pipeline.traffic.wait_for(Message(self.stage_index, False, args[0]))
         with self.pipeline.timeline.working("forward"):
             return super().forward_one_chunk(*args, **kwargs)
 
     def backward_one_chunk(self, *args: Any, **kwargs: Any) -> Any:
+        self.pipeline.traffic.wait_for(Message(self.stage_index, True, args[0]))
         # Schedules call this in inference too, where it does nothing.
         with self.pipeline.backward_pass() if torch.is_grad_enabled() else contextlib.nullcontext():
             return super().backward_one_chunk(*args, **kwargs)
@@ -97,11 +127,22 @@ class _TorchStage(PipelineStage):
 
 
 class Pipeline:
-    def __init__(self, rank_model: RankModel, mesh: Mesh, schedule: Schedule, defers: bool) -> None:
+    def __init__(
+        self,
+        rank_model: RankModel,
+        mesh: Mesh,
+        schedule: Schedule,
+        defers: bool,
+        through_host: bool = False,
+        compresses: bool = False,
+    ) -> None:
         self._rank_model = rank_model
         self._mesh = mesh
         self._schedule = schedule
-        self._round = _Round(rank_model, mesh.comm_device)
+        self._round = _Round(rank_model, torch.device("cpu") if through_host else mesh.comm_device)
+        self.traffic = Traffic(compresses, overlaps=self._round.comm_device.type == "cpu")
+        self.tied_table = TiedTable.of(rank_model, mesh)
+        self._not_yet_receiving: list[_TorchStage] = []
         self._gradients: Gradients | None = None
         self.defers = defers and schedule.splits_backward
         """Whether linear layers put their weights' gradients off."""
@@ -109,7 +150,7 @@ class Pipeline:
         # On any failure every rank would log its whole schedule, and bury the cause.
         logging.getLogger(schedules.__name__).setLevel(logging.CRITICAL)
         self._training: bool | None = None
-        self._built: dict[tuple[bool, int], Any] = {}
+        self._built: dict[tuple[bool, int], tuple[Any, list[_TorchStage]]] = {}
         self.packs_per_round = ROUND_DEPTH * mesh.size
         """How many microbatches to give `infer` at once."""
 
@@ -119,6 +160,11 @@ class Pipeline:
         self._set_training(True)
         gradients.begin(self._count_microbatches(works, self._schedule))
         self._run(works, finish, self._schedule)
+
+    def start_receiving(self) -> None:
+        """It waits for a round's first pass, since torch makes its buffers only once the round has begun."""
+        while self._not_yet_receiving:
+            self._not_yet_receiving.pop().receive_all(len(self._round.microbatches))
 
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
@@ -173,12 +219,17 @@ class Pipeline:
         reusable = rank_model.training or len(rank_model.stages) == 1
         if not reusable or (rank_model.training, count) not in self._built:
             self._built[rank_model.training, count] = self._build(schedule, count)
+        built, stages = self._built[rank_model.training, count]
+        own_works = [work for _, work in self._round.microbatches]
+        if self.tied_table:
+            self.tied_table.send_rows(own_works)
+        self.traffic.begin([rank_model.rows_used(work) for work in own_works])
+        self._not_yet_receiving = list(stages) if self.traffic.overlaps else []
         indices = torch.arange(count)
         first_input = (indices,) if rank_model.is_first else ()
         target = indices if rank_model.training and rank_model.is_last else None
-        self._built[rank_model.training, count].step(
-            *first_input, target=target, return_outputs=False, index=indices
-        )
+        built.step(*first_input, target=target, return_outputs=False, index=indices)
+        self.traffic.end()
 
     def _work_at(self, works: Sequence[Work | None], index: int) -> tuple[int | None, Work]:
         mesh = self._mesh
@@ -192,9 +243,9 @@ class Pipeline:
         work = replace(own or Work(self._rank_model.filler), documents=max(peers, default=0))
         return start + mesh.replica if own else None, work
 
-    def _build(self, schedule: Schedule, count: int) -> Any:
+    def _build(self, schedule: Schedule, count: int) -> tuple[Any, list[_TorchStage]]:
         stages = [self._torch_stage(stage, schedule) for stage in self._rank_model.stages]
-        kind = getattr(schedules, schedule.torch_name)
+        kind: Any = getattr(schedules, schedule.torch_name) if schedule.torch_name else Eager1F1B
         # `finish` has already divided by the step's weight.
         loss = {"loss_fn": lambda loss, _: loss} if self._rank_model.training else {}
         built = kind(stages if len(stages) > 1 else stages[0], count, scale_grads=False, **loss)
@@ -202,9 +253,9 @@ class Pipeline:
             # With no loss these schedules still run backward actions, which fail between local stages.
             for action in (schedules.FULL_BACKWARD, schedules.BACKWARD_INPUT, schedules.BACKWARD_WEIGHT):
                 built.register_custom_function(action, lambda *_: None)
-        return built
+        return built, stages
 
-    def _torch_stage(self, stage: int, schedule: Schedule) -> PipelineStage:
+    def _torch_stage(self, stage: int, schedule: Schedule) -> _TorchStage:
         rank_model = self._rank_model
 
         def boundary(stage: int) -> tuple[Tensor, ...]:
@@ -218,7 +269,7 @@ class Pipeline:
             _Adapter(self._round, stage),
             stage,
             rank_model.count,
-            self._mesh.comm_device,
+            self._round.comm_device,
             input_args=boundary(stage - 1) if stage else torch.zeros(1, dtype=torch.long),
             output_args=boundary(stage)
             if stage < rank_model.count - 1

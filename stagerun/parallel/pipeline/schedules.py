@@ -1,4 +1,4 @@
-"""What sets torch's seven schedules apart: where their stages live, what they need, and what they cost."""
+"""What sets the schedules apart: where their stages live, what they need, and what they cost."""
 
 from dataclasses import dataclass
 
@@ -9,7 +9,8 @@ ROUND_DEPTH = 8
 @dataclass(frozen=True)
 class Schedule:
     name: str
-    torch_name: str
+    torch_name: str | None
+    """None for the one whose order of passes is ours."""
     bubble: float
     """Idle time for each further rank, in units of what one rank spends on one pack."""
     stages_per_rank: int = 1
@@ -36,6 +37,7 @@ class Schedule:
             "gpipe": every,
             "looped_bfs": every,
             "1f1b": ranks - rank,
+            "eager_1f1b": 2 * (ranks - rank) - 1,
             "interleaved_1f1b": 3 * ranks - 2 * rank - 1,
         }
         return min(every, known.get(self.name, 2 * ranks + 1))
@@ -45,6 +47,7 @@ SCHEDULES = {
     schedule.name: schedule
     for schedule in (
         Schedule("1f1b", "Schedule1F1B", 1),
+        Schedule("eager_1f1b", None, 1),
         Schedule("gpipe", "ScheduleGPipe", 1),
         Schedule("interleaved_1f1b", "ScheduleInterleaved1F1B", 1 / 2, 2),
         Schedule("looped_bfs", "ScheduleLoopedBFS", 1 / 2, 2),

@@ -1,1 +1,1 @@
-"""Choosing a schedule and a cut, from estimates of work and memory."""
+"""Choosing a layout for the hardware, from estimates of time and memory."""

@@ -32,6 +32,10 @@ class PartCost(NamedTuple):
     """Bytes for each token that the backward pass needs."""
     added: int = 0
     """An adapter's parameters."""
+    learning: int = 0
+    """The parameters that train."""
+    frozen: float = 0
+    """Bytes of the weights that do not."""
 
 
 @dataclass(frozen=True)
@@ -48,6 +52,16 @@ class CostModel:
     """Of one token's keys and values in one layer."""
     attention_width: int
     head_weights: int
+    width: int
+    value_bytes: int
+    passes: int
+    """Products that a token takes through each weight: forward, to the input, and to the weight."""
+    moment_bytes: float
+    """Of the optimizer's state, for each parameter that trains."""
+    master_bytes: int
+    """The same for its fp32 master, where that is a tensor apart from the weight."""
+    loading_bytes: float
+    """What loading a layer takes in host memory, beyond the layer itself."""
 
     def flops(self, lengths: list[int], labels: int) -> float:
         """Of the matmuls in a forward pass over these documents, with causal attention."""
@@ -72,13 +86,12 @@ def profile(
     """
     size = model.dtype.itemsize
     config = model.config.get_text_config()
-    # Bytes for each trained parameter: an fp32 weight and gradient, AdamW's moments, and a bf16 copy.
-    trained = 0
-    if training:
-        trained = 16 if job.train.optimizer == "adamw" else 8
-        if size < 4 and not job.parallel.shard:
-            trained += size
     full = training and not adapter
+    # Half of an adapter's values are in rows too short for 8 bits.
+    moments = {"adamw": 8, "adamw_8bit": 2.2 if full else 5, "sgd": 0}[job.train.optimizer] if training else 0
+    master = 4 if training and size < 4 and not job.parallel.shard else 0
+    # Bytes for each trained parameter: the weight, its master, an fp32 gradient, and the moments.
+    trained = (size if master else 4) + master + 4 + moments if training else 0
     layers_name, layers = find_layers(model)
     table = model.get_input_embeddings().weight
     width, streams = table.shape[-1], family_of(config).streams(config)
@@ -100,6 +113,8 @@ def profile(
             frozen + learning * (size + (size + 4) * training),
             activations,
             added,
+            learning if training else 0,
+            frozen,
         )
 
     def scheme_of(name: str, is_stack: bool) -> Scheme | None:
@@ -152,9 +167,15 @@ def profile(
         # One chunk waits for the backward pass while another is worked on.
         with_logits = min(labelled, 1.5 * chunk_rows(len(head), on_gpu) / job.data.micro_tokens)
     entry_work, entry_parameters = family_of(config).per_layer_inputs(config)
+    parts = [layer_part(f"{layers_name}.{index}", layer) for index, layer in enumerate(layers)]
+    embedding = part(width, table.numel(), 0)
+    if full and head is table and not job.parallel.shard:
+        # The head's rank trains a tied table. The first stage has only a copy to look rows up in.
+        embedding = embedding._replace(resident=table.numel() * size, learning=0)
+    draws_frozen = job.model.init == "random" and not full
     return CostModel(
-        [layer_part(f"{layers_name}.{index}", layer) for index, layer in enumerate(layers)],
-        embedding=part(width, table.numel(), 0),
+        parts,
+        embedding=embedding,
         entry=part(entry_work, entry_parameters, 0),
         head=part(_HEAD_OVERHEAD * labelled * head.numel(), head.numel(), with_logits * len(head) * size),
         tied=head is table,
@@ -162,6 +183,14 @@ def profile(
         attention_width=heads * head_width,
         head_weights=head.numel(),
         cache_bytes=2 * shared_heads * head_width * size,
+        width=width,
+        value_bytes=size,
+        passes=3 if full else 2 if training else 1,
+        moment_bytes=moments,
+        master_bytes=master,
+        loading_bytes=max(4 * it.parameters for it in parts)
+        if draws_frozen and (is_quantized or size < 4)
+        else 0,
     )
 
 

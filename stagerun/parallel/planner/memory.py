@@ -1,30 +1,143 @@
-"""How much of a rank's memory is left for tensors. Jobs and `stagerun plan` share these rules."""
+"""Estimates what a rank will hold, and finds the least that it must recompute or offload in order to fit."""
 
-import torch
+import bisect
+import itertools
+from typing import NamedTuple
 
-from stagerun.spec.job import Job
+from stagerun.parallel.planner.cluster import GB, Device
+from stagerun.parallel.planner.layout import Layout, Savings
+from stagerun.parallel.planner.workload import Workload
+from stagerun.spec.lists import OFFLOADABLE, offloaded
 
-GB = 2**30
-# Python with torch and transformers.
-_CPU_BASE = 0.45 * GB
+# Python with torch, transformers, the model's code and its tokenizer.
+CPU_BASE = 0.55 * GB
 # The CUDA context, its libraries' workspaces and NCCL's buffers.
 _GPU_BASE = 1.5 * GB
-# What the GPU's allocator holds for each byte in use.
-_GPU_FRAGMENTATION = 1.05
+# What the allocator holds for each byte in use.
+_FRAGMENTATION = 1.05
+# The pieces of offloaded optimizer state that are on a GPU at once.
+_MOST_IN_AN_UPDATE = 0.5 * GB
 
 
-def capacity(job: Job, device: torch.device, sharers: int) -> float | None:
-    """The bytes that a rank has, of a device that so many ranks share."""
-    if job.parallel.memory_gb:
-        return job.parallel.memory_gb * GB
-    return torch.cuda.get_device_properties(device).total_memory / sharers if device.type == "cuda" else None
+class Memory(NamedTuple):
+    state: float
+    """Weights, gradients and optimizer state."""
+    activations: float
+    host: float = 0
+    """What is offloaded."""
+
+    @property
+    def total(self) -> float:
+        return self.state + self.activations
 
 
-def room_for_tensors(capacity: float | None, on_gpu: bool) -> float | None:
-    if capacity is None:
-        return None
-    return max(1.0, (capacity - _GPU_BASE) / _GPU_FRAGMENTATION if on_gpu else capacity - _CPU_BASE)
+def peak(memory: Memory, device: Device) -> float:
+    return memory.total * _FRAGMENTATION + (_GPU_BASE if device.on_gpu else CPU_BASE)
 
 
-def peak(tensor_bytes: float, on_gpu: bool) -> float:
-    return tensor_bytes * _GPU_FRAGMENTATION + _GPU_BASE if on_gpu else tensor_bytes + _CPU_BASE
+def overflow(memory: Memory, device: Device) -> float:
+    on_device = peak(memory, device) - device.capacity if device.capacity else 0
+    on_host = memory.host - device.host_room if device.host_room else 0
+    return max(0, on_device) + max(0, on_host)
+
+
+def estimate(work: Workload, layout: Layout, rank: int, device: Device, savings: Savings) -> Memory:
+    state, state_on_host = _state(work, layout, rank, savings)
+    activations, activations_on_host = _activations(work, layout, rank, savings)
+    if not device.on_gpu:
+        # Loading is over before there are any activations.
+        activations = max(activations, work.costs.loading_bytes)
+    return Memory(state, activations, state_on_host + activations_on_host)
+
+
+def saved_bytes(work: Workload, layout: Layout, rank: int) -> float:
+    """The rank's part of a checkpoint."""
+    learning = sum(part.learning for parts in work.parts(layout, rank) for part in parts)
+    return learning * (4 + work.costs.moment_bytes) / work.replicas
+
+
+def least_savings(work: Workload, layout: Layout, rank: int, device: Device, may_recompute: bool) -> Savings:
+    """What the keys ask for, and where they are unset, no more than it takes. Or else the nearest."""
+    asked, depth = work.job.parallel.recompute, len(layout.layers_of(rank))
+    least = depth if asked and work.training else 0
+    most = depth if asked is None and work.training and may_recompute else least
+
+    def over(savings: Savings) -> float:
+        return overflow(estimate(work, layout, rank, device, savings), device)
+
+    options = [Savings(most, offload) for offload in _offloads(work, device)]
+    best = next((it for it in options if not over(it)), None)
+    if best is None:
+        return min(options, key=over)
+    if "activations" in best.offload and work.job.parallel.offload is None:
+        # A recomputed layer has only its input to move, which takes far less time and host memory.
+        return best
+    count = bisect.bisect_left(range(most), True, least, key=lambda it: not over(Savings(it, best.offload)))
+    return Savings(count, best.offload)
+
+
+def _offloads(work: Workload, device: Device) -> list[frozenset[str]]:
+    """The cheapest first."""
+    asked = work.job.parallel.offload
+    can = {"activations", "optimizer"} if work.training else set()
+    if work.costs.passes < 3 and not work.is_sharded:
+        can.add("weights")
+    if not device.on_gpu:
+        can.clear()
+    if asked is not None:
+        return [offloaded(asked) & can]
+    kinds = [kind for kind in OFFLOADABLE if kind in can]
+    options = [set(some) for count in range(len(kinds) + 1) for some in itertools.combinations(kinds, count)]
+    return [frozenset(it) for it in sorted(options, key=lambda it: ("weights" in it, "optimizer" in it))]
+
+
+def _state(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:
+    """On the device, and on the host."""
+    costs, (layers, ends) = work.costs, work.parts(layout, rank)
+    shards = work.replicas if work.is_sharded else 1
+    state, host = sum(part.resident for part in layers + ends) / shards, 0.0
+    if work.is_sharded:
+        sizes = [part.gathered for part in layers]
+        state += sum(sizes) if layout.stays_gathered else 2 * max(sizes)
+        state += sum(part.gathered for part in ends)
+    if "optimizer" in savings.offload:
+        moved = (
+            sum(part.learning for part in layers + ends) * (costs.moment_bytes + costs.master_bytes) / shards
+        )
+        state, host = state - moved + min(moved / 2, _MOST_IN_AN_UPDATE), host + moved
+    if "weights" in savings.offload:
+        frozen = sorted(part.frozen for part in layers)
+        # One layer runs while the next arrives.
+        state, host = state - sum(frozen[:-2]), host + sum(frozen)
+    return state, host
+
+
+def _activations(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:
+    """On the device, and on the host."""
+    job, costs, schedule = work.job, work.costs, layout.schedule
+    layers, _ = work.parts(layout, rank)
+    microbatches = schedule.microbatches(work.packs, work.ranks)
+    largest = max(part.activations for part in layers)
+    per_token, on_host = largest / 2, 0.0
+    if work.generates:
+        tokens = job.infer.rows_in_flight * (job.data.micro_tokens + job.infer.max_new_tokens)
+        cache = min(job.infer.cache_gb * GB, tokens * len(layers) * costs.cache_bytes)
+        return per_token * job.data.micro_tokens + cache, 0
+    if work.training:
+        flying = schedule.in_flight(rank, work.ranks, work.packs) if work.ranks > 1 else 1
+        kept: float = savings.recomputed * costs.token_bytes
+        kept += sum(part.activations for part in layers[savings.recomputed :])
+        kept *= flying / schedule.stages_per_rank
+        if "activations" in savings.offload:
+            kept, on_host = (
+                min(kept, 2 * (costs.token_bytes if savings.recomputed == len(layers) else largest)),
+                kept,
+            )
+        per_token = kept + 2 * largest
+    if len(layout.cut) - 1 in layout.stages_of(rank):
+        waiting = work.packs if schedule.name in ("gpipe", "looped_bfs") and work.ranks > 1 else 1
+        per_token += costs.head.activations * (waiting + 1 if work.training else 1)
+    # torch keeps a buffer for each microbatch that a stage receives, in both directions.
+    if work.ranks > 1:
+        per_token += 2 * microbatches * schedule.stages_per_rank * costs.token_bytes
+    return per_token * job.data.micro_tokens, on_host * job.data.micro_tokens

@@ -16,8 +16,10 @@ from stagerun.models.cut.rank_model import RankModel
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.planner.layout import Layout
 from stagerun.protocols import Task
+from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.task_runner import completed
 from stagerun.spec.job import Job
+from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
 from stagerun.telemetry.console import Console
 
@@ -82,7 +84,8 @@ class ModelBackend:
         """What the stages get for a microbatch."""
         raise NotImplementedError
 
-    def layout(self, feed: Any) -> Layout:
+    def place(self, feed: Any, saved: State | None = None, steps: int | None = None) -> Placement:
+        """A collective. Inference has no steps."""
         raise NotImplementedError
 
     def build(self, layout: Layout, feed: Any, resuming: bool, steps: int | None) -> RankModel:
@@ -95,7 +98,12 @@ class ModelBackend:
 
     def _announce(self, what: str, own: str, parameters: int) -> None:
         mesh, self.holding = self.mesh, (own, parameters)
-        lines = mesh.gather(f"  rank {mesh.stage}: {own}, {parameters:,} parameters")[:: mesh.replicas]
+        everyones = mesh.gather(f"{own}, {parameters:,} parameters")
+        lines = []
+        for start in range(0, mesh.size, mesh.replicas):
+            ranks = mesh.order[start : start + mesh.replicas]
+            who = f"ranks {', '.join(map(str, ranks))}" if len(ranks) > 1 else f"rank {ranks[0]}"
+            lines.append(f"  {who}: {everyones[ranks[0]]}")
         shape = f"a pipeline of {mesh.pipeline_size} ranks" if mesh.pipeline_size > 1 else "no pipeline"
         if mesh.replicas > 1:
             kind = "sharded replicas" if self.job.parallel.shard else "replicas"

@@ -19,6 +19,8 @@ from stagerun.parallel.pipeline.schedules import SCHEDULES
 from stagerun.parallel.planner.layout import Layout, named_schedule, why_backward_stays_whole
 from stagerun.parallel.sharding import place
 from stagerun.runtime.backends.base import ModelBackend
+from stagerun.runtime.backends.planning import Placement
+from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_tensors
 
@@ -47,11 +49,11 @@ class CustomBackend(ModelBackend):
         inputs = self.task.inputs(contents)
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.mesh.device), inputs), len(contents)
 
-    def layout(self, feed: ItemFeed) -> Layout:
+    def place(self, feed: ItemFeed, saved: State | None = None, steps: int | None = None) -> Placement:
         named = named_schedule(self.job, self.mesh.pipeline_size, self.training)
         schedule = named or SCHEDULES["1f1b"]
         cut = [range(stage, stage + 1) for stage in range(schedule.stages_per_rank * self.mesh.pipeline_size)]
-        return Layout(schedule, cut, "" if named else "the depth of code.model is unknown")
+        return Placement(Layout(schedule, cut, "" if named else "the depth of code.model is unknown"))
 
     def build(self, layout: Layout, feed: ItemFeed, resuming: bool, steps: int | None) -> CustomRankModel:
         job, mesh = self.job, self.mesh
@@ -65,7 +67,7 @@ class CustomBackend(ModelBackend):
             job.train.seed,
             filler=self.inputs([feed.items[0]]),
             sharded=job.parallel.shard and mesh.replicas > 1,
-            recomputes=job.parallel.recompute,
+            recomputes=bool(job.parallel.recompute),
         )
         own = " + ".join(f"stage {stage}" for stage in stages)
         self._announce(

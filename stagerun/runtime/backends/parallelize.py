@@ -6,12 +6,14 @@
 4. Deferred weight gradients are a mode of those. `TrainStep` turns it on, once it has the gradient sums.
 5. Recomputation wraps each call of a layer, and changes no module. The rank model does it.
 6. Sharding replaces the parameters, so nothing may be added or cast after it.
-7. Compiling traces the layer as all the rest have left it.
+7. Offloading moves frozen weights and masters to the host, and wraps each call of a layer.
+8. Compiling traces the layer as all the rest have left it.
 
-Steps 1 to 6 are done for one layer before the next is read, so that a rank never holds more than one layer
-that is neither quantized nor sharded.
+Steps 1 to 7 are done for one layer before the next is read, so that a rank never holds more than one layer
+that is not yet quantized, sharded or offloaded.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
@@ -19,6 +21,7 @@ from torch import nn
 
 from stagerun.models import compiling
 from stagerun.models.classifier import HEAD
+from stagerun.models.cut.rank_model import Trained
 from stagerun.models.cut.skeleton import in_fp32
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
@@ -35,7 +38,9 @@ from stagerun.models.weights.loading import (
     packed_from_source,
 )
 from stagerun.models.weights.source import ModelSource
+from stagerun.parallel.host_memory import moved_to_host
 from stagerun.parallel.mesh import Mesh
+from stagerun.parallel.offload import LayerOffload
 from stagerun.parallel.sharding import place
 from stagerun.spec.job import Job, Kind
 from stagerun.telemetry.console import Console
@@ -52,7 +57,7 @@ class Parallelizer:
     console: Console
     nf4_experts: bool
 
-    def parallelize(self, resuming: bool, flops: float) -> None:
+    def parallelize(self, resuming: bool, flops: float, offload: frozenset[str]) -> None:
         """`flops` are a rank's for the whole job. They decide whether compiling pays."""
         rank_model, keys = self.rank_model, self.job.model
         dtypes = {
@@ -60,6 +65,7 @@ class Parallelizer:
             for name, parameter in rank_model.model.named_parameters()
         }
         wide = self._trains_all or keys.init == "random"
+        layer_offload = LayerOffload(rank_model.device, offload) if offload - {"optimizer"} else None
         # A unit is a layer or, with no prefix, all that is outside the layers.
         for prefix, unit in filled_units(rank_model, self._fill(resuming), torch.float32 if wide else None):
             unit.to(rank_model.device).requires_grad_(False)
@@ -68,11 +74,17 @@ class Parallelizer:
             self._apply_fast_linears(unit)
             working = {name: dtypes.get(name, self._dtype) for name in trained}
             place(rank_model, unit if prefix else rank_model, trained, working, self.mesh)
+            if "optimizer" in offload:
+                self._offload_masters(trained)
+            if layer_offload and (index := rank_model.layer_of(prefix)) is not None:
+                layer_offload.take(index, unit)
+        if layer_offload:
+            rank_model.around_layer = layer_offload.around
         if not rank_model.sharded:
             rank_model.use_sparse_embedding()
         if rank_model.skeleton.route.carried:
             rank_model.learn_carried_forms(self.mesh.gather)
-        self._apply_compile(flops)
+        self._apply_compile(flops, offloads_layers=bool(layer_offload))
 
     def _apply_quantization(self, prefix: str, unit: nn.Module) -> None:
         if prefix and self.job.model.quantize == "nf4":
@@ -103,7 +115,14 @@ class Parallelizer:
             embedding = self.rank_model.model.get_input_embeddings() if self.rank_model.is_first else None
             fast_linear.lay_out_for_inference(unit, embedding)
 
-    def _apply_compile(self, flops: float) -> None:
+    def _offload_masters(self, names: Iterable[str]) -> None:
+        """In fp32, and under FSDP, the master is the weight itself."""
+        for name in names:
+            parameter, master = self.rank_model.trained[name]
+            if parameter.dtype != master.dtype:
+                self.rank_model.trained[name] = Trained(parameter, moved_to_host(master.contiguous()))
+
+    def _apply_compile(self, flops: float, offloads_layers: bool) -> None:
         mode, mesh = self.job.model.compile, self.mesh
         if mode == "never":
             return
@@ -118,7 +137,9 @@ class Parallelizer:
             self.console.say(
                 "Compiling the layers, which makes the first step slow. model.compile=never skips it."
             )
-            self.rank_model.compile_layers(self.kind == "train")
+            # A graph would hold on to the weights and the buffers that offloading swaps.
+            if not offloads_layers:
+                self.rank_model.compile_layers(self.kind == "train")
 
     def _obstacle_to_compiling(self) -> str | None:
         if self.job.generates(self.kind):
@@ -135,7 +156,7 @@ class Parallelizer:
         if self._trains_all and resuming:
             return from_tensors()
         if self.job.model.init == "random":
-            return from_seed(self.job.train.seed)
+            return from_seed(self.job.train.seed, is_frozen=not self._trains_all)
         if self._trains_all:
             return from_source(self.source)
         return packed_from_source(self.source, self.job.model.quantize == "nf4", self.nf4_experts)

@@ -19,59 +19,33 @@ from stagerun.filesystem.digests import full_digests
 from stagerun.models import capture, lora_targets
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.selfcheck import find_route
-from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, meta_model
+from stagerun.models.cut.skeleton import Route, Skeleton, find_layers
 from stagerun.models.cut.transformers_model import LENGTH_STEP, TransformersRankModel
 from stagerun.models.experts.routers import Routers
 from stagerun.models.families.base import family_losses
 from stagerun.models.lora import Adapter
 from stagerun.models.quantization.packed import bitsandbytes_kernels
-from stagerun.models.quantization.settings import Quantization
 from stagerun.models.side_loss import SideLoss
-from stagerun.models.weights.export import Exporter, merged_tensors
+from stagerun.models.weights.export import Exporter
 from stagerun.models.weights.source import ModelSource
-from stagerun.parallel.planner import memory
-from stagerun.parallel.planner.cost_model import profile
-from stagerun.parallel.planner.layout import Layout, Planner
+from stagerun.parallel.planner.layout import Layout
+from stagerun.parallel.planner.workload import Workload
 from stagerun.preflight import check_depth
 from stagerun.protocols import Task
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.base import ModelBackend
 from stagerun.runtime.backends.heads import Heads
+from stagerun.runtime.backends.outline import Costs, outline, stored_quantization
 from stagerun.runtime.backends.parallelize import Parallelizer
+from stagerun.runtime.backends.planning import Placement, Planning
 from stagerun.runtime.open_data import open_feeds
-from stagerun.spec.job import Job, Kind
+from stagerun.spec.job import Kind
+from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_adapter, export_model
-from stagerun.store.record import MODEL_RULES
 
 # In inference, a core is as fast on a pack this long. It takes less memory, and fills the pipeline sooner.
 _TOKENS_FOR_A_THREAD = 512
-
-
-def outline(
-    source: ModelSource, job: Job, dtype: torch.dtype, training: bool, rules: int = MODEL_RULES
-) -> tuple[Any, Adapter | None]:
-    """The whole model on the meta device, and its adapter."""
-    try:
-        model = meta_model(source.config, dtype)
-        find_layers(model)
-    except Exception as error:
-        raise JobError(
-            f"Cannot build {source.name}, a {source.config.model_type} model: {error!r}."
-        ) from None
-    if source.adapter and training:
-        raise JobError(
-            f"{source.adapter} is an adapter. To train on from it, merge it first, as `stagerun export "
-            "--merge` does."
-        )
-    if source.adapter:
-        return model, Adapter.stored(source, model)
-    wanted = training and job.model.lora.rank
-    return model, Adapter.new(job.model.lora, model, source, job.train.seed, rules > 1) if wanted else None
-
-
-def stored_quantization(source: ModelSource, job: Job) -> Quantization | None:
-    return source.quantization if job.model.init == "pretrained" else None
 
 
 class TransformersBackend(ModelBackend):
@@ -157,28 +131,21 @@ class TransformersBackend(ModelBackend):
     def inputs(self, contents: Any) -> Any:
         return self.task.inputs(contents)
 
-    def layout(self, feed: Feed) -> Layout:
+    def place(self, feed: Feed, saved: State | None = None, steps: int | None = None) -> Placement:
         job, mesh = self.job, self.mesh
-        on_gpu = any(mesh.gather(mesh.device.type == "cuda"))
-        self._measured = measured = profile(
-            self._outline,
-            job,
-            self.training,
-            self._adapter,
-            feed.labelled_share,
-            self._quantization,
-            self.source.stored_size,
-            on_gpu,
+        on_gpu = any(mesh.gather(mesh.device.type != "cpu"))
+        costs_of = Costs(
+            self.source, self._outline, self._adapter, self.training, feed.labelled_share, on_gpu
         )
-        capacities = mesh.gather(memory.capacity(job, mesh.device, mesh.sharers))
-        bound = memory.room_for_tensors(min(filter(None, capacities), default=None), on_gpu)
-        planner = Planner(measured, job, mesh.pipeline_size, mesh.replicas, self.training, bound)
-        layout = planner.choose()
-        if planner.overflow(layout):
-            self.console.say(
-                "Warning: by estimate no cut fits the memory. `stagerun plan` suggests a layout."
+        if feed.short_budget:
+            job = job.model_copy(
+                update={"data": job.data.model_copy(update={"micro_tokens": feed.short_budget})}
             )
-        return layout
+        self._costs = costs_of(job)
+        work = Workload(self._costs, job, self.training, mesh.pipeline_size, mesh.replicas)
+        # A stream's count of tokens is that of the rows that this rank has read so far.
+        flops = mesh.from_leader(lambda: self._job_flops(feed, steps, job.data.micro_tokens))
+        return Planning(work, mesh, self.console, costs_of).place(saved, self._dtype, flops)
 
     def build(self, layout: Layout, feed: Feed, resuming: bool, steps: int | None) -> TransformersRankModel:
         job, mesh = self.job, self.mesh
@@ -193,25 +160,25 @@ class TransformersBackend(ModelBackend):
         if job.generates(self._kind):
             budget = self.longest_row(feed)
             self.caches = self._can_cache(route)
-        rank_model = TransformersRankModel(
+        savings = layout.savings_of(mesh.stage)
+        self._rank_model = rank_model = TransformersRankModel(
             skeleton,
             layout.cut,
             layout.stages_of(mesh.stage),
             mesh.device,
             budget,
             sharded=job.parallel.shard and mesh.replicas > 1,
-            recomputes=job.parallel.recompute,
+            recomputed=set(layout.layers_of(mesh.stage)[: savings.recomputed]),
             gives_losses=self._heads.task.head == "token losses" and not self.code.task,
             side_losses=self._side_losses(skeleton.model) if self.training else [],
         )
         what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in rank_model.parameters()))
         self._announce_weights()
-        flops = self._job_tokens(feed, steps, budget) * self._flops([1], 1) / mesh.size
         parallelizer = Parallelizer(
             rank_model, job, self._kind, self.source, self._adapter, mesh, self.console, self.model_rules > 1
         )
-        parallelizer.parallelize(resuming, flops)
+        parallelizer.parallelize(resuming, self._job_flops(feed, steps, budget) / mesh.size, savings.offload)
         self._require_same_weights("while it was loading")
         rank_model.capture(self._captured)
         return rank_model
@@ -223,6 +190,7 @@ class TransformersBackend(ModelBackend):
             return export_model(self._exporter, weights.items(), mesh, folder.model)
         values = export_adapter(adapter, self.source, weights, mesh, folder.model)
         if self.job.model.lora.merge:
+            self._drop_frozen_weights()
             merged = self._merged(replace(adapter, values=values), layout)
             export_model(self._exporter, merged, mesh, folder.merged)
 
@@ -237,10 +205,18 @@ class TransformersBackend(ModelBackend):
         if lora_targets.refused_by_peft(self._outline, adapter.targets):
             say("Warning: peft opens no adapter of this model's out_proj. Set model.lora.merge=true.")
 
+    def _drop_frozen_weights(self) -> None:
+        """The merge reads them again, and needs their room."""
+        for parameter in self._rank_model.parameters():
+            if not parameter.requires_grad and not self._rank_model.sharded:
+                parameter.data = parameter.new_empty(0)
+        hardware.return_freed_memory()
+
     def _merged(self, adapter: Adapter, layout: Layout) -> Iterator[tuple[str, Tensor]]:
         self._require_same_weights("since the adapter began to train, so the two are not merged")
+        assert self._exporter
         stages = layout.stages_of(self.mesh.stage) if self.mesh.replica == 0 else []
-        yield from merged_tensors(self.source, adapter, layout.cut, stages)
+        yield from self._exporter.merged_tensors(adapter, layout.cut, stages)
         self._require_same_weights("during the merge")
 
     def _hash_weights(self) -> str | None:
@@ -283,6 +259,9 @@ class TransformersBackend(ModelBackend):
         own = family_losses(model, keys, self._adapter.targets if self._adapter else None)
         return [Routers(model, keys.router_loss), *own] if keys.router_loss else own
 
+    def _job_flops(self, feed: Feed, steps: int | None, budget: int) -> float:
+        return self._job_tokens(feed, steps, budget) * self._flops([1], 1)
+
     def _job_tokens(self, feed: Feed, steps: int | None, budget: int) -> int:
         if not steps:
             return feed.rows.tally.tokens
@@ -293,9 +272,7 @@ class TransformersBackend(ModelBackend):
         return steps * step_tokens
 
     def _flops(self, lengths: list[int], labels: int) -> float:
-        # The backward pass has a product for the inputs, and one for the weights if they train.
-        passes = 1 if not self.training else 2 if self._adapter else 3
-        return passes * self._measured.flops(lengths, labels)
+        return self._costs.passes * self._costs.flops(lengths, labels)
 
     def _route(self, layout: Layout) -> Route:
         if not self.job.model.self_check:

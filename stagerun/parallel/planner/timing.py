@@ -1,0 +1,122 @@
+"""Estimates how long a step takes, from the ranks' matmul rates and their links."""
+
+import itertools
+from collections import defaultdict
+from collections.abc import Sequence
+
+from stagerun.parallel.planner.cluster import Cluster, Device, Link
+from stagerun.parallel.planner.layout import Layout, Savings, why_backward_stays_whole
+from stagerun.parallel.planner.workload import Workload
+
+# Bytes a second between a GPU and its host: for pinned memory, and for what also goes through gloo.
+_OFFLOAD_RATE, _THROUGH_HOST_RATE = 10e9, 1.5e9
+# Where no rate is known, no link is either, and only the ranks' shares of the work matter.
+_ANY_FLOPS = 1e14
+# A byte for each value, and a bf16 scale for each 32.
+_INT8_BYTES = 1 + 2 / 32
+# Of a step's tokens, the share that are distinct. Natural text has fewer.
+_DISTINCT_TOKENS = 0.25
+
+
+def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, savings: Savings) -> float:
+    """What this rank spends on one pack."""
+    costs, tokens = work.costs, work.job.data.micro_tokens
+    layers, ends = work.parts(layout, rank)
+    multiplications = costs.passes * sum(part.work for part in layers + ends)
+    multiplications += sum(part.work for part in layers[: savings.recomputed])
+    moved = 0.0
+    if "optimizer" in savings.offload:
+        learning = sum(part.learning for part in layers + ends)
+        moved += 2 * learning * (costs.moment_bytes + costs.master_bytes) / work.packs
+    if "weights" in savings.offload:
+        moved += (2 if work.training else 1) * sum(part.frozen for part in layers)
+    if "activations" in savings.offload:
+        kept = savings.recomputed * costs.token_bytes + sum(
+            it.activations for it in layers[savings.recomputed :]
+        )
+        moved += 2 * tokens * kept
+    return 2 * tokens * multiplications / (device.flops or _ANY_FLOPS) + moved / _OFFLOAD_RATE
+
+
+def pack_bytes(work: Workload) -> float:
+    """What crosses a boundary for one pack, one way."""
+    size = work.job.data.micro_tokens * work.costs.token_bytes
+    return size * _INT8_BYTES / work.costs.value_bytes if work.job.parallel.compress == "int8" else size
+
+
+def tied_bytes(work: Workload, layout: Layout) -> float:
+    """What the first and the last rank exchange in a step for a tied table, each way."""
+    costs = work.costs
+    if not (costs.tied and costs.head.learning) or layout.schedule.v_shaped or work.ranks == 1:
+        return 0
+    if work.is_sharded:
+        return 4 * costs.head.learning / work.replicas
+    distinct = _DISTINCT_TOKENS * work.packs * work.job.data.micro_tokens
+    return 4 * min(costs.head.learning, distinct * costs.width)
+
+
+def step_seconds(work: Workload, layout: Layout, cluster: Cluster, busy: Sequence[float]) -> float:
+    """`busy` has each rank's `pack_seconds`."""
+    schedule = layout.schedule
+    cannot_split = schedule.splits_backward and why_backward_stays_whole(work.job, layout)
+    bubble = (1 / 2 if cannot_split else schedule.bubble) * (work.ranks - 1) * max(busy)
+    rank_of = {stage: rank for rank in range(work.ranks) for stage in layout.stages_of(rank)}
+    loads: dict[frozenset[int], float] = defaultdict(float)
+    crossing = 0.0
+    for ends in itertools.pairwise(rank_of[stage] for stage in range(len(layout.cut))):
+        if ends[0] != ends[1]:
+            link = _link_between(work, layout, cluster, *ends)
+            waits = cluster.uses_nccl and not layout.through_host
+            loads[frozenset(ends)] += (
+                link.seconds(pack_bytes(work)) if waits else pack_bytes(work) / link.rate
+            )
+            crossing += (2 if work.training else 1) * link.seconds(pack_bytes(work))
+    seconds = work.packs * _period(work, layout, cluster, busy, loads, crossing) + bubble + crossing
+    if size := tied_bytes(work, layout):
+        seconds += _link_between(work, layout, cluster, 0, work.ranks - 1).seconds(size)
+    return seconds + max(_replica_seconds(work, layout, cluster, rank) for rank in range(work.ranks))
+
+
+def _period(
+    work: Workload,
+    layout: Layout,
+    cluster: Cluster,
+    busy: Sequence[float],
+    loads: dict[frozenset[int], float],
+    crossing: float,
+) -> float:
+    """The time from one pack to the next, once the pipeline is full."""
+    if cluster.uses_nccl and not layout.through_host:
+        # With NCCL, torch's schedules compute nothing while they wait for a transfer.
+        return max(
+            own + sum(it for ends, it in loads.items() if rank in ends) for rank, own in enumerate(busy)
+        )
+    schedule = layout.schedule
+    flying = schedule.in_flight(0, work.ranks, work.packs) if schedule.stages_per_rank == 1 else work.ranks
+    # A further pack starts only when an earlier one is back.
+    round_trip = (sum(busy) + crossing) / flying if work.training and flying < work.packs else 0
+    return max(*busy, *loads.values(), round_trip)
+
+
+def _link_between(work: Workload, layout: Layout, cluster: Cluster, one: int, other: int) -> Link:
+    link = min(
+        map(cluster.link, layout.replicas_of(one, work.replicas), layout.replicas_of(other, work.replicas))
+    )
+    return link._replace(rate=min(link.rate, _THROUGH_HOST_RATE)) if layout.through_host else link
+
+
+def _replica_seconds(work: Workload, layout: Layout, cluster: Cluster, rank: int) -> float:
+    """For summing a stage's gradients, and for FSDP's gathers."""
+    if work.replicas == 1:
+        return 0
+    parts = [part for own in work.parts(layout, rank) for part in own]
+    gradients = 4 * sum(part.learning for part in parts)
+    size: float = 2 * gradients
+    if work.is_sharded:
+        weights = sum(part.frozen + part.learning * work.costs.value_bytes for part in parts)
+        size = weights + gradients
+        if not layout.stays_gathered:
+            size = work.packs * (size + (weights if work.training else 0))
+    ranks = layout.replicas_of(rank, work.replicas)
+    slowest = min(map(cluster.link, ranks, ranks[1:] + ranks[:1]))
+    return slowest.seconds(size * (work.replicas - 1) / work.replicas)

@@ -1,0 +1,167 @@
+"""Lays a job out on the ranks that it has: measures them, chooses or keeps a layout, and says which."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import torch
+
+from stagerun.errors import JobError
+from stagerun.parallel.mesh import TAKES_ANY_ORDER, Mesh
+from stagerun.parallel.planner.advice import Adviser
+from stagerun.parallel.planner.cluster import GB, MBIT, Cluster
+from stagerun.parallel.planner.cost_model import CostModel
+from stagerun.parallel.planner.layout import Layout
+from stagerun.parallel.planner.orders import ascends
+from stagerun.parallel.planner.search import Planner
+from stagerun.parallel.planner.workload import Workload
+from stagerun.parallel.survey import Survey
+from stagerun.spec.job import BATCH_KEYS, Job, changes, flatten
+from stagerun.spec.lists import offloaded
+from stagerun.store.checkpoint import State
+from stagerun.telemetry.console import Console
+
+# A job of fewer FLOPs would be over before its speeds and links were measured.
+_WORTH_MEASURING = 1e11
+# A CPU rank that is to use more than this share of its memory gives back what it frees.
+_TIGHT = 0.7
+
+
+@dataclass(frozen=True)
+class Placement:
+    layout: Layout
+    ranks: tuple[str, ...] = ()
+    """For each rank, what a later attempt's must match in order to count as the same."""
+    is_tight: bool = False
+    has_room_for_a_copy: bool = True
+    """Of a checkpoint, for saving in the background."""
+
+    def to_json(self) -> dict[str, Any]:
+        return self.layout.to_json() | {"ranks": list(self.ranks)}
+
+
+class Planning:
+    """Making one is a collective, and so is `place`."""
+
+    def __init__(
+        self, work: Workload, mesh: Mesh, console: Console, costs_of: Callable[[Job], CostModel]
+    ) -> None:
+        self._work, self._mesh, self._console, self._costs_of = work, mesh, console, costs_of
+        self._survey = Survey(mesh)
+        stated = Cluster([replace(it, capacity=None) for it in self._survey.cluster.devices])
+        self._ranks = tuple(
+            f"{it.name}/{it.capacity}/{it.flops}"
+            for it in stated.with_keys(work.job.parallel, self._survey.listed).devices
+        )
+
+    def place(self, saved: State | None, dtype: torch.dtype, flops: float) -> Placement:
+        """`flops` are those of the whole job."""
+        keys, mesh = self._work.job.parallel, self._mesh
+        layout = self._kept(saved)
+        if (
+            not layout
+            and mesh.pipeline_size > 1
+            and (flops >= _WORTH_MEASURING or keys.tflops or keys.link_mbit)
+        ):
+            self._measure(dtype)
+        planner = self._planner()
+        if not layout:
+            layout = self._with_first_releases_cut(planner.choose(), saved, planner)
+        if not planner.fits(layout):
+            raise JobError(
+                f"{Adviser(planner, self._costs_of).why_not(layout)}\n"
+                "To try it all the same, set parallel.memory_gb higher than it is."
+            )
+        for line in self._what_was_chosen(layout, planner.cluster):
+            self._console.say(line)
+        places = range(mesh.pipeline_size)
+        own = next(place for place in places if mesh.rank in layout.replicas_of(place, mesh.replicas))
+        device = planner.cluster.devices[mesh.rank]
+        is_tight = not device.on_gpu and planner.peak(layout, own) > _TIGHT * (device.capacity or 0)
+        has_room = all(planner.has_room_for_a_copy(layout, place) for place in places)
+        return Placement(layout, self._ranks, is_tight, has_room)
+
+    def _planner(self) -> Planner:
+        cluster = self._survey.cluster.with_keys(self._work.job.parallel, self._survey.listed)
+        return Planner(self._work, cluster, TAKES_ANY_ORDER)
+
+    def _measure(self, dtype: torch.dtype) -> None:
+        keys, survey = self._work.job.parallel, self._survey
+        if not keys.tflops:
+            survey.measure_speeds(dtype)
+        if not keys.link_mbit:
+            survey.measure_links()
+        cluster = self._planner().cluster
+        nodes, lines = {device.node for device in cluster.devices}, []
+        for rank, device in enumerate(cluster.devices):
+            host = f" on {survey.hosts[rank]}" if len(nodes) > 1 else ""
+            memory = f"{device.capacity / GB:.1f} GB, " if device.capacity else ""
+            line = f"  rank {rank}{host}: {device.name}, {memory}{(device.flops or 0) / 1e12:.3g} TFLOP/s"
+            if link := cluster.links.get((rank, rank + 1)):
+                delay = f" and {1000 * link.delay:.1f} ms" if link.delay else ""
+                line += f"; {link.rate / MBIT:,.0f} Mbit/s{delay} to rank {rank + 1}"
+            lines.append(line)
+        self._console.say("\n".join(["The hardware:", *lines]))
+
+    def _kept(self, saved: State | None) -> Layout | None:
+        """Another layout would round differently, and a resumed run must be exact."""
+        if not saved or not saved.layout or self._changed_keys(saved):
+            return None
+        before, replicas = saved.layout["ranks"], self._mesh.replicas
+        if Counter(before) != Counter(self._ranks):
+            return None
+        layout = Layout.from_json(saved.layout, [range(*ends) for ends in saved.cut])
+        if tuple(before) != self._ranks:
+            layout = replace(layout, order=_same_places(layout, before, self._ranks, replicas))
+        if not (TAKES_ANY_ORDER or ascends(layout.order, replicas)):
+            return None
+        if not self._planner().fits(layout):
+            self._console.say("Notice: less memory is free than the run's layout needs, so it gets another.")
+            return None
+        return replace(layout, reason="as before the stop")
+
+    def _with_first_releases_cut(self, layout: Layout, saved: State | None, planner: Planner) -> Layout:
+        """Checkpoints that hold no layout still hold their cut."""
+        if not saved or saved.layout or len(saved.cut) != len(layout.cut) or self._changed_keys(saved):
+            return layout
+        kept = replace(layout, cut=[range(*ends) for ends in saved.cut])
+        return kept if planner.fits(kept) else layout
+
+    def _changed_keys(self, saved: State) -> bool:
+        job = self._work.job
+        changed = set(changes(saved.keys, flatten(job)))
+        if not saved.layout and not (saved.keys["parallel.recompute"] or job.parallel.recompute):
+            # Its default was false.
+            changed.discard("parallel.recompute")
+        return any(key.startswith(("parallel.", *BATCH_KEYS)) for key in changed)
+
+    def _what_was_chosen(self, layout: Layout, cluster: Cluster) -> Iterator[str]:
+        keys = self._work.job.parallel
+        unasked = []
+        if keys.recompute is None and any(it.recomputed for it in layout.savings):
+            unasked.append(("recomputation", "parallel.recompute=false"))
+        if keys.offload is None and any(it.offload for it in layout.savings):
+            unasked.append(("offloading", "parallel.offload=none"))
+        for what, key in unasked:
+            yield f"To fit the memory, {what} is on where it is needed. {key} forbids that."
+        if offloaded(keys.offload) and not any(it.on_gpu for it in cluster.devices):
+            yield "Warning: parallel.offload does nothing on CPUs, whose memory is the host's."
+        if layout.order:
+            yield f"The ranks take their places in the order {', '.join(map(str, layout.order))}."
+        if layout.through_host:
+            yield "The links are slow, so packs cross them through host memory while the GPUs compute."
+        if layout.stays_gathered:
+            yield "There is room to keep the layers gathered, so FSDP sums once a step."
+
+
+def _same_places(layout: Layout, before: list[str], now: tuple[str, ...], replicas: int) -> tuple[int, ...]:
+    """Gives each place a rank like the one that it had, now that the ranks have other numbers."""
+    free, order = list(range(len(now))), []
+    for place in range(layout.ranks):
+        own = []
+        for earlier in layout.replicas_of(place, replicas):
+            own.append(next(rank for rank in free if now[rank] == before[earlier]))
+            free.remove(own[-1])
+        order += sorted(own)
+    return () if order == sorted(order) else tuple(order)

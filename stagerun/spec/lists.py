@@ -1,0 +1,51 @@
+"""The types of keys that take one value or several, with commas between them."""
+
+import math
+from typing import Annotated, Any
+
+from pydantic import BeforeValidator
+from pydantic_core import PydanticCustomError
+
+from stagerun.key_rules import split_list
+
+OFFLOADABLE = ("activations", "optimizer", "weights")
+
+
+def numbers(value: float | str | None) -> list[float]:
+    if isinstance(value, str):
+        return [float(item) for item in split_list(value)]
+    return [] if value is None else [float(value)]
+
+
+def offloaded(value: str | None) -> frozenset[str]:
+    return frozenset(split_list(value)) - {"none"}
+
+
+def _positive_numbers(value: Any) -> float | str | None:
+    """One number stays a number, as the first release stored it."""
+    if value is None:
+        return None
+    try:
+        found = numbers(value.strip().strip("[]") if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        found = []
+    if not found or not all(0 < number < math.inf for number in found):
+        raise PydanticCustomError(
+            "numbers", "Give a number greater than 0, with no unit, or several with commas between them"
+        )
+    return found[0] if len(found) == 1 else ",".join(f"{number:.12g}" for number in found)
+
+
+def _offload_words(value: Any) -> str | None:
+    if value is None:
+        return None
+    words = set(split_list(str(value).lower()))
+    if words in ({"none"}, {"false"}):
+        return "none"
+    if not words or words - set(OFFLOADABLE):
+        raise PydanticCustomError("offload", f"Give none, or any of {','.join(OFFLOADABLE)}")
+    return ",".join(sorted(words))
+
+
+Numbers = Annotated[float | str | None, BeforeValidator(_positive_numbers)]
+Offload = Annotated[str | None, BeforeValidator(_offload_words)]
