@@ -71,7 +71,7 @@ def _writing(results: ResultsFile | None, setup: Setup) -> Iterator[ResultsWrite
 def _run(setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog) -> Iterator[Advance]:
     placement = setup.backend.place(feed)
     rank_model, pipeline = setup.load(placement, feed)
-    setup.tune_allocator(placement)
+    setup.tune_allocator(placement, rank_model)
     if setup.mesh.leads:
         history.folder.write_record(history.record)
         history.folder.write_config(setup.job)

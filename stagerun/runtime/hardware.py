@@ -13,6 +13,8 @@ from stagerun.environment import NO_MALLOC_CACHE, TUNABLES
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP_EVERYTHING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}
 _RETURN_ONLY_THE_LARGEST = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**25, _M_TRIM_THRESHOLD: -1}
+# A quantized weight is unpacked in blocks of 4 MB, whose page faults would take as long as their matmuls.
+_KEEP_UNPACKED_BLOCKS = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 7 * 2**20, _M_TRIM_THRESHOLD: 2**25}
 _RETURN_NEARLY_ALL = {_M_MMAP_MAX: 2**16, _M_MMAP_THRESHOLD: 2**18, _M_TRIM_THRESHOLD: 2**18}
 
 # Dense bf16, from NVIDIA's data sheets. The first name that a GPU's contains counts.
@@ -50,21 +52,20 @@ def return_freed_memory() -> None:
         ctypes.CDLL(None).malloc_trim(0)
 
 
-def keep_freed_memory(saves_memory: bool, is_tight: bool = False) -> None:
+def keep_freed_memory(saves_memory: bool, is_tight: bool, unpacks: bool) -> None:
     """Left alone, glibc returns some large tensors to the kernel, and every step pays their page faults.
 
     Keeping them all is fastest. But the short-lived buffers of FSDP and recomputation, which `saves_memory`
     stands for, would fragment the heap by more than those save, unless glibc's caches are off.
-    A rank whose memory is tight can afford no fragments at all.
+    A rank whose memory is tight gives back all that it can, at a cost in speed.
     """
+    caches_are_off = NO_MALLOC_CACHE in os.environ.get(TUNABLES, "")
     if is_tight:
-        _tune_allocator(_RETURN_NEARLY_ALL)
-    elif not saves_memory:
-        _tune_allocator(_KEEP_EVERYTHING)
-    elif NO_MALLOC_CACHE in os.environ.get(TUNABLES, ""):
-        _tune_allocator(_RETURN_ONLY_THE_LARGEST)
+        _tune_allocator(_KEEP_UNPACKED_BLOCKS if unpacks and caches_are_off else _RETURN_NEARLY_ALL)
+    elif saves_memory:
+        _tune_allocator(_RETURN_ONLY_THE_LARGEST if caches_are_off else _RETURN_NEARLY_ALL)
     else:
-        _tune_allocator(_RETURN_NEARLY_ALL)
+        _tune_allocator(_KEEP_EVERYTHING)
 
 
 def _tune_allocator(settings: dict[int, int]) -> None:

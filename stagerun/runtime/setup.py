@@ -12,6 +12,7 @@ from stagerun.data.read.files import at_commits
 from stagerun.errors import JobError, require_version
 from stagerun.hub import Commits
 from stagerun.models.cut.rank_model import RankModel
+from stagerun.models.quantization.holding import Holder
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.runner import Pipeline
 from stagerun.parallel.planner.layout import why_backward_stays_whole
@@ -108,8 +109,8 @@ class Setup:
             rank_model, self.mesh, schedule, not obstacle, layout.through_host, compresses
         )
 
-    def tune_allocator(self, placement: Placement) -> None:
+    def tune_allocator(self, placement: Placement, rank_model: RankModel) -> None:
         """Once all is loaded."""
-        sharded = self.job.parallel.shard and self.mesh.replicas > 1
         recomputes = self.job.parallel.recompute or placement.layout.savings_of(self.mesh.stage).recomputed
-        hardware.keep_freed_memory(saves_memory=bool(sharded or recomputes), is_tight=placement.is_tight)
+        unpacks = any(isinstance(module, Holder) for module in rank_model.modules())
+        hardware.keep_freed_memory(bool(rank_model.sharded or recomputes), placement.is_tight, unpacks)

@@ -49,7 +49,7 @@ class TrainStep:
             self._optimizer.publish()
         # Reading a checkpoint takes room for one more tensor, which the gradients do not need yet.
         self._gradients = self._start_gradients(placement.layout)
-        setup.tune_allocator(placement)
+        setup.tune_allocator(placement, self.rank_model)
 
     def step(self, batch: Batch, step: int, lr: float) -> dict[str, float]:
         mesh, losses = self._mesh, Losses(self._task)
