@@ -24,6 +24,8 @@ from stagerun.models import compiling
 from stagerun.parallel.mesh import Mesh, World
 from stagerun.parallel.pipeline import runner
 from stagerun.parallel.pipeline.schedules import SCHEDULES
+from stagerun.parallel.planner.search import Planner
+from stagerun.runtime.backends import planning
 from stagerun.spec.job import Job
 
 GPUS = torch.cuda.device_count()
@@ -43,6 +45,17 @@ def over_nccl():
 
 def on_one_gpu():
     os.environ["LOCAL_RANK"] = "0"
+
+
+def with_no_room():
+    over_nccl()
+    usual = Planner.overflow
+    Planner.overflow = lambda planner, layout: layout.stays_gathered or usual(planner, layout)
+
+
+def measured():
+    over_nccl()
+    planning._WORTH_MEASURING = 0
 
 
 def run(kind, count, model, data, out, *hooks, link=over_nccl, **keys):
@@ -155,7 +168,12 @@ LAYOUTS = {name: (2, {"parallel__schedule": name}) for name in SCHEDULES} | {
     "2x2-bf16": (4, {"parallel__pp": 2, "parallel__schedule": "zero_bubble_v"} | BF16),
     "2x2-fsdp": (4, {"parallel__pp": 2} | SHARDED),
     "fsdp-bf16": (2, {"parallel__pp": 1} | SHARDED | BF16),
-    "fsdp-with-no-room": (2, {"parallel__pp": 1, "parallel__memory_gb": 0.1} | SHARDED),
+    "fsdp-with-no-room": (2, {"parallel__pp": 1, "link": with_no_room} | SHARDED),
+    "measured": (3, {"link": measured}),
+    "unlike-replicas": (4, {"parallel__pp": 2, "parallel__tflops": "1,3,3,1", "parallel__link_mbit": 1e12}),
+    "slow-link": (2, {"parallel__tflops": 1e-3, "parallel__link_mbit": 20}),
+    "int8-bf16": (2, {"parallel__compress": "int8"} | BF16),
+    "offloaded-bf16": (2, {"parallel__offload": "optimizer,activations"} | BF16),
     "through-host": (2, {"link": on_one_gpu}),
     "through-host-fsdp": (2, {"link": on_one_gpu, "parallel__pp": 1} | SHARDED),
 }
@@ -189,6 +207,28 @@ def test_lora_trains_the_adapter_that_plain_peft_does(llama, rows, data, tmp_pat
     expected = {name.replace(".default", ""): -3 * parameter.grad for name, parameter in second.items()}
     stored = load_file(out / "model/adapter_model.safetensors")
     assert_close({name: stored[name] for name in expected}, expected, 1e-3)
+
+
+@pytest.mark.parametrize(
+    ("kinds", "keys"), [("optimizer,activations", {}), ("weights,activations", {"model__lora__rank": 2})]
+)
+def test_offloading_changes_no_figure(llama, data, tmp_path, kinds, keys):
+    keys = keys | {"data__micro_tokens": 96, "train__steps": 4, "train__lr": 1e-2, "checkpoint__every": 2}
+    for name in ("none", kinds):
+        train(1, llama, data, tmp_path / name, **keys, parallel__offload=name).succeeded()
+    torch.testing.assert_close(
+        runs.figures(tmp_path / kinds), runs.figures(tmp_path / "none"), rtol=1e-4, atol=0
+    )
+
+
+@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed.")
+def test_8_bit_adamw_follows_the_plain_one(data, tmp_path):
+    model = tiny.save_model(tmp_path / "model", hidden_size=272)
+    for name in ("adamw", "adamw_8bit"):
+        keys = {"data__micro_tokens": 96, "train__steps": 4, "train__lr": 3e-4, "train__optimizer": name}
+        train(1, model, data, tmp_path / name, **keys).succeeded()
+    plain, ours = ([line["loss"] for line in metrics(tmp_path / name)] for name in ("adamw", "adamw_8bit"))
+    assert ours == pytest.approx(plain, rel=0.01) and ours[-1] < ours[0]
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed.")

@@ -12,6 +12,7 @@ import stand_in_device
 import tiny
 import torch
 from bounds import memory_gb
+from faults import in_small_pieces
 from ranks import metrics, read_lines
 from reference import Reference
 from safetensors.torch import load_file
@@ -19,9 +20,8 @@ from stand_in_jobs import checked, run
 from steps import ONE_STEP, assert_reference_scores, assert_reference_step
 
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.parallel import offload, survey
+from stagerun.parallel import survey
 from stagerun.runtime.backends import planning
-from stagerun.train import optimizer
 
 pytestmark = pytest.mark.slow
 STEPS = {"data__micro_tokens": 48, "train__microbatches": 2, "train__steps": 3, "train__lr": 1e-2}
@@ -38,10 +38,6 @@ def rows():
 @pytest.fixture(scope="module")
 def data(tmp_path_factory, rows):
     return tiny.save_rows(tmp_path_factory.mktemp("data") / "rows.jsonl", rows)
-
-
-def in_small_pieces():
-    offload._LEAST_BYTES, optimizer._VALUES_AT_ONCE = 256, 2**11
 
 
 def say_bytes_on_device():

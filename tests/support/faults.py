@@ -90,13 +90,15 @@ def through_numpy(change=setattr):
 
 
 def in_small_pieces():
-    """As with a large model: the head runs in chunks, gradients fill many buckets, and saves are pinned."""
+    """As with a large model: the head runs in chunks, gradients fill many buckets, and so on."""
     from stagerun.models.cut import transformers_model
-    from stagerun.parallel import gradients, host_memory
+    from stagerun.parallel import gradients, host_memory, offload
     from stagerun.store import saver
+    from stagerun.train import optimizer
 
     transformers_model.chunk_rows = lambda *_: 16
     gradients._BUCKET_VALUES = host_memory._LEAST_PINNED_BYTES = saver._FILE_BYTES = 2**13
+    offload._LEAST_BYTES, optimizer._VALUES_AT_ONCE = 256, 2**11
 
 
 THROUGH_NUMPY = "multiplied through numpy"

@@ -1,4 +1,4 @@
-"""Eager 1F1B (Zhuang et al. 2023), on torch's runtime for schedules."""
+"""The eager 1F1B schedule, on the runtime that torch's own interleaved schedules use."""
 
 from typing import Any
 

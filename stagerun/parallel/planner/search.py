@@ -40,6 +40,14 @@ class Planner:
             return gathered
         return best
 
+    def refitted(self, layout: Layout) -> Layout:
+        """The same stages on the same ranks, with the savings that they need now."""
+        savings = [
+            memory.least_savings(self.work, layout, rank, self.device(layout, rank), may_recompute=True)
+            for rank in range(self.work.ranks)
+        ]
+        return replace(layout, savings=tuple(savings))
+
     def device(self, layout: Layout, rank: int) -> Device:
         return self.cluster.weakest(layout.replicas_of(rank, self.work.replicas))
 

@@ -25,7 +25,7 @@ from stagerun.telemetry.console import Console
 # A job of fewer FLOPs would be over before its speeds and links were measured.
 _WORTH_MEASURING = 1e11
 # A CPU rank that is to use more than this share of its memory gives back what it frees.
-_TIGHT = 0.7
+_TIGHT = 0.8
 
 
 @dataclass(frozen=True)
@@ -116,7 +116,10 @@ class Planning:
             layout = replace(layout, order=_same_places(layout, before, self._ranks, replicas))
         if not (TAKES_ANY_ORDER or ascends(layout.order, replicas)):
             return None
-        if not self._planner().fits(layout):
+        planner = self._planner()
+        if planner.overflow(layout):
+            layout = planner.refitted(layout)
+        if not planner.fits(layout):
             self._console.say("Notice: less memory is free than the run's layout needs, so it gets another.")
             return None
         return replace(layout, reason="as before the stop")
@@ -125,7 +128,7 @@ class Planning:
         """Checkpoints that hold no layout still hold their cut."""
         if not saved or saved.layout or len(saved.cut) != len(layout.cut) or self._changed_keys(saved):
             return layout
-        kept = replace(layout, cut=[range(*ends) for ends in saved.cut])
+        kept = planner.refitted(replace(layout, cut=[range(*ends) for ends in saved.cut]))
         return kept if planner.fits(kept) else layout
 
     def _changed_keys(self, saved: State) -> bool:

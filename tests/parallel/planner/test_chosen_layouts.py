@@ -125,6 +125,22 @@ def test_a_resume_keeps_the_measured_layout_and_stays_exact(llama, tmp_path, out
     )
 
 
+def _with_free_memory(kilobytes):
+    limit = 2 * float(memory_gb(kilobytes)) * 2**30
+    survey._cgroup_limits = lambda: [limit]
+
+
+@pytest.mark.slow
+def test_with_less_memory_free_a_resume_recomputes_and_stays_exact(llama, tmp_path, out):
+    job = runs.Job(llama, tmp_path)
+    job.keys["parallel__schedule"] = "1f1b"
+    assert "recomputes" not in job.run(out, faults.at_step(4, faults.send())).stopped().output
+    job.run(out, functools.partial(_with_free_memory, 200)).refused("does not fit")
+    output = job.run(out, functools.partial(_with_free_memory, 1200)).succeeded().output
+    assert "as before the stop" in output and "recomputes" in output
+    job.assert_identical(out)
+
+
 def _on_nodes(*numbers):
     os.environ["STAGERUN_NODE"] = str(numbers[int(os.environ["RANK"])])
 
