@@ -79,7 +79,7 @@ def _run(setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: W
     setup.attempt_log.begin(setup.backend.holding, rows.start, feed.row_count)
     if setup.job.generates("infer"):
         assert isinstance(feed, Feed)
-        advances = generation(setup, rank_model, feed, rows, watchdog)
+        advances = generation(setup, rank_model, feed, rows, watchdog, placement.room_for_cache)
     else:
         advances = forward_passes(setup, pipeline, feed, rows, watchdog)
     return _watched(advances, setup, pipeline.timeline)

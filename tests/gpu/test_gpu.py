@@ -171,7 +171,7 @@ LAYOUTS = {name: (2, {"parallel__schedule": name}) for name in SCHEDULES} | {
     "fsdp-with-no-room": (2, {"parallel__pp": 1, "link": with_no_room} | SHARDED),
     "measured": (3, {"link": measured}),
     "unlike-replicas": (4, {"parallel__pp": 2, "parallel__tflops": "1,3,3,1", "parallel__link_mbit": 1e12}),
-    "slow-link": (2, {"parallel__tflops": 1e-3, "parallel__link_mbit": 20}),
+    "slow-link": (2, {"parallel__tflops": 1e-4, "parallel__link_mbit": 1}),
     "int8-bf16": (2, {"parallel__compress": "int8"} | BF16),
     "offloaded-bf16": (2, {"parallel__offload": "optimizer,activations"} | BF16),
     "through-host": (2, {"link": on_one_gpu}),

@@ -156,7 +156,7 @@ def test_it_comes_on_by_itself_where_nothing_else_fits(llama, rows, data, tmp_pa
 
 
 def test_on_a_slow_link_packs_go_through_the_host(llama, rows, data, out):
-    keys = ONE_STEP | {"parallel__tflops": 1e-3, "parallel__link_mbit": 20}
+    keys = ONE_STEP | {"parallel__tflops": 1e-4, "parallel__link_mbit": 1}
     assert "through host memory while" in run("train", 2, llama, data, out, **keys)[0].succeeded().output
     assert_reference_step(llama, rows, out)
 

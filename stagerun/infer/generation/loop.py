@@ -28,7 +28,7 @@ _LEAD = 64
 
 
 def generation(
-    setup: Setup, rank_model: RankModel, feed: Feed, rows: range, watchdog: Watchdog
+    setup: Setup, rank_model: RankModel, feed: Feed, rows: range, watchdog: Watchdog, room_for_cache: float
 ) -> Iterator[Advance]:
     mesh, backend = setup.mesh, setup.backend
     assert (
@@ -36,11 +36,9 @@ def generation(
         and isinstance(backend, TransformersBackend)
         and isinstance(feed.rows, Corpus)
     )
-    decoder = DecodeRunner(setup, rank_model, backend.longest_row(feed), backend.caches)
-    ring, laps = (
-        Ring(mesh, setup.job.parallel.compress == "int8"),
-        _LAPS_BETWEEN_MEETINGS if backend.caches else 1,
-    )
+    decoder = DecodeRunner(setup, rank_model, backend.longest_row(feed), backend.caches, room_for_cache)
+    ring = Ring(mesh, setup.job.parallel.compress == "int8")
+    laps = _LAPS_BETWEEN_MEETINGS if backend.caches else 1
     queue = _Queue(feed.rows, rows[mesh.replica :: mesh.replicas])
     most_tokens, recorded = (
         setup.job.data.micro_tokens if backend.caches else None,

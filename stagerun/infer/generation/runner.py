@@ -19,10 +19,13 @@ _ONE_TOKEN = DecodePlan([Step(0, 0, 1, 1, 0, False)], np.zeros(1, np.int64))
 
 
 class DecodeRunner:
-    def __init__(self, setup: Setup, stage: TransformersRankModel, positions: int, caches: bool) -> None:
+    def __init__(
+        self, setup: Setup, stage: TransformersRankModel, positions: int, caches: bool, room: float
+    ) -> None:
+        """`room` has the bytes that are left for the cache."""
         self._job, self._activation_writer, self._stage = setup.job, setup.activation_writer, stage.eval()
         self._caches = [KVCache(1, 1)] if caches else []
-        self.slots = self._count_slots(setup, positions) if caches else 1
+        self.slots = self._count_slots(setup, positions, room) if caches else 1
         """The rows in a group."""
         if caches:
             self._caches = [KVCache(self.slots, positions) for _ in range(setup.mesh.pipeline_size)]
@@ -66,10 +69,11 @@ class DecodeRunner:
         self._caches = caches
         return output
 
-    def _count_slots(self, setup: Setup, positions: int) -> int:
+    def _count_slots(self, setup: Setup, positions: int, room: float) -> int:
         keys, mesh, cache = self._job.infer, setup.mesh, KVCache(1, 1)
         self._trial(cache)
-        gigabytes_a_row = max(mesh.gather(cache.bytes_for_a_row(positions))) / 2**30
+        row = cache.bytes_for_a_row(positions)
+        gigabytes_a_row = max(mesh.gather(row)) / 2**30
         wanted = -(-keys.rows_in_flight // mesh.pipeline_size)
         slots = min(wanted, int(keys.cache_gb / max(gigabytes_a_row, 1e-12)) // mesh.pipeline_size)
         if not slots:
@@ -79,6 +83,9 @@ class DecodeRunner:
                 "infer.max_new_tokens."
             )
         why = ", as many as infer.cache_gb holds" if slots < wanted else ""
+        fitting = min(mesh.gather(room / max(row, 1))) / mesh.pipeline_size
+        if fitting < slots:
+            slots, why = max(1, int(fitting)), ", as many as the memory holds"
         setup.console.say(
             f"Generating {slots * mesh.pipeline_size} rows at a time on each replica{why}, with up to "
             f"{gigabytes_a_row * slots * mesh.pipeline_size:.3g} GB of cache on a rank."

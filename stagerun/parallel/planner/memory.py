@@ -2,6 +2,7 @@
 
 import bisect
 import itertools
+import math
 from typing import NamedTuple
 
 from stagerun.parallel.planner.cluster import GB, Device
@@ -35,6 +36,10 @@ def peak(memory: Memory, device: Device) -> float:
     return memory.total * _FRAGMENTATION + (_GPU_BASE if device.on_gpu else CPU_BASE)
 
 
+def room_for_tensors(device: Device) -> float:
+    return ((device.capacity or math.inf) - peak(Memory(0, 0), device)) / _FRAGMENTATION
+
+
 def overflow(memory: Memory, device: Device) -> float:
     on_device = peak(memory, device) - device.capacity if device.capacity else 0
     on_host = memory.host - device.host_room if device.host_room else 0
@@ -44,6 +49,9 @@ def overflow(memory: Memory, device: Device) -> float:
 def estimate(work: Workload, layout: Layout, rank: int, device: Device, savings: Savings) -> Memory:
     state, state_on_host = _state(work, layout, rank, savings)
     activations, activations_on_host = _activations(work, layout, rank, savings)
+    if work.generates:
+        room = room_for_tensors(device) - state - activations
+        activations += _cache(work, len(layout.layers_of(rank)), room)
     if not device.on_gpu:
         # Loading is over before there are any activations.
         activations = max(activations, work.costs.loading_bytes)
@@ -91,14 +99,29 @@ def _offloads(work: Workload, device: Device) -> list[frozenset[str]]:
     return [frozenset(it) for it in sorted(options, key=lambda it: ("weights" in it, "optimizer" in it))]
 
 
+def room_for_cache(work: Workload, layout: Layout, rank: int, device: Device) -> float:
+    savings = layout.savings_of(rank)
+    used = _state(work, layout, rank, savings)[0] + _activations(work, layout, rank, savings)[0]
+    return room_for_tensors(device) - used
+
+
+def _cache(work: Workload, layers: int, room: float) -> float:
+    """Generation takes fewer rows at a time where room is short. Down to a quarter, that beats offloading."""
+    keys = work.job.infer
+    row = (work.job.data.micro_tokens + keys.max_new_tokens) * layers * work.costs.cache_bytes
+    largest = min(keys.cache_gb * GB, keys.rows_in_flight * row)
+    # A byte is left over, so that rounding cannot make it overflow.
+    return min(largest, max(room - 1, largest / 4, work.ranks * row))
+
+
 def _state(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:
     """On the device, and on the host."""
     costs, (layers, ends) = work.costs, work.parts(layout, rank)
     shards = work.replicas if work.is_sharded else 1
     state, host = sum(part.resident for part in layers + ends) / shards, 0.0
     if work.is_sharded:
-        sizes = [part.gathered for part in layers]
-        state += sum(sizes) if layout.stays_gathered else 2 * max(sizes)
+        sizes = sorted(part.gathered for part in layers)
+        state += sum(sizes if layout.stays_gathered else sizes[-2:])
         state += sum(part.gathered for part in ends)
     if "optimizer" in savings.offload:
         moved = (
@@ -120,9 +143,7 @@ def _activations(work: Workload, layout: Layout, rank: int, savings: Savings) ->
     largest = max(part.activations for part in layers)
     per_token, on_host = largest / 2, 0.0
     if work.generates:
-        tokens = job.infer.rows_in_flight * (job.data.micro_tokens + job.infer.max_new_tokens)
-        cache = min(job.infer.cache_gb * GB, tokens * len(layers) * costs.cache_bytes)
-        return per_token * job.data.micro_tokens + cache, 0
+        return per_token * job.data.micro_tokens, 0
     if work.training:
         flying = schedule.in_flight(rank, work.ranks, work.packs) if work.ranks > 1 else 1
         kept: float = savings.recomputed * costs.token_bytes

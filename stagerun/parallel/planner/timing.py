@@ -8,8 +8,10 @@ from stagerun.parallel.planner.cluster import Cluster, Device, Link
 from stagerun.parallel.planner.layout import Layout, Savings, why_backward_stays_whole
 from stagerun.parallel.planner.workload import Workload
 
-# Bytes a second between a GPU and its host: for pinned memory, and for what also goes through gloo.
-_OFFLOAD_RATE, _THROUGH_HOST_RATE = 10e9, 1.5e9
+# Bytes a second: between a GPU and pinned memory, and at most through gloo.
+_OFFLOAD_RATE, _GLOO_RATE = 10e9, 1.5e9
+# A pack's copy between a GPU and plain memory, which leaves the GPU with nothing queued.
+_HOST_COPY = Link(4e9, 1e-3)
 # Where no rate is known, no link is either, and only the ranks' shares of the work matter.
 _ANY_FLOPS = 1e14
 # A byte for each value, and a bf16 scale for each 32.
@@ -60,49 +62,41 @@ def step_seconds(work: Workload, layout: Layout, cluster: Cluster, busy: Sequenc
     schedule = layout.schedule
     cannot_split = schedule.splits_backward and why_backward_stays_whole(work.job, layout)
     bubble = (1 / 2 if cannot_split else schedule.bubble) * (work.ranks - 1) * max(busy)
-    rank_of = {stage: rank for rank in range(work.ranks) for stage in layout.stages_of(rank)}
-    loads: dict[frozenset[int], float] = defaultdict(float)
-    crossing = 0.0
-    for ends in itertools.pairwise(rank_of[stage] for stage in range(len(layout.cut))):
-        if ends[0] != ends[1]:
-            link = _link_between(work, layout, cluster, *ends)
-            waits = cluster.uses_nccl and not layout.through_host
-            loads[frozenset(ends)] += (
-                link.seconds(pack_bytes(work)) if waits else pack_bytes(work) / link.rate
-            )
-            crossing += (2 if work.training else 1) * link.seconds(pack_bytes(work))
-    seconds = work.packs * _period(work, layout, cluster, busy, loads, crossing) + bubble + crossing
+    period, crossing = _period_and_crossing(work, layout, cluster, busy)
+    seconds = work.packs * period + bubble + crossing
     if size := tied_bytes(work, layout):
         seconds += _link_between(work, layout, cluster, 0, work.ranks - 1).seconds(size)
     return seconds + max(_replica_seconds(work, layout, cluster, rank) for rank in range(work.ranks))
 
 
-def _period(
-    work: Workload,
-    layout: Layout,
-    cluster: Cluster,
-    busy: Sequence[float],
-    loads: dict[frozenset[int], float],
-    crossing: float,
-) -> float:
-    """The time from one pack to the next, once the pipeline is full."""
-    if cluster.uses_nccl and not layout.through_host:
+def _period_and_crossing(
+    work: Workload, layout: Layout, cluster: Cluster, busy: Sequence[float]
+) -> tuple[float, float]:
+    """The time from one pack to the next once the pipeline is full, and the time that a pack is on links."""
+    rank_of = {stage: rank for rank in range(work.ranks) for stage in layout.stages_of(rank)}
+    size, ways, schedule = pack_bytes(work), 2 if work.training else 1, layout.schedule
+    occupied, crossing = list(busy), 0.0
+    loads: dict[frozenset[int], float] = defaultdict(float)
+    for ends in itertools.pairwise(rank_of[stage] for stage in range(len(layout.cut))):
+        if ends[0] == ends[1]:
+            continue
+        link = _link_between(work, layout, cluster, *ends)
+        loads[frozenset(ends)] += size / link.rate
+        crossing += ways * link.seconds(size)
         # With NCCL, torch's schedules compute nothing while they wait for a transfer.
-        return max(
-            own + sum(it for ends, it in loads.items() if rank in ends) for rank, own in enumerate(busy)
-        )
-    schedule = layout.schedule
+        for rank in ends if cluster.uses_nccl else ():
+            occupied[rank] += ways * _HOST_COPY.seconds(size) if layout.through_host else link.seconds(size)
     flying = schedule.in_flight(0, work.ranks, work.packs) if schedule.stages_per_rank == 1 else work.ranks
     # A further pack starts only when an earlier one is back.
     round_trip = (sum(busy) + crossing) / flying if work.training and flying < work.packs else 0
-    return max(*busy, *loads.values(), round_trip)
+    return max(*occupied, *loads.values(), round_trip), crossing
 
 
 def _link_between(work: Workload, layout: Layout, cluster: Cluster, one: int, other: int) -> Link:
     link = min(
         map(cluster.link, layout.replicas_of(one, work.replicas), layout.replicas_of(other, work.replicas))
     )
-    return link._replace(rate=min(link.rate, _THROUGH_HOST_RATE)) if layout.through_host else link
+    return link._replace(rate=min(link.rate, _GLOO_RATE)) if layout.through_host else link
 
 
 def _replica_seconds(work: Workload, layout: Layout, cluster: Cluster, rank: int) -> float:

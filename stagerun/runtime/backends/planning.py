@@ -1,5 +1,6 @@
 """Lays a job out on the ranks that it has: measures them, chooses or keeps a layout, and says which."""
 
+import math
 from collections import Counter
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
@@ -9,6 +10,7 @@ import torch
 
 from stagerun.errors import JobError
 from stagerun.parallel.mesh import TAKES_ANY_ORDER, Mesh
+from stagerun.parallel.planner import memory
 from stagerun.parallel.planner.advice import Adviser
 from stagerun.parallel.planner.cluster import GB, MBIT, Cluster
 from stagerun.parallel.planner.cost_model import CostModel
@@ -36,6 +38,8 @@ class Placement:
     is_tight: bool = False
     has_room_for_a_copy: bool = True
     """Of a checkpoint, for saving in the background."""
+    room_for_cache: float = math.inf
+    """The bytes that this rank has left for generation's keys and values."""
 
     def to_json(self) -> dict[str, Any]:
         return self.layout.to_json() | {"ranks": list(self.ranks)}
@@ -55,9 +59,11 @@ class Planning:
             for it in stated.with_keys(work.job.parallel, self._survey.listed).devices
         )
 
-    def place(self, saved: State | None, dtype: torch.dtype, flops: float) -> Placement:
-        """`flops` are those of the whole job."""
-        keys, mesh = self._work.job.parallel, self._mesh
+    def place(self, saved: State | None, job: Job, dtype: torch.dtype, flops: float) -> Placement:
+        """`job` is as the user gave it, whose packs may be larger than the data's. `flops` are all of its."""
+        keys, mesh = job.parallel, self._mesh
+        if saved and _has_other_keys(saved, job):
+            saved = None
         layout = self._kept(saved)
         if (
             not layout
@@ -80,7 +86,9 @@ class Planning:
         device = planner.cluster.devices[mesh.rank]
         is_tight = not device.on_gpu and planner.peak(layout, own) > _TIGHT * (device.capacity or 0)
         has_room = all(planner.has_room_for_a_copy(layout, place) for place in places)
-        return Placement(layout, self._ranks, is_tight, has_room)
+        return Placement(
+            layout, self._ranks, is_tight, has_room, memory.room_for_cache(self._work, layout, own, device)
+        )
 
     def _planner(self) -> Planner:
         cluster = self._survey.cluster.with_keys(self._work.job.parallel, self._survey.listed)
@@ -106,7 +114,7 @@ class Planning:
 
     def _kept(self, saved: State | None) -> Layout | None:
         """Another layout would round differently, and a resumed run must be exact."""
-        if not saved or not saved.layout or self._changed_keys(saved):
+        if not saved or not saved.layout:
             return None
         before, replicas = saved.layout["ranks"], self._mesh.replicas
         if Counter(before) != Counter(self._ranks):
@@ -126,18 +134,10 @@ class Planning:
 
     def _with_first_releases_cut(self, layout: Layout, saved: State | None, planner: Planner) -> Layout:
         """Checkpoints that hold no layout still hold their cut."""
-        if not saved or saved.layout or len(saved.cut) != len(layout.cut) or self._changed_keys(saved):
+        if not saved or saved.layout or len(saved.cut) != len(layout.cut):
             return layout
         kept = planner.refitted(replace(layout, cut=[range(*ends) for ends in saved.cut]))
         return kept if planner.fits(kept) else layout
-
-    def _changed_keys(self, saved: State) -> bool:
-        job = self._work.job
-        changed = set(changes(saved.keys, flatten(job)))
-        if not saved.layout and not (saved.keys["parallel.recompute"] or job.parallel.recompute):
-            # Its default was false.
-            changed.discard("parallel.recompute")
-        return any(key.startswith(("parallel.", *BATCH_KEYS)) for key in changed)
 
     def _what_was_chosen(self, layout: Layout, cluster: Cluster) -> Iterator[str]:
         keys = self._work.job.parallel
@@ -156,6 +156,14 @@ class Planning:
             yield "The links are slow, so packs cross them through host memory while the GPUs compute."
         if layout.stays_gathered:
             yield "There is room to keep the layers gathered, so FSDP sums once a step."
+
+
+def _has_other_keys(saved: State, job: Job) -> bool:
+    changed = set(changes(saved.keys, flatten(job)))
+    if not saved.layout and not (saved.keys["parallel.recompute"] or job.parallel.recompute):
+        # Its default was false.
+        changed.discard("parallel.recompute")
+    return any(key.startswith(("parallel.", *BATCH_KEYS)) for key in changed)
 
 
 def _same_places(layout: Layout, before: list[str], now: tuple[str, ...], replicas: int) -> tuple[int, ...]:

@@ -137,15 +137,13 @@ class TransformersBackend(ModelBackend):
         costs_of = Costs(
             self.source, self._outline, self._adapter, self.training, feed.labelled_share, on_gpu
         )
-        if feed.short_budget:
-            job = job.model_copy(
-                update={"data": job.data.model_copy(update={"micro_tokens": feed.short_budget})}
-            )
+        data = job.data.model_copy(update={"micro_tokens": self._largest_pack(feed)})
+        job = job.model_copy(update={"data": data})
         self._costs = costs_of(job)
         work = Workload(self._costs, job, self.training, mesh.pipeline_size, mesh.replicas)
         # A stream's count of tokens is that of the rows that this rank has read so far.
         flops = mesh.from_leader(lambda: self._job_flops(feed, steps, job.data.micro_tokens))
-        return Planning(work, mesh, self.console, costs_of).place(saved, self._dtype, flops)
+        return Planning(work, mesh, self.console, costs_of).place(saved, self.job, self._dtype, flops)
 
     def build(self, layout: Layout, feed: Feed, resuming: bool, steps: int | None) -> TransformersRankModel:
         job, mesh = self.job, self.mesh
@@ -193,6 +191,14 @@ class TransformersBackend(ModelBackend):
             self._drop_frozen_weights()
             merged = self._merged(replace(adapter, values=values), layout)
             export_model(self._exporter, merged, mesh, folder.merged)
+
+    def _largest_pack(self, feed: Feed) -> int:
+        """For generation, the longest prompt. A budget that the data cannot fill must get no job refused."""
+        budget = feed.short_budget or self.job.data.micro_tokens
+        if not isinstance(feed.rows, Corpus) or feed.packing != Packing():
+            return budget
+        most = feed.rows.longest if feed.purpose == "continue" else feed.rows.tally.tokens
+        return min(budget, max(LENGTH_STEP, most))
 
     def _announce_weights(self) -> None:
         adapter, say = self._adapter, self.console.say

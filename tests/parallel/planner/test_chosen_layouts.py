@@ -82,6 +82,22 @@ def test_inference_takes_its_ranks_in_another_order(llama, rows, data, tmp_path,
     assert [line["generated"] for line in read_lines(tmp_path / "text/results.jsonl")] == expected
 
 
+@pytest.mark.slow
+def test_a_budget_that_the_data_cannot_fill_gets_no_job_refused(llama, rows, data, out):
+    keys = {"data__micro_tokens": 100_000, "parallel__memory_gb": memory_gb(20_000)}
+    assert "recomputes" not in train(2, llama, data, out, **ONE_STEP | keys).succeeded().output
+    assert_reference_step(llama, rows, out)
+
+
+@pytest.mark.slow
+def test_generation_takes_fewer_rows_where_the_cache_has_little_room(llama, rows, data, out):
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 20, "parallel__memory_gb": memory_gb(650)}
+    assert "as many as the memory holds" in infer(2, llama, data, out, **keys).succeeded().output
+    reference = Reference(llama)
+    expected = [reference.generate(reference.tokenizer(row["prompt"]).input_ids, 20)[0] for row in rows]
+    assert [line["generated"] for line in read_lines(out / "results.jsonl")] == expected
+
+
 def _no_loading():
     faults.on_call("stagerun.runtime.backends.parallelize.Parallelizer.parallelize", faults.KILL)()
 
