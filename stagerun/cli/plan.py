@@ -14,7 +14,7 @@ from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.planner import cards, timing
 from stagerun.parallel.planner.advice import Adviser
 from stagerun.parallel.planner.cluster import GB, Cluster, Device
-from stagerun.parallel.planner.layout import Layout
+from stagerun.parallel.planner.layout import SLOW_GENERATION, Layout
 from stagerun.parallel.planner.search import Planner
 from stagerun.parallel.planner.workload import Workload
 from stagerun.preflight import check_depth, check_ranks
@@ -53,7 +53,9 @@ class JobPlan:
     def show(self) -> None:
         layout = self._planner.choose()
         paragraphs = [self._heading(), *self._notes(), "\n".join(self._table(layout))]
-        paragraphs.append("\n".join([*self._pipeline(layout), *self._speed(layout)]))
+        paragraphs.append("\n".join([*self._pipeline(layout), *self._replicas(layout), *self._speed(layout)]))
+        if self._work.generates and layout.offloads("weights"):
+            paragraphs.append(SLOW_GENERATION)
         if layout.stays_gathered:
             paragraphs.append("There is room to keep the layers gathered, so FSDP sums once a step.")
         if any(device.capacity for device in self._cluster.devices):
@@ -96,7 +98,7 @@ class JobPlan:
         ranks = [",".join(map(str, layout.replicas_of(place, self._work.replicas))) for place in places]
         ranks = [it if len(it) < 16 else f"{it.partition(',')[0]},..." for it in ranks]
         devices = [planner.device(layout, place) for place in places]
-        names = [f"{it.name}, {it.capacity / GB:.3g} GB" if it.capacity else it.name for it in devices]
+        names = [f"{it.name}, {it.capacity / GB:,.1f} GB" if it.capacity else it.name for it in devices]
         rank_width, name_width = max(4, *map(len, ranks)), max(6, *map(len, names))
         yield (
             f"{'rank':>{rank_width}}  {'device':{name_width}} {'parameters':>11} {'state GB':>9} "
@@ -117,17 +119,23 @@ class JobPlan:
             return
         why = f" ({layout.reason})" if layout.reason else ""
         yield f"Schedule: {layout.schedule.name if self._training else 'forward only'}{why}"
-        yield f"Idle: {self._planner.idle_share(layout):.0%} of the time"
+        few_packs = self._training and self._work.packs < 2 * layout.ranks
+        advice = ". A higher train.microbatches would lower that" if few_packs else ""
+        yield f"Idle: {self._planner.idle_share(layout):.0%} of the time{advice}"
         megabytes = timing.pack_bytes(self._work) / _MB
         text = f"Traffic: {megabytes:,.1f} MB a pack between two stages"
         if self._training:
             step = megabytes * self._work.packs * layout.schedule.stages_per_rank
-            text += f", and {step:,.0f} MB a step each way between neighbouring ranks"
+            text += f", and {_rounded(step)} MB a step each way between neighbouring ranks"
         if tied := timing.tied_bytes(self._work, layout):
-            text += f". The first and last also exchange about {tied / _MB:,.0f} MB of the tied table"
+            text += f". The first and last also exchange about {_rounded(tied / _MB)} MB of the tied table"
         yield text
         if layout.through_host:
             yield "The links are slow, so packs cross them through host memory while the GPUs compute."
+
+    def _replicas(self, layout: Layout) -> Iterator[str]:
+        if size := max(timing.replica_bytes(self._work, layout, place) for place in range(layout.ranks)):
+            yield f"Between replicas: up to {_rounded(size / _MB)} MB a step from each rank"
 
     def _speed(self, layout: Layout) -> Iterator[str]:
         work = self._work
@@ -143,7 +151,8 @@ class JobPlan:
         tokens = self._job_tokens(step_tokens)
         what = f"the job's {tokens:,} tokens" if tokens else "a billion tokens"
         hours = (tokens or 1e9) / rate / 3600
-        yield f"Speed: about {_rounded(rate)} tokens/s, or {_rounded(hours)} hours for {what}"
+        duration = f"{_rounded(hours)} hours" if hours >= 0.01 else "under a minute"
+        yield f"Speed: about {_rounded(rate)} tokens/s, or {duration} for {what}"
         if len({it.node for it in self._cluster.devices}) > 1 and not self._cluster.links:
             yield "That takes the links between the nodes to be fast. parallel.link_mbit gives their rate."
 

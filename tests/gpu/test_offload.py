@@ -151,7 +151,7 @@ def test_it_comes_on_by_itself_where_nothing_else_fits(llama, rows, data, tmp_pa
     assert "offloading is on" in output and "(offloads weights)" in output
     assert_reference_scores(llama, rows, out)
     run("infer", 1, llama, data, tmp_path / "not", **keys, parallel__offload="none")[0].refused(
-        "offload=null"
+        "remove parallel.offload=none"
     )
 
 

@@ -43,7 +43,9 @@ def _reading(part: str, repo: Repo) -> Iterator[None]:
             raise JobError(
                 f"Reading {what} would run its own code. To allow that, set model.remote_code=true."
             ) from None
-        cause = str(error).strip().partition("\n")[0]
+        cause = str(error).strip().partition("\n")[0].rstrip()
+        if part == "the tokenizer" and cause.endswith(":"):
+            cause = "its files are missing, or need a package such as sentencepiece or tiktoken."
         raise JobError(f"Cannot read {what}: {cause} {repo.why_offline or ''}".rstrip()) from None
 
 

@@ -27,9 +27,14 @@ class Adviser:
         devices = self._planner.cluster.devices
         # Links make no difference to what fits, and comparing orders for them takes time.
         cluster = Cluster([replace(it, flops=None) for it in devices])
-        if keys := next((it for it in self._changes() if self._fits(it, cluster)), None):
-            sentences.append(f"The smallest change that fits these ranks: {_words(keys)}.")
-        return " ".join([*sentences, self.fewest_ranks()])
+        fitting = ((keys, found) for keys in self._changes() if (found := self._layout(keys, cluster)))
+        if first := next(fitting, None):
+            offloads = _offloads(first[1])
+            how = ", by offloading" if offloads else ""
+            sentences.append(f"The smallest change that fits these ranks{how}: {self._words(first[0])}.")
+            if offloads and (other := next((keys for keys, found in fitting if not _offloads(found)), None)):
+                sentences.append(f"Without offloading, which is faster: {self._words(other)}.")
+        return "\n".join([*sentences, self.fewest_ranks()])
 
     def fewest_ranks(self, most: int = _MOST_RANKS) -> str:
         """Of ranks like the smallest. Past half the model's depth, it tries only powers of two, sharded."""
@@ -46,7 +51,7 @@ class Adviser:
 
         def fits(ranks: int, stages: int) -> bool:
             keys = keys_for(ranks, stages) | {"parallel.offload": "none"}
-            return self._fits(keys, Cluster([device] * ranks))
+            return bool(self._layout(keys, Cluster([device] * ranks)))
 
         counts = range(1, min(deepest, most) + 1)
         first = bisect.bisect_left(counts, True, key=lambda ranks: fits(ranks, ranks))
@@ -57,10 +62,14 @@ class Adviser:
         )
         size = f"{(device.capacity or 0) / GB:.3g} GB"
         if not found:
-            return f"No layout of up to {most:,} ranks of {size} holds it." if most == _MOST_RANKS else ""
+            return (
+                f"No layout of up to {most:,} ranks of {size} holds it without offloading."
+                if most == _MOST_RANKS
+                else ""
+            )
         now = flatten(work.job)
         changed = {key: value for key, value in keys_for(*found).items() if value != now[key]}
-        keys = f", with {_words(changed)}" if changed else ""
+        keys = f", with {self._words(changed)}" if changed else ""
         return f"The fewest ranks of {size} that hold it without offloading: {found[0]}{keys}"
 
     def _shortfall(self, layout: Layout) -> str:
@@ -115,24 +124,37 @@ class Adviser:
             yield keys
             parts *= 2
 
-    def _fits(self, keys: Keys, cluster: Cluster) -> bool:
+    def _layout(self, keys: Keys, cluster: Cluster) -> Layout | None:
+        """None unless the job fits with these keys."""
         job = unflatten(flatten(self._work.job) | keys)
         stages = job.parallel.pp or len(cluster.devices)
         try:
             costs = self._costs_of(job)
             if stages > len(costs.layers):
-                return False
+                return None
             work = Workload(costs, job, self._work.training, stages, len(cluster.devices) // stages)
             # Most fail by their weights alone, and need no search for a cut.
             may_offload = job.parallel.offload != "none" and any(it.on_gpu for it in cluster.devices)
             room = sum(it.capacity or float("inf") for it in cluster.devices)
             if not may_offload and sum(part.resident for part in costs.layers) > room:
-                return False
+                return None
             planner = Planner(work, cluster)
-            return planner.fits(planner.choose())
+            return layout if planner.fits(layout := planner.choose()) else None
         except JobError:
-            return False
+            return None
+
+    def _words(self, keys: Keys) -> str:
+        now = flatten(self._work.job)
+        removed = {key: now[key] for key, value in keys.items() if value in (None, "auto")}
+        parts = [_typed({key: value for key, value in keys.items() if key not in removed})]
+        if removed:
+            parts.append(f"remove {_typed(removed)}")
+        return ", and ".join(filter(None, parts))
 
 
-def _words(keys: Keys) -> str:
-    return " ".join(f"{key}={'null' if value is None else str(value).lower()}" for key, value in keys.items())
+def _typed(keys: Keys) -> str:
+    return " ".join(f"{key}={str(value).lower()}" for key, value in keys.items())
+
+
+def _offloads(layout: Layout) -> bool:
+    return any(it.offload for it in layout.savings)

@@ -6,6 +6,11 @@ from typing import Any, NamedTuple, Self
 from stagerun.parallel.pipeline.schedules import SCHEDULES, Schedule
 from stagerun.spec.job import Job
 
+SLOW_GENERATION = (
+    "Warning: offloaded weights cross the bus for every token, so generation will be very slow. "
+    "More ranks, or a quantized model, would avoid that."
+)
+
 
 class Savings(NamedTuple):
     recomputed: int = 0
@@ -52,6 +57,9 @@ class Layout:
     def replicas_of(self, rank: int, replicas: int) -> tuple[int, ...]:
         order = self.order or range(self.ranks * replicas)
         return tuple(order[rank * replicas : (rank + 1) * replicas])
+
+    def offloads(self, kind: str) -> bool:
+        return any(kind in it.offload for it in self.savings)
 
     def describe(self, rank: int) -> str:
         parts = []

@@ -156,7 +156,8 @@ class Planner:
                 layout, device = Layout(schedule, cut), devices[rank]
                 savings = memory.least_savings(work, layout, rank, device, may_recompute)
                 over = memory.overflow(memory.estimate(work, layout, rank, device, savings), device)
-                known[key] = savings, (over, timing.pack_seconds(work, layout, rank, device, savings))
+                seconds = work.packs * timing.pack_seconds(work, layout, rank, device, savings)
+                known[key] = savings, (over, seconds + timing.update_seconds(work, layout, rank, savings))
             return known[key]
 
         cut = self._by_hand() or improve(

@@ -1,8 +1,9 @@
 """Estimates how long a step takes, from the ranks' matmul rates and their links."""
 
 import itertools
+import math
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Hashable, Iterable, Sequence
 
 from stagerun.parallel.planner.cluster import Cluster, Device, Link
 from stagerun.parallel.planner.layout import Layout, Savings, why_backward_stays_whole
@@ -27,9 +28,6 @@ def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, savi
     multiplications = costs.passes * sum(part.work for part in layers + ends)
     multiplications += sum(part.work for part in layers[: savings.recomputed])
     moved = 0.0
-    if "optimizer" in savings.offload:
-        learning = sum(part.learning for part in layers + ends)
-        moved += 2 * learning * (costs.moment_bytes + costs.master_bytes) / work.packs
     if "weights" in savings.offload:
         moved += (2 if work.training else 1) * sum(part.frozen for part in layers)
     if "activations" in savings.offload:
@@ -38,6 +36,15 @@ def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, savi
         )
         moved += 2 * tokens * kept
     return 2 * tokens * multiplications / (device.flops or _ANY_FLOPS) + moved / _OFFLOAD_RATE
+
+
+def update_seconds(work: Workload, layout: Layout, rank: int, savings: Savings) -> float:
+    """What moving an offloaded optimizer's state, there and back, adds to a step."""
+    if "optimizer" not in savings.offload:
+        return 0
+    learning = sum(part.learning for parts in work.parts(layout, rank) for part in parts)
+    shards = work.replicas if work.is_sharded else 1
+    return 2 * learning * (work.costs.moment_bytes + work.costs.master_bytes) / shards / _OFFLOAD_RATE
 
 
 def pack_bytes(work: Workload) -> float:
@@ -64,45 +71,21 @@ def step_seconds(work: Workload, layout: Layout, cluster: Cluster, busy: Sequenc
     bubble = (1 / 2 if cannot_split else schedule.bubble) * (work.ranks - 1) * max(busy)
     period, crossing = _period_and_crossing(work, layout, cluster, busy)
     seconds = work.packs * period + bubble + crossing
-    if size := tied_bytes(work, layout):
-        seconds += _link_between(work, layout, cluster, 0, work.ranks - 1).seconds(size)
-    return seconds + max(_replica_seconds(work, layout, cluster, rank) for rank in range(work.ranks))
+    tied = _Loads(cluster, _pairs(work, layout, 0, work.ranks - 1), tied_bytes(work, layout))
+    sums = _Loads(cluster)
+    for rank in range(work.ranks):
+        ranks = layout.replicas_of(rank, work.replicas)
+        ring = zip(ranks, ranks[1:] + ranks[:1], strict=True)
+        # A ring's links between two nodes run in opposite directions, and so do not share a rate.
+        sums.add(
+            {_channel(cluster, *pair): pair for pair in ring}.values(), replica_bytes(work, layout, rank)
+        )
+    update = max(update_seconds(work, layout, rank, layout.savings_of(rank)) for rank in range(work.ranks))
+    return seconds + tied.seconds + sums.seconds + update
 
 
-def _period_and_crossing(
-    work: Workload, layout: Layout, cluster: Cluster, busy: Sequence[float]
-) -> tuple[float, float]:
-    """The time from one pack to the next once the pipeline is full, and the time that a pack is on links."""
-    rank_of = {stage: rank for rank in range(work.ranks) for stage in layout.stages_of(rank)}
-    size, ways, schedule = pack_bytes(work), 2 if work.training else 1, layout.schedule
-    occupied, crossing = list(busy), 0.0
-    loads: dict[frozenset[int], float] = defaultdict(float)
-    for ends in itertools.pairwise(rank_of[stage] for stage in range(len(layout.cut))):
-        if ends[0] == ends[1]:
-            continue
-        link = _link_between(work, layout, cluster, *ends)
-        loads[frozenset(ends)] += size / link.rate
-        crossing += ways * link.seconds(size)
-        # With NCCL, torch's schedules compute nothing while they wait for a transfer.
-        for rank in ends if cluster.uses_nccl else ():
-            occupied[rank] += ways * _HOST_COPY.seconds(size) if layout.through_host else link.seconds(size)
-    flying = schedule.in_flight(0, work.ranks, work.packs) if schedule.stages_per_rank == 1 else work.ranks
-    # A further pack starts only when an earlier one is back.
-    round_trip = (sum(busy) + crossing) / flying if work.training and flying < work.packs else 0
-    return max(*occupied, *loads.values(), round_trip), crossing
-
-
-def _link_between(work: Workload, layout: Layout, cluster: Cluster, one: int, other: int) -> Link:
-    link = min(
-        map(cluster.link, layout.replicas_of(one, work.replicas), layout.replicas_of(other, work.replicas))
-    )
-    return link._replace(rate=min(link.rate, _GLOO_RATE)) if layout.through_host else link
-
-
-def _replica_seconds(work: Workload, layout: Layout, cluster: Cluster, rank: int) -> float:
-    """For summing a stage's gradients, and for FSDP's gathers."""
-    if work.replicas == 1:
-        return 0
+def replica_bytes(work: Workload, layout: Layout, rank: int) -> float:
+    """What a rank sends to another replica in a step: for summing gradients, and for FSDP's gathers."""
     parts = [part for own in work.parts(layout, rank) for part in own]
     gradients = 4 * sum(part.learning for part in parts)
     size: float = 2 * gradients
@@ -111,6 +94,60 @@ def _replica_seconds(work: Workload, layout: Layout, cluster: Cluster, rank: int
         size = weights + gradients
         if not layout.stays_gathered:
             size = work.packs * (size + (weights if work.training else 0))
-    ranks = layout.replicas_of(rank, work.replicas)
-    slowest = min(map(cluster.link, ranks, ranks[1:] + ranks[:1]))
-    return slowest.seconds(size * (work.replicas - 1) / work.replicas)
+    return size * (work.replicas - 1) / work.replicas
+
+
+class _Loads:
+    """Transfers that run at once. All those between two nodes share one link."""
+
+    def __init__(self, cluster: Cluster, pairs: Iterable[tuple[int, int]] = (), size: float = 0) -> None:
+        self._cluster = cluster
+        self._seconds: dict[Hashable, float] = defaultdict(float)
+        self.add(pairs, size)
+
+    def add(self, pairs: Iterable[tuple[int, int]], size: float, most_rate: float = math.inf) -> None:
+        for pair in pairs if size else ():
+            self._seconds[_channel(self._cluster, *pair)] += size / min(
+                self._cluster.link(*pair).rate, most_rate
+            )
+
+    @property
+    def seconds(self) -> float:
+        return max(self._seconds.values(), default=0)
+
+
+def _channel(cluster: Cluster, one: int, other: int) -> Hashable:
+    nodes = frozenset((cluster.devices[one].node, cluster.devices[other].node))
+    return nodes if len(nodes) > 1 else (min(one, other), max(one, other))
+
+
+def _pairs(work: Workload, layout: Layout, one: int, other: int) -> list[tuple[int, int]]:
+    """In each pipeline, the ranks at these two places."""
+    return list(
+        zip(layout.replicas_of(one, work.replicas), layout.replicas_of(other, work.replicas), strict=True)
+    )
+
+
+def _period_and_crossing(
+    work: Workload, layout: Layout, cluster: Cluster, busy: Sequence[float]
+) -> tuple[float, float]:
+    """The time from one pack to the next once the pipeline is full, and the time that a pack is on links."""
+    rank_of = {stage: rank for rank in range(work.ranks) for stage in layout.stages_of(rank)}
+    size, ways, schedule = pack_bytes(work), 2 if work.training else 1, layout.schedule
+    occupied, crossing, loads = list(busy), 0.0, _Loads(cluster)
+    most_rate = _GLOO_RATE if layout.through_host else math.inf
+    for ends in itertools.pairwise(rank_of[stage] for stage in range(len(layout.cut))):
+        if ends[0] == ends[1]:
+            continue
+        pairs, own = _pairs(work, layout, *ends), _Loads(cluster)
+        own.add(pairs, size, most_rate)
+        loads.add(pairs, size, most_rate)
+        transfer = own.seconds + max(cluster.link(*pair).delay for pair in pairs)
+        crossing += ways * transfer
+        # With NCCL, torch's schedules compute nothing while they wait for a transfer.
+        for rank in ends if cluster.uses_nccl else ():
+            occupied[rank] += ways * _HOST_COPY.seconds(size) if layout.through_host else transfer
+    flying = schedule.in_flight(0, work.ranks, work.packs) if schedule.stages_per_rank == 1 else work.ranks
+    # A further pack starts only when an earlier one is back.
+    round_trip = (sum(busy) + crossing) / flying if work.training and flying < work.packs else 0
+    return max(*occupied, loads.seconds, round_trip), crossing

@@ -14,7 +14,7 @@ from stagerun.parallel.planner import memory
 from stagerun.parallel.planner.advice import Adviser
 from stagerun.parallel.planner.cluster import GB, MBIT, Cluster
 from stagerun.parallel.planner.cost_model import CostModel
-from stagerun.parallel.planner.layout import Layout
+from stagerun.parallel.planner.layout import SLOW_GENERATION, Layout
 from stagerun.parallel.planner.orders import ascends
 from stagerun.parallel.planner.search import Planner
 from stagerun.parallel.planner.workload import Workload
@@ -77,7 +77,7 @@ class Planning:
         if not planner.fits(layout):
             raise JobError(
                 f"{Adviser(planner, self._costs_of).why_not(layout)}\n"
-                "To try it all the same, set parallel.memory_gb higher than it is."
+                "To overrule the estimate, set parallel.memory_gb to more than a rank has."
             )
         for line in self._what_was_chosen(layout, planner.cluster):
             self._console.say(line)
@@ -150,6 +150,8 @@ class Planning:
             yield f"To fit the memory, {what} is on where it is needed. {key} forbids that."
         if offloaded(keys.offload) and not any(it.on_gpu for it in cluster.devices):
             yield "Warning: parallel.offload does nothing on CPUs, whose memory is the host's."
+        if self._work.generates and layout.offloads("weights"):
+            yield SLOW_GENERATION
         if layout.order:
             yield f"The ranks take their places in the order {', '.join(map(str, layout.order))}."
         if layout.through_host:

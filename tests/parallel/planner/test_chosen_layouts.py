@@ -106,7 +106,9 @@ def test_a_job_that_cannot_fit_is_refused_before_loading_with_a_change_that_does
     keys = ONE_STEP | {"parallel__memory_gb": memory_gb(700), "parallel__recompute": False}
     train(3, llama, data, out, before=_no_loading, **keys).refused("does not fit", "rank 2 needs")
     keys["parallel__memory_gb"] = memory_gb(700, 1400, 700)
-    train(3, llama, data, out, before=_no_loading, **keys).refused("these ranks: parallel.recompute=null")
+    train(3, llama, data, out, before=_no_loading, **keys).refused(
+        "these ranks: remove parallel.recompute=false"
+    )
 
 
 def _measure(slow_rank):

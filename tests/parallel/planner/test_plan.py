@@ -101,8 +101,31 @@ def test_savings_come_cheapest_first_and_no_more_than_it_takes(plan):
 )
 def test_the_change_that_a_refusal_names_does_fit(plan, words, change):
     words = ["-j2", "device=cuda", *words]
-    found = re.search(r"does not fit.*The smallest change that fits these ranks: (.*?)\. ", plan(*words))[1]
-    assert change in found and "This fits" in plan(*words, *found.split())
+    found = re.search(r"The smallest change that fits these ranks.*?: (.*)\.\n", plan(*words))[1]
+    added, _, removed = found.replace(", and ", " ").partition("remove ")
+    changed = [word for word in words if word not in removed.split()] + added.split()
+    assert change in found and "This fits" in plan(*changed)
+
+
+def test_a_change_that_needs_offloading_comes_with_one_that_does_not(plan):
+    output = plan("--gpus=2x3070")
+    assert "these ranks, by offloading: model.lora.rank=16." in output
+    faster = re.search(r"Without offloading, which is faster: (.*)\.\n", output)[1].split()
+    output = plan("--gpus=2x3070", *faster)
+    assert "This fits" in output and "offloads" not in output
+    assert "very slow" in plan("--gpus=3070", "--infer", "infer.task=generate")
+
+
+def test_a_step_of_more_packs_takes_longer_with_an_offloaded_optimizer(plan):
+    words = ["--gpus=8xA100", "parallel.offload=optimizer"]
+    seconds = [packs * 2048 / rate(plan(*words, f"train.microbatches={packs}")) for packs in (2, 16)]
+    assert seconds[0] < seconds[1]
+
+
+def test_replicas_share_the_link_between_two_nodes(plan):
+    output = plan("--gpus=4xH200", "-j2x2", "parallel.pp=2", "parallel.link_mbit=100", LORA)
+    # Each of a step's 8 packs is 16 MB, and crosses once each way.
+    assert 0.7 < 8 * 16 * 2**20 / (100e6 / 8) / (8 * 2048 / rate(output)) < 1.05
 
 
 def test_a_slow_link_gets_one_stage_a_rank_and_overlapped_transfers(plan):
