@@ -1,4 +1,4 @@
-"""The loss over 100 steps of GSM8K: exact, with 8 bits between the stages, and with 8-bit AdamW."""
+"""The loss over 100 steps of GSM8K: exact, and with 8 bits between the stages."""
 
 import argparse
 import statistics
@@ -17,15 +17,14 @@ KEYS = {"model.name": MODEL, "device": "cpu", "model.precision": "fp32", "train.
 KEYS |= {"data.prompt": "question", "data.completion": "answer", "data.micro_tokens": 256}
 KEYS |= {"train.microbatches": 2, "parallel.schedule": "1f1b", "checkpoint.minutes": 0}
 RUNS = {"Exact": [], "parallel.compress=int8": ["parallel.compress=int8"]}
-RUNS["train.optimizer=adamw_8bit"] = ["train.optimizer=adamw_8bit"]
-COLOURS = ("#111827", "#2563eb", "#d97706")
+COLOURS = ("#9ca3af", "#2563eb")
 HELD_OUT_ROWS = 64
 
 
 def draw(losses, file):
     figure = Figure((7, 4.2), layout="constrained")
     top, bottom = figure.subplots(2, sharex=True, height_ratios=[2, 1])
-    for (name, own), colour, width in zip(losses.items(), COLOURS, (2.5, 1.2, 0.8), strict=True):
+    for (name, own), colour, width in zip(losses.items(), COLOURS, (2.5, 1.2), strict=True):
         steps = range(1, len(own) + 1)
         top.plot(steps, own, color=colour, label=name, linewidth=width)
         gaps = [loss - exact for loss, exact in zip(own, losses["Exact"], strict=True)]
@@ -43,7 +42,6 @@ def main():
     parser.add_argument(
         "--runs", type=Path, help="a folder to keep the runs in. Finished ones are not run again"
     )
-    parser.add_argument("--only", type=int, choices=range(len(RUNS)), help="just run the one of this number")
     parser.add_argument("--chart", type=Path, help="an SVG file to draw into")
     options = parser.parse_args()
     losses = {}
@@ -51,17 +49,15 @@ def main():
         rows = (options.gsm8k / "test.jsonl").read_text().splitlines(keepends=True)[:HELD_OUT_ROWS]
         (held_out := Path(scratch) / "test.jsonl").write_text("".join(rows))
         for number, (name, words) in enumerate(RUNS.items()):
-            if options.only not in (None, number):
-                continue
             out = (options.runs or Path(scratch)) / str(number)
             paths = {"data.path": options.gsm8k / "train.jsonl", "data.eval_path": held_out, "out": out}
             on_ranks(["-m", "stagerun.apps.train", *overrides(KEYS | paths), *words])
             steps = read_lines(out / "metrics.jsonl")
             losses[name] = own = [step["loss"] for step in steps]
-            gaps = [abs(loss - exact) for loss, exact in zip(own, losses.get("Exact", own), strict=True)]
+            gaps = [abs(loss - exact) for loss, exact in zip(own, losses["Exact"], strict=True)]
             print(
                 f"{name:28} mean loss {statistics.mean(own):.4f}, largest gap {max(gaps):.4f}, "
-                f"held-out loss {steps[-1]['eval_loss']:.4f}, peak {steps[-1]['peak_mb']:,.0f} MB"
+                f"held-out loss {steps[-1]['eval_loss']:.4f}"
             )
     if options.chart:
         draw(losses, options.chart)

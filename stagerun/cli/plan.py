@@ -97,11 +97,13 @@ class JobPlan:
         planner, places = self._planner, range(layout.ranks)
         ranks = [",".join(map(str, layout.replicas_of(place, self._work.replicas))) for place in places]
         ranks = [it if len(it) < 16 else f"{it.partition(',')[0]},..." for it in ranks]
-        devices = [planner.device(layout, place) for place in places]
-        names = [f"{it.name}, {it.capacity / GB:,.1f} GB" if it.capacity else it.name for it in devices]
-        rank_width, name_width = max(4, *map(len, ranks)), max(6, *map(len, names))
+        names = [""] * (layout.ranks + 1)
+        if self._has_unlike_devices:
+            devices = [planner.device(layout, place) for place in places]
+            names = [f"  {it.name}, {(it.capacity or 0) / GB:,.1f} GB" for it in devices] + ["  device"]
+        rank_width, name_width = max(4, *map(len, ranks)), max(map(len, names))
         yield (
-            f"{'rank':>{rank_width}}  {'device':{name_width}} {'parameters':>11} {'state GB':>9} "
+            f"{'rank':>{rank_width}}{names[-1]:{name_width}} {'parameters':>11} {'state GB':>9} "
             f"{'activations':>12} {'peak GB':>8}  layers"
         )
         for place in places:
@@ -109,7 +111,7 @@ class JobPlan:
             memory = planner.memory(layout, place)
             host = f", {memory.host / GB:.1f} GB on the host" if memory.host else ""
             yield (
-                f"{ranks[place]:>{rank_width}}  {names[place]:{name_width}} {count / 1e6:10,.1f}M "
+                f"{ranks[place]:>{rank_width}}{names[place]:{name_width}} {count / 1e6:10,.1f}M "
                 f"{memory.state / GB:9.2f} {memory.activations / GB:12.2f} "
                 f"{planner.peak(layout, place) / GB:8.2f}  {layout.describe(place)}{host}"
             )
@@ -159,9 +161,15 @@ class JobPlan:
     def _verdict(self, layout: Layout) -> str:
         if not self._planner.fits(layout):
             return self._adviser.why_not(layout)
-        if len({device.capacity for device in self._cluster.devices}) > 1:
+        if self._has_unlike_devices:
             return "This fits."
-        return f"This fits. {self._adviser.fewest_ranks(len(self._cluster.devices))}".rstrip()
+        devices = self._cluster.devices
+        fewest = self._adviser.fewest_ranks(len(devices))
+        return f"This fits in {(devices[0].capacity or 0) / GB:.4g} GB a rank. {fewest}".rstrip()
+
+    @property
+    def _has_unlike_devices(self) -> bool:
+        return len({(device.name, device.capacity) for device in self._cluster.devices}) > 1
 
     def _job_tokens(self, step_tokens: int) -> int | None:
         """Counting them tokenizes the data, into the cache that the job will use."""
