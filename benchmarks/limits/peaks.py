@@ -29,6 +29,7 @@ def save_random_llama(folder, **sizes):
     config = LlamaConfig(**sizes, dtype="bfloat16")
     with torch.device("meta"):
         shapes = AutoModelForCausalLM.from_config(config).state_dict()
+    torch.manual_seed(0)
     pool, files = (0.02 * torch.randn(2**24 + 1)).bfloat16(), {}
     for name in shapes:
         part = re.sub(r"(\.\d+)\..*", r"\1", name)
