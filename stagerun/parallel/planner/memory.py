@@ -53,8 +53,9 @@ def estimate(work: Workload, layout: Layout, rank: int, device: Device, savings:
         room = room_for_tensors(device) - state - activations
         activations += _cache(work, len(layout.layers_of(rank)), room)
     if not device.on_gpu:
-        # Loading is over before there are any activations.
-        activations = max(activations, work.costs.loading_bytes)
+        # The layers load before the ends do, and before there are any activations.
+        ends = sum(part.frozen for part in work.parts(layout, rank)[1])
+        activations = max(activations, work.costs.loading_bytes - ends)
     return Memory(state, activations, state_on_host + activations_on_host)
 
 

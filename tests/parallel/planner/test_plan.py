@@ -80,6 +80,13 @@ def test_bounds_of_2_to_1_to_1_hold_what_three_of_the_smallest_cannot(plan):
     assert all(peak <= (16 if ranks == "1" else 8) for ranks, peak, *_ in table(output))
 
 
+@pytest.mark.parametrize("precision", ["fp32", "bf16"])
+def test_drawing_a_random_layer_counts_only_where_it_is_the_peak(plan, precision):
+    words = ["-j4", "device=cpu", LORA, "model.quantize=nf4", "model.init=random", "data.micro_tokens=128"]
+    output = plan(*words, "train.microbatches=4", f"model.precision={precision}", "parallel.memory_gb=3.5")
+    assert "This fits" in output
+
+
 def test_savings_come_cheapest_first_and_no_more_than_it_takes(plan):
     seen = []
     for size in (80, 20, 12, 6):
