@@ -162,7 +162,7 @@ class Planning:
 
 def _has_other_keys(saved: State, job: Job) -> bool:
     changed = set(changes(saved.keys, flatten(job)))
-    if not saved.layout and not (saved.keys["parallel.recompute"] or job.parallel.recompute):
+    if not saved.layout and not (saved.keys.get("parallel.recompute") or job.parallel.recompute):
         # Its default was false.
         changed.discard("parallel.recompute")
     return any(key.startswith(("parallel.", *BATCH_KEYS)) for key in changed)
