@@ -33,6 +33,7 @@ class Adviser:
             how = ", by offloading" if offloads else ""
             sentences.append(f"The smallest change that fits these ranks{how}: {self._words(first[0])}.")
             if offloads and (other := next((keys for keys, found in fitting if not _offloads(found)), None)):
+                other = {key: value for key, value in other.items() if key != "parallel.offload"}
                 sentences.append(f"Without offloading, which is faster: {self._words(other)}.")
         return "\n".join([*sentences, self.fewest_ranks()])
 
