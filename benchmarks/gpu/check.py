@@ -35,7 +35,7 @@ def pytest_runtest_logreport(report):
     """pytest loads this file as a plugin, so that a test's result is in the report as soon as it is known."""
     if "PYTEST_XDIST_WORKER" not in os.environ and (report.when == "call" or not report.passed):
         name = report.nodeid.rpartition("::")[2]
-        detail = "" if report.passed else f"\n{report.longreprtext[-3000:]}"
+        detail = "" if report.passed else f"\n{report.longreprtext[-8000:]}"
         print(f"{report.outcome:8}{report.duration:4.0f} s  {name}{detail}", file=sys.__stdout__, flush=True)
 
 

@@ -15,6 +15,7 @@ from stagerun.parallel.planner import cards, timing
 from stagerun.parallel.planner.advice import Adviser
 from stagerun.parallel.planner.cluster import GB, Cluster, Device
 from stagerun.parallel.planner.layout import SLOW_GENERATION, Layout
+from stagerun.parallel.planner.replicas import with_fewest_stages
 from stagerun.parallel.planner.search import Planner
 from stagerun.parallel.planner.workload import Workload
 from stagerun.preflight import check_depth, check_ranks
@@ -47,6 +48,8 @@ class JobPlan:
         stages, costs = job.parallel.pp or ranks, costs_of(job)
         check_depth(stages, len(costs.layers), job.model.name)
         self._work = Workload(costs, job, training, stages, ranks // stages)
+        if not job.code.task:
+            self._work = with_fewest_stages(self._work, cluster)
         self._planner = Planner(self._work, cluster)
         self._adviser = Adviser(self._planner, costs_of)
 

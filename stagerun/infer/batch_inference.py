@@ -1,6 +1,10 @@
 """Inference that takes one forward pass for each row."""
 
-from collections.abc import Iterator
+import functools
+import itertools
+from collections import deque
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
 from typing import NamedTuple
 
 from stagerun.data.pack.batches import Batch, prepared_ahead
@@ -28,9 +32,12 @@ class Advance(NamedTuple):
 def forward_passes(
     setup: Setup, pipeline: Pipeline, feed: AnyFeed, rows: range, watchdog: Watchdog
 ) -> Iterator[Advance]:
-    """Rows are packed only with their neighbours, so that each round completes a stretch of the results."""
+    """Rows are packed only with their neighbours, so that each round completes a stretch of the results.
 
-    def run(batch: Batch, stretch: range, captures: bool = True) -> list[_Piece]:
+    A round's results are read after the next round, so the first stage never waits for the last to finish.
+    """
+
+    def run(batch: Batch, stretch: range, captures: bool = True) -> Future[list[list[_Piece]]]:
         watchdog.allow_step(f"Rows {stretch.start:,} to {stretch.stop - 1:,}")
         watches: list[Watch | None] = [None] * len(batch.packs)
         if captures:
@@ -39,23 +46,33 @@ def forward_passes(
         results = Results(setup.task, microbatches)
         pipeline.infer(microbatches.works(), results)
         setup.activation_writer.flush()
-        return results.collect(setup.mesh)
+        return setup.mesh.gather_later(results.own())
 
+    def finish(stretch: range, batches: list[Batch], coming: list[Future[list[list[_Piece]]]]) -> Advance:
+        pieces = []
+        for batch, future in zip(batches, coming, strict=True):
+            ran = list(itertools.chain(*future.result()))
+            # Some kernels let a NaN reach other documents of its pack, so each gets a second try, alone.
+            for retry in _failed_documents_apart(batch, ran):
+                again = dict(itertools.chain(*run(retry, stretch, captures=False).result()))
+                ran = [(place, again.get(place, result)) for place, result in ran]
+            pieces += ran
+        found = _by_row(pieces)
+        found |= {row: {"error": feed.why_left_out(row)} for row in stretch if row not in found}
+        return Advance(found, stretch.stop, sum(batch.token_count for batch in batches))
+
+    # The profiler and the time budget act on a round as it ends.
+    is_prompt = setup.job.profile.active or setup.job.time.budget_minutes or setup.mesh.size == 1
+    unread: deque[Callable[[], Advance]] = deque()
     with prepared_ahead(feed.stretches(pipeline.packs_per_round, rows)) as stretches:
         for stretch, batches in stretches:
-            pieces = []
             pipeline.timeline.begin()
-            for batch in batches:
-                ran = run(batch, stretch)
-                # Some kernels let a NaN reach other documents of its pack, so each gets a second try, alone.
-                for retry in _failed_documents_apart(batch, ran):
-                    again = dict(run(retry, stretch, captures=False))
-                    ran = [(place, again.get(place, result)) for place, result in ran]
-                pieces += ran
+            unread.append(functools.partial(finish, stretch, batches, [run(it, stretch) for it in batches]))
             pipeline.timeline.end()
-            found = _by_row(pieces)
-            found |= {row: {"error": feed.why_left_out(row)} for row in stretch if row not in found}
-            yield Advance(found, stretch.stop, sum(batch.token_count for batch in batches))
+            if is_prompt or len(unread) > 1:
+                yield unread.popleft()()
+    if unread:
+        yield unread.pop()()
 
 
 def _is_not_finite(result: Result) -> bool:

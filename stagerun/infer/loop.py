@@ -77,28 +77,25 @@ def _run(setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: W
         history.folder.write_config(setup.job)
     setup.activation_writer.open()
     setup.attempt_log.begin(setup.backend.holding, rows.start, feed.row_count)
-    if setup.job.generates("infer"):
+    if setup.backend.runs_in_a_ring:
         assert isinstance(feed, Feed)
-        advances = generation(setup, rank_model, feed, rows, watchdog, placement.room_for_cache)
+        advances = generation(setup, rank_model, feed, rows, watchdog, placement)
     else:
         advances = forward_passes(setup, pipeline, feed, rows, watchdog)
     return _watched(advances, setup, pipeline.timeline)
 
 
 def _watched(advances: Iterator[Advance], setup: Setup, timeline: Timeline) -> Iterator[Advance]:
-    mesh = setup.mesh
-
-    def note_memory() -> None:
-        setup.attempt_log.note_memory(mesh.gather(hardware.peak_mb(mesh.device)))
-
+    mesh, peaks = setup.mesh, None
     with profiling(setup.job, mesh, timeline, setup.console) as profile:
         for number, advance in enumerate(advances, 1):
             yield advance
             profile(number)
-            # Ever more seldom, since a meeting of all ranks drains the ring of generation.
-            if number.bit_count() == 1:
-                note_memory()
-    note_memory()
+            if peaks:
+                setup.attempt_log.note_memory(peaks.result())
+            # Ever more seldom, since it soon stops rising.
+            peaks = mesh.gather_later(hardware.peak_mb(mesh.device)) if number.bit_count() == 1 else None
+    setup.attempt_log.note_memory(mesh.gather_later(hardware.peak_mb(mesh.device)).result())
 
 
 def _reported(

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from stagerun.models.kernels import cpu_attention, flex, tiled, varlen
+from stagerun.models.kernels.inference import paged_attention
 from stagerun.models.kernels.masks import NO_WINDOW, PackMask, Scoring
 from stagerun.models.kv_cache import DecodeBatch
 
@@ -46,9 +47,8 @@ def _pack_mask(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> PackMask:
-    return PackMask(
-        document_lengths(), torch.device(device), mask_function, allow_is_causal_skip, local_size, use_vmap
-    )
+    lengths = None if _decode_batch.get() else document_lengths()
+    return PackMask(lengths, torch.device(device), mask_function, allow_is_causal_skip, local_size, use_vmap)
 
 
 def _attend(
@@ -69,6 +69,14 @@ def _attend(
         raise NotImplementedError("its attention takes a position bias")
     scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux)
     window = attention_mask.window(sliding_window)
+    if attention_mask.is_for_cache:
+        if torch.compiler.is_compiling() and window is not None:
+            return torch.ops.stagerun.attend_to_cache(
+                query, key, value, s_aux, window, scoring.scale, softcap
+            ), None
+        return _attend_to_cache(
+            query, key, value, attention_mask if window is None else window, scoring
+        ), None
     # Only this kernel can be part of a compiled layer's graph.
     if torch.compiler.is_compiling() and varlen.applies(query, key, value, window, scoring):
         return varlen.attend(query, key, value, attention_mask, window, scoring), None
@@ -79,8 +87,6 @@ def _attend(
 def _attend_outside_graphs(
     query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
 ) -> Tensor:
-    if decode_batch := _decode_batch.get():
-        return _attend_to_cache(decode_batch, query, key, value, mask, scoring._replace(dropout=0.0))
     if mask.reach and max(mask.lengths) <= mask.reach:
         window = NO_WINDOW
     if varlen.applies(query, key, value, window, scoring):
@@ -93,43 +99,40 @@ def _attend_outside_graphs(
     return tiled.attend(query, key, value, mask, window, scoring)
 
 
+@torch.compiler.disable
 def _attend_to_cache(
-    decode_batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, masks: PackMask, scoring: Scoring
+    query: Tensor, key: Tensor, value: Tensor, rule: int | PackMask, scoring: Scoring
 ) -> Tensor:
-    keys, values = decode_batch.add(key, value)
-    outputs, done = [], decode_batch.singles
-    if singles := decode_batch.pieces[:done]:
-        # One call for all the rows that add one token. A slot between them attends to its first key, in vain.
-        first, last = singles[0].slot, singles[-1].slot + 1
-        length, places = max(piece.start for piece in singles) + 1, decode_batch.slots[:done] - first
-        q, positions = query[0, :, :done].transpose(0, 1), decode_batch.positions[:done]
-        if gaps := last - first > done:
-            q, positions = (
-                it.new_zeros(last - first, *it.shape[1:]).index_copy_(0, places, it) for it in (q, positions)
-            )
-        mask = masks.for_positions("singles", positions.view(-1, 1, 1), length)
-        k, v = (states[first:last, :, :length] for states in (keys, values))
-        output = _attend_single_tokens(q, k, v, mask, scoring)
-        outputs.append(output[places] if gaps else output)
-    for piece in decode_batch.pieces[done:]:
-        own, end = slice(done, done := done + piece.length), piece.start + piece.length
-        mask = masks.for_positions(piece, decode_batch.positions[own].view(1, 1, -1), end)
-        output = tiled.attend_tile(
-            query[:, :, own],
-            keys[None, piece.slot, :, :end],
-            values[None, piece.slot, :, :end],
-            mask,
-            scoring,
-        )
-        outputs.append(output[0].transpose(0, 1))
-    return torch.cat(outputs)[None]
+    batch = _decode_batch.get()
+    assert batch
+    return paged_attention.attend(batch, query, key, value, rule, scoring._replace(dropout=0.0))
 
 
-def _attend_single_tokens(q: Tensor, k: Tensor, v: Tensor, mask: Tensor, scoring: Scoring) -> Tensor:
-    if scoring.sinks is not None:
-        return tiled.attend_tile(q[:, :, None], k, v, mask, scoring)[:, :, 0]
-    # The heads that share keys go as one head's queries, so that the cache is read once.
-    return tiled.attend_tile(q.unflatten(1, (k.shape[1], -1)), k, v, mask, scoring).flatten(1, 2)
+# As an operator it finds the batch and the cache by itself, so a compiled layer depends on neither.
+torch.library.define(
+    "stagerun::attend_to_cache",
+    "(Tensor query, Tensor key, Tensor value, Tensor? sinks, int window, float scale, float? cap) -> Tensor",
+)
+
+
+@torch.library.impl("stagerun::attend_to_cache", "default")
+def _operator(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    sinks: Tensor | None,
+    window: int,
+    scale: float,
+    cap: float | None,
+) -> Tensor:
+    batch = _decode_batch.get()
+    assert batch
+    return paged_attention.attend(batch, query, key, value, window, Scoring(scale, 0.0, cap, sinks))
+
+
+@torch.library.register_fake("stagerun::attend_to_cache")
+def _operator_shape(query: Tensor, key: Tensor, value: Tensor, *_: Any) -> Tensor:
+    return query.new_empty(1, query.shape[2], query.shape[1], value.shape[3])
 
 
 AttentionInterface.register(NAME, _attend)

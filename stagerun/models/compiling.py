@@ -1,7 +1,7 @@
 """torch.compile for a stage's layers.
 
 Only full packs use the graphs, and no graph depends on the documents' lengths. So a layer is compiled once,
-and a resumed run gets the same kernels.
+and a resumed run gets the same kernels. Generation has one graph for batches of any length.
 """
 
 from collections.abc import Callable
@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import nn
+from torch.utils._pytree import tree_leaves
 
 # The FLOPs of a rank's whole job from which compiling pays: some ten minutes of a thread, or five of a GPU.
 _WORTH_A_THREAD, _WORTH_A_GPU = 1e14, 1e17
@@ -54,6 +55,14 @@ def compiled(layer: nn.Module | Callable[..., Any]) -> Callable[..., Any]:
     torch._dynamo.config.suppress_errors = layer is not _trial
     options = _OPTIONS if BACKEND == "inductor" else None
     return torch.compile(layer, backend=BACKEND, dynamic=False, options=options)
+
+
+def takes_any_length(tokens: int, *arguments: Any) -> bool:
+    """Marks the token axes, so that one graph serves every decode batch. One token would get its own."""
+    for tensor in tree_leaves(arguments):
+        if isinstance(tensor, torch.Tensor) and tensor.shape[:2] == (1, tokens):
+            torch._dynamo.maybe_mark_dynamic(tensor, 1)
+    return tokens > 1
 
 
 def _trial(values: torch.Tensor) -> torch.Tensor:

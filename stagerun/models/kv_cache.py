@@ -1,7 +1,8 @@
-"""The keys and values of a stage's layers, for one group of rows that are being generated."""
+"""The paged cache of a stage's keys and values, and the batch of tokens that one forward pass adds to it."""
 
+import functools
 import weakref
-from dataclasses import dataclass, field
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,7 +11,10 @@ from torch import Tensor
 
 from stagerun.transfer import integers_on
 
-_GROWTH = 128
+BLOCK = 16
+"""The tokens in a block. attention.c has the same number."""
+TILE = 16
+"""The kernels take a prompt's queries so many tokens at a time."""
 
 
 class PromptChunk(NamedTuple):
@@ -33,25 +37,54 @@ class Call(NamedTuple):
     """How many positions the longest of them has, with the new ones."""
 
 
-@dataclass
+def blocks_for(tokens: int) -> int:
+    return -(-tokens // BLOCK)
+
+
 class KVCache:
-    """It grows with the longest row, so `positions` is a bound and not a cost."""
+    """Blocks count from 1. Padding goes to block 0, through a slot after the last."""
 
-    slots: int
-    positions: int
-    _layers: dict[int, list[Tensor]] = field(default_factory=dict)
-    _pasts: dict[tuple[Any, int], dict[Any, Any]] = field(default_factory=dict)
-    _past_bytes: dict[Any, tuple[int, float]] = field(default_factory=dict)
-    states: dict[Any, dict[Any, Tensor]] = field(default_factory=dict)
-    """For each convolution or recurrence, its states, with the slots first."""
+    def __init__(self, slots: int, positions: int, blocks: int, device: torch.device) -> None:
+        self.slots, self.blocks, self.device = slots, blocks, device
+        self.table = torch.zeros(slots + 1, blocks_for(positions), dtype=torch.long, device=device)
+        """Each slot's blocks, in order."""
+        self.layers: list[list[Tensor]] = []
+        """Keys and values, as blocks by heads by BLOCK by width. A layer gets them when it first runs."""
+        self.states: dict[Any, dict[Any, Tensor]] = {}
+        """For each convolution or recurrence, its states, with the slots first."""
+        self.needs_pieces = False
+        """Whether a layer has looked at a batch's rows on the host. That rules out padding and graphs."""
+        self.has_shared_layers = False
+        self._pasts: dict[tuple[Any, int], dict[Any, Any]] = {}
+        self._past_bytes: dict[Any, tuple[int, float]] = {}
 
-    def bytes_for_a_row(self, tokens: int) -> float:
-        """It knows only the layers that have run."""
-        plain = sum(tensor[0, :, 0].nbytes for pair in self._layers.values() for tensor in pair)
+    @property
+    def is_all_in_blocks(self) -> bool:
+        """Only then can a row go on from another row's prefix."""
+        return not (self.states or self._pasts)
+
+    @property
+    def block_bytes(self) -> int:
+        return sum(it.stride(0) * it.itemsize for pair in self.layers for it in pair if it.numel())
+
+    def slot_bytes(self, tokens: int) -> float:
+        """What a row of that length has outside the blocks."""
         states = sum(state[0].nbytes for own in self.states.values() for state in own.values())
-        return (
-            plain * tokens + states + sum(fixed + each * tokens for fixed, each in self._past_bytes.values())
-        )
+        return states + sum(fixed + each * tokens for fixed, each in self._past_bytes.values())
+
+    def assign(self, entries: np.ndarray) -> None:
+        """Each entry is a slot, an index among its blocks, and a block."""
+        if len(entries):
+            slots, indices, blocks = integers_on(self.device, entries).T
+            self.table[slots, indices] = blocks
+
+    def copy(self, pairs: np.ndarray) -> None:
+        """From each pair's first block to its second."""
+        if len(pairs):
+            sources, targets = integers_on(self.device, pairs).T
+            for pair in self.layers:
+                for held in pair:
+                    held[targets] = held[sources]
 
     def past(self, owner: Any, piece: PromptChunk, size: tuple[int, float]) -> dict[Any, Any]:
         self._past_bytes[owner] = size
@@ -59,71 +92,139 @@ class KVCache:
             self._pasts[owner, piece.slot] = {}
         return self._pasts[owner, piece.slot]
 
-    def with_room(self, layer: int, key: Tensor, value: Tensor, length: int) -> list[Tensor]:
-        """Keys and values, as slots by heads by positions by width."""
-        pair = self._layers.setdefault(
-            layer, [new.new_zeros(self.slots, new.shape[1], 0, new.shape[3]) for new in (key, value)]
+    def add_layer(self, key: Tensor, value: Tensor) -> None:
+        """They are left empty, since on a CPU a block takes memory only once it is written."""
+        count, heads, key_width, value_width = self.blocks + 1, key.shape[1], key.shape[3], value.shape[3]
+        if key.is_cpu:
+            # As attention.c reads them: a vector has one number of many keys, or many numbers of one value.
+            keys = key.new_empty(count, heads, key_width, BLOCK).mT
+            values = value.new_empty(count, heads, BLOCK, blocks_for(value_width) * BLOCK)[..., :value_width]
+        else:
+            keys = key.new_empty(count, heads, BLOCK, key_width)
+            values = value.new_empty(count, heads, BLOCK, value_width)
+        self.layers.append([keys, values])
+
+
+class BatchLayout(NamedTuple):
+    """A batch on the host. Pieces of one token come first."""
+
+    pieces: Sequence[PromptChunk]
+    tokens: np.ndarray
+    predictors: np.ndarray
+    """The places whose logits are wanted."""
+    targets: np.ndarray | None = None
+    """For scoring: the token that follows each of those."""
+
+    def padded(self, tokens: int, predictors: int, spare_slot: int) -> "BatchLayout":
+        more_tokens, more_predictors = tokens - len(self.tokens), predictors - len(self.predictors)
+        return BatchLayout(
+            [*self.pieces, *[PromptChunk(spare_slot, 0, 1, 1)] * more_tokens],
+            np.pad(self.tokens, (0, more_tokens)),
+            np.pad(self.predictors, (0, more_predictors)),
+            None if self.targets is None else np.pad(self.targets, (0, more_predictors)),
         )
-        if (held := pair[0].shape[2]) < length:
-            wanted = min(self.positions, -(-max(length, held * 5 // 4) // _GROWTH) * _GROWTH)
-            # Zeros, since a masked NaN would still spoil a sum.
-            pair[:] = [torch.nn.functional.pad(tensor, (0, 0, 0, wanted - held)) for tensor in pair]
-        return pair
+
+    def integers(self) -> np.ndarray:
+        """All that the device needs, in one array whose size follows from the tokens and the predictors."""
+        slots, starts, lengths, _ = np.array(self.pieces).T
+        count = len(self.tokens)
+        offsets = np.arange(count) - np.repeat(lengths.cumsum() - lengths, lengths)
+        positions, slots = offsets + np.repeat(starts, lengths), np.repeat(slots, lengths)
+        firsts = np.flatnonzero(offsets % TILE == 0)
+        tiles = np.zeros((count, 4), np.int64)
+        tiles[: len(firsts)] = np.stack(
+            [firsts, np.diff(firsts, append=count), slots[firsts], positions[firsts]], 1
+        )
+        targets = self.predictors if self.targets is None else self.targets
+        return np.concatenate([tiles.ravel(), self.tokens, positions, slots, self.predictors, targets])
 
 
 class DecodeBatch:
-    """The tokens that one forward pass adds to a group's rows. Pieces of one token come first."""
+    """What one forward pass adds to the cache."""
 
-    def __init__(
-        self, cache: KVCache, pieces: list[PromptChunk], tokens: np.ndarray, device: torch.device
-    ) -> None:
-        self.pieces, self.tokens = pieces, tokens
-        self.lengths = tuple(piece.length for piece in pieces)
-        self.singles = self.lengths.count(1)
-        self._cache = cache
-        self.slot_count = cache.slots
-        self._added: list[tuple[Any, Any, list[Tensor]]] = []
-        self._layer = 0
-        self._end = max(piece.start + piece.length for piece in pieces)
-        positions = np.concatenate([np.arange(start, start + length) for _, start, length, _ in pieces])
-        self.positions = integers_on(device, positions)
-        self.slots = integers_on(device, np.repeat([piece.slot for piece in pieces], self.lengths))
-        beginning = [piece.slot for piece in pieces if not piece.start]
-        self._to_clear = integers_on(device, beginning) if beginning else None
+    def __init__(self, cache: KVCache, layout: BatchLayout, integers: Tensor | None = None) -> None:
+        """`integers` is where the layout's are on the device, if they are there already."""
+        self.cache, self.table, self._pieces = cache, cache.table, layout.pieces
+        self.lengths = tuple(piece.length for piece in layout.pieces)
+        if integers is None:
+            integers = integers_on(cache.device, layout.integers())
+        count, wanted = len(layout.tokens), len(layout.predictors)
+        tiles, self.tokens, self.positions, self.slots, self.predictors, self.targets = integers.split(
+            [4 * count, count, count, count, wanted, wanted]
+        )
+        self.tiles = tiles.view(-1, 4)
+        """Each has its first token, its count, its slot and its first position. The last have no tokens."""
+        self.memo: dict[Any, Any] = {}
+        """What attention has worked out about the batch, for the next layer."""
+        self._asked: list[tuple[Any, Any, list[Tensor]]] = []
 
-    def pasts(self, owner: Any, row_bytes: int, token_bytes: float) -> list[dict[Any, Any]]:
-        """For a layer with a cache of its own kind: a place for each piece's row, empty when that begins."""
-        return [self._cache.past(owner, piece, (row_bytes, token_bytes)) for piece in self.pieces]
+    @property
+    def pieces(self) -> Sequence[PromptChunk]:
+        self.cache.needs_pieces = True
+        return self._pieces
 
     def calls(self) -> list[Call]:
         """One for all the rows that add one token, and one for each piece of a prompt."""
-        singles, start = self.pieces[: self.singles], self.singles
+        start = self.lengths.count(1)
+        singles = self.pieces[:start]
         calls = [Call(0, len(singles), 1, max(piece.start for piece in singles) + 1)] if singles else []
-        for piece in self.pieces[self.singles :]:
+        for piece in self.pieces[start:]:
             calls.append(Call(start, 1, piece.length, piece.start + piece.length))
             start += piece.length
         return calls
 
+    def pasts(self, owner: Any, row_bytes: int, token_bytes: float) -> list[dict[Any, Any]]:
+        """For a layer with a cache of its own kind: a place for each piece's row, empty when that begins."""
+        return [self.cache.past(owner, piece, (row_bytes, token_bytes)) for piece in self.pieces]
+
     def states(self, owner: Any) -> dict[Any, Tensor]:
         """For a convolution or a recurrence. Those of a row that begins are zero."""
-        states = self._cache.states.setdefault(owner, {})
-        if self._to_clear is not None:
+        states = self.cache.states.setdefault(owner, {})
+        if self._beginning is not None:
             for state in states.values():
-                state.index_fill_(0, self._to_clear, 0)
+                state.index_fill_(0, self._beginning, 0)
         return states
 
-    def add(self, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Stores the next layer's. Layers are known by the order in which they ask."""
-        for earlier_key, earlier_value, pair in self._added:
+    def next_layer(self, key: Tensor, value: Tensor) -> tuple[list[Tensor], bool]:
+        """Its cache, and whether these are new to it. Layers are known by the order in which they ask."""
+        for earlier_key, earlier_value, pair in self._asked:
             # Some layers use those of an earlier one.
             if earlier_key() is key and earlier_value() is value:
-                return pair
-        pair = self._cache.with_room(self._layer, key, value, self._end)
-        self._added.append((weakref.ref(key), weakref.ref(value), pair))
-        self._layer += 1
-        for held, new in zip(pair, (key, value), strict=True):
-            if self._to_clear is not None:
-                # The slot's last row may have left a NaN, which no mask keeps out of a sum.
-                held.index_fill_(0, self._to_clear, 0)
-            held[self.slots, :, self.positions] = new[0].transpose(0, 1)
+                self.cache.has_shared_layers = True
+                return pair, False
+        if len(self._asked) == len(self.cache.layers):
+            self.cache.add_layer(key, value)
+        pair = self.cache.layers[len(self._asked)]
+        self._asked.append((weakref.ref(key), weakref.ref(value), pair))
+        return pair, True
+
+    def add(self, key: Tensor, value: Tensor) -> list[Tensor]:
+        """Stores the next layer's, and returns its cache."""
+        pair, is_new = self.next_layer(key, value)
+        if is_new:
+            blocks, offsets = self._places
+            for held, new in zip(pair, (key, value), strict=True):
+                held[blocks, :, offsets] = new[0].transpose(0, 1)
         return pair
+
+    def places(self, slots: Tensor, positions: Tensor) -> tuple[Tensor, slice, Tensor]:
+        """An index into a layer's cache. What it selects has the heads and the width as its last axes."""
+        return self.table[slots, positions // BLOCK], slice(None), positions % BLOCK
+
+    def places_seen(self, call: Call) -> tuple[Tensor, slice, Tensor]:
+        """For each of its rows, `call.end` places. Its last is repeated, since what follows may be NaN."""
+        if call not in self.memo:
+            lasts = slice(call.start + call.length - 1, call.start + call.rows * call.length)
+            positions = torch.arange(call.end, device=self.cache.device).minimum(self.positions[lasts, None])
+            self.memo[call] = self.places(self.slots[lasts, None], positions)
+        return self.memo[call]
+
+    @functools.cached_property
+    def _places(self) -> tuple[Tensor, Tensor]:
+        blocks, _, offsets = self.places(self.slots, self.positions)
+        return blocks, offsets
+
+    @functools.cached_property
+    def _beginning(self) -> Tensor | None:
+        slots = [piece.slot for piece in self.pieces if not piece.start]
+        return integers_on(self.cache.device, slots) if slots else None

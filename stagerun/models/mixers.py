@@ -186,7 +186,7 @@ def _with_states(module: Any, run: Run, decode_batch: DecodeBatch) -> Tensor:
         outputs.append(run(functools.partial(_rows_in, own, rows), cache).flatten(0, 1))
         for key, state in _states_in(cache).items():
             if key not in states:
-                states[key] = state.new_zeros(decode_batch.slot_count, *state.shape[1:])
+                states[key] = state.new_zeros(decode_batch.cache.slots, *state.shape[1:])
             states[key][slots] = state
     return torch.cat(outputs)
 

@@ -21,6 +21,11 @@ def switching_lengths(model: nn.Module) -> frozenset[int]:
     return frozenset(length for it in _rescaling(model) for kind, length in _rules(it) if kind == "longrope")
 
 
+def rescales(model: nn.Module, length: int) -> bool:
+    """Whether a row of that length has other frequencies than a short one."""
+    return any(steady < length for module in _rescaling(model) for _, steady in _rules(module))
+
+
 def _rescaling(model: nn.Module) -> list[Any]:
     kinds = {module: str(getattr(module, "rope_type", "")) for module in model.modules()}
     return [module for module, kind in kinds.items() if "dynamic" in kind or "longrope" in kind]

@@ -4,7 +4,9 @@ import datetime
 import inspect
 import os
 import platform
+import threading
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
@@ -50,9 +52,9 @@ class Mesh:
 
     def __init__(self, world: World, job: Job) -> None:
         self.rank, self.size = world.rank, world.size
-        self.pipeline_size = job.parallel.pp or world.size
-        self.replicas = world.size // self.pipeline_size
-        self.stage, self.replica = divmod(world.rank, self.replicas)
+        self.divide(job.parallel.pp or world.size)
+        self._background_group: Any = None
+        self._last_gather: Future[Any] | None = None
         self.device = _choose_device(job.device)
         world.store.set_timeout(datetime.timedelta(minutes=job.time.startup_minutes + 5))
         self.comm_device = self.device if _has_own_gpu(world, self.device) else torch.device("cpu")
@@ -64,6 +66,11 @@ class Mesh:
         dist.init_process_group(
             backend, store=world.store, rank=world.rank, world_size=world.size, timeout=self.timeout
         )
+
+    def divide(self, pipeline_size: int) -> None:
+        """Only before `arrange`."""
+        self.pipeline_size, self.replicas = pipeline_size, self.size // pipeline_size
+        self.stage, self.replica = divmod(self.rank, self.replicas)
 
     def arrange(self, order: Sequence[int] = ()) -> None:
         """`order` lists the replicas of the first stage, then those of the second, and so on."""
@@ -102,6 +109,25 @@ class Mesh:
         values = [value] * dist.get_world_size(group)
         dist.all_gather_object(values, value, group)
         return values
+
+    def gather_later(self, value: T) -> Future[list[T]]:
+        """Like `gather`, on a thread and a group of its own, so that no rank waits for the others."""
+        if self._background_group is None:
+            self._background_group = dist.new_group(backend="gloo", timeout=self.timeout)
+        earlier, future = self._last_gather, Future[list[T]]()
+
+        def gather() -> None:
+            try:
+                if earlier:
+                    earlier.result()
+                future.set_result(self.gather(value, self._background_group))
+            except Exception as error:
+                future.set_exception(error)
+
+        # An executor's thread would hold up the exit of a rank that has failed.
+        threading.Thread(target=gather, daemon=True).start()
+        self._last_gather = future
+        return future
 
     def gather_numbers(self, values: Sequence[float]) -> list[list[float]]:
         """Like `gather`, in one message and with no pickling. Every rank gives as many."""

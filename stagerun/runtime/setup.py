@@ -12,6 +12,7 @@ from stagerun.data.read.files import at_commits
 from stagerun.errors import JobError, require_version
 from stagerun.hub import Commits
 from stagerun.models.cut.rank_model import RankModel
+from stagerun.models.kernels import code_cache
 from stagerun.models.quantization.holding import Holder
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.runner import Pipeline
@@ -43,6 +44,7 @@ class Setup:
         self.console = Console(self.mesh.leads)
         if any(self.mesh.gather(self.mesh.comm_device != self.mesh.device)):
             self.console.say("Some ranks share a GPU, or have none, so tensors travel through host memory.")
+        code_cache.keep_in(job.data.cache_folder())
         if job.train.deterministic:
             hardware.use_deterministic_kernels()
         named: dict[str, Any] = {

@@ -143,11 +143,11 @@ class Results:
             self._pending.append((rows, results))
         return torch.zeros(())
 
-    def collect(self, mesh: Mesh) -> list[tuple[Place, dict[str, Any]]]:
-        """Each document's row and start, with its result, whichever replica ran it."""
+    def own(self) -> list[tuple[Place, dict[str, Any]]]:
+        """The row and start of each document that this rank finished, with its result."""
         for rows, (values, to_results) in self._pending:
             self._found += zip(rows, to_results(values.cpu().numpy()), strict=True)
-        return [entry for part in mesh.gather(self._found) for entry in part]
+        return self._found
 
     def _add(self, rows: list[Place], results: Sequence[Mapping[str, Any]]) -> None:
         if len(results) != len(rows):

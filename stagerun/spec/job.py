@@ -28,6 +28,7 @@ from stagerun.key_rules import (
 )
 from stagerun.spec.lists import Numbers, Offload
 from stagerun.tasks.base import BuiltinTask, Purpose
+from stagerun.tasks.generate import GREEDY
 from stagerun.tasks.registry import TASKS, task_keys
 
 VERSION = 1
@@ -154,7 +155,7 @@ class _DataKeys(Section):
     shuffle_rows: Annotated[PositiveInt, REPACKS] = 10_000
     """The rows in a stream's shuffle buffer."""
     cache: Annotated[str | None, FREE] = None
-    """The folder for tokenized data. Default: stagerun in $XDG_CACHE_HOME, or in ~/.cache."""
+    """The folder for tokenized data and compiled code. Default: stagerun in $XDG_CACHE_HOME or ~/.cache."""
 
     def revision_of(self, held_out: bool) -> str | None:
         if held_out and (self.eval_revision or self.eval_path != self.path):
@@ -187,7 +188,7 @@ class PackingKeys(Section):
 
 class Parallel(Section):
     pp: Annotated[PositiveInt | None, FREE] = None
-    """Ranks in one pipeline. Default: all. The rest form replicas."""
+    """Ranks in one pipeline. The rest form replicas. Default: all, or in inference the fewest that fit."""
     schedule: Annotated[_Schedule, FREE] = "auto"
     """The order of forward and backward passes in training. auto takes the one that should idle least."""
     shard: Annotated[bool, FREE] = False
@@ -405,5 +406,13 @@ def unflatten(keys: dict[str, Any]) -> Job:
 
 def changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
     """A key that an earlier release lacked had its default."""
+    old, new = _with_sampling(old), _with_sampling(new)
     pairs = {key: (old.get(key, KEYS[key].default), value) for key, value in new.items()}
     return {key: f"{key} was {was!r} and is now {now!r}" for key, (was, now) in pairs.items() if was != now}
+
+
+def _with_sampling(keys: dict[str, Any]) -> dict[str, Any]:
+    """An unset key of sampling is the same as its usual value, unless the model's own takes its place."""
+    if keys.get("infer.generation_config"):
+        return keys
+    return keys | {f"infer.{name}": it for name, it in GREEDY.items() if keys.get(f"infer.{name}") is None}

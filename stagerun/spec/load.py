@@ -20,6 +20,7 @@ from stagerun.spec.combinations import check_combinations
 from stagerun.spec.job import KEYS, VERSION, Job, Kind, unflatten
 from stagerun.spec.paths import refuse_url, refuse_urls
 from stagerun.spec.reference import choices
+from stagerun.spec.schema import schema_text
 
 _DEMO = Path(__file__).resolve().parent.parent / "demo"
 # What other trainers call our keys.
@@ -35,11 +36,24 @@ _ELSEWHERE = {
     "save_steps": "checkpoint.every",
     "do_sample": "infer.temperature",
     "max_tokens": "infer.max_new_tokens",
+    "num_return_sequences": "infer.samples",
+    "skip_special_tokens": "infer.special_tokens",
+    "response_format": "infer.schema",
     "output_dir": "out",
 }
 _LISTS = [key for key, field in KEYS.items() if COMMA_LIST in field.metadata]
 _TEMPLATE_ARGUMENTS = "data.chat_template_kwargs"
 _SECTIONS = {key[:end] for key in KEYS for end, letter in enumerate(key) if letter == "."}
+
+
+class _SchemaLoader(yaml.SafeLoader):
+    """As in JSON, only true and false are truth values. YAML has yes, no, on and off too."""
+
+    def construct_truth(self, node: yaml.ScalarNode) -> bool | str:
+        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+
+
+_SchemaLoader.add_constructor("tag:yaml.org,2002:bool", _SchemaLoader.construct_truth)
 
 
 class _Setting(NamedTuple):
@@ -122,6 +136,9 @@ def _read_yaml(path: str) -> list[_Setting]:
 def _flatten(node: yaml.Node, key: str, path: str) -> Iterator[_Setting]:
     """Scalars stay text, so that the key's type decides what `1e-5`, `no` or `007` means."""
     origin = f"{path}, line {node.start_mark.line + 1}: "
+    if key == "infer.schema" and not isinstance(node, yaml.ScalarNode):
+        yield _Setting(key, _as_json(node), origin)
+        return
     if isinstance(node, yaml.MappingNode) and key in KEYS and key != _TEMPLATE_ARGUMENTS:
         raise JobError(f"{origin}{key} takes one value. Put quotes around a template that starts with {{.")
     if isinstance(node, yaml.MappingNode) and key.count(".") < 3:
@@ -145,6 +162,13 @@ def _flatten(node: yaml.Node, key: str, path: str) -> Iterator[_Setting]:
         yield _Setting(key, _stop_strings(node.value), origin)
     else:
         yield _Setting(key, node.value if isinstance(node, yaml.ScalarNode) else ["..."], origin)
+
+
+def _as_json(node: yaml.Node) -> str:
+    """In a list of choices, `yes` and `1` are texts."""
+    if isinstance(node, yaml.SequenceNode) and all(isinstance(it, yaml.ScalarNode) for it in node.value):
+        return json.dumps([item.value for item in node.value])
+    return json.dumps(_SchemaLoader("").construct_document(node), default=str)
 
 
 def _check_key(setting: _Setting) -> None:
@@ -234,6 +258,9 @@ def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
                 update={"name": job.model.name and _absolute_if_local(job.model.name)}
             ),
             "data": job.data.model_copy(update=data),
+            "infer": job.infer.model_copy(
+                update={"schema": job.infer.schema and schema_text(job.infer.schema)}
+            ),
         }
     )
 

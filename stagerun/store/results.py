@@ -41,8 +41,10 @@ class Summary:
         if isinstance(result.get("logprob"), float) and isinstance(result.get("tokens"), int):
             self.logprob += result["logprob"]
             self.scored_tokens += result["tokens"]
-        if "generated" in result and isinstance(result.get("finish"), str):
-            self.finishes[result["finish"]] += 1
+        samples = result.get("samples")
+        for reply in samples if isinstance(samples, list) else [result]:
+            if isinstance(reply, dict) and "generated" in reply and isinstance(reply.get("finish"), str):
+                self.finishes[reply["finish"]] += 1
 
     def describe(self) -> str:
         text = f"{self.rows:,} rows, {self.errors:,} with an error."

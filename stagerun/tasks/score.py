@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 class ScoreKeys(Section):
     token_logprobs: Annotated[bool, FIXED_IN_INFERENCE] = False
-    """For score: also give each token's id and log-probability."""
+    """For score and generate: also give each token's id and log-probability."""
 
 
 class Score(BuiltinTask):
@@ -36,12 +36,13 @@ class Score(BuiltinTask):
         logprobs[batch.labelled] = -losses
         ends = np.cumsum(batch.lengths)[:-1]
         documents = (np.split(array, ends) for array in (logprobs, batch.labelled, batch.tokens))
-        return [self._score(*document) for document in zip(*documents, strict=True)]
+        return [self.score(own[scored], ids[scored]) for own, scored, ids in zip(*documents, strict=True)]
 
-    def _score(self, logprobs: np.ndarray, scored: np.ndarray, tokens: np.ndarray) -> dict[str, Any]:
+    def score(self, logprobs: np.ndarray, tokens: np.ndarray) -> dict[str, Any]:
+        """A row's result, from its scored tokens."""
         if not np.isfinite(logprobs).all():
             return NOT_FINITE
-        result: dict[str, Any] = {"logprob": float(logprobs.sum()), "tokens": int(scored.sum())}
+        result: dict[str, Any] = {"logprob": float(logprobs.sum()), "tokens": len(tokens)}
         if self.job.infer.token_logprobs:
-            result |= {"token_ids": tokens[scored].tolist(), "token_logprobs": short_floats(logprobs[scored])}
+            result |= {"token_ids": tokens.tolist(), "token_logprobs": short_floats(logprobs)}
         return result

@@ -20,7 +20,7 @@ from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.experts.routers import Routers
 from stagerun.models.kernels import trial, varlen
-from stagerun.models.kv_cache import DecodeBatch, KVCache, PromptChunk
+from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
 from stagerun.spec.job import Infer, Job
 from stagerun.tasks.causal_lm import CausalLM
 from stagerun.tasks.embed import Embed
@@ -97,16 +97,12 @@ def embed(family, documents):
 
 @torch.no_grad()
 def decode(family, rows):
-    stage, keys = stage_of(family).eval(), Infer(temperature=0.7, top_k=20)
+    stage, keys = stage_of(family).eval(), sampling.Sampling(temperature=0.7, top_k=20)
     stage.gives_losses = False
     with Counting() as counting:
-        decode_batch = DecodeBatch(
-            KVCache(rows, 64),
-            [PromptChunk(row, 5 + row, 1, 6 + row) for row in range(rows)],
-            np.arange(rows),
-            META,
-        )
-        logits = stage(0, Work(decode_batch, predictors=np.arange(rows)))
+        pieces = [PromptChunk(row, 5 + row, 1, 6 + row) for row in range(rows)]
+        layout = BatchLayout(pieces, np.arange(rows), np.arange(rows))
+        logits = stage(0, Work(DecodeBatch(KVCache(rows, 64, 4 * rows, META), layout)))
         sampling.choose(logits, [(row, 6 + row) for row in range(rows)], keys, 0)
     return counting.operations
 

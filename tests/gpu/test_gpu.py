@@ -6,6 +6,7 @@ import os
 
 import families
 import faults
+import inference_kernels
 import plain_attention
 import pytest
 import quantized_files
@@ -21,6 +22,8 @@ from safetensors.torch import load_file
 from steps import ONE_STEP, assert_reference_step
 
 from stagerun.models import compiling
+from stagerun.models.kernels.inference import paged_attention
+from stagerun.models.quantization import few_rows
 from stagerun.parallel.mesh import Mesh, World
 from stagerun.parallel.pipeline import runner
 from stagerun.parallel.pipeline.schedules import SCHEDULES
@@ -119,6 +122,76 @@ def waiting_is_an_error():
 def test_attention_equals_its_definition(dtype, options):
     check = functools.partial(plain_attention.assert_right, (1, 600, 37, 300), DEVICE, dtype, **options)
     assert "failed its trial" not in ranks.on_ranks(1, check, timeout=240).succeeded().output
+
+
+def check_paged_attention(dtype):
+    attend = paged_attention.through_triton if DEVICE == "cuda" else paged_attention.attend
+    for options in inference_kernels.ATTENTION.values():
+        inference_kernels.assert_attention(attend, DEVICE, dtype, **options)
+
+
+def check_packed_products(dtype):
+    for name in inference_kernels.FORMATS.keys() - {"nf4"}:
+        for counts in ([70], [0, 25, 0, 2]):
+            inference_kernels.assert_packed_product(few_rows.multiply, DEVICE, dtype, name, counts)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=["bf16", "fp32"])
+@pytest.mark.parametrize("check", [check_paged_attention, check_packed_products])
+def test_the_kernels_of_generation_equal_their_definitions(check, dtype):
+    ranks.on_ranks(1, check, dtype, timeout=240).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("family", "count", "keys", "has_graphs"),
+    [
+        ("llama", 1, {"model__compile": "always"}, True),
+        ("llama", 2, {"infer__rows_in_flight": 5, "data__micro_tokens": 64}, True),
+        ("gemma2", 1, {}, True),
+        ("gemma2", 2, {"parallel__pp": 1} | SHARDED, False),
+        ("gpt_oss", 1, {}, None),
+        ("mxfp4", 1, {}, True),
+        ("qwen3_next", 1, {}, False),
+    ],
+)
+def test_replies_equal_the_reference(tmp_path, rows, out, family, count, keys, has_graphs):
+    if family == "mxfp4":
+        model, plain = quantized_files.mxfp4(families.save(tmp_path / "full", "gpt_oss"), tmp_path)
+    else:
+        model = plain = (tiny.save_model if family in tiny.FAMILIES else families.save)(
+            tmp_path / "m", family
+        )
+    prompts = ["Rows that begin alike. " * (number % 3) + row["prompt"] for number, row in enumerate(rows)]
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
+    keys = keys | {"infer__task": "generate", "infer__max_new_tokens": 6}
+    output = infer(count, model, data, out, strictly_compiled, **keys).succeeded().output
+    if DEVICE == "cuda" and has_graphs is not None:
+        assert ("CUDA graphs" in output) == has_graphs, output
+    reference = Reference(plain)
+    expected = [reference.generate(reference.tokenizer(prompt).input_ids, 6)[0] for prompt in prompts]
+    assert [line["generated"] for line in read_lines(out / "results.jsonl")] == expected
+
+
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_replies_in_bf16_have_the_references_log_probabilities(tmp_path, data, rows, out, family):
+    model = tiny.save_model(tmp_path / "model", family)
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 8, "infer__token_logprobs": True}
+    keys |= {"infer__temperature": 1, "infer__samples": 2, "infer__repetition_penalty": 1.2}
+    infer(2, model, data, out, **keys | BF16).succeeded()
+    reference = Reference(model)
+    for row, line in zip(rows, read_lines(out / "results.jsonl"), strict=True):
+        for sample in line["samples"]:
+            wanted = reference.reply_logprobs(
+                reference.tokenizer(row["prompt"]).input_ids, sample["token_ids"]
+            )
+            assert sample["token_logprobs"] == pytest.approx(wanted, abs=0.15)
+
+
+def test_scores_that_share_their_prompts_equal_the_reference(llama, rows, tmp_path, out):
+    rows = [row | {"prompt": "The same question, asked at some length. " * 2} for row in rows]
+    assert "Shared prefixes" in infer(2, llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), out).output
+    wanted = [Reference(llama).logprobs(row).sum().item() for row in rows]
+    assert [line["logprob"] for line in read_lines(out / "results.jsonl")] == pytest.approx(wanted, rel=1e-3)
 
 
 @pytest.mark.parametrize(("count", "keys"), [(2, {"parallel__schedule": "zero_bubble_v"}), (1, {})])
@@ -269,18 +342,6 @@ def test_scores_and_embeddings_equal_the_reference(llama, data, rows, tmp_path, 
         assert score["logprob"] == pytest.approx(reference.logprobs(row).sum().item(), rel=tolerance)
         wanted = reference.embed(row["prompt"] + row["completion"], "mean")
         assert embedding["embedding"] == pytest.approx(wanted.tolist(), abs=2 * tolerance)
-
-
-@pytest.mark.parametrize(
-    ("family", "count", "keys"),
-    [("llama", 2, {}), ("gpt_oss", 1, {}), ("gemma2", 2, {"parallel__pp": 1} | SHARDED)],
-)
-def test_replies_equal_the_reference(tmp_path, data, rows, out, family, count, keys):
-    model = tiny.save_model(tmp_path / "model", family)
-    infer(count, model, data, out, infer__task="generate", infer__max_new_tokens=6, **keys).succeeded()
-    reference = Reference(model)
-    expected = [reference.generate(reference.tokenizer(row["prompt"]).input_ids, 6)[0] for row in rows]
-    assert [line["generated"] for line in read_lines(out / "results.jsonl")] == expected
 
 
 def test_sampled_replies_do_not_depend_on_the_layout(llama, data, tmp_path):

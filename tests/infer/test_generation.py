@@ -1,18 +1,18 @@
-import collections
-
 import pytest
 import tiny
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from ranks import infer, read_lines
 from reference import Reference
-from transformers import GenerationConfig, TemperatureLogitsWarper, TopKLogitsWarper, TopPLogitsWarper
+from transformers import (
+    GenerationConfig,
+    MinPLogitsWarper,
+    TemperatureLogitsWarper,
+    TopKLogitsWarper,
+    TopPLogitsWarper,
+)
 
-from stagerun.infer.generation.sampling import choose
-from stagerun.infer.generation.scheduler import DecodePlan, GenerationScheduler, Reply, StopRules
+from stagerun.infer.generation.sampling import Sampling, choose
 from stagerun.models.seeds import hashed_uniform
-from stagerun.spec.job import Infer
 
 PROMPTS = ["The three primary colours are", "def area(radius):\n", "Ça va", "Q: What is 17 + 25?\nA:", "A"]
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"
@@ -108,18 +108,19 @@ def test_a_rows_draws_depend_on_the_seed_and_not_on_layout_or_batching(windowed,
     )
     other, _ = generate(1, windowed, rows, tmp_path / "c", infer__seed=1, **keys)
     assert alone == spread != other and len(set(alone)) > 6
-    assert "Generating 4 rows at a time on each replica, as many as infer.cache_gb holds" in outcome.output
+    assert "all that infer.cache_gb allows" in outcome.output
 
 
-@pytest.mark.parametrize("keys", [{}, {"top_k": 4}, {"top_p": 0.6}, {"top_k": 5, "top_p": 0.8}])
+@pytest.mark.parametrize(
+    "keys", [{}, {"top_k": 4}, {"top_p": 0.6}, {"top_k": 5, "top_p": 0.8}, {"top_p": 0.97, "min_p": 0.05}]
+)
 def test_draws_follow_the_distribution_that_transformers_samples_from(keys):
     logits, count = torch.randn(1, 12, generator=torch.Generator().manual_seed(0)), 4000
     scores = TemperatureLogitsWarper(0.7)(None, logits)
     scores = TopKLogitsWarper(keys.get("top_k", 12))(None, scores)
-    wanted = TopPLogitsWarper(keys.get("top_p", 1.0))(None, scores).softmax(1)[0]
-    drawn = choose(
-        logits.expand(count, -1), [(row, 3) for row in range(count)], Infer(temperature=0.7, **keys), 0
-    )
+    scores = TopPLogitsWarper(keys.get("top_p", 1.0))(None, scores)
+    wanted = MinPLogitsWarper(keys.get("min_p", 0.0))(None, scores).softmax(1)[0]
+    drawn = choose(logits.expand(count, -1), [(row, 3) for row in range(count)], Sampling(0.7, **keys), 0)
     shares = torch.bincount(drawn, minlength=12) / count
     assert (shares - wanted).abs().max() < 0.03 and not shares[wanted == 0].any()
 
@@ -177,29 +178,6 @@ def test_a_reply_ends_with_the_models_positions_and_a_cache_too_small_is_refused
     assert cut["truncated"] and "truncated" not in whole
     keys = {"infer__task": "generate", "infer__cache_gb": 1e-9}
     infer(2, model, out.with_suffix(".jsonl"), tmp_path / "b", **keys).refused("Raise infer.cache_gb")
-
-
-@settings(max_examples=60)
-@given(
-    st.lists(st.tuples(st.integers(1, 40), st.integers(1, 9)), max_size=12),
-    st.integers(1, 5),
-    st.integers(1, 30),
-)
-def test_a_group_runs_each_token_once_and_in_order(rows, size, most):
-    rules = StopRules(tiny.tokenizer(), frozenset([1]), [], 99, None)
-    waiting = iter(Reply(row, [5] * prompt, prompt) for row, (prompt, _) in enumerate(rows))
-    group, ran, results = GenerationScheduler(size, rules, most, lambda _: False), collections.Counter(), {}
-    while (plan := DecodePlan.from_array(group.plan(waiting).to_array())).steps:
-        assert len({step.slot for step in plan.steps}) == len(plan.steps) and len(plan.tokens) <= most + size
-        for step in plan.steps:
-            assert step.start == ran[step.row] and step.slot < size
-            ran[step.row] += step.length
-        results |= group.advance(
-            [1 if ran[s.row] + 1 == sum(rows[s.row]) else 7 for s in plan.steps if s.draws]
-        )
-    assert {row: result["tokens"] for row, result in results.items()} == {
-        n: new for n, (_, new) in enumerate(rows)
-    }
 
 
 def test_a_gpus_draws_are_splitmix64s():

@@ -133,6 +133,9 @@ def run_app(kind, ranks, model, data, out, before=None, timeout=120, **keys):
     defaults = {"model__precision": "fp32", "model__export_dtype": "fp32", "device": "cpu"}
     # Drawing would take longer than most of these jobs.
     defaults["report__html"] = False
+    if kind == "infer":
+        # Left to itself, inference would run these tiny models as replicas.
+        defaults["parallel__pp"] = ranks
     words = overrides(defaults | {"model__name": model, "data__path": data, "out": out} | keys)
     return on_ranks(ranks, app, kind, words, before, timeout=timeout)
 

@@ -92,6 +92,11 @@ class Reference:
         )
 
     @torch.no_grad()
+    def reply_logprobs(self, prompt, reply):
+        logits = self.model(torch.tensor([prompt + reply])).logits[0, len(prompt) - 1 : -1]
+        return logits.log_softmax(-1)[range(len(reply)), reply].tolist()
+
+    @torch.no_grad()
     def embed(self, text, pooling):
         hidden = self.model.base_model(torch.tensor([self.tokenizer(text).input_ids])).last_hidden_state[0]
         return {"mean": hidden.mean(0), "first": hidden[0], "last": hidden[-1]}[pooling]

@@ -1,30 +1,116 @@
-"""Chooses each row's next token. A draw depends on the seed, the row and the position alone."""
+"""Chooses each row's next token. A draw depends on the seed, the row, the sample and the position alone."""
 
+import math
 from collections.abc import Sequence
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from stagerun.infer.generation.plan import DecodePlan, Entrant
+from stagerun.infer.generation.schema import SchemaGuide
 from stagerun.models.seeds import hashed_uniform, seed_by, seed_for
 from stagerun.spec.job import Infer
 from stagerun.transfer import integers_on
 
-NOT_FINITE = -1
+NOT_FINITE, NO_MATCH = -1, -2
+# What transformers samples with, where a generation_config.json does not say.
+_TRANSFORMERS_DEFAULTS = {"temperature": 1.0, "top_k": 50}
 
 
-def choose(logits: Tensor, places: Sequence[tuple[int, int]], keys: Infer, seed: int) -> Tensor:
-    """`places` has each row's number and position."""
+class Sampling(NamedTuple):
+    """As it stands, it is greedy."""
+
+    temperature: float = 0.0
+    top_k: int = 0
+    top_p: float = 1.0
+    min_p: float = 0.0
+    repetition_penalty: float = 1.0
+
+    @classmethod
+    def of(cls, keys: Infer, published: Any) -> "Sampling":
+        """`published` is the model's generation config, or None."""
+        values: dict[str, Any] = {}
+        if keys.generation_config and published:
+            stated = {name: it for name in cls._fields if (it := getattr(published, name, None)) is not None}
+            values = _TRANSFORMERS_DEFAULTS | stated if published.do_sample else stated | {"temperature": 0.0}
+        return cls(**values | {name: it for name in cls._fields if (it := getattr(keys, name)) is not None})
+
+    def describe(self) -> str:
+        return ", ".join(f"{name} {value:g}" for name, value in self._asdict().items())
+
+
+class Sampler:
+    def __init__(
+        self, sampling: Sampling, seed: int, slots: int, gives_logprobs: bool, guide: SchemaGuide | None
+    ) -> None:
+        self._sampling, self._seed, self._slots = sampling, seed, slots
+        self._gives_logprobs, self._guide = gives_logprobs, guide
+        self._has_token: Tensor | None = None
+        """Slots by tokens, for the repetition penalty."""
+        self.looks_back = sampling.repetition_penalty != 1 or guide is not None
+
+    def draw(self, plan: DecodePlan, logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
+        """A token for each step that draws, and its log-probability under the model, if that is wanted."""
+        for entrant in plan.entrants:
+            self._begin(entrant, logits)
+        if not (steps := [step for step in plan.steps if step.draws]):
+            return np.empty(0), np.empty(0)
+        slots, scores = [step.slot for step in steps], logits
+        if self._has_token is not None:
+            own, penalty = integers_on(logits.device, slots), self._sampling.repetition_penalty
+            scores = scores.float()
+            scores = torch.where(scores < 0, scores * penalty, scores / penalty).where(
+                self._has_token[own], scores
+            )
+        if self._guide:
+            scores = self._guide.masked(slots, scores)
+        places = [
+            (step.row, step.total, step.sample) if step.sample else (step.row, step.total) for step in steps
+        ]
+        chosen = choose(scores, places, self._sampling, self._seed)
+        valid = chosen.clamp(min=0)[:, None]
+        if self._has_token is not None:
+            self._has_token[own, valid[:, 0]] = True
+        logprobs = np.zeros(len(steps))
+        if self._gives_logprobs:
+            logprobs = logits.log_softmax(1, dtype=torch.float32).gather(1, valid)[:, 0].cpu().numpy()
+        tokens = chosen.cpu().numpy()
+        if self._guide:
+            for number, (slot, token) in enumerate(zip(slots, tokens.tolist(), strict=True)):
+                if token >= 0 and not self._guide.accepts(slot, token):
+                    tokens[number] = NO_MATCH
+        return tokens, logprobs
+
+    def _begin(self, entrant: Entrant, logits: Tensor) -> None:
+        if self._guide:
+            self._guide.begin(entrant.slot, entrant.tokens[entrant.prompt_length :])
+        if self._sampling.repetition_penalty != 1:
+            vocabulary = logits.shape[1]
+            if self._has_token is None:
+                self._has_token = logits.new_zeros(self._slots, vocabulary, dtype=torch.bool)
+            tokens = integers_on(logits.device, [token for token in entrant.tokens if token < vocabulary])
+            self._has_token[entrant.slot].zero_().index_fill_(0, tokens, True)
+
+
+def choose(logits: Tensor, places: Sequence[tuple[int, ...]], keys: Sampling, seed: int) -> Tensor:
+    """`places` has each row's number and position, and its sample if that is not the first."""
     best, tokens = logits.max(1)
     finite = best.isfinite()
     if keys.temperature and len(logits):
         scores = torch.where(finite[:, None], logits.float() - best[:, None].float(), 0) / keys.temperature
         if 0 < keys.top_k < scores.shape[1]:
             scores.masked_fill_(scores < scores.topk(keys.top_k).values[:, -1:], -torch.inf)
-        tokens = _race(scores, _noise(scores, places, seed), keys.top_p)
+        noise = _noise(scores, places, seed)
+        if keys.min_p:
+            # It comes after top_p, so what it rules out still counts towards the nucleus.
+            noise.masked_fill_(scores < math.log(keys.min_p), -torch.inf)
+        tokens = _race(scores, noise, keys.top_p)
     return torch.where(finite, tokens, NOT_FINITE)
 
 
-def _noise(like: Tensor, places: Sequence[tuple[int, int]], seed: int) -> Tensor:
+def _noise(like: Tensor, places: Sequence[tuple[int, ...]], seed: int) -> Tensor:
     """Gumbel noise. With one number for each token, rounding can change the choice only at a near-tie."""
     if like.is_cpu:
         uniform = torch.empty_like(like)

@@ -1,177 +1,284 @@
-"""The rows that are being generated: which tokens each runs next, and when it ends."""
+"""Chooses the tokens of each batch. It knows only rows, slots and blocks, and the runner only tensors."""
 
+from collections import deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagerun.infer.generation.sampling import NOT_FINITE
+from stagerun.infer.generation.blocks import BlockPool, Prefix
+from stagerun.infer.generation.plan import NO_TARGET, DecodePlan, Entrant, Step
+from stagerun.models.kv_cache import BLOCK, blocks_for
 from stagerun.store.results import Result
 
-# A new prompt enters over about this many batches. All at once, it would keep other stages waiting.
+# In a pipeline, new prompts enter over about this many batches. All at once, they would keep stages waiting.
 _BATCHES_FOR_A_PROMPT = 6
-# Enough for a character whose bytes are tokens of their own, at either end of a stop string.
-_SPARE_TOKENS = 8
+# How far it reads ahead, to know which prefixes will be wanted again.
+_ROWS_AHEAD, _TOKENS_AHEAD = 256, 2**19
 
 
-class Step(NamedTuple):
-    """What one row does in a decode batch."""
+@dataclass(eq=False)
+class Request:
+    """One sample of a row's reply, or a row to score."""
 
-    slot: int
-    start: int
-    length: int
-    total: int
-    """The tokens that the row has so far."""
-    row: int
-    draws: bool
-    """Whether these are its last tokens so far, so that the next is drawn."""
-
-
-class DecodePlan(NamedTuple):
-    """One decode batch of one group, which every stage carries out."""
-
-    steps: list[Step]
-    tokens: np.ndarray
-    recorded: bool = False
-    """It runs a finished row again, whole, to capture its activations."""
-
-    def to_array(self) -> np.ndarray:
-        return np.concatenate([[len(self.steps), self.recorded], np.ravel(self.steps), self.tokens]).astype(
-            np.int64
-        )
-
-    @classmethod
-    def from_array(cls, array: np.ndarray) -> "DecodePlan":
-        end = 2 + len(Step._fields) * int(array[0])
-        steps = [Step(*fields) for fields in array[2:end].reshape(-1, len(Step._fields)).tolist()]
-        return cls(steps, array[end:], bool(array[1]))
-
-
-@dataclass
-class Reply:
     row: int
     tokens: list[int]
-    prompt_length: int
-    cached: int = 0
+    sample: int = 0
+    targets: np.ndarray | None = None
+    """For scoring, as in `DecodePlan`."""
+    logprobs: list[float] = field(default_factory=list)
     result: Result | None = None
+    path: list[Prefix] = field(default_factory=list)
+    slot: int = 0
+    blocks: list[int] = field(default_factory=list)
+    cached: int = 0
+    """Its tokens that some batch has been given, or that it took over from another row."""
+    borrowed: bool = False
+    is_awaited: bool = False
+    """Whether its next token is on its way round the ring."""
+
+    def __post_init__(self) -> None:
+        self.prompt_length = len(self.tokens)
 
     @property
     def unread(self) -> int:
-        """What is left of its prompt, or of all its tokens if they must be read again."""
-        left = len(self.tokens) - self.cached
-        return left if left > 1 or self.cached < self.prompt_length else 0
+        return len(self.tokens) - self.cached
+
+    @property
+    def most_borrowed(self) -> int:
+        """A token whose logits are needed must run."""
+        return len(self.tokens) - 1 if self.targets is None else int(np.argmax(self.targets != NO_TARGET))
 
 
 @dataclass(frozen=True)
-class StopRules:
-    """When a reply ends."""
-
-    tokenizer: Any
-    end_tokens: frozenset[int]
-    stops: list[str]
-    most_new: int
-    most_positions: int | None
-
-    def result(self, reply: Reply) -> Result | None:
-        new = reply.tokens[reply.prompt_length :]
-        if new[-1] == NOT_FINITE:
-            return {"error": f"The model's output for token {len(new)} is not finite."}
-        if new[-1] in self.end_tokens:
-            return self._ended(new[:-1], "eos", len(new))
-        # Only its end is decoded each time, since decoding it all would take quadratic time.
-        window = max((len(stop.encode()) for stop in self.stops), default=0) + _SPARE_TOKENS
-        if self.stops and self._stop_in(new[-window:]) is not None and (at := self._stop_in(new)) is not None:
-            return {"generated": self._text(new, at), "finish": "stop", "tokens": len(new)}
-        if len(new) >= self.most_new:
-            return self._ended(new, "length", len(new))
-        if self.most_positions and len(reply.tokens) >= self.most_positions:
-            return self._ended(new, "context", len(new))
-        return None
-
-    def _ended(self, tokens: list[int], why: str, count: int) -> Result:
-        return {
-            "generated": self.tokenizer.decode(tokens, skip_special_tokens=True),
-            "finish": why,
-            "tokens": count,
-        }
-
-    def _stop_in(self, tokens: list[int]) -> int | None:
-        """With the special tokens, since a stop string may be one."""
-        text = self.tokenizer.decode(tokens)
-        return min((at for stop in self.stops if (at := text.find(stop)) >= 0), default=None)
-
-    def _text(self, tokens: list[int], end: int) -> str:
-        text = self.tokenizer.decode(tokens)[:end]
-        for token in set(tokens) & set(self.tokenizer.all_special_ids):
-            text = text.replace(self.tokenizer.decode([token]), "")
-        return text
+class Limits:
+    slots: int
+    stages: int
+    blocks: int
+    """0 if there is no cache, so that each batch runs whole rows."""
+    prompt_tokens: int
+    """In one batch."""
+    shares: bool = False
+    reserved: int = 0
+    """If set, each row takes the blocks for so many tokens at once, and so never has to give way."""
+    switching_lengths: frozenset[int] = frozenset()
+    """A row that grows past one of these has other positions, and is read again from its start."""
 
 
 @dataclass
+class _Draft:
+    work: list[tuple[Request, Step]] = field(default_factory=list)
+    assigned: list[tuple[int, int, int]] = field(default_factory=list)
+    copies: list[tuple[int, int]] = field(default_factory=list)
+    entrants: list[Entrant] = field(default_factory=list)
+
+
 class GenerationScheduler:
-    """Rows that share a cache, and go through the stages together. A finished row's slot takes the next."""
+    """The oldest row comes first. When the blocks run out, the youngest gives up its own and waits again."""
 
-    size: int
-    rules: StopRules
-    most_tokens: int | None
-    """In one decode batch. None if there is no cache, so that each decode batch runs a whole row."""
-    is_recorded: Callable[[int], bool]
-    switching_lengths: frozenset[int] = frozenset()
-    """A row that grows past one of these has other positions, and is read again from its start."""
-    _slots: dict[int, Reply] = field(default_factory=dict)
-    _plan: DecodePlan | None = None
+    def __init__(
+        self,
+        limits: Limits,
+        judge: Callable[[Request], Result | None],
+        is_recorded: Callable[[int], bool] = lambda _: False,
+        names_entrants: bool = False,
+    ) -> None:
+        """`judge` gives a request's result once it has one."""
+        self._limits, self._judge, self._is_recorded = limits, judge, is_recorded
+        self._names_entrants = names_entrants
+        self.pool = BlockPool(limits.blocks)
+        self._free_slots = list(reversed(range(limits.slots)))
+        self._waiting: deque[Request] = deque()
+        self._waiting_tokens = 0
+        self._running: list[Request] = []
+        self._to_record: deque[Request] = deque()
+        self._under_way: deque[list[tuple[Request, int]]] = deque()
+        """For each batch in the ring: its requests, with how many answers each gets."""
+        self._batch = 0
+        self._usual_prompt = float(limits.prompt_tokens)
+        """A running mean of the tokens that a new row has to read."""
+        self.prompt_tokens = self.borrowed_tokens = 0
 
-    def plan(self, waiting: Iterator[Reply]) -> DecodePlan:
-        free = [slot for slot in range(self.size) if slot not in self._slots]
-        self._slots.update(zip(free, waiting, strict=False))
-        ended = [slot for slot, reply in self._slots.items() if reply.result]
-        steps = [self._whole(slot) for slot in ended[:1]] or sorted(
-            self._steps(), key=lambda s: (s.length > 1, s.slot)
+    def plan(self, coming: Iterator[Request]) -> DecodePlan:
+        self._batch += 1
+        self._read_ahead(coming)
+        draft, recorded = _Draft(), bool(self._to_record)
+        if recorded:
+            request = self._to_record.popleft()
+            length = len(request.tokens)
+            draft.work.append((request, Step(0, 0, length, length, request.row, 0, False)))
+        else:
+            self._decode(draft)
+            self._read_prompts(draft)
+        work = sorted(draft.work, key=lambda it: it[1].length > 1)
+        spans = [(request, slice(step.start, step.start + step.length)) for request, step in work]
+        targets = [request.targets[span] for request, span in spans if request.targets is not None]
+        counts = [int((it != NO_TARGET).sum()) for it in targets] or [int(step.draws) for _, step in work]
+        self._under_way.append([(it, count) for (it, _), count in zip(work, counts, strict=True)])
+        return DecodePlan(
+            [step for _, step in work],
+            np.array([token for request, span in spans for token in request.tokens[span]], np.int64),
+            np.concatenate([np.empty(0, np.int64), *targets]),
+            np.array(draft.assigned, np.int64).reshape(-1, 3),
+            np.array(draft.copies, np.int64).reshape(-1, 2),
+            draft.entrants,
+            recorded,
         )
-        tokens = [
-            t for step in steps for t in self._slots[step.slot].tokens[step.start : step.start + step.length]
-        ]
-        self._plan = DecodePlan(steps, np.array(tokens, np.int64), bool(ended))
-        return self._plan
 
-    def advance(self, drawn: list[int]) -> dict[int, Result]:
-        """Takes the tokens that its last plan drew, and returns the results of the rows that are over."""
-        assert self._plan
-        over, tokens = {}, iter(drawn)
-        for step in self._plan.steps:
-            reply = self._slots[step.slot]
-            reply.cached = step.start + step.length
-            if step.draws:
-                if len(reply.tokens) in self.switching_lengths:
-                    reply.cached = 0
-                reply.tokens.append(next(tokens))
-                reply.result = self.rules.result(reply)
-            if reply.result and (
-                self._plan.recorded or "error" in reply.result or not self.is_recorded(reply.row)
-            ):
-                over[reply.row] = reply.result
-                del self._slots[step.slot]
+    def advance(self, tokens: list[int], logprobs: list[float]) -> list[Request]:
+        """Takes the answer to the oldest plan in the ring, and returns the requests that are over."""
+        over, done = [], 0
+        for request, count in self._under_way.popleft():
+            if count:
+                request.logprobs += logprobs[done : done + count]
+                if request.targets is None:
+                    self._append(request, tokens[done])
+                done += count
+                request.result = self._judge(request)
+                if request.result is not None and self._finish(request):
+                    over.append(request)
+            elif request.result is not None:
+                over.append(request)
         return over
 
-    def _whole(self, slot: int) -> Step:
-        reply = self._slots[slot]
-        return Step(slot, 0, len(reply.tokens), len(reply.tokens), reply.row, not reply.result)
+    def _append(self, request: Request, token: int) -> None:
+        if not self._limits.blocks or len(request.tokens) in self._limits.switching_lengths:
+            request.cached = 0
+        request.tokens.append(token)
+        request.is_awaited = False
 
-    def _steps(self) -> Iterator[Step]:
-        if self.most_tokens is None:
-            yield from map(self._whole, self._slots)
+    def _finish(self, request: Request) -> bool:
+        """Whether its result can be written now."""
+        failed = "error" in (request.result or ())
+        self._vacate(request)
+        self.pool.leave(request.path, is_spoiled=failed)
+        if failed and request.borrowed:
+            # A NaN late in another row can have reached the prefix, as 0 times NaN. So it tries again, alone.
+            self._wait(
+                Request(request.row, request.tokens[: request.prompt_length], request.sample, request.targets)
+            )
+            self._waiting.rotate(1)
+            return False
+        if not failed and not request.sample and self._is_recorded(request.row):
+            self._to_record.append(request)
+            return False
+        return True
+
+    def _wait(self, request: Request) -> None:
+        self._waiting.append(request)
+        self._waiting_tokens += request.prompt_length
+
+    def _read_ahead(self, coming: Iterator[Request]) -> None:
+        while (
+            len(self._waiting) < len(self._free_slots) + _ROWS_AHEAD and self._waiting_tokens < _TOKENS_AHEAD
+        ):
+            if not (request := next(coming, None)):
+                return
+            if self._limits.shares:
+                request.path = self.pool.expect(request.tokens)
+            self._wait(request)
+
+    def _decode(self, draft: _Draft) -> None:
+        """Each of the batches in the ring gets an equal share of the rows."""
+        most = -(-len(self._running) // self._limits.stages)
+        for request in list(self._running):
+            if len(draft.work) == most:
+                return
+            is_ready = request.unread == 1 and len(request.tokens) > request.prompt_length
+            if is_ready and request.cached and self._grow(request, draft):
+                self._run(request, 1, draft)
+
+    def _grow(self, request: Request, draft: _Draft) -> bool:
+        if blocks_for(len(request.tokens)) <= len(request.blocks):
+            return True
+        younger = self._running[self._running.index(request) + 1 :]
+        victims = [it for it in younger if not it.is_awaited]
+        while victims and not self.pool.available():
+            self._vacate(victim := victims.pop())
+            self._wait(victim)
+            self._waiting.rotate(1)
+        if not self.pool.available():
+            return False
+        self._assign(request, [self.pool.take()], draft)
+        return True
+
+    def _read_prompts(self, draft: _Draft) -> None:
+        limits = self._limits
+        reading = [it for it in self._running if it.unread and self._is_reading(it)]
+        if not limits.blocks:
+            # Without a cache, a batch is one whole row.
+            if request := reading[0] if reading else self._admit_next(draft, set()):
+                self._run(request, request.unread, draft)
             return
-        unread = sum(reply.unread for reply in self._slots.values())
+        room, put_off = self._room(reading), set[Request]()
+        while room > 0 and (request := reading.pop(0) if reading else self._admit_next(draft, put_off)):
+            length = min(room, request.unread)
+            self._run(request, length, draft)
+            room -= length
+
+    def _is_reading(self, request: Request) -> bool:
+        return request.unread > 1 or not request.cached or len(request.tokens) == request.prompt_length
+
+    def _room(self, reading: list[Request]) -> int:
+        limits, entering = self._limits, min(len(self._free_slots), len(self._waiting))
+        if limits.stages == 1:
+            return limits.prompt_tokens
         # With few rows under way there is little to hold up, so the free slots' share is taken at once.
-        reading = sum(bool(reply.unread) for reply in self._slots.values())
-        share = max(1 / _BATCHES_FOR_A_PROMPT, reading / max(1, len(self._slots)))
-        room = min(self.most_tokens, max(self.size, round(unread * share)))
-        for slot, reply in self._slots.items():
-            length = len(reply.tokens) - reply.cached
-            if reply.unread:
-                length = min(length, room)
-                room -= length
-            if length:
-                total = len(reply.tokens)
-                yield Step(slot, reply.cached, length, total, reply.row, reply.cached + length == total)
+        share = max(
+            1 / _BATCHES_FOR_A_PROMPT, (entering + len(reading)) / max(1, entering + len(self._running))
+        )
+        backlog = sum(it.unread for it in reading) + entering * self._usual_prompt
+        return min(limits.prompt_tokens, max(BLOCK, round(backlog * share)))
+
+    def _admit_next(self, draft: _Draft, put_off: set[Request]) -> Request | None:
+        """Rows that wait for a prefix which this batch computes are `put_off`, and keep a slot free."""
+        while len(put_off) < min(len(self._free_slots), len(self._waiting)):
+            request = self._waiting[len(put_off)]
+            match = self.pool.match(request.path, request.most_borrowed, self._batch)
+            if not match:
+                put_off.add(request)
+                continue
+            length = max(len(request.tokens), self._limits.reserved) if self._limits.blocks else 0
+            needed = blocks_for(length) - len(match.shared)
+            # A spare block for every few rows, or the new row would be the next to give way.
+            spare = -(-len(self._running) // 4) if length and not self._limits.reserved else 0
+            if self.pool.available(keeping=match.shared) < needed + spare:
+                return None
+            del self._waiting[len(put_off)]
+            self._waiting_tokens -= request.prompt_length
+            self._running.append(request)
+            request.slot, request.cached = self._free_slots.pop(), match.tokens
+            request.borrowed |= bool(match.tokens)
+            self.pool.hold(match.shared)
+            self._assign(request, [*match.shared, *(self.pool.take() for _ in range(needed))], draft)
+            if match.source:
+                draft.copies.append((match.source, request.blocks[len(match.shared)]))
+            if self._names_entrants:
+                draft.entrants.append(Entrant(request.slot, request.prompt_length, list(request.tokens)))
+            self._usual_prompt += (request.unread - self._usual_prompt) / 8
+            self.prompt_tokens += len(request.tokens)
+            self.borrowed_tokens += match.tokens
+            return request
+        return None
+
+    def _assign(self, request: Request, blocks: list[int], draft: _Draft) -> None:
+        draft.assigned += [(request.slot, *entry) for entry in enumerate(blocks, len(request.blocks))]
+        request.blocks += blocks
+
+    def _run(self, request: Request, length: int, draft: _Draft) -> None:
+        start, end, total = request.cached, request.cached + length, len(request.tokens)
+        request.cached, request.is_awaited = end, end == total
+        draws = end == total and request.targets is None
+        draft.work.append(
+            (request, Step(request.slot, start, length, total, request.row, request.sample, draws))
+        )
+        if start < request.prompt_length:
+            whole = len(request.path) if end >= request.prompt_length else end // BLOCK
+            for index in range(start // BLOCK, min(whole, len(request.path))):
+                self.pool.offer(request.path[index], request.blocks[index], self._batch)
+
+    def _vacate(self, request: Request) -> None:
+        self._running.remove(request)
+        self._free_slots.append(request.slot)
+        self.pool.release(request.blocks)
+        request.blocks, request.cached = [], 0

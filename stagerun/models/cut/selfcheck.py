@@ -22,7 +22,7 @@ from stagerun.models.cut.shrink import shrunken
 from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, meta_model, plain_model
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
-from stagerun.models.kv_cache import DecodeBatch, KVCache, PromptChunk
+from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
 from stagerun.models.weights.loading import filled_units, from_tensors
 
 _LENGTHS = (11, 5, 14)
@@ -186,7 +186,9 @@ class _Plain:
     def cache_fault(self, route: Route, cut: list[range]) -> str | None:
         """Feeds the documents through caches in uneven pieces, as generation does."""
         stage = self._stage(route, cut, list(range(len(cut))))
-        caches = [KVCache(len(_LENGTHS), max(_LENGTHS)) for _ in cut]
+        caches = [KVCache(len(_LENGTHS), max(_LENGTHS), len(_LENGTHS), _CPU) for _ in cut]
+        for cache in caches:
+            cache.assign(np.array([(slot, 0, slot + 1) for slot in range(len(_LENGTHS))]))
         starts, logits = [0] * len(_LENGTHS), defaultdict(list)
         try:
             for sizes in _PIECES:
@@ -201,8 +203,8 @@ class _Plain:
                 )
                 output: Any = ()
                 for index, cache in enumerate(caches):
-                    work = Work(DecodeBatch(cache, pieces, tokens, _CPU), predictors=np.arange(len(tokens)))
-                    output = stage(index, work, *output)
+                    batch = DecodeBatch(cache, BatchLayout(pieces, tokens, np.arange(len(tokens))))
+                    output = stage(index, Work(batch), *output)
                 for piece, part in zip(pieces, output.split([piece.length for piece in pieces]), strict=True):
                     logits[piece.slot].append(part)
                     starts[piece.slot] += piece.length

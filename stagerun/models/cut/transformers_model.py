@@ -133,9 +133,7 @@ class TransformersRankModel(RankModel):
             work.watch,
         )
         if isinstance(pack, DecodeBatch):
-            outputs = self._call(
-                replace(call, decode_batch=pack), pack.tokens, pack.positions, work.predictors
-            )
+            outputs = self._call(replace(call, decode_batch=pack), pack.tokens, pack.positions, None)
         elif self.skeleton.route.packed:
             outputs = self._run_packed(pack, call, _predictors(work))
         else:
@@ -174,6 +172,9 @@ class TransformersRankModel(RankModel):
         self.head.compiles_loss = (
             self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
         )
+
+    def forget_compiled_layers(self) -> None:
+        self._compiled = {}
 
     def layer_of(self, name: str) -> int | None:
         if not self.skeleton.is_in_layer(name):
@@ -275,20 +276,21 @@ class TransformersRankModel(RankModel):
             start = part.stop
         return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
 
-    def _call(
-        self, call: _Call, tokens: np.ndarray, positions: Tensor | None, predictors: Any
-    ) -> list[Tensor]:
+    def _call(self, call: _Call, tokens: Any, positions: Tensor | None, predictors: Any) -> list[Tensor]:
+        """The tokens of a decode batch are on the device already, as are its predictors."""
         received = dict(zip(self._crossing(call.span.start), call.received[1:], strict=True))
         carrier = Carrier(self.skeleton.route.carried, not call.span.start, received)
         hidden = call.received[0] if call.received else None
         slots = self._slots.for_call(
             call.span, hidden, carrier, functools.partial(self._run_layer, call, carrier)
         )
-        inputs = model_inputs(self._tensor(tokens)[None], None if positions is None else positions[None])
+        ids = tokens if call.decode_batch else self._tensor(tokens)
+        inputs = model_inputs(ids[None], None if positions is None else positions[None])
         # Every stage runs what comes before the layers, and only the first has its weights.
         muted = frozenset(self._entry_only if call.span.start else ())
         watch = call.watch and replace(call.watch, padded=len(tokens), muted=muted)
-        seed_by(self.device, *call.key)
+        if not call.decode_batch:
+            seed_by(self.device, *call.key)
 
         def forward() -> Tensor:
             with (
@@ -316,12 +318,10 @@ class TransformersRankModel(RankModel):
     def _through_head(
         self, forward: Callable[[], Tensor], call: _Call, tokens: np.ndarray, predictors: np.ndarray
     ) -> Tensor:
-        spare = (
-            -len(predictors) % _HEAD_STEP
-            if self.skeleton.dtype == torch.bfloat16 and not call.decode_batch
-            else 0
-        )
-        positions = self._tensor(np.pad(predictors, (0, spare)))
+        batch, spare = call.decode_batch, 0
+        if self.skeleton.dtype == torch.bfloat16 and not batch:
+            spare = -len(predictors) % _HEAD_STEP
+        positions = batch.predictors if batch else self._tensor(np.pad(predictors, (0, spare)))
         captured = call.watch and self._captures_head
 
         def logits() -> Tensor:
@@ -330,7 +330,7 @@ class TransformersRankModel(RankModel):
         if not self.gives_losses:
             output = logits()
         else:
-            targets = self._tensor(np.pad(tokens[predictors + 1], (0, spare)))
+            targets = batch.targets if batch else self._tensor(np.pad(tokens[predictors + 1], (0, spare)))
             if captured or not self.skeleton.route.chunks_head:
                 output = self.head.losses(logits(), targets)
             else:
@@ -356,6 +356,8 @@ class TransformersRankModel(RankModel):
             self._tell_after_backward(index, layer_input(args, kwargs))
         sides = self.side_losses if self.training else []
         fits_graph = sum(call.lengths) == self.budget and self.training == self._compiled_for_training
+        if call.decode_batch and self._compiled:
+            fits_graph = compiling.takes_any_length(sum(call.lengths), args, kwargs)
         layer = self._compiled[index] if self._compiled and fits_graph else self.layers[index]
         recomputes = self.training and index in self._recomputed
         kwargs_again = carrier.with_own_mappings(kwargs) if recomputes else kwargs

@@ -44,12 +44,12 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     numbers = torch.arange(module.num_experts, device=experts.device, dtype=experts.dtype)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
     # Unpacking only the experts that have tokens is worth one wait for the GPU.
-    counts = ends.diff(prepend=ends.new_zeros(1)).tolist() if hasattr(module, "held") else []
+    counts = functools.cache(lambda: ends.diff(prepend=ends.new_zeros(1)).tolist())
 
     def project(rows: Tensor, leaf: str) -> Tensor:
         flips = is_input_by_output(module)
         if leaf in getattr(module, "held", ()):
-            output = matmul.grouped_linear(rows, lambda: module.packed(leaf).transposed(flips), counts)
+            output = matmul.grouped_linear(rows, lambda: module.packed(leaf).transposed(flips), ends, counts)
         else:
             weights = getattr(module, leaf)
             output = grouped_matmul(rows, weights if flips else weights.mT, ends)

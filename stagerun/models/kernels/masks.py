@@ -32,14 +32,16 @@ class PackMask:
 
     def __init__(
         self,
-        lengths: tuple[int, ...],
+        lengths: tuple[int, ...] | None,
         device: torch.device,
         rule: Callable[..., Any] = causal_mask_function,
         causal: bool = True,
         reach: int | None = None,
         use_vmap: bool = False,
     ) -> None:
-        self.lengths, self.device, self.rule = lengths, device, rule
+        """It has no lengths in a pass over the cache, whose batch knows the rows."""
+        self.lengths, self.device, self.rule = lengths or (), device, rule
+        self.is_for_cache = lengths is None
         self.causal = causal
         """Whether the rule is one of transformers' own causal ones: plain, sliding or chunked."""
         self.reach = reach if causal else None
@@ -47,6 +49,8 @@ class PackMask:
         self._use_vmap = use_vmap
         self.cache: dict[Any, Any] = {}
         """What a kernel has made of it, for the next layer."""
+        if lengths is None:
+            return
         # Both have one shape for any documents, so that a compiled layer does not depend on them.
         ends = np.zeros(sum(lengths) + 1, np.int32)
         ends[1 : len(lengths) + 1] = list(itertools.accumulate(lengths))
@@ -90,11 +94,3 @@ class PackMask:
         shift = rows.start - keys.start
         seen = torch.ones(len(rows), len(keys), dtype=torch.bool, device=self.device).tril_(shift)
         return seen.triu_(shift - window + 1) if window else seen
-
-    def for_positions(self, key: Any, positions: Tensor, length: int) -> Tensor:
-        """What queries at these positions may see of `length` keys, along a new last axis."""
-        if key not in self.cache:
-            zero, keys = positions.new_zeros(()), torch.arange(length, device=positions.device)
-            own = positions[..., None]
-            self.cache[key] = self.rule(zero, zero, own, keys) & (keys <= own)
-        return self.cache[key]

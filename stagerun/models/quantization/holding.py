@@ -5,26 +5,18 @@ and attributes, and reading the weight gives the plain one.
 """
 
 import functools
-from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.utils._pytree import tree_map_only
 from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
+from stagerun.models.kernels.lazy_weight import LazyWeight
 from stagerun.models.quantization import matmul
 from stagerun.models.quantization.packed import Encoding, PackedWeight, small_integers
 
 _KERNEL_GROUPS, _KERNEL_ROWS = (32, 64, 128, 256), 16
-_ATTRIBUTES = ("device", "dtype", "is_meta", "ndim", "requires_grad", "shape")
-_NEED_NO_VALUES = {
-    *(getattr(Tensor, name).__get__ for name in _ATTRIBUTES),
-    Tensor.__len__,
-    Tensor.dim,
-    Tensor.size,
-}
 
 
 class _Held(NamedTuple):
@@ -50,33 +42,7 @@ class Holder(nn.Module):
         weight, dtype = self.packed(leaf), self.held[leaf].dtype
         if torch.compiler.is_compiling():
             return weight.unpack(dtype)
-        return _Lazy(weight.shape, dtype, weight.values.device, lambda: self.packed(leaf).unpack(dtype))
-
-
-class _Lazy(Tensor):
-    """Each operation on it unpacks it. peft and some models read a weight only for its dtype."""
-
-    unpack: Callable[[], Tensor]
-
-    @staticmethod
-    def __new__(
-        cls, shape: torch.Size, dtype: torch.dtype, device: torch.device, unpack: Callable[[], Tensor]
-    ) -> "_Lazy":
-        lazy: Any = Tensor._make_wrapper_subclass(cls, shape, dtype=dtype, device=device)
-        lazy.unpack = unpack
-        return lazy
-
-    @classmethod
-    def __torch_function__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
-        if function in _NEED_NO_VALUES:
-            with torch.DisableTorchFunctionSubclass():
-                return function(*args, **kwargs or {})
-        args, kwargs = tree_map_only(cls, lambda lazy: lazy.unpack(), (args, kwargs or {}))
-        return function(*args, **kwargs)
-
-    @classmethod
-    def __torch_dispatch__(cls, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-        return cls.__torch_function__(function, _, args, kwargs)
+        return LazyWeight(weight.shape, dtype, weight.values.device, lambda: self.packed(leaf).unpack(dtype))
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -11,6 +11,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stagerun.models.kernels import openblas_linear
 from stagerun.models.kernels.grouped import grouped_matmul
+from stagerun.models.quantization import few_rows
 from stagerun.models.quantization.packed import PackedWeight
 from stagerun.transfer import integers_on
 
@@ -22,12 +23,16 @@ def linear(input: Tensor, fetch: Fetch) -> Tensor:
     if torch.compiler.is_compiling():
         # The compiler would merge the two unpackings, and keep the result.
         return F.linear(input, checkpoint(lambda: fetch().unpack(input.dtype), use_reentrant=False))
+    if not torch.is_grad_enabled() and few_rows.applies(input, weight := fetch(), input.shape[:-1].numel()):
+        return few_rows.multiply(input, weight)
     return _Product.apply(input, fetch, None)
 
 
-def grouped_linear(input: Tensor, fetch: Fetch, counts: list[int]) -> Tensor:
-    """The weight is a stack, and each of its matrices takes the next so many rows of the input."""
-    return _Product.apply(input, fetch, counts)
+def grouped_linear(input: Tensor, fetch: Fetch, ends: Tensor, counts: Callable[[], list[int]]) -> Tensor:
+    """The weight is a stack. `ends` has where each matrix's rows of the input end, and `counts` how many."""
+    if not torch.is_grad_enabled() and few_rows.applies(input, weight := fetch(), len(input)):
+        return few_rows.multiply(input, weight, ends)
+    return _Product.apply(input, fetch, counts())
 
 
 class _Product(torch.autograd.Function):

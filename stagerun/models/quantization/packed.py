@@ -129,9 +129,9 @@ class PackedWeight:
 
     def _scaled(self) -> Tensor:
         encoding, parts = self.encoding, self.parts
-        numbers, factor = _numbers(self.values, encoding.code)
+        numbers, factor = numbers_of(self.values, encoding.code)
         numbers = numbers[..., : encoding.columns]
-        scales = _as_floats(parts["scales"]) * factor
+        scales = as_floats(parts["scales"]) * factor
         if "scale_divisors" in parts:
             scales = scales / parts["scale_divisors"]
         in_runs = "groups" not in parts and not encoding.columns % encoding.group
@@ -188,7 +188,7 @@ def bitsandbytes_kernels() -> Any:
     return functional
 
 
-def _numbers(values: Tensor, code: Code) -> tuple[Tensor, float]:
+def numbers_of(values: Tensor, code: Code) -> tuple[Tensor, float]:
     """In fp32, and what they must still be multiplied by."""
     # The FP8 values become fp16 by their bits. torch's own cast is slow on a CPU, and compiles only for
     # GPUs that have FP8.
@@ -220,10 +220,10 @@ def _cached_pair_table(code: Code, device: torch.device) -> Tensor:
     return table[torch.stack(halves, 1)].view(torch.int64)[:, 0].to(device)
 
 
-def _as_floats(scales: Tensor) -> Tensor:
+def as_floats(scales: Tensor) -> Tensor:
     if scales.dtype == torch.uint8:
         return (scales.int() << 23).view(torch.float32)
     if scales.dtype == torch.float8_e4m3fn:
-        numbers, factor = _numbers(scales.view(torch.uint8), "e4m3")
+        numbers, factor = numbers_of(scales.view(torch.uint8), "e4m3")
         return numbers * factor
     return scales.float()

@@ -104,7 +104,8 @@ class Adviser:
             yield freed | {"parallel.pp": work.ranks * work.replicas, "parallel.shard": False}
             yield freed | {"parallel.shard": True}
         if work.generates:
-            yield from (freed | {"infer.cache_gb": job.infer.cache_gb / share} for share in (2, 4, 8, 16))
+            most = min(job.infer.cache_gb or 4, 4)
+            yield from (freed | {"infer.cache_gb": most / share} for share in (2, 4, 8, 16))
         lossy: list[Keys] = [{}]
         if work.training and not job.model.lora.rank:
             if job.train.optimizer == "adamw":

@@ -18,6 +18,8 @@ _GPU_BASE = 1.5 * GB
 _FRAGMENTATION = 1.05
 # The pieces of offloaded optimizer state that are on a GPU at once.
 _MOST_IN_AN_UPDATE = 0.5 * GB
+# No weights are offloaded, and no job is refused, to make room for more cache than this.
+_ENOUGH_CACHE = 1 * GB
 
 
 class Memory(NamedTuple):
@@ -106,13 +108,22 @@ def room_for_cache(work: Workload, layout: Layout, rank: int, device: Device) ->
     return room_for_tensors(device) - used
 
 
+def largest_cache(work: Workload, layers: int) -> float:
+    """With every row in flight at its longest."""
+    keys = work.job.infer
+    return min((keys.cache_gb or math.inf) * GB, keys.rows_in_flight * _row_cache(work, layers))
+
+
+def _row_cache(work: Workload, layers: int) -> float:
+    return (work.job.data.micro_tokens + work.job.infer.max_new_tokens) * layers * work.costs.cache_bytes
+
+
 def _cache(work: Workload, layers: int, room: float) -> float:
     """Generation takes fewer rows at a time where room is short. Down to a quarter, that beats offloading."""
-    keys = work.job.infer
-    row = (work.job.data.micro_tokens + keys.max_new_tokens) * layers * work.costs.cache_bytes
-    largest = min(keys.cache_gb * GB, keys.rows_in_flight * row)
+    largest = largest_cache(work, layers)
+    least = max(min(largest / 4, _ENOUGH_CACHE), work.ranks * _row_cache(work, layers))
     # A byte is left over, so that rounding cannot make it overflow.
-    return min(largest, max(room - 1, largest / 4, work.ranks * row))
+    return min(largest, max(room - 1, least))
 
 
 def _state(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:

@@ -48,6 +48,8 @@ class ModelBackend:
     """The version that the run began with."""
 
     unit = "tokens"
+    runs_in_a_ring = False
+    """Once it is built: whether inference takes the loop of generation, with its cache."""
     holding = ("", 0)
     """Once it is built: this rank's part in words, and its parameters."""
 

@@ -2,7 +2,8 @@
 
 1. Quantized weights stay packed as they are read. NF4 is made from the stored weights, a matrix at a time.
 2. Adapters wrap the layers, quantized or not.
-3. Fast linears replace what is still a plain nn.Linear, an adapter's matrices included.
+3. Fast linears replace what is still a plain nn.Linear, an adapter's matrices included. For inference on
+   a CPU, their weights are laid out anew.
 4. Deferred weight gradients are a mode of those. `TrainStep` turns it on, once it has the gradient sums.
 5. Recomputation wraps each call of a layer, and changes no module. The rank model does it.
 6. Sharding replaces the parameters, so nothing may be added or cast after it.
@@ -26,6 +27,7 @@ from stagerun.models.cut.skeleton import in_fp32
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.kernels import fast_linear
+from stagerun.models.kernels.inference import panels
 from stagerun.models.lora import Adapter
 from stagerun.models.quantization import holding
 from stagerun.models.weights import packing
@@ -111,7 +113,11 @@ class Parallelizer:
 
     def _apply_fast_linears(self, unit: nn.Module) -> None:
         fast_linear.use_fast_linears(unit)
-        if self._is_whole_on_cpu and self.kind == "infer":
+        if not (self._is_whole_on_cpu and self.kind == "infer"):
+            return
+        if panels.gains(self.job.generates(self.kind)):
+            panels.lay_out(unit)
+        else:
             embedding = self.rank_model.model.get_input_embeddings() if self.rank_model.is_first else None
             fast_linear.lay_out_for_inference(unit, embedding)
 
@@ -142,8 +148,11 @@ class Parallelizer:
                 self.rank_model.compile_layers(self.kind == "train")
 
     def _obstacle_to_compiling(self) -> str | None:
-        if self.job.generates(self.kind):
-            return "generation"
+        if self.job.generates(self.kind) and self.rank_model.skeleton.route.why_no_cache:
+            return "a model that generates without a cache"
+        is_packed = any(isinstance(module, holding.Holder) for module in self.rank_model.modules())
+        if self.job.generates(self.kind) and any(self.mesh.gather(is_packed)):
+            return "generation from quantized weights"
         if not self.rank_model.skeleton.route.packed:
             return "a model that runs a document at a time"
         if not family_of(self.source.config).compiles:

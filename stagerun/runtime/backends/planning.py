@@ -16,6 +16,7 @@ from stagerun.parallel.planner.cluster import GB, MBIT, Cluster
 from stagerun.parallel.planner.cost_model import CostModel
 from stagerun.parallel.planner.layout import SLOW_GENERATION, Layout
 from stagerun.parallel.planner.orders import ascends
+from stagerun.parallel.planner.replicas import with_fewest_stages
 from stagerun.parallel.planner.search import Planner
 from stagerun.parallel.planner.workload import Workload
 from stagerun.parallel.survey import Survey
@@ -49,8 +50,15 @@ class Planning:
     """Making one is a collective, and so is `place`."""
 
     def __init__(
-        self, work: Workload, mesh: Mesh, console: Console, costs_of: Callable[[Job], CostModel]
+        self,
+        work: Workload,
+        mesh: Mesh,
+        console: Console,
+        costs_of: Callable[[Job], CostModel],
+        may_replicate: bool = False,
     ) -> None:
+        """`may_replicate` is false for a user's task, which may count on seeing every row."""
+        self._may_replicate = may_replicate
         self._work, self._mesh, self._console, self._costs_of = work, mesh, console, costs_of
         self._survey = Survey(mesh)
         stated = Cluster([replace(it, capacity=None) for it in self._survey.cluster.devices])
@@ -71,6 +79,8 @@ class Planning:
             and (flops >= _WORTH_MEASURING or keys.tflops or keys.link_mbit)
         ):
             self._measure(dtype)
+        if self._may_replicate:
+            self._replicate()
         planner = self._planner()
         if not layout:
             layout = self._with_first_releases_cut(planner.choose(), saved, planner)
@@ -93,6 +103,15 @@ class Planning:
     def _planner(self) -> Planner:
         cluster = self._survey.cluster.with_keys(self._work.job.parallel, self._survey.listed)
         return Planner(self._work, cluster, TAKES_ANY_ORDER)
+
+    def _replicate(self) -> None:
+        self._work = with_fewest_stages(self._work, self._planner().cluster, TAKES_ANY_ORDER)
+        if self._work.ranks != self._mesh.pipeline_size:
+            self._mesh.divide(self._work.ranks)
+            self._console.say(
+                f"There is room for {self._work.replicas} replicas, which are faster than one pipeline. "
+                "parallel.pp overrules that."
+            )
 
     def _measure(self, dtype: torch.dtype) -> None:
         keys, survey = self._work.job.parallel, self._survey

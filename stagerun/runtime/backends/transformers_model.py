@@ -13,10 +13,11 @@ from torch.torch_version import TorchVersion
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Batch, Feed
 from stagerun.data.pack.hooks import Packing
+from stagerun.data.prefixes import shared_share
 from stagerun.data.read.provided import with_provided_rows
 from stagerun.errors import JobError
 from stagerun.filesystem.digests import full_digests
-from stagerun.models import capture, lora_targets
+from stagerun.models import capture, lora_targets, rotary
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.selfcheck import find_route
 from stagerun.models.cut.skeleton import Route, Skeleton, find_layers
@@ -46,6 +47,8 @@ from stagerun.store.model import export_adapter, export_model
 
 # In inference, a core is as fast on a pack this long. It takes less memory, and fills the pipeline sooner.
 _TOKENS_FOR_A_THREAD = 512
+# Packs have faster attention than the cache has, so scoring shares prefixes only if that spares so much.
+_WORTH_SHARING = 0.2
 
 
 class TransformersBackend(ModelBackend):
@@ -101,8 +104,13 @@ class TransformersBackend(ModelBackend):
     def longest_row(self, feed: Feed) -> int:
         """With its reply."""
         assert isinstance(feed.rows, Corpus)
-        length = feed.rows.longest + self.job.infer.max_new_tokens
+        length = feed.rows.longest + (self.job.infer.max_new_tokens if self.job.generates(self._kind) else 0)
         return min(length, self.source.max_positions or length)
+
+    def batch_tokens(self) -> int:
+        """The most tokens of prompts in one batch of the ring. It is a collective."""
+        budget = self.job.data.micro_tokens
+        return min(budget, self._short_pack() or budget)
 
     def feeds(self, began: datetime.date, tokenizing: int) -> tuple[Feed, Feed | None]:
         feed, held_out = open_feeds(
@@ -123,9 +131,8 @@ class TransformersBackend(ModelBackend):
             )
         # The user's own task may count on the budget, and generation makes no packs.
         keeps_budget = self.training or self.code.task or feed.purpose == "continue"
-        if not keeps_budget and all(self.mesh.gather(self.mesh.device.type == "cpu")):
-            threads = max(self.mesh.gather(torch.get_num_threads()))
-            feed = feed.in_short_packs(_TOKENS_FOR_A_THREAD * threads, LENGTH_STEP)
+        if not keeps_budget and (short := self._short_pack()):
+            feed = feed.in_short_packs(short, LENGTH_STEP)
         return self._heads.labelled(feed), held_out and self._heads.labelled(held_out, held_out=True)
 
     def inputs(self, contents: Any) -> Any:
@@ -143,11 +150,14 @@ class TransformersBackend(ModelBackend):
         work = Workload(self._costs, job, self.training, mesh.pipeline_size, mesh.replicas)
         # A stream's count of tokens is that of the rows that this rank has read so far.
         flops = mesh.from_leader(lambda: self._job_flops(feed, steps, job.data.micro_tokens))
-        return Planning(work, mesh, self.console, costs_of).place(saved, self.job, self._dtype, flops)
+        planning = Planning(work, mesh, self.console, costs_of, may_replicate=not self.code.task)
+        return planning.place(saved, self.job, self._dtype, flops)
 
     def build(self, layout: Layout, feed: Feed, resuming: bool, steps: int | None) -> TransformersRankModel:
         job, mesh = self.job, self.mesh
-        route = mesh.from_leader(lambda: self._route(layout))
+        generates = job.generates(self._kind)
+        shares = self._scores_shared_prefixes(feed) and len(layout.cut) == layout.ranks
+        route = mesh.from_leader(lambda: self._route(layout, generates or shares))
         if not self._heads.task.chunks_head():
             route = replace(route, chunks_head=False)
         if not self.source.has_towers or job.model.init == "random":
@@ -155,9 +165,11 @@ class TransformersBackend(ModelBackend):
             route = replace(route, towers=frozenset())
         skeleton = Skeleton(self.source.config, self._dtype, route, self._heads.pooling)
         budget = feed.short_budget or job.data.micro_tokens
-        if job.generates(self._kind):
+        if generates:
             budget = self.longest_row(feed)
-            self.caches = self._can_cache(route)
+            self.runs_in_a_ring, self.caches = True, self._can_cache(route)
+        elif shares and not (route.why_no_cache or route.mixers):
+            self.runs_in_a_ring = self.caches = not rotary.rescales(skeleton.model, self.longest_row(feed))
         savings = layout.savings_of(mesh.stage)
         self._rank_model = rank_model = TransformersRankModel(
             skeleton,
@@ -191,6 +203,20 @@ class TransformersBackend(ModelBackend):
             self._drop_frozen_weights()
             merged = self._merged(replace(adapter, values=values), layout)
             export_model(self._exporter, merged, mesh, folder.merged)
+
+    def _short_pack(self) -> int | None:
+        if not all(self.mesh.gather(self.mesh.device.type == "cpu")):
+            return None
+        return _TOKENS_FOR_A_THREAD * max(self.mesh.gather(torch.get_num_threads()))
+
+    def _scores_shared_prefixes(self, feed: Feed) -> bool:
+        job, rows = self.job, feed.rows
+        if self.training or job.infer.task != "score" or self.code.task or job.capture.on:
+            return False
+        if feed.packing != Packing() or not isinstance(rows, Corpus) or rows.tally.outcomes["split"]:
+            return False
+        # A cache could be refused for its size, and packs never are.
+        return not job.infer.cache_gb and self.mesh.from_leader(lambda: shared_share(rows)) >= _WORTH_SHARING
 
     def _largest_pack(self, feed: Feed) -> int:
         """For generation, the longest prompt. A budget that the data cannot fill must get no job refused."""
@@ -270,7 +296,12 @@ class TransformersBackend(ModelBackend):
 
     def _job_tokens(self, feed: Feed, steps: int | None, budget: int) -> int:
         if not steps:
-            return feed.rows.tally.tokens
+            tally, keys = feed.rows.tally, self.job.infer
+            # Replies are taken to reach half their limit.
+            replies = (
+                tally.rows * keys.samples * keys.max_new_tokens // 2 if feed.purpose == "continue" else 0
+            )
+            return tally.tokens + replies
         step_tokens = self.job.train.microbatches * budget
         if isinstance(feed.rows, Corpus):
             # A step ends with its epoch, however many packs it may have.
@@ -280,11 +311,11 @@ class TransformersBackend(ModelBackend):
     def _flops(self, lengths: list[int], labels: int) -> float:
         return self._costs.passes * self._costs.flops(lengths, labels)
 
-    def _route(self, layout: Layout) -> Route:
+    def _route(self, layout: Layout, checks_cache: bool) -> Route:
         if not self.job.model.self_check:
             return Route(attention="eager")
         generates = self.job.generates(self._kind)
-        route, why_not_packed = find_route(self.source.language_config, layout.cut, self._dtype, generates)
+        route, why_not_packed = find_route(self.source.language_config, layout.cut, self._dtype, checks_cache)
         if why_not_packed and not generates:
             self.console.say(
                 f"Running a document at a time, since packed the model differs: {why_not_packed}."

@@ -144,18 +144,19 @@ class PackedSparseAttention(nn.Module):
         absorbed = torch.einsum("htd,rhd->thr", queries[0, ..., :plain_width], to_keys)
         queries = torch.cat([absorbed, queries[0, ..., plain_width:].transpose(0, 1)], -1)
         outputs, choices = [], []
-        for start, rows, length, end in batch.calls():
-            own, slots = slice(start, start + rows * length), batch.slots[start : start + rows]
+        for call in batch.calls():
+            start, rows, length, end = call
+            own = slice(start, start + rows * length)
             if index:
                 causal = torch.arange(end, device=keys.device) <= batch.positions[own].view(rows, length, 1)
                 parts = (it[own].unflatten(0, (rows, length)) for it in index[:2])
-                view = _Index(*parts, index_keys[slots, 0, :end].float())  # type: ignore[call-arg]
+                view = _Index(*parts, index_keys[batch.places_seen(call)][:, :, 0].float())  # type: ignore[call-arg]
                 chosen = _choose(view, causal, self.config.index_topk, end)
             else:
                 chosen = earlier[own].unflatten(0, (rows, length))  # type: ignore[index]
             choices.append(chosen.flatten(0, 1))
             chosen = chosen[..., :end].flatten(0, 1)
-            k = keys[batch.slots[own, None], 0, chosen.clamp(min=0)][:, None]
+            k = keys[batch.places(batch.slots[own, None], chosen.clamp(min=0))].transpose(1, 2)
             # The heads share their keys, so they go as one head's queries.
             seen = (chosen >= 0)[:, None, None]
             outputs.append(

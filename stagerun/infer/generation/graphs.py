@@ -1,0 +1,79 @@
+"""CUDA graphs of a stage's whole forward pass: one for each size of batch, made when that first comes."""
+
+from collections.abc import Callable
+
+import torch
+from torch import Tensor
+
+from stagerun.models.kv_cache import BatchLayout
+
+Forward = Callable[[BatchLayout, Tensor, list[Tensor]], list[Tensor]]
+"""Gets a batch, its integers on the device, and what the stage has received."""
+
+
+def padded_size(count: int) -> int:
+    """There are four sizes to each doubling, so that padding adds an eighth on average."""
+    step = max(8, 2 ** (count.bit_length() - 3))
+    return -(-count // step) * step
+
+
+def never_waits(run: Callable[[], object]) -> bool:
+    """A pass in which the host waits for the GPU cannot be a graph."""
+    usual = torch.cuda.get_sync_debug_mode()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        run()
+    except RuntimeError as error:
+        if "synchronizing" not in str(error):
+            raise
+        return False
+    finally:
+        torch.cuda.set_sync_debug_mode(usual)
+    return True
+
+
+class Graphs:
+    """They all read and write the same buffers, and share the rest of their memory."""
+
+    def __init__(self, forward: Forward, device: torch.device, most_tokens: int, most_outputs: int) -> None:
+        self._forward, self._most_tokens, self._most_outputs = forward, most_tokens, most_outputs
+        self._integers = torch.empty(9 * most_tokens, dtype=torch.long, device=device)
+        self._received: list[Tensor] = []
+        self._outputs: list[Tensor] = []
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+
+    def run(self, layout: BatchLayout, received: list[Tensor]) -> list[Tensor]:
+        """`layout` is padded, and `received` is not. The next call overwrites what it returns."""
+        count, on_host = len(layout.tokens), torch.from_numpy(layout.integers()).pin_memory()
+        integers = self._integers[: len(on_host)].copy_(on_host, non_blocking=True)
+        if not self._received:
+            self._received = [it.new_zeros(self._most_tokens, *it.shape[1:]) for it in received]
+        for room, tensor in zip(self._received, received, strict=True):
+            room[: len(tensor)] = tensor
+        if count not in self._graphs:
+            self._graphs[count] = self._capture(layout, integers, [it[:count] for it in self._received])
+        graph, outputs = self._graphs[count]
+        graph.replay()
+        return outputs
+
+    def _capture(
+        self, layout: BatchLayout, integers: Tensor, received: list[Tensor]
+    ) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        self._stream.wait_stream(usual)
+        with torch.cuda.stream(self._stream):
+            # Kernels are compiled and chosen in a plain run. It stores the keys that the graph stores again.
+            likes = self._forward(layout, integers, received)
+            if not self._outputs:
+                self._outputs = [it.new_empty(self._most_outputs, *it.shape[1:]) for it in likes]
+            outputs = [room[: len(like)] for room, like in zip(self._outputs, likes, strict=True)]
+            # NCCL's own threads go on calling CUDA meanwhile.
+            graph.capture_begin(self._pool, capture_error_mode="thread_local")
+            try:
+                for room, output in zip(outputs, self._forward(layout, integers, received), strict=True):
+                    room.copy_(output)
+            finally:
+                graph.capture_end()
+        usual.wait_stream(self._stream)
+        return graph, outputs

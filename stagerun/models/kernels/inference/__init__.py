@@ -1,0 +1,1 @@
+"""Kernels for inference alone: C for CPUs, and Triton for GPUs. Each has a plain torch path beside it."""

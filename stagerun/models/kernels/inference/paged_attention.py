@@ -1,0 +1,138 @@
+"""Attention over the paged cache: through attention.c, through Triton, or else in plain torch."""
+
+import array
+import functools
+import sys
+from collections.abc import Callable
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagerun.models.kernels import tiled
+from stagerun.models.kernels.inference import native
+from stagerun.models.kernels.masks import PackMask, Scoring
+from stagerun.models.kv_cache import BLOCK, BatchLayout, DecodeBatch, KVCache, PromptChunk, blocks_for
+
+_TOLERANCE = 0.03
+
+
+def attend(
+    batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, rule: int | PackMask, scoring: Scoring
+) -> Tensor:
+    """Stores the keys and values. It takes batch by heads by tokens by width, and swaps heads and tokens.
+
+    `rule` is the sliding window, 0 for none, or a mask that follows some other rule.
+    """
+    if isinstance(rule, int) and query.dtype == key.dtype == value.dtype:
+        if query.is_cpu and query.dtype in (torch.float32, torch.bfloat16) and native.library():
+            return _through_c(batch, query, key, value, rule, scoring)
+        sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
+        kind = rule, scoring.softcap, scoring.sinks is not None
+        if query.is_cuda and _triton_works(query.device, query.dtype, sizes, *kind):
+            return through_triton(batch, query, key, value, rule, scoring)
+    return plainly(batch, query, key, value, rule, scoring)
+
+
+def plainly(
+    batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, rule: int | PackMask, scoring: Scoring
+) -> Tensor:
+    """It gathers each row's keys: once for all the rows that add one token, and once for each prompt."""
+    pair, outputs = batch.add(key, value), []
+    for call in batch.calls():
+        own = slice(call.start, call.start + call.rows * call.length)
+        k, v = (held[batch.places_seen(call)].transpose(1, 2) for held in pair)
+        q = query[0, :, own].unflatten(1, (call.rows, call.length)).transpose(0, 1)
+        if (call, rule) not in batch.memo:
+            batch.memo[call, rule] = _seen(batch.positions[own].view(call.rows, 1, -1, 1), call.end, rule)
+        if call.length == 1 and scoring.sinks is None:
+            # The heads that share keys go as one head's queries, so that the keys are read once.
+            q = q[:, :, 0].unflatten(1, (k.shape[1], -1))
+        output = tiled.attend_tile(q, k, v, batch.memo[call, rule], scoring)
+        output = output.reshape(call.rows, query.shape[1], call.length, -1)
+        outputs.append(output.transpose(1, 2).flatten(0, 1))
+    return torch.cat(outputs)[None]
+
+
+def through_triton(
+    batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
+) -> Tensor:
+    from stagerun.models.kernels.inference import triton_attention
+
+    keys, values = batch.add(key, value)
+    tokens_first = _with_dense_heads(query)[0].transpose(0, 1)
+    return triton_attention.attend(batch, tokens_first, keys, values, window, scoring)[None]
+
+
+def _seen(positions: Tensor, length: int, rule: int | PackMask) -> Tensor:
+    zero, keys = positions.new_zeros(()), torch.arange(length, device=positions.device)
+    if isinstance(rule, PackMask):
+        return (keys <= positions) & rule.rule(zero, zero, positions, keys)
+    return (keys <= positions) & (keys > positions - rule) if rule else keys <= positions
+
+
+def _with_dense_heads(states: Tensor) -> Tensor:
+    return states if states.stride(3) == 1 else states.contiguous()
+
+
+def _through_c(
+    batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
+) -> Tensor:
+    (keys, values), is_new = batch.next_layer(key, value)
+    (_, heads, tokens, key_width), value_width = query.shape, value.shape[3]
+    if key.shape[2] != len(batch.tokens) or tokens != len(batch.tokens) or keys.shape[3] != key_width:
+        raise ValueError("its attention has other tokens or widths than the cache")
+    q, k, v = map(_with_dense_heads, (query, key, value))
+    sinks = None if scoring.sinks is None else scoring.sinks.float().contiguous()
+    output = torch.empty(1, tokens, heads, blocks_for(value_width) * BLOCK, dtype=torch.float32)
+    call = array.array("q", [q.data_ptr(), q.stride(2), q.stride(1)])
+    call.extend(
+        [k.data_ptr() if is_new else 0, k.stride(2), k.stride(1), v.data_ptr(), v.stride(2), v.stride(1)]
+    )
+    call.extend([keys.data_ptr(), values.data_ptr(), batch.table.data_ptr(), batch.tiles.data_ptr()])
+    call.extend([0 if sinks is None else sinks.data_ptr(), output.data_ptr(), tokens, batch.table.shape[1]])
+    call.extend([heads, k.shape[1], key_width, value_width, window, q.itemsize == 2, torch.get_num_threads()])
+    library: Any = native.library()
+    library.attention(call.buffer_info()[0], scoring.scale, scoring.softcap or 0)
+    if value_width % BLOCK:
+        output = output[..., :value_width].contiguous()
+    return output.to(query.dtype)
+
+
+@functools.cache
+def _triton_works(
+    device: torch.device,
+    dtype: torch.dtype,
+    sizes: tuple[int, int, int, int],
+    window: int,
+    softcap: float | None,
+    has_sinks: bool,
+) -> bool:
+    """Triton may be missing, or lack a compiler, and a card may have too little shared memory."""
+    heads, key_heads, key_width, value_width = sizes
+    draw, lengths = torch.Generator().manual_seed(0), (1, 150)
+    shapes = [(heads, key_width), (key_heads, key_width), (key_heads, value_width)]
+    states = [torch.randn(1, count, sum(lengths), width, generator=draw) for count, width in shapes]
+    sinks = torch.randn(heads, generator=draw).to(device, dtype) if has_sinks else None
+    pieces = [PromptChunk(slot, 0, length, length) for slot, length in enumerate(lengths)]
+
+    def run(kernel: Callable[..., Tensor]) -> Tensor:
+        each = blocks_for(max(lengths))
+        cache = KVCache(len(lengths), max(lengths), len(lengths) * each, device)
+        cache.table[:-1] = torch.arange(1, cache.blocks + 1, device=device).view(-1, each)
+        batch = DecodeBatch(cache, BatchLayout(pieces, np.zeros(sum(lengths), int), np.zeros(0, int)))
+        scoring = Scoring(key_width**-0.5, 0.0, softcap, sinks)
+        return kernel(batch, *(it.to(device, dtype) for it in states), window, scoring).float()
+
+    try:
+        ours, plain = run(through_triton), run(plainly)
+        if (ours - plain).norm() <= _TOLERANCE * plain.norm():
+            return True
+        why = "its results differ"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        why = str(error).strip()[-300:]
+    print(f"Warning: paged attention failed its trial, so a slower kind runs: {why}", file=sys.stderr)
+    return False
