@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv demo test test-slow test-clusters lint bench
+.PHONY: venv demo test test-slow test-clusters lint bench bench-infer
 
 venv: .venv/.installed
 
@@ -40,3 +40,14 @@ lint: venv
 bench: venv .venv-peers/.installed
 	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl: make bench GSM8K=FOLDER))
 	$(BIN)/python benchmarks/speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)
+
+# The export needs no torchvision, and one that does not match torch breaks it.
+.venv-openvino/.installed: benchmarks/peers/openvino-requirements.txt
+	$(PYTHON) -m venv .venv-openvino
+	.venv-openvino/bin/pip install --quiet -r benchmarks/peers/openvino-requirements.txt
+	.venv-openvino/bin/pip uninstall --quiet --yes torchvision
+	touch $@
+
+bench-infer: venv .venv-openvino/.installed
+	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl and test.jsonl: make bench-infer GSM8K=FOLDER))
+	$(BIN)/python benchmarks/infer_speed.py "$(GSM8K)" $(BENCH_ARGS)

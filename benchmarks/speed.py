@@ -1,4 +1,4 @@
-"""Real tokens/s on two CPU ranks, of stagerun and of each peer in turn, for training and for scoring."""
+"""Real tokens/s on two CPU ranks, of stagerun and of each peer in turn, for training."""
 
 import argparse
 import functools
@@ -9,13 +9,10 @@ from pathlib import Path
 
 import matplotlib
 from matplotlib.figure import Figure
-from running import ALLOCATOR, BEST_PRECISION, HERE, RANKS, first_rows, on_ranks, overrides, read_lines
-from transformers import AutoTokenizer
+from running import ALLOCATOR, BEST_PRECISION, HERE, RANKS, on_ranks, overrides, read_lines
 
 MODEL = "HuggingFaceTB/SmolLM2-135M"
-LAYER_WEIGHTS, HEAD_WEIGHTS = 106_168_320, 28_311_552
 WARM_UP_STEPS = 1
-SCORED_ROWS = 384
 FASTEST_PASS_TOKENS = 2304
 KEYS = {"model.name": MODEL, "device": "cpu", "data.prompt": "question", "data.completion": "answer"}
 TRL = {"TRL, packed": ("trl_peer.py", "packed")}
@@ -24,7 +21,7 @@ PADDED = {
     "torch pipelining, padded": ("pipeline_peer.py", "torch"),
     "DeepSpeed pipeline, padded": ("pipeline_peer.py", "deepspeed"),
 }
-TITLES = {"full": "Full fine-tune", "lora": "LoRA", "long": "Packs of 2,048", "score": "Scoring"}
+TITLES = {"full": "Full fine-tune", "lora": "LoRA", "long": "Packs of 2,048"}
 TRAININGS = {
     "full": ({"packs": 8, "pack-tokens": 576, "lora": 0}, TRL | PADDED),
     "lora": ({"packs": 8, "pack-tokens": 576, "lora": 16}, TRL),
@@ -67,36 +64,7 @@ def train_peer(script, variant, shape, options, scratch):
     return from_metrics(scratch / "run")
 
 
-def scored_tokens(data):
-    rows, tokenizer = read_lines(data), AutoTokenizer.from_pretrained(MODEL)
-    return [
-        sum(map(len, tokenizer([row[name] for row in rows]).input_ids)) for name in ("question", "answer")
-    ]
-
-
-def score_ours(options, scratch):
-    data, rate = first_rows(options.gsm8k, SCORED_ROWS, scratch), matmul_rate(options.precision)
-    keys = KEYS | {"out": scratch / "run", "data.path": data, "model.precision": options.precision}
-    found = on_ranks([HERE / "timed_infer.py", *overrides(keys), *options.keys])
-    prompts, answers = scored_tokens(data)
-    flops = 2 * (LAYER_WEIGHTS * (prompts + answers) + HEAD_WEIGHTS * answers)
-    return found | {"tokens": prompts + answers, "share": flops / found["seconds"] / rate}
-
-
-def score_peer(options, scratch):
-    data = first_rows(options.gsm8k, SCORED_ROWS, scratch)
-    words = [
-        HERE / "peers/score_peer.py",
-        f"--model={MODEL}",
-        f"--data={data}",
-        f"--precision={options.precision}",
-    ]
-    return on_ranks(words, options.peer_python, ALLOCATOR) | {"tokens": sum(scored_tokens(data))}
-
-
 def contestants(case):
-    if case == "score":
-        return {"stagerun": score_ours, "transformers, sorted": score_peer}
     shape, peers = TRAININGS[case]
     others = {name: functools.partial(train_peer, *peer, shape) for name, peer in peers.items()}
     return {"stagerun": functools.partial(train_ours, shape)} | others
@@ -149,7 +117,7 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="the folder that holds train.jsonl")
     parser.add_argument("--peer-python", required=True)
-    parser.add_argument("--cases", nargs="+", default=[*TRAININGS, "score"], choices=[*TRAININGS, "score"])
+    parser.add_argument("--cases", nargs="+", default=list(TRAININGS), choices=TRAININGS)
     parser.add_argument("--only", nargs="+", help="those whose names start so")
     parser.add_argument("--keys", nargs="+", default=[], help="more key=value for stagerun")
     parser.add_argument("--pass-tokens", type=int, default=FASTEST_PASS_TOKENS, help="in one pass of TRL")

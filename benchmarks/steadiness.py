@@ -5,7 +5,8 @@ import tempfile
 from pathlib import Path
 
 from running import HERE, first_rows, on_ranks, overrides, read_lines
-from speed import KEYS, WARM_UP_STEPS, scored_tokens
+from speed import KEYS, WARM_UP_STEPS
+from transformers import AutoTokenizer
 
 STEPS, PACKS, ROWS = 2, 4, 64
 
@@ -21,12 +22,19 @@ def training(gsm8k, scratch):
         yield f"Training, {len(steps)} steps", tokens / seconds, steps[-1]["peak_mb"]
 
 
+def scored_tokens(data):
+    tokenizer = AutoTokenizer.from_pretrained(KEYS["model.name"])
+    return sum(
+        len(tokenizer(row[name]).input_ids) for row in read_lines(data) for name in ("question", "answer")
+    )
+
+
 def scoring(gsm8k, scratch):
     for rows in (ROWS, 10 * ROWS):
         data = first_rows(gsm8k, rows, scratch)
         keys = KEYS | {"out": scratch / f"scores-{rows}", "data.path": data}
         found = on_ranks([HERE / "timed_infer.py", *overrides(keys)])
-        yield f"Scoring, {rows} rows", sum(scored_tokens(data)) / found["seconds"], found["peak_mb"]
+        yield f"Scoring, {rows} rows", scored_tokens(data) / found["seconds"], found["peak_mb"]
 
 
 parser = argparse.ArgumentParser(description=__doc__)

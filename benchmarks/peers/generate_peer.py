@@ -23,9 +23,8 @@ tokenizer = AutoTokenizer.from_pretrained(options.model, padding_side="left")
 dtype = torch.bfloat16 if options.precision == "bf16" else torch.float32
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
 with open(options.data) as file:
-    chats = [[{"role": "user", "content": json.loads(line)["question"]}] for line in file]
-# Sorted, so that a batch has little padding, and dealt out so that the copies get equal work.
-prompts = sorted(tokenizer.apply_chat_template(chats, add_generation_prompt=True)["input_ids"], key=len)
+    # Sorted, so that a batch has little padding, and dealt out so that the copies get equal work.
+    prompts = sorted((json.loads(line)["prompt"] for line in file), key=len)
 prompts = prompts[dist.get_rank() :: dist.get_world_size()]
 
 dist.barrier()

@@ -10,7 +10,7 @@ import time
 import torch
 import torch.distributed as dist
 import torch.nn.functional as F
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM
 
 BATCH = 8
 parser = argparse.ArgumentParser()
@@ -19,14 +19,10 @@ for name in ("model", "data", "precision"):
 options = parser.parse_args()
 
 dist.init_process_group("gloo")
-tokenizer = AutoTokenizer.from_pretrained(options.model)
 dtype = torch.bfloat16 if options.precision == "bf16" else torch.float32
 model = AutoModelForCausalLM.from_pretrained(options.model, dtype=dtype)
 with open(options.data) as file:
-    rows = list(map(json.loads, file))
-pairs = zip(
-    *(tokenizer([row[name] for row in rows]).input_ids for name in ("question", "answer")), strict=True
-)
+    pairs = [(row["prompt"], row["completion"]) for row in map(json.loads, file)]
 pairs = sorted(pairs, key=lambda pair: -sum(map(len, pair)))
 own = pairs[dist.get_rank() :: dist.get_world_size()]
 

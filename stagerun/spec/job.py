@@ -5,7 +5,7 @@ import operator
 import os
 from collections.abc import Iterator
 from pathlib import Path
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.fields import FieldInfo
@@ -285,6 +285,9 @@ class _InferKeys(Section):
 
 class Infer(*task_keys("infer"), _InferKeys):  # type: ignore[misc]
     """With the keys that tasks bring."""
+
+    if TYPE_CHECKING:
+        schema: str | None = None  # type: ignore[assignment]
 
 
 class Capture(Section):

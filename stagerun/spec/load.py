@@ -50,7 +50,8 @@ class _SchemaLoader(yaml.SafeLoader):
     """As in JSON, only true and false are truth values. YAML has yes, no, on and off too."""
 
     def construct_truth(self, node: yaml.ScalarNode) -> bool | str:
-        return {"true": True, "false": False}.get(node.value.lower(), node.value)
+        word = node.value.lower()
+        return word == "true" if word in ("true", "false") else node.value
 
 
 _SchemaLoader.add_constructor("tag:yaml.org,2002:bool", _SchemaLoader.construct_truth)

@@ -92,7 +92,8 @@ def test_a_step_is_the_reference_step(tmp_path, rows, data, out, layout):
 
 
 def test_scores_are_the_references(llama, rows, data, out):
-    assert faults.THROUGH_NUMPY in infer(2, llama, data, out, before=faults.through_numpy).succeeded().output
+    before = functools.partial(runs.plant, [faults.with_no_c_compiler, faults.through_numpy])
+    assert faults.THROUGH_NUMPY in infer(2, llama, data, out, before=before).succeeded().output
     assert_reference_scores(llama, rows, out)
 
 

@@ -77,6 +77,10 @@ def once(path, action):
     return partial(_once, path, action)
 
 
+def with_no_c_compiler():
+    os.environ["CC"] = "no-such-compiler"
+
+
 def through_numpy(change=setattr):
     """As on an AMD core with a large model. A rank says so at its first such matmul."""
     from stagerun.models.kernels import openblas_linear

@@ -101,7 +101,8 @@ class _Engine:
 
     def turn(self, queue: RowQueue) -> int:
         """Runs one batch. The first stage returns the tokens that were drawn or scored meanwhile."""
-        stage, ring, tokens = self._stage, self._ring, []
+        stage, ring = self._stage, self._ring
+        tokens: list[int] = []
         if stage.is_first:
             if self._under_way == self.depth:
                 tokens, logprobs = from_answer(ring.receive_integers())
@@ -181,7 +182,9 @@ class _Engine:
         if job.infer.generation_config:
             self._setup.console.say(f"With generation_config.json, the sampling is: {sampling.describe()}.")
         seed = job.train.seed if job.infer.seed is None else job.infer.seed
-        guide = job.infer.schema and SchemaGuide(job.infer.schema, source.tokenizer, source.end_tokens)
+        guide = (
+            SchemaGuide(job.infer.schema, source.tokenizer, source.end_tokens) if job.infer.schema else None
+        )
         return Sampler(sampling, seed, self.limits.slots, job.infer.token_logprobs, guide)
 
     def _judge(self) -> Callable[[Request], Result | None]:

@@ -48,7 +48,9 @@ def test_products_and_their_gradients_do_not_depend_on_the_blocks(rows, columns,
     expected = torch.cat([part @ matrix.T for part, matrix in zip(input.split(counts), plain, strict=True)])
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(packed, "_CPU_VALUES", at_once)
-        found = matmul.grouped_linear(input, lambda: weight, counts)
+        found = matmul.grouped_linear(
+            input, lambda: weight, torch.tensor(counts).cumsum(0).int(), lambda: counts
+        )
         gradients = [torch.autograd.grad(it.square().sum(), input)[0] for it in (found, expected)]
         assert torch.equal(weight.unpack_slowly(torch.float32), plain)
     assert relative_error(found, expected) < 1e-5 and relative_error(*gradients) < 1e-5

@@ -36,7 +36,7 @@ def lay_out(model: nn.Module) -> None:
             and len(weight) >= _LEAST_OUTPUTS
         ):
             del module.weight
-            module.__class__ = PanelLinear
+            module.__class__ = PanelLinear  # type: ignore[assignment]
             module.panels = nn.Parameter(_panels(weight.data), requires_grad=False)
 
 
