@@ -11,8 +11,12 @@ import torch
 from torch import nn
 from torch.utils._pytree import tree_leaves
 
+from stagerun.models.kernels.inference.panels import PanelLinear
+
 # The FLOPs of a rank's whole job from which compiling pays: some ten minutes of a thread, or five of a GPU.
 _WORTH_A_THREAD, _WORTH_A_GPU = 1e14, 1e17
+# Decoding waits for the GPU's memory, and reaches about this share of the FLOP/s of training.
+_DECODING_RATE = 0.1
 BACKEND = "inductor"
 _OPTIONS: dict[str, Any] = {
     # Zero-bubble schedules hold on to a graph's buffers, for the weights' gradients.
@@ -23,15 +27,17 @@ _OPTIONS: dict[str, Any] = {
 }
 
 
-def pays(flops: float, device: torch.device) -> bool:
-    return flops >= (_WORTH_A_GPU if device.type == "cuda" else _WORTH_A_THREAD * torch.get_num_threads())
+def pays(flops: float, device: torch.device, generates: bool = False) -> bool:
+    if device.type == "cuda":
+        return flops >= _WORTH_A_GPU * (_DECODING_RATE if generates else 1)
+    return flops >= _WORTH_A_THREAD * torch.get_num_threads()
 
 
 def loops_over_experts(model: nn.Module) -> bool:
     """transformers' standard experts are one grouped matmul. A loop has other shapes for every pack."""
     for module in model.modules():
         # Ours run outside the graphs.
-        if isinstance(module, nn.Conv1d) or getattr(module, "reads_packed_weights", False):
+        if isinstance(module, nn.Conv1d | PanelLinear) or getattr(module, "reads_packed_weights", False):
             continue
         if any(weight.ndim > 2 for weight in module.parameters(recurse=False)):
             standard = hasattr(module, "has_gate")

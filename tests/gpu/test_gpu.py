@@ -165,6 +165,7 @@ def test_replies_equal_the_reference(tmp_path, rows, out, family, count, keys, h
     data = tiny.save_rows(tmp_path / "prompts.jsonl", [{"prompt": prompt} for prompt in prompts])
     keys = keys | {"infer__task": "generate", "infer__max_new_tokens": 6}
     output = infer(count, model, data, out, strictly_compiled, **keys).succeeded().output
+    assert ("Compiling" in output) == ("model__compile" in keys), output
     if DEVICE == "cuda" and has_graphs is not None:
         assert ("CUDA graphs" in output) == has_graphs, output
     reference = Reference(plain)

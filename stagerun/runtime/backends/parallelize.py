@@ -132,7 +132,8 @@ class Parallelizer:
         mode, mesh = self.job.model.compile, self.mesh
         if mode == "never":
             return
-        if mode == "auto" and not all(mesh.gather(compiling.pays(flops, mesh.device))):
+        pays = compiling.pays(flops, mesh.device, self.job.generates(self.kind))
+        if mode == "auto" and not all(mesh.gather(pays)):
             return
         if obstacle := self._obstacle_to_compiling():
             if mode == "always":
