@@ -115,7 +115,8 @@ def main():
             words += ["-p", "check", "-p", "no:cacheprovider", "-p", "no:terminal"]
             report.run("Tests", words, left() if options.only else left() * TESTS_SHARE)
         if options.only != "tests":
-            report.run("Speed", [HERE / "speed.py", f"--device={options.device}"], left())
+            report.run("Speed of generation", [HERE / "generate.py", f"--device={options.device}"], left())
+            report.run("Speed of training", [HERE / "speed.py", f"--device={options.device}"], left())
         verdict = f"FAILED: {', '.join(report.failures)}." if report.failures else "All passed."
         report.say(f"\n{verdict} It took {time.monotonic() - start:.0f} s. The report is {options.report}")
     return bool(report.failures)

@@ -58,6 +58,8 @@ class Parallelizer:
     mesh: Mesh
     console: Console
     nf4_experts: bool
+    is_tight: bool
+    """Whether the rank will use nearly all of its memory."""
 
     def parallelize(self, resuming: bool, flops: float, offload: frozenset[str]) -> None:
         """`flops` are a rank's for the whole job. They decide whether compiling pays."""
@@ -73,7 +75,7 @@ class Parallelizer:
             unit.to(rank_model.device).requires_grad_(False)
             self._apply_quantization(prefix, unit)
             trained = self._apply_adapter(prefix, unit, dtypes)
-            self._apply_fast_linears(unit)
+            self._apply_fast_linears(prefix, unit)
             working = {name: dtypes.get(name, self._dtype) for name in trained}
             place(rank_model, unit if prefix else rank_model, trained, working, self.mesh)
             if "optimizer" in offload:
@@ -111,11 +113,12 @@ class Parallelizer:
             parameter.requires_grad_(False).data = parameter.data.to(self._dtype)
         return {}
 
-    def _apply_fast_linears(self, unit: nn.Module) -> None:
+    def _apply_fast_linears(self, prefix: str, unit: nn.Module) -> None:
         fast_linear.use_fast_linears(unit)
         if not (self._is_whole_on_cpu and self.kind == "infer"):
             return
-        if panels.gains(self.job.generates(self.kind)):
+        # A head that is tied to the embedding would be held twice.
+        if panels.gains(self.job.generates(self.kind)) and (prefix or not self.is_tight):
             panels.lay_out(unit)
         else:
             embedding = self.rank_model.model.get_input_embeddings() if self.rank_model.is_first else None

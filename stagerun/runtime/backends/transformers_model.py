@@ -151,7 +151,9 @@ class TransformersBackend(ModelBackend):
         # A stream's count of tokens is that of the rows that this rank has read so far.
         flops = mesh.from_leader(lambda: self._job_flops(feed, steps, job.data.micro_tokens))
         planning = Planning(work, mesh, self.console, costs_of, may_replicate=not self.code.task)
-        return planning.place(saved, self.job, self._dtype, flops)
+        placement = planning.place(saved, self.job, self._dtype, flops)
+        self._is_tight = placement.is_tight
+        return placement
 
     def build(self, layout: Layout, feed: Feed, resuming: bool, steps: int | None) -> TransformersRankModel:
         job, mesh = self.job, self.mesh
@@ -186,7 +188,15 @@ class TransformersBackend(ModelBackend):
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in rank_model.parameters()))
         self._announce_weights()
         parallelizer = Parallelizer(
-            rank_model, job, self._kind, self.source, self._adapter, mesh, self.console, self.model_rules > 1
+            rank_model,
+            job,
+            self._kind,
+            self.source,
+            self._adapter,
+            mesh,
+            self.console,
+            self.model_rules > 1,
+            self._is_tight,
         )
         parallelizer.parallelize(resuming, self._job_flops(feed, steps, budget) / mesh.size, savings.offload)
         self._require_same_weights("while it was loading")
