@@ -12,12 +12,12 @@ from stagerun.payload import PREFIX
 _TAKE_CODE = ("code.", "packing.", "report.tracker")
 _FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}
 _CODE_FOR_NAMES = {"model.name": "code.model", "data.path": "code.data"}
-_PATHS = ("model.name", "data.path", "data.eval_path", "data.chat_template")
+_PATHS = ("model.name", "data.path", "data.eval_path", "data.chat_template", "infer.schema")
 
 
 def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in keywords.items():
-        if isinstance(value, Mapping):
+        if isinstance(value, Mapping) and prefix + name != "infer.schema":
             yield from flattened(value, f"{prefix}{name}.")
         else:
             yield _FLAGS.get(prefix + name, prefix + name), value
@@ -33,7 +33,8 @@ def as_words(keys: Mapping[str, Any], files: Mapping[str, str]) -> tuple[list[st
             if key.startswith(_TAKE_CODE):
                 objects[key] = _as_code(key, value)
                 value = PREFIX + key
-        if key.startswith("data.chat_template_kwargs."):
+        is_schema = key == "infer.schema" and isinstance(value, Mapping | list | tuple)
+        if is_schema or key.startswith("data.chat_template_kwargs."):
             value = json.dumps(value)
         elif isinstance(value, list | tuple):
             value = json.dumps(value) if key == "infer.stop" else ",".join(map(str, value))

@@ -24,6 +24,7 @@ from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
 from stagerun.runtime.resume import History
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.schema import grammar_of
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import MODEL_RULES, RunRecord
 from stagerun.telemetry.activation_writer import ActivationWriter
@@ -47,6 +48,9 @@ class Setup:
         code_cache.keep_in(job.data.cache_folder())
         if job.train.deterministic:
             hardware.use_deterministic_kernels()
+        if job.infer.schema and job.generates(self.kind):
+            # The workers may lack the library that checked it before the queue.
+            grammar_of(job.infer.schema)
         named: dict[str, Any] = {
             name: find(f"code.{name}", path)
             for name, path in job.code

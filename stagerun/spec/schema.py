@@ -7,7 +7,8 @@ from typing import Any
 from stagerun.errors import JobError
 from stagerun.spec.paths import refuse_url
 
-_MOST_BYTES = 2**20
+# The job travels as one word of a command, and Linux takes 128 KB in one. A file may be indented too.
+_MOST_LETTERS, _MOST_FILE_BYTES = 50_000, 2**20
 # With any whitespace allowed, a weak model writes it until its tokens run out.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -22,11 +23,16 @@ def schema_text(given: str) -> str:
     is_choices = isinstance(schema, list) and schema and all(it and isinstance(it, str) for it in schema)
     if not (is_choices or isinstance(schema, dict)):
         raise JobError('infer.schema takes a JSON schema, or a list of texts such as ["yes", "no"].')
-    grammar_of(schema)
-    return json.dumps(schema)
+    if len(text := json.dumps(schema)) > _MOST_LETTERS:
+        raise JobError(
+            f"infer.schema has {len(text):,} characters as JSON, and the limit is {_MOST_LETTERS:,}."
+        )
+    grammar_of(text)
+    return text
 
 
-def grammar_of(schema: dict[str, Any] | list[str]) -> str:
+def grammar_of(text: str) -> str:
+    schema = json.loads(text)
     try:
         from llguidance import LLMatcher
     except ImportError:
@@ -49,11 +55,13 @@ def _read(path: str) -> bytes:
     refuse_url("infer.schema", path)
     try:
         with Path(path).expanduser().open("rb") as file:
-            content = file.read(_MOST_BYTES + 1)
+            content = file.read(_MOST_FILE_BYTES + 1)
     except (OSError, ValueError) as error:
         raise JobError(
             f'infer.schema is no JSON, such as ["yes", "no"], and cannot be read as a file: {error}.'
         ) from None
-    if len(content) > _MOST_BYTES:
-        raise JobError(f"{path} is too large for infer.schema, which takes up to 1 MB.")
+    if len(content) > _MOST_FILE_BYTES:
+        raise JobError(
+            f"{path} is too large for infer.schema, which takes up to {_MOST_LETTERS:,} characters."
+        )
     return content

@@ -11,6 +11,7 @@ from ranks import infer, read_lines
 from reference import Reference
 from transformers import GenerationConfig
 
+from stagerun.api.keywords import as_words, flattened
 from stagerun.errors import JobError
 from stagerun.infer.generation.sampling import Sampling
 from stagerun.spec.job import Infer, Job, changes, flatten
@@ -61,6 +62,14 @@ def test_tokens_and_log_probabilities_hold_with_shared_prefixes_and_a_penalty(mo
         tokens, reply = greedy(reference, prompt, 30, repetition_penalty=1.7)
         assert line["token_ids"] == reply and line["tokens"] == len(reply)
         assert line["token_logprobs"] == pytest.approx(reference.reply_logprobs(tokens, reply), abs=1e-3)
+
+
+def test_bf16_pads_its_batches_and_keeps_to_the_log_probabilities(llama, out):
+    keys = {"infer__max_new_tokens": 6, "infer__token_logprobs": True, "model__precision": "bf16"}
+    reference = Reference(llama)
+    for line, prompt in zip(generate(2, llama, out, **keys)[0], PROMPTS, strict=True):
+        wanted = reference.reply_logprobs(reference.tokenizer(prompt).input_ids, line["token_ids"])
+        assert line["token_logprobs"] == pytest.approx(wanted, abs=0.05)
 
 
 def test_the_first_sample_is_the_only_one_of_a_plain_job_on_any_layout(model, tmp_path):
@@ -124,6 +133,9 @@ def schema_of(*words, config=None):
 def test_a_schema_is_json_a_file_or_part_of_the_job_file(tmp_path):
     (file := tmp_path / "person.json").write_text(json.dumps(PERSON), encoding="utf-16")
     assert schema_of(f"infer.schema={file}") == PERSON
+    for schema in (PERSON, ["a,b", "c"]):
+        words, _ = as_words(dict(flattened({"infer": {"schema": schema}})), {})
+        assert schema_of(*words) == schema
     (config := tmp_path / "job.yaml").write_text("infer:\n  schema: [yes, no, 1]\n")
     assert schema_of(config=str(config)) == ["yes", "no", "1"]
     config.write_text(
@@ -139,6 +151,7 @@ def test_a_schema_is_json_a_file_or_part_of_the_job_file(tmp_path):
     [
         ("yes,no", "cannot be read as a file"),
         ("[yes, no]", "not valid JSON"),
+        pytest.param(json.dumps(list(map(str, range(9000)))), "the limit is 50,000", id="long"),
         ("[]", "a list of texts"),
         ("[1, 2]", "a list of texts"),
         ('{"type": "strin"}', "cannot be followed"),

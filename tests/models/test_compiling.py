@@ -179,3 +179,18 @@ def test_what_cannot_be_compiled_says_so(tmp_path, data, out):
     model = tiny.save_model(tmp_path / "model", "bloom")
     output = infer(1, model, data, out, model__compile="always").succeeded().output
     assert "does nothing with a model that runs a document at a time" in output
+
+
+@pytest.mark.parametrize(("family", "backend"), [("llama", "inductor"), ("gpt_oss", "aot_eager")])
+def test_generation_compiles_a_layer_once_for_batches_of_any_length(
+    tmp_path, rows, data, out, family, backend
+):
+    model = tiny.save_model(tmp_path / "model", family, initializer_range=0.3)
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 9, "infer__rows_in_flight": 6}
+    before = functools.partial(strict, backend, variants=2)
+    output = infer(2, model, data, out, before, 400, model__compile="always", **keys).succeeded().output
+    assert "ran compiled" in output
+    reference = Reference(model)
+    assert [line["generated"] for line in read_lines(out / "results.jsonl")] == [
+        reference.generate(reference.tokenizer(row["prompt"]).input_ids, 9)[0] for row in rows
+    ]

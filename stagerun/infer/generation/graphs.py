@@ -1,5 +1,6 @@
 """CUDA graphs of a stage's whole forward pass: one for each size of batch, made when that first comes."""
 
+import functools
 from collections.abc import Callable
 
 import torch
@@ -40,7 +41,8 @@ class Graphs:
         self._integers = torch.empty(9 * most_tokens, dtype=torch.long, device=device)
         self._received: list[Tensor] = []
         self._outputs: list[Tensor] = []
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor]]] = {}
+        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor]] | None] = {}
+        """None for a size at which the host must wait, as it does for quantized experts with many rows."""
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def run(self, layout: BatchLayout, received: list[Tensor]) -> list[Tensor]:
@@ -51,29 +53,34 @@ class Graphs:
             self._received = [it.new_zeros(self._most_tokens, *it.shape[1:]) for it in received]
         for room, tensor in zip(self._received, received, strict=True):
             room[: len(tensor)] = tensor
+        forward = functools.partial(self._forward, layout, integers, [it[:count] for it in self._received])
         if count not in self._graphs:
-            self._graphs[count] = self._capture(layout, integers, [it[:count] for it in self._received])
-        graph, outputs = self._graphs[count]
+            self._graphs[count] = self._capture(forward)
+        if not (captured := self._graphs[count]):
+            return forward()
+        graph, outputs = captured
         graph.replay()
         return outputs
 
     def _capture(
-        self, layout: BatchLayout, integers: Tensor, received: list[Tensor]
-    ) -> tuple[torch.cuda.CUDAGraph, list[Tensor]]:
+        self, forward: Callable[[], list[Tensor]]
+    ) -> tuple[torch.cuda.CUDAGraph, list[Tensor]] | None:
+        """Each of these passes stores the same keys, so running it again does no harm."""
+        # Kernels are compiled and tried in a plain pass.
+        likes = forward()
+        if not self._outputs:
+            self._outputs = [it.new_empty(self._most_outputs, *it.shape[1:]) for it in likes]
+        outputs = [room[: len(like)] for room, like in zip(self._outputs, likes, strict=True)]
         graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
         self._stream.wait_stream(usual)
         with torch.cuda.stream(self._stream):
-            # Kernels are compiled and chosen in a plain run. It stores the keys that the graph stores again.
-            likes = self._forward(layout, integers, received)
-            if not self._outputs:
-                self._outputs = [it.new_empty(self._most_outputs, *it.shape[1:]) for it in likes]
-            outputs = [room[: len(like)] for room, like in zip(self._outputs, likes, strict=True)]
-            # NCCL's own threads go on calling CUDA meanwhile.
-            graph.capture_begin(self._pool, capture_error_mode="thread_local")
-            try:
-                for room, output in zip(outputs, self._forward(layout, integers, received), strict=True):
-                    room.copy_(output)
-            finally:
-                graph.capture_end()
+            if is_possible := never_waits(forward):
+                # NCCL's own threads go on calling CUDA meanwhile.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    for room, output in zip(outputs, forward(), strict=True):
+                        room.copy_(output)
+                finally:
+                    graph.capture_end()
         usual.wait_stream(self._stream)
-        return graph, outputs
+        return (graph, outputs) if is_possible else None

@@ -41,6 +41,8 @@ _SCORED_NEIGHBOURS = 16
 _SCORED_ROWS = 1024
 # Sampling's copies of the logits, for each of their values.
 _SAMPLING_BYTES = 40
+# Of the memory that is left. The rest is for a batch of many prompts, and for CUDA graphs.
+_CACHE_SHARE = 0.8
 
 
 def generation(
@@ -142,7 +144,7 @@ class _Engine:
 
     def _make_cache(self, generates: bool, positions: int, placement: Placement) -> Limits:
         job, mesh, stage = self._setup.job, self._setup.mesh, self._stage
-        prompt_tokens, room = self._backend.batch_tokens(), placement.room_for_cache
+        prompt_tokens, room = self._backend.batch_tokens(), placement.room_for_cache * _CACHE_SHARE
         if generates:
             slots = job.infer.rows_in_flight
             blocks = slots * blocks_for(positions)

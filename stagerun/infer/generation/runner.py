@@ -36,8 +36,9 @@ class DecodeRunner:
     def use_cache(self, cache: KVCache, trial: KVCache, most_tokens: int, is_static: bool) -> None:
         """`is_static` says that the weights stay in place, and that no hook looks at a pass."""
         stage, self._cache = self._stage, cache
-        if trial.has_shared_layers:
-            # A compiled layer would hide that its keys are those of an earlier one.
+        if trial.has_shared_layers or trial.needs_pieces:
+            # Compiled, the first would hide that its keys are an earlier layer's, and the second would be
+            # compiled again for each length.
             stage.forget_compiled_layers()
         if trial.needs_pieces:
             return

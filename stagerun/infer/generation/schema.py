@@ -1,6 +1,5 @@
 """Keeps replies to infer.schema, through llguidance."""
 
-import json
 from collections.abc import Sequence
 from typing import Any
 
@@ -17,7 +16,7 @@ class SchemaGuide:
     """Each slot has a matcher, which has read its row's reply so far."""
 
     def __init__(self, schema: str, tokenizer: Any, end_tokens: frozenset[int]) -> None:
-        grammar = grammar_of(json.loads(schema))
+        grammar = grammar_of(schema)
         import llguidance.hf
         import llguidance.numpy
 
