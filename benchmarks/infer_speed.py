@@ -16,7 +16,7 @@ from transformers import AutoTokenizer
 MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
 IN_FLIGHT = 64
 # The rows, the most new tokens, and the tokens in one of OpenVINO's passes at which it is fastest.
-JOBS = {"chats": (320, 128, 512), "five-shot": (144, 16, 512), "scoring": (448, 0, 1)}
+JOBS = {"chats": (320, 128, 4096), "five-shot": (144, 16, 4096), "scoring": (448, 0, 1)}
 
 
 def token_rows(job, gsm8k, count):

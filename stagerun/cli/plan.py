@@ -91,6 +91,14 @@ class JobPlan:
     def _notes(self) -> Iterator[str]:
         if self._source.has_towers:
             yield "Only the text model runs, and no rank holds a tower for images or sound."
+        if self._work.generates:
+            yield (
+                f"Every prompt counts with data.micro_tokens={self._job.data.micro_tokens} here. "
+                "The job goes by its longest, and so may need less memory and fewer stages."
+            )
+        knows_memory = all(device.capacity for device in self._cluster.devices)
+        if not (self._training or self._job.parallel.pp or knows_memory) and self._work.ranks > 1:
+            yield "If its ranks have the room, the job runs replicas. parallel.memory_gb plans for that."
         if self._adapter and self._training:
             count = sum(layer.added for layer in self._work.costs.layers)
             adapted = lora_targets.described(self._model, self._adapter.targets)

@@ -4,6 +4,7 @@ import itertools
 import json
 import math
 import statistics
+from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
@@ -27,8 +28,8 @@ class Run:
         self.job = folder.config.read_text(encoding="utf-8") if folder.config.exists() else ""
         self.metrics = [line | self._rates(line) for line in read_lines(folder.metrics)]
         self.samples = [
-            {name: _cell(value) for name, value in result.items()}
-            for result in itertools.islice(read_lines(folder.results), _SAMPLES)
+            {name: _cell(value) for name, value in line.items()}
+            for line in itertools.islice(_a_line_for_each_reply(read_lines(folder.results)), _SAMPLES)
         ]
 
     @property
@@ -66,6 +67,17 @@ class Run:
 
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
+
+
+def _a_line_for_each_reply(results: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
+    """A user's task may give that name to anything."""
+    for result in results:
+        replies = result.get("samples")
+        if replies and isinstance(replies, list) and all(isinstance(it, dict) for it in replies):
+            common = {name: value for name, value in result.items() if name != "samples"}
+            yield from (common | reply for reply in replies)
+        else:
+            yield result
 
 
 def _cell(value: Any) -> str:

@@ -47,7 +47,11 @@ _SECTIONS = {key[:end] for key in KEYS for end, letter in enumerate(key) if lett
 
 
 class _SchemaLoader(yaml.SafeLoader):
-    """As in JSON, only true and false are truth values. YAML has yes, no, on and off too."""
+    """Reads plain words as JSON would: `yes` and `off` are texts, and `1e-3` is a number."""
+
+    def construct_text(self, node: yaml.ScalarNode) -> float | str:
+        is_number = not node.style and re.fullmatch(r"-?\d+(\.\d+)?[eE][-+]?\d+", node.value)
+        return float(node.value) if is_number else node.value
 
     def construct_truth(self, node: yaml.ScalarNode) -> bool | str:
         word = node.value.lower()
@@ -55,6 +59,7 @@ class _SchemaLoader(yaml.SafeLoader):
 
 
 _SchemaLoader.add_constructor("tag:yaml.org,2002:bool", _SchemaLoader.construct_truth)
+_SchemaLoader.add_constructor("tag:yaml.org,2002:str", _SchemaLoader.construct_text)
 
 
 class _Setting(NamedTuple):

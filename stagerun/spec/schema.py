@@ -9,6 +9,7 @@ from stagerun.spec.paths import refuse_url
 
 # The job travels as one word of a command, and Linux takes 128 KB in one. A file may be indented too.
 _MOST_LETTERS, _MOST_FILE_BYTES = 50_000, 2**20
+_CONSTRAINTS = {"type", "enum", "const", "$ref", "anyOf", "oneOf", "allOf", "properties", "items"}
 # With any whitespace allowed, a weak model writes it until its tokens run out.
 _SPACING: Any = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
 
@@ -23,6 +24,11 @@ def schema_text(given: str) -> str:
     is_choices = isinstance(schema, list) and schema and all(it and isinstance(it, str) for it in schema)
     if not (is_choices or isinstance(schema, dict)):
         raise JobError('infer.schema takes a JSON schema, or a list of texts such as ["yes", "no"].')
+    if isinstance(schema, dict) and schema and not schema.keys() & _CONSTRAINTS:
+        raise JobError(
+            "infer.schema has no type, so it would allow any JSON. For an object with a name, write "
+            '{"type": "object", "properties": {"name": {"type": "string"}}, "required": ["name"]}.'
+        )
     if len(text := json.dumps(schema)) > _MOST_LETTERS:
         raise JobError(
             f"infer.schema has {len(text):,} characters as JSON, and the limit is {_MOST_LETTERS:,}."

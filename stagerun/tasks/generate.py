@@ -56,10 +56,12 @@ class Generate(BuiltinTask):
     def check(self, changed: Collection[str]) -> list[str]:
         if self.job.code.task:
             raise JobError("generate runs no code.task. Remove one of them.")
-        keys = self.job.infer
+        keys, found = self.job.infer, []
         is_greedy = keys.temperature == 0 or (keys.temperature is None and not keys.generation_config)
         if is_greedy and keys.samples > 1:
-            return ["infer.samples gives the same reply each time while infer.temperature is 0."]
+            found.append("infer.samples gives the same reply each time while infer.temperature is 0.")
         if is_greedy and any(getattr(keys, name) not in (None, off) for name, off in _FILTERS.items()):
-            return ["infer.top_k, infer.top_p and infer.min_p do nothing while infer.temperature is 0."]
-        return []
+            found.append("infer.top_k, infer.top_p and infer.min_p do nothing while infer.temperature is 0.")
+        if keys.schema and keys.stop:
+            found.append("infer.stop can end a reply before it is all that infer.schema asks for.")
+        return found

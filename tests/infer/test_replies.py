@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from stagerun.api.keywords import as_words, flattened
 from stagerun.errors import JobError
 from stagerun.infer.generation.sampling import Sampling
+from stagerun.report.run import Run
 from stagerun.spec.job import Infer, Job, changes, flatten
 from stagerun.spec.load import load_job
 
@@ -81,6 +82,9 @@ def test_the_first_sample_is_the_only_one_of_a_plain_job_on_any_layout(model, tm
         assert line == {"row": more["row"], "input": more["input"]} | more["samples"][0]
         assert some["samples"] == more["samples"][:2]
     assert len({sample["generated"] for line in three for sample in line["samples"]}) > 20
+    assert [it["finish"] for it in Run(tmp_path / "b").samples[:3]] == [
+        it["finish"] for it in three[0]["samples"]
+    ]
     assert pq.read_table(tmp_path / "b/results.parquet").to_pylist() == three and "Ended by" in output
 
 
@@ -139,10 +143,10 @@ def test_a_schema_is_json_a_file_or_part_of_the_job_file(tmp_path):
     (config := tmp_path / "job.yaml").write_text("infer:\n  schema: [yes, no, 1]\n")
     assert schema_of(config=str(config)) == ["yes", "no", "1"]
     config.write_text(
-        "infer:\n  schema:\n    anyOf: [{enum: [yes, 2]}, {type: object, additionalProperties: false}]"
+        "infer:\n  schema:\n    anyOf: [{enum: [yes, 1e-3]}, {type: object, additionalProperties: false}]"
     )
     assert schema_of(config=str(config)) == {
-        "anyOf": [{"enum": ["yes", 2]}, {"type": "object", "additionalProperties": False}]
+        "anyOf": [{"enum": ["yes", 0.001]}, {"type": "object", "additionalProperties": False}]
     }
 
 
@@ -152,6 +156,7 @@ def test_a_schema_is_json_a_file_or_part_of_the_job_file(tmp_path):
         ("yes,no", "cannot be read as a file"),
         ("[yes, no]", "not valid JSON"),
         pytest.param(json.dumps(list(map(str, range(9000)))), "the limit is 50,000", id="long"),
+        ('{"name": "string"}', "has no type"),
         ("[]", "a list of texts"),
         ("[1, 2]", "a list of texts"),
         ('{"type": "strin"}', "cannot be followed"),

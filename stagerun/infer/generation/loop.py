@@ -169,7 +169,7 @@ class _Engine:
         return Limits(size.slots, mesh.pipeline_size, size.blocks, prompt_tokens, shares, reserved, switches)
 
     def _announce(self, size: CacheSize) -> None:
-        text = f"Generating up to {size.slots} rows at a time on each replica, with up to "
+        text = f"Generating up to {size.slots} replies at a time on each replica, with up to "
         text += f"{size.bytes / 2**30:.3g} GB of cache on a rank"
         if size.is_bound:
             bound = "infer.cache_gb" if self._setup.job.infer.cache_gb else "the memory"

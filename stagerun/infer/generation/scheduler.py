@@ -256,8 +256,9 @@ class GenerationScheduler:
             if self._names_entrants:
                 draft.entrants.append(Entrant(request.slot, request.prompt_length, list(request.tokens)))
             self._usual_prompt += (request.unread - self._usual_prompt) / 8
-            self.prompt_tokens += len(request.tokens)
-            self.borrowed_tokens += match.tokens
+            if len(request.tokens) == request.prompt_length:
+                self.prompt_tokens += request.prompt_length
+                self.borrowed_tokens += match.tokens
             return request
         return None
 

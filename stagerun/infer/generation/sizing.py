@@ -1,5 +1,6 @@
 """How many rows and blocks the cache gets. Every rank arrives at the same numbers."""
 
+import decimal
 from typing import NamedTuple
 
 from stagerun.errors import JobError
@@ -26,8 +27,10 @@ def size_cache(
     ranks = mesh.gather((trial.block_bytes, trial.slot_bytes(positions), room))
     one_row = max(block * least + slot for block, slot, _ in ranks)
     if cache_gb and one_row > cache_gb * _GB:
+        # Rounded up, so that the figure is itself enough.
+        needed = decimal.Context(3, decimal.ROUND_UP).create_decimal(one_row / _GB)
         raise JobError(
-            f"One row of up to {positions:,} tokens needs a cache of {one_row / _GB:.3g} GB. "
+            f"One row of up to {positions:,} tokens needs a cache of {needed:f} GB. "
             "Raise infer.cache_gb, or lower infer.max_new_tokens."
         )
     if cache_gb:

@@ -66,3 +66,18 @@ def passes(attend: Attend, form: Form) -> bool:
     name = attend.__module__.rpartition(".")[2]
     print(f"Warning: {name} attention failed its trial, so a slower kind runs: {why}", file=sys.stderr)
     return False
+
+
+def agrees(name: str, ours_and_plain: Callable[[], tuple[Tensor, Tensor]]) -> bool:
+    """For a Triton kernel. Triton may be missing or lack a compiler, and a card may lack shared memory."""
+    try:
+        ours, plain = (it.float() for it in ours_and_plain())
+        if (ours - plain).norm() <= _TOLERANCE * plain.norm():
+            return True
+        why = "its results differ"
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        why = str(error).strip()[-300:]
+    print(f"Warning: {name} failed its trial, so a slower kind runs: {why}", file=sys.stderr)
+    return False

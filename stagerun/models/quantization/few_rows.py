@@ -2,12 +2,12 @@
 
 import array
 import functools
-import sys
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from stagerun.models.kernels import trial
 from stagerun.models.kernels.inference import native
 from stagerun.models.quantization.packed import Code, PackedWeight, as_floats, numbers_of
 
@@ -15,7 +15,8 @@ from stagerun.models.quantization.packed import Code, PackedWeight, as_floats, n
 _MOST_ON_A_CPU, _MOST_ON_A_GPU = 64, 256
 _PARTS = {"values", "scales", "zeros", "scale_divisors"}
 _FIRST_ON_TOP = ("nf4", "fp4")
-_TOLERANCE = 0.02
+# The columns in one step of Triton's kernel. A group must divide it, be a multiple of it, or be a whole row.
+_STEP = 128
 _passed: dict[Any, bool] = {}
 
 
@@ -69,7 +70,7 @@ def through_triton(input: Tensor, weight: PackedWeight, ends: Tensor | None) -> 
 
     from stagerun.models.kernels.inference import triton_linear
 
-    encoding, (outputs, row_bytes), step = weight.encoding, weight.values.shape[-2:], triton_linear.STEP
+    encoding, (outputs, row_bytes) = weight.encoding, weight.values.shape[-2:]
     parts = {name: part.contiguous() for name, part in weight.parts.items()}
     scales, matrices = parts["scales"], weight.values.shape[:-2].numel()
     in_bytes = scales.itemsize == 1
@@ -96,8 +97,8 @@ def through_triton(input: Tensor, weight: PackedWeight, ends: Tensor | None) -> 
         "ieee" if input.dtype == torch.float32 else "tf32",
         16 if len(input) <= 16 * matrices or input.dtype == torch.float32 else 64,
         width,
-        step,
-        1 if encoding.group >= encoding.columns else max(1, step // encoding.group),
+        _STEP,
+        1 if encoding.group >= encoding.columns else max(1, _STEP // encoding.group),
     )
     return output
 
@@ -115,30 +116,16 @@ def _triton_works(weight: PackedWeight, dtype: torch.dtype) -> bool:
 
 
 def _passes_trial(weight: PackedWeight, dtype: torch.dtype) -> bool:
-    """Triton may be missing, or lack a compiler, and a card may have too little shared memory."""
     encoding, device, is_stack = weight.encoding, weight.values.device, weight.values.ndim > 2
+    if _STEP % encoding.group and encoding.group % _STEP and encoding.group < encoding.columns:
+        return False
     rows = torch.randn(3, encoding.columns, generator=torch.Generator().manual_seed(0)).to(device, dtype)
     ends = torch.full([len(weight.values)], len(rows), dtype=torch.int32, device=device) if is_stack else None
     block = next((weight.matrices(0) if is_stack else weight).blocks_of_rows())
-    try:
-        from stagerun.models.kernels.inference.triton_linear import STEP
-
-        if STEP % encoding.group and encoding.group % STEP and encoding.group < encoding.columns:
-            return False
-        plain = (rows @ block.unpack(dtype).T).float()
-        ours = through_triton(rows, weight, ends)[:, : plain.shape[1]]
-        if (ours - plain).norm() <= _TOLERANCE * plain.norm():
-            return True
-        why = "its results differ"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        why = str(error).strip()[-300:]
-    print(
-        f"Warning: the {encoding.code} product failed its trial, so a slower kind runs: {why}",
-        file=sys.stderr,
+    return trial.agrees(
+        f"the {encoding.code} product",
+        lambda: (through_triton(rows, weight, ends)[:, : len(block.values)], rows @ block.unpack(dtype).T),
     )
-    return False
 
 
 @functools.cache

@@ -92,7 +92,7 @@ def test_a_budget_that_the_data_cannot_fill_gets_no_job_refused(llama, rows, dat
 @pytest.mark.slow
 def test_generation_takes_fewer_rows_where_the_cache_has_little_room(llama, rows, data, out):
     keys = {"infer__task": "generate", "infer__max_new_tokens": 20, "parallel__memory_gb": memory_gb(650)}
-    assert "as many as the memory holds" in infer(2, llama, data, out, **keys).succeeded().output
+    assert "all that the memory allows" in infer(2, llama, data, out, **keys).succeeded().output
     reference = Reference(llama)
     expected = [reference.generate(reference.tokenizer(row["prompt"]).input_ids, 20)[0] for row in rows]
     assert [line["generated"] for line in read_lines(out / "results.jsonl")] == expected

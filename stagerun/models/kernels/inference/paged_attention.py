@@ -2,7 +2,6 @@
 
 import array
 import functools
-import sys
 from collections.abc import Callable
 from typing import Any
 
@@ -10,12 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagerun.models.kernels import tiled
+from stagerun.models.kernels import tiled, trial
 from stagerun.models.kernels.inference import native
 from stagerun.models.kernels.masks import PackMask, Scoring
 from stagerun.models.kv_cache import BLOCK, BatchLayout, DecodeBatch, KVCache, PromptChunk, blocks_for
-
-_TOLERANCE = 0.03
 
 
 def attend(
@@ -109,7 +106,6 @@ def _triton_works(
     softcap: float | None,
     has_sinks: bool,
 ) -> bool:
-    """Triton may be missing, or lack a compiler, and a card may have too little shared memory."""
     heads, key_heads, key_width, value_width = sizes
     draw, lengths = torch.Generator().manual_seed(0), (1, 150)
     shapes = [(heads, key_width), (key_heads, key_width), (key_heads, value_width)]
@@ -123,16 +119,6 @@ def _triton_works(
         cache.table[:-1] = torch.arange(1, cache.blocks + 1, device=device).view(-1, each)
         batch = DecodeBatch(cache, BatchLayout(pieces, np.zeros(sum(lengths), int), np.zeros(0, int)))
         scoring = Scoring(key_width**-0.5, 0.0, softcap, sinks)
-        return kernel(batch, *(it.to(device, dtype) for it in states), window, scoring).float()
+        return kernel(batch, *(it.to(device, dtype) for it in states), window, scoring)
 
-    try:
-        ours, plain = run(through_triton), run(plainly)
-        if (ours - plain).norm() <= _TOLERANCE * plain.norm():
-            return True
-        why = "its results differ"
-    except torch.OutOfMemoryError:
-        raise
-    except Exception as error:
-        why = str(error).strip()[-300:]
-    print(f"Warning: paged attention failed its trial, so a slower kind runs: {why}", file=sys.stderr)
-    return False
+    return trial.agrees("paged attention", lambda: (run(through_triton), run(plainly)))

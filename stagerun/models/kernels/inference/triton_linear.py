@@ -3,9 +3,6 @@
 import triton
 import triton.language as tl
 
-STEP = 128
-"""The columns in one step. A group must divide it, be a multiple of it, or be a whole row."""
-
 
 @triton.jit
 def _numbers(part, table, at, mask):  # type: ignore[no-untyped-def]
