@@ -32,7 +32,7 @@ def scored_tokens(data):
 def scoring(gsm8k, scratch):
     for rows in (ROWS, 10 * ROWS):
         data = first_rows(gsm8k, rows, scratch)
-        keys = KEYS | {"out": scratch / f"scores-{rows}", "data.path": data}
+        keys = KEYS | {"out": scratch / f"scores-{rows}", "data.path": data, "parallel.pp": 2}
         found = on_ranks([HERE / "timed_infer.py", *overrides(keys)])
         yield f"Scoring, {rows} rows", scored_tokens(data) / found["seconds"], found["peak_mb"]
 

@@ -71,6 +71,7 @@ def reply_seconds(folder, tokens):
         "data.path": folder / "prompts.jsonl",
         "out": out,
         "device": "cpu",
+        "parallel.pp": 2,
     }
     keys |= {"infer.task": "generate", "infer.max_new_tokens": tokens, "report.html": "false"}
     seconds = on_ranks([HERE / "timed_infer.py", *overrides(keys)])["seconds"]

@@ -123,7 +123,7 @@ def summed_peaks(*arguments):
 
 
 def measure(folder, precision, bare):
-    keys = [f"model.name={folder}", f"model.precision={precision}", "device=cpu"]
+    keys = [f"model.name={folder}", f"model.precision={precision}", "device=cpu", "parallel.pp=2"]
     table = run(Path(sys.executable).with_name("stagerun"), "plan", "--infer", "-j", "2", *keys)
     planned = 1024 * sum(map(float, re.findall(r"M +([\d.]+)", table)))
     launcher = ["-m", "stagerun.apps.launcher", "--standalone", "--nproc-per-node=2", folder / "worker.py"]

@@ -1,6 +1,7 @@
 """CUDA graphs of a stage's whole forward pass: one for each size of batch, made when that first comes."""
 
 import functools
+import sys
 from collections.abc import Callable
 
 import torch
@@ -16,6 +17,10 @@ def padded_size(count: int) -> int:
     """There are four sizes to each doubling, so that padding adds an eighth on average."""
     step = max(8, 2 ** (count.bit_length() - 3))
     return -(-count // step) * step
+
+
+def runs_on(device: torch.device) -> bool:
+    return device.type == "cuda"
 
 
 def never_waits(run: Callable[[], object]) -> bool:
@@ -43,6 +48,7 @@ class Graphs:
         self._outputs: list[Tensor] = []
         self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor]] | None] = {}
         """None for a size at which the host must wait, as it does for quantized experts with many rows."""
+        self._has_failed = False
         self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
 
     def run(self, layout: BatchLayout, received: list[Tensor]) -> list[Tensor]:
@@ -54,9 +60,9 @@ class Graphs:
         for room, tensor in zip(self._received, received, strict=True):
             room[: len(tensor)] = tensor
         forward = functools.partial(self._forward, layout, integers, [it[:count] for it in self._received])
-        if count not in self._graphs:
+        if count not in self._graphs and not self._has_failed:
             self._graphs[count] = self._capture(forward)
-        if not (captured := self._graphs[count]):
+        if not (captured := self._graphs.get(count)):
             return forward()
         graph, outputs = captured
         graph.replay()
@@ -71,16 +77,25 @@ class Graphs:
         if not self._outputs:
             self._outputs = [it.new_empty(self._most_outputs, *it.shape[1:]) for it in likes]
         outputs = [room[: len(like)] for room, like in zip(self._outputs, likes, strict=True)]
-        graph, usual = torch.cuda.CUDAGraph(), torch.cuda.current_stream()
+        usual = torch.cuda.current_stream()
         self._stream.wait_stream(usual)
-        with torch.cuda.stream(self._stream):
-            if is_possible := never_waits(forward):
-                # NCCL's own threads go on calling CUDA meanwhile.
-                graph.capture_begin(self._pool, capture_error_mode="thread_local")
-                try:
-                    for room, output in zip(outputs, forward(), strict=True):
-                        room.copy_(output)
-                finally:
-                    graph.capture_end()
-        usual.wait_stream(self._stream)
-        return (graph, outputs) if is_possible else None
+        try:
+            with torch.cuda.stream(self._stream):
+                return (self._record(forward, outputs), outputs) if never_waits(forward) else None
+        except RuntimeError as error:
+            why, self._has_failed = str(error).strip().partition("\n")[0], True
+            print(f"Warning: a CUDA graph failed its trial, so batches run without: {why}", file=sys.stderr)
+            return None
+        finally:
+            usual.wait_stream(self._stream)
+
+    def _record(self, forward: Callable[[], list[Tensor]], outputs: list[Tensor]) -> torch.cuda.CUDAGraph:
+        graph = torch.cuda.CUDAGraph()
+        # NCCL's own threads go on calling CUDA meanwhile.
+        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        try:
+            for room, output in zip(outputs, forward(), strict=True):
+                room.copy_(output)
+        finally:
+            graph.capture_end()
+        return graph

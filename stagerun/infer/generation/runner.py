@@ -6,6 +6,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stagerun.data.samples import Pack
+from stagerun.infer.generation import graphs
 from stagerun.infer.generation.graphs import Graphs, never_waits, padded_size
 from stagerun.infer.generation.plan import NO_TARGET, DecodePlan
 from stagerun.models.cut.rank_model import Work
@@ -44,8 +45,12 @@ class DecodeRunner:
             return
         # oneDNN keeps a kernel for each shape in bf16, and memory would creep up.
         self._pads = stage.device.type == "cpu" and stage.skeleton.dtype == torch.bfloat16
-        is_on_gpu = stage.device.type == "cuda"
-        if is_on_gpu and is_static and not stage.gives_losses and never_waits(self.trial_cache):
+        if (
+            graphs.runs_on(stage.device)
+            and is_static
+            and not stage.gives_losses
+            and never_waits(self.trial_cache)
+        ):
             most = padded_size(most_tokens)
             self._graphs = Graphs(self._forward, stage.device, most, cache.slots if stage.is_last else most)
 
