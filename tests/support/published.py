@@ -6,6 +6,7 @@ import shutil
 import warnings
 
 import pytest
+import tiny
 import torch
 from peft import PeftModel
 from ranks import infer, metrics, read_lines, train
@@ -22,8 +23,11 @@ def assert_scores(model, plain, rows, data, out, ranks=2, **keys):
     assert_reference_scores(plain, rows, out)
 
 
-def assert_greedy_text(model, plain, rows, data, out, ranks=2, **keys):
+def assert_greedy_text(model, plain, rows, _data, out, ranks=2, **keys):
     keys |= {"infer__task": "generate", "infer__max_new_tokens": 10, "infer__rows_in_flight": 6}
+    # Some rows share more than a block of the cache.
+    rows = [{"prompt": "A start in common. " * (at % 3 == 0) + row["prompt"]} for at, row in enumerate(rows)]
+    data = tiny.save_rows(out.with_suffix(".prompts.jsonl"), rows)
     output = infer(ranks, model, data, out, **keys).succeeded().output
     assert "one row at a time" not in output
     reference = Reference(plain)
