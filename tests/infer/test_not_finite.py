@@ -4,6 +4,7 @@ import json
 import math
 from functools import partial
 
+import faults
 import numpy as np
 import pyarrow.parquet as pq
 import pytest
@@ -62,13 +63,16 @@ def test_generation_fails_the_row_and_not_those_that_take_its_slot(poisoned, out
         assert (line["generated"], line["finish"], line["tokens"]) == wanted
 
 
+@pytest.mark.parametrize("before", [None, faults.with_no_c_compiler])
 @pytest.mark.parametrize("task", ["generate", "score"])
-def test_a_row_that_fails_spoils_none_that_share_its_prefix(poisoned, tmp_path, out, task):
-    """Within a tile of queries, the NaN reaches the tokens before it."""
+def test_a_row_that_fails_spoils_none_that_share_its_prefix(poisoned, tmp_path, out, task, before):
+    """In plain torch's attention, the NaN reaches the prompt's earlier tokens too."""
     ends = [POISON, "a", "b" + POISON, "c", "d"]
     rows = [{"prompt": "abcdefgh " * 3 + end + "e", "completion": "fg"} for end in ends]
     keys = {"infer__task": task, "infer__max_new_tokens": 3, "infer__rows_in_flight": 2}
-    outcome = infer(1, poisoned, tiny.save_rows(tmp_path / "rows.jsonl", rows), out, **keys).succeeded()
+    outcome = infer(
+        1, poisoned, tiny.save_rows(tmp_path / "rows.jsonl", rows), out, before, **keys
+    ).succeeded()
     assert "Shared prefixes" in outcome.output
     assert [line["row"] for line in strict_lines(out / "results.jsonl") if "error" in line] == [0, 2]
 
