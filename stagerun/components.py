@@ -33,7 +33,8 @@ _ARGUMENTS = {
     "num_replicas": "how many copies to run",
     "entrypoint": "the program that gets the arguments, in place of sh",
     "image": "the container image, for schedulers that use one",
-    "name": "EXPERIMENT/RUN, of which either part may be left out",
+    "name": "EXPERIMENT/RUN, of which either part may be left out. "
+    "A pipeline job is otherwise named after its run folder",
     "h": "a named host type, which replaces cpu, gpu and memMB",
     "cpu": "cores for each node",
     "gpu": "GPUs for each node",
@@ -48,6 +49,14 @@ _ARGUMENTS = {
     "rdzv_conf": "more rendezvous settings, as join_timeout=600,timeout=600",
     "tee": "streams that get a rank prefix and a log file: 0 none, 1 stdout, 2 stderr, 3 both",
 }
+_MAIN_FLAGS = """The main flags are these. The end of this page has them all.
+
+  --model NAME      a hub name, or the folder of a model, an adapter or a checkpoint
+  --data PATH       a file, a glob, a folder or a hub name
+  --out FOLDER      the run folder. The same command carries on in it after a stop
+  --config FILE     a YAML file of keys
+  -j NODESxPROCS    the ranks, such as 1x2
+  --gpu COUNT       GPUs for each node"""
 
 
 def _describe(component: Callable[..., specs.AppDef], keys: str = "") -> None:
@@ -55,6 +64,9 @@ def _describe(component: Callable[..., specs.AppDef], keys: str = "") -> None:
     arguments = "\n".join(
         f"    {name}: {_ARGUMENTS[name]}" for name in inspect.signature(component).parameters
     )
+    if keys:
+        # argparse prints the flags last, and the keys fill several screens.
+        keys = f"{_MAIN_FLAGS}\n\nThe keys, each given as key=value, with their defaults, are\n\n{keys}"
     component.__doc__ = "\n\n".join(filter(None, [inspect.getdoc(component), keys, f"Args:\n{arguments}"]))
     # TorchX would split a dict's text itself, and crash on A=x=1. It hands a str over as it was typed.
     component.__annotations__ |= {"env": str | None, "metadata": str | None}
@@ -90,7 +102,10 @@ def pipeline_train(
 ) -> specs.AppDef:
     """Fine-tunes a Hugging Face model as a pipeline, and exports it to OUT/model.
 
-    With no config, model or data, it runs a small demo. The keys, with their defaults, are
+    For example, with LoRA on two ranks. With no config, model or data, it runs a small demo.
+
+      torchx run components.py:pipeline_train -j 1x2 --model HuggingFaceTB/SmolLM2-135M-Instruct \\
+          --data chats.jsonl --out runs/first model.lora.rank=16 train.lr=2e-4
     """
     with refusing():
         return pipeline_app("train", pipeline_train, locals())
@@ -121,7 +136,10 @@ def pipeline_infer(
 ) -> specs.AppDef:
     """Scores, embeds, classifies or generates for each row, as a pipeline, into OUT/results.jsonl.
 
-    The keys, with their defaults, are
+    For example, with the result of a fine-tune.
+
+      torchx run components.py:pipeline_infer -j 1x2 --model runs/first/model \\
+          --data chats.jsonl --out runs/replies infer.task=generate
     """
     with refusing():
         return pipeline_app("infer", pipeline_infer, locals())

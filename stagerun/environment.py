@@ -15,3 +15,6 @@ TUNABLES = "GLIBC_TUNABLES"
 NO_MALLOC_CACHE = "glibc.malloc.tcache_count=0:glibc.malloc.mxfast=0:glibc.malloc.arena_max=1"
 """glibc's caches of small blocks pin the gaps between freed tensors, and each thread's arena keeps its own
 freed memory. Both can be turned off only when a process starts."""
+
+NAMES_REFUSED = 3
+"""The exit status with which `apps/check_names.py` refuses a job."""

@@ -20,6 +20,10 @@ class JobError(Exception):
     """A fault in the job or its inputs. The message names the cause and the fix."""
 
 
+class AgreedError(JobError):
+    """One that all ranks raise at the same point, so that they can still save together."""
+
+
 def listed(names: Iterable[str]) -> str:
     """As a list, cut short where it would drown the message."""
     names = list(names)

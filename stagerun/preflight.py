@@ -20,14 +20,16 @@ from stagerun.errors import JobError
 from stagerun.hub import RepoType, commit_key, refusal
 from stagerun.models.cut.refused import check_architecture
 from stagerun.models.quantization.settings import quantization_of
-from stagerun.spec.job import Job, Kind
+from stagerun.spec.job import Data, Job, Kind, Purpose, changes, flatten, unflatten
+from stagerun.spec.keys.data import SHAPE_KEYS
 from stagerun.spec.lists import numbers
-from stagerun.store.folder import RunFolder
+from stagerun.spec.origin import is_checkpoint, with_model_behind_checkpoint
+from stagerun.store.folder import RunFolder, checkpoints_in
 
 T = TypeVar("T")
 
 # These bounds keep submission quick. The workers check the rest before they load weights.
-_ROWS_CHECKED = 2000
+_ROWS_CHECKED, _ROWS_COMPARED = 2000, 20
 _READING_SECONDS = 0.5
 _HUB_WAIT_SECONDS = 0.9
 _DENIED = (401, 403, 404)
@@ -38,15 +40,16 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
     """`sees` tells whether a path means the same here as it will to the workers."""
     for count in ranks:
         check_ranks(job, count)
-    for held_out, path in enumerate((job.data.path, job.data.eval_path if kind == "train" else None)):
-        if path and sees(path):
-            _check_data(job, kind, path, bool(held_out))
+    for data, path, held_out in job.data.sources(kind == "train"):
+        if sees(path):
+            _check_data(job, data, kind, path, held_out)
     if job.data.chat_template:
         _check_template(job.data.chat_template)
     if job.model.name and sees(job.model.name):
         _check_model(job, kind, job.parallel.pp or ranks[-1], sees)
     if sees(job.out):
         RunFolder(job.out).check(job, kind)
+        _check_same_rows(job, kind, sees)
 
 
 def check_ranks(job: Job, count: int) -> None:
@@ -79,26 +82,81 @@ def check_depth(stages: int, layers: int, model: str) -> None:
         )
 
 
-def _check_data(job: Job, kind: Kind, path: str, held_out: bool) -> None:
+def _check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> None:
     if is_hub_name(path):
         from huggingface_hub import auth_check
 
         denial = f"The data {path!r} is neither a file or folder here, nor a data set on the hub."
         ask_the_hub(lambda: auth_check(path, repo_type="dataset"), denial, path, "dataset")
         return
-    files = find_files(path, job.data, held_out).paths
+    files = find_files(path, data, held_out).paths
     if job.code.model:
         return
-    reader, shape = open_rows(files, job.data, job.purpose(kind), ExtraColumns.of(job, kind))
+    reader, shape = open_rows(files, data, job.purpose(kind), ExtraColumns.of(job, kind))
     reads_classes = job.task(kind).reads_classes()
     deadline = time.monotonic() + _READING_SECONDS
     for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
         shape.read(row)
         shape.extras.check(row)
         if reads_classes:
-            label_of(row, job.data.label)
+            label_of(row, data.label)
         if time.monotonic() > deadline:
             break
+
+
+def _check_same_rows(job: Job, kind: Kind, sees: Callable[[str], bool]) -> None:
+    """Such a key may change on a resume if the rows stay the same, as when a column has another name."""
+    folder = RunFolder(job.out)
+    if not (earlier := folder.earlier_run()) or job.code.model or job.code.data:
+        return
+    changed = changes(earlier.keys, flatten(job))
+    clues = [changed[key] for name in (*SHAPE_KEYS, "chat", "mix") if (key := f"data.{name}") in changed]
+    if not clues:
+        return
+    before, began = unflatten(earlier.keys).data.sets(), os.path.getmtime(folder.path / "run.json")
+    for name, data in job.data.sets().items():
+        if (
+            name in before
+            and sees(data.path)
+            and _give_other_rows(before[name], data, job.purpose(kind), began)
+        ):
+            raise JobError(
+                f"{folder.path} holds another run: the data's content differs ({'; '.join(clues)}). "
+                "Undo that to carry on, or choose another --out."
+            )
+
+
+def _give_other_rows(before: Data, now: Data, purpose: Purpose, last_run: float) -> bool:
+    """True only where that is certain. The workers compare the tokens."""
+    if before.path != now.path:
+        return False
+    if is_hub_name(now.path):
+        # Its rows are out of reach here. But they are one commit's, so other templates give other rows.
+        old, new = _templates(before), _templates(now)
+        return bool(old) and old.keys() == new.keys() and (old, before.chat) != (new, now.chat)
+    files = find_files(now.path, now).paths
+    if any(os.path.getmtime(file) > last_run for file in files):
+        return False
+    with contextlib.suppress(JobError):
+        old_rows, new_rows = (_first_rows(files, data, purpose) for data in (before, now))
+        return any(old != new for old, new in zip(old_rows, new_rows, strict=False))
+    return False
+
+
+def _templates(data: Data) -> dict[str, str]:
+    """A column is the same with braces and without."""
+    given = {key: text for key in ("text", "prompt", "completion") if (text := getattr(data, key))}
+    return {key: re.sub(r"^\{([^{}]+)\}$", r"\1", text).lower() for key, text in given.items()}
+
+
+def _first_rows(files: list[str], data: Data, purpose: Purpose) -> list[Any]:
+    """Tokens cannot be compared with texts, so they give none."""
+    reader, shape = open_rows(files, data, purpose)
+    return (
+        []
+        if shape.kind == "tokens"
+        else list(map(shape.read, itertools.islice(reader.rows(), _ROWS_COMPARED)))
+    )
 
 
 def _check_template(text: str) -> None:
@@ -112,6 +170,17 @@ def _check_template(text: str) -> None:
 
 
 def _check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) -> None:
+    if is_checkpoint(job.model.name):
+        if RunFolder(job.out).initial_model.is_dir():
+            return
+        if not os.path.isdir(job.model.name):
+            there = [it.name for it in checkpoints_in(Path(job.model.name).parent)]
+            raise JobError(
+                f"There is no checkpoint {job.model.name}. Its run has {', '.join(there) or 'none'}."
+            )
+        job = with_model_behind_checkpoint(job)
+        if not sees(job.model.name):
+            return
     name = job.model.name
     _refuse_unfinished_run(Path(name))
     config = _read_config(

@@ -1,6 +1,7 @@
 """Finds the user's code that a key names."""
 
 import functools
+import importlib.util
 import pkgutil
 import runpy
 from types import ModuleType
@@ -9,6 +10,8 @@ from typing import Any
 from stagerun import payload
 from stagerun.errors import JobError
 
+SERVICES = ("wandb", "mlflow")
+"""The trackers that report.tracker takes by name."""
 _run_file = functools.cache(runpy.run_path)
 
 
@@ -28,3 +31,9 @@ def find(key: str, path: str) -> Any:
     if isinstance(found, ModuleType):
         raise JobError(f"{key}: {path} is not a function. Write module:name or FILE.py:name.")
     return found
+
+
+def require_service(name: str) -> None:
+    """For a tracker that is named by its library."""
+    if not importlib.util.find_spec(name):
+        raise JobError(f"report.tracker={name} needs that library. Install it with `pip install {name}`.")

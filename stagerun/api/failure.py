@@ -2,14 +2,12 @@
 
 import contextlib
 import pickle
-import re
-from collections import deque
 from collections.abc import Iterator
 
 from stagerun.payload import Payload
+from stagerun.schedulers.ending import cause_in, tail
 
-_CAUSE = re.compile(r"^(?:\[\w+\]:)?(Error: |Rank \d+ failed:)", re.MULTILINE)
-_LINES_SEARCHED, _LINES_SHOWN = 200, 20
+_LINES_SHOWN = 20
 
 
 class JobFailed(Exception):
@@ -28,10 +26,6 @@ def raised_in(payload: Payload, element: int | None, who: str) -> JobFailed | No
 
 
 def logged_in(logs: list[Iterator[str]], who: str, status: str) -> JobFailed:
-    tails = [list(deque(log, _LINES_SEARCHED)) for log in logs]
-    texts = map("\n".join, tails)
-    causes = [text[found[-1].start(1) :] for text in texts if (found := list(_CAUSE.finditer(text)))]
-    # A node that only lost its peers has the least to say.
-    causes.sort(key=lambda cause: "lost its connection" in cause or "another rank failed" in cause)
-    last_words = [line for tail in tails[:1] for line in tail[-_LINES_SHOWN:]] + [status]
-    return JobFailed(f"{who} failed:\n" + (causes[0] if causes else "\n".join(last_words)))
+    tails = list(map(tail, logs))
+    last_words = [line for lines in tails[:1] for line in lines[-_LINES_SHOWN:]] + [status]
+    return JobFailed(f"{who} failed:\n" + (cause_in(tails) or "\n".join(last_words)))

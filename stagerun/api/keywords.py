@@ -8,8 +8,9 @@ from typing import Any
 
 from stagerun.errors import JobError
 from stagerun.payload import PREFIX
+from stagerun.spec.mix import listed_as
 
-_TAKE_CODE = ("code.", "packing.", "report.tracker")
+_TAKE_CODE = ("code.", "packing.", "report.tracker", "train.eval_metric")
 _FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}
 _CODE_FOR_NAMES = {"model.name": "code.model", "data.path": "code.data"}
 _PATHS = ("model.name", "data.path", "data.eval_path", "data.chat_template", "infer.schema")
@@ -40,7 +41,7 @@ def as_words(keys: Mapping[str, Any], files: Mapping[str, str]) -> tuple[list[st
             value = json.dumps(value) if key == "infer.stop" else ",".join(map(str, value))
         elif isinstance(value, str) and key == "infer.stop":
             value = json.dumps([value])
-        elif isinstance(value, str) and key in _PATHS:
+        elif isinstance(value, str) and listed_as(key) in _PATHS:
             value = files.get(value, value)
         words.append(f"{key}={'' if value is None else value}")
     return words, objects

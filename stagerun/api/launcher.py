@@ -21,7 +21,7 @@ from stagerun.environment import PARCEL, WORKSPACE
 from stagerun.errors import JobError, suggestion
 from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.job_paths import JobPaths
-from stagerun.launch.names import unique
+from stagerun.launch.names import slug, unique
 from stagerun.spec.job import Data, Job, Kind
 from stagerun.spec.load import load_job
 from stagerun.spec.paths import refuse_url
@@ -96,6 +96,8 @@ class Launcher:
         if not apps:
             ticket.save(id := f"{NOTHING_TO_DO}{unique('sweep')}")
             return Handle(id, ticket)
+        if "name" not in self._flags:
+            apps[0].name = slug(Path(out).absolute().name)
         apps[0].roles = [app.roles[0] for app in apps]
         return self._submit(apps[0], ticket, len(apps), at_once)
 

@@ -22,7 +22,7 @@ def html(id: str, state: str, ticket: Ticket, states: list[str], last_line: str)
             continue
         folder = RunFolder(part.out)
         metrics, attempts = list(read_lines(folder.metrics)), read_attempts(folder.attempts)
-        losses.append([(line["step"], line["loss"]) for line in metrics if line["loss"] is not None])
+        losses.append([(line["step"], line["loss"]) for line in metrics if line.get("loss") is not None])
         step, total = metrics[-1]["step"] if metrics else 0, attempts[-1].total if attempts else 0
         text = f'<progress value="{step}" max="{total or 1}"></progress> step {step}/{total or "?"}'
         if part.point:

@@ -6,6 +6,7 @@ import os
 from collections.abc import Sequence
 from typing import Any
 
+from stagerun.cgroups import usable_cores
 from stagerun.signals import StopSignals, die_with_launcher
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.load import load_job
@@ -21,6 +22,9 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
     if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
         # Tensors' sizes vary from pack to pack, which would fragment a GPU's memory.
         os.environ["PYTORCH_CUDA_ALLOC_CONF"] = "expandable_segments:True"
+    if (cores := usable_cores()) < (os.cpu_count() or 1):
+        # With no launcher to set it, torch would take a thread for each core of the host.
+        os.environ.setdefault("OMP_NUM_THREADS", str(cores))
     parser = argparse.ArgumentParser(prog=f"python -m stagerun.apps.{kind}")
     add_job_arguments(parser, kind)
     parser.add_argument("--resolved", help=argparse.SUPPRESS)
@@ -29,6 +33,8 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
     arguments.overrides += [
         f"code.{name}=(given in Python)" for name in ("model", "data", "task") if code[name]
     ]
+    if os.environ.get("RANK", "0") == "0":
+        print("Importing torch and transformers.", flush=True)
 
     from stagerun.apps.worker import run_worker
 

@@ -5,6 +5,7 @@ torchrun alone kills its workers 30 s after a signal, and exits 1 whatever they 
 
 import contextlib
 import os
+import platform
 import sys
 import tempfile
 import threading
@@ -43,6 +44,7 @@ def main() -> int:
     threading.Thread(target=_pass_on, args=(signals,), daemon=True).start()
     # torch's C++ warnings about lost connections would bury the cause of a failure.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
+    print(f"Starting the ranks on {platform.node()}.", flush=True)
 
     from torch.distributed import DistError
     from torch.distributed.elastic.rendezvous import RendezvousError

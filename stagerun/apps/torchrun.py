@@ -17,6 +17,7 @@ from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from stagerun.apps.network import gloo_interface
+from stagerun.cgroups import usable_cores
 from stagerun.environment import LOG_WORKERS, NEEDS_GPU, NODE_RANKS, PYTHON_PREFIX
 from stagerun.errors import NO_GPU_FOR_A_PROGRAM, OUT_OF_MEMORY_ADVICE
 from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN
@@ -40,10 +41,6 @@ def host_share(
         start = sum(sizes[:node]) + node * spare
         share["CUDA_VISIBLE_DEVICES"] = ",".join(visible[start : start + sizes[node] + spare])
     return share
-
-
-def _core_count() -> int:
-    return len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count() or 1
 
 
 def _explain(error: ChildFailedError, our_workers: bool) -> None:
@@ -96,7 +93,7 @@ def launch(our_workers: bool) -> int:
     arguments = torchrun.parse_args(sys.argv[1:])
     least, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
     processes = torchrun.determine_local_world_size(arguments.nproc_per_node)
-    os.environ |= host_share(os.environ, most, processes, _core_count(), torch.cuda.device_count())
+    os.environ |= host_share(os.environ, most, processes, usable_cores(), torch.cuda.device_count())
     # Our own workers check this themselves, since they know whether device=cpu is set.
     if not our_workers and os.environ.get(NEEDS_GPU) == "1" and not torch.accelerator.is_available():
         print(f"Error: {NO_GPU_FOR_A_PROGRAM}", file=sys.stderr)

@@ -49,6 +49,7 @@ def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, co
 
 def _run_loop(setup: Setup, watchdog: Watchdog, shutdown: Shutdown) -> None:
     shutdown.before_stop = functools.partial(setup.attempt_log.end, "stopped")
+    shutdown.before_failure = setup.attempt_log.note_failure
     try:
         _LOOPS[setup.kind](setup, watchdog)
     except Stopped:

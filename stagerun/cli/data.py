@@ -9,16 +9,19 @@ from typing import Any
 
 import numpy as np
 
+from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read.provided import with_provided_rows
 from stagerun.data.samples import Sample
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
-from stagerun.models.weights.source import ModelSource
+from stagerun.models.classifier import Classifier
+from stagerun.models.weights.opening import open_source
 from stagerun.runtime.backends.heads import Heads
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Job
-from stagerun.telemetry.console import Console
+from stagerun.spec.origin import with_model_behind_checkpoint
+from stagerun.telemetry.console import Console, printable
 from stagerun.user_code import find
 
 _PERCENTILES = {"least": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "most": 100}
@@ -31,7 +34,8 @@ def describe(job: Job, training: bool, shown: int) -> None:
         raise JobError("stagerun data shows tokens, and code.model takes rows as they are.")
     # The workers find a user's parts of packing in the current folder.
     sys.path.insert(0, os.getcwd())
-    source = ModelSource.of(job)
+    job = with_model_behind_checkpoint(job)
+    source = open_source(job)
     if job.code.data:
         job = with_provided_rows(job, find("code.data", job.code.data), training)
     console = Console(speaks=True)
@@ -40,7 +44,17 @@ def describe(job: Job, training: bool, shown: int) -> None:
     feed = heads.labelled(feed)
     if held_out:
         heads.labelled(held_out, held_out=True)
+    for name, own in feed.sets().items():
+        if name:
+            print(f"\nThe set {name}:")
+        _describe_rows(own, source.tokenizer, heads.classifier, shown)
+    if feed.purpose != "continue":
+        _describe_packs(feed, job, training)
+
+
+def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, shown: int) -> None:
     rows, has_labels = feed.rows, feed.purpose == "predict"
+    assert not isinstance(rows, Mix)
     if isinstance(rows, Stream):
         first, lengths = rows.head[:shown], np.array(list(map(len, rows.head)))
     else:
@@ -50,25 +64,23 @@ def describe(job: Job, training: bool, shown: int) -> None:
         )
     for sample in first:
         print("\n{}, line {}:".format(*rows.place(sample.row)), f"{len(sample):,} tokens")
-        pieces = [_marked(piece, source.tokenizer, has_labels) for piece in rows.fit.pieces(sample)[:2]]
+        pieces = [_marked(piece, tokenizer, has_labels) for piece in rows.fit.pieces(sample)[:2]]
         print("\n(next piece)\n".join(pieces) or f"(left out: {rows.fit.why_left_out(sample)})")
         for name, value in sample.fields.items():
             print(f"Field {name!r}: {value:g}")
         if sample.group is not None:
             print(f"In the group that begins at line {rows.place(sample.group)[1]}")
-        if heads.classifier and feed.classes is not None:
-            print(f"Class: {heads.classifier.labels[feed.classes[sample.row]]}")
+        if classifier and feed.classes is not None:
+            print(f"Class: {classifier.labels[feed.classes[sample.row]]}")
     print()
     if has_labels:
         print(f"Tokens in ⟦brackets⟧ have labels: {rows.tally.labels / rows.tally.tokens:.1%} of all.")
     spread = [f"{name} {np.percentile(lengths, at, method='nearest'):,}" for name, at in _PERCENTILES.items()]
     print("Tokens in a row:", ", ".join(spread))
-    if feed.purpose != "continue":
-        _describe_packs(feed, job, training)
 
 
 def _describe_packs(feed: Feed, job: Job, training: bool) -> None:
-    is_stream, size, budget = isinstance(feed.rows, Stream), job.train.microbatches, job.data.micro_tokens
+    is_stream, size, budget = job.data.streaming, job.train.microbatches, job.data.micro_tokens
     steps = packs = tokens = 0
     for batch in itertools.islice(feed.batches(size), _STREAM_STEPS if is_stream else None):
         steps, packs, tokens = steps + 1, packs + sum(map(bool, batch.packs)), tokens + batch.token_count
@@ -90,9 +102,6 @@ def _marked(sample: Sample, tokenizer: Any, has_labels: bool) -> str:
         text = decode(lead + [token for token, _ in run]).removeprefix(decode(lead))
         if len(text) > _CHARACTERS_SHOWN:
             text = f"{text[: _CHARACTERS_SHOWN // 2]} […] {text[-_CHARACTERS_SHOWN // 2 :]}"
-        # A row must not be able to steer the terminal.
-        text = "".join(
-            letter if letter.isprintable() or letter in "\n\t" else ascii(letter)[1:-1] for letter in text
-        )
+        text = printable(text)
         parts.append(f"⟦{text}⟧" if labelled else text)
     return "".join(parts)

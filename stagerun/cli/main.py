@@ -1,6 +1,7 @@
 """Reads the command line. Each command imports what it needs, so that `--help` is quick."""
 
 import argparse
+import importlib.metadata
 import io
 import sys
 from collections.abc import Sequence
@@ -8,7 +9,7 @@ from pathlib import Path
 
 from stagerun.apps.entry import add_job_arguments, job_from
 from stagerun.errors import JobError
-from stagerun.spec.job import KEYS
+from stagerun.spec.job import KEYS, Data
 from stagerun.spec.nodes import ranks_of_nodes
 from stagerun.spec.paths import refuse_url
 from stagerun.spec.reference import choices
@@ -16,9 +17,11 @@ from stagerun.spec.reference import choices
 
 def _export(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stagerun export", description=_COMMANDS["export"][1])
-    parser.add_argument("checkpoint", help="a checkpoints/step-N folder, or a run folder for its newest")
+    parser.add_argument(
+        "checkpoint", help="a checkpoints/step-N folder, an adapter, or a run folder for its best or newest"
+    )
     parser.add_argument("out", help="a new or empty folder")
-    parser.add_argument("--model", help="where the config and tokenizer are, if the run's model has moved")
+    parser.add_argument("--model", help="where the run's model or the adapter's base is, if it has moved")
     parser.add_argument(
         "--dtype", choices=choices(KEYS["model.export_dtype"].annotation), help="default: the run's"
     )
@@ -81,13 +84,57 @@ def _report(words: Sequence[str]) -> None:
     print(f"The report is in {file.absolute()}")
 
 
+def _runs(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="stagerun runs", description=_COMMANDS["runs"][1])
+    parser.add_argument("folders", nargs="*", help="where to look, four levels deep. Default: here")
+    folders = parser.parse_args(words).folders
+    for folder in folders:
+        refuse_url("A folder", folder)
+
+    from stagerun.cli.runs import list_runs
+
+    list_runs(list(map(Path, folders or ["."])))
+
+
+def _status(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="stagerun status", description=_COMMANDS["status"][1])
+    parser.add_argument("run", help="a run folder")
+    run = parser.parse_args(words).run
+    refuse_url("A run folder", run)
+
+    from stagerun.cli.runs import show_status
+
+    show_status(Path(run))
+
+
+def _cache(words: Sequence[str]) -> None:
+    parser = argparse.ArgumentParser(prog="stagerun cache", description=_COMMANDS["cache"][1])
+    parser.add_argument("folder", nargs="?", help="the jobs' data.cache, if they set one")
+    parser.add_argument(
+        "--prune", type=float, metavar="DAYS", help="remove what no job has opened for so long"
+    )
+    arguments = parser.parse_args(words)
+    refuse_url("The cache", arguments.folder)
+    if arguments.prune is not None and not arguments.prune >= 0:
+        raise JobError("--prune takes a number of days, from 0 up.")
+    if arguments.folder and not Path(arguments.folder).is_dir():
+        raise JobError(f"There is no folder {arguments.folder}.")
+
+    from stagerun.cli.cache import show_cache
+
+    show_cache(Data(cache=arguments.folder).cache_folder(), arguments.prune)
+
+
 _COMMANDS = {
     "plan": (
         _plan,
         "Shows each rank's layers and memory, whether the job fits, and how long it should take.",
     ),
     "data": (_data, "Shows a job's rows, labels, lengths and packs, without loading any weight."),
-    "export": (_export, "Turns a checkpoint into a Hugging Face folder."),
+    "export": (_export, "Turns a checkpoint into a Hugging Face folder, or merges an adapter into its base."),
+    "runs": (_runs, "Lists run folders, with their state, step, loss, age and job."),
+    "status": (_status, "Shows how far one run has come, and the time that it has left."),
+    "cache": (_cache, "Shows the cache of tokenized data, and prunes it."),
     "report": (_report, "Writes one HTML page of a run, finished or not, or of several side by side."),
 }
 
@@ -95,8 +142,12 @@ _COMMANDS = {
 def main(argv: Sequence[str] | None = None) -> None:
     parser = argparse.ArgumentParser(
         prog="stagerun",
+        description="Looks at jobs and runs, as in `stagerun status runs/first`. `torchx run` starts them.",
         epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, (_, text) in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
+    )
+    parser.add_argument(
+        "--version", action="version", version=f"stagerun {importlib.metadata.version('stagerun')}"
     )
     parser.add_argument("command", choices=_COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see stagerun COMMAND --help")

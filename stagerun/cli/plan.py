@@ -6,11 +6,10 @@ from dataclasses import replace
 
 import torch
 
-from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.errors import JobError
-from stagerun.models import lora_targets
-from stagerun.models.weights.source import ModelSource
+from stagerun.models.adapters import targets as lora_targets
+from stagerun.models.weights.opening import open_source
 from stagerun.parallel.planner import cards, timing
 from stagerun.parallel.planner.advice import Adviser
 from stagerun.parallel.planner.cluster import GB, Cluster, Device
@@ -20,10 +19,11 @@ from stagerun.parallel.planner.search import Planner
 from stagerun.parallel.planner.workload import Workload
 from stagerun.preflight import check_depth, check_ranks
 from stagerun.runtime import hardware
-from stagerun.runtime.backends.heads import Heads
-from stagerun.runtime.backends.outline import Costs, outline, stored_quantization
+from stagerun.runtime.backends.heads import Heads, make_classifier
+from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Job
+from stagerun.spec.origin import with_model_behind_checkpoint
 from stagerun.telemetry.console import Console
 
 _MB = 2**20
@@ -31,19 +31,20 @@ _MB = 2**20
 
 class JobPlan:
     def __init__(self, job: Job, training: bool, cluster: Cluster, has_bf16: bool) -> None:
+        job = with_model_behind_checkpoint(job)
+        self._source = source = open_source(job)
+        job = with_keys_of(source, job, training)
         self._job, self._training, self._cluster = job, training, cluster
-        self._source = source = ModelSource.of(job)
         self._bf16 = job.model.precision == "bf16" or (job.model.precision == "auto" and has_bf16)
         if not training:
             Heads(job, "infer", source, Console(speaks=False))
-        self._model, self._adapter = outline(
-            source, job, torch.bfloat16 if self._bf16 else torch.float32, training
-        )
-        self._labelled = self._first_rows().labelled_share if job.data.path else 1.0
+        elif source.classifier and job.task("train").head == "classifier":
+            make_classifier(source, source.classifier)
+        tuning = outline(source, job, torch.bfloat16 if self._bf16 else torch.float32, training)
+        self._model, self._adapter, self._trained = tuning.model, tuning.adapter, tuning.trained
+        self._labelled = self._first_rows().labelled_share if job.data.path or job.data.mix else 1.0
         self._quantization = stored_quantization(source, job)
-        costs_of = Costs(
-            source, self._model, self._adapter, training, self._labelled, cluster.devices[0].on_gpu
-        )
+        costs_of = Costs(source, tuning, training, self._labelled, cluster.devices[0].on_gpu)
         ranks = len(cluster.devices)
         stages, costs = job.parallel.pp or ranks, costs_of(job)
         check_depth(stages, len(costs.layers), job.model.name)
@@ -103,6 +104,9 @@ class JobPlan:
             count = sum(layer.added for layer in self._work.costs.layers)
             adapted = lora_targets.described(self._model, self._adapter.targets)
             yield f"LoRA has {count:,} parameters. It trains on {adapted}."
+        if self._training and (self._job.model.freeze or self._job.model.unfreeze):
+            count = sum(it.numel() for name, it in self._model.named_parameters() if name in self._trained)
+            yield f"Of the model's own parameters, {count:,} train."
 
     def _table(self, layout: Layout) -> Iterator[str]:
         planner, places = self._planner, range(layout.ranks)
@@ -187,15 +191,15 @@ class JobPlan:
         job = self._job
         if self._training and job.train.steps:
             return job.train.steps * step_tokens
-        if not job.data.path:
+        if not (job.data.path or job.data.mix):
             return None
-        rows = self._feed(job).rows
-        assert isinstance(rows, Corpus)
-        return rows.tally.tokens * (job.train.epochs if self._training else 1)
+        return round(self._feed(job).rows.tally.tokens * (job.train.epochs if self._training else 1))
 
     def _first_rows(self) -> Feed:
         """As a stream, so that nothing waits for the whole set to be tokenized."""
-        data = self._job.data.model_copy(update={"streaming": True, "eval_path": None, "eval_fraction": None})
+        keys, no_evaluation = self._job.data, {"eval_path": None, "eval_fraction": None}
+        mix = keys.mix and {name: {"weight": 1} | own | no_evaluation for name, own in keys.mix.items()}
+        data = keys.model_copy(update={"streaming": True, "mix": mix} | no_evaluation)
         return self._feed(self._job.model_copy(update={"data": data}))
 
     def _feed(self, job: Job) -> Feed:

@@ -152,6 +152,9 @@ class _CorpusEpoch:
         self._read = 0
         self.refit = corpus.fit.pieces
 
+    def __len__(self) -> int:
+        return len(self._order)
+
     def read(self) -> Sequence[Sample] | None:
         if self._read == len(self._order):
             return None

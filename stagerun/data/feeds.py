@@ -1,21 +1,22 @@
 """Opens a job's data, and says what is in it."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.cache import Progress, tokenized
-from stagerun.data.encode.encoder import AnyEncoder
+from stagerun.data.encode.encoder import AnyEncoder, Encoder
 from stagerun.data.encode.fit import Fit
 from stagerun.data.encode.notes import Notes
-from stagerun.data.pack.batches import Feed
+from stagerun.data.mix import Mix
+from stagerun.data.pack.batches import Feed, Rows
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files
 from stagerun.data.read.shapes import open_rows
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
-from stagerun.spec.job import Job
+from stagerun.spec.job import Data, Job
 
 _FILES_NAMED = 5
 
@@ -33,21 +34,38 @@ class Opener:
     def feeds(self, training: bool) -> tuple[Feed, Feed | None]:
         """The job's rows, and those that it evaluates on."""
         data = self.job.data
-        rows = self._open(data.path, held_out=False)
+        opened = {name: self._open_set(keys, training) for name, keys in data.sets().items()}
+        rows: Rows
+        held_out: Rows | None
+        if data.mix:
+            weights = [keys.get("weight") for keys in data.mix.values()]
+            rows = Mix({name: own for name, (own, _) in opened.items()}, weights if all(weights) else None)
+            self.say(rows.describe())
+            apart = {name: held for name, (_, held) in opened.items() if held}
+            if data.eval_path:
+                apart[""] = self._open(data, data.eval_path, held_out=True)
+                self._report(data.eval_path, apart[""])
+            held_out = Mix(apart) if apart else None
+        else:
+            rows, held_out = opened[""]
+        seed = self.job.train.seed if training and data.shuffle else None
+        evaluated = Feed(held_out, self.job, self.packing, None, self.encoder.purpose) if held_out else None
+        return Feed(rows, self.job, self.packing, seed, self.encoder.purpose), evaluated
+
+    def _open_set(self, data: Data, training: bool) -> tuple[Corpus | Stream, Corpus | Stream | None]:
+        rows = self._open(data, data.path, held_out=False)
         held_out: Corpus | Stream | None = None
         if training and data.eval_fraction and isinstance(rows, Corpus):
             rows, held_out = rows.divide(data.eval_fraction)
         self._report(data.path, rows)
         if training and data.eval_path:
-            held_out = self._open(data.eval_path, held_out=True)
+            held_out = self._open(data, data.eval_path, held_out=True)
         if held_out:
             self._report(data.eval_path or "Held out", held_out)
-        seed = self.job.train.seed if training and data.shuffle else None
-        evaluated = Feed(held_out, self.job, self.packing, None, self.encoder.purpose) if held_out else None
-        return Feed(rows, self.job, self.packing, seed, self.encoder.purpose), evaluated
+        return rows, held_out
 
-    def _open(self, path: str, held_out: bool) -> Corpus | Stream:
-        data = self.job.data
+    def _open(self, data: Data, path: str, held_out: bool) -> Corpus | Stream:
+        encoder = replace(self.encoder, data=data) if isinstance(self.encoder, Encoder) else self.encoder
         files = find_files(path, data, held_out)
         if others := files.passed_over:
             more = f" and {len(others) - _FILES_NAMED} more" if len(others) > _FILES_NAMED else ""
@@ -59,10 +77,10 @@ class Opener:
         if plain_prompts and self.encoder.tokenizer.chat_template:
             self.say("Notice: this model has a chat template. Plain prompts use it only with data.chat=true.")
         if data.streaming and not held_out:
-            stream = Stream(reader, shape, self.encoder, self.fit, data.shuffle_rows)
+            stream = Stream(reader, shape, encoder, self.fit, data.shuffle_rows)
             self._warn(stream.head_notes)
             return stream
-        stored = tokenized(reader, shape, self.encoder, data, self.progress)
+        stored = tokenized(reader, shape, encoder, data, self.progress)
         for what, count in stored.skipped.items():
             self.say(f"{path}: {what}: {count:,}")
         self._warn(Notes(files.paths, stored.notes))

@@ -69,7 +69,10 @@ class Stream:
         """A place in a stream is a byte offset, so its files must not change. A hub address has a commit."""
         files = [file.sampled_digest() for file in self.reader.data_files]
         tokens = [sample.to_json() for sample in self.head]
-        return hashlib.sha256(json.dumps([files, tokens]).encode()).hexdigest()
+        limit = self.reader.data.limit
+        return hashlib.sha256(json.dumps([files, tokens]).encode()).hexdigest() + (
+            f"/{limit}" if limit else ""
+        )
 
     def place(self, row: int) -> tuple[str, int]:
         file, line = divmod(row, _LINES_IN_A_FILE)

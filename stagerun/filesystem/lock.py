@@ -84,6 +84,14 @@ def confirm() -> None:
     raise _lost(claim.path)
 
 
+def is_held(folder: Path) -> bool:
+    """Whether some job has renewed the lock lately."""
+    try:
+        return time.time() - (folder / LOCK).stat().st_mtime < _LEASE_SECONDS
+    except OSError:
+        return False
+
+
 def job_tag() -> str | None:
     """Eight hex digits that all ranks of this job have, and no other job. None outside a job."""
     return hashlib.sha256(_claim.marker).hexdigest()[:8] if _claim else None

@@ -42,6 +42,8 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
                 if writer:
                     writer.add({row: result | feed.marks(row) for row, result in advance.results.items()})
                 activation_writer.note(advance.rows_done)
+    else:
+        setup.attempt_log.begin_with_all_done(feed.row_count)
     watchdog.allow_long("Finishing the results")
     _finish(setup, history, feed.row_count, watchdog)
     setup.attempt_log.end("finished")

@@ -1,24 +1,38 @@
 """Validates a pipeline job and seals it into an AppDef."""
 
+import functools
 import json
 import os
 from collections.abc import Callable, Sequence
+from pathlib import Path
 from typing import Any
 
 import torchx
 from torchx import specs
+from torchx.runner import config
 from torchx.specs.builders import component_args_from_str
 
 from stagerun.data.read.files import is_hub_name
 from stagerun.environment import NO_MALLOC_CACHE, TUNABLES
 from stagerun.launch.builtin_schedulers import fitted
+from stagerun.launch.code_names import check_code
 from stagerun.launch.command_line import command_line
 from stagerun.launch.job_paths import JobPaths, within
+from stagerun.launch.names import slug
+from stagerun.launch.names_in_model import check_names
 from stagerun.launch.resources import Demand
 from stagerun.launch.torchrun import layout, rank_counts, torchrun_app
 from stagerun.preflight import check_job
-from stagerun.spec.job import Kind
+from stagerun.spec.job import Job, Kind
 from stagerun.spec.load import load_job
+from stagerun.spec.origin import (
+    is_checkpoint,
+    local_adapter_config,
+    with_keys_of_local_adapter,
+    with_model_behind_checkpoint,
+)
+
+_CHANGE_MODULES = ("setup", "env", "command_prefix", "command_template", "python_prefix", "dependency")
 
 
 def pipeline_app(
@@ -33,6 +47,8 @@ def pipeline_app(
         kind, overrides, **{flag: options.pop(flag) for flag in ("config", "model", "data", "out")}
     )
     resolved = json.dumps(job.model_dump())
+    if options["name"].endswith("/") or not options["name"]:
+        options["name"] += slug(os.path.basename(job.out))
     app = torchrun_app(["--resolved", resolved], m=f"stagerun.apps.{kind}", needs_stagerun=True, **options)
     role = app.roles[0]
     on_gpus = job.device == "cuda" or (job.device == "auto" and role.resource.gpu > 0)
@@ -40,12 +56,56 @@ def pipeline_app(
         role.env.setdefault(TUNABLES, NO_MALLOC_CACHE)
     least, most, processes = layout(options["j"], options["h"])
     ranks = rank_counts(options["j"], options["h"])
-    check_job(job, kind, ranks, sees=lambda path: _same_for_workers(path, role))
-    data = [job.data.path, job.data.eval_path if kind == "train" else None]
-    paths = [path for path in dict.fromkeys(data) if path and not is_hub_name(path)]
-    paths += [job.model.name] if os.path.isabs(job.model.name) else []
+    sees = functools.partial(_same_for_workers, role=role)
+    check_job(job, kind, ranks, sees)
+    check_code(job, kind, sees, _has_our_modules(role))
+    behind = with_model_behind_checkpoint(job)
+    if (
+        kind == "train"
+        and job.model.name
+        and sees(behind.model.name)
+        and not is_checkpoint(behind.model.name)
+    ):
+        check_names(behind)
+    paths = list(
+        dict.fromkeys(path for _, path, _ in job.data.sources(kind == "train") if not is_hub_name(path))
+    )
+    paths += _model_folders(job)
     JobPaths(job.out, paths, str(job.data.cache_folder())).note_in(role)
-    return fitted(app, Demand(job, kind, least, most, processes, options["h"], ranks))
+    return fitted(
+        app,
+        Demand(
+            with_keys_of_local_adapter(behind) if kind == "train" else behind,
+            kind,
+            least,
+            most,
+            processes,
+            options["h"],
+            ranks,
+        ),
+    )
+
+
+def _model_folders(job: Job) -> list[str]:
+    """With the model that an adapter or a checkpoint needs."""
+    name = job.model.name
+    if not os.path.isabs(name) or (is_checkpoint(name) and not os.path.exists(name)):
+        return []
+    if is_checkpoint(name):
+        return [name, *_model_folders(with_model_behind_checkpoint(job))]
+    base = local_adapter_config(Path(name)).get("base_model_name_or_path") or ""
+    return [name, base] if os.path.isabs(base) and os.path.exists(base) else [name]
+
+
+def _has_our_modules(role: specs.Role) -> bool:
+    """An image, a script or the environment may give the workers others."""
+    command = command_line()
+    if not command or role.image != torchx.IMAGE or "PYTHONPATH" in role.env:
+        return False
+    options = dict(command.cfg)
+    config.apply(command.scheduler, options)
+    changes = any(options.get(name) for name in _CHANGE_MODULES)
+    return command.scheduler in ("local_durable", "local_cwd") and not changes
 
 
 def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:

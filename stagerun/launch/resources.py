@@ -27,7 +27,6 @@ _UNITS = {"--gpu": "GPU", "--cpu": "core"}
 _MB = 2**20
 # A rank with no model. The figure for CPUs is measured, and CUDA's libraries are guessed to add the rest.
 _CPU_RANK_BYTES, _GPU_RANK_BYTES = 345 * _MB, 1024 * _MB
-_OPTIMIZER_BYTES = {"adamw": 8, "adamw_8bit": 2.2, "sgd": 0}
 _HEADROOM = 1.25
 # With more, a core trains on fewer than about 20 tokens a second.
 _PARAMETERS_FOR_A_CORE = 1e9
@@ -152,7 +151,7 @@ class Demand:
 
     @property
     def _trains_all(self) -> bool:
-        return self.kind == "train" and not self.job.model.lora.rank
+        return self.kind == "train" and self.job.model.trains_all
 
     @property
     def _replicas(self) -> int:
@@ -163,7 +162,7 @@ class Demand:
         """The weights, gradients and optimizer state on an average node of a CPU job."""
         keys = self.job.model
         if self._trains_all:
-            plain = in_layers = 8.0 + _OPTIMIZER_BYTES[self.job.train.optimizer]
+            plain = in_layers = 8.0 + self.job.train.moment_bytes
         else:
             is_quantized = keys.quantize != "none" or size.quantized_bytes
             plain = 4 if keys.precision == "fp32" and not is_quantized else 2
@@ -177,7 +176,7 @@ class Demand:
         kinds = offloaded(self.job.parallel.offload)
         if self._trains_all and "optimizer" in kinds:
             # Each trained parameter's master and moments. Its gradient stays on the GPU.
-            moments = _OPTIMIZER_BYTES[self.job.train.optimizer]
+            moments = self.job.train.moment_bytes
             return self._held_bytes(size) * (4 + moments) / (8 + moments)
         return self._held_bytes(size) if "weights" in kinds else 0
 
@@ -195,7 +194,7 @@ class Demand:
         keys = self.job.checkpoint
         if not (self._trains_all and keys.background and (keys.every or keys.minutes)):
             return 0
-        return (4 + _OPTIMIZER_BYTES[self.job.train.optimizer]) * size.parameters / self.least_nodes
+        return (4 + self.job.train.moment_bytes) * size.parameters / self.least_nodes
 
     def _given(self, flag: str, amount: int) -> str:
         source = f"-h {self.host_type}" if self.host_type else flag

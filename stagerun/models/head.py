@@ -80,6 +80,9 @@ class Head:
     ) -> Tensor:
         assert self.module
         weights = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        if weights and torch.is_grad_enabled():
+            # Where only the head trains. Its layer adds straight into the step's sums only for such an input.
+            hidden = hidden.requires_grad_()
         losses, to_hidden = [], []
         sums: dict[Tensor, Tensor] = {}
         for chunk, own in zip(hidden.detach().split(rows, -2), targets.split(rows), strict=True):

@@ -1,21 +1,20 @@
 """Measures the hardware at start-up: each rank's free memory and matmul rate, and the links between ranks."""
 
-import contextlib
 import itertools
 import os
 import platform
 import statistics
 import time
 from collections import Counter
-from collections.abc import Hashable, Iterator, Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import psutil
 import torch
 import torch.distributed as dist
 
+from stagerun import cgroups
 from stagerun.models.kernels import openblas_linear
 from stagerun.parallel.mesh import Mesh, card_of
 from stagerun.parallel.planner.cluster import GB, Cluster, Device, Link
@@ -149,24 +148,9 @@ def _own_report(mesh: Mesh) -> _Report:
         device.type != "cpu",
         free,
         psutil.virtual_memory().available + psutil.swap_memory().free,
-        min(_cgroup_limits(), default=float("inf")),
+        cgroups.memory_limit(),
         psutil.Process().memory_info().rss,
     )
-
-
-def _cgroup_limits() -> Iterator[int]:
-    """Slurm, Docker and Kubernetes limit a job's memory through its cgroup, or one above that."""
-    own = Path("/proc/self/cgroup")
-    for line in own.read_text().splitlines() if own.exists() else ():
-        _, controllers, path = line.split(":", 2)
-        if controllers and "memory" not in controllers.split(","):
-            continue
-        folder, file = ("memory", "memory.limit_in_bytes") if controllers else ("", "memory.max")
-        inside = Path(path.lstrip("/"))
-        for group in (inside, *inside.parents):
-            # A group without a limit has no such file, or has the word max in it.
-            with contextlib.suppress(OSError, ValueError):
-                yield int(Path("/sys/fs/cgroup", folder, group, file).read_text())
 
 
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:

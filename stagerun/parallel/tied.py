@@ -4,7 +4,8 @@ The head needs all of the table, and the first stage only the rows of a step's t
 alone trains it. It sends those rows to the first stage before the passes, and then gets their gradients back.
 """
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import Self
 
 import numpy as np
@@ -44,6 +45,15 @@ class TiedTable:
             table.index_fill_(0, stale, torch.nan).index_copy_(0, self._ids, rows)
         if self._rank_model.training:
             self._gradient = torch.zeros(rows.shape, device=mesh.device)
+
+    @contextlib.contextmanager
+    def whole_on_first(self) -> Iterator[None]:
+        """For generation, whose tokens are not known beforehand."""
+        mesh, table = self._mesh, self.parameter.data
+        mesh.broadcast(table, mesh.pipeline_ranks[-1], mesh.ends_group)
+        yield
+        if self._rank_model.is_first:
+            table.fill_(torch.nan)
 
     def add_gradient(self, totals: dict[Tensor, Tensor]) -> None:
         """The first stage's, to the head's sum."""

@@ -3,6 +3,7 @@
 import base64
 import io
 from collections.abc import Sequence
+from typing import Any
 
 import matplotlib
 import numpy as np
@@ -22,16 +23,27 @@ def colour(number: int) -> str:
     return _COLOURS[number % len(_COLOURS)]
 
 
-def lines(runs: Sequence[Series], restarts: Sequence[int] = (), from_zero: bool = False) -> str:
+def lines(
+    runs: Sequence[Series],
+    restarts: Sequence[int] = (),
+    from_zero: bool = False,
+    evaluated: Sequence[Series] = (),
+    bests: Series = (),
+) -> str:
+    """`evaluated` has a second series for each run, and `bests` the points to put a star on."""
     figure = Figure((4.6, 2.5))
     figure.subplots_adjust(0.15, 0.18, 0.98, 0.93)
     plot = figure.subplots()
     for number, series in enumerate(runs):
-        if series:
-            stretches = np.array_split(np.array(series, float), min(len(series), _MOST_POINTS))
-            steps, values = np.array([stretch.mean(0) for stretch in stretches]).T
-            marker = "." if len(steps) <= _FEW_POINTS else ""
-            plot.plot(steps, values, color=colour(number), lw=1.3, marker=marker)
+        _draw(plot, series, color=colour(number), alpha=0.45 if evaluated else 1, label="training")
+    for number, series in enumerate(evaluated):
+        _draw(plot, series, color=colour(number if len(runs) > 1 else 1), ls="--", label="evaluation")
+    if bests:
+        plot.plot(*zip(*bests, strict=True), "*", color="#111827", ms=10, label="best")
+    if evaluated or bests:
+        keys = dict(zip(*plot.get_legend_handles_labels()[::-1], strict=True))
+        keys = keys if evaluated else {"best": keys["best"]}
+        plot.legend(keys.values(), keys, frameon=False, fontsize=8)
     for step in restarts:
         plot.axvline(step + 0.5, color="#9ca3af", lw=0.8, ls="--")
     if from_zero:
@@ -41,6 +53,13 @@ def lines(runs: Sequence[Series], restarts: Sequence[int] = (), from_zero: bool 
     plot.grid(alpha=0.25)
     plot.spines[["top", "right"]].set_visible(False)
     return _data_url(figure)
+
+
+def _draw(plot: Any, series: Series, **style: Any) -> None:
+    if series:
+        stretches = np.array_split(np.array(series, float), min(len(series), _MOST_POINTS))
+        steps, values = np.array([stretch.mean(0) for stretch in stretches]).T
+        plot.plot(steps, values, lw=1.3, marker="." if len(steps) <= _FEW_POINTS else "", **style)
 
 
 def lanes(ranks: Sequence[Lane]) -> str:

@@ -13,7 +13,12 @@ from stagerun.report.run import Run
 from stagerun.store.results import Summary
 
 _FIRST = {"loss": "Loss", "eval_loss": "Evaluation loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}
-_FROM_ZERO = {" rate": "Tokens/s", " fill": "Pack fill, %", "peak_mb": "Peak MB of the largest rank"}
+_FROM_ZERO = {
+    " rate": "Tokens/s",
+    " fill": "Pack fill, %",
+    " idle": "Idle time, %",
+    "peak_mb": "Peak MB of the largest rank",
+}
 _NOT_DRAWN = {"step", "tokens", "seconds", "save_seconds"}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("stagerun.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
@@ -60,8 +65,20 @@ def _charts(runs: list[Run]) -> list[tuple[str, str]]:
     others = sorted({name for run in runs for line in run.metrics for name in line} - _NOT_DRAWN)
     titles = _FIRST | _FROM_ZERO | {name: name for name in others if name not in _FIRST | _FROM_ZERO}
     restarts = [attempt.after for attempt in runs[0].attempts[1:]] if len(runs) == 1 else []
+    found = []
+    for name, title in titles.items():
+        series = [run.series(name) for run in runs]
+        if name == "loss" and any(evaluated := [run.series("eval_loss") for run in runs]):
+            chart = charts.lines(series, restarts, evaluated=evaluated, bests=_bests(runs, "eval_loss"))
+            found.append(("Training and evaluation loss", chart))
+        elif name != "eval_loss" and any(series):
+            found.append(
+                (title, charts.lines(series, restarts, name in _FROM_ZERO, bests=_bests(runs, name)))
+            )
+    return found
+
+
+def _bests(runs: list[Run], metric: str) -> list[tuple[float, float]]:
     return [
-        (title, charts.lines(series, restarts, from_zero=name in _FROM_ZERO))
-        for name, title in titles.items()
-        if any(series := [run.series(name) for run in runs])
+        (run.best.step, run.best.value) for run in runs if run.best.step and run.best.goal.metric == metric
     ]

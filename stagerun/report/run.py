@@ -5,13 +5,18 @@ import json
 import math
 import statistics
 from collections.abc import Iterable, Iterator
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+from stagerun.data.chat.messages import as_messages, said_by
 from stagerun.errors import JobError
-from stagerun.store.attempts import read_attempts
-from stagerun.store.folder import RunFolder, read_lines
+from stagerun.report.status import Status, duration
+from stagerun.spec.keys.train import Goal
+from stagerun.store.best import Best
+from stagerun.store.folder import read_lines
 from stagerun.store.profiles import read_lanes
+from stagerun.store.replies import Reply, read_replies
 from stagerun.store.results import Summary
 
 _SAMPLES, _LONGEST_CELL = 10, 600
@@ -19,11 +24,11 @@ _SAMPLES, _LONGEST_CELL = 10, 600
 
 class Run:
     def __init__(self, path: str | Path) -> None:
-        self.folder = folder = RunFolder(path)
-        if not (record := folder.read_record()):
-            raise JobError(f"{path} is no run folder, or its job has yet to start.")
-        self.record = record
-        self.attempts = read_attempts(folder.attempts)
+        self.status = Status(path)
+        self.folder = folder = self.status.folder
+        if not self.status.record:
+            raise JobError(f"The job in {path} is still starting, so there is nothing to report.")
+        self.record, self.attempts = self.status.record, self.status.attempts
         self.lanes = read_lanes(folder.profile)
         self.job = folder.config.read_text(encoding="utf-8") if folder.config.exists() else ""
         self.metrics = [line | self._rates(line) for line in read_lines(folder.metrics)]
@@ -34,9 +39,29 @@ class Run:
 
     @property
     def state(self) -> str:
-        if self.attempts:
-            return self.attempts[-1].ending or "running, or killed"
-        return "finished" if self.record.finished_steps or self.record.results_bytes else "unfinished"
+        """The job's own report comes while it still holds the folder."""
+        ending = self.attempts[-1].ending if self.attempts else None
+        if ending == "finished" and self.record.ran_out_of_patience:
+            return "finished early"
+        return ending or self.status.state
+
+    @cached_property
+    def best(self) -> Best:
+        """By train.best, or else by the evaluation's loss."""
+        kept = Best.kept_in(self.folder, self.record.keys.get("train.best"))
+        return kept or Best.among(self.metrics, Goal.of("eval_loss"))
+
+    @cached_property
+    def replies(self) -> list[tuple[Reply, list[tuple[int, Reply]]]]:
+        """The first few prompts, each with its replies at the first, the best and the last evaluation."""
+        steps = [int(line["step"]) for line in self.metrics if "eval_loss" in line]
+        chosen = sorted({*steps[:1], *steps[-1:], *({self.best.step} & set(steps))})
+        count = min(_SAMPLES, self.record.keys.get("train.eval_samples") or _SAMPLES // 2)
+        found: dict[tuple[str, int, str], tuple[Reply, list[tuple[int, Reply]]]] = {}
+        for step in chosen:
+            for reply in read_replies(self.folder, step)[:count]:
+                found.setdefault((reply.file, reply.line, reply.prompt), (reply, []))[1].append((step, reply))
+        return list(found.values())
 
     def series(self, name: str) -> list[tuple[float, float]]:
         return [(line["step"], line[name]) for line in self.metrics if _is_number(line.get(name))]
@@ -45,7 +70,13 @@ class Run:
         """Counting the results takes a pass over them, unless their writer gives its own count."""
         keys = self.record.keys
         found = {"State": self.state, "Model": keys["model.name"] or keys["code.model"]}
-        found |= {"Data": keys["data.path"] or keys["code.data"], "Restarts": str(len(self.attempts[1:]))}
+        mixed = "\n".join(f"{name}: {own['path']}" for name, own in (keys.get("data.mix") or {}).items())
+        found |= {
+            "Data": keys["data.path"] or mixed or keys["code.data"],
+            "Restarts": str(len(self.attempts[1:])),
+        }
+        if elapsed := self.status.elapsed or sum(line["seconds"] for line in self.metrics):
+            found["Elapsed"] = duration(elapsed)
         if self.record.kind == "infer":
             return found | {"Results": (results or Summary.of(read_lines(self.folder.results))).describe()}
         total = f" of {self.attempts[-1].total:,}" if self.attempts else ""
@@ -53,16 +84,32 @@ class Run:
         for title, name in (("Loss", "loss"), ("Evaluation loss", "eval_loss")):
             if series := self.series(name):
                 found[title] = f"{series[-1][1]:.4f}"
-        for title, name, form in (("Tokens/s", "rate", "{:,.0f}"), ("Pack fill", "fill", "{:.1f}%")):
+        if (best := self.best).step:
+            found["Best step"] = f"{best.step:,}, with {best.goal.metric} {best.value:.4f}"
+        if self.record.exported_step:
+            found["Exported step"] = f"{self.record.exported_step:,}"
+        if self.attempts and self.attempts[-1].trainable:
+            found["Trainable parameters"] = f"{self.attempts[-1].trainable:,}"
+        medians = (
+            ("Tokens/s", "rate", "{:,.0f}"),
+            ("Pack fill", "fill", "{:.1f}%"),
+            ("Idle time", "idle", "{:.1f}%"),
+        )
+        for title, name, form in medians:
             if values := [value for _, value in self.series(f" {name}")]:
                 found[f"{title}, median"] = form.format(statistics.median(values))
         return found
 
     def _rates(self, line: dict[str, Any]) -> dict[str, float]:
         """Their names begin with a space, which no task's metric is likely to."""
-        room = next((it.room for it in reversed(self.attempts) if it.after < line["step"]), None)
-        fill = {" fill": 100 * line["tokens"] / room} if room else {}
-        return fill | {" rate": line["tokens"] / line["seconds"]}
+        if not line["step"]:
+            return {}
+        rates = {" rate": line["tokens"] / line["seconds"]}
+        if room := next((it.room for it in reversed(self.attempts) if it.after < line["step"]), None):
+            rates[" fill"] = 100 * line["tokens"] / room
+        if isinstance(idle := line.get("idle_seconds"), list):
+            rates[" idle"] = 100 * statistics.fmean(idle) / line["seconds"]
+        return rates
 
 
 def _is_number(value: Any) -> bool:
@@ -83,6 +130,15 @@ def _a_line_for_each_reply(results: Iterable[dict[str, Any]]) -> Iterator[dict[s
 def _cell(value: Any) -> str:
     if isinstance(value, dict):
         return "\n".join(f"{name}: {_cell(inner)}" for name, inner in value.items())
+    if isinstance(value, list) and (messages := as_messages(value)):
+        return "".join(f"\n  {role}: {_cell(_words(content))}" for role, content in map(said_by, messages))
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     longest = _LONGEST_CELL if isinstance(value, str) else _LONGEST_CELL // 6
     return text if len(text) <= longest else f"{text[:longest]}…"
+
+
+def _words(content: Any) -> Any:
+    """A message's content may be a list of parts."""
+    if isinstance(content, list) and all(isinstance(part, dict) and "text" in part for part in content):
+        return " ".join(str(part["text"]) for part in content)
+    return "" if content is None else content

@@ -31,7 +31,9 @@ class History:
         merged = earlier.keys.get("model.lora.merge") and self.mesh.from_leader(self.folder.merged.exists)
         if keys["model.lora.merge"] and not merged:
             return None
-        if keys["train.steps"]:
+        if earlier.ran_out_of_patience:
+            enough = keys["train.patience"] and keys["train.patience"] <= earlier.keys["train.patience"]
+        elif keys["train.steps"]:
             enough = keys["train.steps"] <= earlier.finished_steps
         else:
             enough = not earlier.keys["train.steps"] and keys["train.epochs"] <= earlier.keys["train.epochs"]

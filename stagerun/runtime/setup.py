@@ -22,6 +22,7 @@ from stagerun.runtime.backends.base import AnyFeed, ModelBackend, UserCode
 from stagerun.runtime.backends.custom_model import CustomBackend
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.runtime.initial_model import with_initial_model
 from stagerun.runtime.resume import History
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.schema import grammar_of
@@ -30,7 +31,7 @@ from stagerun.store.record import MODEL_RULES, RunRecord
 from stagerun.telemetry.activation_writer import ActivationWriter
 from stagerun.telemetry.attempt_log import AttemptLog
 from stagerun.telemetry.console import Console
-from stagerun.user_code import find
+from stagerun.user_code import SERVICES, find, require_service
 
 
 @dataclass
@@ -48,7 +49,7 @@ class Setup:
         code_cache.keep_in(job.data.cache_folder())
         if job.train.deterministic:
             hardware.use_deterministic_kernels()
-        if job.infer.schema and job.generates(self.kind):
+        if job.infer.schema and job.draws_replies(self.kind):
             # The workers may lack the library that checked it before the queue.
             grammar_of(job.infer.schema)
         named: dict[str, Any] = {
@@ -62,14 +63,23 @@ class Setup:
         self._earlier = earlier = self.mesh.from_leader(RunFolder(job.out).earlier_run)
         recorded = earlier.commits if earlier else {}
         self._commits = commits = Commits(recorded, self.mesh.from_leader, prefer_cached=recorded is None)
+        self.console.say(f"Opening {job.model.name or job.code.model}, and the data.")
         pinned = job.model_copy(update={"data": at_commits(job.data, commits, training)})
+        pinned = with_initial_model(pinned, bool(earlier), self.mesh, self.console)
         rules = earlier.model_rules if earlier else MODEL_RULES
         require_version(rules, MODEL_RULES, f"The model of the run in {job.out}")
         self.backend: ModelBackend = kind(pinned, self.mesh, training, self.console, code, commits, rules)
         self.task = self.backend.task
         self.activation_writer = ActivationWriter(job, self.mesh, self.console)
         self.attempt_log = AttemptLog(job, self.mesh, self.console)
-        self.tracker = find("report.tracker", job.report.tracker) if job.report.tracker and training else None
+        self.tracker: Any = None
+        self.eval_metric: Any = None
+        if training and job.report.tracker in SERVICES:
+            require_service(job.report.tracker)
+        elif training and job.report.tracker:
+            self.tracker = find("report.tracker", job.report.tracker)
+        if training and job.train.eval_metric:
+            self.eval_metric = find("train.eval_metric", job.train.eval_metric)
 
     def open(self) -> tuple[AnyFeed, AnyFeed | None, History]:
         """The job's rows, those that it evaluates on, and what its folder holds of it so far."""
@@ -81,7 +91,9 @@ class Setup:
         feed, held_out = self.backend.feeds(began, tokenizing)
         digests = {"model": self.backend.digest, "data": feed.digest(self.kind == "train")}
         if len(set(mesh.gather(digests["data"]))) > 1:
-            raise JobError(f"The ranks see different rows in {self.job.code.data or self.job.data.path}.")
+            raise JobError(
+                f"The ranks see different rows in {self.job.code.data or self.job.data.path or 'data.mix'}."
+            )
         if len(set(mesh.gather(digests["model"]))) > 1:
             raise JobError(f"The ranks see different models in {self.job.model.name}.")
         if weights := self.backend.pin_weights():
@@ -91,13 +103,14 @@ class Setup:
         record.tokenizing, record.model_rules = tokenizing, self.backend.model_rules
         if earlier:
             earlier.require_same(record, folder.path)
+            record.id = earlier.id
         return feed, held_out, History(folder, record, earlier, mesh, self.console)
 
     def load(
         self, placement: Placement, feed: AnyFeed, resuming: bool = False, steps: int | None = None
     ) -> tuple[RankModel, Pipeline]:
         layout = placement.layout
-        schedule, obstacle = layout.schedule, why_backward_stays_whole(self.job, layout)
+        schedule, obstacle = layout.schedule, why_backward_stays_whole(self.backend.job, layout)
         self.mesh.arrange(layout.order)
         if self.kind == "train" and self.mesh.pipeline_size > 1:
             reason = f" ({layout.reason})" if layout.reason else ""

@@ -30,6 +30,8 @@ class Shutdown:
         self._store = world.own_connection()
         self._leaving = threading.RLock()
         self.before_stop: Callable[[], None] = lambda: None
+        self.before_failure: Callable[[str], None] = lambda _: None
+        """It gets the words of the rank that failed first."""
 
     def stop(self, message: str) -> NoReturn:
         def steps() -> None:
@@ -43,8 +45,12 @@ class Shutdown:
 
     def fail(self, error: BaseException) -> NoReturn:
         def steps() -> None:
-            self._say_once(_describe(error, self._world.rank))
+            cause = self._say_once(_describe(error, self._world.rank))
             self._store.set("failed", "")
+            # On a thread, since a disk that hangs must not keep this rank from leaving.
+            noting = threading.Thread(target=self.before_failure, args=(cause,), daemon=True)
+            noting.start()
+            noting.join(2)
 
         self._leave(1, steps)
 
@@ -65,7 +71,7 @@ class Shutdown:
             # the cause is in that node's log. A normal exit would wait for peers that never answer.
             os._exit(status)
 
-    def _say_once(self, message: str) -> None:
+    def _say_once(self, message: str) -> str:
         """Kubernetes may delete any one pod's log, so there the first rank's words go into each node's."""
         log = os.environ.get("GROUP_RANK") if "STAGERUN_SEPARATE_LOGS" in os.environ else "all"
         first = self._store.compare_set("words", "", message.encode(errors="replace").decode()).decode()
@@ -74,6 +80,7 @@ class Shutdown:
             print(first, file=sys.stderr, flush=True)
             self._store.set(f"spoken/{log}", "")
         self._store.wait([f"spoken/{log}"], _PATIENCE)
+        return first
 
     def _meet(self, name: str) -> None:
         """Waits a little for all ranks, since the first to exit breaks the connections of the others."""

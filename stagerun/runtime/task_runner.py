@@ -88,6 +88,15 @@ class Losses:
         self._metrics: list[Mapping[str, Any]] = []
         self.weight = 0.0
 
+    @classmethod
+    def joined(cls, parts: Sequence["Losses"]) -> "Losses":
+        whole = cls(parts[0]._task)
+        for part in parts:
+            whole._losses += part._losses
+            whole._metrics += part._metrics
+            whole.weight += part.weight
+        return whole
+
     def of(self, batch: Microbatches) -> Callable[[Any, int], Tensor]:
         weight = sum(self._task.weight(contents) for contents in batch.contents if contents is not None)
         self.weight += weight

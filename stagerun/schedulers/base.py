@@ -17,9 +17,10 @@ from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Schedule
 from torchx.specs import AppState
 
 from stagerun.errors import JobError
-from stagerun.launch.command_line import command_line, split_cfg
+from stagerun.launch.command_line import command_line, in_torchx_run, split_cfg
 from stagerun.launch.refusal import refusing
 from stagerun.launch.secrets import HIDDEN, hidden
+from stagerun.schedulers.ending import reword_last_line
 from stagerun.schedulers.options import SYNONYMS, Options
 from stagerun.schedulers.submission import Submission
 
@@ -127,7 +128,10 @@ class BaseScheduler(Scheduler):
         with refusing():
             if problems := dryrun_info.request.problems:
                 raise JobError("\n ".join(problems))
-            return self._submit(dryrun_info.request)
+            app_id = self._submit(dryrun_info.request)
+        if in_torchx_run():
+            reword_last_line(lambda role, node: self._log_lines(app_id, role, node, False))
+        return app_id
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
         with _plainly():

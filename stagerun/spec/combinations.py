@@ -4,7 +4,9 @@ import re
 import sys
 
 from stagerun.errors import JobError
-from stagerun.spec.job import KEYS, Job, Kind, flatten
+from stagerun.key_rules import split_list
+from stagerun.spec.job import KEYS, Data, Job, Kind, Purpose, flatten
+from stagerun.spec.keys.train import Goal
 from stagerun.spec.lists import offloaded
 from stagerun.tasks.registry import tasks_with_key
 
@@ -18,6 +20,9 @@ _NOT_FOR_OWN_MODELS = (
     "parallel.link_mbit",
     "train.router_loss",
     "train.indexer_",
+    "train.eval_samples",
+    "train.eval_metric",
+    "data.mix",
     "data.streaming",
     "data.eval_fraction",
     "data.micro_tokens",
@@ -32,7 +37,7 @@ _NOT_FOR_OWN_MODELS = (
 )
 
 
-def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
+def check_combinations(job: Job, kind: Kind) -> None:
     changed = [key for key, value in flatten(job).items() if value != KEYS[key].default]
     if job.code.model and not job.code.task:
         raise JobError("code.model needs code.task, which says what its inputs and its loss are.")
@@ -41,11 +46,13 @@ def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
             raise JobError(f"{key} has no meaning with code.model. Remove one of them.")
         if kind == "train" and key.startswith("model.lora.") and not job.model.lora.rank:
             raise JobError(f"{key} is set, but LoRA is off. Set model.lora.rank.")
-    if job.code.data and job.data.path:
-        raise JobError("Set either code.data or data.path, but not both.")
+    if job.code.data and (job.data.path or job.data.mix):
+        raise JobError(f"Set either code.data or data.{'mix' if job.data.mix else 'path'}, but not both.")
     _check_offload(job, kind)
     _check_task(job, kind, changed)
-    _warn_of_typed_line_breaks(job)
+    for data in job.data.sets().values():
+        _check_shape(data, job.purpose(kind))
+        _warn_of_typed_line_breaks(data)
     if kind == "infer":
         return
     if job.model.quantize != "none" and not job.model.lora.rank:
@@ -56,7 +63,11 @@ def check_combinations(job: Job, kind: Kind, evaluates: bool) -> None:
         raise JobError("model.lora.merge needs stored weights to merge into, and model.init is random.")
     if job.train.indexer_warmup_steps and not job.train.indexer_loss:
         raise JobError("train.indexer_warmup_steps would train nothing, since train.indexer_loss is 0.")
-    _check_training_data(job, evaluates)
+    _check_what_trains(job)
+    _check_optimizer(job, changed)
+    _check_evaluation(job, changed)
+    for data in job.data.sets().values():
+        _check_training_data(job, data)
 
 
 def _warn(text: str) -> None:
@@ -64,9 +75,9 @@ def _warn(text: str) -> None:
     print(f"Warning: {text}", file=sys.stderr)
 
 
-def _warn_of_typed_line_breaks(job: Job) -> None:
+def _warn_of_typed_line_breaks(data: Data) -> None:
     for name in ("text", "prompt", "completion", "system", "chat_template"):
-        text = getattr(job.data, name) or ""
+        text = getattr(data, name) or ""
         if name == "chat_template":
             # Inside Jinja's tags, it is a line break.
             text = re.sub(r"\{\{.*?\}\}|\{%.*?%\}|\{#.*?#\}", "", text, flags=re.DOTALL)
@@ -84,7 +95,7 @@ def _check_offload(job: Job, kind: Kind) -> None:
         raise JobError(
             "Sharded weights cannot be offloaded. Remove parallel.shard, or weights from parallel.offload."
         )
-    if kind == "train" and not job.model.lora.rank:
+    if kind == "train" and job.model.trains_all:
         raise JobError(
             "parallel.offload=weights is for frozen weights, and this job trains them all. "
             "Set parallel.offload=optimizer, or model.lora.rank."
@@ -105,20 +116,77 @@ def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
         raise JobError(f"{task} needs a row in one piece. Set data.overlong to truncate, drop or error.")
     for warning in job.task(kind).check(changed):
         _warn(warning)
-    if job.data.chat and (job.data.tokens or (job.data.text and job.purpose(kind) == "predict")):
+
+
+def _check_shape(data: Data, purpose: Purpose) -> None:
+    if data.chat and (data.tokens or (data.text and purpose == "predict")):
         raise JobError(
             "data.chat makes a chat of a prompt and its completion. Set data.prompt and data.completion."
         )
+    names = [name.lower() for name in split_list(data.columns)]
+    if twice := [name for name in names if names.count(name) > 1]:
+        raise JobError(f"data.columns names {twice[0]!r} twice. Give each column a name of its own.")
 
 
-def _check_training_data(job: Job, has_eval_path: bool) -> None:
-    data = job.data
-    if job.train.eval_every and not (has_eval_path or data.eval_fraction or job.code.data):
+def _check_what_trains(job: Job) -> None:
+    keys = job.model
+    if keys.unfreeze and keys.trains_all:
         raise JobError(
-            "train.eval_every is set, but there is nothing to evaluate on. "
-            "Set data.eval_path, data.eval_split or data.eval_fraction."
+            "model.unfreeze is set, but nothing is frozen. To train only that, add model.freeze='*'."
         )
-    if data.eval_fraction and has_eval_path:
+    if keys.freeze and keys.init == "random" and not keys.lora.rank:
+        raise JobError("model.freeze keeps the stored weights, and with model.init=random there are none.")
+
+
+def _check_optimizer(job: Job, changed: list[str]) -> None:
+    keys = job.train
+    if keys.warmup_steps and keys.warmup_ratio:
+        raise JobError("Set either train.warmup_steps or train.warmup_ratio, but not both.")
+    if keys.min_lr > keys.lr:
+        raise JobError(f"train.min_lr={keys.min_lr:g} is above the peak, train.lr={keys.lr:g}. Lower it.")
+    if keys.momentum is not None and keys.optimizer.startswith("adamw"):
+        raise JobError("train.momentum is for sgd and muon. AdamW's is the first of train.betas.")
+    for key in ("train.betas", "train.epsilon"):
+        if key in changed and keys.optimizer == "sgd":
+            _warn(f"{key} has no meaning for sgd.")
+
+
+def _check_evaluation(job: Job, changed: list[str]) -> None:
+    keys = job.train
+    has_rows = any(data.eval_path or data.eval_fraction for data in [job.data, *job.data.sets().values()])
+    for key in changed:
+        if key.startswith(("train.eval_", "train.best")) and not (has_rows or job.code.data):
+            raise JobError(
+                f"{key} is set, but there is nothing to evaluate on. "
+                "Set data.eval_path, data.eval_split or data.eval_fraction."
+            )
+    if keys.patience and not keys.best:
+        raise JobError("train.patience needs a metric to watch. Set train.best, such as to eval_loss.")
+    if keys.best and not keys.eval_every:
+        raise JobError("train.best chooses among evaluations, so it needs train.eval_every.")
+    if keys.best:
+        _check_best(job, Goal.of(keys.best).metric)
+    if keys.eval_metric_rows and not keys.eval_metric:
+        raise JobError("train.eval_metric_rows is set, but train.eval_metric is not.")
+    if job.draws_replies("train") and job.purpose("train") != "predict":
+        raise JobError(f"train.task={keys.task} gives no replies, for train.eval_samples or eval_metric.")
+
+
+def _check_best(job: Job, metric: str) -> None:
+    if not metric.startswith("eval_"):
+        raise JobError(f"train.best takes a metric of evaluation, such as eval_loss, and not {metric!r}.")
+    # The user's own code names its metrics only when it runs.
+    if job.code.task or job.train.eval_metric:
+        return
+    pooled = [f"eval_{name}" for name in ("loss", *job.task("train").metrics)]
+    evaluated = [name for name, data in job.data.sets().items() if data.eval_path or data.eval_fraction]
+    known = [*pooled, *(f"{each}_{name}" for each in pooled for name in evaluated if name)]
+    if metric not in known:
+        raise JobError(f"train.best: this job has no metric {metric!r}. It has {', '.join(known)}.")
+
+
+def _check_training_data(job: Job, data: Data) -> None:
+    if data.eval_fraction and data.eval_path:
         raise JobError("Set data.eval_fraction, or data.eval_path and data.eval_split, but not both kinds.")
     if data.streaming and not job.train.steps:
         raise JobError("A stream's length is unknown, so data.streaming needs train.steps.")

@@ -36,6 +36,16 @@ def _positive_numbers(value: Any) -> float | str | None:
     return found[0] if len(found) == 1 else ",".join(f"{number:.12g}" for number in found)
 
 
+def _two_rates(value: Any) -> str:
+    try:
+        found = numbers(str(value).strip().strip("[]()"))
+    except ValueError:
+        found = []
+    if len(found) != 2 or not all(0 <= number < 1 for number in found):
+        raise PydanticCustomError("betas", "Give two numbers from 0 to below 1, such as 0.9,0.95")
+    return ",".join(map(str, found))
+
+
 def _offload_words(value: Any) -> str | None:
     if value is None:
         return None
@@ -49,3 +59,4 @@ def _offload_words(value: Any) -> str | None:
 
 Numbers = Annotated[float | str | None, BeforeValidator(_positive_numbers)]
 Offload = Annotated[str | None, BeforeValidator(_offload_words)]
+Betas = Annotated[str, BeforeValidator(_two_rates)]

@@ -15,32 +15,15 @@ from pydantic import ValidationError
 
 from stagerun.errors import JobError, require_version, suggestion
 from stagerun.key_rules import COMMA_LIST
-from stagerun.spec import aliases
+from stagerun.spec import aliases, mix, other_tools
 from stagerun.spec.combinations import check_combinations
-from stagerun.spec.job import KEYS, VERSION, Job, Kind, unflatten
+from stagerun.spec.job import KEYS, VERSION, Data, Job, Kind, unflatten
+from stagerun.spec.origin import is_checkpoint, with_keys_of_local_adapter
 from stagerun.spec.paths import refuse_url, refuse_urls
 from stagerun.spec.reference import choices
 from stagerun.spec.schema import schema_text
 
 _DEMO = Path(__file__).resolve().parent.parent / "demo"
-# What other trainers call our keys.
-_ELSEWHERE = {
-    "learning_rate": "train.lr",
-    "max_steps": "train.steps",
-    "num_train_epochs": "train.epochs",
-    "batch_size": "train.microbatches",
-    "accumulation_steps": "train.microbatches",
-    "max_length": "data.micro_tokens",
-    "max_grad_norm": "train.clip",
-    "gradient_checkpointing": "parallel.recompute",
-    "save_steps": "checkpoint.every",
-    "do_sample": "infer.temperature",
-    "max_tokens": "infer.max_new_tokens",
-    "num_return_sequences": "infer.samples",
-    "skip_special_tokens": "infer.special_tokens",
-    "response_format": "infer.schema",
-    "output_dir": "out",
-}
 _LISTS = [key for key, field in KEYS.items() if COMMA_LIST in field.metadata]
 _TEMPLATE_ARGUMENTS = "data.chat_template_kwargs"
 _SECTIONS = {key[:end] for key in KEYS for end, letter in enumerate(key) if letter == "."}
@@ -86,12 +69,13 @@ def load_job(
         *map(_parse_override, overrides),
     ]
     subjects = {"model.name", "data.path", "code.model", "code.data"} & {setting.key for setting in settings}
-    if kind == "train" and config is None and not subjects:
+    is_mixed = any(mix.is_its_key(setting.key) for setting in settings)
+    if kind == "train" and config is None and not (subjects or is_mixed):
         print("No --config, --model or --data was given, so this runs the demo.", file=sys.stderr)
         rows = _Setting("data.path", str(_DEMO / "train.jsonl"))
         held_out = _Setting("data.eval_path", str(_DEMO / "eval.jsonl"))
         settings = [*_read_yaml(str(_DEMO / "job.yaml")), rows, held_out, *settings]
-    return _resolve(_validate(settings), kind, needs_data)
+    return _resolve(_validate(settings, kind), kind, needs_data)
 
 
 def _parse_override(text: str) -> _Setting:
@@ -145,7 +129,7 @@ def _flatten(node: yaml.Node, key: str, path: str) -> Iterator[_Setting]:
     if key == "infer.schema" and not isinstance(node, yaml.ScalarNode):
         yield _Setting(key, _as_json(node), origin)
         return
-    if isinstance(node, yaml.MappingNode) and key in KEYS and key != _TEMPLATE_ARGUMENTS:
+    if isinstance(node, yaml.MappingNode) and key in KEYS and key not in (_TEMPLATE_ARGUMENTS, mix.KEY):
         raise JobError(f"{origin}{key} takes one value. Put quotes around a template that starts with {{.")
     if isinstance(node, yaml.MappingNode) and key.count(".") < 3:
         for name, child in node.value:
@@ -157,7 +141,7 @@ def _flatten(node: yaml.Node, key: str, path: str) -> Iterator[_Setting]:
     elif node.tag.endswith(":null"):
         if key not in _SECTIONS:
             yield _Setting(key, None, origin)
-    elif key in (*_LISTS, "infer.stop") and isinstance(node, yaml.SequenceNode):
+    elif mix.listed_as(key) in (*_LISTS, "infer.stop") and isinstance(node, yaml.SequenceNode):
         if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
             raise JobError(f"{origin}{key} takes a list of plain values, with no list or mapping inside.")
         items = [item.value for item in node.value]
@@ -177,15 +161,13 @@ def _as_json(node: yaml.Node) -> str:
     return json.dumps(_SchemaLoader("").construct_document(node), default=str)
 
 
-def _check_key(setting: _Setting) -> None:
+def _check_key(setting: _Setting, kind: Kind) -> None:
     key = setting.key
     if key in _SECTIONS:
         inside = ", ".join(name for name in KEYS if name.startswith(f"{key}."))
         raise JobError(f"{setting.origin}{key} is a section, not a key. Its keys are {inside}.")
     if key not in KEYS:
-        same_end = [name for name in KEYS if name.rpartition(".")[2] == key.rpartition(".")[2].lower()]
-        same_end += [ours for theirs, ours in _ELSEWHERE.items() if key.lower().endswith(theirs)]
-        hint = f" Did you mean {same_end[0]!r}?" if same_end else suggestion(key.lower(), KEYS)
+        hint = other_tools.hint(key, kind) or suggestion(key.lower(), KEYS)
         raise JobError(f"{setting.origin}Unknown key {key!r}.{hint} --help lists the keys.")
 
 
@@ -217,13 +199,15 @@ def _json_or_text(text: str) -> Any:
         return text
 
 
-def _validate(settings: list[_Setting]) -> Job:
+def _validate(settings: list[_Setting], kind: Kind) -> Job:
+    sets = mix.joined([it for it in settings if mix.is_its_key(it.key)])
+    settings = [*(it for it in settings if not mix.is_its_key(it.key)), _Setting(mix.KEY, sets)]
     latest = {setting.key: setting for setting in _with_template_arguments_joined(settings)}
     if (version := latest.get("version")) and str(version.value).isdigit():
         require_version(int(version.value), VERSION, f"{version.origin}this job")
     keys = {}
     for setting in latest.values():
-        _check_key(setting)
+        _check_key(setting, kind)
         if setting.value is not None:
             is_word = isinstance(setting.value, str) and choices(KEYS[setting.key].annotation)
             keys[setting.key] = setting.value.strip().lower() if is_word else setting.value
@@ -245,13 +229,13 @@ def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
     refuse_urls(job)
     if not (job.model.name or job.code.model):
         raise JobError("No model was given. Add --model NAME_OR_FOLDER, or model.name in the job file.")
-    if needs_data and not (job.data.path or job.code.data):
+    data = mix.resolved(job.data, kind, _with_paths)
+    if needs_data and not (data.path or data.mix or job.code.data):
         raise JobError("No data was given. Add --data FILE, or data.path in the job file.")
-    eval_path = job.data.eval_path or (job.data.eval_split and job.data.path)
-    check_combinations(job, kind, evaluates=bool(eval_path))
-    data = {
-        "path": job.data.path and _absolute_if_local(job.data.path),
-        "eval_path": eval_path and _absolute_if_local(eval_path),
+    model = job.model.model_copy(update={"name": job.model.name and _model_name(job.model.name)})
+    job = job.model_copy(update={"model": model, "data": data})
+    check_combinations(with_keys_of_local_adapter(job) if kind == "train" else job, kind)
+    changed = {
         "cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
         "chat_template": job.data.chat_template and _template_text(job.data.chat_template),
         "streaming": job.data.streaming and kind == "train",
@@ -260,15 +244,23 @@ def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
     return job.model_copy(
         update={
             "out": os.path.abspath(os.path.expanduser(job.out or f"runs/{kind}")),
-            "model": job.model.model_copy(
-                update={"name": job.model.name and _absolute_if_local(job.model.name)}
-            ),
-            "data": job.data.model_copy(update=data),
+            "data": data.model_copy(update=changed),
             "infer": job.infer.model_copy(
                 update={"schema": job.infer.schema and schema_text(job.infer.schema)}
             ),
         }
     )
+
+
+def _with_paths(data: Data) -> Data:
+    eval_path = data.eval_path or (data.eval_split and data.path) or None
+    paths = {"path": data.path, "eval_path": eval_path}
+    return data.model_copy(update={key: it and _absolute_if_local(it) for key, it in paths.items()})
+
+
+def _model_name(name: str) -> str:
+    """A run carries on when the checkpoint that it began from has gone, so that is never a hub name."""
+    return os.path.abspath(os.path.expanduser(name)) if is_checkpoint(name) else _absolute_if_local(name)
 
 
 def _template_text(template: str) -> str:

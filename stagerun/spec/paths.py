@@ -9,7 +9,7 @@ from stagerun.spec.job import Job, flatten
 # One slash is enough, since pathlib makes s3:/bucket of s3://bucket. fsspec chains its schemes with ::.
 _URL = re.compile(r"\s*[A-Za-z][\w+.-]+(::[\w+.-]+)*:/")
 _HUB_KEYS = ("model.name", "data.path", "data.eval_path")
-_PATH_KEYS = ("out", "data.cache", "report.tracker")
+_PATH_KEYS = ("out", "data.cache", "report.tracker", "train.eval_metric")
 _CODE_SECTIONS = ("code.", "packing.")
 
 
@@ -27,3 +27,6 @@ def refuse_urls(job: Job) -> None:
     for key, value in flatten(job).items():
         if key in _HUB_KEYS or key in _PATH_KEYS or key.startswith(_CODE_SECTIONS):
             refuse_url(key, value, takes_hub_names=key in _HUB_KEYS)
+    for name, keys in (job.data.mix or {}).items():
+        for key in ("path", "eval_path"):
+            refuse_url(f"data.mix.{name}.{key}", keys.get(key), takes_hub_names=True)

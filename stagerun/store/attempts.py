@@ -1,4 +1,4 @@
-"""attempts.json: each start of a run, with what its ranks held. Only the report needs it."""
+"""attempts.json: each start of a run, and what its ranks held. Reports and `stagerun runs` read it."""
 
 import datetime
 from pathlib import Path
@@ -27,7 +27,13 @@ class Attempt(BaseModel):
     room: int | None
     """The tokens that a step's packs could hold."""
     ranks: list[Rank]
-    ending: Literal["finished", "stopped"] | None = None
+    ending: Literal["finished", "stopped", "failed"] | None = None
+    error: str | None = None
+    last_seen: datetime.datetime | None = None
+    job: str | None = None
+    """Its scheduler's handle."""
+    trainable: int | None = None
+    """The parameters that train."""
 
 
 class Attempts(BaseModel):

@@ -5,7 +5,6 @@ state.json holds all else. manifest.json has the format's version and each file'
 """
 
 import json
-import re
 import warnings
 import zlib
 from dataclasses import dataclass
@@ -19,6 +18,7 @@ from pydantic_core import to_json
 from torch import Tensor
 
 from stagerun.errors import JobError, require_version
+from stagerun.store.folder import checkpoints_in
 
 VERSION = 1
 MANIFEST, STATE = "manifest.json", "state.json"
@@ -46,6 +46,8 @@ class State(BaseModel):
     """Where the data stands after this step."""
     figures: dict[str, Any]
     """This step's line of metrics, in case a stop came before its evaluation ended."""
+    measured: dict[str, float] = {}
+    """The step's seconds and peak_mb so far, for that same line."""
     task: Any = None
     classifier: dict[str, Any] | None = None
     digests: dict[str, str] | None = None
@@ -81,8 +83,7 @@ class Checkpoint:
     @classmethod
     def all_in(cls, folder: Path) -> list["Checkpoint"]:
         """Oldest first."""
-        paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
-        return [cls(path) for path in sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))]
+        return list(map(cls, checkpoints_in(folder)))
 
     def damage(self, reader: int = 0, readers: int = 1) -> str | None:
         """What is wrong with this reader's share of the files."""
@@ -126,6 +127,8 @@ class Checkpoint:
 
     def fill(self, prefix: str, tensors: dict[str, Tensor]) -> None:
         """Reads into these tensors, and reads no others."""
+        if not tensors:
+            return
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 dcp.load(

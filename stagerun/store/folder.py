@@ -13,12 +13,21 @@ import yaml
 from stagerun.errors import JobError
 from stagerun.filesystem import atomic, lock
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.origin import INITIAL_MODEL
 from stagerun.store.record import RunRecord
 
 _STEP = re.compile(rb'\{"step": (\d+)')
-_NOT_THE_USERS = re.compile(r"\.lock|run\.json(\.\w+)?\.partial|lost\+found")
+_NOT_THE_USERS = re.compile(rf"\.lock|run\.json(\.\w+)?\.partial|lost\+found|{INITIAL_MODEL}")
 # A task may keep files at the top too, so there a draft must bear one of our names, or a job's tag.
-_DRAFTS = ("model*", "merged*", "*." + "[0-9a-f]" * 8, "checkpoints/step-*", "activations/v*/*", "profile/*")
+_DRAFTS = (
+    "model*",
+    "merged*",
+    "*." + "[0-9a-f]" * 8,
+    "checkpoints/step-*",
+    "activations/v*/*",
+    "profile/*",
+    "replies/*",
+)
 
 
 def read_lines(path: Path) -> Iterator[dict[str, Any]]:
@@ -30,6 +39,29 @@ def read_lines(path: Path) -> Iterator[dict[str, Any]]:
                     yield json.loads(line)
 
 
+def last_lines(path: Path, count: int) -> list[dict[str, Any]]:
+    """It reads only the end of the file."""
+    lines: list[bytes] = []
+    if path.exists():
+        with path.open("rb") as file:
+            size, reach = file.seek(0, os.SEEK_END), 2**15
+            while len(lines) < count and reach // 2 < max(size, 2**15):
+                start = file.seek(max(0, size - reach))
+                # The first may lack its start, and the last its end.
+                lines, reach = file.read(size - start).split(b"\n")[bool(start) : -1], 2 * reach
+    found = []
+    for line in lines[-count:]:
+        with contextlib.suppress(ValueError):
+            found.append(json.loads(line))
+    return found
+
+
+def checkpoints_in(folder: Path) -> list[Path]:
+    """Oldest first."""
+    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+    return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
+
+
 class RunFolder:
     def __init__(self, path: str | Path) -> None:
         self.path = Path(path)
@@ -38,6 +70,8 @@ class RunFolder:
         self.checkpoints = self.path / "checkpoints"
         self.model = self.path / "model"
         self.merged = self.path / "merged"
+        self.initial_model = self.path / INITIAL_MODEL
+        self.replies = self.path / "replies"
         self.results = self.path / "results.jsonl"
         self.parquet = self.path / "results.parquet"
         self.activations = self.path / "activations"
@@ -46,6 +80,9 @@ class RunFolder:
         self.tensorboard = self.path / "tensorboard"
         self.profile = self.path / "profile"
         self._record = self.path / "run.json"
+
+    def checkpoint(self, step: int) -> Path:
+        return self.checkpoints / f"step-{step}"
 
     def check(self, job: Job, kind: Kind) -> None:
         nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))

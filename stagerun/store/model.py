@@ -4,11 +4,13 @@ import contextlib
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
+import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
 from stagerun.filesystem import atomic, lock
-from stagerun.models.lora import Adapter
+from stagerun.models.adapters.saving import save_adapter
+from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.weights.export import Exporter
 from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.mesh import Mesh
@@ -16,36 +18,47 @@ from stagerun.parallel.sharding import whole
 
 
 def export_model(exporter: Exporter, weights: Iterable[tuple[str, Tensor]], mesh: Mesh, folder: Path) -> None:
-    with _drafting(folder, mesh) as draft:
-        shards = exporter.write_shards(
-            _for_first_replica(weights, mesh), draft, mesh.stage, mesh.pipeline_size
-        )
-        for file in shards:
-            atomic.flush(draft / file)
-        everyones = {file: sizes for written in mesh.gather(shards) for file, sizes in written.items()}
-        if mesh.leads:
-            lock.confirm()
-            exporter.finish(everyones, draft)
+    with drafting(folder, mesh) as draft:
+        write_model(exporter, _for_first_replica(weights, mesh), mesh, draft, mesh.stage, mesh.pipeline_size)
+
+
+def write_model(
+    exporter: Exporter,
+    tensors: Iterable[tuple[str, Tensor]],
+    mesh: Mesh,
+    draft: Path,
+    writer: int,
+    writers: int,
+    declared: torch.dtype | None = None,
+) -> None:
+    """A collective, to which each writer gives its own tensors."""
+    shards = exporter.write_shards(tensors, draft, writer, writers)
+    for file in shards:
+        atomic.flush(draft / file)
+    everyones = {file: sizes for written in mesh.gather(shards) for file, sizes in written.items()}
+    if mesh.leads:
+        lock.confirm()
+        exporter.finish(everyones, draft, declared)
 
 
 def export_adapter(
-    adapter: Adapter, source: ModelSource, weights: dict[str, Tensor], mesh: Mesh, folder: Path
+    tuning: Tuning, source: ModelSource, weights: dict[str, Tensor], mesh: Mesh, folder: Path
 ) -> dict[str, Tensor]:
     """peft reads an adapter from one file. Returns this rank's part of it."""
-    with _drafting(folder, mesh) as draft:
+    with drafting(folder, mesh) as draft:
         own = _write_own(weights, mesh, draft)
         if mesh.leads:
             parts = sorted(draft.glob("*.safetensors"))
             tensors = {name: tensor for part in parts for name, tensor in load_file(part).items()}
             lock.confirm()
-            adapter.save(tensors, source, draft)
+            save_adapter(tuning, tensors, source, draft)
             for part in parts:
                 part.unlink()
     return own
 
 
 def export_tensors(weights: dict[str, Tensor], mesh: Mesh, folder: Path) -> None:
-    with _drafting(folder, mesh) as draft:
+    with drafting(folder, mesh) as draft:
         _write_own(weights, mesh, draft)
 
 
@@ -68,7 +81,7 @@ def _for_first_replica(weights: Iterable[tuple[str, Tensor]], mesh: Mesh) -> Ite
 
 
 @contextlib.contextmanager
-def _drafting(folder: Path, mesh: Mesh) -> Iterator[Path]:
+def drafting(folder: Path, mesh: Mesh) -> Iterator[Path]:
     if mesh.leads:
         atomic.fresh_draft(folder)
     mesh.barrier()

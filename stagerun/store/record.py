@@ -1,6 +1,7 @@
 """run.json: which run a folder holds, so that the same job carries on there and any other is refused."""
 
 import datetime
+import uuid
 from pathlib import Path
 from typing import Any, Self
 
@@ -32,7 +33,12 @@ class RunRecord(_Versioned):
     commits: dict[str, str] | None = None
     """What each hub name and revision stood for when the run began. The first release kept none."""
     finished_steps: int | None = None
-    """The step that model/ holds."""
+    """The last step, once model/ is written."""
+    exported_step: int | None = None
+    """The step that model/ holds. Earlier releases always exported the last."""
+    ran_out_of_patience: bool = False
+    id: str = Field(default_factory=lambda: uuid.uuid4().hex)
+    """It stays the same through every resume, so that a tracker can go on with its run."""
     results_bytes: int | None = None
     """The size of results.jsonl, once it is whole."""
 

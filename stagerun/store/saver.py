@@ -72,6 +72,7 @@ class Saver:
         self._folder = folder
         self._mesh = mesh
         self._keep = keep
+        self._best: Path | None = None
         # Its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=mesh.timeout)
         self._copies: dict[str, Tensor] = {}
@@ -89,9 +90,10 @@ class Saver:
         if writing:
             writing.result()
 
-    def save(self, tensors: dict[str, Tensor], state: State, background: bool) -> None:
-        """`tensors` are those that this stage owns. Its replicas share the writing."""
+    def save(self, tensors: dict[str, Tensor], state: State, background: bool, best: int) -> None:
+        """`tensors` are this stage's own, and its replicas share the writing. `best` is a step to keep."""
         self.wait()
+        self._best = self._folder.checkpoint(best)
         mesh = self._mesh
         own = {
             name: tensor
@@ -123,7 +125,7 @@ class Saver:
         threading.Thread(target=write, name="checkpoint", daemon=True).start()
 
     def _write(self, tensors: dict[str, Tensor], state: State) -> None:
-        path = self._folder.checkpoints / f"step-{state.step}"
+        path = self._folder.checkpoint(state.step)
         draft = atomic.partial(path)
         weights = {name: tensor for name, tensor in tensors.items() if name.startswith(WEIGHTS)}
         broken = [name for name, tensor in weights.items() if not local(tensor).sum().isfinite()]
@@ -162,7 +164,8 @@ class Saver:
         atomic.publish(path)
         atomic.flush(self._folder.path)
         for old in Checkpoint.all_in(self._folder.checkpoints)[: -self._keep]:
-            atomic.discard(old.path)
+            if old.path != self._best:
+                atomic.discard(old.path)
 
     def _explain(self, error: OSError, step: int) -> str:
         whole = Checkpoint.all_in(self._folder.checkpoints)

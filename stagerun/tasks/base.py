@@ -40,6 +40,8 @@ class BuiltinTask(Task):
     """
     keys: ClassVar[Mapping[str, type[Section]]] = {}
     """Its own keys, by the section that they join: train, infer or data."""
+    metrics: ClassVar[tuple[str, ...]] = ()
+    """The names of those that `loss` gives, so that train.best can be checked before the queue."""
 
     def __init__(self, job: Job) -> None:
         self.job = job

@@ -33,6 +33,7 @@ class ClassifierKeys(Section):
 class TrainClassifier(BuiltinTask):
     head = "classifier"
     keys = {"data": LabelKeys, "train": ClassifierKeys}
+    metrics = ("accuracy",)
 
     def reads_classes(self) -> bool:
         """A head with one output is for a task of the user's own, such as a regression."""

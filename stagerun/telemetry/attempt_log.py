@@ -1,5 +1,8 @@
 """Keeps what the report needs beside the metrics, and writes the report when the run ends or stops."""
 
+import contextlib
+import datetime
+import os
 import socket
 import time
 from collections.abc import Sequence
@@ -13,6 +16,7 @@ from stagerun.store.results import Summary
 from stagerun.telemetry.console import Console
 
 _SECONDS_BETWEEN_WRITES = 30
+_MOST_ERROR_CHARACTERS = 2000
 
 
 class AttemptLog:
@@ -23,18 +27,33 @@ class AttemptLog:
         self._written = -float("inf")
         self.results: Summary | None = None
 
-    def begin(self, holding: tuple[str, int], after: int, total: int, schedule: str | None = None) -> None:
-        """A collective. Only training has a schedule."""
+    def begin(
+        self,
+        holding: tuple[str, int],
+        after: int,
+        total: int,
+        schedule: str | None = None,
+        trainable: int | None = None,
+    ) -> None:
+        """A collective. Only training has a schedule, and parameters that train."""
         job, (holds, parameters) = self._job, holding
         ranks = self._mesh.gather(Rank(host=socket.gethostname(), holds=holds, parameters=parameters))
         if self._mesh.leads:
             size = job.data.micro_rows if job.code.model else job.data.micro_tokens
             room = size * job.train.microbatches if schedule else None
             schedule = schedule if self._mesh.pipeline_size > 1 else None
-            own = Attempt(after=after, total=total, schedule=schedule, room=room, ranks=ranks)
-            attempts = [*read_attempts(self._folder.attempts), own]
-            write_attempts(self._folder.attempts, attempts)
-            self._attempts = attempts
+            self._add(
+                Attempt(
+                    after=after, total=total, schedule=schedule, room=room, ranks=ranks, trainable=trainable
+                )
+            )
+
+    def begin_with_all_done(self, total: int) -> None:
+        """For a start that only has to finish what a stopped one left. It loads no model."""
+        if self._mesh.leads:
+            earlier = read_attempts(self._folder.attempts)
+            ranks = earlier[-1].ranks if earlier else []
+            self._add(Attempt(after=total, total=total, schedule=None, room=None, ranks=ranks))
 
     def note_memory(self, peaks: Sequence[float]) -> None:
         if self._attempts:
@@ -42,7 +61,15 @@ class AttemptLog:
                 rank.peak_mb = round(peak, 1)
             if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
                 self._written = time.monotonic()
-                write_attempts(self._folder.attempts, self._attempts)
+                self._write(self._attempts)
+
+    def note_failure(self, message: str) -> None:
+        attempts, self._attempts = self._attempts, []
+        if attempts:
+            attempts[-1].ending, attempts[-1].error = "failed", message[-_MOST_ERROR_CHARACTERS:]
+            # The failure may be that the folder cannot be written.
+            with contextlib.suppress(Exception):
+                self._write(attempts)
 
     def end(self, ending: Literal["finished", "stopped"]) -> None:
         """The run's work is safe by now, so a fault here must not change its exit status."""
@@ -51,7 +78,7 @@ class AttemptLog:
             return
         try:
             attempts[-1].ending = ending
-            write_attempts(self._folder.attempts, attempts)
+            self._write(attempts)
             if self._job.report.html:
                 # Importing matplotlib takes time and memory, which only one rank need spend.
                 from stagerun.report.page import write_report
@@ -60,3 +87,13 @@ class AttemptLog:
                 self._console.say(f"The report is {self._folder.report}")
         except Exception as error:
             self._console.say(f"Warning: the report could not be written: {error!r}")
+
+    def _add(self, attempt: Attempt) -> None:
+        attempt.job = os.environ.get("TORCHX_JOB_ID")
+        attempts = [*read_attempts(self._folder.attempts), attempt]
+        self._write(attempts)
+        self._attempts = attempts
+
+    def _write(self, attempts: list[Attempt]) -> None:
+        attempts[-1].last_seen = datetime.datetime.now(datetime.UTC)
+        write_attempts(self._folder.attempts, attempts)

@@ -1,10 +1,16 @@
 """What the user sees. Only the leading rank speaks."""
 
 import datetime
+import shutil
 import sys
 import time
 
 _SECONDS_BETWEEN_LOG_LINES = 5
+
+
+def printable(text: str) -> str:
+    """A row must not be able to steer the terminal."""
+    return "".join(it if it.isprintable() or it in "\n\t" else ascii(it)[1:-1] for it in text)
 
 
 class Console:
@@ -29,7 +35,8 @@ class Console:
             self._last_progress = time.monotonic()
             self._print(line, "\n")
         elif self._rewrites:
-            self._print(line, "\r")
+            # A line that wraps could not be rewritten.
+            self._print(line[: shutil.get_terminal_size().columns - 1], "\r")
 
     def _print(self, text: str, end: str) -> None:
         if self._speaks:

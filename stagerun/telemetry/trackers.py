@@ -9,17 +9,20 @@ from stagerun.protocols import Tracker
 from stagerun.telemetry.console import Console
 
 
+def scalars(figures: Mapping[str, Any]) -> dict[str, float]:
+    return {name: value for name, value in figures.items() if name != "step" and type(value) in (int, float)}
+
+
 class TensorBoard:
     def __init__(self, folder: Path, steps_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
         # The purge hides the steps that an earlier job logged, and this one does again.
-        self._writer = SummaryWriter(str(folder), purge_step=steps_done + 1)
+        self._writer = SummaryWriter(str(folder), purge_step=steps_done and steps_done + 1)
 
     def __call__(self, figures: Mapping[str, Any], /) -> None:
-        for name, value in figures.items():
-            if name != "step" and type(value) in (int, float):
-                self._writer.add_scalar(name, value, figures["step"])
+        for name, value in scalars(figures).items():
+            self._writer.add_scalar(name, value, figures["step"])
         self._writer.flush()
 
     def close(self) -> None:
@@ -33,9 +36,10 @@ class Trackers:
         self._console = console
         self._trackers: list[Any] = []
 
-    def add(self, tracker: Tracker | type) -> None:
+    def add(self, tracker: Tracker | type, *arguments: Any) -> None:
+        """A class is called with the arguments."""
         with self._dropping(tracker):
-            self._trackers.append(tracker() if isinstance(tracker, type) else tracker)
+            self._trackers.append(tracker(*arguments) if isinstance(tracker, type) else tracker)
 
     def log(self, figures: Mapping[str, Any]) -> None:
         for tracker in list(self._trackers):

@@ -33,6 +33,8 @@ class Checkpointer:
         self._snapshot = snapshot
         self._saver = Saver(folder, mesh, keys.keep)
         self._saved_step, self._saved_at = step, time.monotonic()
+        self.best_step = 0
+        """It is saved when it comes, and kept whatever checkpoint.keep is."""
 
     def after_step(self, step: int) -> float:
         """Returns the seconds for which a save held this rank up."""
@@ -44,7 +46,8 @@ class Checkpointer:
         )
         if any(stops):
             self._stop(step, next(filter(None, self._mesh.gather(reason))))
-        if (keys.every and step % keys.every == 0) or (any(overdues) and not any(busy)):
+        is_due = step == self.best_step or (keys.every and step % keys.every == 0)
+        if is_due or (any(overdues) and not any(busy)):
             start = time.perf_counter()
             self._save(step, keys.background)
             return time.perf_counter() - start
@@ -66,5 +69,5 @@ class Checkpointer:
     def _save(self, step: int, background: bool) -> None:
         self._watchdog.allow_long(f"Saving step {step}")
         if step != self._saved_step:
-            self._saver.save(*self._snapshot(), background)
+            self._saver.save(*self._snapshot(), background, self.best_step)
             self._saved_step, self._saved_at = step, time.monotonic()

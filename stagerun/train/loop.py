@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import functools
 from collections.abc import Iterator
 from typing import Any
 
@@ -9,17 +10,20 @@ from torch import Tensor
 from stagerun.data.pack.batches import Batch, Position, prepared_ahead
 from stagerun.data.read.formats.opening import ReadFailure
 from stagerun.data.stream import Stream
-from stagerun.errors import JobError
+from stagerun.errors import AgreedError, JobError
 from stagerun.filesystem import atomic, lock
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.watchdog import Watchdog
-from stagerun.spec.job import BATCH_KEYS, Checkpoints, changes, flatten
-from stagerun.store.checkpoint import State
+from stagerun.spec.job import Checkpoints, flatten
+from stagerun.store.best import Best
+from stagerun.store.checkpoint import Checkpoint, State
 from stagerun.telemetry.profiler import profiling
 from stagerun.train.checkpointer import Checkpointer
+from stagerun.train.evaluation import Evaluator, closing_remarks
+from stagerun.train.length import total_steps
 from stagerun.train.metrics_logger import Effort, MetricsLogger
 from stagerun.train.optimizer import learning_rate
 from stagerun.train.step import NotFinite, TrainStep
@@ -34,9 +38,17 @@ def train(setup: Setup, watchdog: Watchdog) -> None:
         kernels_for_8_bits()
     feed, held_out, history = setup.open()
     if steps := history.finished_steps():
+        assert history.earlier
+        key = (
+            "patience"
+            if history.earlier.ran_out_of_patience
+            else "steps"
+            if setup.job.train.steps
+            else "epochs"
+        )
         setup.console.say(
             f"This run has already finished, after {steps} steps. The model is in {history.folder.model}. "
-            f"Raise train.{'steps' if setup.job.train.steps else 'epochs'} to extend it."
+            f"Raise train.{key} to extend it."
         )
         history.announce_ignored()
     else:
@@ -48,7 +60,7 @@ class Trainer:
         self, setup: Setup, feed: AnyFeed, held_out: AnyFeed | None, history: History, watchdog: Watchdog
     ) -> None:
         self.job, self.mesh, self.console = setup.job, setup.mesh, setup.console
-        self.feed, self.held_out = feed, held_out
+        self.feed, self.evaluator = feed, Evaluator(setup, held_out, watchdog) if held_out else None
         self.folder, self.record, self.watchdog = history.folder, history.record, watchdog
         self.backend, self.task, self.activation_writer = setup.backend, setup.task, setup.activation_writer
         checkpoint = history.newest_whole_checkpoint()
@@ -58,7 +70,7 @@ class Trainer:
         self.position = Position.from_json(saved.position) if saved and saved.position else None
         # A state that cannot be restored is refused now, before any weight loads.
         feed.check(self.position)
-        self.total = self._total_steps(saved)
+        self.total = total_steps(self.job, feed, saved, self.position)
         if saved:
             history.announce(saved.keys, saved.step)
             self.task.load_state_dict(saved.task)
@@ -68,7 +80,9 @@ class Trainer:
         self.checkpointer = Checkpointer(
             self._saving_keys(), self.folder, self.mesh, watchdog, self._snapshot, self.step
         )
-        self.metrics_logger = MetricsLogger(setup, self.folder, self.total)
+        self.metrics_logger = MetricsLogger(setup, self.folder, self.record, self.total)
+        self._measured = saved.measured if saved else {}
+        self.best: Best | None = None
         self.attempt_log = setup.attempt_log
         self._skips_in_a_row = 0
 
@@ -77,7 +91,12 @@ class Trainer:
         reported = self.mesh.from_leader(self._open_folder)
         self.activation_writer.look_back(anew_if_finished=True)
         self.activation_writer.open(self.step, reported)
-        self.attempt_log.begin(self.backend.holding, self.step, self.total, self.layout.schedule.name)
+        self.best = self.mesh.from_leader(lambda: Best.kept_in(self.folder, self.job.train.best))
+        self.checkpointer.best_step = self.best.step if self.best else 0
+        trainable = self._announce_trainable()
+        self.attempt_log.begin(
+            self.backend.holding, self.step, self.total, self.layout.schedule.name, trainable
+        )
         coming = self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
         with (
             prepared_ahead(coming) as batches,
@@ -86,18 +105,32 @@ class Trainer:
             self.metrics_logger.tracking(reported),
             profiling(self.job, self.mesh, self.train_step.pipeline.timeline, self.console) as profile,
         ):
-            if reported < self.step:
+            if reported < self.step or (self.job.train.eval_first and not self.step):
+                self.metrics_logger.earlier = self._measured
                 self._report()
-            while self.step < self.total:
+            while not self._is_over:
                 self.watchdog.allow_step(f"Step {self.step + 1}")
                 self._advance(self._next(batches))
                 self._report()
                 profile(self.step)
                 collect_garbage(self.step)
-                if self.step < self.total:
+                if not self._is_over:
                     self.metrics_logger.save_seconds = self.checkpointer.after_step(self.step)
         self.checkpointer.secure(self.step)
         self._export()
+
+    @property
+    def _is_over(self) -> bool:
+        patience = self.job.train.patience
+        return self.step >= self.total or bool(
+            self.best and patience and self.best.evaluations_since >= patience
+        )
+
+    def _announce_trainable(self) -> int:
+        count, whole = self.train_step.count_trainable(), self.backend.parameter_count
+        share = f", or {count / whole:.2%} of the model's {whole:,}" if whole and whole != count else ""
+        self.console.say(f"Trainable parameters: {count:,}{share}.")
+        return count
 
     def _next(self, batches: Iterator[Batch]) -> Batch:
         try:
@@ -116,10 +149,12 @@ class Trainer:
         try:
             yield
         finally:
-            if isinstance(rows := getattr(self.feed, "rows", None), Stream):
-                self.console.say(f"{self.job.data.path}: this job read {rows.read_so_far.describe()}")
-                for warning in rows.notes_so_far.warnings():
-                    self.console.say(warning)
+            paths = [keys.path for keys in self.job.data.sets().values()]
+            for path, feed in zip(paths, self.feed.sets().values(), strict=True):
+                if isinstance(rows := getattr(feed, "rows", None), Stream):
+                    self.console.say(f"{path}: this job read {rows.read_so_far.describe()}")
+                    for warning in rows.notes_so_far.warnings():
+                        self.console.say(warning)
 
     def _advance(self, batch: Batch) -> None:
         step = self.step + 1
@@ -151,40 +186,36 @@ class Trainer:
     def _report(self) -> None:
         every = self.job.train.eval_every
         figures = dict(self.figures)
-        if self.held_out and (self.step == self.total or (every and self.step % every == 0)):
-            figures |= self.train_step.evaluate(
-                self.held_out, self._evaluation_batches(self.held_out), self.step
-            )
+        is_due = self.step in (0, self.total) or (every and self.step % every == 0)
+        if self.evaluator and is_due:
+            figures |= self._evaluate(self.evaluator)
         self.metrics_logger.record(self.step, figures)
+        if self.best:
+            self.best.consider(self.step, figures)
+            self.checkpointer.best_step = self.best.step
 
-    def _evaluation_batches(self, feed: AnyFeed) -> Iterator[Batch]:
-        """A long evaluation must not use up a grace period. The resumed run does it again."""
-        for batch in feed.batches(self.train_step.pipeline.packs_per_round):
-            self.checkpointer.stop_if_signalled(self.step)
-            self.watchdog.allow_step(f"Evaluating step {self.step}")
-            yield batch
+    def _evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        stop_if_signalled = functools.partial(self.checkpointer.stop_if_signalled, self.step)
+        try:
+            figures = evaluator.evaluate(self.train_step, self.placement, self.step, stop_if_signalled)
+            if self.best and self.best.goal.metric not in figures:
+                name = self.best.goal.metric
+                raise AgreedError(
+                    f"train.best: this job has no metric {name!r}. It has {', '.join(figures)}."
+                )
+        except AgreedError:
+            self.checkpointer.secure(self.step)
+            raise
+        return figures
 
     def _saving_keys(self) -> Checkpoints:
         keys = self.job.checkpoint
-        if self.placement.has_room_for_a_copy or not (keys.background and (keys.every or keys.minutes)):
+        if self.placement.has_room_for_a_copy or not (
+            keys.background and (keys.every or keys.minutes or self.job.train.best)
+        ):
             return keys
         self.console.say("There is no room for a background save's copy, so training waits for each save.")
         return keys.model_copy(update={"background": False})
-
-    def _total_steps(self, saved: State | None) -> int:
-        keys = self.job.train
-        if self.position and (self.step > keys.steps if keys.steps else self.position.epoch >= keys.epochs):
-            raise JobError(
-                f"The run is at step {self.step}, past the end that this job asks for. Raise train.steps or "
-                "train.epochs, or take the model of a checkpoint with `stagerun export`."
-            )
-        if keys.steps:
-            return keys.steps
-        if saved and not {"train.steps", "train.epochs", *BATCH_KEYS} & set(
-            changes(saved.keys, self.record.keys)
-        ):
-            return saved.total
-        return self.step + self.feed.count_batches(keys.microbatches, self.position, keys.epochs)
 
     def _snapshot(self) -> tuple[dict[str, Tensor], State]:
         states = self.mesh.gather((self._finishes, self.task.state_dict() if self._finishes else None))
@@ -196,6 +227,7 @@ class Trainer:
             layout=self.placement.to_json(),
             position=self.position.to_json() if self.position else None,
             figures=self.figures,
+            measured=self.metrics_logger.measure(),
             task=next(state for finishes, state in states if finishes),
             classifier=self.backend.classifier.to_json() if self.backend.classifier else None,
             digests=self.record.digests,
@@ -213,10 +245,28 @@ class Trainer:
         self.folder.write_config(self.job)
         return self.folder.rewind_metrics(self.step)
 
+    def _go_back_to_the_best(self) -> int:
+        """Returns the step whose weights the model now has."""
+        best, mesh = self.best, self.mesh
+        if mesh.leads:
+            for remark in closing_remarks(self.job.train, best, self.folder, self.step, self.total):
+                self.console.say(remark)
+        if not best or best.step in (0, self.step):
+            return self.step
+        checkpoint = Checkpoint(self.folder.checkpoint(best.step))
+        for damage in filter(None, mesh.gather(checkpoint.damage(mesh.rank, mesh.size))):
+            raise JobError(
+                f"{checkpoint.path} is the best, and is damaged: {damage}. To export the best of the other "
+                "checkpoints, remove it, and run the same command."
+            )
+        self.train_step.load_weights(checkpoint)
+        return best.step
+
     def _export(self) -> None:
         self.watchdog.allow_long("The export")
         self.train_step.make_room_for_export()
         hardware.return_freed_memory()
+        exported = self._go_back_to_the_best()
         if self.mesh.leads and self.folder.merged.is_dir():
             # It is of an earlier step than the model/ that follows.
             atomic.discard(self.folder.merged)
@@ -229,7 +279,9 @@ class Trainer:
         self.mesh.barrier()
         self.activation_writer.note(finished=True)
         if self.mesh.leads:
-            self.folder.write_record(self.record.model_copy(update={"finished_steps": self.step}))
+            ending = {"finished_steps": self.step, "exported_step": exported}
+            ending["ran_out_of_patience"] = self.step < self.total
+            self.folder.write_record(self.record.model_copy(update=ending))
         self.attempt_log.end("finished")
         self.console.say(
             f"Done. The model is in {self.folder.model}, and the metrics in {self.folder.metrics}"

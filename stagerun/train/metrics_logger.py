@@ -11,9 +11,13 @@ from stagerun.filesystem import lock
 from stagerun.runtime import hardware
 from stagerun.runtime.setup import Setup
 from stagerun.store.folder import RunFolder
-from stagerun.telemetry.trackers import TensorBoard, Trackers
+from stagerun.store.record import RunRecord
+from stagerun.telemetry.services import TRACKERS, TrackedRun
+from stagerun.telemetry.trackers import TensorBoard, Trackers, scalars
 
 _STEPS_AVERAGED = 20
+_NOT_SHOWN = ("tokens", "save_seconds")
+_SHORT = {"lr": ".3g", "grad_norm": ".3g", "mfu": ".1%"}
 
 
 class Effort(NamedTuple):
@@ -23,15 +27,17 @@ class Effort(NamedTuple):
 
 
 class MetricsLogger:
-    def __init__(self, setup: Setup, folder: RunFolder, total: int) -> None:
+    def __init__(self, setup: Setup, folder: RunFolder, record: RunRecord, total: int) -> None:
         self._setup, self._mesh, self._console = setup, setup.mesh, setup.console
-        self._folder = folder
+        self._folder, self._record = folder, record
         self._total = total
         self._trackers = Trackers(setup.console)
         self.save_seconds = 0.0
         """For how long a save has held up the coming step."""
         self.effort: Effort | None = None
         """Of the step to report. One that an earlier job ran has none."""
+        self.earlier: dict[str, float] = {}
+        """What that job measured of it."""
         self._last_end = time.perf_counter()
         self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)
         self._steps_reported = 0
@@ -41,13 +47,21 @@ class MetricsLogger:
         lock.confirm()
         if self._mesh.leads and self._setup.job.report.tensorboard:
             self._trackers.add(TensorBoard(self._folder.tensorboard, steps_logged))
-        if self._mesh.leads and self._setup.tracker:
+        if self._mesh.leads and (service := TRACKERS.get(str(self._setup.job.report.tracker))):
+            self._trackers.add(service, TrackedRun(self._folder, self._record))
+        elif self._mesh.leads and self._setup.tracker:
             self._trackers.add(self._setup.tracker)
         # Else a rank that is ready early would count its wait as the first step's idle time.
         self._mesh.barrier()
         self._last_end = time.perf_counter()
         with contextlib.closing(self._trackers):
             yield
+
+    def measure(self) -> dict[str, float]:
+        """For a checkpoint, in case a later job has to write this step's line. It is a collective."""
+        peak = max(self._mesh.gather(hardware.peak_mb(self._mesh.device)))
+        own = {"seconds": time.perf_counter() - self._last_end, "peak_mb": peak}
+        return self.earlier or own
 
     def record(self, step: int, figures: dict[str, Any]) -> None:
         idle_seconds = self.effort.idle_seconds if self.effort else 0
@@ -58,6 +72,8 @@ class MetricsLogger:
             figures = figures | {"save_seconds": save_seconds}
         now = time.perf_counter()
         seconds, self._last_end = now - self._last_end, now
+        earlier, self.earlier = self.earlier, {}
+        seconds, peak = seconds + earlier.get("seconds", 0), max(peak, earlier.get("peak_mb", 0))
         if self.effort:
             use = {"mfu": at_peak / seconds} if (at_peak := self.effort.seconds_at_peak) else {}
             # A task's own metric of either name stays.
@@ -70,17 +86,23 @@ class MetricsLogger:
             self._folder.append_metrics(line)
             self._trackers.log(line)
             self._setup.attempt_log.note_memory(peaks)
+        self._show(step, figures, seconds)
+
+    def _show(self, step: int, figures: dict[str, Any], seconds: float) -> None:
+        shown = {name: value for name, value in scalars(figures).items() if name not in _NOT_SHOWN}
+        order = sorted(shown, key=lambda name: (name.startswith("eval_"), name in _SHORT))
+        parts = [f"{name} {shown[name]:{_SHORT.get(name, '.4f')}}" for name in order]
+        text = "  ".join([f"step {step}/{self._total}", *parts])
+        if not step:
+            return self._console.say(text)
         self._steps_reported += 1
         if self._steps_reported == 2:
             # The first step compiles and warms up, so it says little about those to come.
             self._recent.clear()
         self._recent.append((figures["tokens"], seconds))
         recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
-        shown = [name for name in ("loss", "eval_loss", "eval_accuracy") if figures.get(name) is not None]
-        losses = "  ".join(f"{name} {figures[name]:.4f}" for name in shown)
-        rate = f"{recent_tokens / recent_seconds:,.0f} {self._setup.backend.unit}/s"
         self._console.progress(
-            f"step {step}/{self._total}  {losses}  {rate}",
+            f"{text}  {recent_tokens / recent_seconds:,.0f} {self._setup.backend.unit}/s",
             seconds_left=(self._total - step) * recent_seconds / len(self._recent),
             keep="eval_loss" in figures or step == self._total,
         )

@@ -9,9 +9,11 @@ from torch import Tensor
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.side_loss import SideLoss
 from stagerun.parallel.host_memory import Arriving, Copier, room_on_host
+from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import placed_like
 from stagerun.spec.job import Train
-from stagerun.train.update_rules import Slot, rule_for
+from stagerun.train.muon import Muon
+from stagerun.train.update_rules import Rule, Slot, rule_for
 
 _WSD_DECAY_SHARE = 0.2
 # Offloaded weights are updated so many at a time.
@@ -24,25 +26,29 @@ def learning_rate(train: Train, step: int, total: int, side_losses: Iterable[Sid
         if step <= side.warmup_steps:
             return side.warmup_lr
         step, total = step - side.warmup_steps, total - side.warmup_steps
-    if step <= train.warmup_steps:
-        return train.lr * step / train.warmup_steps
-    done = (step - 1 - train.warmup_steps) / (total - train.warmup_steps)
+    warmup = train.warmup_steps or math.ceil(round(train.warmup_ratio * total, 6))
+    if step <= warmup:
+        return train.lr * step / warmup
+    done = (step - 1 - warmup) / (total - warmup)
     shares = {
         "constant": 1.0,
         "linear": 1 - done,
         "cosine": (1 + math.cos(math.pi * done)) / 2,
         "wsd": min(1.0, (1 - done) / _WSD_DECAY_SHARE),
     }
-    return train.lr * shares[train.lr_schedule]
+    return train.min_lr + (train.lr - train.min_lr) * shares[train.lr_schedule]
 
 
 class Optimizer:
     """Offloaded state still gets its update on the device, a piece at a time, so the result is the same."""
 
-    def __init__(self, rank_model: RankModel, train: Train, offloads: bool = False) -> None:
+    def __init__(self, rank_model: RankModel, train: Train, mesh: Mesh, offloads: bool = False) -> None:
         self.trained = trained = rank_model.trained
         self._clip, self._device = train.clip, rank_model.device
-        self._rule = rule_for(train.optimizer, self._device)
+        self._rules = dict.fromkeys(trained, rule_for(train, self._device))
+        if train.optimizer == "muon":
+            muon = Muon(train, mesh, rank_model.compute_dtype)
+            self._rules |= dict.fromkeys(rank_model.hidden_matrices(), muon)
         self._copier = Copier(self._device) if offloads else None
         unused = tuple(rank_model.unused)
         self._decay = {
@@ -50,7 +56,7 @@ class Optimizer:
             for name, (_, master) in trained.items()
         }
         self._state = {
-            name: {part: self._zeros(like) for part, like in self._rule.state_like(master).items()}
+            name: {part: self._zeros(like) for part, like in self._rules[name].state_like(master).items()}
             for name, (_, master) in trained.items()
         }
 
@@ -70,10 +76,13 @@ class Optimizer:
             torch._foreach_mul_(list(gradients.values()), self._clip / (norm + 1e-6))
         if self._copier:
             return self._step_in_pieces(self._copier, gradients, lr)
-        for decay in set(self._decay.values()):
-            names = [name for name in gradients if self._decay[name] == decay]
-            slots = [Slot(self.trained[name].master, gradients[name], self._state[name]) for name in names]
-            self._rule.update(slots, lr, decay)
+        groups: dict[tuple[Rule, float], list[Slot]] = {}
+        for name, gradient in gradients.items():
+            parameter, master = self.trained[name]
+            slot = Slot(master, gradient, self._state[name], parameter)
+            groups.setdefault((self._rules[name], self._decay[name]), []).append(slot)
+        for (rule, decay), slots in groups.items():
+            rule.update(slots, lr, decay)
         self.publish()
 
     @torch.no_grad()
@@ -99,8 +108,8 @@ class Optimizer:
             values = coming.pop(0).get()
             state = dict(zip(self._state[name], values[1:], strict=True))
             gradient = _rows(gradients[name], rows).contiguous()
-            self._rule.update([Slot(values[0], gradient, state)], lr, self._decay[name])
             parameter, master = self.trained[name]
+            self._rules[name].update([Slot(values[0], gradient, state, parameter)], lr, self._decay[name])
             if parameter.dtype != master.dtype:
                 _rows(parameter, rows).copy_(values[0])
             has_more = rows.stop < _row_count(master)
@@ -115,6 +124,8 @@ class Optimizer:
         for name in names:
             master = self.trained[name].master
             count = max(1, _VALUES_AT_ONCE // max(1, master.shape[1:].numel()))
+            if not self._rules[name].takes_pieces:
+                count = _row_count(master)
             yield from ((name, slice(start, start + count)) for start in range(0, _row_count(master), count))
 
     def _held(self, name: str, rows: slice) -> list[Tensor]:

@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from stagerun.data.pack.batches import Batch
+from stagerun.models.capture import Watch
 from stagerun.models.kernels import fast_linear
 from stagerun.parallel.gradients import BucketedGradients, Gradients, ShardedGradients
 from stagerun.parallel.planner.layout import Layout
@@ -40,13 +41,13 @@ class TrainStep:
         )
         self.rank_model, self.pipeline = setup.load(placement, feed, bool(checkpoint), steps)
         offloads = "optimizer" in placement.layout.savings_of(self._mesh.stage).offload
-        self._optimizer = Optimizer(self.rank_model, self._job.train, offloads)
+        self._optimizer = Optimizer(self.rank_model, self._job.train, self._mesh, offloads)
+        self._is_adapter = bool(setup.backend.job.model.lora.rank)
         self.idle_seconds = 0.0
         """Of the last step: this rank's time that went into neither passes nor the update."""
         if checkpoint:
-            checkpoint.fill(WEIGHTS, self._weights())
             checkpoint.fill(OPTIMIZER, self._optimizer.state(self.rank_model.trained))
-            self._optimizer.publish()
+            self.load_weights(checkpoint)
         # Reading a checkpoint takes room for one more tensor, which the gradients do not need yet.
         self._gradients = self._start_gradients(placement.layout)
         setup.tune_allocator(placement, self.rank_model)
@@ -77,14 +78,26 @@ class TrainStep:
         self._gradients.clear()
         return figures
 
-    def evaluate(self, feed: AnyFeed, batches: Iterable[Batch], step: int) -> dict[str, float]:
+    def evaluate(self, feed: AnyFeed, batches: Iterable[Batch], step: int, captures: bool) -> Losses:
         losses = Losses(self._task)
         for batch in batches:
-            watches = self._activation_writer.watches("eval", step, batch.packs)
+            watches: list[Watch | None] = [None] * len(batch.packs)
+            if captures:
+                watches = self._activation_writer.watches("eval", step, batch.packs)
             microbatches = Microbatches(batch, feed.contents, self._inputs, watches)
             self.pipeline.infer(microbatches.works(), losses.of(microbatches))
         self._activation_writer.flush()
-        return {f"eval_{name}": value for name, value in losses.figures(self._mesh).items()}
+        return losses
+
+    def load_weights(self, checkpoint: Checkpoint) -> None:
+        checkpoint.fill(WEIGHTS, self._weights())
+        self._optimizer.publish()
+
+    def count_trainable(self) -> int:
+        """In the whole model. It is a collective."""
+        model = self.rank_model
+        own = sum(it.parameter.numel() for name, it in model.trained.items() if model.owns(name))
+        return sum(self._mesh.gather(own)) // self._mesh.replicas
 
     def make_room_for_export(self) -> None:
         self._gradients.release()
@@ -100,12 +113,12 @@ class TrainStep:
         if self.rank_model.sharded:
             return ShardedGradients(self.rank_model, self._mesh, layout.stays_gathered)
         gradients = BucketedGradients(self.rank_model, self._mesh, self.pipeline.tied_table)
-        # An adapter's matrices are too small to gain from it, unless the schedule needs it.
-        if self.pipeline.defers or not self._job.model.lora.rank:
-            fast_linear.add_gradients_to(self.rank_model, gradients.totals)
+        # An adapter's matrices are too small to gain from it.
+        large = [it.parameter for name, it in self.rank_model.trained.items() if ".lora_" not in name]
+        fast_linear.add_gradients_to(self.rank_model, {it: gradients.totals[it] for it in large})
         return gradients
 
     def _weights(self) -> dict[str, Tensor]:
-        """Only what training changes. An adapter's base comes from the source again."""
+        """Only what training changes. What is frozen comes from the source again."""
         masters = {name: placed_like(*trained) for name, trained in self.rank_model.trained.items()}
-        return masters if self._job.model.lora.rank else masters | self.rank_model.stored_buffers()
+        return masters if self._is_adapter else masters | self.rank_model.stored_buffers()

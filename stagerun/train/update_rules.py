@@ -10,8 +10,9 @@ from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
 from stagerun.errors import JobError
+from stagerun.spec.job import Train
+from stagerun.spec.lists import numbers
 
-_BETAS, _EPSILON = (0.9, 0.999), 1e-8
 _MOMENTS = ("exp_avg", "exp_avg_sq")
 # So many values share a scale in bitsandbytes' kernels.
 _BLOCK = 256
@@ -24,20 +25,49 @@ class Slot(NamedTuple):
     master: Tensor
     gradient: Tensor
     state: dict[str, Tensor]
+    parameter: Tensor
+    """The whole of which those may be a shard."""
 
 
-class Sgd:
+class Rule:
+    takes_pieces = True
+    """Whether a weight may be updated some rows at a time."""
+
     def state_like(self, master: Tensor) -> dict[str, Tensor]:
         """On the meta device. It starts at zero."""
-        return {}
+        raise NotImplementedError
+
+    def update(self, slots: Sequence[Slot], lr: float, decay: float) -> None:
+        raise NotImplementedError
+
+
+class Sgd(Rule):
+    def __init__(self, keys: Train) -> None:
+        self._momentum = keys.momentum or 0.0
+
+    def state_like(self, master: Tensor) -> dict[str, Tensor]:
+        return {"momentum_buffer": torch.empty_like(master, device="meta")} if self._momentum else {}
 
     def update(self, slots: Sequence[Slot], lr: float, decay: float) -> None:
         masters, gradients = [it.master for it in slots], [it.gradient for it in slots]
-        plain: dict[str, Any] = {"momentum": 0, "dampening": 0, "nesterov": False, "maximize": False}
-        sgd(masters, gradients, [None] * len(slots), fused=True, lr=lr, weight_decay=decay, **plain)
+        buffers = [it.state.get("momentum_buffer") for it in slots]
+        plain: dict[str, Any] = {"dampening": 0, "nesterov": False, "maximize": False}
+        sgd(
+            masters,
+            gradients,
+            buffers,
+            fused=True,
+            lr=lr,
+            weight_decay=decay,
+            momentum=self._momentum,
+            **plain,
+        )
 
 
-class AdamW(Sgd):
+class AdamW(Rule):
+    def __init__(self, keys: Train) -> None:
+        self._betas, self._epsilon = numbers(keys.betas), keys.epsilon
+
     def state_like(self, master: Tensor) -> dict[str, Tensor]:
         moments = {name: torch.empty_like(master, device="meta") for name in _MOMENTS}
         return {"step": torch.empty((), device="meta"), **moments}
@@ -53,11 +83,11 @@ class AdamW(Sgd):
             steps,
             fused=True,
             amsgrad=False,
-            beta1=_BETAS[0],
-            beta2=_BETAS[1],
+            beta1=self._betas[0],
+            beta2=self._betas[1],
             lr=lr,
             weight_decay=decay,
-            eps=_EPSILON,
+            eps=self._epsilon,
             maximize=False,
         )
 
@@ -68,7 +98,8 @@ class AdamW8bit(AdamW):
     A weight whose rows are shorter than a block keeps fp32 moments.
     """
 
-    def __init__(self, device: torch.device) -> None:
+    def __init__(self, keys: Train, device: torch.device) -> None:
+        super().__init__(keys)
         self._kernels = kernels_for_8_bits()
         self._tables = [self._kernels.create_dynamic_map(signed=it).to(device) for it in (True, False)]
 
@@ -88,7 +119,7 @@ class AdamW8bit(AdamW):
         super().update([it for it in slots if "exp_avg" in it.state], lr, decay)
         slots = [it for it in slots if "exp_avg" not in it.state]
         steps = torch.stack([it.state["step"].add_(1) for it in slots]).tolist() if slots else []
-        for (master, gradient, state), step in zip(slots, steps, strict=True):
+        for (master, gradient, state, _), step in zip(slots, steps, strict=True):
             codes, scales = ([state[f"{name}_{part}"] for name in _MOMENTS] for part in ("codes", "scales"))
             width, padded = master.shape[1:].numel(), codes[0].shape[1]
             count = max(1, (_CPU_VALUES if master.is_cpu else _GPU_VALUES) // padded)
@@ -102,10 +133,10 @@ class AdamW8bit(AdamW):
                     slopes,
                     values,
                     *(it[rows] for it in codes),
-                    *_BETAS,
+                    *self._betas,
                     0.0,
                     0.0,
-                    _EPSILON,
+                    self._epsilon,
                     int(step),
                     lr,
                     *self._tables,
@@ -125,7 +156,8 @@ def kernels_for_8_bits() -> Any:
     return functional
 
 
-def rule_for(name: str, device: torch.device) -> Sgd:
-    if name == "adamw_8bit":
-        return AdamW8bit(device)
-    return AdamW() if name == "adamw" else Sgd()
+def rule_for(keys: Train, device: torch.device) -> Rule:
+    """With Muon, it is for the weights that Muon leaves."""
+    if keys.optimizer == "adamw_8bit":
+        return AdamW8bit(keys, device)
+    return Sgd(keys) if keys.optimizer == "sgd" else AdamW(keys)

@@ -155,7 +155,7 @@ def _import_bitsandbytes_as_with_bf16_units():
 
 
 def test_plain_lora_prints_no_warning_about_4_bit_kernels(llama, data, out):
-    before = on_call("stagerun.models.lora.Adapter.save", _import_bitsandbytes_as_with_bf16_units)
+    before = on_call("stagerun.store.model.save_adapter", _import_bitsandbytes_as_with_bf16_units)
     output = train(1, llama, data, out, before=before, model__lora__rank=2, train__steps=1).succeeded().output
     assert "gemm_4bit" not in output and "Any other warning." in output
 

@@ -19,6 +19,7 @@ from stagerun.cli.main import main as stagerun
 from stagerun.errors import JobError
 from stagerun.hub import Commits
 from stagerun.models.cut.skeleton import meta_model
+from stagerun.models.weights.opening import open_source
 from stagerun.models.weights.source import ModelSource
 from stagerun.preflight import check_job
 from stagerun.spec.load import load_job
@@ -135,7 +136,7 @@ def test_the_keys_choose_a_revision(hub, base, data):
     hub.push("org/model", negated(base))
     for revision in ("v1", commit):
         job = load_job("train", [f"model.revision={revision}"], model="org/model", data=str(data))
-        assert_close(read_all(ModelSource.of(job)), weights(base), tolerance=1e-9)
+        assert_close(read_all(open_source(job)), weights(base), tolerance=1e-9)
     hub.push("org/rows", {"train.jsonl": lines("old")}, branch="v1")
     hub.push("org/rows", {"train.jsonl": lines("new")})
     assert texts(base, "org/rows", data__revision="v1")[0][0] == "<s>old 0</s>"
@@ -147,7 +148,7 @@ def test_the_keys_choose_a_revision(hub, base, data):
         with pytest.raises(JobError, match=message):
             job = load_job("train", [word], model=str(model), data=str(data))
             check_job(job, "train", range(1, 2))
-            ModelSource.of(job)
+            open_source(job)
 
 
 def test_a_models_own_code_is_of_the_same_commit(hub, base, monkeypatch):

@@ -83,7 +83,7 @@ def _for_the_text_model(adapter):
 
 def start_from_noise(also=None):
     """With B at zero, as it usually starts, A would have no gradient."""
-    from stagerun.models.lora import Adapter
+    from stagerun.models.adapters.lora import Adapter
 
     if also:
         also()

@@ -10,6 +10,7 @@ from ranks import metrics, train
 from reference import Reference, assert_close, weights
 from steps import ONE_BATCH
 
+from stagerun.spec.job import Train
 from stagerun.store.checkpoint import OPTIMIZER, Checkpoint
 from stagerun.train import update_rules
 
@@ -26,12 +27,15 @@ def test_its_updates_are_the_librarys_and_rows_share_nothing(monkeypatch):
     monkeypatch.setattr(update_rules, "_CPU_VALUES", 2000)
     torch.manual_seed(0)
     theirs = torch.nn.Parameter(torch.randn(20, 512))
-    ours, rule = theirs.detach().clone(), update_rules.rule_for("adamw_8bit", torch.device("cpu"))
+    ours, rule = (
+        theirs.detach().clone(),
+        update_rules.rule_for(Train(optimizer="adamw_8bit"), torch.device("cpu")),
+    )
     state = {part: torch.zeros_like(it, device="cpu") for part, it in rule.state_like(ours).items()}
     optimizer = AdamW8bit([theirs], lr=0.01, weight_decay=0.1)
     for _ in range(4):
         theirs.grad = torch.randn_like(theirs)
-        rule.update([update_rules.Slot(ours, theirs.grad.clone(), state)], 0.01, 0.1)
+        rule.update([update_rules.Slot(ours, theirs.grad.clone(), state, ours)], 0.01, 0.1)
         optimizer.step()
     assert torch.equal(ours, theirs)
 

@@ -55,12 +55,17 @@ def tokenized(
     root = data.cache_folder()
     try:
         root.mkdir(parents=True, exist_ok=True)
-        contents = [file.full_digest(root) for file in reader.data_files]
+        contents = [file.full_digest(root) for file in reader.data_files[: reader.files_in_use]]
         key = [VERSION, contents, reader.formats, data.quotes, repr(shape), encoder.digest]
         if shape.extras.columns:
             key.append(repr(shape.extras))
+        if data.limit or data.columns:
+            key.append([data.limit, data.columns])
         folder, arrays = root / short_hash(key), _arrays(shape.extras)
         if found := _open(folder, arrays):
+            # `stagerun cache` goes by this time. A cache may be another user's.
+            with contextlib.suppress(OSError):
+                os.utime(folder)
             return found
         with lease(folder):
             found = _open(folder, arrays)
@@ -155,7 +160,7 @@ def _write_arrays(
     reader.skipped.clear()
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((draft / name).open("wb")) for name in dtypes}
-        for number in range(len(reader.files)):
+        for number in range(reader.files_in_use):
             for row, tokens, labelled in encoder.encode(reader.rows_of(number), shape, notes):
                 entry = np.array((start, len(tokens), np.count_nonzero(labelled), number, row.line), _ENTRY)
                 fields = _field_records(row, len(tokens), extras, dtypes)

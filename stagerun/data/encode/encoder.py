@@ -143,7 +143,7 @@ class Encoder:
         if not self._special_tokens.search(prepared.text):
             return prepared
         # The control tokens of a template in data.prompt are meant as such, so only cells count.
-        used = {name: value for name, value in row.cells.items() if plain(name) in shape.columns}
+        used = {name: value for name, value in row.cells.items() if plain(name) in shape.roots}
         if self.data.control_tokens == "text":
             escaped = shape.read(row._replace(cells=row.cells | _escaped(used, self._special_tokens)))
             assert isinstance(escaped, Texts)

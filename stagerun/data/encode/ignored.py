@@ -12,6 +12,7 @@ from stagerun.data.read.shapes import Shape
 
 _FOR_CHATS = ("system", "tools", "chat_template_kwargs")
 _WEIGHTS = ("loss", "loss_weight", "loss_scale", "loss_mask", "sample_weight", "weight")
+_OF_REQUESTS = {"max_tokens", "max_completion_tokens", "temperature", "top_p", "n", "stop", "response_format"}
 _MEDIA = ("image", "images", "audios", "videos")
 # Such as a list that pandas wrote into a CSV file, with Python's quotes.
 _LIKE_MESSAGES = re.compile(r"""\s*\[\s*\{\s*["'](role|from|content)["']\s*:""")
@@ -30,7 +31,10 @@ def ignored_columns(row: Row, shape: Shape, is_chat: bool, has_loss: bool) -> It
                     f"the column {column!r} looks like messages but is no valid JSON, so it is read as text. "
                     "Write such cells with json.dumps."
                 )
-        elif column in shape.extras.columns:
+        elif column == "body" and column in shape.roots and isinstance(value, dict):
+            if settings := sorted(_OF_REQUESTS & value.keys()):
+                yield f"the request's {', '.join(settings)} is not used. The infer.* keys hold for all rows."
+        elif column in shape.extras.columns or column in shape.roots:
             continue
         elif column in _FOR_CHATS and not is_chat:
             yield f"the column {column!r} is not used. Only chats have one: set data.chat=true."

@@ -59,6 +59,17 @@ class Labels:
             numbers.append(known[label])
         return cls(places, np.array(numbers))
 
+    @classmethod
+    def joined(cls, parts: Sequence["Labels"]) -> "Labels":
+        places: dict[str, str] = {}
+        for part in parts:
+            places |= {label: place for label, place in part.places.items() if label not in places}
+        known = {label: number for number, label in enumerate(places)}
+        return cls(
+            places,
+            np.concatenate([np.array([known[it] for it in part.places])[part.numbers] for part in parts]),
+        )
+
     def lone(self) -> list[str]:
         """The labels that only one row has, each with its place. Such a label is often a slip."""
         counts = np.bincount(self.numbers)

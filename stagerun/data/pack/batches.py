@@ -12,6 +12,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from stagerun.data.corpus import Corpus
+from stagerun.data.mix import Mix
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
 from stagerun.data.samples import EMPTY, Classified, Pack, Sample
@@ -20,6 +21,7 @@ from stagerun.errors import JobError
 from stagerun.spec.job import Job, Purpose
 
 T = TypeVar("T")
+Rows = Corpus | Stream | Mix
 # A pack with room for fewer rows of the mean length is hard to fill.
 _LEAST_ROWS = 3
 # The most short packs that take the place of one, however large data.micro_tokens is.
@@ -60,7 +62,7 @@ class Batch:
 
 @dataclass(frozen=True)
 class Feed:
-    rows: Corpus | Stream
+    rows: Rows
     job: Job
     packing: Packing
     seed: int | None
@@ -70,6 +72,16 @@ class Feed:
     """For training a classifier: each row's."""
     short_budget: int | None = None
     """For `stretches`: the tokens in a pack, if fewer than data.micro_tokens."""
+
+    def sets(self) -> dict[str, Self]:
+        """Each set of a mix by itself. Any other data is one set, which has no name."""
+        if not isinstance(self.rows, Mix):
+            return {"": self}
+        count = len(self.rows.sets)
+        return {
+            name: replace(self, rows=rows, classes=None if self.classes is None else self.classes[n::count])
+            for n, (name, rows) in enumerate(self.rows.sets.items())
+        }
 
     def in_short_packs(self, least: int, step: int) -> Self:
         """As near to `least` tokens as the rows allow, in steps. The user's own parts keep their budget."""
@@ -118,7 +130,7 @@ class Feed:
         rows = self.rows
         if self.classes is not None:
             return f"{rows.digest}/{hashlib.sha256(self.classes.tobytes()).hexdigest()}"
-        if training or isinstance(rows, Stream):
+        if training or not isinstance(rows, Corpus):
             return rows.digest
         # The limit on a row matters only if some row is over it.
         limit = rows.fit.limit if rows.tally.outcomes[rows.fit.overlong] else 0
@@ -169,7 +181,7 @@ class Feed:
         return packer
 
     def name_rows(self, rows: list[int], most: int = 40) -> str:
-        by_file = itertools.groupby(map(self.rows.place, rows[:most]), key=lambda place: place[0])
+        by_file = itertools.groupby(sorted(map(self.rows.place, rows[:most])), key=lambda place: place[0])
         named = [f"{file}, lines {', '.join(str(line) for _, line in places)}" for file, places in by_file]
         more = f" and {len(rows) - most} more" if len(rows) > most else ""
         return "; ".join(named) + more

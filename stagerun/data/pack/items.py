@@ -35,11 +35,14 @@ class ItemFeed:
     def row_count(self) -> int:
         return len(self.items)
 
+    def sets(self) -> dict[str, "ItemFeed"]:
+        return {"": self}
+
     def batches(self, size: int, start: Position | None = None, epochs: int | None = 1) -> Iterator[Batch]:
         for epoch in itertools.islice(itertools.count(), start.epoch if start else 0, epochs):
             order = np.arange(len(self.items))
             order = order if self.seed is None else shuffled(order, self.seed, epoch)
-            read = start.packer["read"] if start and epoch == start.epoch else 0
+            read = start.packer.get("read", 0) if start and epoch == start.epoch else 0
             while read < len(order):
                 packs: list[Pack] = []
                 while len(packs) < size and read < len(order):

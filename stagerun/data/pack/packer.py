@@ -1,5 +1,6 @@
 """Fills packs from a buffer of waiting samples, and can say exactly where it stands."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
@@ -68,6 +69,9 @@ class Packer:
         """Cheap enough to take at every step: it refers to samples, and copies none."""
         state = {"version": VERSION, "source": self._source.state(), "passed_over": self._passed_over}
         samples = [sample for group in self._waiting for sample in group]
+        if any(sample.group is not None for sample in samples):
+            # In a mix, a group that comes round again may wait beside itself.
+            state["groups"] = list(map(len, self._waiting))
         if self._saves_indices:
             return state | {"indices": [(sample.row, sample.start, len(sample)) for sample in samples]}
         return state | {"samples": samples}
@@ -89,7 +93,9 @@ class Packer:
             )
         self._source.restore(state["source"])
         self._waiting, self._costs, self._passed_over = [], [], state["passed_over"]
-        self._add([piece for sample in samples for piece in self._source.refit(sample)])
+        unread = iter(samples)
+        for size in state.get("groups", [len(samples)]):
+            self._add([piece for it in itertools.islice(unread, size) for piece in self._source.refit(it)])
 
     def _choose(self) -> list[int]:
         firsts = [group[0] for group in self._waiting]

@@ -1,18 +1,28 @@
-"""A row's cells, by column name or through a template."""
+"""A row's cells: by a column's name, by a path into a column, or through a template."""
 
+import contextlib
 import json
 import re
 from typing import Any
 
-from stagerun.data.read.formats.base import MOST_CHARACTERS, plain
+from stagerun.data.read.files import format_of
+from stagerun.data.read.formats.base import MOST_CHARACTERS, plain, roots
+from stagerun.data.read.formats.json import DECODER
 from stagerun.data.read.rows import Row
 from stagerun.errors import JobError, listed, suggestion
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_PATH_STEP = re.compile(r"\.([^.\[\]]+)|\[(-?\d+)\]")
 
 
 def has(row: Row, column: str) -> bool:
-    return any(plain(name) == column for name in row.cells)
+    if _root_in(row, column) == column:
+        return any(plain(name) == column for name in row.cells)
+    try:
+        cell(row, column, "")
+    except JobError:
+        return False
+    return True
 
 
 def columns_of(template: str) -> set[str]:
@@ -25,6 +35,8 @@ def columns_of(template: str) -> set[str]:
 
 def cell(row: Row, column: str, key: str) -> Any:
     """The column's exact name wins. Failing that, letter case and stray spaces don't count."""
+    if column not in row.cells and (root := _root_in(row, column)) != column:
+        return _follow(row, cell(row, root, key), column, len(root), key)
     names = [column] if column in row.cells else [name for name in row.cells if plain(name) == plain(column)]
     if len(names) > 1:
         raise JobError(
@@ -34,12 +46,26 @@ def cell(row: Row, column: str, key: str) -> Any:
     if not names:
         braces = " To keep a brace in a template, double it." if re.search(r"[\"':]", column) else ""
         raise JobError(
-            f"{row.place}: there is no column {column!r}, which {key} needs. "
-            f"The columns are {listed(row.cells)}.{suggestion(column, row.cells)}{braces}"
+            f"{row.place}: there is no column {column!r}, which {key} needs. The columns are "
+            f"{listed(row.cells)}.{suggestion(column, row.cells) or braces or header_advice(row)}"
         )
     if (value := row.cells[names[0]]) is None:
         raise JobError(f"{row.place}: the column {column!r} is null or missing. Fill it, or remove the row.")
     return value
+
+
+def header_advice(row: Row) -> str:
+    is_table = format_of(row.file) in ("csv", "text")
+    return " If the table has no header, name its columns in data.columns." if is_table else ""
+
+
+def with_neighbours(row: Row, column: str) -> Row:
+    """What stands beside a nested value counts as columns too, such as a request's tools."""
+    outer = column.rpartition(".")[0]
+    if _root_in(row, column) == column or not has(row, outer):
+        return row
+    neighbours = _parsed(cell(row, outer, ""))
+    return row._replace(cells=row.cells | neighbours) if isinstance(neighbours, dict) else row
 
 
 def optional(row: Row, column: str) -> Any:
@@ -82,6 +108,45 @@ def checked(text: str, row: Row) -> str:
         broken = text[error.start]
         raise JobError(f"{row.place}: {broken!r} is half a character. Mend the row, or remove it.") from None
     return text
+
+
+def _root_in(row: Row, column: str) -> str:
+    """The longest start of a path that is a column's name. So a name that has a dot wins over a path."""
+    if "." not in column and "[" not in column:
+        return column
+    names = set(map(plain, row.cells))
+    return next((root for root in roots(column) if plain(root) in names), column)
+
+
+def _follow(row: Row, value: Any, path: str, start: int, key: str) -> Any:
+    while start < len(path.rstrip()):
+        step, value = _PATH_STEP.match(path, start), _parsed(value)
+        if not step:
+            raise JobError(f"{row.place}: {path!r} is no path. Write one like body.messages[0].content.")
+        where, name = f"{row.place}: {key} needs {path!r}, and {path[:start]!r}", step[1] or step[2]
+        if isinstance(value, list) and re.fullmatch(r"-?\d{1,18}", name):
+            if not -len(value) <= int(name) < len(value):
+                raise JobError(f"{where} is a list of {len(value)}. The first is [0].")
+            value, start = value[int(name)], step.end()
+        elif isinstance(value, dict):
+            inner, rest = row._replace(cells=value), path[start + 1 :] if step[1] else name
+            name = _root_in(inner, rest)
+            if not has(inner, plain(name)):
+                raise JobError(f"{where} has only {listed(value)}.{suggestion(name, value)}")
+            value, start = cell(inner, name, key), start + 1 + len(name) if step[1] else step.end()
+        else:
+            raise JobError(f"{where} is {'a list' if isinstance(value, list) else 'no object or list'}.")
+    if value is None:
+        raise JobError(f"{row.place}: {path!r} is null. Fill it, or remove the row.")
+    return value
+
+
+def _parsed(value: Any) -> Any:
+    """In a table, an object or a list is a cell of JSON."""
+    if isinstance(value, str):
+        with contextlib.suppress(ValueError, RecursionError):
+            return DECODER.decode(value)
+    return value
 
 
 def _text(row: Row, column: str, key: str) -> str:

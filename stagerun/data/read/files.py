@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import Any
 
 from stagerun.errors import JobError, listed, suggestion
 from stagerun.hub import Commits, refusal
@@ -56,13 +57,23 @@ class Files:
 
 def at_commits(data: Data, commits: Commits, training: bool) -> Data:
     """The same keys, with a commit as the revision of each hub data set."""
+    pinned = _commits_of(data, commits, training)
+    if data.mix:
+        sets = data.sets()
+        pinned["mix"] = {
+            name: own | _commits_of(sets[name], commits, training) for name, own in data.mix.items()
+        }
+    return data.model_copy(update=pinned)
+
+
+def _commits_of(data: Data, commits: Commits, training: bool) -> dict[str, Any]:
     pinned = {}
     if is_hub_name(data.path):
         pinned["revision"] = commits.open(data.path, data.revision, "dataset").commit
     if training and data.eval_path and is_hub_name(data.eval_path):
         revision = data.revision_of(held_out=True)
         pinned["eval_revision"] = commits.open(data.eval_path, revision, "dataset").commit
-    return data.model_copy(update=pinned)
+    return pinned
 
 
 def find_files(path: str, data: Data, held_out: bool = False) -> Files:

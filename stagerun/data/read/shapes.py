@@ -8,7 +8,7 @@ from typing import Any, Literal, NamedTuple, Self
 from stagerun.data.chat.messages import Chat, as_messages, history_of, read_chat, said_by
 from stagerun.data.read import cells
 from stagerun.data.read.extras import ExtraColumns
-from stagerun.data.read.formats.base import MOST_CHARACTERS
+from stagerun.data.read.formats.base import MOST_CHARACTERS, roots
 from stagerun.data.read.rows import Reader, Row
 from stagerun.errors import JobError, listed
 from stagerun.spec.job import Data, Purpose
@@ -58,9 +58,24 @@ class Shape:
                 shapes[at] = opening
             elif not given:
                 shapes.append(opening)
+        if not given:
+            shapes += cls._of_batch_files(purpose)
         as_chat: dict[str, Any] = {"prompt": "exchange", "opening": "question"}
         as_chat |= {} if purpose == "predict" else {"text": "question"}
         return [cls(as_chat.get(it.kind, it.kind), it.templates) for it in shapes] if data.chat else shapes
+
+    @classmethod
+    def _of_batch_files(cls, purpose: Purpose) -> list[Self]:
+        """OpenAI's: of requests for chats, for completions and for embeddings."""
+        shapes = [cls("messages", ("body.messages",))]
+        if purpose != "predict":
+            shapes += [cls("opening", ("body.prompt",)), cls("text", ("body.input",))]
+        return shapes
+
+    @cached_property
+    def roots(self) -> set[str]:
+        """Its columns, and those that its paths could start in."""
+        return {root for column in self.columns for root in roots(column)}
 
     @cached_property
     def columns(self) -> set[str]:
@@ -71,7 +86,8 @@ class Shape:
         if self.kind == "tokens":
             return read_tokens(row, first)
         if self.kind == "messages":
-            return read_chat(row, [], cells.as_list(cells.cell(row, first, "data.messages"), row, first))
+            messages = cells.as_list(cells.cell(row, first, "data.messages"), row, first)
+            return read_chat(cells.with_neighbours(row, first), [], messages)
         if self.templates[1:] == ("completion",) and not cells.has(row, "completion"):
             raise JobError(
                 f"{row.place}: there is no column 'completion' to go with the prompt. The columns are "
@@ -80,7 +96,7 @@ class Shape:
         keys = ("data.text",) if self.kind == "text" else ("data.prompt", "data.completion")
         parts = [_part(template, row, key) for template, key in zip(self.templates, keys, strict=False)]
         if self.kind in ("exchange", "question") or any(isinstance(part, list) for part in parts):
-            return self._as_chat(row, parts)
+            return self._as_chat(cells.with_neighbours(row, cells.lone_column(first, row) or ""), parts)
         return Texts(parts[0] if len(parts) > 1 else None, parts[-1])
 
     def _as_chat(self, row: Row, parts: list[Any]) -> Chat:
@@ -124,11 +140,12 @@ def open_rows(
         raise JobError(
             f"{first.place}: there is no column text, prompt, messages, conversations or input_ids. "
             f"The columns are {listed(first.cells)}. Name yours with data.text, data.prompt or data.messages."
+            + cells.header_advice(first)
         )
     raise JobError(
         f"{first.place}: there is no column text, messages, conversations or input_ids, nor prompt and "
         f"completion. The columns are {listed(first.cells)}. Name yours with data.text, with data.messages, "
-        "or with data.prompt and data.completion."
+        f"or with data.prompt and data.completion.{cells.header_advice(first)}"
     )
 
 
@@ -140,6 +157,8 @@ def read_tokens(row: Row, column: str) -> Tokens:
         or not all(0 <= token < 2**31 for token in ids)
     ):
         raise JobError(f"{row.place}: the column {column!r} must hold up to {MOST_CHARACTERS:,} token ids.")
+
+    row = cells.with_neighbours(row, column)
 
     def beside(name: str) -> list[Any] | None:
         if (value := cells.optional(row, name)) is None:

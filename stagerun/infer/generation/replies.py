@@ -1,8 +1,7 @@
 """Turns rows into requests, and requests that are over into results."""
 
-import itertools
 from collections import defaultdict, deque
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
@@ -19,13 +18,16 @@ from stagerun.tasks.score import Score
 # Enough for a character whose bytes are tokens of their own, at either end of a stop string.
 _SPARE_TOKENS = 8
 
+Requests = Callable[[int], list[Request] | str]
+"""For a row: as many as for any other, or else why it has none."""
+
 
 class RowQueue(Iterator[Request]):
     """This replica's rows. It runs dry at the horizon, and goes on when that moves."""
 
-    def __init__(self, corpus: Corpus, rows: Iterator[int], samples: int) -> None:
-        """With no samples, the rows are scored."""
-        self._corpus, self._rows, self._samples = corpus, rows, samples
+    def __init__(self, requests_of: Requests, rows: Iterator[int]) -> None:
+        self._requests_of, self._rows = requests_of, rows
+        self._samples = 0
         self._next_row = next(rows, None)
         self._requests: deque[Request] = deque()
         self._parts: dict[int, dict[int, Result]] = defaultdict(dict)
@@ -35,9 +37,12 @@ class RowQueue(Iterator[Request]):
     def __next__(self) -> Request:
         while not self._requests and (row := self._next_row) is not None and row < self.horizon:
             self._next_row = next(self._rows, None)
-            self._requests.extend(self._requests_of(row))
-            if not self._requests:
-                self._results[row] = {"error": self._corpus.fit.why_left_out(self._corpus[row])}
+            found = self._requests_of(row)
+            if isinstance(found, str):
+                self._results[row] = {"error": found}
+            else:
+                self._requests.extend(found)
+                self._samples = len(found)
         if not self._requests:
             raise StopIteration
         return self._requests.popleft()
@@ -58,14 +63,18 @@ class RowQueue(Iterator[Request]):
         results, self._results = self._results, {}
         return results
 
-    def _requests_of(self, row: int) -> Iterator[Request]:
-        for piece in itertools.islice(self._corpus.fit.pieces(self._corpus[row]), 1):
-            for sample in range(self._samples):
-                yield Request(row, piece.tokens.tolist(), sample)
-            if not self._samples:
-                end = np.flatnonzero(piece.labelled)[-1]
-                targets = np.where(piece.labelled, piece.tokens.astype(np.int64), NO_TARGET)[1 : end + 1]
-                yield Request(row, piece.tokens[:end].tolist(), targets=targets)
+
+def requests_of(corpus: Corpus, samples: int, row: int) -> list[Request] | str:
+    """With no samples, the row is scored."""
+    pieces = corpus.fit.pieces(corpus[row])
+    if not pieces:
+        return corpus.fit.why_left_out(corpus[row])
+    tokens, labelled = pieces[0].tokens, pieces[0].labelled
+    if samples:
+        return [Request(row, tokens.tolist(), sample) for sample in range(samples)]
+    end = np.flatnonzero(labelled)[-1]
+    targets = np.where(labelled, tokens.astype(np.int64), NO_TARGET)[1 : end + 1]
+    return [Request(row, tokens[:end].tolist(), targets=targets)]
 
 
 def score_of(task: Score, request: Request) -> Result | None:

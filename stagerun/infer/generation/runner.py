@@ -1,4 +1,4 @@
-"""Runs batches on this rank's stage, with the cache of its own layers."""
+"""Runs batches on one of this rank's stages, with the cache of its own layers."""
 
 import numpy as np
 import torch
@@ -21,8 +21,9 @@ _ONE_TOKEN = BatchLayout([PromptChunk(0, 0, 1, 1)], _ZERO, _ZERO)
 class DecodeRunner:
     """Without `use_cache`, each batch is one whole row."""
 
-    def __init__(self, stage: TransformersRankModel, activation_writer: ActivationWriter) -> None:
-        self._stage, self._activation_writer = stage.eval(), activation_writer
+    def __init__(self, model: TransformersRankModel, stage: int, activation_writer: ActivationWriter) -> None:
+        self._model, self._activation_writer = model.eval(), activation_writer
+        self.stage, self.is_last = stage, stage == model.count - 1
         self._cache: KVCache | None = None
         self._graphs: Graphs | None = None
         self._pads = False
@@ -30,29 +31,29 @@ class DecodeRunner:
     @torch.no_grad()
     def trial_cache(self) -> KVCache:
         """One that a single token has run through, which shows what the layers keep."""
-        cache = KVCache(1, 1, 0, self._stage.device)
-        self._stage(self._stage.stages[0], Work(DecodeBatch(cache, _ONE_TOKEN)), *self._blanks())
+        cache = KVCache(1, 1, 0, self._model.device)
+        self._model(self.stage, Work(DecodeBatch(cache, _ONE_TOKEN)), *self._blanks())
         return cache
 
     def use_cache(self, cache: KVCache, trial: KVCache, most_tokens: int, is_static: bool) -> None:
         """`is_static` says that the weights stay in place, and that no hook looks at a pass."""
-        stage, self._cache = self._stage, cache
+        model, self._cache = self._model, cache
         if trial.has_shared_layers or trial.needs_pieces:
             # Compiled, the first would hide that its keys are an earlier layer's, and the second would be
             # compiled again for each length.
-            stage.forget_compiled_layers()
+            model.forget_compiled_layers()
         if trial.needs_pieces:
             return
         # oneDNN keeps a kernel for each shape in bf16, and memory would creep up.
-        self._pads = stage.device.type == "cpu" and stage.skeleton.dtype == torch.bfloat16
+        self._pads = model.device.type == "cpu" and model.skeleton.dtype == torch.bfloat16
         if (
-            graphs.runs_on(stage.device)
+            graphs.runs_on(model.device)
             and is_static
-            and not stage.gives_losses
+            and not model.gives_losses
             and never_waits(self.trial_cache)
         ):
             most = padded_size(most_tokens)
-            self._graphs = Graphs(self._forward, stage.device, most, cache.slots if stage.is_last else most)
+            self._graphs = Graphs(self._forward, model.device, most, cache.slots if self.is_last else most)
 
     @property
     def has_graphs(self) -> bool:
@@ -61,12 +62,12 @@ class DecodeRunner:
     @torch.no_grad()
     def run(self, plan: DecodePlan, received: list[Tensor]) -> list[Tensor]:
         """What the next stage gets. On the last: the logits to draw from, or the targets' losses."""
-        stage, cache = self._stage, self._cache
+        model, cache = self._model, self._cache
         if not plan.steps:
             # Sharded replicas must all run their layers as often.
-            if stage.sharded and cache:
+            if model.sharded and cache:
                 self.trial_cache()
-            elif stage.sharded:
+            elif model.sharded:
                 self._run_whole(_ONE_TOKEN, 0, False, self._blanks())
             return []
         layout = _layout_of(plan)
@@ -79,32 +80,32 @@ class DecodeRunner:
             size = padded_size(count)
             outputs = self._graphs.run(layout.padded(size, min(size, cache.slots), cache.slots), received)
             # A send may still be under way when the next batch runs.
-            return [outputs[0][:wanted]] if stage.is_last else [it[:count].clone() for it in outputs]
+            return [outputs[0][:wanted]] if self.is_last else [it[:count].clone() for it in outputs]
         if self._pads:
             layout = layout.padded(size := padded_size(count), padded_size(wanted), cache.slots)
             received = [F.pad(it.movedim(0, -1), (0, size - count)).movedim(-1, 0) for it in received]
-        return [it[: wanted if stage.is_last else count] for it in self._forward(layout, None, received)]
+        return [it[: wanted if self.is_last else count] for it in self._forward(layout, None, received)]
 
     def _forward(self, layout: BatchLayout, integers: Tensor | None, received: list[Tensor]) -> list[Tensor]:
         assert self._cache
-        stage = self._stage
-        output = stage(stage.stages[0], Work(DecodeBatch(self._cache, layout, integers)), *received)
-        return [output] if stage.is_last else list(output)
+        model = self._model
+        output = model(self.stage, Work(DecodeBatch(self._cache, layout, integers)), *received)
+        return [output] if self.is_last else list(output)
 
     def _run_whole(
         self, layout: BatchLayout, row: int, recorded: bool, received: list[Tensor]
     ) -> list[Tensor]:
-        stage, length = self._stage, len(layout.tokens)
+        model, length = self._model, len(layout.tokens)
         pack = Pack(layout.tokens, np.zeros(length, bool), (length,), (row,))
         [watch] = self._activation_writer.watches("infer", row, [pack]) if recorded else [None]
-        output = stage(stage.stages[0], Work(pack, predictors=layout.predictors, watch=watch), *received)
+        output = model(self.stage, Work(pack, predictors=layout.predictors, watch=watch), *received)
         self._activation_writer.flush()
-        return [output] if stage.is_last else [it[:length] for it in output]
+        return [output] if self.is_last else [it[:length] for it in output]
 
     def _blanks(self) -> list[Tensor]:
-        stage = self._stage
-        likes = () if stage.is_first else stage.boundary(stage.stages[0] - 1)
-        return [torch.zeros_like(like[:1], device=stage.device) for like in likes]
+        model = self._model
+        likes = () if self.stage == 0 else model.boundary(self.stage - 1)
+        return [torch.zeros_like(like[:1], device=model.device) for like in likes]
 
 
 def _layout_of(plan: DecodePlan) -> BatchLayout:

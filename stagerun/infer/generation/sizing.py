@@ -20,11 +20,19 @@ class CacheSize(NamedTuple):
 
 
 def size_cache(
-    mesh: Mesh, trial: KVCache, slots: int, blocks: int, positions: int, room: float, cache_gb: float | None
+    mesh: Mesh,
+    trials: list[KVCache],
+    slots: int,
+    blocks: int,
+    positions: int,
+    room: float,
+    cache_gb: float | None,
 ) -> CacheSize:
     """Up to `slots` and `blocks`, within the `room` that this rank has left. One row always gets its own."""
     least = blocks_for(positions)
-    ranks = mesh.gather((trial.block_bytes, trial.slot_bytes(positions), room))
+    ranks = mesh.gather(
+        (sum(it.block_bytes for it in trials), sum(it.slot_bytes(positions) for it in trials), room)
+    )
     one_row = max(block * least + slot for block, slot, _ in ranks)
     if cache_gb and one_row > cache_gb * _GB:
         # Rounded up, so that the figure is itself enough.

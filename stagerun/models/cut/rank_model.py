@@ -98,6 +98,25 @@ class RankModel(nn.Module):
         """The index of the layer that holds this tensor, if any does."""
         return None
 
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return torch.float32
+
+    def hidden_matrices(self) -> list[str]:
+        """Those that train: no table, convolution or bias. A stack of experts is several matrices."""
+        others = {
+            parameter
+            for module in self.modules()
+            if isinstance(module, nn.Embedding | nn.Conv1d | nn.Conv2d | nn.Conv3d)
+            for parameter in module.parameters(recurse=False)
+        }
+        return [
+            name
+            for name, (parameter, _) in self.trained.items()
+            if parameter.ndim in (2, 3) and min(parameter.shape) > 1
+            if parameter not in others and not name.endswith("bias")
+        ]
+
     def owns(self, name: str) -> bool:
         """Of the ranks of a pipeline that hold a tensor, exactly one counts it and writes it."""
         return self.is_first or name not in self.tied

@@ -106,6 +106,16 @@ def meta_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
         return plain_model(config, dtype, **options)
 
 
+def checked_meta_model(config: Any, dtype: torch.dtype, name: str) -> Any:
+    """For a job's first look at its model."""
+    try:
+        model = meta_model(config, dtype)
+        find_layers(model)
+    except Exception as error:
+        raise JobError(f"Cannot build {name}, a {config.model_type} model: {error!r}.") from None
+    return model
+
+
 def in_fp32(model: Any, dtype: torch.dtype, name: str) -> bool:
     """Whether transformers keeps this tensor in fp32, in a model of that dtype."""
     return any(part in name for part in model._get_dtype_plan(dtype))

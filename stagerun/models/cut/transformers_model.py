@@ -19,6 +19,7 @@ from torch.utils.checkpoint import checkpoint
 
 from stagerun.data.samples import EMPTY, Pack
 from stagerun.models import attention, capture, compiling
+from stagerun.models.cut import frozen
 from stagerun.models.cut.carried import Carrier, TokenForm, arguments_of, from_wire, to_wire
 from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
 from stagerun.models.cut.skeleton import Reached, Skeleton, is_remote, layer_input, model_inputs, stand_in
@@ -109,6 +110,8 @@ class TransformersRankModel(RankModel):
         """If set, the last stage gives each label's loss in place of its logits."""
         self.head = Head(None if skeleton.pooling else self.model.get_output_embeddings())
         self._captures_head = False
+        self._first_trained = -1
+        """The first layer in which anything trains. The entry counts as -1."""
         around = {module for module in skeleton.entry_modules if skeleton.layers in set(module.modules())}
         self._entry_only = skeleton.entry_modules - around
         if skeleton.pooling:
@@ -121,6 +124,13 @@ class TransformersRankModel(RankModel):
 
     def forward(self, stage: int, work: Work, *received: Tensor) -> Any:
         """The tensors for the next stage. On the last, logits, losses, or each document's vector."""
+        if not (self.training and self._cut[stage].start <= self._first_trained):
+            return self._forward(stage, work, received)
+        # Nothing before this stage trains, so the backward pass ends inside it, or at its output.
+        outputs = self._forward(stage, work, [tensor.detach() for tensor in received])
+        return frozen.joined(outputs, received)
+
+    def _forward(self, stage: int, work: Work, received: Sequence[Tensor]) -> Any:
         pack, span = work.inputs, self._cut[stage]
         call = _Call(
             span,
@@ -157,6 +167,28 @@ class TransformersRankModel(RankModel):
                 self.carried_forms |= forms
         self.train(training)
 
+    def learn_where_training_starts(self, gather: Callable[[int], list[int]]) -> None:
+        at_entry = {it for module in self.skeleton.entry_modules for it in module.parameters(recurse=False)}
+        own = [len(self.skeleton.layers)]
+        for name, (parameter, _) in self.trained.items():
+            if (index := self.layer_of(name)) is not None:
+                own.append(index)
+            elif parameter in at_entry:
+                own.append(-1)
+        first = min(gather(min(own)))
+        # The first layer's stage has its backward pass in any case.
+        self._first_trained = first or -1
+
+    @contextlib.contextmanager
+    def generating(self, positions: int) -> Iterator[None]:
+        """In the midst of training: it gives logits, for rows of up to so many tokens."""
+        before = self.gives_losses, self.budget, self._compiled
+        self.gives_losses, self.budget, self._compiled = False, max(self.budget, positions), {}
+        try:
+            yield
+        finally:
+            self.gives_losses, self.budget, self._compiled = before
+
     def capture(self, names: set[str]) -> None:
         capture.attach((it for it in self.model.named_modules() if not isinstance(it[1], Slot)), names)
         self._captures_head = any(
@@ -180,6 +212,13 @@ class TransformersRankModel(RankModel):
         if not self.skeleton.is_in_layer(name):
             return None
         return int(name.removeprefix(f"{self.skeleton.layers_name}.").partition(".")[0])
+
+    @property
+    def compute_dtype(self) -> torch.dtype:
+        return self.skeleton.dtype
+
+    def hidden_matrices(self) -> list[str]:
+        return [name for name in super().hidden_matrices() if self.skeleton.is_in_layer(name)]
 
     def without_layers(self) -> Tensor:
         """The logits of the model's forward on one token, with every layer passing its input on."""
@@ -398,6 +437,8 @@ class TransformersRankModel(RankModel):
             if own is not None:
                 loss = side.count(own / call.step_tokens)
                 total = total + loss if side.alone or not alone else total
+        if not any(it is not None and it.requires_grad for it in (hidden, *sums)):
+            return output
         # FSDP gathers a layer's weights only when the backward pass reaches its output.
         hidden = with_gradient_of(total, hidden, input if alone and not self.sharded else None)
         return hidden if isinstance(output, Tensor) else (hidden, *output[1:])

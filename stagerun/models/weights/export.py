@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -15,11 +15,10 @@ from transformers.core_model_loading import revert_weight_conversion
 from transformers.dynamic_module_utils import custom_object_save
 
 from stagerun.errors import JobError
-from stagerun.models.classifier import HEAD
+from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, in_fp32, meta_model
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
-from stagerun.models.lora import Adapter
 from stagerun.models.quantization.stored import StoredWeight
 from stagerun.models.weights.loading import assign, empty_units, from_source
 from stagerun.models.weights.names import StoredNames
@@ -39,12 +38,12 @@ class Exporter:
     def __init__(self, source: ModelSource, keys: Model) -> None:
         self._source = source
         if keys.export_dtype != "source":
-            self._dtype = _DTYPES[keys.export_dtype]
+            self.dtype = _DTYPES[keys.export_dtype]
         else:
-            self._dtype = (
+            self.dtype = (
                 source.stored_dtype() if keys.init == "pretrained" else source.config.dtype or torch.float32
             )
-        self._model = meta_model(source.config, self._dtype)
+        self._model = meta_model(source.config, self.dtype)
         self.copies_the_rest = source.has_towers and keys.init == "pretrained"
         """Whether the stored tensors that it is not given, such as a vision tower's, come from the source."""
         self._casts_copies = keys.export_dtype != "source"
@@ -61,40 +60,46 @@ class Exporter:
         return {name: tensor.shape for name, tensor in self._model.state_dict().items() if name in distinct}
 
     def merged_tensors(
-        self, adapter: Adapter, cut: list[range], stages: list[int]
+        self,
+        tuning: Tuning,
+        trained: Mapping[str, Tensor],
+        cut: list[range],
+        stages: list[int],
+        reads: Callable[[str], bool] = lambda name: True,
     ) -> Iterator[tuple[str, Tensor]]:
-        """These stages' tensors, one at a time. They are read again, since a run may hold them rounded."""
+        """These stages' tensors, one at a time: those of `trained`, and the frozen ones that it `reads`.
+
+        Those are read from the source again, since a run may hold them rounded.
+        """
         source = self._source
         if not stages:
             return
-        if adapter.values and HEAD in adapter.values:
-            source.given[HEAD] = adapter.values[HEAD]
         skeleton = Skeleton(source.config, torch.float32, Route("eager"))
-        stage, fill = (
-            TransformersRankModel(skeleton, cut, stages, torch.device("cpu"), 1),
-            from_source(source),
-        )
+        stage = TransformersRankModel(skeleton, cut, stages, torch.device("cpu"), 1)
+        fill = from_source(source, one_by_one=True)
         for prefix, _, aliases in empty_units(stage):
-            if source.has_towers and not prefix:
-                # The export copies the rest from the source.
-                return
-            for names in (names for names in aliases if stage.owns(names[0])):
-                path, _, leaf = names[0].rpartition(".")
-                module, is_adapted = stage.model.get_submodule(path), adapter.target_of(path, leaf)
-                empty = getattr(module, leaf)
-                if isinstance(empty, nn.Parameter) and not is_adapted:
-                    empty.data = empty.data.to(self._dtypes[names[0]])
-                fill(stage, [names])
-                if is_adapted:
-                    adapter.merge_into(module, path, leaf)
-                merged = getattr(module, leaf).detach().to(self._dtypes[names[0]])
-                assign(stage.model, names, empty)
-                yield names[0], merged
+            for names in aliases:
+                name, is_changed = names[0], tuning.changes(names[0])
+                # `finish` copies those, along with the towers.
+                is_copied = source.has_towers and not (prefix or is_changed or name in source.given)
+                if name in trained:
+                    yield name, trained[name]
+                elif stage.owns(name) and reads(name) and not (is_copied or name in tuning.trained):
+                    path, _, leaf = name.rpartition(".")
+                    module = stage.model.get_submodule(path)
+                    empty = getattr(module, leaf)
+                    if isinstance(empty, nn.Parameter) and not is_changed:
+                        empty.data = empty.data.to(self._dtypes[name])
+                    fill(stage, [names])
+                    tuning.merge_into(module, name, trained)
+                    merged = getattr(module, leaf).detach().to(self._dtypes[name])
+                    assign(stage.model, names, empty)
+                    yield name, merged
 
     def write_shards(
         self, tensors: Iterable[tuple[str, Tensor]], folder: Path, writer: int = 0, writers: int = 1
     ) -> Shards:
-        share = self._model.num_parameters() * self._dtype.itemsize / writers / _SHARDS_FOR_EACH_WRITER
+        share = self._model.num_parameters() * self.dtype.itemsize / writers / _SHARDS_FOR_EACH_WRITER
         limit = min(_MOST_SHARD_BYTES, max(_LEAST_SHARD_BYTES, share))
         shards: Shards = {}
         for number, shard in enumerate(_in_shards(self._cast(tensors), limit)):
@@ -102,14 +107,17 @@ class Exporter:
             shard.clear()
         return shards
 
-    def finish(self, shards: Shards, folder: Path) -> None:
-        """Gives every writer's shards their usual names, and adds the index, the config and the tokenizer."""
+    def finish(self, shards: Shards, folder: Path, declared: torch.dtype | None = None) -> None:
+        """Gives every writer's shards their usual names, and adds the index, the config and the tokenizer.
+
+        `declared` is the dtype for the config, if that is not the tensors' own.
+        """
         if self.copies_the_rest:
             rest = self._rest({key for sizes in shards.values() for key in sizes})
             for number, shard in enumerate(_in_shards(rest, 4 * _LEAST_SHARD_BYTES)):
                 shards = shards | _write(shard, folder / f"source-{number:05d}.safetensors")
                 shard.clear()
-        self._save_config(folder)
+        self._save_config(folder, declared or self.dtype)
         files: dict[str, str] = {}
         for number, (file, sizes) in enumerate(sorted(shards.items()), 1):
             name = (
@@ -133,7 +141,7 @@ class Exporter:
     @cached_property
     def _dtypes(self) -> dict[str, torch.dtype]:
         return {
-            name: torch.float32 if in_fp32(self._model, self._dtype, name) else tensor.dtype
+            name: torch.float32 if in_fp32(self._model, self.dtype, name) else tensor.dtype
             for name, tensor in self._model.state_dict().items()
         }
 
@@ -166,15 +174,15 @@ class Exporter:
                 continue
             tensor = stored[...]
             casts = self._casts_copies or isinstance(stored, StoredWeight)
-            yield key, tensor.to(self._dtype) if casts and tensor.is_floating_point() else tensor
+            yield key, tensor.to(self.dtype) if casts and tensor.is_floating_point() else tensor
 
-    def _save_config(self, folder: Path) -> None:
+    def _save_config(self, folder: Path, dtype: torch.dtype) -> None:
         model = self._model
         if self.copies_the_rest:
-            config = _dequantized(self._source.stored_config(), self._dtype)
+            config = _changed(_dequantized(self._source.stored_config(), dtype), self._source.config_changes)
             (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
             return
-        model.config.architectures = [type(model).__name__]
+        model.config.architectures, model.config.dtype = [type(model).__name__], dtype
         if model._auto_class:
             custom_object_save(model, folder, model.config)
         model.config.save_pretrained(folder)
@@ -187,6 +195,12 @@ def _dequantized(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
         plain["text_config"] = _dequantized(plain["text_config"], dtype)
     keys = plain.keys() & {"dtype", "torch_dtype"} or {"dtype"}
     return plain | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
+
+
+def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+    """A wrapper may have such a key beside its text model's config too."""
+    outer = {key: value for key, value in changes.items() if key in config or key == "tie_word_embeddings"}
+    return config | outer | ({"text_config": config.get("text_config", {}) | changes} if changes else {})
 
 
 def _in_shards(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:

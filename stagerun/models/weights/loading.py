@@ -2,7 +2,8 @@
 
 import contextlib
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -25,7 +26,7 @@ Fill = Callable[[TransformersRankModel, list[list[str]]], None]
 
 
 def filled_units(
-    stage: TransformersRankModel, fill: Fill, dtype: torch.dtype | None
+    stage: TransformersRankModel, fill: Fill, dtype: torch.dtype | None, in_fp32_too: Container[str] = ()
 ) -> Iterator[tuple[str, nn.Module]]:
     """Each layer with its name, and last the model without its layers.
 
@@ -36,7 +37,8 @@ def filled_units(
         held = model.state_dict(keep_vars=True)
         for name in (name for names in aliases for name in names):
             if isinstance(tensor := held[name], nn.Parameter) and tensor.is_floating_point():
-                own = torch.float32 if in_fp32(model, skeleton.dtype, name) else tensor.dtype
+                is_wide = name in in_fp32_too or in_fp32(model, skeleton.dtype, name)
+                own = torch.float32 if is_wide else tensor.dtype
                 tensor.data = tensor.data.to(dtype or own)
         fill(stage, aliases)
         yield prefix, unit
@@ -54,7 +56,7 @@ def empty_units(stage: TransformersRankModel) -> Iterator[tuple[str, nn.Module, 
             yield prefix, stage.model if index is None else stage.layers[index], list(names.values())
 
 
-def from_tensors(tensors: Mapping[str, Tensor] | None = None) -> Fill:
+def from_tensors(tensors: Mapping[str, Any] | None = None) -> Fill:
     """Copies of these, or else zeros."""
 
     def fill(stage: TransformersRankModel, aliases: list[list[str]]) -> None:
@@ -63,7 +65,7 @@ def from_tensors(tensors: Mapping[str, Tensor] | None = None) -> Fill:
             like = held[names[0]]
             tensor = torch.zeros_like(like, device="cpu")
             if tensors:
-                tensor.copy_(tensors[names[0]])
+                tensor.copy_(tensors[names[0]][...])
             assign(
                 stage.model, names, nn.Parameter(tensor, False) if isinstance(like, nn.Parameter) else tensor
             )
@@ -98,12 +100,14 @@ def from_seed(seed: int, is_frozen: bool = False) -> Fill:
     return fill
 
 
-def from_source(source: ModelSource) -> Fill:
-    """Quantized weights come dequantized."""
-    return _Reader(source).fill
+def from_source(source: ModelSource, one_by_one: bool = False) -> Fill:
+    """Quantized weights come dequantized. `one_by_one` is for a caller that asks for single tensors."""
+    return _Reader(source, one_by_one).fill
 
 
-def packed_from_source(source: ModelSource, to_nf4: bool, nf4_experts: bool) -> Fill:
+def packed_from_source(
+    source: ModelSource, to_nf4: bool, nf4_experts: bool, kept_plain: Container[str] = ()
+) -> Fill:
     """The layers' quantized weights stay as they are stored. `to_nf4` is for plain and 8-bit ones."""
     reader = _Reader(source)
     is_quantized = to_nf4 or source.quantization
@@ -111,7 +115,7 @@ def packed_from_source(source: ModelSource, to_nf4: bool, nf4_experts: bool) -> 
 
     def packed(stage: TransformersRankModel, names: list[str]) -> PackedWeight | None:
         origins = [reader.names.origins[name] for name in names if name in reader.names.origins]
-        if not is_quantized or len(origins) != 1 or names[0] in source.given:
+        if not is_quantized or len(origins) != 1 or names[0] in source.given or names[0] in kept_plain:
             return None
         modules = [stage.model.get_submodule(name.rpartition(".")[0]) for name in names]
         leaf, weight = names[0].rpartition(".")[2], None
@@ -143,8 +147,8 @@ def packed_from_source(source: ModelSource, to_nf4: bool, nf4_experts: bool) -> 
 
 
 class _Reader:
-    def __init__(self, source: ModelSource) -> None:
-        self._source = source
+    def __init__(self, source: ModelSource, one_by_one: bool = False) -> None:
+        self._source, self._one_by_one = source, one_by_one
         whole = meta_model(source.config, torch.float32)
         self.names = StoredNames(whole, source.tensors)
         self.tensors = dict(source.tensors)
@@ -158,6 +162,8 @@ class _Reader:
         given = [names for names in aliases if names[0] in source.given]
         from_tensors(source.given)(stage, given)
         aliases = [names for names in aliases if names not in given and not self._streams(stage, names)]
+        if not aliases:
+            return
         wanted = {name for names in aliases for name in names}
         settings = LoadStateDictConfig(
             dtype=stage.skeleton.dtype, weight_mapping=get_model_conversion_mapping(model)
@@ -191,7 +197,10 @@ class _Reader:
         owner, _, leaf = names[0].rpartition(".")
         like = getattr(stage.model.get_submodule(owner), leaf)
         origins = [self.names.origins[name] for name in names if name in self.names.origins]
-        if len(origins) != 1 or not isinstance(like, nn.Parameter) or not streaming.is_large(like):
+        if len(origins) != 1 or not isinstance(like, nn.Parameter):
+            return False
+        # Each call of transformers' loader takes longer than reading a small tensor does.
+        if not (streaming.is_large(like) or (self._one_by_one and like.ndim and not origins[0].converter)):
             return False
         tensor = streaming.read_in_slices(origins[0], self.tensors, like, stage.device)
         if tensor is not None:

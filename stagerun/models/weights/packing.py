@@ -1,6 +1,6 @@
 """Reads a layer's weights in their quantized form, one stored matrix at a time."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Container
 from typing import Any
 
 import torch
@@ -57,11 +57,13 @@ def nf4_leaves(module: nn.Module, with_experts: bool) -> list[str]:
     return experts.weights_of(module) if with_experts else []
 
 
-def quantize_the_rest(layer: nn.Module, with_experts: bool, dtype: torch.dtype) -> None:
+def quantize_the_rest(
+    prefix: str, layer: nn.Module, with_experts: bool, dtype: torch.dtype, kept_plain: Container[str]
+) -> None:
     """What was drawn at random, or could only be loaded plain."""
-    for module in list(layer.modules()):
+    for name, module in list(layer.named_modules(prefix=prefix.rstrip("."))):
         for leaf in nf4_leaves(module, with_experts):
-            if leaf not in getattr(module, "held", ()):
+            if leaf not in getattr(module, "held", ()) and f"{name}.{leaf}" not in kept_plain:
                 weight = getattr(module, leaf)
                 hold(module, leaf, nf4_of(weight, _is_input_by_output(module), weight.device), dtype)
 

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
@@ -21,9 +21,9 @@ from stagerun.models.classifier import Classifier
 from stagerun.models.families.base import family_of
 from stagerun.models.quantization.formats import as_plain
 from stagerun.models.quantization.settings import Quantization, quantization_of
-from stagerun.spec.job import Job
 
-_ADAPTER_FILES = ("adapter_config.json", "adapter_model.safetensors")
+ADAPTER_WEIGHTS = "adapter_model.safetensors"
+_ADAPTER_FILES = ("adapter_config.json", ADAPTER_WEIGHTS)
 # transformers has these architectures. The code that comes with them is for its older releases.
 _NATIVE_TYPES = {"kimi_k2": "deepseek_v3", "kimi_k25": "kimi_k25"}
 VALUES_AT_ONCE = 2**24
@@ -108,7 +108,9 @@ class ModelSource:
         remote_code: bool = False,
         revision: str | None = None,
         commits: Commits | None = None,
+        base: str | None = None,
     ) -> None:
+        """`base` takes the place of the model that an adapter names."""
         commits = commits or Commits()
         self.name, self.repo = name, commits.open(name, revision)
         if revision and not self.repo.commit:
@@ -117,13 +119,19 @@ class ModelSource:
         """The adapter's, if there is one."""
         self.adapter: str | None = None
         """The folder or hub name that was given, if that holds an adapter. `name` is then its base."""
+        self.adapter_config: dict[str, Any] = {}
         self.chat_template = chat_template
         self._remote_code = remote_code
         with _reading("the config", self.repo):
             if not self.repo.find("config.json") and (found := self.repo.find("adapter_config.json")):
-                adapter = json.loads(found.read_bytes())
-                self.adapter, self.name = name, adapter["base_model_name_or_path"]
-                self.repo = commits.open(self.name, adapter.get("revision"))
+                self.adapter_config = json.loads(found.read_bytes())
+                self.adapter, self.name = name, base or self.adapter_config["base_model_name_or_path"]
+                if not self.name or (Path(self.name).is_absolute() and not Path(self.name).is_dir()):
+                    raise JobError(
+                        f"{name} is an adapter of {self.name}, which is not here. Name its base as "
+                        "base_model_name_or_path in its adapter_config.json."
+                    )
+                self.repo = commits.open(self.name, None if base else self.adapter_config.get("revision"))
         with _reading("the config", self.repo):
             self.config = self._read_config()
         self.classifier = Classifier.in_config(self.config)
@@ -132,8 +140,10 @@ class ModelSource:
             self.classifier = Classifier.from_json(json.loads(Path(found).read_bytes()))
         self.config.architectures = None
         self.language_config = self.config
-        self.given: dict[str, torch.Tensor] = {}
-        """Tensors that take the place of stored ones."""
+        self.given: dict[str, Any] = {}
+        """Tensors that take the place of stored ones. `[...]` reads one."""
+        self.config_changes: dict[str, Any] = {}
+        self.new_tokens: list[int] = []
         own_code = remote_code and "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
         if not (own_code or wrappers.language_class(self.config)) or self.config.is_encoder_decoder:
             raise JobError(
@@ -142,10 +152,12 @@ class ModelSource:
         for config in (self.config.get_text_config(), self.config):
             vars(config).pop("quantization_config", None)
 
-    @classmethod
-    def of(cls, job: Job, commits: Commits | None = None) -> Self:
-        keys = job.model
-        return cls(keys.name, job.data.chat_template, keys.remote_code, keys.revision, commits)
+    def change_config(self, key: str, value: Any) -> None:
+        """Before it becomes a classifier."""
+        self.config_changes[key] = value
+        setattr(self.config.get_text_config(), key, value)
+        if key in vars(self.config):
+            setattr(self.config, key, value)
 
     def become(self, wanted: Classifier) -> None:
         self.classifier, self.config = wanted, wanted.configured(self.language_config)
@@ -233,6 +245,13 @@ class ModelSource:
 
     def adapter_file(self, name: str) -> str:
         return str(self._given_repo.get(name))
+
+    def adapter_tensors(self) -> dict[str, StoredTensor]:
+        repo = self._given_repo
+        if not repo.find(ADAPTER_WEIGHTS):
+            raise repo.lacks(ADAPTER_WEIGHTS, "Save it again with peft's save_pretrained.")
+        with _reading("the adapter", repo), _open(repo, ADAPTER_WEIGHTS) as file:
+            return {key: StoredTensor(repo, ADAPTER_WEIGHTS, key) for key in file.keys()}  # noqa: SIM118
 
     def stored_dtype(self) -> torch.dtype:
         """What `from_pretrained` would choose."""

@@ -188,6 +188,11 @@ class Pipeline:
             ],
         )
 
+    def lent(self) -> contextlib.AbstractContextManager[None]:
+        """Meanwhile the stages can be called without it, on any tokens, in evaluation mode."""
+        self._set_training(False)
+        return self.tied_table.whole_on_first() if self.tied_table else contextlib.nullcontext()
+
     def _set_training(self, training: bool) -> None:
         # It visits every module, and the GPU has nothing to do meanwhile.
         if training != self._training:

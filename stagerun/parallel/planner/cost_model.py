@@ -6,15 +6,16 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from stagerun.models.adapters.patterns import end_names
+from stagerun.models.adapters.targets import OF_EXPERTS
+from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.experts import stacked
 from stagerun.models.families.base import family_of
 from stagerun.models.head import chunk_rows
-from stagerun.models.lora import Adapter
-from stagerun.models.lora_targets import OF_EXPERTS
 from stagerun.models.quantization.holding import is_linear
 from stagerun.models.quantization.settings import NF4, Quantization, Scheme
-from stagerun.spec.job import Job
+from stagerun.spec.job import Job, Train
 
 # Beside its matmuls a layer has attention, norms and activations. The head has only a softmax.
 _LAYER_OVERHEAD, _HEAD_OVERHEAD = 1.35, 1.15
@@ -29,13 +30,19 @@ class PartCost(NamedTuple):
     gathered: float
     """Bytes while FSDP has it whole."""
     activations: float
-    """Bytes for each token that the backward pass needs."""
+    """Bytes for each token that the backward pass needs, if there is one."""
     added: int = 0
     """An adapter's parameters."""
     learning: int = 0
     """The parameters that train."""
     frozen: float = 0
     """Bytes of the weights that do not."""
+    passes: float = 1
+    """Products that a token takes through each weight: forward, to the input, and to the weight."""
+
+    @property
+    def saved(self) -> float:
+        return self.activations if self.passes > 1 else 0
 
 
 @dataclass(frozen=True)
@@ -54,14 +61,18 @@ class CostModel:
     head_weights: int
     width: int
     value_bytes: int
-    passes: int
-    """Products that a token takes through each weight: forward, to the input, and to the weight."""
     moment_bytes: float
     """Of the optimizer's state, for each parameter that trains."""
     master_bytes: int
     """The same for its fp32 master, where that is a tensor apart from the weight."""
     loading_bytes: float
     """What loading a layer takes in host memory, beyond the layer itself."""
+
+    @property
+    def passes(self) -> float:
+        """The mean of the parts', by their work."""
+        parts = [*self.layers, self.head]
+        return sum(part.passes * part.work for part in parts) / (sum(part.work for part in parts) or 1)
 
     def flops(self, lengths: list[int], labels: int) -> float:
         """Of the matmuls in a forward pass over these documents, with causal attention."""
@@ -71,24 +82,23 @@ class CostModel:
 
 
 def profile(
-    model: Any,
+    tuning: Tuning,
     job: Job,
     training: bool,
-    adapter: Adapter | None,
     labelled: float,
     quantization: Quantization | None,
     stored_size: int,
     on_gpu: bool,
 ) -> CostModel:
-    """`model` is whole, on the meta device. `labelled` is the share of the tokens that the head runs on.
+    """`labelled` is the share of the tokens that the head runs on.
 
     `stored_size` is the bytes of a plain weight in the checkpoint.
     """
+    model, adapter = tuning.model, tuning.adapter
     size = model.dtype.itemsize
     config = model.config.get_text_config()
     full = training and not adapter
-    # Half of an adapter's values are in rows too short for 8 bits.
-    moments = {"adamw": 8, "adamw_8bit": 2.2 if full else 5, "sgd": 0}[job.train.optimizer] if training else 0
+    moments = _moment_bytes(job.train, is_adapter=bool(adapter)) if training else 0
     master = 4 if training and size < 4 and not job.parallel.shard else 0
     # Bytes for each trained parameter: the weight, its master, an fp32 gradient, and the moments.
     trained = (size if master else 4) + master + 4 + moments if training else 0
@@ -97,25 +107,37 @@ def profile(
     width, streams = table.shape[-1], family_of(config).streams(config)
 
     # Beside quantized weights, plain ones stay in the 16 bits that they are stored in.
-    is_quantized = quantization or (job.model.quantize != "none" and job.model.init == "pretrained")
+    is_quantized = (quantization and not full) or (
+        job.model.quantize != "none" and job.model.init == "pretrained"
+    )
     frozen_size = min(size, stored_size) if is_quantized else size
 
     def part(
-        work: float, plain: int, activations: float, quantized: int = 0, packed: float = 0, added: int = 0
+        work: float,
+        plain: int,
+        activations: float,
+        in_full: int,
+        quantized: int = 0,
+        packed: float = 0,
+        added: int = 0,
     ) -> PartCost:
-        frozen = (0 if full else plain * frozen_size) + packed
-        learning = added + plain * full
-        resident = frozen + learning * (trained or size)
+        """`in_full` are those of the plain parameters that train."""
+        frozen = (plain - in_full) * frozen_size + packed
+        learning = added + in_full
         return PartCost(
             work,
             plain + quantized,
-            resident,
+            frozen + learning * (trained or size),
             frozen + learning * (size + (size + 4) * training),
             activations,
             added,
             learning if training else 0,
             frozen,
+            2 + in_full / max(1, plain + quantized) if training else 1,
         )
+
+    def learning_in(name: str, module: nn.Module) -> int:
+        return sum(it.numel() for own, it in module.named_parameters(name) if own in tuning.trained)
 
     def scheme_of(name: str, is_stack: bool) -> Scheme | None:
         """`name` is a linear layer's, or a stack's with its leaf."""
@@ -144,7 +166,8 @@ def profile(
                 if not (is_stack or is_linear(module)):
                     continue
                 target = own_name + OF_EXPERTS + leaf if is_stack else own_name
-                if scheme := scheme_of(target, is_stack):
+                is_plain = f"{own_name}.{leaf}" in tuning.kept_plain
+                if not is_plain and (scheme := scheme_of(target, is_stack)):
                     inputs = weight.shape[-2 if stacked.is_input_by_output(module) else -1]
                     quantized += weight.numel()
                     packed += weight.numel() * scheme.bytes_for_a_weight(inputs)
@@ -153,7 +176,9 @@ def profile(
         plain = sum(parameter.numel() for parameter in layer.parameters()) - quantized
         # In a Llama layer this comes to four tensors of the MLP's width and about nine of the model's.
         activations = (4 / 3 * outputs + 2 * width) * size + 4 * streams * width * 4
-        return part(_LAYER_OVERHEAD * work, plain, activations, quantized, packed, added)
+        return part(
+            _LAYER_OVERHEAD * work, plain, activations, learning_in(name, layer), quantized, packed, added
+        )
 
     head = getattr(model.get_output_embeddings(), "weight", table)
     heads = _count(config, "num_attention_heads", 1)
@@ -168,16 +193,25 @@ def profile(
         with_logits = min(labelled, 1.5 * chunk_rows(len(head), on_gpu) / job.data.micro_tokens)
     entry_work, entry_parameters = family_of(config).per_layer_inputs(config)
     parts = [layer_part(f"{layers_name}.{index}", layer) for index, layer in enumerate(layers)]
-    embedding = part(width, table.numel(), 0)
-    if full and head is table and not job.parallel.shard:
+    in_full = {parameter for name, parameter in model.named_parameters() if name in tuning.trained}
+    embedding = part(width, table.numel(), 0, table.numel() if table in in_full else 0)
+    new_rows = any(end_names(model)[0] in rows.modules for rows in tuning.rows)
+    if training and not (table in in_full or new_rows or (adapter and adapter.ends)):
+        parts = _without_backward_before_training(parts)
+    if table in in_full and head is table and not job.parallel.shard:
         # The head's rank trains a tied table. The first stage has only a copy to look rows up in.
         embedding = embedding._replace(resident=table.numel() * size, learning=0)
     draws_frozen = job.model.init == "random" and not full
     return CostModel(
         parts,
         embedding=embedding,
-        entry=part(entry_work, entry_parameters, 0),
-        head=part(_HEAD_OVERHEAD * labelled * head.numel(), head.numel(), with_logits * len(head) * size),
+        entry=part(entry_work, entry_parameters, 0, entry_parameters if full and table in in_full else 0),
+        head=part(
+            _HEAD_OVERHEAD * labelled * head.numel(),
+            head.numel(),
+            with_logits * len(head) * size,
+            head.numel() if head in in_full else 0,
+        ),
         tied=head is table,
         token_bytes=(streams * width + family_of(config).carried_values(config)) * size,
         attention_width=heads * head_width,
@@ -185,13 +219,24 @@ def profile(
         cache_bytes=2 * shared_heads * head_width * size,
         width=width,
         value_bytes=size,
-        passes=3 if full else 2 if training else 1,
         moment_bytes=moments,
         master_bytes=master,
         loading_bytes=max(4 * it.parameters for it in parts)
         if draws_frozen and (is_quantized or size < 4)
         else 0,
     )
+
+
+def _without_backward_before_training(layers: list[PartCost]) -> list[PartCost]:
+    first = next((index for index, layer in enumerate(layers) if layer.learning), len(layers))
+    return [layer._replace(passes=1) for layer in layers[:first]] + layers[first:]
+
+
+def _moment_bytes(keys: Train, is_adapter: bool) -> float:
+    # Half of an adapter's values are in rows too short for 8 bits.
+    if keys.optimizer == "adamw_8bit" and is_adapter:
+        return 5
+    return keys.moment_bytes
 
 
 def _active_experts(config: Any) -> int:

@@ -3,6 +3,7 @@
 import bisect
 import itertools
 import math
+from dataclasses import replace
 from typing import NamedTuple
 
 from stagerun.parallel.planner.cluster import GB, Device
@@ -91,7 +92,7 @@ def _offloads(work: Workload, device: Device) -> list[frozenset[str]]:
     """The cheapest first."""
     asked = work.job.parallel.offload
     can = {"activations", "optimizer"} if work.training else set()
-    if work.costs.passes < 3 and not work.is_sharded:
+    if any(layer.frozen for layer in work.costs.layers) and not work.is_sharded:
         can.add("weights")
     if not device.on_gpu:
         can.clear()
@@ -104,7 +105,9 @@ def _offloads(work: Workload, device: Device) -> list[frozenset[str]]:
 
 def room_for_cache(work: Workload, layout: Layout, rank: int, device: Device) -> float:
     savings = layout.savings_of(rank)
-    used = _state(work, layout, rank, savings)[0] + _activations(work, layout, rank, savings)[0]
+    used = _state(work, layout, rank, savings)[0]
+    # Training generates between its steps, when it holds no activations.
+    used += _activations(replace(work, training=False), layout, rank, savings)[0]
     return room_for_tensors(device) - used
 
 
@@ -159,7 +162,7 @@ def _activations(work: Workload, layout: Layout, rank: int, savings: Savings) ->
     if work.training:
         flying = schedule.in_flight(rank, work.ranks, work.packs) if work.ranks > 1 else 1
         kept: float = savings.recomputed * costs.token_bytes
-        kept += sum(part.activations for part in layers[savings.recomputed :])
+        kept += sum(part.saved for part in layers[savings.recomputed :])
         kept *= flying / schedule.stages_per_rank
         if "activations" in savings.offload:
             kept, on_host = (

@@ -25,15 +25,13 @@ def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, savi
     """What this rank spends on one pack."""
     costs, tokens = work.costs, work.job.data.micro_tokens
     layers, ends = work.parts(layout, rank)
-    multiplications = costs.passes * sum(part.work for part in layers + ends)
-    multiplications += sum(part.work for part in layers[: savings.recomputed])
+    multiplications = sum(part.passes * part.work for part in layers + ends)
+    multiplications += sum(part.work for part in layers[: savings.recomputed] if part.saved)
     moved = 0.0
     if "weights" in savings.offload:
         moved += (2 if work.training else 1) * sum(part.frozen for part in layers)
     if "activations" in savings.offload:
-        kept = savings.recomputed * costs.token_bytes + sum(
-            it.activations for it in layers[savings.recomputed :]
-        )
+        kept = savings.recomputed * costs.token_bytes + sum(it.saved for it in layers[savings.recomputed :])
         moved += 2 * tokens * kept
     return 2 * tokens * multiplications / (device.flops or _ANY_FLOPS) + moved / _OFFLOAD_RATE
 

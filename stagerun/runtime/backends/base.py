@@ -57,6 +57,11 @@ class ModelBackend:
     def classifier(self) -> Classifier | None:
         return None
 
+    @property
+    def parameter_count(self) -> int | None:
+        """Of the whole model, without an adapter, if that is known."""
+        return None
+
     def seconds_at_peak(self, batch: Batch) -> float | None:
         """How long a step's arithmetic would take all ranks at their peak rate, if both are known."""
         return None

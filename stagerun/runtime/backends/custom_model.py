@@ -1,6 +1,7 @@
 """A job on a model that the user's own code builds."""
 
 import datetime
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -96,6 +97,8 @@ class CustomBackend(ModelBackend):
     def _rows(self, split: str, path: str | None) -> Sequence[Any] | None:
         if self.code.data:
             rows = self.code.data(split)
+            if rows is not None and self.job.data.limit:
+                return list(itertools.islice(rows, self.job.data.limit))
             return (
                 rows
                 if rows is None or (hasattr(rows, "__len__") and hasattr(rows, "__getitem__"))

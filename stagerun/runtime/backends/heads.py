@@ -8,6 +8,7 @@ import torch
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.labels import Labels
+from stagerun.data.mix import interleaved
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read.files import find_files
 from stagerun.data.read.rows import Reader
@@ -68,10 +69,13 @@ class Heads:
     def labelled(self, feed: Feed, held_out: bool = False) -> Feed:
         if not (self._labels and self.classifier):
             return feed
-        assert isinstance(feed.rows, Corpus)
-        names = self.classifier.labels
-        classes = self._labels_in(feed.rows.reader).classes(names)
-        counts = np.bincount(classes[feed.rows.rows()], minlength=len(names))
+        names, sets = self.classifier.labels, [it.rows for it in feed.sets().values()]
+        counts, found = np.zeros(len(names), np.int64), []
+        for rows in sets:
+            assert isinstance(rows, Corpus)
+            found.append(self._labels_in(rows.reader).classes(names))
+            counts += np.bincount(found[-1][rows.rows()], minlength=len(names))
+        classes = interleaved(found)
         listed = ", ".join(f"{name} {count:,}" for name, count in zip(names, counts, strict=True))
         self._console.say(
             f"{'Held-out rows' if held_out else 'Rows'} of the {len(names):,} classes: {listed:.400}"
@@ -118,7 +122,8 @@ class Heads:
         listed = tuple(name.strip() for name in job.train.labels.split(",")) if job.train.labels else ()
         if listed and len(set(listed) - {""}) < max(2, len(listed)):
             raise JobError("train.labels must list two or more different classes, with commas between them.")
-        labels = self._labels_in(open_rows(find_files(job.data.path, job.data).paths, job.data, "pool")[0])
+        readers = [open_rows(find_files(it.path, it).paths, it, "pool")[0] for it in job.data.sets().values()]
+        labels = Labels.joined(list(map(self._labels_in, readers)))
         if listed:
             return listed
         names = earlier.labels if earlier and set(labels.places) <= set(earlier.labels) else labels.names()
@@ -128,7 +133,8 @@ class Heads:
 
     def _labels_in(self, reader: Reader) -> Labels:
         # With the stamps, so that the labels are those of the very rows that were tokenized.
-        files = tuple((file.name, file.stamp) for file in reader.data_files)
+        keys = reader.data
+        files = (keys.label, keys.limit, *((file.name, file.stamp) for file in reader.data_files))
         if files not in self._labels:
-            self._labels[files] = Labels.read(reader, self._job.data.label)
+            self._labels[files] = Labels.read(reader, keys.label)
         return self._labels[files]

@@ -1,7 +1,7 @@
 """Gives a rank's stages their weights, and applies each transform to them, in this order:
 
 1. Quantized weights stay packed as they are read. NF4 is made from the stored weights, a matrix at a time.
-2. Adapters wrap the layers, quantized or not.
+2. Adapters wrap the layers, quantized or not, and new tokens get rows of their own.
 3. Fast linears replace what is still a plain nn.Linear, an adapter's matrices included. For inference on
    a CPU, their weights are laid out anew.
 4. Deferred weight gradients are a mode of those. `TrainStep` turns it on, once it has the gradient sums.
@@ -21,6 +21,8 @@ import torch
 from torch import nn
 
 from stagerun.models import compiling
+from stagerun.models.adapters.dora import MAGNITUDE
+from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import HEAD
 from stagerun.models.cut.rank_model import Trained
 from stagerun.models.cut.skeleton import in_fp32
@@ -28,7 +30,6 @@ from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.kernels import fast_linear
 from stagerun.models.kernels.inference import panels
-from stagerun.models.lora import Adapter
 from stagerun.models.quantization import holding
 from stagerun.models.weights import packing
 from stagerun.models.weights.loading import (
@@ -54,7 +55,7 @@ class Parallelizer:
     job: Job
     kind: Kind
     source: ModelSource
-    adapter: Adapter | None
+    tuning: Tuning
     mesh: Mesh
     console: Console
     nf4_experts: bool
@@ -68,15 +69,15 @@ class Parallelizer:
             name: torch.float32 if in_fp32(rank_model.model, self._dtype, name) else parameter.dtype
             for name, parameter in rank_model.model.named_parameters()
         }
-        wide = self._trains_all or keys.init == "random"
+        wide = torch.float32 if self.tuning.trains_all or keys.init == "random" else None
         layer_offload = LayerOffload(rank_model.device, offload) if offload - {"optimizer"} else None
         # A unit is a layer or, with no prefix, all that is outside the layers.
-        for prefix, unit in filled_units(rank_model, self._fill(resuming), torch.float32 if wide else None):
+        for prefix, unit in filled_units(rank_model, self._fill(resuming), wide, self.tuning.trained):
             unit.to(rank_model.device).requires_grad_(False)
             self._apply_quantization(prefix, unit)
-            trained = self._apply_adapter(prefix, unit, dtypes)
+            trained = self._apply_tuning(prefix, unit, dtypes)
             self._apply_fast_linears(prefix, unit)
-            working = {name: dtypes.get(name, self._dtype) for name in trained}
+            working = {name: dtypes.get(name) or self._dtype_of_added(name) for name in trained}
             place(rank_model, unit if prefix else rank_model, trained, working, self.mesh)
             if "optimizer" in offload:
                 self._offload_masters(trained)
@@ -86,32 +87,35 @@ class Parallelizer:
             rank_model.around_layer = layer_offload.around
         if not rank_model.sharded:
             rank_model.use_sparse_embedding()
+        if self.kind == "train" and not self.tuning.trains_all:
+            rank_model.learn_where_training_starts(self.mesh.gather)
         if rank_model.skeleton.route.carried:
             rank_model.learn_carried_forms(self.mesh.gather)
         self._apply_compile(flops, offloads_layers=bool(layer_offload))
 
     def _apply_quantization(self, prefix: str, unit: nn.Module) -> None:
         if prefix and self.job.model.quantize == "nf4":
-            packing.quantize_the_rest(unit, self.nf4_experts, self._dtype)
+            packing.quantize_the_rest(prefix, unit, self.nf4_experts, self._dtype, self.tuning.kept_plain)
         if self._is_whole_on_cpu and self._dtype == torch.bfloat16 and self.job.generates(self.kind):
             holding.use_cpu_kernel(unit)
 
-    def _apply_adapter(
+    def _apply_tuning(
         self, prefix: str, unit: nn.Module, dtypes: dict[str, torch.dtype]
     ) -> dict[str, nn.Parameter]:
         """Returns the parameters that train, and casts those that stay frozen."""
         own = {name: p for name, p in unit.named_parameters(prefix.rstrip(".")) if p.is_floating_point()}
-        if self._trains_all:
+        if self.tuning.trains_all:
             return own
-        head = {name: p for name, p in own.items() if name == HEAD and self.kind == "train"}
         for name, parameter in own.items():
-            parameter.data = parameter.data.to(torch.float32 if name in head else dtypes[name])
-        added = self.adapter.attach(prefix, unit) if self.adapter and prefix else head
-        if self.kind == "train":
-            return added
-        for parameter in added.values():
-            parameter.requires_grad_(False).data = parameter.data.to(self._dtype)
-        return {}
+            parameter.data = parameter.data.to(torch.float32 if name in self.tuning.trained else dtypes[name])
+        added = self.tuning.attach(prefix, unit, self.rank_model)
+        for name in added.keys() - self.tuning.trained:
+            added[name].requires_grad_(False).data = added[name].data.to(self._dtype_of_added(name))
+        return {name: it for name, it in (own | added).items() if name in self.tuning.trained}
+
+    def _dtype_of_added(self, name: str) -> torch.dtype:
+        """What counts of a magnitude is how far it is from a row's length, which bf16 would round away."""
+        return torch.float32 if MAGNITUDE in name else self._dtype
 
     def _apply_fast_linears(self, prefix: str, unit: nn.Module) -> None:
         fast_linear.use_fast_linears(unit)
@@ -166,21 +170,19 @@ class Parallelizer:
         return "capture" if self.job.capture.on else None
 
     def _fill(self, resuming: bool) -> Fill:
-        if self._trains_all and resuming:
+        tuning = self.tuning
+        if tuning.trains_all and resuming:
             return from_tensors()
         if self.job.model.init == "random":
-            return from_seed(self.job.train.seed, is_frozen=not self._trains_all)
-        if self._trains_all:
+            return from_seed(self.job.train.seed, is_frozen=not tuning.kept_plain - {HEAD})
+        if self.kind == "train" and not tuning.adapter:
             return from_source(self.source)
-        return packed_from_source(self.source, self.job.model.quantize == "nf4", self.nf4_experts)
+        to_nf4 = self.job.model.quantize == "nf4"
+        return packed_from_source(self.source, to_nf4, self.nf4_experts, tuning.kept_plain)
 
     @property
     def _dtype(self) -> torch.dtype:
         return self.rank_model.skeleton.dtype
-
-    @property
-    def _trains_all(self) -> bool:
-        return self.kind == "train" and not self.adapter
 
     @property
     def _is_whole_on_cpu(self) -> bool:

@@ -17,26 +17,27 @@ from stagerun.data.prefixes import shared_share
 from stagerun.data.read.provided import with_provided_rows
 from stagerun.errors import JobError
 from stagerun.filesystem.digests import full_digests
-from stagerun.models import capture, lora_targets, rotary
+from stagerun.models import capture, rotary
+from stagerun.models.adapters import targets as lora_targets
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.selfcheck import find_route
 from stagerun.models.cut.skeleton import Route, Skeleton, find_layers
 from stagerun.models.cut.transformers_model import LENGTH_STEP, TransformersRankModel
 from stagerun.models.experts.routers import Routers
 from stagerun.models.families.base import family_losses
-from stagerun.models.lora import Adapter
 from stagerun.models.quantization.packed import bitsandbytes_kernels
 from stagerun.models.side_loss import SideLoss
 from stagerun.models.weights.export import Exporter
-from stagerun.models.weights.source import ModelSource
+from stagerun.models.weights.opening import open_source
 from stagerun.parallel.planner.layout import Layout
 from stagerun.parallel.planner.workload import Workload
+from stagerun.parallel.sharding import whole
 from stagerun.preflight import check_depth
 from stagerun.protocols import Task
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.base import ModelBackend
 from stagerun.runtime.backends.heads import Heads
-from stagerun.runtime.backends.outline import Costs, outline, stored_quantization
+from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
 from stagerun.runtime.backends.parallelize import Parallelizer
 from stagerun.runtime.backends.planning import Placement, Planning
 from stagerun.runtime.open_data import open_feeds
@@ -54,8 +55,8 @@ _WORTH_SHARING = 0.2
 class TransformersBackend(ModelBackend):
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
-        job = self.job
-        self.source = ModelSource.of(job, self.commits)
+        self.source = open_source(self.job, self.commits)
+        self.job = job = with_keys_of(self.source, self.job, self.training)
         if self.training and getattr(self.source.config.get_text_config(), "layerdrop", None):
             raise JobError(
                 f"{self.source.name} skips layers at random. Set layerdrop to 0 in its config.json."
@@ -71,7 +72,8 @@ class TransformersBackend(ModelBackend):
         self._kind: Kind = "train" if self.training else "infer"
         self._with_rows = with_provided_rows(job, self.code.data, self.training) if self.code.data else job
         self._heads = Heads(self._with_rows, self._kind, self.source, self.console, bool(self.code.task))
-        self._outline, self._adapter = outline(self.source, job, self._dtype, self.training, self.model_rules)
+        self._tuning = outline(self.source, job, self._dtype, self.training, self.model_rules)
+        self._outline, self._adapter = self._tuning.model, self._tuning.adapter
         self._check_sharding()
         self._captured = capture.matching(job.capture.patterns, self._heads.running_modules(self._outline))
         self.caches = False
@@ -91,6 +93,10 @@ class TransformersBackend(ModelBackend):
     @property
     def classifier(self) -> Classifier | None:
         return self._heads.classifier
+
+    @property
+    def parameter_count(self) -> int:
+        return self._outline.num_parameters()
 
     def usual_task(self) -> Task:
         return self._heads.task
@@ -141,9 +147,7 @@ class TransformersBackend(ModelBackend):
     def place(self, feed: Feed, saved: State | None = None, steps: int | None = None) -> Placement:
         job, mesh = self.job, self.mesh
         on_gpu = any(mesh.gather(mesh.device.type != "cpu"))
-        costs_of = Costs(
-            self.source, self._outline, self._adapter, self.training, feed.labelled_share, on_gpu
-        )
+        costs_of = Costs(self.source, self._tuning, self.training, feed.labelled_share, on_gpu)
         data = job.data.model_copy(update={"micro_tokens": self._largest_pack(feed)})
         job = job.model_copy(update={"data": data})
         self._costs = costs_of(job)
@@ -159,7 +163,9 @@ class TransformersBackend(ModelBackend):
         job, mesh = self.job, self.mesh
         generates = job.generates(self._kind)
         shares = self._scores_shared_prefixes(feed) and len(layout.cut) == layout.ranks
-        route = mesh.from_leader(lambda: self._route(layout, generates or shares))
+        if job.model.self_check:
+            self.console.say("Checking a small copy of the architecture against plain transformers.")
+        route = mesh.from_leader(lambda: self._route(layout, job.draws_replies(self._kind) or shares))
         if not self._heads.task.chunks_head():
             route = replace(route, chunks_head=False)
         if not self.source.has_towers or job.model.init == "random":
@@ -170,6 +176,8 @@ class TransformersBackend(ModelBackend):
         if generates:
             budget = self.longest_row(feed)
             self.runs_in_a_ring, self.caches = True, self._can_cache(route)
+        elif job.draws_replies(self._kind):
+            self.caches = self._can_cache(route)
         elif shares and not (route.why_no_cache or route.mixers):
             self.runs_in_a_ring = self.caches = not rotary.rescales(skeleton.model, self.longest_row(feed))
         savings = layout.savings_of(mesh.stage)
@@ -187,12 +195,13 @@ class TransformersBackend(ModelBackend):
         what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in rank_model.parameters()))
         self._announce_weights()
+        self.console.say("Loading the weights.")
         parallelizer = Parallelizer(
             rank_model,
             job,
             self._kind,
             self.source,
-            self._adapter,
+            self._tuning,
             mesh,
             self.console,
             self.model_rules > 1,
@@ -205,14 +214,17 @@ class TransformersBackend(ModelBackend):
 
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
         assert self._exporter
-        mesh, adapter = self.mesh, self._adapter
-        if not adapter:
+        mesh, tuning = self.mesh, self._tuning
+        if tuning.trains_all:
             return export_model(self._exporter, weights.items(), mesh, folder.model)
-        values = export_adapter(adapter, self.source, weights, mesh, folder.model)
+        if not tuning.adapter:
+            weights = weights | {
+                it.name: whole(weights[it.name], mesh) for it in tuning.rows if it.name in weights
+            }
+            return export_model(self._exporter, self._merged(weights, layout), mesh, folder.model)
+        values = export_adapter(tuning, self.source, weights, mesh, folder.model)
         if self.job.model.lora.merge:
-            self._drop_frozen_weights()
-            merged = self._merged(replace(adapter, values=values), layout)
-            export_model(self._exporter, merged, mesh, folder.merged)
+            export_model(self._exporter, self._merged(values, layout), mesh, folder.merged)
 
     def _short_pack(self) -> int | None:
         if not all(self.mesh.gather(self.mesh.device.type == "cpu")):
@@ -243,7 +255,9 @@ class TransformersBackend(ModelBackend):
         if not (self.training and adapter):
             return
         adapted = lora_targets.described(self._outline, adapter.targets)
-        say(f"LoRA of rank {self.job.model.lora.rank} trains on {adapted}.")
+        kind, rank = "DoRA" if adapter.config.use_dora else "LoRA", self.job.model.lora.rank
+        origin = f", from {self.source.adapter}," if self.source.adapter else ""
+        say(f"{kind} of rank {rank}{origin} trains on {adapted}.")
         if lora_targets.refused_by_peft(self._outline, adapter.targets):
             say("Warning: peft opens no adapter of this model's out_proj. Set model.lora.merge=true.")
 
@@ -254,17 +268,20 @@ class TransformersBackend(ModelBackend):
                 parameter.data = parameter.new_empty(0)
         hardware.return_freed_memory()
 
-    def _merged(self, adapter: Adapter, layout: Layout) -> Iterator[tuple[str, Tensor]]:
-        self._require_same_weights("since the adapter began to train, so the two are not merged")
+    def _merged(self, trained: dict[str, Tensor], layout: Layout) -> Iterator[tuple[str, Tensor]]:
+        """Only the first replica reads. The others give their shards of what has trained."""
+        self._require_same_weights("since the run began to train, so the two are not merged")
+        self._drop_frozen_weights()
         assert self._exporter
-        stages = layout.stages_of(self.mesh.stage) if self.mesh.replica == 0 else []
-        yield from self._exporter.merged_tensors(adapter, layout.cut, stages)
+        reads = self.mesh.replica == 0
+        stages = layout.stages_of(self.mesh.stage) if reads or trained else []
+        yield from self._exporter.merged_tensors(self._tuning, trained, layout.cut, stages, lambda _: reads)
         self._require_same_weights("during the merge")
 
     def _hash_weights(self) -> str | None:
         job, mesh = self.job, self.mesh
         # Full training resumes from its checkpoint's weights. A hub model's digest costs nothing.
-        reads_again = job.model.init == "pretrained" and (self._adapter or not self.training)
+        reads_again = job.model.init == "pretrained" and not self._tuning.trains_all
         if not reads_again and not self.source.repo.commit:
             return None
 
@@ -313,7 +330,7 @@ class TransformersBackend(ModelBackend):
             )
             return tally.tokens + replies
         step_tokens = self.job.train.microbatches * budget
-        if isinstance(feed.rows, Corpus):
+        if not self.job.data.streaming:
             # A step ends with its epoch, however many packs it may have.
             step_tokens = min(step_tokens, feed.rows.tally.tokens)
         return steps * step_tokens

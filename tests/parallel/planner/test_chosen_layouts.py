@@ -145,7 +145,7 @@ def test_a_resume_keeps_the_measured_layout_and_stays_exact(llama, tmp_path, out
 
 def _with_free_memory(kilobytes):
     limit = 2 * float(memory_gb(kilobytes)) * 2**30
-    survey._cgroup_limits = lambda: [limit]
+    survey.cgroups.memory_limit = lambda: limit
 
 
 @pytest.mark.slow

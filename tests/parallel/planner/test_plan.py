@@ -11,6 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stagerun.cli.main import main as stagerun
+from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import meta_model
 from stagerun.parallel import survey
 from stagerun.parallel.planner import memory
@@ -190,7 +191,13 @@ def test_a_job_file_may_give_lists_and_one_number_stays_a_number(tmp_path):
 def small_workload(ranks, replicas):
     job = unflatten({"data.micro_tokens": 4096})
     whole = meta_model(tiny.config("llama", **LLAMA_8B | {"num_hidden_layers": 9}), torch.bfloat16)
-    return Workload(profile(whole, job, True, None, 1.0, None, 2, True), job, True, ranks, replicas)
+    return Workload(
+        profile(Tuning(whole, frozenset(dict(whole.named_parameters()))), job, True, 1.0, None, 2, True),
+        job,
+        True,
+        ranks,
+        replicas,
+    )
 
 
 @settings(max_examples=40)

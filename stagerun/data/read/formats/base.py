@@ -38,6 +38,8 @@ class Input:
     """The job can use a header that has all the names of any one of these sets."""
     quotes: bool
     skipped: Counter[str]
+    columns: tuple[str, ...] = ()
+    """The names for a table that has no header."""
     most_blank_lines: int = _MOST_BLANK_LINES
 
     def fault(self, line: int, cause: str) -> JobError:
@@ -86,3 +88,8 @@ class Input:
 def plain(name: str) -> str:
     """Letter case and stray spaces do not count in a column's name."""
     return name.strip().lower()
+
+
+def roots(path: str) -> list[str]:
+    """The columns that a path such as body.messages[0] could start in, the longest first."""
+    return [path, *(path[:end] for end in range(len(path) - 1, 0, -1) if path[end] in ".[")]

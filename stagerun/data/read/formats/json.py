@@ -21,7 +21,7 @@ class _Number(float):
         return self.typed
 
 
-_DECODER = json.JSONDecoder(parse_float=_Number)
+DECODER = json.JSONDecoder(parse_float=_Number)
 
 
 class _Window:
@@ -72,7 +72,7 @@ class _Window:
     def _decode(self, line: int) -> tuple[dict[str, Any], int]:
         while True:
             try:
-                return _DECODER.raw_decode(self._text, self._at)
+                return DECODER.raw_decode(self._text, self._at)
             except json.JSONDecodeError as error:
                 # A fault that has the end of its line in view is no matter of missing text.
                 in_view = "\n" in self._text[error.pos :]

@@ -11,7 +11,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stagerun.data.read.formats.base import MOST_CHARACTERS, FilePosition, Input, RawRow, plain
+from stagerun.data.read.formats.base import MOST_CHARACTERS, FilePosition, Input, RawRow, plain, roots
 from stagerun.errors import listed
 
 _SEPARATORS = ",;\t|"
@@ -49,7 +49,7 @@ def _readings(source: Input) -> Iterator[_Header]:
 def _find_header(source: Input) -> _Header | None:
     readings: list[_Header] = []
     for header in _readings(source):
-        if matches := [wanted for wanted in source.headers if wanted <= set(map(plain, header.names))]:
+        if matches := [wanted for wanted in source.headers if _has_all(header, wanted)]:
             _check_header(source, header, matches[0], readings)
             return header
         readings += [header] if any(header.names) else []
@@ -57,6 +57,32 @@ def _find_header(source: Input) -> _Header | None:
     return next((header for header in readings if all(header.names[:2]) and header.names[1:]), None) or next(
         iter(readings), None
     )
+
+
+def _has_all(header: _Header, wanted: set[str]) -> bool:
+    names = set(map(plain, header.names))
+    return all(names.intersection(roots(column)) for column in wanted)
+
+
+def _given_header(source: Input) -> _Header | None:
+    """The separator is the one that gives most of the first rows a cell for each name."""
+    names, first = list(source.columns), itertools.islice(source.lines(FilePosition()), _HEADER_WITHIN_LINES)
+    lines = [line for line, _ in first]
+    if not any(map(str.strip, lines)):
+        return None
+
+    def rows_that_fit(separator: str) -> int:
+        count = 0
+        # The lines may end inside a quoted cell.
+        with contextlib.suppress(csv.Error):
+            for cells in _parse(source, lines, separator):
+                count += len(cells) >= len(names) and not any(map(str.strip, cells[len(names) :]))
+        return count
+
+    # A tab is the least likely to be text, so it wins a tie. With no row that fits, reading names the fault.
+    present = [separator for separator in "\t,;|" if any(separator in line for line in lines)]
+    separator = max(present, key=rows_that_fit) if present and len(names) > 1 else _NO_SEPARATOR
+    return _Header(names, separator, FilePosition(), lines[0][len(lines[0].rstrip("\r\n")) :])
 
 
 def _check_header(source: Input, header: _Header, wanted: set[str], earlier: list[_Header]) -> None:
@@ -77,13 +103,13 @@ def _check_header(source: Input, header: _Header, wanted: set[str], earlier: lis
 def read(source: Input) -> Iterator[RawRow]:
     csv.field_size_limit(MOST_CHARACTERS)
     source = replace(source, most_blank_lines=_SPREADSHEET_ROWS)
-    if (header := _find_header(source)) is None:
+    if (header := _given_header(source) if source.columns else _find_header(source)) is None:
         return
     after = source.start if source.start.offset else header.after
     source.skipped["lines passed over above the header"] += (
-        0 if source.start.offset else header.after.line - 1
+        0 if source.start.offset or source.columns else header.after.line - 1
     )
-    names = header.names
+    names, namer = header.names, "data.columns" if source.columns else "the header"
     spaced = f"{header.separator} " in header.line
 
     def lines() -> Iterator[str]:
@@ -100,10 +126,12 @@ def read(source: Input) -> Iterator[RawRow]:
                 source.skipped["empty rows passed over"] += 1
             elif len(names) > 1 and [cell.strip() for cell in cells] == header.names:
                 source.skipped["repeated headers passed over"] += 1
+            elif source.columns and len(names) > 1 and list(map(plain, cells)) == list(map(plain, names)):
+                source.skipped["headers passed over"] += 1
             elif any(map(str.strip, cells[len(names) :])):
                 raise source.fault(
                     number,
-                    f"the row has {len(cells)} cells, and the header {len(names)}. "
+                    f"the row has {len(cells)} cells, and {namer} {len(names)}. "
                     f"Put quotes around a cell that holds {header.separator!r}.",
                 )
             else:

@@ -1,0 +1,89 @@
+"""`stagerun runs` and `stagerun status`: where runs stand, from their folders alone."""
+
+import datetime
+import os
+import time
+from collections.abc import Iterator, Sequence
+from pathlib import Path
+
+from stagerun.errors import JobError
+from stagerun.filesystem.lock import LOCK
+from stagerun.report.status import Status, duration
+from stagerun.store.best import Best
+from stagerun.store.folder import checkpoints_in, read_lines
+from stagerun.telemetry.console import printable
+
+_DEEPEST = 4
+
+
+def list_runs(folders: Sequence[Path]) -> None:
+    for folder in folders:
+        if not folder.is_dir():
+            raise JobError(f"There is no folder {folder}.")
+    rows = []
+    for path in dict.fromkeys(path for folder in folders for path in _run_folders(folder, _DEEPEST)):
+        try:
+            status = Status(path)
+        except (JobError, OSError):
+            # Other tools write a run.json too.
+            continue
+        loss = "" if status.loss is None else f"{status.loss:.4f}"
+        age, job = duration(time.time() - status.changed), status.attempt.job if status.attempt else None
+        rows.append(
+            (status.changed, [printable(str(path)), status.state, status.progress, loss, age, job or ""])
+        )
+    if not rows:
+        return print(f"There is no run folder in {', '.join(map(str, folders))}.")
+    print_table([["RUN", "STATE", "STEP", "LOSS", "AGE", "JOB"], *(row for _, row in sorted(rows))])
+
+
+def show_status(path: Path) -> None:
+    status = Status(path)
+    print_table([[f"{title}:", printable(text)] for title, text in _facts(status) if text])
+
+
+def print_table(rows: list[list[str]]) -> None:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for *cells, last in rows:
+        print(
+            "  ".join([*(it.ljust(width) for it, width in zip(cells, widths, strict=False)), last]).rstrip()
+        )
+
+
+def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
+    if os.path.isfile(folder / "run.json") or os.path.isfile(folder / LOCK):
+        yield folder
+    elif depth and os.access(folder, os.R_OK | os.X_OK):
+        for inner in sorted(folder.iterdir()):
+            if inner.is_dir() and not inner.name.startswith("."):
+                yield from _run_folders(inner, depth - 1)
+
+
+def _facts(status: Status) -> Iterator[tuple[str, str | None]]:
+    folder, record, attempt = status.folder, status.record, status.attempt
+    yield "State", status.state
+    if not record:
+        return
+    yield "Model", record.keys["model.name"] or record.keys["code.model"]
+    yield "Job", attempt.job if attempt else None
+    share = f" ({status.done / status.total:.0%})" if status.total else ""
+    yield "Step" if record.kind == "train" else "Done", status.progress + share
+    if status.loss is not None:
+        yield "Loss", f"{status.loss:.4f}"
+    evaluations = [line for line in read_lines(folder.metrics) if "eval_loss" in line]
+    for line in evaluations[-1:]:
+        figures = [
+            f"{name} {it:.4f}" for name, it in line.items() if name.startswith("eval_") and type(it) is float
+        ]
+        yield "Evaluation", f"{', '.join(figures)}, at step {line['step']}"
+    if (best := Best.kept_in(folder, record.keys.get("train.best"))) and best.step:
+        yield "Best", f"{best.goal.metric} {best.value:.4f}, at step {best.step}"
+    yield "Checkpoints", ", ".join(it.name for it in checkpoints_in(folder.checkpoints))
+    yield "Elapsed", duration(status.elapsed) if status.elapsed else None
+    if (left := status.seconds_left) is not None:
+        end = datetime.datetime.now() + datetime.timedelta(seconds=left)
+        when = f"until about {end:%a %H:%M}" if status.state == "running" else "once it runs again"
+        yield "Time left", f"{duration(left)}, {when}"
+    yield "Last change", f"{duration(time.time() - status.changed)} ago"
+    if status.state == "failed" and attempt:
+        yield "Cause", attempt.error

@@ -1,0 +1,71 @@
+"""Checks before the queue that the user's code is where the keys say. It runs none of it."""
+
+import ast
+import importlib.machinery
+import importlib.util
+import os
+import symtable
+import sys
+from collections.abc import Callable, Iterator
+from pathlib import Path
+
+from stagerun.errors import JobError, suggestion
+from stagerun.payload import PREFIX
+from stagerun.spec.job import Job, Kind
+from stagerun.user_code import SERVICES, require_service
+
+_SELECTORS = ("tightest", "first_fit")
+
+
+def check_code(job: Job, kind: Kind, sees: Callable[[str], bool], has_our_modules: bool) -> None:
+    """`has_our_modules` says that the workers can import only what this process can."""
+    for key, path in _named(job, kind):
+        words = {"report.tracker": SERVICES, "packing.selector": _SELECTORS}.get(key, ())
+        module, colon, name = path.rpartition(":")
+        if path in words or path.startswith(PREFIX):
+            if key == "report.tracker" and path in words and has_our_modules:
+                require_service(path)
+        elif not colon and "." not in path.removesuffix(".py"):
+            hint = suggestion(path.lower(), words)
+            raise JobError(f"{key}: cannot import {path}.{hint} Write module:name or FILE.py:name.")
+        elif module.endswith(".py"):
+            if os.path.isfile(module):
+                _check_file(key, path, Path(module), name)
+            elif sees(os.path.abspath(module)):
+                raise JobError(f"{key}: cannot import {path}: there is no file {os.path.abspath(module)}.")
+        elif colon and has_our_modules:
+            _check_module(key, path, module, name)
+
+
+def _named(job: Job, kind: Kind) -> Iterator[tuple[str, str]]:
+    found = {f"code.{name}": path for name, path in job.code}
+    found |= {f"packing.{name}": path for name, path in job.packing if name != "state"}
+    if kind == "train":
+        found |= {"report.tracker": job.report.tracker, "train.eval_metric": job.train.eval_metric}
+    return ((key, path) for key, path in found.items() if path)
+
+
+def _check_module(key: str, path: str, module: str, name: str) -> None:
+    outer, *inner = module.split(".")
+    spec = importlib.machinery.PathFinder.find_spec(outer, [os.getcwd(), *sys.path])
+    if not spec and not (outer.isidentifier() and (outer in sys.modules or importlib.util.find_spec(outer))):
+        raise JobError(f"{key}: cannot import {path}: there is no module {outer!r}, here or installed.")
+    # A package may make its submodules itself, so one that has no file proves nothing.
+    for part in inner:
+        spec = spec and importlib.machinery.PathFinder.find_spec(part, spec.submodule_search_locations or [])
+    if spec and spec.origin and spec.origin.endswith(".py"):
+        _check_file(key, path, Path(spec.origin), name.partition(".")[0])
+
+
+def _check_file(key: str, path: str, file: Path, name: str) -> None:
+    try:
+        source = importlib.util.decode_source(file.read_bytes())
+        table = symtable.symtable(source, str(file), "exec")
+    except (OSError, SyntaxError, ValueError):
+        # The workers may have a newer Python.
+        return
+    names = [it.get_name() for it in table.get_symbols() if it.is_assigned() or it.is_imported()]
+    words = {getattr(node, "id", None) or getattr(node, "name", None) for node in ast.walk(ast.parse(source))}
+    makes_names = words & {"*", "globals", "vars", "exec", "__getattr__"} or "global " in source
+    if name not in names and not makes_names:
+        raise JobError(f"{key}: cannot import {path}: {file} has no {name!r}.{suggestion(name, names)}")

@@ -1,0 +1,68 @@
+"""Which parameters the patterns of model.freeze and model.unfreeze name."""
+
+import re
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+
+from stagerun.errors import JobError, suggestion
+from stagerun.key_rules import split_list
+from stagerun.models.classifier import wants_head
+
+
+def aliases(model: nn.Module) -> dict[str, list[str]]:
+    """Each parameter's names, by its first. A tied one has several."""
+    found: dict[nn.Parameter, list[str]] = {}
+    for name, parameter in model.named_parameters(remove_duplicate=False):
+        found.setdefault(parameter, []).append(name)
+    return {names[0]: names for names in found.values()}
+
+
+def end_names(model: Any) -> tuple[str | None, str | None]:
+    """The modules that are the embedding and the language model's head."""
+    names = {module: name for name, module in model.named_modules()}
+    return names.get(model.get_input_embeddings()), names.get(model.get_output_embeddings())
+
+
+def matching(model: Any, key: str, patterns: str | None) -> set[str]:
+    """By their first names. A pattern stands for a run of a name's parts, wherever in the name that is."""
+    names, found = aliases(model), set()
+    for pattern in split_list(patterns):
+        modules = _modules_of_word(model, pattern)
+        own = {
+            first
+            for first, others in names.items()
+            for name in others
+            if (name.rpartition(".")[0] in modules if modules else _matches(name, pattern))
+        }
+        if not own:
+            parts = dict.fromkeys(it for name in names for it in name.split(".") if not it.isdigit())
+            hint = suggestion(pattern, [*parts, "embeddings", "head", "norms"])
+            raise JobError(
+                f"{key}: no parameter matches {pattern!r}.{hint} Their names are like "
+                f"{list(names)[len(names) // 2]}. It also takes embeddings, head and norms."
+            )
+        found |= own
+    return found
+
+
+def _modules_of_word(model: Any, word: str) -> set[str | None]:
+    embedding, head = end_names(model)
+    if word == "norms":
+        return {name for name, module in model.named_modules() if "Norm" in type(module).__name__}
+    if word == "head":
+        return {"score" if wants_head(model.config) else head}
+    return {embedding} if word == "embeddings" else set()
+
+
+def _matches(name: str, pattern: str) -> bool:
+    parts, wanted = name.split("."), pattern.strip(".").split(".")
+    starts = range(len(parts) - len(wanted) + 1)
+    return any(all(map(_part_matches, parts[start:], wanted)) for start in starts)
+
+
+def _part_matches(part: str, wanted: str) -> bool:
+    if span := re.fullmatch(r"(\d{1,9})-(\d{1,9})", wanted):
+        return part.isdigit() and int(span[1]) <= int(part) <= int(span[2])
+    return fnmatchcase(part, wanted)

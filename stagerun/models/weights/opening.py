@@ -1,0 +1,50 @@
+"""Opens a job's model, with the changes to its vocabulary that its adapter and its keys ask for."""
+
+import torch
+
+from stagerun.hub import Commits
+from stagerun.key_rules import split_list
+from stagerun.models.adapters.patterns import end_names
+from stagerun.models.adapters.peft_folder import PeftFolder
+from stagerun.models.cut.skeleton import checked_meta_model
+from stagerun.models.weights.source import ModelSource
+from stagerun.models.weights.vocabulary import BaseTensor, grow
+from stagerun.spec.job import Job, Model
+
+
+def open_source(job: Job, commits: Commits | None = None, base: str | None = None) -> ModelSource:
+    """`base` takes the place of the model that an adapter names."""
+    keys = job.model
+    source = ModelSource(keys.name, job.data.chat_template, keys.remote_code, keys.revision, commits, base)
+    if source.adapter:
+        _fit_to_adapter(source)
+    if keys.new_tokens or keys.new_special_tokens:
+        _add_tokens(source, keys)
+    return source
+
+
+def _fit_to_adapter(source: ModelSource) -> None:
+    model = checked_meta_model(source.config, torch.float32, source.name)
+    folder, tables = PeftFolder(source, model), [f"{name}.weight" for name in end_names(model)]
+    if folder.unties:
+        source.change_config("tie_word_embeddings", False)
+        source.given |= dict.fromkeys(tables, BaseTensor(source, tables))
+    stored = {name: tensor for name, (_, tensor) in folder.whole.items() if name in tables}
+    source.given |= stored
+    sizes = [tensor.shape[0] for tensor in stored.values()]
+    if sizes and min(sizes) < source.config.get_text_config().vocab_size:
+        # `resize_token_embeddings(len(tokenizer))` cuts a table's spare rows off.
+        source.change_config("vocab_size", min(sizes))
+    grow(source, max([0, *sizes, *(max(tokens) + 1 for tokens in folder.rows.values())]))
+
+
+def _add_tokens(source: ModelSource, keys: Model) -> None:
+    from tokenizers import AddedToken
+
+    tokenizer, known = source.tokenizer, source.tokenizer.get_vocab()
+    plain, special = split_list(keys.new_tokens), split_list(keys.new_special_tokens)
+    tokenizer.add_tokens([AddedToken(it, normalized=False) for it in plain if it not in known])
+    tokenizer.add_tokens([it for it in special if it not in known], special_tokens=True)
+    source.new_tokens = tokenizer.convert_tokens_to_ids([*plain, *special])
+    fresh = tokenizer.convert_tokens_to_ids([it for it in (*plain, *special) if it not in known])
+    grow(source, max(source.new_tokens) + 1, fresh)

@@ -1,0 +1,96 @@
+"""Where a run stands. It reads only the ends of its files, so it is quick however long the run is."""
+
+import os
+import statistics
+import time
+from functools import cached_property
+from pathlib import Path
+
+from stagerun.errors import JobError
+from stagerun.filesystem import lock
+from stagerun.store.attempts import read_attempts
+from stagerun.store.folder import RunFolder, last_lines
+
+_STEPS_AVERAGED = 50
+_UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
+
+
+def duration(seconds: float) -> str:
+    """In its two largest units, such as 3h 5m."""
+    left, parts = max(0, round(seconds)), list[str]()
+    for unit, size in _UNITS:
+        count, left = divmod(left, size)
+        if count or parts or unit == "s":
+            parts.append(f"{count}{unit}")
+    return " ".join(parts[:2])
+
+
+class Status:
+    def __init__(self, path: str | Path) -> None:
+        self.folder = folder = RunFolder(path)
+        self.record = folder.read_record()
+        self._is_held = lock.is_held(folder.path)
+        if not (self.record or self._is_held):
+            raise JobError(f"{path} is no run folder, or its job has yet to start.")
+        self.attempts = read_attempts(folder.attempts)
+        self.attempt = self.attempts[-1] if self.attempts else None
+        self.total = self.attempt.total if self.attempt else None
+        self._steps = [line for line in last_lines(folder.metrics, _STEPS_AVERAGED) if line["step"]]
+        self.loss = next((it["loss"] for it in reversed(self._steps) if it["loss"] is not None), None)
+
+    @property
+    def state(self) -> str:
+        record, attempt = self.record, self.attempt
+        if record and (record.finished_steps or record.results_bytes) and not self._is_held:
+            return "finished early" if record.ran_out_of_patience else "finished"
+        if attempt and attempt.ending and not self._is_held:
+            return attempt.ending
+        if self._is_held:
+            return "running" if attempt and not attempt.ending else "starting"
+        return "killed" if attempt else "unfinished"
+
+    @cached_property
+    def done(self) -> int:
+        """Steps, or rows of inference."""
+        if self._steps:
+            return self._steps[-1]["step"]
+        return next((line["row"] + 1 for line in last_lines(self.folder.results, 1)), 0)
+
+    @property
+    def progress(self) -> str:
+        if not self.record:
+            return ""
+        text = f"{self.done:,}/{self.total:,}" if self.total else f"{self.done:,}"
+        return text if self.record.kind == "train" else f"{text} rows"
+
+    @cached_property
+    def changed(self) -> float:
+        folder = self.folder
+        files = (folder.path, folder.metrics, folder.results)
+        return max(os.path.getmtime(file) for file in files if file.exists())
+
+    @property
+    def elapsed(self) -> float:
+        """The seconds for which its jobs have worked, without their start-up or the waits between them."""
+        spans = [(it.began.timestamp(), (it.last_seen or it.began).timestamp()) for it in self.attempts]
+        if spans and self.state == "running":
+            spans[-1] = spans[-1][0], time.time()
+        return sum(end - start for start, end in spans)
+
+    @property
+    def seconds_left(self) -> float | None:
+        attempt = self.attempt
+        if not attempt or self.state.startswith("finished"):
+            return None
+        left = max(0, attempt.total - self.done)
+        # An attempt's first step compiles and warms up.
+        usual = [line for line in self._steps if line["step"] != attempt.after + 1] or self._steps
+        if usual:
+            return left * statistics.fmean(line["seconds"] for line in usual)
+        if self.done > attempt.after:
+            return (
+                left
+                * (os.path.getmtime(self.folder.results) - attempt.began.timestamp())
+                / (self.done - attempt.after)
+            )
+        return None

@@ -1,0 +1,99 @@
+"""The keys train.*."""
+
+from typing import Annotated, Any, Literal, NamedTuple
+
+from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
+
+from stagerun.key_rules import COMMA_LIST, FIXED_IN_TRAINING, NOTICE, REPACKS, OnResume, Section
+from stagerun.spec.lists import Betas
+from stagerun.tasks.registry import TASKS, task_keys
+
+_TrainTask: Any = Literal[tuple(TASKS["train"])]
+# A whole number stays an integer, as earlier releases stored it.
+_Epochs = Annotated[PositiveInt | PositiveFloat, AfterValidator(lambda it: int(it) if it == int(it) else it)]
+
+
+class Goal(NamedTuple):
+    """What train.best asks for."""
+
+    metric: str
+    minimizes: bool
+
+    @classmethod
+    def of(cls, key: str) -> "Goal":
+        way, _, metric = key.strip().partition(":")
+        if way in ("min", "max") and metric:
+            return cls(metric.strip(), way == "min")
+        return cls(key.strip(), "loss" in key.strip().split("_"))
+
+
+class _TrainKeys(Section):
+    task: Annotated[_TrainTask, FIXED_IN_TRAINING] = "causal_lm"
+    """What to learn. causal_lm predicts the next token, and classify each row's data.label."""
+    microbatches: Annotated[int, REPACKS] = Field(default=8, ge=1, le=2**16)
+    """Packs in one optimizer step, over all replicas. At most 65,536."""
+    steps: Annotated[PositiveInt | None, NOTICE] = None
+    """Optimizer steps in all. Where given, it wins over train.epochs."""
+    epochs: Annotated[_Epochs, NOTICE] = 1
+    """Passes over the data, such as 3 or 0.5."""
+    seed: Annotated[int, OnResume(train="fixed", infer="notice")] = Field(default=0, ge=0, lt=2**32)
+    """Seeds the order of rows, dropout and random weights."""
+    eval_every: Annotated[NonNegativeInt, NOTICE] = 0
+    """Steps between evaluations. The last step is always evaluated."""
+    eval_first: Annotated[bool, NOTICE] = False
+    """Also evaluate before the first step, as step 0."""
+    eval_samples: Annotated[NonNegativeInt, NOTICE] = 0
+    """At each evaluation, show the replies to this many held-out rows. The infer.* keys say how to draw."""
+    eval_metric: Annotated[str | None, NOTICE] = None
+    """FILE.py:name or module:name of a function of a generated reply and its row, whose mean is logged."""
+    eval_metric_rows: Annotated[PositiveInt | None, NOTICE] = None
+    """That metric takes only the first so many held-out rows of each set. Default: all."""
+    best: Annotated[str | None, NOTICE] = None
+    """Keep and export the checkpoint with the best of this metric, such as eval_loss or min:eval_errors."""
+    patience: Annotated[PositiveInt | None, NOTICE] = None
+    """Finish early after so many evaluations in a row that do not beat the best."""
+    optimizer: Annotated[Literal["adamw", "adamw_8bit", "sgd", "muon"], FIXED_IN_TRAINING] = "adamw"
+    """adamw_8bit needs bitsandbytes. muon updates the layers' matrices, and leaves the rest to AdamW."""
+    betas: Annotated[Betas, NOTICE, COMMA_LIST] = "0.9,0.999"
+    """AdamW's two rates of decay."""
+    epsilon: Annotated[PositiveFloat, NOTICE] = 1e-8
+    """What AdamW adds to its denominator."""
+    momentum: Annotated[float | None, FIXED_IN_TRAINING] = Field(default=None, ge=0, lt=1)
+    """Default: 0 for sgd, and 0.95 for muon."""
+    lr: Annotated[NonNegativeFloat, NOTICE] = 2e-5
+    """Peak learning rate."""
+    lr_schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], NOTICE] = "cosine"
+    """How the rate falls after warm-up. wsd holds it, then falls linearly over the last fifth."""
+    min_lr: Annotated[NonNegativeFloat, NOTICE] = 0.0
+    """The rate that the schedule falls towards."""
+    warmup_steps: Annotated[NonNegativeInt, NOTICE] = 0
+    """Steps over which the rate rises to its peak."""
+    warmup_ratio: Annotated[float, NOTICE] = Field(default=0.0, ge=0, lt=1)
+    """The same as a share of all steps, rounded up."""
+    weight_decay: Annotated[NonNegativeFloat, NOTICE] = 0.0
+    """Applies to matrices, not to biases or norms."""
+    clip: Annotated[NonNegativeFloat, NOTICE] = 1.0
+    """Limit on the whole model's gradient norm. 0 is off."""
+    router_loss: Annotated[NonNegativeFloat, NOTICE] = 0.0
+    """The weight of the loss that balances a mixture of experts."""
+    indexer_loss: Annotated[NonNegativeFloat, NOTICE] = 1.0
+    """The weight of the loss that trains the indexer of a model with sparse attention."""
+    indexer_warmup_steps: Annotated[NonNegativeInt, NOTICE] = 0
+    """The first steps, in which attention is dense and only the indexer trains."""
+    indexer_warmup_lr: Annotated[NonNegativeFloat, NOTICE] = 1e-3
+    """The constant learning rate of those steps. train.lr_schedule begins after them."""
+    nonfinite: Annotated[Literal["stop", "skip"], NOTICE] = "stop"
+    """For a step whose loss or gradient is not finite. It never reaches the weights."""
+    peak_tflops: Annotated[PositiveFloat | None, NOTICE] = None
+    """A rank's peak TFLOP/s, for the metric mfu. Default: known for A100, H100, H200 and L40S in bf16."""
+    deterministic: Annotated[bool, NOTICE] = False
+    """On GPUs, use only deterministic kernels, so that a resumed run is exact to the bit. It is slower."""
+
+    @property
+    def moment_bytes(self) -> float:
+        """Of the optimizer's state, for each parameter that trains. Muon's leaves the tables to AdamW."""
+        return {"adamw": 8, "adamw_8bit": 2.2, "muon": 4.5, "sgd": 4 if self.momentum else 0}[self.optimizer]
+
+
+class Train(*task_keys("train"), _TrainKeys):  # type: ignore[misc]
+    """With the keys that tasks bring."""

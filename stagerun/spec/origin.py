@@ -1,0 +1,100 @@
+"""What the keys become when model.name is an adapter or a checkpoint. None of it needs torch."""
+
+import json
+import os
+import re
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+from stagerun.errors import JobError
+from stagerun.key_rules import split_list
+from stagerun.spec.job import Job, unflatten
+
+ADAPTER_CONFIG = "adapter_config.json"
+INITIAL_MODEL = "initial-model"
+"""In a run folder: the export of the checkpoint that the run began from."""
+_PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora": "use_dora"}
+
+
+def is_checkpoint(name: str) -> bool:
+    """One that has been removed is known by its path."""
+    folder = Path(os.path.expanduser(name))
+    if os.path.isdir(folder):
+        return all(os.path.isfile(folder / file) for file in ("manifest.json", "state.json"))
+    return folder.parent.name == "checkpoints" and bool(re.fullmatch(r"step-\d+", folder.name))
+
+
+def job_of_checkpoint(name: str) -> Job | None:
+    """None for any other kind of model, and for a checkpoint that is gone."""
+    if not (is_checkpoint(name) and os.path.isdir(name)):
+        return None
+    try:
+        return unflatten(json.loads(Path(name, "state.json").read_bytes())["keys"])
+    except (ValueError, KeyError, TypeError):
+        raise JobError(f"The checkpoint {name} is damaged, or of a later release of stagerun.") from None
+
+
+def with_model_behind_checkpoint(job: Job) -> Job:
+    """For checks and plans, which need no weights: the model that the checkpoint's run trained."""
+    earlier = job_of_checkpoint(job.model.name)
+    if not earlier:
+        return job
+    if earlier.code.model:
+        raise JobError(f"{job.model.name} is of a run with code.model, so it is no transformers model.")
+    theirs, ours = earlier.model, job.model
+    if is_checkpoint(theirs.name):
+        theirs = theirs.model_copy(update={"name": str(Path(ours.name).parent.parent / INITIAL_MODEL)})
+    keys: dict[str, Any] = {"name": theirs.name, "revision": theirs.revision, "init": theirs.init}
+    for key in ("new_tokens", "new_special_tokens"):
+        keys[key] = ",".join(split_list(getattr(theirs, key)) + split_list(getattr(ours, key))) or None
+    if theirs.lora.rank:
+        keys["lora"] = theirs.lora.model_copy(update={"merge": ours.lora.merge})
+    data = job.data.model_copy(update={"chat_template": job.data.chat_template or earlier.data.chat_template})
+    return job.model_copy(update={"model": ours.model_copy(update=keys), "data": data})
+
+
+def with_keys_of_local_adapter(job: Job) -> Job:
+    """For the checks before the queue. The workers do the same with an adapter from anywhere."""
+    earlier = job_of_checkpoint(job.model.name)
+    if earlier and (lora := earlier.model.lora).rank:
+        config = {theirs: getattr(lora, ours) for ours, theirs in _PEFT_NAMES.items()}
+        return with_keys_of_adapter(job, config | {"lora_alpha": lora.alpha or 2 * lora.rank})
+    if earlier:
+        return _with_adapter_in(job, Path(with_model_behind_checkpoint(job).model.name))
+    if is_checkpoint(job.model.name):
+        # It has gone, and the run carries on from its own copy.
+        return _with_adapter_in(job, Path(os.path.expanduser(job.out or "runs/train"), INITIAL_MODEL))
+    return _with_adapter_in(job, Path(job.model.name))
+
+
+def with_keys_of_adapter(job: Job, config: Mapping[str, Any]) -> Job:
+    """`config` is the adapter's adapter_config.json. The job trains it further, so it keeps its form."""
+    name, lora = job.model.name, job.model.lora
+    if not isinstance(config.get("r"), int) or config.get("peft_type", "LORA") != "LORA":
+        raise JobError(f"{name} is no LoRA adapter. Merge it with peft first.")
+    keys = {ours: config.get(theirs) or False for ours, theirs in _PEFT_NAMES.items()}
+    for key, value in keys.items():
+        if (given := getattr(lora, key)) and given != value:
+            raise JobError(
+                f"{name} is an adapter with model.lora.{key}={str(value).lower()}, and this job trains it "
+                f"further. Remove that key, or merge the adapter first, with `stagerun export --merge`."
+            )
+    return job.model_copy(
+        update={"model": job.model.model_copy(update={"lora": lora.model_copy(update=keys)})}
+    )
+
+
+def local_adapter_config(folder: Path) -> dict[str, Any]:
+    """Empty unless the folder is an adapter's."""
+    if not os.path.isfile(folder / ADAPTER_CONFIG) or os.path.isfile(folder / "config.json"):
+        return {}
+    try:
+        return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))
+    except (ValueError, TypeError) as error:
+        raise JobError(f"{folder / ADAPTER_CONFIG} is malformed JSON: {error}.") from None
+
+
+def _with_adapter_in(job: Job, folder: Path) -> Job:
+    config = local_adapter_config(folder)
+    return with_keys_of_adapter(job, config) if config else job

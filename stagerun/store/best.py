@@ -1,0 +1,54 @@
+"""Which evaluation of a run is the best. It follows from metrics.jsonl, so it needs no state of its own."""
+
+import math
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass
+from typing import Any, Self
+
+from stagerun.spec.keys.train import Goal
+from stagerun.store.folder import RunFolder, read_lines
+
+
+@dataclass
+class Best:
+    goal: Goal
+    step: int = 0
+    """0 until a trained step has been evaluated."""
+    value: float = math.nan
+    evaluations_since: int = 0
+    at_start: float | None = None
+    """The value before the first step, if there was such an evaluation."""
+
+    @classmethod
+    def among(cls, lines: Iterable[Mapping[str, Any]], goal: Goal) -> Self:
+        best = cls(goal)
+        for line in lines:
+            best.consider(line["step"], line)
+        return best
+
+    @classmethod
+    def kept_in(cls, folder: RunFolder, key: str | None) -> Self | None:
+        """For train.best. A step from before that key was set counts only if it has a checkpoint."""
+        if not key:
+            return None
+        best = cls(Goal.of(key))
+        for line in read_lines(folder.metrics):
+            if best.goal.metric in line:
+                best.consider(line["step"], line, folder.checkpoint(line["step"]).is_dir())
+        return best
+
+    def consider(self, step: int, figures: Mapping[str, Any], can_be_kept: bool = True) -> None:
+        """A tie goes to the earlier step."""
+        if self.goal.metric not in figures:
+            return
+        value = figures[self.goal.metric]
+        is_number = value is not None and math.isfinite(value)
+        if not step:
+            self.at_start = value if is_number else None
+        elif is_number and can_be_kept and (not self.step or self.beats(value, self.value)):
+            self.step, self.value, self.evaluations_since = step, value, 0
+        elif self.step:
+            self.evaluations_since += 1
+
+    def beats(self, value: float, other: float) -> bool:
+        return value < other if self.goal.minimizes else value > other

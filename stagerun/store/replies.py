@@ -1,0 +1,37 @@
+"""replies/step-N.json: what the model answered at an evaluation."""
+
+from pydantic import BaseModel, Field, ValidationError
+
+from stagerun.filesystem import atomic
+from stagerun.store.folder import RunFolder
+
+VERSION = 1
+
+
+class Reply(BaseModel):
+    file: str
+    line: int
+    prompt: str
+    reference: str
+    """The held-out row's own reply."""
+    generated: str = ""
+    finish: str = ""
+    scores: dict[str, float] = {}
+
+
+class _Replies(BaseModel):
+    version: int = Field(default=VERSION, le=VERSION)
+    replies: list[Reply]
+
+
+def write_replies(folder: RunFolder, step: int, replies: list[Reply]) -> None:
+    folder.replies.mkdir(exist_ok=True)
+    text = _Replies(replies=replies).model_dump_json(indent=1)
+    atomic.write_text(folder.replies / f"step-{step}.json", text + "\n")
+
+
+def read_replies(folder: RunFolder, step: int) -> list[Reply]:
+    try:
+        return _Replies.model_validate_json((folder.replies / f"step-{step}.json").read_bytes()).replies
+    except (FileNotFoundError, ValidationError):
+        return []

@@ -1,0 +1,69 @@
+"""Evaluates on the held-out rows: the loss of each set, and replies to their prompts."""
+
+from collections.abc import Callable, Iterator
+
+from stagerun.data.pack.batches import Batch, Feed
+from stagerun.runtime.backends.base import AnyFeed
+from stagerun.runtime.backends.planning import Placement
+from stagerun.runtime.setup import Setup
+from stagerun.runtime.task_runner import Losses
+from stagerun.runtime.watchdog import Watchdog
+from stagerun.spec.keys.train import Goal, Train
+from stagerun.store.best import Best
+from stagerun.store.folder import RunFolder, read_lines
+from stagerun.train.replies import ReplyEvaluator
+from stagerun.train.step import TrainStep
+
+
+class Evaluator:
+    def __init__(self, setup: Setup, held_out: AnyFeed, watchdog: Watchdog) -> None:
+        self._setup, self._sets, self._watchdog = setup, held_out.sets(), watchdog
+        self._replies = None
+        if setup.job.draws_replies("train"):
+            assert isinstance(held_out, Feed)
+            self._replies = ReplyEvaluator(setup, held_out, watchdog)
+
+    def evaluate(
+        self, train_step: TrainStep, placement: Placement, step: int, stop_if_signalled: Callable[[], None]
+    ) -> dict[str, float]:
+        """A long evaluation must not use up a grace period. The resumed run does it again."""
+
+        def batches(feed: AnyFeed) -> Iterator[Batch]:
+            for batch in feed.batches(train_step.pipeline.packs_per_round):
+                stop_if_signalled()
+                self._watchdog.allow_step(f"Evaluating step {step}")
+                yield batch
+
+        mesh, losses = self._setup.mesh, dict[str, Losses]()
+        for name, feed in self._sets.items():
+            # Each set numbers its rows from 0, so only one can be captured.
+            losses[name] = train_step.evaluate(feed, batches(feed), step, captures=not losses)
+        figures = Losses.joined(list(losses.values())).figures(mesh)
+        for name in filter(None, losses):
+            figures |= {f"{metric}_{name}": value for metric, value in losses[name].figures(mesh).items()}
+        if self._replies:
+            figures |= self._replies.evaluate(train_step, placement, step, stop_if_signalled)
+        return {f"eval_{name}": value for name, value in figures.items()}
+
+
+def closing_remarks(
+    keys: Train, best: Best | None, folder: RunFolder, step: int, total: int
+) -> Iterator[str]:
+    """About which step is exported, where that may come as a surprise."""
+    if not best:
+        lowest = Best.among(read_lines(folder.metrics), Goal.of("eval_loss"))
+        if lowest.step not in (0, step):
+            yield (
+                f"Notice: eval_loss was lowest at step {lowest.step}, with {lowest.value:.4f}, and the "
+                f"export is of step {step}. train.best=eval_loss keeps the best."
+            )
+        return
+    name = best.goal.metric
+    if step < total:
+        yield f"Finishing early, at step {step} of {total}: {name} has not improved since step {best.step}."
+    if not best.step:
+        yield f"Warning: no evaluation gave a finite {name}, so the last step is exported."
+        return
+    yield f"Exporting step {best.step}, which has the best {name}: {best.value:.4f}."
+    if best.at_start is not None and best.beats(best.at_start, best.value):
+        yield f"Warning: {name} was better before the first step: {best.at_start:.4f}."

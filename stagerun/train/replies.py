@@ -1,0 +1,170 @@
+"""Generates replies to held-out rows in the midst of training, to show them and to score them."""
+
+import itertools
+import math
+import statistics
+import traceback
+from collections import defaultdict
+from collections.abc import Callable, Iterator, Mapping
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from stagerun.data.corpus import Corpus
+from stagerun.data.pack.batches import Feed
+from stagerun.data.samples import Sample
+from stagerun.errors import AgreedError, JobError
+from stagerun.infer.generation.loop import replies_to
+from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.runtime.backends.planning import Placement
+from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.runtime.setup import Setup
+from stagerun.runtime.watchdog import Watchdog
+from stagerun.store.folder import RunFolder
+from stagerun.store.replies import Reply, write_replies
+from stagerun.store.results import Result
+from stagerun.telemetry.console import printable
+from stagerun.train.step import TrainStep
+
+_CHARACTERS_SHOWN = 300
+
+
+class _Prompt(NamedTuple):
+    set_name: str
+    row: int
+    tokens: np.ndarray
+    reference: np.ndarray
+    is_scored: bool
+
+
+class ReplyEvaluator:
+    def __init__(self, setup: Setup, held_out: Feed, watchdog: Watchdog) -> None:
+        assert isinstance(setup.backend, TransformersBackend)
+        self._setup, self._source, self._watchdog = setup, setup.backend.source, watchdog
+        self._corpora = {name: it.rows for name, it in held_out.sets().items() if isinstance(it.rows, Corpus)}
+        # The sets take turns, so that the first few replies show them all.
+        turns = itertools.zip_longest(*map(self._prompts_of, self._corpora))
+        prompts = enumerate(filter(None, itertools.chain.from_iterable(turns)))
+        self._prompts = [
+            it for number, it in prompts if it.is_scored or number < setup.job.train.eval_samples
+        ]
+        if not self._prompts:
+            raise JobError(
+                "No held-out row has a prompt that fits a pack, to reply to. Raise data.micro_tokens."
+            )
+
+    def evaluate(
+        self, train_step: TrainStep, placement: Placement, step: int, stop_if_signalled: Callable[[], None]
+    ) -> dict[str, float]:
+        """The means of the user's metric. It is a collective."""
+        setup, model, results = self._setup, train_step.rank_model, dict[int, Result]()
+        assert isinstance(model, TransformersRankModel)
+        prompts = [prompt.tokens.tolist() for prompt in self._prompts]
+        with train_step.pipeline.lent():
+            for advance in replies_to(prompts, setup, model, self._watchdog, placement):
+                stop_if_signalled()
+                results |= advance.results
+        self._watchdog.allow_long(f"Scoring the replies of step {step}")
+        outcome = setup.mesh.from_leader(lambda: self._judge(results, step))
+        if isinstance(outcome, JobError):
+            raise AgreedError(str(outcome))
+        return outcome
+
+    def _prompts_of(self, name: str) -> list[_Prompt]:
+        corpus, keys = self._corpora[name], self._setup.job.train
+        scored = (keys.eval_metric_rows or len(corpus.rows())) if keys.eval_metric else 0
+        # A prompt must leave room for a reply.
+        limit = min(corpus.fit.limit, (self._source.max_positions or math.inf) - 1)
+        parts = ((int(row), *_divided(corpus[int(row)])) for row in corpus.rows())
+        usable = (it for it in parts if 0 < len(it[1]) <= limit)
+        first = itertools.islice(usable, max(scored, keys.eval_samples))
+        prompts = [_Prompt(name, *it, number < scored) for number, it in enumerate(first)]
+        if not keys.eval_metric_rows and len(prompts) < scored:
+            self._setup.console.say(
+                f"Warning: train.eval_metric leaves out {scored - len(prompts):,} of {scored:,} held-out "
+                "rows, which have no reply, or a prompt that is longer than a pack."
+            )
+        return prompts
+
+    def _judge(self, results: dict[int, Result], step: int) -> dict[str, float] | JobError:
+        """An error is returned, so that all ranks can save the step before they fail."""
+        decode, replies = self._source.tokenizer.decode, []
+        for number, prompt in enumerate(self._prompts):
+            file, line = self._corpora[prompt.set_name].place(prompt.row)
+            reference, result = decode(prompt.reference, skip_special_tokens=True), results[number]
+            reply = Reply(file=file, line=line, prompt=decode(prompt.tokens), reference=reference)
+            reply.generated, reply.finish = (
+                result.get("generated", ""),
+                result.get("finish") or result["error"],
+            )
+            replies.append(reply)
+        values = defaultdict(list)
+        for prompt, reply in zip(self._prompts, replies, strict=True):
+            try:
+                reply.scores = self._score(prompt, reply) if prompt.is_scored else {}
+            except JobError as error:
+                return error
+            for name, score in reply.scores.items():
+                values[name].append(score)
+                if prompt.set_name:
+                    values[f"{name}_{prompt.set_name}"].append(score)
+        write_replies(RunFolder(self._setup.job.out), step, replies)
+        for reply in replies[: self._setup.job.train.eval_samples]:
+            self._setup.console.say("\n".join(_shown(reply, step)))
+        return {name: statistics.fmean(own) for name, own in values.items()}
+
+    def _score(self, prompt: _Prompt, reply: Reply) -> dict[str, float]:
+        metric = self._setup.eval_metric
+        where = f"train.eval_metric={self._setup.job.train.eval_metric}, on {reply.file}, line {reply.line}"
+        try:
+            answer = metric(reply.generated, dict(self._cells[prompt.set_name, prompt.row]))
+        except Exception as error:
+            trace = "".join(traceback.format_exception(error)[-2:]).rstrip()
+            raise JobError(f"{where}, failed:\n{trace}") from None
+        named = answer if isinstance(answer, Mapping) else {_name_of(metric): answer}
+        scores = {str(name): score for name, score in named.items() if score is not None}
+        if not all(hasattr(it, "__float__") and math.isfinite(it) for it in scores.values()):
+            raise JobError(
+                f"{where}, gave {answer!r:.200}. It must give a finite number, a dict of them, or None."
+            )
+        if "loss" in scores:
+            raise JobError(f"{where}, gave a metric named loss, which stagerun writes itself. Rename it.")
+        return {name: float(score) for name, score in scores.items()}
+
+    @cached_property
+    def _cells(self) -> dict[tuple[str, int], dict[str, Any]]:
+        found: dict[tuple[str, int], dict[str, Any]] = {}
+        for name, corpus in self._corpora.items():
+            wanted = {it.row for it in self._prompts if it.set_name == name}
+            rows = enumerate(itertools.islice(corpus.reader.rows(), max(wanted, default=-1) + 1))
+            found |= {(name, number): row.cells for number, row in rows if number in wanted}
+        return found
+
+
+def _divided(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    """What comes before the row's last reply, and that reply. A plain text is divided in the middle."""
+    labelled = sample.labelled
+    starts = np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1
+    if not len(starts):
+        return sample.tokens[:0], sample.tokens[:0]
+    start = starts[-1] if starts[-1] > 1 else len(sample) // 2
+    return sample.tokens[:start], sample.tokens[start:][labelled[start:]]
+
+
+def _name_of(metric: Any) -> str:
+    name = getattr(metric, "__name__", "")
+    return name if name.isidentifier() else "metric"
+
+
+def _shown(reply: Reply, step: int) -> Iterator[str]:
+    def cut(text: str, keeps_end: bool = False) -> str:
+        if len(text) > _CHARACTERS_SHOWN:
+            text = f"…{text[-_CHARACTERS_SHOWN:]}" if keeps_end else f"{text[:_CHARACTERS_SHOWN]}…"
+        return printable(text).replace("\n", "\\n")
+
+    scores = "".join(f", {name} {score:.4g}" for name, score in reply.scores.items())
+    yield f"A reply at step {step}, to line {reply.line} of the held-out rows{scores}:"
+    yield f"  prompt:   {cut(reply.prompt, keeps_end=True)}"
+    yield f"  expected: {cut(reply.reference)}"
+    yield f"  reply:    {cut(reply.generated)}"
