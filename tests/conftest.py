@@ -8,7 +8,7 @@ import pytest
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
 # Tiny models gain nothing from threads, and the ranks need the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
-pytest.register_assert_rewrite("published", "ranks", "reference", "runs", "shell", "steps")
+pytest.register_assert_rewrite("plain_training", "published", "ranks", "reference", "runs", "shell", "steps")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 

@@ -56,9 +56,10 @@ def _run_loop(setup: Setup, watchdog: Watchdog, shutdown: Shutdown) -> None:
         # The report must be written while the lock is still held.
         shutdown.before_stop()
         raise
-    except JobError:
-        raise
-    except Exception:
-        # A job that takes the folder over removes this one's drafts, which makes any write to them fail.
-        lock.confirm()
+    except Exception as error:
+        if not isinstance(error, JobError):
+            # A job that takes the folder over removes this one's drafts, which makes any write to them fail.
+            lock.confirm()
+        if setup.mesh.leads:
+            shutdown.note_failure(error)
         raise

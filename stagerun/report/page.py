@@ -19,7 +19,7 @@ _FROM_ZERO = {
     " idle": "Idle time, %",
     "peak_mb": "Peak MB of the largest rank",
 }
-_NOT_DRAWN = {"step", "tokens", "seconds", "save_seconds"}
+_NOT_DRAWN = {"step", "tokens", "seconds", "save_seconds", "evaluation_seconds"}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("stagerun.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )

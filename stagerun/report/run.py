@@ -104,11 +104,12 @@ class Run:
         """Their names begin with a space, which no task's metric is likely to."""
         if not line["step"]:
             return {}
-        rates = {" rate": line["tokens"] / line["seconds"]}
+        seconds = line["seconds"] - line.get("evaluation_seconds", 0)
+        rates = {" rate": line["tokens"] / seconds}
         if room := next((it.room for it in reversed(self.attempts) if it.after < line["step"]), None):
             rates[" fill"] = 100 * line["tokens"] / room
         if isinstance(idle := line.get("idle_seconds"), list):
-            rates[" idle"] = 100 * statistics.fmean(idle) / line["seconds"]
+            rates[" idle"] = 100 * statistics.fmean(idle) / seconds
         return rates
 
 

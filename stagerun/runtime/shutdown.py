@@ -45,14 +45,19 @@ class Shutdown:
 
     def fail(self, error: BaseException) -> NoReturn:
         def steps() -> None:
-            cause = self._say_once(_describe(error, self._world.rank))
+            self._say_once(_describe(error, self._world.rank))
             self._store.set("failed", "")
-            # On a thread, since a disk that hangs must not keep this rank from leaving.
+            self.note_failure(error)
+
+        self._leave(1, steps)
+
+    def note_failure(self, error: BaseException) -> None:
+        """On a thread, since a disk that hangs must not keep this rank from leaving."""
+        with contextlib.suppress(RuntimeError):
+            cause = self._first_words(_describe(error, self._world.rank))
             noting = threading.Thread(target=self.before_failure, args=(cause,), daemon=True)
             noting.start()
             noting.join(2)
-
-        self._leave(1, steps)
 
     def hang(self, error: JobError) -> NoReturn:
         with self._leaving:
@@ -71,16 +76,18 @@ class Shutdown:
             # the cause is in that node's log. A normal exit would wait for peers that never answer.
             os._exit(status)
 
-    def _say_once(self, message: str) -> str:
+    def _first_words(self, message: str) -> str:
+        return self._store.compare_set("words", "", message.encode(errors="replace").decode()).decode()
+
+    def _say_once(self, message: str) -> None:
         """Kubernetes may delete any one pod's log, so there the first rank's words go into each node's."""
         log = os.environ.get("GROUP_RANK") if "STAGERUN_SEPARATE_LOGS" in os.environ else "all"
-        first = self._store.compare_set("words", "", message.encode(errors="replace").decode()).decode()
+        first = self._first_words(message)
         if self._store.add(f"speakers/{log}", 1) == 1:
             sys.stdout.flush()
             print(first, file=sys.stderr, flush=True)
             self._store.set(f"spoken/{log}", "")
         self._store.wait([f"spoken/{log}"], _PATIENCE)
-        return first
 
     def _meet(self, name: str) -> None:
         """Waits a little for all ranks, since the first to exit breaks the connections of the others."""

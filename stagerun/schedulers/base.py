@@ -130,8 +130,13 @@ class BaseScheduler(Scheduler):
                 raise JobError("\n ".join(problems))
             app_id = self._submit(dryrun_info.request)
         if in_torchx_run():
-            reword_last_line(lambda role, node: self._log_lines(app_id, role, node, False))
+            reword_last_line(lambda: self._all_logs(app_id))
         return app_id
+
+    def _all_logs(self, app_id: str) -> Iterator[Iterator[str]]:
+        found = self._describe(app_id)
+        for role in found.roles if found else ():
+            yield from (self._log_lines(app_id, role.name, node, False) for node in range(role.num_replicas))
 
     def describe(self, app_id: str) -> DescribeAppResponse | None:
         with _plainly():

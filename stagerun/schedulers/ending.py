@@ -11,8 +11,8 @@ from torchx.specs import AppState, AppStatus
 _CAUSE = re.compile(r"^(?:\[\w+\]:)?(Error: |Rank \d+ failed:)", re.MULTILINE)
 _LINES_SEARCHED = 200
 
-Logs = Callable[[str, int], Iterable[str]]
-"""A node's lines, by its role and its number."""
+Logs = Callable[[], Iterable[Iterable[str]]]
+"""Gives each node's lines."""
 
 
 def tail(log: Iterable[str]) -> list[str]:
@@ -45,7 +45,7 @@ def _failure(status: AppStatus, logs: Logs) -> str:
     cause = None
     # The logs may be gone, or out of reach. The status must be told all the same.
     with contextlib.suppress(Exception):
-        cause = cause_in(tail(logs(role.role, node.id)) for role in status.roles for node in role.replicas)
+        cause = cause_in(map(tail, logs()))
     if not cause:
         return f"The job ended as {status.state.name}. {status.msg}".rstrip()
     first, *rest = cause.splitlines()

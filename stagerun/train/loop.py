@@ -195,6 +195,7 @@ class Trainer:
             self.checkpointer.best_step = self.best.step
 
     def _evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+        self.metrics_logger.begin_evaluation()
         stop_if_signalled = functools.partial(self.checkpointer.stop_if_signalled, self.step)
         try:
             figures = evaluator.evaluate(self.train_step, self.placement, self.step, stop_if_signalled)

@@ -16,7 +16,8 @@ from stagerun.telemetry.services import TRACKERS, TrackedRun
 from stagerun.telemetry.trackers import TensorBoard, Trackers, scalars
 
 _STEPS_AVERAGED = 20
-_NOT_SHOWN = ("tokens", "save_seconds")
+_EVALUATING = "evaluation_seconds"
+_NOT_SHOWN = ("tokens", "save_seconds", _EVALUATING)
 _SHORT = {"lr": ".3g", "grad_norm": ".3g", "mfu": ".1%"}
 
 
@@ -39,7 +40,8 @@ class MetricsLogger:
         self.earlier: dict[str, float] = {}
         """What that job measured of it."""
         self._last_end = time.perf_counter()
-        self._recent: deque[tuple[int, float]] = deque(maxlen=_STEPS_AVERAGED)
+        self._evaluation_began: float | None = None
+        self._recent: deque[tuple[int, float, float]] = deque(maxlen=_STEPS_AVERAGED)
         self._steps_reported = 0
 
     @contextlib.contextmanager
@@ -57,10 +59,13 @@ class MetricsLogger:
         with contextlib.closing(self._trackers):
             yield
 
+    def begin_evaluation(self) -> None:
+        self._evaluation_began = time.perf_counter()
+
     def measure(self) -> dict[str, float]:
         """For a checkpoint, in case a later job has to write this step's line. It is a collective."""
         peak = max(self._mesh.gather(hardware.peak_mb(self._mesh.device)))
-        own = {"seconds": time.perf_counter() - self._last_end, "peak_mb": peak}
+        own = {"seconds": (self._evaluation_began or time.perf_counter()) - self._last_end, "peak_mb": peak}
         return self.earlier or own
 
     def record(self, step: int, figures: dict[str, Any]) -> None:
@@ -74,8 +79,12 @@ class MetricsLogger:
         seconds, self._last_end = now - self._last_end, now
         earlier, self.earlier = self.earlier, {}
         seconds, peak = seconds + earlier.get("seconds", 0), max(peak, earlier.get("peak_mb", 0))
+        began, self._evaluation_began = self._evaluation_began, None
+        if began:
+            figures = figures | {_EVALUATING: now - began}
         if self.effort:
-            use = {"mfu": at_peak / seconds} if (at_peak := self.effort.seconds_at_peak) else {}
+            training = seconds - figures.get(_EVALUATING, 0)
+            use = {"mfu": at_peak / training} if (at_peak := self.effort.seconds_at_peak) else {}
             # A task's own metric of either name stays.
             figures = figures | use | {"idle_seconds": [round(it, 4) for it in idles]} | figures
         if not math.isfinite(figures.get("eval_loss", 0)):
@@ -99,10 +108,10 @@ class MetricsLogger:
         if self._steps_reported == 2:
             # The first step compiles and warms up, so it says little about those to come.
             self._recent.clear()
-        self._recent.append((figures["tokens"], seconds))
-        recent_tokens, recent_seconds = map(sum, zip(*self._recent, strict=True))
+        self._recent.append((figures["tokens"], seconds, figures.get(_EVALUATING, 0)))
+        recent_tokens, recent_seconds, evaluating = map(sum, zip(*self._recent, strict=True))
         self._console.progress(
-            f"{text}  {recent_tokens / recent_seconds:,.0f} {self._setup.backend.unit}/s",
+            f"{text}  {recent_tokens / (recent_seconds - evaluating):,.0f} {self._setup.backend.unit}/s",
             seconds_left=(self._total - step) * recent_seconds / len(self._recent),
             keep="eval_loss" in figures or step == self._total,
         )

@@ -68,7 +68,7 @@ def figures(out):
         {
             k: v
             for k, v in line.items()
-            if k not in ("seconds", "save_seconds", "peak_mb", "idle_seconds", "mfu")
+            if k not in ("seconds", "save_seconds", "evaluation_seconds", "peak_mb", "idle_seconds", "mfu")
         }
         for line in ranks.metrics(out)
     ]

@@ -5,13 +5,15 @@ import gzip
 import itertools
 import json
 import shutil
+import time
 from html.parser import HTMLParser
 
 import faults
 import pytest
 import shell
 import tiny
-from ranks import infer, metrics
+from ranks import infer, metrics, train
+from reference import Reference
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from stagerun.cli.main import main as stagerun
@@ -71,7 +73,14 @@ def test_a_stop_and_the_end_each_write_a_report(run):
     assert page.after("Loss") == [f"{lines[-1]['loss']:.4f}"]
     fills = sorted(100 * line["tokens"] / (3 * 48) for line in lines)
     assert page.after("Pack fill, median") == [f"{(fills[4] + fills[5]) / 2:.1f}%"]
-    assert {"Loss", "Evaluation loss", "Gradient norm", "Learning rate", "Tokens/s"} < page.images.keys()
+    assert {"Gradient norm", "Learning rate", "Tokens/s", "Idle time, %"} < page.images.keys()
+    assert all(
+        word in page.images["Training and evaluation loss"] for word in ("training", "evaluation", "best")
+    )
+    best = min((line for line in lines if "eval_loss" in line), key=lambda line: line["eval_loss"])
+    assert page.after("Best step") == [f"{best['step']}, with eval_loss {best['eval_loss']:.4f}"]
+    assert page.after("Trainable parameters") == [f"{Reference(run / 'model').model.num_parameters():,}"]
+    assert page.after("Elapsed")[0].endswith("s")
     assert "killed, or failed" in page.texts and (run / "config.yaml").read_text().strip() in page.texts
     peaks = [
         page.after(text, 2)[1]
@@ -134,3 +143,37 @@ def test_results_are_sampled_and_users_text_stays_text_also_side_by_side(llama, 
     assert not {"script", "b", "i"} & (page.tags | together.tags)
     with pytest.raises(SystemExit, match="is no run folder"):
         stagerun(["report", str(llama)])
+
+
+@pytest.mark.slow
+def test_chats_and_replies_are_readable_text(small_chat_model, tmp_path, out):
+    chat = [
+        {"role": "user", "content": [{"type": "text", "text": NASTY}]},
+        {"role": "assistant", "content": "<b>"},
+    ]
+    data = tiny.save_rows(tmp_path / "rows.jsonl", [{"messages": chat}])
+    infer(1, small_chat_model, data, tmp_path / "scores", report__html=True).succeeded()
+    assert f"messages: \n  user: {NASTY}\n  assistant: <b>" in Page(tmp_path / "scores/report.html").texts
+    keys = {
+        "data__eval_path": data,
+        "train__eval_samples": 1,
+        "train__eval_first": True,
+        "infer__max_new_tokens": 2,
+    }
+    train(1, small_chat_model, data, out, report__html=True, **keys).succeeded()
+    page = Page(out / "report.html")
+    assert NASTY in page.after("Prompt")[0] and page.after("Expected") == ["<b>"]
+    assert {"Step 0", "Step 1"} < set(page.texts) and not {"script", "b"} & page.tags
+
+
+def _stop_before_finishing():
+    from stagerun.infer import loop
+
+    loop._finish = lambda *_: faults.send()() or time.sleep(60)
+
+
+def test_inference_that_was_stopped_with_all_its_results_is_then_reported_as_finished(llama, data, out):
+    infer(1, llama, data, out, before=_stop_before_finishing, report__html=True).stopped()
+    assert Page(out / "report.html").after("State") == ["stopped"]
+    infer(1, llama, data, out, report__html=True).succeeded()
+    assert Page(out / "report.html").after("State") == ["finished"]

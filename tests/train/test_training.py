@@ -66,6 +66,9 @@ def test_a_run_of_two_epochs_and_what_it_leaves(llama, rows, data, out):
         "rank 0: embedding + layers 0-3",
         "rank 1: layers 4-6 + head",
         "tokens/s",
+        f"lr {lines[-1]['lr']:.3g}",
+        f"grad_norm {lines[-1]['grad_norm']:.3g}",
+        "Trainable parameters: 62,560.",
         str(out / "model"),
     ):
         assert part in output
@@ -150,7 +153,8 @@ def test_through_torchx_a_failure_is_the_workers_last_word(tmp_path, data, out, 
     output = shell.torchx_run(
         "pipeline_train", "-j", j, "--model", model, "--data", data, "--out", out, status=1
     )
-    assert output.count("lack model.norm.weight") == 1 and "Traceback" not in output
+    assert output.count("lack model.norm.weight") == 2 and "Traceback" not in output
+    assert "The job failed. The weights of" in output.splitlines()[-1] and "AppStatus" not in output
     assert "lack model.norm.weight" in [line for line in output.splitlines() if line.startswith("train/")][-1]
 
 

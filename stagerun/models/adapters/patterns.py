@@ -9,6 +9,7 @@ from torch import nn
 from stagerun.errors import JobError, suggestion
 from stagerun.key_rules import split_list
 from stagerun.models.classifier import wants_head
+from stagerun.models.cut.skeleton import find_layers
 
 
 def aliases(model: nn.Module) -> dict[str, list[str]]:
@@ -30,11 +31,13 @@ def matching(model: Any, key: str, patterns: str | None) -> set[str]:
     names, found = aliases(model), set()
     for pattern in split_list(patterns):
         modules = _modules_of_word(model, pattern)
+        # Some models have another name for their list of layers.
+        spelt = re.sub(r"^layers(?=\.|$)", find_layers(model)[0].rpartition(".")[2], pattern)
         own = {
             first
             for first, others in names.items()
             for name in others
-            if (name.rpartition(".")[0] in modules if modules else _matches(name, pattern))
+            if (name.rpartition(".")[0] in modules if modules else _matches(name, spelt))
         }
         if not own:
             parts = dict.fromkeys(it for name in names for it in name.split(".") if not it.isdigit())

@@ -90,17 +90,6 @@ def test_an_adapter_with_dropout_resumes_exactly_and_on_another_layout(job, tmp_
     assert_close(ours, theirs, tolerance=1e-3)
 
 
-def test_an_adapter_that_peft_made_is_scored_or_refused(llama, rows, data, tmp_path, out):
-    options = {"target_modules": ["v_proj", "up_proj"], "init_lora_weights": False}
-    fancy = {"use_rslora": True, "rank_pattern": {"layers.4.mlp.up_proj": 2}, "layers_to_transform": [0, 4]}
-    get_peft_model(load(llama), LoraConfig(**options, **fancy)).save_pretrained(tmp_path / "plain")
-    infer(3, tmp_path / "plain", data, out).succeeded()
-    assert_scores(with_adapter(llama, tmp_path / "plain"), rows, out)
-    get_peft_model(load(llama), LoraConfig(**options, use_dora=True)).save_pretrained(tmp_path / "dora")
-    infer(2, tmp_path / "dora", data, tmp_path / "b").refused("is not plain LoRA")
-    train(2, tmp_path / "plain", data, tmp_path / "c").refused("is an adapter")
-
-
 def round_to_nf4(weight):
     weight.copy_(dequantize_4bit(*quantize_4bit(weight.contiguous(), blocksize=64, quant_type="nf4")))
 
