@@ -16,8 +16,11 @@ from torchx.specs.builders import materialize_appdef
 
 from stagerun import components
 from stagerun.cli.main import main as stagerun
+from stagerun.spec.job import KEYS
+from stagerun.spec.other_tools import OUR_KEYS
 
 PAGES = [shell.ROOT / "README.md", *sorted((shell.ROOT / "docs").rglob("*.md"))]
+PROJECT = shell.ROOT / "docs/training/project.md"
 # These name the user's own files, images or jobs.
 PLACEHOLDERS = re.compile(r"--help|REGISTRY|\$first|step-200")
 
@@ -26,8 +29,8 @@ def blocks(page, language):
     return re.findall(rf"^```{language}\n(.*?)^```", page.read_text(), re.MULTILINE | re.DOTALL)
 
 
-def commands():
-    for page in PAGES:
+def commands(pages):
+    for page in pages:
         for line in "".join(blocks(page, "sh")).replace("\\\n", " ").splitlines():
             if not PLACEHOLDERS.search(line) and not line.startswith("first="):
                 yield shlex.split(line, comments=True)
@@ -49,7 +52,7 @@ def test_the_commands_work(small_chat_model, tmp_path, monkeypatch):
         (tmp_path / "HuggingFaceTB" / name).symlink_to(small_chat_model)
     monkeypatch.chdir(tmp_path)
     done = []
-    for words in commands():
+    for words in commands(page for page in PAGES if page != PROJECT):
         if words[:1] == ["stagerun"]:
             stagerun(words[1:])
         elif (found := job_of(words)) and found not in done:
@@ -61,6 +64,40 @@ def test_the_commands_work(small_chat_model, tmp_path, monkeypatch):
             assert (tmp_path / job["out"] / "report.html").exists()
     assert len(done) >= 12
     exec(blocks(shell.ROOT / "docs/extending/activations.md", "python")[0], {})
+
+
+@pytest.mark.slow
+def test_the_project_page_works_on_the_real_model(tmp_path, monkeypatch):
+    """Its filter needs a model that gets some answers right. Only the sizes are cut down."""
+    shutil.copytree(shell.ROOT / "apps", tmp_path / "apps")
+    monkeypatch.chdir(tmp_path)
+    for words in commands([PROJECT]):
+        if found := job_of(words):
+            kind, job = found
+            job["data"]["limit"] = 10
+            job["train"] |= {"steps": 1 if "sums-2" in job["out"] else 4, "eval_every": 2, "eval_samples": 0}
+            job["model"]["precision"] = "fp32"
+            ranks.on_ranks(2, ranks.app, kind, ["--resolved", json.dumps(job)], None, timeout=400).succeeded()
+        else:
+            shell.run(*words, cwd=tmp_path)
+    kept = ranks.read_lines("runs/sums-kept.jsonl")
+    assert 2 <= len(kept) < 40 and all(row["input"]["number"] in row["generated"] for row in kept)
+    first, second = (ranks.metrics(f"runs/{name}") for name in ("sums", "sums-2"))
+    assert first[-1]["eval_loss"] < first[0]["eval_loss"] / 2 and second[1]["loss"] < first[1]["loss"] / 2
+    assert (tmp_path / "sums-merged/config.json").exists()
+
+
+def test_the_page_for_other_trainers_names_our_keys_and_the_errors_agree_with_it():
+    page = (shell.ROOT / "docs/training/from-trl-and-axolotl.md").read_text()
+    rows = [line.split("|")[1:4] for line in page.splitlines() if line.count("|") == 4 and "`" in line]
+    assert len(rows) > 40
+    for trl, axolotl, ours in rows:
+        keys = re.findall(r"`([\w.]+)`", ours)
+        assert keys and set(keys) <= KEYS.keys(), ours
+        assert all(OUR_KEYS[it] in keys for it in re.findall(r"`(\w+)`", trl) if it in OUR_KEYS), trl
+        assert all(
+            OUR_KEYS[it] in keys for it in re.findall(r"`(\w+)`$", axolotl.strip()) if it in OUR_KEYS
+        ), axolotl
 
 
 def test_every_link_leads_somewhere():

@@ -54,7 +54,7 @@ def assert_merged(base, out, merged):
 def test_one_changed_value_is_refused_at_a_resume_and_at_either_merge(original, base, data, tmp_path, out):
     keys = LORA | {"model__lora__merge": True, "train__steps": 1}
     edit = at_step(1, partial(edit_unsampled, base), rank=0)
-    train(2, base, data, out, before=edit, **keys).refused("has changed since the adapter began to train")
+    train(2, base, data, out, before=edit, **keys).refused("has changed since the run began to train")
     assert (out / "model").is_dir() and not (out / "merged").exists()
     train(1, base, data, out, **keys).refused("the model differs")
     checkpoint = shutil.copytree(out / "checkpoints/step-1", tmp_path / "copied")

@@ -49,7 +49,7 @@ def test_any_text_survives_an_override_and_the_saved_config(tmp_path_factory, te
         ("", ["lr=3"], "Did you mean 'train.lr'"),
         ("", ["train.steps=many"], "train.steps cannot be 'many'.*integer"),
         ("", ["train.lr=nan"], "train.lr cannot be 'nan'"),
-        ("", ["train.optimizer=adam"], "'adamw_8bit' or 'sgd'"),
+        ("", ["train.optimizer=adam"], "'sgd' or 'muon'"),
         ("", ["train.steps"], "not key=value"),
         ("", ["train.eval_every=2"], "Set data.eval_path"),
         ("train:\n  lr: 1\n  epohcs: 2\n", [], "line 3: Unknown key 'train.epohcs'"),

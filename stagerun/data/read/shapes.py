@@ -131,7 +131,9 @@ def open_rows(
 ) -> tuple[Reader, Shape]:
     """The first row decides the shape of all."""
     shapes = Shape.candidates(data, purpose)
-    reader = Reader(files, data, [shape.columns for shape in shapes])
+    # A batch file is JSON, and a table's column named body is no sign of one.
+    headers = [it.columns for it in shapes if len(shapes) == 1 or not it.templates[0].startswith("body.")]
+    reader = Reader(files, data, headers)
     first = reader.first()
     for shape in shapes:
         if len(shapes) == 1 or all(cells.has(first, column) for column in shape.columns):
