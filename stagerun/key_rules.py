@@ -1,5 +1,7 @@
 """What every key is declared with: its type, its default, its meaning, and whether a resume may change it."""
 
+import contextlib
+import json
 from dataclasses import dataclass
 from typing import Any, Literal
 
@@ -48,5 +50,14 @@ def resume_rules(field: FieldInfo) -> list[OnResume]:
     return [rule for rule in field.metadata if isinstance(rule, OnResume)]
 
 
+def join_list(items: list[str]) -> str:
+    """JSON, where commas alone would not give the same items back."""
+    joined = ",".join(items)
+    return joined if split_list(joined) == items else json.dumps(items, ensure_ascii=False)
+
+
 def split_list(value: str | None) -> list[str]:
+    if value and value.startswith('["'):
+        with contextlib.suppress(ValueError, RecursionError):
+            return list(map(str, json.loads(value)))
     return [item.strip() for item in (value or "").split(",") if item.strip()]

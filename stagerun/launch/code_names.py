@@ -26,6 +26,10 @@ def check_code(job: Job, kind: Kind, sees: Callable[[str], bool], has_our_module
             if key == "report.tracker" and path in words and has_our_modules:
                 require_service(path)
         elif not colon and "." not in path.removesuffix(".py"):
+            if (key, path.lower()) == ("report.tracker", "tensorboard"):
+                raise JobError(
+                    "TensorBoard needs no report.tracker. That takes wandb, mlflow or your own code."
+                )
             hint = suggestion(path.lower(), words)
             raise JobError(f"{key}: cannot import {path}.{hint} Write module:name or FILE.py:name.")
         elif module.endswith(".py"):
@@ -65,7 +69,21 @@ def _check_file(key: str, path: str, file: Path, name: str) -> None:
         # The workers may have a newer Python.
         return
     names = [it.get_name() for it in table.get_symbols() if it.is_assigned() or it.is_imported()]
-    words = {getattr(node, "id", None) or getattr(node, "name", None) for node in ast.walk(ast.parse(source))}
+    tree = ast.parse(source)
+    words = {getattr(node, "id", None) or getattr(node, "name", None) for node in ast.walk(tree)}
     makes_names = words & {"*", "globals", "vars", "exec", "__getattr__"} or "global " in source
     if name not in names and not makes_names:
         raise JobError(f"{key}: cannot import {path}: {file} has no {name!r}.{suggestion(name, names)}")
+    if key == "train.eval_metric" and not _may_take_two(tree, name):
+        raise JobError(f"{key}: {path} must take two arguments, as in def {name}(reply, row).")
+
+
+def _may_take_two(tree: ast.Module, name: str) -> bool:
+    """False only for a plain function that nothing wraps or replaces."""
+    plain = [it for it in tree.body if isinstance(it, ast.FunctionDef) and it.name == name]
+    stored = (it for it in ast.walk(tree) if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store))
+    if len(plain) != 1 or plain[0].decorator_list or any(it.id == name for it in stored):
+        return True
+    takes = plain[0].args
+    count = len(takes.posonlyargs) + len(takes.args)
+    return count - len(takes.defaults) <= 2 and (count >= 2 or takes.vararg is not None)

@@ -31,7 +31,9 @@ class Status:
         self.record = folder.read_record()
         self._is_held = lock.is_held(folder.path)
         if not (self.record or self._is_held):
-            raise JobError(f"{path} is no run folder, or its job has yet to start.")
+            raise JobError(
+                f"{path} is no run folder, or its job has yet to start. `stagerun runs` lists them."
+            )
         self.attempts = read_attempts(folder.attempts)
         self.attempt = self.attempts[-1] if self.attempts else None
         self.total = self.attempt.total if self.attempt else None

@@ -33,6 +33,7 @@ class History:
             return None
         if earlier.ran_out_of_patience:
             enough = keys["train.patience"] and keys["train.patience"] <= earlier.keys["train.patience"]
+            enough = enough and keys["train.best"] == earlier.keys["train.best"]
         elif keys["train.steps"]:
             enough = keys["train.steps"] <= earlier.finished_steps
         else:

@@ -14,7 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from stagerun.errors import JobError, require_version, suggestion
-from stagerun.key_rules import COMMA_LIST
+from stagerun.key_rules import COMMA_LIST, join_list
 from stagerun.spec import aliases, mix, other_tools
 from stagerun.spec.combinations import check_combinations
 from stagerun.spec.job import KEYS, VERSION, Data, Job, Kind, unflatten
@@ -25,6 +25,11 @@ from stagerun.spec.schema import schema_text
 
 _DEMO = Path(__file__).resolve().parent.parent / "demo"
 _LISTS = [key for key, field in KEYS.items() if COMMA_LIST in field.metadata]
+_TOKEN_LISTS = ("model.new_tokens", "model.new_special_tokens")
+_HINTS = {
+    "data.eval_fraction": " To hold no rows out, leave it empty: data.eval_fraction=",
+    "train.warmup_steps": " For a share of the run, use train.warmup_ratio.",
+}
 _TEMPLATE_ARGUMENTS = "data.chat_template_kwargs"
 _SECTIONS = {key[:end] for key in KEYS for end, letter in enumerate(key) if letter == "."}
 
@@ -88,7 +93,30 @@ def _parse_override(text: str) -> _Setting:
         )
     if key.strip() == "infer.stop" and value not in ("", "null"):
         return _Setting("infer.stop", _stop_strings(value))
+    if mix.listed_as(key.strip()) in _LISTS and (items := _in_brackets(key.strip(), value)):
+        return _Setting(key.strip(), _joined(key.strip(), items))
     return _Setting(key.strip(), None if value in ("", "null") else value)
+
+
+def _in_brackets(key: str, text: str) -> list[str] | None:
+    """A list as Python or YAML writes one. [PAD] and [INST],[/INST] are none: the brackets are theirs."""
+    text = text.strip()
+    if re.match(r"""\[\s*["']""", text):
+        try:
+            items = yaml.load(text, yaml.BaseLoader)
+        except (yaml.YAMLError, RecursionError):
+            items = None
+        if not isinstance(items, list) or not all(isinstance(item, str) for item in items):
+            raise JobError(f'{key} starts as a list, and is not one. Write it like ["a", "b"], or a,b.')
+        return items
+    if "," in text and re.fullmatch(r"\[[^\[\]]*\]", text):
+        return [item.strip() for item in text[1:-1].split(",") if item.strip()]
+    return None
+
+
+def _joined(key: str, items: list[str]) -> str:
+    """A token may hold a comma, or begin with a space."""
+    return join_list([item for item in items if item]) if key in _TOKEN_LISTS else ",".join(items)
 
 
 def _stop_strings(text: str) -> Any:
@@ -145,7 +173,7 @@ def _flatten(node: yaml.Node, key: str, path: str) -> Iterator[_Setting]:
         if not all(isinstance(item, yaml.ScalarNode) for item in node.value):
             raise JobError(f"{origin}{key} takes a list of plain values, with no list or mapping inside.")
         items = [item.value for item in node.value]
-        yield _Setting(key, items if key == "infer.stop" else ",".join(items), origin)
+        yield _Setting(key, items if key == "infer.stop" else _joined(key, items), origin)
     elif key.startswith(_TEMPLATE_ARGUMENTS) and not isinstance(node, yaml.ScalarNode):
         raise JobError(f"{origin}write a list or an object under {_TEMPLATE_ARGUMENTS} as JSON, in quotes.")
     elif key == "infer.stop":
@@ -217,7 +245,9 @@ def _validate(settings: list[_Setting], kind: Kind) -> Job:
         problems = []
         for problem in error.errors():
             key, value, origin = latest[".".join(part for part in problem["loc"] if isinstance(part, str))]
-            problems.append(f"{origin}{key} cannot be {_shown(value)}. {problem['msg']}.")
+            problems.append(
+                f"{origin}{key} cannot be {_shown(value)}. {problem['msg']}.{_HINTS.get(key, '')}"
+            )
         raise JobError("\n".join(dict.fromkeys(problems))) from None
 
 

@@ -61,12 +61,16 @@ def resolved(data: Data, kind: Kind, with_paths: Callable[[Data], Data]) -> Data
 
 
 def _typed(leaf: str, value: Any, key: str) -> Any:
+    if leaf == "eval_fraction" and re.fullmatch(r"0(\.0*)?", str(value)):
+        # The set holds no rows out, whatever data.eval_fraction is.
+        return None
     try:
         if leaf == "weight":
             return _WEIGHT.validate_python(value)
         return getattr(Data.model_validate({leaf: value}), leaf)
     except ValidationError as error:
-        raise JobError(f"{key} cannot be {value!r:.200}. {error.errors()[0]['msg']}.") from None
+        hint = " To leave a set out, write data.mix.NAME= with no value." if leaf == "weight" else ""
+        raise JobError(f"{key} cannot be {value!r:.200}. {error.errors()[0]['msg']}.{hint}") from None
 
 
 def _check(data: Data) -> None:

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stagerun.errors import JobError
-from stagerun.key_rules import split_list
+from stagerun.key_rules import join_list, split_list
 from stagerun.spec.job import Job, unflatten
 
 ADAPTER_CONFIG = "adapter_config.json"
@@ -47,7 +47,7 @@ def with_model_behind_checkpoint(job: Job) -> Job:
         theirs = theirs.model_copy(update={"name": str(Path(ours.name).parent.parent / INITIAL_MODEL)})
     keys: dict[str, Any] = {"name": theirs.name, "revision": theirs.revision, "init": theirs.init}
     for key in ("new_tokens", "new_special_tokens"):
-        keys[key] = ",".join(split_list(getattr(theirs, key)) + split_list(getattr(ours, key))) or None
+        keys[key] = join_list(split_list(getattr(theirs, key)) + split_list(getattr(ours, key))) or None
     if theirs.lora.rank:
         keys["lora"] = theirs.lora.model_copy(update={"merge": ours.lora.merge})
     data = job.data.model_copy(update={"chat_template": job.data.chat_template or earlier.data.chat_template})

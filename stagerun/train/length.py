@@ -1,11 +1,13 @@
 """How many steps a run has."""
 
 import math
+from collections.abc import Iterator
 
 from stagerun.data.pack.batches import Position
 from stagerun.errors import JobError
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.spec.job import BATCH_KEYS, Job, changes, flatten
+from stagerun.spec.keys.train import Train
 from stagerun.store.checkpoint import State
 
 
@@ -23,6 +25,20 @@ def total_steps(job: Job, feed: AnyFeed, saved: State | None, position: Position
             "train.epochs, or take the model of a checkpoint with `stagerun export`."
         )
     return total
+
+
+def warnings_about(keys: Train, total: int) -> Iterator[str]:
+    """Keys that a run of this length gives no time to act."""
+    if keys.warmup_steps > total:
+        yield (
+            f"Warning: train.warmup_steps={keys.warmup_steps} is longer than the run's {total} steps, so the "
+            f"rate reaches only {total / keys.warmup_steps:.0%} of train.lr."
+        )
+    if keys.patience and keys.eval_every and (keys.patience + 1) * keys.eval_every >= total:
+        yield (
+            f"Warning: train.patience={keys.patience} cannot end a run of {total} steps early, with "
+            f"train.eval_every={keys.eval_every}."
+        )
 
 
 def _steps_left(feed: AnyFeed, size: int, epochs: float, position: Position | None) -> int:

@@ -23,7 +23,7 @@ from stagerun.store.checkpoint import Checkpoint, State
 from stagerun.telemetry.profiler import profiling
 from stagerun.train.checkpointer import Checkpointer
 from stagerun.train.evaluation import Evaluator, closing_remarks
-from stagerun.train.length import total_steps
+from stagerun.train.length import total_steps, warnings_about
 from stagerun.train.metrics_logger import Effort, MetricsLogger
 from stagerun.train.optimizer import learning_rate
 from stagerun.train.step import NotFinite, TrainStep
@@ -71,6 +71,8 @@ class Trainer:
         # A state that cannot be restored is refused now, before any weight loads.
         feed.check(self.position)
         self.total = total_steps(self.job, feed, saved, self.position)
+        for warning in warnings_about(self.job.train, self.total):
+            self.console.say(warning)
         if saved:
             history.announce(saved.keys, saved.step)
             self.task.load_state_dict(saved.task)

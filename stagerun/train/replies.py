@@ -2,6 +2,7 @@
 
 import itertools
 import math
+import os
 import statistics
 import traceback
 from collections import defaultdict
@@ -164,7 +165,7 @@ def _shown(reply: Reply, step: int) -> Iterator[str]:
         return printable(text).replace("\n", "\\n")
 
     scores = "".join(f", {name} {score:.4g}" for name, score in reply.scores.items())
-    yield f"A reply at step {step}, to line {reply.line} of the held-out rows{scores}:"
+    yield f"A reply at step {step}, to {os.path.basename(reply.file)}, line {reply.line}{scores}:"
     yield f"  prompt:   {cut(reply.prompt, keeps_end=True)}"
     yield f"  expected: {cut(reply.reference)}"
     yield f"  reply:    {cut(reply.generated)}"

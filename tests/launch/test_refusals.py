@@ -1,5 +1,6 @@
 """What would otherwise fail only after a wait in the queue."""
 
+import json
 import os
 import subprocess
 
@@ -10,6 +11,7 @@ from torchx.specs.finder import ComponentValidationException
 
 from stagerun import cgroups, components
 from stagerun.errors import JobError
+from stagerun.key_rules import split_list
 from stagerun.launch.command_line import as_if_typed
 from stagerun.spec.job import KEYS
 from stagerun.spec.load import load_job
@@ -36,8 +38,8 @@ def test_wrong_targets_and_patterns_are_refused_by_the_model_itself(submit, tmp_
         ComponentValidationException, match=r"no linear layer is named 'qproj'. Did you mean 'q_proj'"
     ):
         submit("model.lora.rank=2", "model.lora.targets=qproj")
-    with pytest.raises(ComponentValidationException, match=r"no parameter matches 'layers.7-9'"):
-        submit("model.freeze=layers.7-9")
+    with pytest.raises(ComponentValidationException, match=r"'layers.0-7' reaches past.*has layers 0-3"):
+        submit("model.freeze=layers.0-7")
     experts = tiny.save_model(tmp_path / "experts", "qwen3_moe")
     with pytest.raises(ComponentValidationException, match="name experts in its place"):
         submit("model.lora.rank=2", "model.lora.targets=gate_proj", model=experts)
@@ -53,17 +55,19 @@ def test_wrong_targets_and_patterns_are_refused_by_the_model_itself(submit, tmp_
         ("code.task=mien:Weighted", "there is no module 'mien'"),
         ("code.task=mine.py", "Write module:name or FILE.py:name"),
         ("report.tracker=wandbb", "Did you mean 'wandb'"),
+        ("report.tracker=TensorBoard", "TensorBoard needs no"),
+        ("train.eval_metric=mine.py:one", r"must take two arguments, as in def one\(reply, row\)"),
         ("packing.selector=tightets", "Did you mean 'tightest'"),
     ],
 )
 def test_misspelt_code_is_refused_and_none_of_it_runs(submit, tmp_path, monkeypatch, word, message):
     (tmp_path / "mine.py").write_text(
-        "raise SystemExit\nfrom json import dumps\nif True:\n    class Weighted: ..."
+        "raise SystemExit\nfrom json import dumps\nif True:\n    class Weighted: ...\ndef one(reply): ..."
     )
     (tmp_path / "starred.py").write_text("from mine import *")
     monkeypatch.chdir(tmp_path)
     with pytest.raises(ComponentValidationException, match=message):
-        submit(word)
+        submit(word, "data.eval_fraction=0.2")
     for fine in ("mine.py:Weighted", "mine:dumps", "starred:Weighted", "os.path:join", "json.dumps"):
         assert submit(f"code.task={fine}", "report.tracker=mlflow").roles
     assert submit("code.task=elsewhere:Task", cfg={"setup": "module load ours"}).roles
@@ -131,3 +135,28 @@ def test_threads_keep_to_a_cgroups_quota(tmp_path, monkeypatch, line, files, cor
     monkeypatch.setattr(cgroups, "_ROOT", tmp_path)
     monkeypatch.setattr(os, "sched_getaffinity", lambda _: range(64))
     assert cgroups.usable_cores() == cores
+
+
+@pytest.mark.parametrize(
+    ("key", "typed", "items"),
+    [
+        ("new_tokens", '["<a>", "<b,c>", " km"]', ["<a>", "<b,c>", " km"]),
+        ("new_tokens", "['<a>']", ["<a>"]),
+        ("new_tokens", "[<a>, <b>]", ["<a>", "<b>"]),
+        ("new_tokens", "[INST],[/INST]", ["[INST]", "[/INST]"]),
+        ("new_tokens", "[PAD]", ["[PAD]"]),
+        ("freeze", "[embeddings,layers.0-1]", ["embeddings", "layers.0-1"]),
+        ("freeze", "[gu]*_proj", ["[gu]*_proj"]),
+    ],
+)
+def test_a_list_in_brackets_is_that_list(tmp_path, key, typed, items):
+    (tmp_path / "job.yaml").write_text(json.dumps({"model": {key: items}}))
+    given = load_job("train", [f"model.{key}={typed}"], model="a/b", data="rows.jsonl")
+    assert split_list(getattr(given.model, key)) == items
+    assert load_job("train", [], str(tmp_path / "job.yaml"), model="a/b", data="rows.jsonl") == given
+
+
+def test_a_set_can_hold_no_rows_out():
+    words = ["data.eval_fraction=0.2", "data.mix.a.path=a", "data.mix.b.path=b", "data.mix.b.eval_fraction=0"]
+    sets = load_job("train", words, model="a/b").data.sets()
+    assert (sets["a"].eval_fraction, sets["b"].eval_fraction) == (0.2, None)

@@ -49,7 +49,8 @@ def tuning_for_training(source: ModelSource, model: Any, job: Job, skips_useless
     else:
         targets = named - _targets_in(named, frozen | in_full)
         if not targets:
-            raise JobError("model.freeze and model.unfreeze leave LoRA no layer to adapt. Name fewer.")
+            given = " or ".join(f"model.{key}" for key in ("freeze", "unfreeze") if getattr(keys, key))
+            raise JobError(f"LoRA has no layer to adapt: all its targets are in {given}. Name fewer there.")
         adapter = Adapter.new(keys.lora, targets, model, source, job.train.seed)
     rows = tuple(_token_rows(model, folder, source.new_tokens, in_full))
     resting = adapter.names_in(_targets_in(adapter.targets | set(adapter.ends), frozen))
@@ -136,8 +137,13 @@ def _token_rows(
         stored = None
         if folder and (holder := next((name for name in modules if name in folder.rows), None)):
             tokens, stored = folder.rows[holder], folder.tensors.get(folder.naming(holder) + ROWS_KEY)
-            if stored is None or first in in_full:
-                raise folder.refusal(f"it trains single rows of {holder}, which cannot also train in full")
+            if stored is None:
+                raise folder.refusal(f"it lacks the rows of {holder} that it says it trains")
+            if first in in_full:
+                raise JobError(
+                    f"The adapter trains single rows of {holder}, so that cannot also train in full. Take it "
+                    "out of model.unfreeze, or start from what `stagerun export --merge` gives."
+                )
         tokens = tuple(dict.fromkeys([*tokens, *new]))
         if modules and tokens and first not in in_full:
             yield TokenRows(modules, tokens, stored)

@@ -8,6 +8,7 @@ from torch import nn
 
 from stagerun.errors import JobError, suggestion
 from stagerun.key_rules import split_list
+from stagerun.models import wrappers
 from stagerun.models.classifier import wants_head
 from stagerun.models.cut.skeleton import find_layers
 
@@ -33,6 +34,7 @@ def matching(model: Any, key: str, patterns: str | None) -> set[str]:
         modules = _modules_of_word(model, pattern)
         # Some models have another name for their list of layers.
         spelt = re.sub(r"^layers(?=\.|$)", find_layers(model)[0].rpartition(".")[2], pattern)
+        _require_layers(model, key, pattern)
         own = {
             first
             for first, others in names.items()
@@ -48,6 +50,14 @@ def matching(model: Any, key: str, patterns: str | None) -> set[str]:
             )
         found |= own
     return found
+
+
+def _require_layers(model: Any, key: str, pattern: str) -> None:
+    """A range that was meant for a deeper model would take in every layer of this one."""
+    count = len(find_layers(model)[1])
+    found = re.search(r"(?:^|\.)layers\.(?:\d{1,9}-)?(\d{1,9})(?:\.|$)", pattern)
+    if found and int(found[1]) >= count and not wrappers.TOWER.search(pattern):
+        raise JobError(f"{key}: {pattern!r} reaches past the last layer. The model has layers 0-{count - 1}.")
 
 
 def _modules_of_word(model: Any, word: str) -> set[str | None]:

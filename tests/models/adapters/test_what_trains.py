@@ -284,7 +284,7 @@ def test_a_wrapper_takes_new_tokens_and_keeps_its_towers(tmp_path, rows, data, o
         (["model.freeze=embed_token"], "Did you mean 'embed_tokens'"),
         (["model.freeze=*"], "leaves nothing to train"),
         (["model.unfreeze=head"], "nothing is frozen"),
-        (["model.lora.rank=2", "model.freeze=layers"], "leave LoRA no layer"),
+        (["model.lora.rank=2", "model.freeze=layers"], "LoRA has no layer"),
         (["model.lora.rank=2", "model.unfreeze=q_proj.bias"], "only whole modules"),
     ],
 )

@@ -132,7 +132,8 @@ def read(source: Input) -> Iterator[RawRow]:
                 raise source.fault(
                     number,
                     f"the row has {len(cells)} cells, and {namer} {len(names)}. "
-                    f"Put quotes around a cell that holds {header.separator!r}.",
+                    + ("Name every column, and put" if source.columns else "Put")
+                    + f" quotes around a cell that holds {header.separator!r}.",
                 )
             else:
                 if header.separator == "\t" and any("\t" in cell and "\n" in cell for cell in cells):
