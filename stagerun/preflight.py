@@ -15,7 +15,8 @@ from typing import Any, TypeVar
 from stagerun.data.encode.labels import label_of
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files, is_hub_name
-from stagerun.data.read.shapes import open_rows
+from stagerun.data.read.pairs import PairShape, open_rows_or_pairs
+from stagerun.data.read.rows import Reader
 from stagerun.errors import JobError
 from stagerun.hub import RepoType, commit_key, refusal
 from stagerun.models.cut.refused import check_architecture
@@ -24,13 +25,14 @@ from stagerun.spec.job import Data, Job, Kind, Purpose, changes, flatten, unflat
 from stagerun.spec.keys.data import SHAPE_KEYS
 from stagerun.spec.lists import numbers
 from stagerun.spec.origin import is_checkpoint, with_model_behind_checkpoint
+from stagerun.spec.reference_model import reference_job
 from stagerun.store.folder import RunFolder, checkpoints_in
 
 T = TypeVar("T")
 
 # These bounds keep submission quick. The workers check the rest before they load weights.
 _ROWS_CHECKED, _ROWS_COMPARED = 2000, 20
-_READING_SECONDS = 0.5
+_READING_SECONDS, _SEARCHING_SECONDS = 0.5, 5
 _HUB_WAIT_SECONDS = 0.9
 _DENIED = (401, 403, 404)
 _REPLY_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
@@ -47,6 +49,8 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
         _check_template(job.data.chat_template)
     if job.model.name and sees(job.model.name):
         _check_model(job, kind, job.parallel.pp or ranks[-1], sees)
+    if job.has_another_reference(kind) and sees(job.train.reference):
+        _check_reference(reference_job(job), job.parallel.pp or ranks[-1], sees)
     if sees(job.out):
         RunFolder(job.out).check(job, kind)
         _check_same_rows(job, kind, sees)
@@ -92,7 +96,7 @@ def _check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> 
     files = find_files(path, data, held_out).paths
     if job.code.model:
         return
-    reader, shape = open_rows(files, data, job.purpose(kind), ExtraColumns.of(job, kind))
+    reader, shape = open_rows_or_pairs(files, data, job.purpose(kind), ExtraColumns.of(job, kind))
     reads_classes = job.task(kind).reads_classes()
     deadline = time.monotonic() + _READING_SECONDS
     for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
@@ -102,6 +106,23 @@ def _check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> 
             label_of(row, data.label)
         if time.monotonic() > deadline:
             break
+    if isinstance(shape, PairShape):
+        _require_a_pair(path, reader, shape)
+
+
+def _require_a_pair(path: str, reader: Reader, shape: PairShape) -> None:
+    deadline = time.monotonic() + _SEARCHING_SECONDS
+    if not any(shape.is_usable(row) or time.monotonic() > deadline for row in reader.rows()):
+        raise JobError(f"{path} has no usable pair: in each row the sides are equal, or one is empty.")
+
+
+def _check_reference(job: Job, stages: int, sees: Callable[[str], bool]) -> None:
+    if is_checkpoint(job.model.name):
+        raise JobError("train.reference takes no checkpoint. Make a model of it with `stagerun export`.")
+    try:
+        _check_model(job, "infer", stages, sees)
+    except JobError as error:
+        raise JobError(f"train.reference: {str(error).replace('--model', 'it')}") from None
 
 
 def _check_same_rows(job: Job, kind: Kind, sees: Callable[[str], bool]) -> None:
@@ -151,7 +172,7 @@ def _templates(data: Data) -> dict[str, str]:
 
 def _first_rows(files: list[str], data: Data, purpose: Purpose) -> list[Any]:
     """Tokens cannot be compared with texts, so they give none."""
-    reader, shape = open_rows(files, data, purpose)
+    reader, shape = open_rows_or_pairs(files, data, purpose, ExtraColumns())
     return (
         []
         if shape.kind == "tokens"

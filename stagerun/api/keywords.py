@@ -13,7 +13,14 @@ from stagerun.spec.mix import listed_as
 _TAKE_CODE = ("code.", "packing.", "report.tracker", "train.eval_metric")
 _FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}
 _CODE_FOR_NAMES = {"model.name": "code.model", "data.path": "code.data"}
-_PATHS = ("model.name", "data.path", "data.eval_path", "data.chat_template", "infer.schema")
+_PATHS = (
+    "model.name",
+    "data.path",
+    "data.eval_path",
+    "data.chat_template",
+    "infer.schema",
+    "train.reference",
+)
 
 
 def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -11,6 +11,7 @@ import numpy as np
 
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
+from stagerun.data.pairs import sides
 from stagerun.data.read.provided import with_provided_rows
 from stagerun.data.samples import Sample
 from stagerun.data.stream import Stream
@@ -53,7 +54,7 @@ def describe(job: Job, training: bool, shown: int) -> None:
 
 
 def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, shown: int) -> None:
-    rows, has_labels = feed.rows, feed.purpose == "predict"
+    rows, has_labels = feed.rows, feed.purpose in ("predict", "compare")
     assert not isinstance(rows, Mix)
     if isinstance(rows, Stream):
         first, lengths = rows.head[:shown], np.array(list(map(len, rows.head)))
@@ -64,7 +65,11 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
         )
     for sample in first:
         print("\n{}, line {}:".format(*rows.place(sample.row)), f"{len(sample):,} tokens")
-        pieces = [_marked(piece, tokenizer, has_labels) for piece in rows.fit.pieces(sample)[:2]]
+        fitted = rows.fit.pieces(sample)[:2]
+        if feed.purpose == "compare":
+            pieces = [_marked_pair(pair, tokenizer) for pair in fitted]
+        else:
+            pieces = [_marked(piece, tokenizer, has_labels) for piece in fitted]
         print("\n(next piece)\n".join(pieces) or f"(left out: {rows.fit.why_left_out(sample)})")
         for name, value in sample.fields.items():
             print(f"Field {name!r}: {value:g}")
@@ -89,6 +94,11 @@ def _describe_packs(feed: Feed, job: Job, training: bool) -> None:
         print(f"Those are of the first {steps} steps. A stream's length is unknown until it ends.")
     elif training:
         print(f"Steps in an epoch: {steps:,}, of {size} packs each")
+
+
+def _marked_pair(pair: Sample, tokenizer: Any) -> str:
+    chosen, rejected = (_marked(side, tokenizer, True) for side in sides(pair))
+    return f"Chosen:\n{chosen}\nRejected:\n{rejected}"
 
 
 def _marked(sample: Sample, tokenizer: Any, has_labels: bool) -> str:

@@ -169,4 +169,7 @@ class _CorpusEpoch:
         self._read = state
 
     def replay(self, row: int, start: int, length: int) -> Sample:
+        if self._corpus.fit.purpose == "compare":
+            # A truncated pair is no one stretch of its row. `refit` cuts it again.
+            return self._corpus[row]
         return self._corpus[row].part(start, length)

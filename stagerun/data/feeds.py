@@ -13,7 +13,7 @@ from stagerun.data.pack.batches import Feed, Rows
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files
-from stagerun.data.read.shapes import open_rows
+from stagerun.data.read.pairs import open_rows_or_pairs
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
 from stagerun.spec.job import Data, Job
@@ -49,8 +49,8 @@ class Opener:
         else:
             rows, held_out = opened[""]
         seed = self.job.train.seed if training and data.shuffle else None
-        evaluated = Feed(held_out, self.job, self.packing, None, self.encoder.purpose) if held_out else None
-        return Feed(rows, self.job, self.packing, seed, self.encoder.purpose), evaluated
+        evaluated = Feed(held_out, self.job, self.packing, None, self.fit.purpose) if held_out else None
+        return Feed(rows, self.job, self.packing, seed, self.fit.purpose), evaluated
 
     def _open_set(self, data: Data, training: bool) -> tuple[Corpus | Stream, Corpus | Stream | None]:
         rows = self._open(data, data.path, held_out=False)
@@ -72,8 +72,8 @@ class Opener:
             self.say(
                 f"{path}: not reading {', '.join(others[:_FILES_NAMED])}{more}. A glob chooses files exactly."
             )
-        reader, shape = open_rows(files.paths, data, self.encoder.purpose, self.extras)
-        plain_prompts = self.encoder.purpose == "continue" and shape.kind in ("opening", "text")
+        reader, shape = open_rows_or_pairs(files.paths, data, self.fit.purpose, self.extras)
+        plain_prompts = self.fit.purpose == "continue" and shape.kind in ("opening", "text")
         if plain_prompts and self.encoder.tokenizer.chat_template:
             self.say("Notice: this model has a chat template. Plain prompts use it only with data.chat=true.")
         if data.streaming and not held_out:
@@ -102,7 +102,6 @@ class Opener:
                 f"{name} has nothing to run in its {counts}. Check the columns, or {self.fit.advice}."
             )
         if not tally.labels and self.fit.needs_labels:
-            raise JobError(
-                f"{name} has no labelled token in its {counts}. Check the columns, or {self.fit.advice}."
-            )
+            lacks = "usable pair" if self.fit.purpose == "compare" else "labelled token"
+            raise JobError(f"{name} has no {lacks} in its {counts}. Check the columns, or {self.fit.advice}.")
         self.say(f"{name}: {counts}, {tally.tokens:,} tokens")

@@ -31,6 +31,7 @@ from stagerun.spec.origin import (
     with_keys_of_local_adapter,
     with_model_behind_checkpoint,
 )
+from stagerun.spec.reference_model import reference_job
 
 _CHANGE_MODULES = ("setup", "env", "command_prefix", "command_template", "python_prefix", "dependency")
 
@@ -71,6 +72,8 @@ def pipeline_app(
         dict.fromkeys(path for _, path, _ in job.data.sources(kind == "train") if not is_hub_name(path))
     )
     paths += _model_folders(job)
+    if job.has_another_reference(kind):
+        paths += _model_folders(reference_job(job))
     JobPaths(job.out, paths, str(job.data.cache_folder())).note_in(role)
     return fitted(
         app,

@@ -167,7 +167,7 @@ class Demand:
             is_quantized = keys.quantize != "none" or size.quantized_bytes
             plain = 4 if keys.precision == "fp32" and not is_quantized else 2
             in_layers = 0.5 if keys.quantize == "nf4" else size.quantized_bytes or plain
-        head = 0 if self.job.purpose(self.kind) == "pool" else size.head
+        head = 0 if self.job.task(self.kind).pools() else size.head
         whole = in_layers * size.layers * size.layer + plain * (size.embedding + head)
         copies = 1 if self.job.parallel.shard else self._replicas
         return whole * copies / self.least_nodes

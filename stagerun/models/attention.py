@@ -1,6 +1,7 @@
 """Attention inside each document of a pack, plugged in through transformers' own interfaces."""
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -14,24 +15,32 @@ from stagerun.models.kernels import cpu_attention, flex, tiled, varlen
 from stagerun.models.kernels.inference import paged_attention
 from stagerun.models.kernels.masks import NO_WINDOW, PackMask, Scoring
 from stagerun.models.kv_cache import DecodeBatch
+from stagerun.models.shared_prefixes import SharedPrefixes
 
 NAME = "stagerun"
 _lengths: ContextVar[tuple[int, ...]] = ContextVar("document lengths")
 _decode_batch: ContextVar[DecodeBatch | None] = ContextVar("decode batch", default=None)
+_shared: ContextVar[SharedPrefixes | None] = ContextVar("shared prefixes", default=None)
 
 
 @contextlib.contextmanager
-def documents(lengths: tuple[int, ...], decode_batch: DecodeBatch | None = None) -> Iterator[None]:
+def documents(
+    lengths: tuple[int, ...], decode_batch: DecodeBatch | None = None, shared: SharedPrefixes | None = None
+) -> Iterator[None]:
     """In generation, each document goes on from what its cache holds."""
-    tokens = _lengths.set(lengths), _decode_batch.set(decode_batch)
+    tokens = _lengths.set(lengths), _decode_batch.set(decode_batch), _shared.set(shared)
     try:
         yield
     finally:
         _lengths.reset(tokens[0])
         _decode_batch.reset(tokens[1])
+        _shared.reset(tokens[2])
 
 
 def document_lengths() -> tuple[int, ...]:
+    if _shared.get():
+        # The self-check learns from this that the model cannot share.
+        raise NotImplementedError("more than its attention depends on where a document begins")
     return _lengths.get()
 
 
@@ -47,7 +56,8 @@ def _pack_mask(
     device: torch.device | str = "cpu",
     **_: Any,
 ) -> PackMask:
-    lengths = None if _decode_batch.get() else document_lengths()
+    shared = _shared.get()
+    lengths = None if _decode_batch.get() else shared.whole_lengths if shared else document_lengths()
     return PackMask(lengths, torch.device(device), mask_function, allow_is_causal_skip, local_size, use_vmap)
 
 
@@ -85,6 +95,14 @@ def _attend(
 
 @torch.compiler.disable
 def _attend_outside_graphs(
+    query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
+) -> Tensor:
+    kernel = functools.partial(_attend_to_documents, mask=mask, window=window, scoring=scoring)
+    shared = _shared.get()
+    return shared.attend(kernel, query, key, value) if shared else kernel(query, key, value)
+
+
+def _attend_to_documents(
     query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
 ) -> Tensor:
     if mask.reach and max(mask.lengths) <= mask.reach:

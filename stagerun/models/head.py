@@ -5,12 +5,14 @@ forward, and a hook chooses what the head gets.
 """
 
 import contextlib
+import functools
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from stagerun.models.kernels import weight_gradients
 from stagerun.models.kernels.cross_entropy import token_losses
 
 Forward = Callable[[], Tensor]
@@ -31,6 +33,8 @@ class Head:
         """`module` is None where the head is no module of its own, and so computes every position."""
         self.module = module
         self.compiles_loss = False
+        self.recomputes = False
+        """For a loss that is no plain sum, so that a chunk's gradient is known only in the backward pass."""
         self._choose: Callable[[Tensor], Tensor] | None = None
         if module is not None:
             module.register_forward_pre_hook(self._replace_input)
@@ -56,11 +60,13 @@ class Head:
         rows: int,
         step_weight: float,
     ) -> Tensor:
-        """Each target's loss. The caller must minimise their sum, divided by `step_weight`.
+        """Each target's loss. Unless it `recomputes`, the caller must minimise their sum over `step_weight`.
 
-        The last chunk stays in the graph. The others run their backward pass here, and free their logits.
+        The last chunk stays in the graph. The others free their logits at once.
         """
         cut = max(0, len(predictors) - 1) // rows * rows
+        if self.recomputes and cut:
+            cut = len(predictors) - rows
         if not cut:
             return self.losses(self.logits(forward, predictors), targets)
         kept: list[Tensor] = []
@@ -83,28 +89,48 @@ class Head:
         if weights and torch.is_grad_enabled():
             # Where only the head trains. Its layer adds straight into the step's sums only for such an input.
             hidden = hidden.requires_grad_()
+        run = functools.partial(self._in_chunks, hidden.detach(), targets, without_layers, rows)
+        if not hidden.requires_grad:
+            return run(None)[0]
+        if self.recomputes:
+            with torch.no_grad():
+                losses = run(None)[0]
+            return _KnownGradients.apply(losses, lambda scales: _at_once(run, scales), hidden, *weights)
+        losses, known = run(torch.full_like(targets, 1 / step_weight, dtype=torch.float32))
+        given = [
+            (it, gradient)
+            for it, gradient in zip([hidden, *weights], known, strict=True)
+            if gradient is not None
+        ]
+        gradients = [gradient for _, gradient in given]
+        return _KnownGradients.apply(losses, lambda _: gradients, *(it for it, _ in given))
+
+    def _in_chunks(
+        self, hidden: Tensor, targets: Tensor, without_layers: Forward, rows: int, scales: Tensor | None
+    ) -> tuple[Tensor, list[Tensor | None]]:
+        """The losses. Given their gradients in `scales`, also those of `hidden` and of the weights."""
+        assert self.module
+        weights = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         losses, to_hidden = [], []
         sums: dict[Tensor, Tensor] = {}
-        for chunk, own in zip(hidden.detach().split(rows, -2), targets.split(rows), strict=True):
-            found = self.losses(
-                self.logits_from(chunk.requires_grad_(hidden.requires_grad), without_layers), own
-            )
+        for start in range(0, len(targets), rows):
+            span = slice(start, start + rows)
+            chunk = hidden[..., span, :].requires_grad_(scales is not None)
+            found = self.losses(self.logits_from(chunk, without_layers), targets[span])
             losses.append(found.detach())
-            if not hidden.requires_grad:
+            if scales is None:
                 continue
-            gradients = torch.autograd.grad(
-                found, [chunk, *weights], torch.full_like(found, 1 / step_weight), allow_unused=True
-            )
+            gradients = torch.autograd.grad(found, [chunk, *weights], scales[span], allow_unused=True)
             to_hidden.append(gradients[0])
             # A head that adds straight into the step's sums gives no gradient here. One under FSDP does.
             for weight, gradient in zip(weights, gradients[1:], strict=True):
                 if gradient is not None:
                     sums[weight] = sums[weight].add_(gradient) if weight in sums else gradient.float()
             del gradients
-        if not hidden.requires_grad:
-            return torch.cat(losses)
-        known = [torch.cat(to_hidden, -2), *(total.to(weight.dtype) for weight, total in sums.items())]
-        return _KnownGradients.apply(torch.cat(losses), known, hidden, *sums)
+        if scales is None:
+            return torch.cat(losses), []
+        to_weights = [sums[it].to(it.dtype) if it in sums else None for it in weights]
+        return torch.cat(losses), [torch.cat(to_hidden, -2), *to_weights]
 
     @contextlib.contextmanager
     def _choosing(self, choose: Callable[[Tensor], Tensor]) -> Iterator[None]:
@@ -119,15 +145,23 @@ class Head:
         return None if choose is None else (choose(args[0]), *args[1:])
 
 
+def _at_once(run: Callable[[Tensor], Any], scales: Tensor) -> list[Tensor | None]:
+    """A weight gradient that was put off would hold on to its chunk's logits."""
+    with torch.enable_grad(), weight_gradients.not_deferring():
+        return run(scales)[1]
+
+
 class _KnownGradients(torch.autograd.Function):
-    """Losses whose gradients, for the tensors that they came from, have already been computed."""
+    """Losses with a function that gives the gradients of the tensors that they came from."""
 
     @staticmethod
-    def forward(ctx: Any, losses: Tensor, gradients: list[Tensor], *sources: Tensor) -> Tensor:
+    def forward(
+        ctx: Any, losses: Tensor, gradients: Callable[[Tensor], list[Any]], *sources: Tensor
+    ) -> Tensor:
         ctx.gradients = gradients
         return losses.clone()
 
     @staticmethod
-    def backward(ctx: Any, _: Tensor) -> tuple[Tensor | None, ...]:
+    def backward(ctx: Any, scales: Tensor) -> tuple[Tensor | None, ...]:
         gradients, ctx.gradients = ctx.gradients, None
-        return None, None, *gradients
+        return None, None, *gradients(scales)

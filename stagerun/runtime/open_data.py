@@ -8,6 +8,7 @@ from typing import Any
 
 from stagerun.data.encode.encoder import VERSION, Encoder
 from stagerun.data.encode.fit import Fit
+from stagerun.data.encode.pairs import PairEncoder, PairFit
 from stagerun.data.feeds import Opener
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
@@ -37,16 +38,18 @@ def open_feeds(
     vocabulary = source.config.get_text_config().vocab_size
     kind: Kind = "train" if training else "infer"
     purpose = job.purpose(kind)
-    end_token = source.end_token if training and purpose == "predict" else None
+    end_token = source.end_token if training and purpose in ("predict", "compare") else None
     refuses_media = is_wrapper(source.config) and model_rules > 1
-    encoder = Encoder(
-        source.tokenizer, vocabulary, end_token, source.end_tokens, today, data, purpose, refuses_media
-    )
+    common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, data)
+    encoder = Encoder(*common, purpose, refuses_media)
     # A prompt must leave room for a reply.
     positions = source.max_positions and source.max_positions - (purpose == "continue")
     fit = Fit(data.micro_tokens, str(data.overlong), purpose)
     if positions and positions <= fit.limit:
         fit = replace(fit, limit=positions, advice="choose a model with more positions")
+    if purpose == "compare":
+        encoder = PairEncoder(*common, "predict", refuses_media)
+        fit = PairFit(fit.limit, fit.overlong, purpose, fit.advice, budget=data.micro_tokens)
     # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
     own_console, start = Console(speaks=True), time.monotonic()
 

@@ -3,6 +3,7 @@
 Every check that needs no weights runs first, so that a bad job fails early.
 """
 
+import copy
 import datetime
 from dataclasses import dataclass, replace
 from typing import Any
@@ -10,10 +11,12 @@ from typing import Any
 from stagerun.data.encode import encoder
 from stagerun.data.read.files import at_commits
 from stagerun.errors import JobError, require_version
+from stagerun.filesystem.digests import short_hash
 from stagerun.hub import Commits
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.kernels import code_cache
 from stagerun.models.quantization.holding import Holder
+from stagerun.models.weights.opening import open_source
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.runner import Pipeline
 from stagerun.parallel.planner.layout import why_backward_stays_whole
@@ -25,6 +28,7 @@ from stagerun.runtime.backends.transformers_model import TransformersBackend
 from stagerun.runtime.initial_model import with_initial_model
 from stagerun.runtime.resume import History
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.reference_model import reference_job
 from stagerun.spec.schema import grammar_of
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import MODEL_RULES, RunRecord
@@ -70,6 +74,7 @@ class Setup:
         require_version(rules, MODEL_RULES, f"The model of the run in {job.out}")
         self.backend: ModelBackend = kind(pinned, self.mesh, training, self.console, code, commits, rules)
         self.task = self.backend.task
+        self._reference_digest = self._check_reference() if job.has_another_reference(self.kind) else ""
         self.activation_writer = ActivationWriter(job, self.mesh, self.console)
         self.attempt_log = AttemptLog(job, self.mesh, self.console)
         self.tracker: Any = None
@@ -98,6 +103,8 @@ class Setup:
             raise JobError(f"The ranks see different models in {self.job.model.name}.")
         if weights := self.backend.pin_weights():
             digests["weights"] = weights
+        if self.job.task_name(self.kind) == "dpo":
+            digests["reference"] = self._reference_digest
         record = RunRecord.of(self.job, self.kind).model_copy(update={"digests": digests, "began": began})
         record.commits = self._commits.used
         record.tokenizing, record.model_rules = tokenizing, self.backend.model_rules
@@ -127,6 +134,29 @@ class Setup:
         return rank_model, Pipeline(
             rank_model, self.mesh, schedule, not obstacle, layout.through_host, compresses
         )
+
+    def for_reference(self) -> "Setup":
+        """For scoring with DPO's reference model, on the same ranks."""
+        job, other = reference_job(self.backend.job), copy.copy(self)
+        stages = job.parallel.model_copy(update={"pp": self.mesh.pipeline_size})
+        other.job, other.kind = job.model_copy(update={"parallel": stages}), "infer"
+        rules = self.backend.model_rules
+        other.backend = TransformersBackend(
+            other.job, self.mesh, False, self.console, UserCode(), self._commits, rules
+        )
+        other.backend.pin_weights()
+        return other
+
+    def _check_reference(self) -> str:
+        """Returns its digest."""
+        assert isinstance(self.backend, TransformersBackend)
+        reference = open_source(reference_job(self.backend.job), self._commits)
+        if reference.tokenizer.get_vocab() != self.backend.source.tokenizer.get_vocab():
+            raise JobError(
+                f"train.reference: {self.job.train.reference} has other tokens than {self.job.model.name}. "
+                "Choose a model with the same tokenizer."
+            )
+        return short_hash([reference.digest, reference.repo.commit])
 
     def tune_allocator(self, placement: Placement, rank_model: RankModel) -> None:
         """Once all is loaded."""

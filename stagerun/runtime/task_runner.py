@@ -1,7 +1,7 @@
 """Running any task over the microbatches of a step."""
 
 import functools
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ from stagerun.models.capture import Place, Watch, watching
 from stagerun.models.cut.rank_model import Work
 from stagerun.parallel.mesh import Mesh
 from stagerun.protocols import Task
-from stagerun.tasks.base import Averaged, Pending
+from stagerun.tasks.base import Averaged, BuiltinTask, Pending
 
 _RESERVED = {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "save_seconds", "peak_mb", "skipped"}
 
@@ -96,6 +96,10 @@ class Losses:
             whole._metrics += part._metrics
             whole.weight += part.weight
         return whole
+
+    def survey(self, contents: Iterable[Any]) -> None:
+        if isinstance(self._task, BuiltinTask):
+            self._task.survey(it for it in contents if it is not None)
 
     def of(self, batch: Microbatches) -> Callable[[Any, int], Tensor]:
         weight = sum(self._task.weight(contents) for contents in batch.contents if contents is not None)

@@ -114,6 +114,8 @@ def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
             raise JobError(f"{key} is set, but nothing is captured. Set capture.modules or capture.enabled.")
     if job.data.overlong == "split" and job.purpose(kind) != "predict":
         raise JobError(f"{task} needs a row in one piece. Set data.overlong to truncate, drop or error.")
+    if kind == "train" and (job.data.chosen or job.data.rejected) and job.purpose(kind) != "compare":
+        raise JobError("data.chosen and data.rejected name pairs. Set train.task to dpo, orpo or reward.")
     for warning in job.task(kind).check(changed):
         _warn(warning)
 
@@ -168,7 +170,7 @@ def _check_evaluation(job: Job, changed: list[str]) -> None:
         _check_best(job, Goal.of(keys.best).metric)
     if keys.eval_metric_rows and not keys.eval_metric:
         raise JobError("train.eval_metric_rows is set, but train.eval_metric is not.")
-    if job.draws_replies("train") and job.purpose("train") != "predict":
+    if job.draws_replies("train") and job.task("train").pools():
         raise JobError(f"train.task={keys.task} gives no replies, for train.eval_samples or eval_metric.")
 
 

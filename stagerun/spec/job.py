@@ -212,6 +212,9 @@ class Job(Section):
     def generates(self, kind: Kind) -> bool:
         return self.task(kind).head == "sampler"
 
+    def has_another_reference(self, kind: Kind) -> bool:
+        return self.task_name(kind) == "dpo" and bool(self.train.reference)
+
     def draws_replies(self, kind: Kind) -> bool:
         """In inference, or at each evaluation of training."""
         if kind == "train":

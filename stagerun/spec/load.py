@@ -275,6 +275,9 @@ def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
         update={
             "out": os.path.abspath(os.path.expanduser(job.out or f"runs/{kind}")),
             "data": data.model_copy(update=changed),
+            "train": job.train.model_copy(
+                update={"reference": job.train.reference and _model_name(job.train.reference)}
+            ),
             "infer": job.infer.model_copy(
                 update={"schema": job.infer.schema and schema_text(job.infer.schema)}
             ),

@@ -48,6 +48,12 @@ _THEIRS = {
     "train.epsilon": "adam_epsilon eps",
     "train.clip": "max_grad_norm",
     "train.router_loss": "router_aux_loss_coef",
+    "train.task": "rl",
+    "train.beta": "rl_beta dpo_beta orpo_alpha",
+    "train.dpo_loss": "loss_type",
+    "train.label_smoothing": "dpo_label_smoothing",
+    "train.sft_weight": "rpo_alpha loss_weights",
+    "train.reference": "ref_model",
     "train.eval_every": "eval_steps eval_strategy evals_per_epoch",
     "train.eval_first": "eval_on_start",
     "train.eval_samples": "eval_table_size log_completions",
@@ -73,6 +79,7 @@ _NEED_NO_KEY = {
     "resume_from_checkpoint": "The same command carries on by itself.",
     "flash_attention attn_implementation": "The kernel for attention is chosen by itself.",
     "enable_prefix_caching": "Prefixes are always shared.",
+    "precompute_ref_log_probs": "The reference's log-probabilities are always computed ahead.",
     "logging_steps": "Every step is logged.",
 }
 

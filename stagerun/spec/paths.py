@@ -8,7 +8,7 @@ from stagerun.spec.job import Job, flatten
 
 # One slash is enough, since pathlib makes s3:/bucket of s3://bucket. fsspec chains its schemes with ::.
 _URL = re.compile(r"\s*[A-Za-z][\w+.-]+(::[\w+.-]+)*:/")
-_HUB_KEYS = ("model.name", "data.path", "data.eval_path")
+_HUB_KEYS = ("model.name", "data.path", "data.eval_path", "train.reference")
 _PATH_KEYS = ("out", "data.cache", "report.tracker", "train.eval_metric")
 _CODE_SECTIONS = ("code.", "packing.")
 

@@ -17,7 +17,9 @@ from stagerun.spec.origin import INITIAL_MODEL
 from stagerun.store.record import RunRecord
 
 _STEP = re.compile(rb'\{"step": (\d+)')
-_NOT_THE_USERS = re.compile(rf"\.lock|run\.json(\.\w+)?\.partial|lost\+found|{INITIAL_MODEL}")
+_NOT_THE_USERS = re.compile(
+    rf"\.lock|run\.json(\.\w+)?\.partial|lost\+found|reference-logprobs\.bin|{INITIAL_MODEL}"
+)
 # A task may keep files at the top too, so there a draft must bear one of our names, or a job's tag.
 _DRAFTS = (
     "model*",
@@ -72,6 +74,7 @@ class RunFolder:
         self.merged = self.path / "merged"
         self.initial_model = self.path / INITIAL_MODEL
         self.replies = self.path / "replies"
+        self.reference = self.path / "reference-logprobs.bin"
         self.results = self.path / "results.jsonl"
         self.parquet = self.path / "results.parquet"
         self.activations = self.path / "activations"

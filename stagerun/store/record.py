@@ -70,6 +70,8 @@ class RunRecord(_Versioned):
                 clues = "; ".join(text for key, text in changed.items() if key.startswith(f"{part}."))
                 what = "model" if part == "model" else "data's content"
                 differences.append(f"the {what} differs" + (f" ({clues})" if clues else ""))
+        if "reference" in unlike:
+            differences.append("the model of train.reference differs")
         if new.kind != self.kind:
             raise JobError(f"{folder} was made by pipeline_{self.kind}. Choose another --out.")
         if differences:

@@ -6,7 +6,7 @@ only inside its methods, and the rest of stagerun only for annotations.
 
 from __future__ import annotations
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from stagerun.key_rules import Section
@@ -20,7 +20,7 @@ if TYPE_CHECKING:
     from stagerun.spec.job import Job
 
 Head = Literal["token losses", "logits", "pooled", "classifier", "sampler"]
-Purpose = Literal["predict", "pool", "continue"]
+Purpose = Literal["predict", "pool", "continue", "compare"]
 """What a job does with a row's tokens, which decides the columns that it reads and their labels."""
 NOT_FINITE = {"error": "The model's output is not finite."}
 _PURPOSES: dict[Head, Purpose] = {"pooled": "pool", "classifier": "pool", "sampler": "continue"}
@@ -52,13 +52,21 @@ class BuiltinTask(Task):
     def purpose(cls) -> Purpose:
         return _PURPOSES.get(cls.head, "predict")
 
-    def chunks_head(self) -> bool:
-        """Whether the head may run in chunks, so that all the logits never exist at once.
+    @classmethod
+    def pools(cls) -> bool:
+        """Whether it has no use for the language model's head."""
+        return cls.head in ("pooled", "classifier")
 
-        In training, a chunk's gradients are computed before `loss` is called, as those of a plain sum.
-        So this must be false for a task whose `loss` does anything else with the token losses.
-        """
+    def chunks_head(self) -> bool:
+        """Whether the head may run in chunks, so that all the logits never exist at once."""
         return False
+
+    def sums_token_losses(self) -> bool:
+        """Whether `loss` is their plain sum. If not, a chunk of the head runs again in the backward pass."""
+        return False
+
+    def survey(self, batches: Iterable[Any]) -> None:
+        """Gets all the batches of a step, or of a set to evaluate on, before `loss` gets any of them."""
 
     def fields(self) -> list[str]:
         """Columns of numbers that it reads, as `batch.fields[column]`."""

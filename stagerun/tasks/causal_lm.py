@@ -16,6 +16,9 @@ class CausalLM(BuiltinTask):
     head = "token losses"
 
     def chunks_head(self) -> bool:
+        return self.sums_token_losses()
+
+    def sums_token_losses(self) -> bool:
         # A subclass may bring a loss that is no plain sum.
         return type(self).loss is CausalLM.loss
 

@@ -1,13 +1,16 @@
 """The built-in tasks by name. A task's keys join the job's from here."""
 
 from stagerun.key_rules import Kind, Section
-from stagerun.tasks import causal_lm, classify, embed, generate, score
+from stagerun.tasks import causal_lm, classify, dpo, embed, generate, orpo, reward, score
 from stagerun.tasks.base import BuiltinTask
 
 TASKS: dict[Kind, dict[str, type[BuiltinTask]]] = {
     "train": {
         "causal_lm": causal_lm.CausalLM,
         "classify": classify.TrainClassifier,
+        "dpo": dpo.Dpo,
+        "orpo": orpo.Orpo,
+        "reward": reward.Reward,
     },
     "infer": {
         "score": score.Score,

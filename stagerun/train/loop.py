@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import Tensor
 
-from stagerun.data.pack.batches import Batch, Position, prepared_ahead
+from stagerun.data.pack.batches import Batch, Feed, Position, prepared_ahead
 from stagerun.data.read.formats.opening import ReadFailure
 from stagerun.data.stream import Stream
 from stagerun.errors import AgreedError, JobError
@@ -26,6 +26,7 @@ from stagerun.train.evaluation import Evaluator, closing_remarks
 from stagerun.train.length import total_steps, warnings_about
 from stagerun.train.metrics_logger import Effort, MetricsLogger
 from stagerun.train.optimizer import learning_rate
+from stagerun.train.reference import ReferencePass, score_with_adapter_off
 from stagerun.train.step import NotFinite, TrainStep
 from stagerun.train.update_rules import kernels_for_8_bits
 
@@ -78,7 +79,7 @@ class Trainer:
             self.task.load_state_dict(saved.task)
         self.placement = self.backend.place(feed, saved, self.total)
         self.layout = self.placement.layout
-        self.train_step = TrainStep(setup, feed, self.placement, checkpoint, self.total)
+        self.train_step = self._load(setup, held_out, history, checkpoint)
         self.checkpointer = Checkpointer(
             self._saving_keys(), self.folder, self.mesh, watchdog, self._snapshot, self.step
         )
@@ -120,6 +121,29 @@ class Trainer:
                     self.metrics_logger.save_seconds = self.checkpointer.after_step(self.step)
         self.checkpointer.secure(self.step)
         self._export()
+
+    def _load(
+        self, setup: Setup, held_out: AnyFeed | None, history: History, checkpoint: Checkpoint | None
+    ) -> TrainStep:
+        load = functools.partial(TrainStep, setup, self.feed, self.placement, checkpoint, self.total)
+        if self.job.train.task != "dpo":
+            return load()
+        if self.job.data.streaming:
+            step = load()
+            step.before_batch = functools.partial(
+                score_with_adapter_off, setup, step.rank_model, step.pipeline
+            )
+            return step
+        assert isinstance(self.feed, Feed) and isinstance(held_out, Feed | None)
+        reference = ReferencePass(setup, history, self.watchdog)
+        reference.find_missing(self.feed, held_out, self.position, self.total - self.step)
+        if reference.missing and (checkpoint or self.job.train.reference):
+            reference.run_loaded_apart()
+        step = load()
+        if reference.missing:
+            # No step has changed the weights yet.
+            reference.run(step.pipeline)
+        return step
 
     @property
     def _is_over(self) -> bool:

@@ -14,6 +14,7 @@ import numpy as np
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
+from stagerun.data.pairs import sides
 from stagerun.data.samples import Sample
 from stagerun.errors import AgreedError, JobError
 from stagerun.infer.generation.loop import replies_to
@@ -77,7 +78,10 @@ class ReplyEvaluator:
         scored = (keys.eval_metric_rows or len(corpus.rows())) if keys.eval_metric else 0
         # A prompt must leave room for a reply.
         limit = min(corpus.fit.limit, (self._source.max_positions or math.inf) - 1)
-        parts = ((int(row), *_divided(corpus[int(row)])) for row in corpus.rows())
+        samples = (corpus[int(row)] for row in corpus.rows())
+        if corpus.fit.purpose == "compare":
+            samples = (sides(pair)[0] for pair in samples)
+        parts = ((sample.row, *_divided(sample)) for sample in samples)
         usable = (it for it in parts if 0 < len(it[1]) <= limit)
         first = itertools.islice(usable, max(scored, keys.eval_samples))
         prompts = [_Prompt(name, *it, number < scored) for number, it in enumerate(first)]

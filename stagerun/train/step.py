@@ -1,7 +1,7 @@
 """One training step on this rank: the passes, the gradient sums, and the optimizer's update."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 
 import torch
@@ -43,6 +43,8 @@ class TrainStep:
         offloads = "optimizer" in placement.layout.savings_of(self._mesh.stage).offload
         self._optimizer = Optimizer(self.rank_model, self._job.train, self._mesh, offloads)
         self._is_adapter = bool(setup.backend.job.model.lora.rank)
+        self.before_batch: Callable[[Batch], None] = lambda _: None
+        """For training and evaluation alike."""
         self.idle_seconds = 0.0
         """Of the last step: this rank's time that went into neither passes nor the update."""
         if checkpoint:
@@ -58,6 +60,8 @@ class TrainStep:
         microbatches = Microbatches(batch, self._feed.contents, self._inputs, watches)
         for side in self.rank_model.side_losses:
             side.start_step(step)
+        losses.survey(microbatches.contents)
+        self.before_batch(batch)
         self.pipeline.timeline.begin()
         finish = losses.of(microbatches)
         works = microbatches.works(self._job.train.seed, step, step_weight=losses.weight or 1)
@@ -80,7 +84,9 @@ class TrainStep:
 
     def evaluate(self, feed: AnyFeed, batches: Iterable[Batch], step: int, captures: bool) -> Losses:
         losses = Losses(self._task)
+        losses.survey(feed.contents(pack) for batch in feed.batches(1) for pack in batch.packs if len(pack))
         for batch in batches:
+            self.before_batch(batch)
             watches: list[Watch | None] = [None] * len(batch.packs)
             if captures:
                 watches = self._activation_writer.watches("eval", step, batch.packs)

@@ -24,6 +24,9 @@ class Tally:
             "drop": f"dropped for having over {self.limit} tokens",
             "unlabelled": "left out for having no labelled token",
             "empty": "left out for being empty",
+            "equal sides": "left out for having equal sides",
+            "empty side": "left out for having an empty side",
+            "cut side": "left out since truncation leaves a side without labels, or the sides equal",
         }
         notes = [f"{self.outcomes[name]:,} {text}" for name, text in words.items() if self.outcomes[name]]
         return f"{self.rows:,} rows" + (f" ({', '.join(notes)})" if notes else "")
@@ -40,7 +43,7 @@ class Fit:
 
     @property
     def needs_labels(self) -> bool:
-        return self.purpose == "predict"
+        return self.purpose in ("predict", "compare")
 
     def truncates(self, sample: Sample) -> bool:
         return self.overlong == "truncate" and len(sample) > self.limit

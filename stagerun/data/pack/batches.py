@@ -15,6 +15,7 @@ from stagerun.data.corpus import Corpus
 from stagerun.data.mix import Mix
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
+from stagerun.data.pairs import Pairs, sides
 from stagerun.data.samples import EMPTY, Classified, Pack, Sample
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
@@ -154,6 +155,8 @@ class Feed:
 
     def contents(self, pack: Pack) -> Pack:
         """What a task gets."""
+        if self.purpose == "compare":
+            return Pairs.of(pack)
         if self.classes is None:
             return pack
         return Classified(
@@ -187,6 +190,8 @@ class Feed:
         return "; ".join(named) + more
 
     def _packs(self, chosen: list[list[Sample]]) -> list[Pack]:
+        if self.purpose == "compare":
+            chosen = [[side for pair in pairs for side in sides(pair)] for pairs in chosen]
         packs = [self.packing.pack(samples) if samples else EMPTY for samples in chosen]
         return self.packing.finish(packs, self.job.data.micro_tokens)
 

@@ -79,7 +79,7 @@ class Shape:
 
     @cached_property
     def columns(self) -> set[str]:
-        return {column for template in self.templates for column in cells.columns_of(template)}
+        return {column for template in filter(None, self.templates) for column in cells.columns_of(template)}
 
     def read(self, row: Row) -> Texts | Chat | Tokens:
         first = self.templates[0]
@@ -89,12 +89,15 @@ class Shape:
             messages = cells.as_list(cells.cell(row, first, "data.messages"), row, first)
             return read_chat(cells.with_neighbours(row, first), [], messages)
         if self.templates[1:] == ("completion",) and not cells.has(row, "completion"):
+            _refuse_pairs(row)
             raise JobError(
                 f"{row.place}: there is no column 'completion' to go with the prompt. The columns are "
                 f"{listed(row.cells)}. Set data.completion, or run prompts alone with infer.task=generate."
             )
         keys = ("data.text",) if self.kind == "text" else ("data.prompt", "data.completion")
-        parts = [_part(template, row, key) for template, key in zip(self.templates, keys, strict=False)]
+        parts = [
+            text_or_messages(template, row, key) for template, key in zip(self.templates, keys, strict=False)
+        ]
         if self.kind in ("exchange", "question") or any(isinstance(part, list) for part in parts):
             return self._as_chat(cells.with_neighbours(row, cells.lone_column(first, row) or ""), parts)
         return Texts(parts[0] if len(parts) > 1 else None, parts[-1])
@@ -119,8 +122,7 @@ class Shape:
         return read_chat(row, history + asked, answered)
 
 
-def _part(template: str, row: Row, key: str) -> Any:
-    """A text, or the messages of a column that holds some."""
+def text_or_messages(template: str, row: Row, key: str) -> Any:
     column = cells.lone_column(template, row)
     messages = None if column is None else as_messages(cells.cell(row, column, key))
     return messages or cells.fill(template, row, key)
@@ -144,11 +146,20 @@ def open_rows(
             f"The columns are {listed(first.cells)}. Name yours with data.text, data.prompt or data.messages."
             + cells.header_advice(first)
         )
+    _refuse_pairs(first)
     raise JobError(
         f"{first.place}: there is no column text, messages, conversations or input_ids, nor prompt and "
         f"completion. The columns are {listed(first.cells)}. Name yours with data.text, with data.messages, "
         f"or with data.prompt and data.completion.{cells.header_advice(first)}"
     )
+
+
+def _refuse_pairs(row: Row) -> None:
+    if cells.has(row, "chosen") and cells.has(row, "rejected"):
+        raise JobError(
+            f"{row.place}: these rows are preference pairs. Set train.task to dpo, orpo or reward. "
+            "Or name one side with data.completion or data.messages."
+        )
 
 
 def read_tokens(row: Row, column: str) -> Tokens:

@@ -13,6 +13,7 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
+from stagerun.data.pairs import Pairs
 from stagerun.data.samples import Sample, join
 from stagerun.errors import JobError
 from stagerun.models import attention, mixers, wrappers
@@ -34,7 +35,7 @@ _CPU = torch.device("cpu")
 
 
 def find_route(
-    config: Any, cut: list[range], dtype: torch.dtype, generates: bool = False
+    config: Any, cut: list[range], dtype: torch.dtype, generates: bool = False, has_pairs: bool = False
 ) -> tuple[Route, str | None]:
     """The fastest route that gives the plain model's logits and gradients, and why packing did not."""
     with _quietly(), torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -55,6 +56,8 @@ def find_route(
                     route = dataclasses.replace(
                         route, why_no_cache=why_not_packed or plain.cache_fault(route, cut)
                     )
+                if has_pairs and route.packed:
+                    route = dataclasses.replace(route, shares_prefixes=plain.shares_prefixes(route, cut))
                 wide = dtype != torch.float32 and plain.has_fp32_stream(dtype)
                 return dataclasses.replace(route, fp32_stream=wide), why_not_packed
     advice = " It may run whole on each rank, with parallel.pp=1." if len(cut) > 1 else ""
@@ -212,6 +215,22 @@ class _Plain:
             return _reason(error)
         joined = torch.cat([part for slot in sorted(logits) for part in logits[slot]])
         return None if _close(joined, self._logits) else "with a cache its logits differ"
+
+    @torch.no_grad()
+    def shares_prefixes(self, route: Route, cut: list[range]) -> bool:
+        """Runs two pairs, whose sides begin alike."""
+        first, second, third = self._samples
+        forks = [np.concatenate([it.tokens[:6], second.tokens[:n]]) for it, n in ((first, 5), (third, 2))]
+        rejected = [Sample(tokens, np.arange(len(tokens)) > 0, 0) for tokens in forks]
+        documents = [first, rejected[0], third, rejected[1]]
+        stage = self._stage(dataclasses.replace(route, shares_prefixes=True), cut, list(range(len(cut))))
+        output: Any = ()
+        try:
+            for index in stage.stages:
+                output = stage(index, Work(Pairs.of(join(documents))), *output)
+        except Exception:
+            return False
+        return _close(output, torch.cat([self._run(sample)[:-1] for sample in documents]))
 
     def has_fp32_stream(self, dtype: torch.dtype) -> bool:
         outputs: list[Any] = []

@@ -34,6 +34,8 @@ class Route:
     """None if generation can keep keys and values in our cache."""
     chunks_head: bool = False
     """Whether a position's logits follow from the head's input there alone."""
+    shares_prefixes: bool = False
+    """Whether the tokens that a pair's sides begin with are computed once."""
     mixers: bool = False
     """Whether its convolutions and recurrences are given each document apart."""
     carried: tuple[Carried, ...] = ()

@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from stagerun.data.pairs import Pairs
 from stagerun.data.samples import EMPTY, Pack
 from stagerun.models import attention, capture, compiling
 from stagerun.models.cut import frozen
@@ -28,6 +29,7 @@ from stagerun.models.head import Head, chunk_rows
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
+from stagerun.models.shared_prefixes import SharedPrefixes, without_repeats
 from stagerun.models.side_loss import SideLoss, with_gradient_of
 from stagerun.transfer import integers_on
 
@@ -52,6 +54,9 @@ class _Call:
     step_weight: float
     watch: capture.Watch | None
     decode_batch: DecodeBatch | None = None
+    shared: SharedPrefixes | None = None
+    whole: Pack | None = None
+    """With `shared`: the pack with its repeats."""
     is_first: bool = True
     """Of its microbatch. The backward pass comes to that call last."""
 
@@ -144,6 +149,8 @@ class TransformersRankModel(RankModel):
         )
         if isinstance(pack, DecodeBatch):
             outputs = self._call(replace(call, decode_batch=pack), pack.tokens, pack.positions, None)
+        elif self._shares(pack):
+            outputs = self._run_shared(pack, call)
         elif self.skeleton.route.packed:
             outputs = self._run_packed(pack, call, _predictors(work))
         else:
@@ -233,7 +240,9 @@ class TransformersRankModel(RankModel):
 
     def rows_used(self, work: Work) -> int:
         step = LENGTH_STEP if self.skeleton.route.packed else 1
-        return min(self.budget, -(-len(work.inputs) // step) * step) or 1
+        pack = work.inputs
+        length = len(np.unique(pack.sources)) if self._shares(pack) else len(pack)
+        return min(self.budget, -(-length // step) * step) or 1
 
     def tied_table(self) -> str | None:
         table = self.model.get_input_embeddings()
@@ -294,6 +303,24 @@ class TransformersRankModel(RankModel):
         call = replace(call, received=received, lengths=(*pack.lengths, padding) if padding else pack.lengths)
         return self._call(call, np.pad(pack.tokens, (0, padding)), self._tensor(positions), predictors)
 
+    def _shares(self, pack: Any) -> bool:
+        return self.skeleton.route.shares_prefixes and isinstance(pack, Pairs)
+
+    def _run_shared(self, pack: Pairs, call: _Call) -> list[Tensor]:
+        computed, places, lengths = without_repeats(pack.sources, pack.lengths)
+        length = self.rows_used(Work(pack))
+        padding = length - len(computed)
+        call = replace(
+            call,
+            received=[_with_length(tensor, length) for tensor in call.received],
+            lengths=(*lengths, padding) if padding else tuple(lengths),
+            shared=SharedPrefixes.of(places, pack.lengths, padding, LENGTH_STEP, self.device),
+            whole=pack,
+        )
+        positions = np.concatenate([*map(np.arange, pack.lengths)])
+        tokens, positions = (np.pad(it[computed], (0, padding)) for it in (pack.tokens, positions))
+        return self._call(call, tokens, self._tensor(positions), places[_predictors(Work(pack))])
+
     def _run_apart(self, pack: Pack, call: _Call, predictors: np.ndarray, least: int) -> list[Tensor]:
         outputs, start = [], 0
         for number in range(max(1, len(pack.lengths), least)):
@@ -334,7 +361,7 @@ class TransformersRankModel(RankModel):
         def forward() -> Tensor:
             with (
                 self.showing(slots),
-                attention.documents(call.lengths, call.decode_batch),
+                attention.documents(call.lengths, call.decode_batch, call.shared),
                 capture.watching(watch),
             ):
                 return self._logits(inputs)
@@ -369,7 +396,11 @@ class TransformersRankModel(RankModel):
         if not self.gives_losses:
             output = logits()
         else:
-            targets = batch.targets if batch else self._tensor(np.pad(tokens[predictors + 1], (0, spare)))
+            if batch:
+                targets = batch.targets
+            else:
+                following = call.whole.tokens[call.whole.labelled] if call.whole else tokens[predictors + 1]
+                targets = self._tensor(np.pad(following, (0, spare)))
             if captured or not self.skeleton.route.chunks_head:
                 output = self.head.losses(logits(), targets)
             else:
@@ -382,7 +413,10 @@ class TransformersRankModel(RankModel):
     def _pooled(self, hidden: Tensor, tokens: np.ndarray, call: _Call) -> Tensor:
         skeleton = self.skeleton
         pad_token = self.model.config.get_text_config().pad_token_id if skeleton.classifies else None
-        vectors = pool(hidden, tokens, call.lengths[: call.documents], str(skeleton.pooling), pad_token)
+        lengths = call.lengths[: call.documents]
+        if call.shared and call.whole:
+            hidden, tokens, lengths = hidden[call.shared.spread], call.whole.tokens, call.whole.lengths
+        vectors = pool(hidden, tokens, lengths, str(skeleton.pooling), pad_token)
         if not skeleton.classifies:
             return vectors
         with capture.watching(call.watch and replace(call.watch, lengths=None)):
@@ -395,6 +429,7 @@ class TransformersRankModel(RankModel):
             self._tell_after_backward(index, layer_input(args, kwargs))
         sides = self.side_losses if self.training else []
         fits_graph = sum(call.lengths) == self.budget and self.training == self._compiled_for_training
+        fits_graph = fits_graph and not call.shared
         if call.decode_batch and self._compiled:
             fits_graph = compiling.takes_any_length(sum(call.lengths), args, kwargs)
         layer = self._compiled[index] if self._compiled and fits_graph else self.layers[index]
@@ -411,7 +446,7 @@ class TransformersRankModel(RankModel):
             for side in sides:
                 # A recomputation stops as soon as it has what it needs, and leaves its notes behind.
                 side.forget()
-            with attention.documents(call.lengths, call.decode_batch):
+            with attention.documents(call.lengths, call.decode_batch, call.shared):
                 output = layer(*args, **own_kwargs)
             return output, [side.sums_of_last_layer(call.lengths[: call.documents]) for side in sides]
 

@@ -33,6 +33,16 @@ def deferring() -> Iterator[None]:
         _deferred = None
 
 
+@contextlib.contextmanager
+def not_deferring() -> Iterator[None]:
+    global _deferred
+    waiting, _deferred = _deferred, None
+    try:
+        yield
+    finally:
+        _deferred = waiting
+
+
 def take_deferred() -> Callable[[], None]:
     """The work that this backward pass has put off."""
     waiting = (_deferred or [])[::-1]

@@ -185,7 +185,7 @@ def profile(
     shared_heads = _count(config, "num_key_value_heads", heads)
     head_width = _count(config, "head_dim", width // heads)
     task = job.task("train" if training else "infer")
-    head = head[:0] if task.purpose() == "pool" else head
+    head = head[:0] if task.pools() else head
     # The share of a pack's tokens whose logits exist at once. The user's own task gets them all.
     with_logits = labelled
     if len(head) and (task.chunks_head() or task.head == "sampler") and not job.code.task:

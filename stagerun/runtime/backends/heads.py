@@ -117,6 +117,8 @@ class Heads:
 
     def _class_names(self) -> tuple[str, ...]:
         job, earlier = self._job, self._source.classifier
+        if self.task.purpose() == "compare":
+            return earlier.labels if earlier and len(earlier.labels) == 1 else ("reward",)
         if self._own_task and not self.task.reads_classes():
             return tuple(split_list(job.train.labels))
         listed = tuple(name.strip() for name in job.train.labels.split(",")) if job.train.labels else ()

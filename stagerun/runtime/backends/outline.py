@@ -2,6 +2,7 @@
 
 import torch
 
+from stagerun.errors import JobError
 from stagerun.models.adapters.choosing import tuning_for_inference, tuning_for_training
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import checked_meta_model
@@ -25,7 +26,18 @@ def outline(
 
 def with_keys_of(source: ModelSource, job: Job, training: bool) -> Job:
     """A job that trains an adapter further has that adapter's keys."""
-    return with_keys_of_adapter(job, source.adapter_config) if source.adapter and training else job
+    if not (source.adapter and training):
+        return job
+    job = with_keys_of_adapter(job, source.adapter_config)
+    if job.purpose("train") != "compare":
+        return job
+    if job.train.task == "dpo" and job.data.streaming:
+        raise JobError(
+            "On a stream, dpo's reference is the model with its adapter off, and this job starts from an "
+            "adapter. Merge it first with `stagerun export --merge`, or unset data.streaming."
+        )
+    lora = job.model.lora.model_copy(update={"dropout": 0.0})
+    return job.model_copy(update={"model": job.model.model_copy(update={"lora": lora})})
 
 
 def stored_quantization(source: ModelSource, job: Job) -> Quantization | None:

@@ -19,6 +19,7 @@ from stagerun.errors import JobError
 from stagerun.filesystem.digests import full_digests
 from stagerun.models import capture, rotary
 from stagerun.models.adapters import targets as lora_targets
+from stagerun.models.adapters.switching import remove_dropout
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.selfcheck import find_route
 from stagerun.models.cut.skeleton import Route, Skeleton, find_layers
@@ -165,7 +166,7 @@ class TransformersBackend(ModelBackend):
         shares = self._scores_shared_prefixes(feed) and len(layout.cut) == layout.ranks
         if job.model.self_check:
             self.console.say("Checking a small copy of the architecture against plain transformers.")
-        route = mesh.from_leader(lambda: self._route(layout, job.draws_replies(self._kind) or shares))
+        route = mesh.from_leader(lambda: self._route(layout, job.draws_replies(self._kind) or shares, feed))
         if not self._heads.task.chunks_head():
             route = replace(route, chunks_head=False)
         if not self.source.has_towers or job.model.init == "random":
@@ -192,6 +193,7 @@ class TransformersBackend(ModelBackend):
             gives_losses=self._heads.task.head == "token losses" and not self.code.task,
             side_losses=self._side_losses(skeleton.model) if self.training else [],
         )
+        rank_model.head.recomputes = not self._heads.task.sums_token_losses()
         what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in rank_model.parameters()))
         self._announce_weights()
@@ -210,6 +212,8 @@ class TransformersBackend(ModelBackend):
         parallelizer.parallelize(resuming, self._job_flops(feed, steps, budget) / mesh.size, savings.offload)
         self._require_same_weights("while it was loading")
         rank_model.capture(self._captured)
+        if feed.purpose == "compare":
+            remove_dropout(rank_model)
         return rank_model
 
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
@@ -233,7 +237,13 @@ class TransformersBackend(ModelBackend):
 
     def _scores_shared_prefixes(self, feed: Feed) -> bool:
         job, rows = self.job, feed.rows
-        if self.training or job.infer.task != "score" or self.code.task or job.capture.on:
+        if (
+            self.training
+            or job.infer.task != "score"
+            or feed.purpose == "compare"
+            or self.code.task
+            or job.capture.on
+        ):
             return False
         if feed.packing != Packing() or not isinstance(rows, Corpus) or rows.tally.outcomes["split"]:
             return False
@@ -338,11 +348,21 @@ class TransformersBackend(ModelBackend):
     def _flops(self, lengths: list[int], labels: int) -> float:
         return self._costs.passes * self._costs.flops(lengths, labels)
 
-    def _route(self, layout: Layout, checks_cache: bool) -> Route:
+    def _route(self, layout: Layout, checks_cache: bool, feed: Feed) -> Route:
         if not self.job.model.self_check:
             return Route(attention="eager")
         generates = self.job.generates(self._kind)
-        route, why_not_packed = find_route(self.source.language_config, layout.cut, self._dtype, checks_cache)
+        job, config = self.job, self.source.language_config
+        # Each of these needs every token of every document.
+        keeps_all = (
+            job.capture.on or job.model.compile == "always" or (self.training and job.train.router_loss)
+        )
+        shares = feed.purpose == "compare" and not keeps_all
+        route, why_not_packed = find_route(config, layout.cut, self._dtype, checks_cache, shares)
+        if feed.purpose == "compare":
+            self.console.say(
+                f"Each pair's prompt is computed {'once' if route.shares_prefixes else 'twice'}."
+            )
         if why_not_packed and not generates:
             self.console.say(
                 f"Running a document at a time, since packed the model differs: {why_not_packed}."

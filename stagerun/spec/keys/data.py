@@ -19,7 +19,7 @@ from stagerun.key_rules import (
 )
 from stagerun.tasks.registry import task_keys
 
-SHAPE_KEYS = ("text", "prompt", "completion", "messages", "tokens")
+SHAPE_KEYS = ("text", "prompt", "completion", "messages", "tokens", "chosen", "rejected")
 _EVAL_KEYS = ("eval_path", "eval_split", "eval_revision", "eval_fraction")
 _FILE_KEYS = ("path", "format", "quotes", "columns", "limit", "revision", "config", "split")
 SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", *_EVAL_KEYS)

@@ -1,0 +1,74 @@
+"""Preference losses from their definitions, on the plain model, a side at a time."""
+
+import random
+
+import torch
+from torch.nn.functional import logsigmoid
+
+KEYS = {"data__micro_tokens": 128, "train__microbatches": 6, "train__lr_schedule": "constant"}
+KEYS |= {"train__steps": 2, "train__optimizer": "sgd", "train__lr": 0.2, "train__clip": 0}
+
+
+def pairs(count, seed=0):
+    """Nine fit into one step. The sides of every third begin alike."""
+    draw = random.Random(seed)
+
+    def words(most):
+        return "".join(draw.choices("abcdefgh", k=draw.randint(1, most)))
+
+    rows = [
+        {"prompt": f"{words(12)}:", "chosen": words(14), "rejected": f"z{words(14)}"} for _ in range(count)
+    ]
+    for row in rows[::3]:
+        row["rejected"] = row["chosen"][:3] + row["rejected"]
+    return rows
+
+
+def logprobs(reference, rows):
+    """Each side's sum, and its count of labels."""
+    sides = [
+        reference.logprobs({"prompt": row["prompt"], "completion": row[side]}, end=True)
+        for row in rows
+        for side in ("chosen", "rejected")
+    ]
+    return torch.stack([it.sum() for it in sides]).view(-1, 2), torch.tensor(list(map(len, sides))).view(
+        -1, 2
+    )
+
+
+def dpo(reference, rows, start, beta=0.1):
+    rewards = beta * (logprobs(reference, rows)[0] - start)
+    return -logsigmoid(rewards[:, 0] - rewards[:, 1]).mean(), rewards
+
+
+def orpo(reference, rows, _start, beta=0.1):
+    sums, counts = logprobs(reference, rows)
+    likelihoods = (sums / counts).exp()
+    odds = likelihoods / (1 - likelihoods)
+    loss = -likelihoods[:, 0].log() - beta * logsigmoid((odds[:, 0] / odds[:, 1]).log())
+    return loss.mean(), beta * sums / counts
+
+
+def figures(loss, rewards):
+    chosen, rejected = rewards.detach().unbind(1)
+    found = {"loss": loss, "reward_chosen": chosen.mean(), "reward_rejected": rejected.mean()}
+    return {name: it.item() for name, it in (found | {"reward_margin": (chosen - rejected).mean()}).items()}
+
+
+def two_steps(reference, rows, objective, start=None):
+    """Each step's figures, and then those of an evaluation. `start` has the reference's log-probabilities."""
+    if start is None and objective is dpo:
+        start = logprobs(reference, rows)[0].detach()
+    parameters = [it for it in reference.model.parameters() if it.requires_grad]
+    optimizer, lines = torch.optim.SGD(parameters, lr=KEYS["train__lr"]), []
+    for _ in range(2):
+        optimizer.zero_grad()
+        loss, rewards = objective(reference, rows, start)
+        loss.backward()
+        norm = torch.nn.utils.get_total_norm([it.grad for it in parameters if it.grad is not None])
+        lines.append(figures(loss, rewards) | {"grad_norm": norm.item()})
+        optimizer.step()
+    loss, rewards = objective(reference, rows, start)
+    last = figures(loss, rewards) | {"reward_accuracy": (rewards[:, 0] > rewards[:, 1]).float().mean().item()}
+    lines[-1] |= {f"eval_{name}": value for name, value in last.items()}
+    return lines
