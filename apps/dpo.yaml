@@ -14,4 +14,5 @@ train:
   microbatches: 2
   lr: 3e-4
   warmup_ratio: 0.1
-  eval_every: 4
+  epochs: 3
+  eval_every: 8
