@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stagerun.data.encode.labels import label_of
+from stagerun.data.read.answers import expected_number
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files, is_hub_name
 from stagerun.data.read.pairs import PairShape, open_rows_or_pairs
@@ -98,12 +99,15 @@ def _check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> 
         return
     reader, shape = open_rows_or_pairs(files, data, job.purpose(kind), ExtraColumns.of(job, kind))
     reads_classes = job.task(kind).reads_classes()
+    reads_answers = job.reinforces(kind) and "final_number" in job.rl.reward_paths
     deadline = time.monotonic() + _READING_SECONDS
     for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
         shape.read(row)
         shape.extras.check(row)
         if reads_classes:
             label_of(row, data.label)
+        if reads_answers:
+            expected_number(row, job.rl.answer, bool(job.data.mix))
         if time.monotonic() > deadline:
             break
     if isinstance(shape, PairShape):

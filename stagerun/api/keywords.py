@@ -33,9 +33,11 @@ def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 def as_words(keys: Mapping[str, Any], files: Mapping[str, str]) -> tuple[list[str], dict[str, Any]]:
     """`files` gives the real path of each of the workspace's files."""
-    words, objects = [], {}
+    words, objects = [], dict[str, Any]()
     for key, value in keys.items():
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        if key == "rl.rewards" and value is not None:
+            value = _reward_paths(value, objects)
         if value is not None and not isinstance(value, str):
             key = _CODE_FOR_NAMES.get(key, key)
             if key.startswith(_TAKE_CODE):
@@ -52,6 +54,19 @@ def as_words(keys: Mapping[str, Any], files: Mapping[str, str]) -> tuple[list[st
             value = files.get(value, value)
         words.append(f"{key}={'' if value is None else value}")
     return words, objects
+
+
+def _reward_paths(given: Any, objects: dict[str, Any]) -> str:
+    """Names and functions may be mixed. The functions are added to `objects`."""
+    paths = []
+    for number, reward in enumerate(given if isinstance(given, list | tuple) else [given]):
+        if not isinstance(reward, str):
+            if not callable(reward):
+                raise JobError(f"rl.rewards takes functions and their names, and not {reward!r:.80}.")
+            objects[f"rl.rewards.{number}"] = reward
+            reward = f"{PREFIX}rl.rewards.{number}"
+        paths.append(reward)
+    return ",".join(paths)
 
 
 def _as_code(key: str, value: Any) -> Any:

@@ -51,6 +51,8 @@ def describe(job: Job, training: bool, shown: int) -> None:
         _describe_rows(own, source.tokenizer, heads.classifier, shown)
     if feed.purpose != "continue":
         _describe_packs(feed, job, training)
+    elif training:
+        print(f"Steps in an epoch: {feed.count_batches(1, None, 1):,}, of {job.rl.prompts} prompts each")
 
 
 def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, shown: int) -> None:

@@ -7,6 +7,8 @@ from dataclasses import replace
 import torch
 
 from stagerun.data.pack.batches import Feed
+from stagerun.data.rollouts import with_largest_step
+from stagerun.data.stream import Stream
 from stagerun.errors import JobError
 from stagerun.models.adapters import targets as lora_targets
 from stagerun.models.weights.opening import open_source
@@ -42,7 +44,11 @@ class JobPlan:
             make_classifier(source, source.classifier)
         tuning = outline(source, job, torch.bfloat16 if self._bf16 else torch.float32, training)
         self._model, self._adapter, self._trained = tuning.model, tuning.adapter, tuning.trained
-        self._labelled = self._first_rows().labelled_share if job.data.path or job.data.mix else 1.0
+        first = self._first_rows() if job.data.path or job.data.mix else None
+        self._labelled = first.labelled_share if first else 1.0
+        self._reinforces = training and job.reinforces("train")
+        if self._reinforces:
+            self._job = job = with_largest_step(job, _longest_prompt(job, first))
         self._quantization = stored_quantization(source, job)
         costs_of = Costs(source, tuning, training, self._labelled, cluster.devices[0].on_gpu)
         ranks = len(cluster.devices)
@@ -72,7 +78,7 @@ class JobPlan:
         labelled = f", {self._labelled:.0%} of the tokens labelled" if purpose == "predict" else ""
         sharded = " (sharded)" if job.parallel.shard else ""
         each = f"{work.packs} packs of {job.data.micro_tokens:,} tokens"
-        if purpose == "continue":
+        if self._work.generates:
             each = f"up to {job.infer.rows_in_flight} rows in flight. Activations include the largest cache"
         return (
             f"{job.model.name}: {self._model.num_parameters():,} parameters in "
@@ -97,6 +103,8 @@ class JobPlan:
                 f"Every prompt counts with data.micro_tokens={self._job.data.micro_tokens} here. "
                 "The job goes by its longest, and so may need less memory and fewer stages."
             )
+        if self._reinforces:
+            yield "This is a step in which every reply reaches infer.max_new_tokens. Generating is not timed."
         knows_memory = all(device.capacity for device in self._cluster.devices)
         if not (self._training or self._job.parallel.pp or knows_memory) and self._work.ranks > 1:
             yield "If its ranks have the room, the job runs replicas. parallel.memory_gb plans for that."
@@ -136,7 +144,7 @@ class JobPlan:
             return
         why = f" ({layout.reason})" if layout.reason else ""
         yield f"Schedule: {layout.schedule.name if self._training else 'forward only'}{why}"
-        few_packs = self._training and self._work.packs < 2 * layout.ranks
+        few_packs = self._training and not self._reinforces and self._work.packs < 2 * layout.ranks
         advice = ". A higher train.microbatches would lower that" if few_packs else ""
         yield f"Idle: {self._planner.idle_share(layout):.0%} of the time{advice}"
         megabytes = timing.pack_bytes(self._work) / _MB
@@ -158,6 +166,7 @@ class JobPlan:
         work = self._work
         if (
             work.generates
+            or self._reinforces
             or not all(it.flops for it in self._cluster.devices)
             or not self._planner.fits(layout)
         ):
@@ -235,6 +244,14 @@ def plan(job: Job, training: bool, nodes: list[int] | None, gpus: str | None) ->
         else hardware.has_bf16(torch.device("cpu"))
     )
     JobPlan(job, training, cluster, has_bf16).show()
+
+
+def _longest_prompt(job: Job, first_rows: Feed | None) -> int:
+    """Without data, the longest that a pack allows."""
+    sets = [it.rows for it in first_rows.sets().values()] if first_rows else []
+    lengths = [len(it) for rows in sets if isinstance(rows, Stream) for it in rows.head]
+    limit = job.data.micro_tokens - job.infer.max_new_tokens
+    return min(limit, max(lengths, default=limit))
 
 
 def _like_this_machines(job: Job, nodes: list[int]) -> list[Device]:

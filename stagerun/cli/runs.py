@@ -10,7 +10,7 @@ from stagerun.errors import JobError
 from stagerun.filesystem.lock import LOCK
 from stagerun.report.status import Status, duration
 from stagerun.store.best import Best
-from stagerun.store.folder import checkpoints_in, read_lines
+from stagerun.store.folder import checkpoints_in, is_evaluated, read_lines
 from stagerun.telemetry.console import printable
 
 _DEEPEST = 4
@@ -70,7 +70,7 @@ def _facts(status: Status) -> Iterator[tuple[str, str | None]]:
     yield "Step" if record.kind == "train" else "Done", status.progress + share
     if status.loss is not None:
         yield "Loss", f"{status.loss:.4f}"
-    evaluations = [line for line in read_lines(folder.metrics) if "eval_loss" in line]
+    evaluations = [line for line in read_lines(folder.metrics) if is_evaluated(line)]
     for line in evaluations[-1:]:
         figures = [
             f"{name} {it:.4f}" for name, it in line.items() if name.startswith("eval_") and type(it) is float

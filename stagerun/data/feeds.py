@@ -11,6 +11,7 @@ from stagerun.data.encode.notes import Notes
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed, Rows
 from stagerun.data.pack.hooks import Packing
+from stagerun.data.pack.prompts import PromptFeed
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files
 from stagerun.data.read.pairs import open_rows_or_pairs
@@ -49,8 +50,9 @@ class Opener:
         else:
             rows, held_out = opened[""]
         seed = self.job.train.seed if training and data.shuffle else None
-        evaluated = Feed(held_out, self.job, self.packing, None, self.fit.purpose) if held_out else None
-        return Feed(rows, self.job, self.packing, seed, self.fit.purpose), evaluated
+        kind = PromptFeed if training and self.job.reinforces("train") else Feed
+        evaluated = kind(held_out, self.job, self.packing, None, self.fit.purpose) if held_out else None
+        return kind(rows, self.job, self.packing, seed, self.fit.purpose), evaluated
 
     def _open_set(self, data: Data, training: bool) -> tuple[Corpus | Stream, Corpus | Stream | None]:
         rows = self._open(data, data.path, held_out=False)

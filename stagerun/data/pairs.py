@@ -4,13 +4,12 @@ So a pair is shuffled, held out, mixed and saved as any row is, and its sides al
 """
 
 import hashlib
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import Self
 
 import numpy as np
 
-from stagerun.data.samples import Pack, Sample, split
+from stagerun.data.samples import Sample, SharingPack, split
 
 SEPARATOR = -1
 
@@ -34,12 +33,8 @@ def with_sides(pair: Sample, chosen: Sample, rejected: Sample) -> Sample:
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs(Pack):
+class Pairs(SharingPack):
     """Each chosen document is followed by its rejected one."""
-
-    @classmethod
-    def of(cls, pack: Pack) -> Self:
-        return cls(**{it.name: getattr(pack, it.name) for it in fields(Pack)})
 
     @property
     def label_count(self) -> int:
@@ -61,7 +56,6 @@ class Pairs(Pack):
 
     @cached_property
     def sources(self) -> np.ndarray:
-        """For each position, the first that has the same tokens up to it. It is within its own pair."""
         sources, start = np.arange(len(self)), 0
         for chosen, rejected in zip(self.lengths[::2], self.lengths[1::2], strict=True):
             # The rejected side keeps a token of its own, so that no document is empty.

@@ -1,10 +1,11 @@
 """A sample is one document's tokens. A pack is several, end to end."""
 
 import base64
+import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
@@ -103,6 +104,20 @@ class Classified(Pack):
     @property
     def label_count(self) -> int:
         return len(self.classes)
+
+
+@dataclass(frozen=True, eq=False)
+class SharingPack(Pack):
+    """Some of its documents begin alike, and those tokens need computing only once."""
+
+    @classmethod
+    def of(cls, pack: Pack) -> Self:
+        return cls(**{it.name: getattr(pack, it.name) for it in dataclasses.fields(Pack)})
+
+    @property
+    def sources(self) -> np.ndarray:
+        """For each position, itself, or an earlier one whose document has the same tokens up to there."""
+        raise NotImplementedError
 
 
 class _Fields(dict[str, np.ndarray]):

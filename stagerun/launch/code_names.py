@@ -12,15 +12,20 @@ from pathlib import Path
 from stagerun.errors import JobError, suggestion
 from stagerun.payload import PREFIX
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.keys.rl import BUILTIN_REWARDS
 from stagerun.user_code import SERVICES, require_service
 
-_SELECTORS = ("tightest", "first_fit")
+_WORDS = {
+    "report.tracker": SERVICES,
+    "packing.selector": ("tightest", "first_fit"),
+    "rl.rewards": BUILTIN_REWARDS,
+}
 
 
 def check_code(job: Job, kind: Kind, sees: Callable[[str], bool], has_our_modules: bool) -> None:
     """`has_our_modules` says that the workers can import only what this process can."""
     for key, path in _named(job, kind):
-        words = {"report.tracker": SERVICES, "packing.selector": _SELECTORS}.get(key, ())
+        words = _WORDS.get(key, ())
         module, colon, name = path.rpartition(":")
         if path in words or path.startswith(PREFIX):
             if key == "report.tracker" and path in words and has_our_modules:
@@ -46,7 +51,8 @@ def _named(job: Job, kind: Kind) -> Iterator[tuple[str, str]]:
     found |= {f"packing.{name}": path for name, path in job.packing if name != "state"}
     if kind == "train":
         found |= {"report.tracker": job.report.tracker, "train.eval_metric": job.train.eval_metric}
-    return ((key, path) for key, path in found.items() if path)
+        yield from (("rl.rewards", path) for path in job.rl.reward_paths)
+    yield from ((key, path) for key, path in found.items() if path)
 
 
 def _check_module(key: str, path: str, module: str, name: str) -> None:

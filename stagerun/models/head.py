@@ -33,6 +33,8 @@ class Head:
         """`module` is None where the head is no module of its own, and so computes every position."""
         self.module = module
         self.compiles_loss = False
+        self.temperature = 1.0
+        """The losses are those of the logits over this."""
         self.recomputes = False
         """For a loss that is no plain sum, so that a chunk's gradient is known only in the backward pass."""
         self._choose: Callable[[Tensor], Tensor] | None = None
@@ -49,7 +51,7 @@ class Head:
             return without_layers()
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return token_losses(logits, targets, self.compiles_loss)
+        return token_losses(logits, targets, self.compiles_loss, self.temperature)
 
     def losses_in_chunks(
         self,

@@ -12,14 +12,15 @@ from stagerun.report import charts
 from stagerun.report.run import Run
 from stagerun.store.results import Summary
 
-_FIRST = {"loss": "Loss", "eval_loss": "Evaluation loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}
+_WITH_EVALUATION = ("reward", "loss")
+_FIRST = {"reward": "Reward", "loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}
 _FROM_ZERO = {
     " rate": "Tokens/s",
     " fill": "Pack fill, %",
     " idle": "Idle time, %",
     "peak_mb": "Peak MB of the largest rank",
 }
-_NOT_DRAWN = {"step", "tokens", "seconds", "save_seconds", "evaluation_seconds"}
+_NOT_DRAWN = {"step", "tokens", "seconds", "save_seconds", "evaluation_seconds", "eval_loss", "eval_reward"}
 _TEMPLATES = jinja2.Environment(
     loader=jinja2.PackageLoader("stagerun.report", "."), autoescape=True, trim_blocks=True, lstrip_blocks=True
 )
@@ -68,10 +69,10 @@ def _charts(runs: list[Run]) -> list[tuple[str, str]]:
     found = []
     for name, title in titles.items():
         series = [run.series(name) for run in runs]
-        if name == "loss" and any(evaluated := [run.series("eval_loss") for run in runs]):
-            chart = charts.lines(series, restarts, evaluated=evaluated, bests=_bests(runs, "eval_loss"))
-            found.append(("Training and evaluation loss", chart))
-        elif name != "eval_loss" and any(series):
+        if name in _WITH_EVALUATION and any(evaluated := [run.series(f"eval_{name}") for run in runs]):
+            chart = charts.lines(series, restarts, evaluated=evaluated, bests=_bests(runs, f"eval_{name}"))
+            found.append((f"Training and evaluation {name}", chart))
+        elif any(series):
             found.append(
                 (title, charts.lines(series, restarts, name in _FROM_ZERO, bests=_bests(runs, name)))
             )

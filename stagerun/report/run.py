@@ -14,12 +14,19 @@ from stagerun.errors import JobError
 from stagerun.report.status import Status, duration
 from stagerun.spec.keys.train import Goal
 from stagerun.store.best import Best
-from stagerun.store.folder import read_lines
+from stagerun.store.folder import is_evaluated, read_lines
 from stagerun.store.profiles import read_lanes
 from stagerun.store.replies import Reply, read_replies
 from stagerun.store.results import Summary
+from stagerun.store.rollouts import newest_rollouts
 
-_SAMPLES, _LONGEST_CELL = 10, 600
+_SAMPLES, _EXTREMES, _LONGEST_CELL = 10, 3, 600
+_LATEST = {
+    "Loss": "loss",
+    "Evaluation loss": "eval_loss",
+    "Reward": "reward",
+    "Held-out reward": "eval_reward",
+}
 
 
 class Run:
@@ -54,7 +61,7 @@ class Run:
     @cached_property
     def replies(self) -> list[tuple[Reply, list[tuple[int, Reply]]]]:
         """The first few prompts, each with its replies at the first, the best and the last evaluation."""
-        steps = [int(line["step"]) for line in self.metrics if "eval_loss" in line]
+        steps = [int(line["step"]) for line in self.metrics if is_evaluated(line)]
         chosen = sorted({*steps[:1], *steps[-1:], *({self.best.step} & set(steps))})
         count = min(_SAMPLES, self.record.keys.get("train.eval_samples") or _SAMPLES // 2)
         found: dict[tuple[str, int, str], tuple[Reply, list[tuple[int, Reply]]]] = {}
@@ -62,6 +69,15 @@ class Run:
             for reply in read_replies(self.folder, step)[:count]:
                 found.setdefault((reply.file, reply.line, reply.prompt), (reply, []))[1].append((step, reply))
         return list(found.values())
+
+    @cached_property
+    def rollouts(self) -> tuple[int, list[tuple[str, dict[str, Any]]]]:
+        """The newest step that kept its replies, with the best and the worst of them."""
+        step, lines = newest_rollouts(self.folder)
+        ranked = sorted((it for it in lines if it["reward"] is not None), key=lambda it: -it["reward"])
+        count = min(_EXTREMES, len(ranked) // 2)
+        best, worst = ranked[:count], ranked[len(ranked) - count :]
+        return step, [*(("Best", it) for it in best), *(("Worst", it) for it in worst)]
 
     def series(self, name: str) -> list[tuple[float, float]]:
         return [(line["step"], line[name]) for line in self.metrics if _is_number(line.get(name))]
@@ -81,7 +97,7 @@ class Run:
             return found | {"Results": (results or Summary.of(read_lines(self.folder.results))).describe()}
         total = f" of {self.attempts[-1].total:,}" if self.attempts else ""
         found["Steps"] = f"{self.metrics[-1]['step'] if self.metrics else 0:,}{total}"
-        for title, name in (("Loss", "loss"), ("Evaluation loss", "eval_loss")):
+        for title, name in _LATEST.items():
             if series := self.series(name):
                 found[title] = f"{series[-1][1]:.4f}"
         if (best := self.best).step:
@@ -109,7 +125,7 @@ class Run:
         if room := next((it.room for it in reversed(self.attempts) if it.after < line["step"]), None):
             rates[" fill"] = 100 * line["tokens"] / room
         if isinstance(idle := line.get("idle_seconds"), list):
-            rates[" idle"] = 100 * statistics.fmean(idle) / seconds
+            rates[" idle"] = 100 * statistics.fmean(idle) / line.get("learning_seconds", seconds)
         return rates
 
 

@@ -45,6 +45,9 @@ def open_feeds(
     # A prompt must leave room for a reply.
     positions = source.max_positions and source.max_positions - (purpose == "continue")
     fit = Fit(data.micro_tokens, str(data.overlong), purpose)
+    if job.reinforces(kind):
+        advice = "raise data.micro_tokens, which must hold a prompt and infer.max_new_tokens"
+        fit = replace(fit, limit=data.micro_tokens - job.infer.max_new_tokens, advice=advice)
     if positions and positions <= fit.limit:
         fit = replace(fit, limit=positions, advice="choose a model with more positions")
     if purpose == "compare":

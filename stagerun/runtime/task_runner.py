@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
@@ -20,6 +20,14 @@ from stagerun.protocols import Task
 from stagerun.tasks.base import Averaged, BuiltinTask, Pending
 
 _RESERVED = {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "save_seconds", "peak_mb", "skipped"}
+
+
+@dataclass
+class NotFinite(Exception):
+    """The step was not applied."""
+
+    what: str
+    rows: list[int]
 
 
 def completed(given: Any, needs: str) -> Task:

@@ -108,6 +108,8 @@ def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
         owners = tasks_with_key(kind, key)
         if key.startswith(f"{kind}.") and owners and task not in owners:
             _warn(f"{key} has no meaning for {task}. It is for {kind}.task={owners[0]}.")
+        if key.startswith("rl.") and kind == "train" and not job.reinforces(kind):
+            raise JobError(f"{key} is for reinforcement learning. Set train.task=grpo, or remove it.")
         if key.startswith("profile.") and not job.profile.active:
             raise JobError(f"{key} is set, but profiling is off. Set profile.active.")
         if key.startswith("capture.") and not job.capture.on:
@@ -180,7 +182,11 @@ def _check_best(job: Job, metric: str) -> None:
     # The user's own code names its metrics only when it runs.
     if job.code.task or job.train.eval_metric:
         return
-    pooled = [f"eval_{name}" for name in ("loss", *job.task("train").metrics)]
+    pooled = [f"eval_{name}" for name in job.task("train").metrics]
+    if not job.reinforces("train"):
+        pooled.insert(0, "eval_loss")
+    elif metric.startswith(("eval_reward_", "eval_logged_")):
+        return
     evaluated = [name for name, data in job.data.sets().items() if data.eval_path or data.eval_fraction]
     known = [*pooled, *(f"{each}_{name}" for each in pooled for name in evaluated if name)]
     if metric not in known:

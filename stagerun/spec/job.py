@@ -23,6 +23,7 @@ from stagerun.key_rules import (
 )
 from stagerun.spec.keys.data import Data
 from stagerun.spec.keys.model import Model
+from stagerun.spec.keys.rl import Rl
 from stagerun.spec.keys.train import Train
 from stagerun.spec.lists import Numbers, Offload
 from stagerun.tasks.base import BuiltinTask, Purpose
@@ -193,6 +194,7 @@ class Job(Section):
     packing: PackingKeys = PackingKeys()
     parallel: Parallel = Parallel()
     train: Train = Train()
+    rl: Rl = Rl()
     checkpoint: Checkpoints = Checkpoints()
     time: Time = Time()
     infer: Infer = Infer()
@@ -215,10 +217,14 @@ class Job(Section):
     def has_another_reference(self, kind: Kind) -> bool:
         return self.task_name(kind) == "dpo" and bool(self.train.reference)
 
+    def reinforces(self, kind: Kind) -> bool:
+        """Whether it trains on its own replies."""
+        return self.task_name(kind) == "grpo"
+
     def draws_replies(self, kind: Kind) -> bool:
-        """In inference, or at each evaluation of training."""
+        """In inference, or in the steps or the evaluations of training."""
         if kind == "train":
-            return bool(self.train.eval_samples or self.train.eval_metric)
+            return bool(self.train.eval_samples or self.train.eval_metric or self.reinforces(kind))
         return self.generates(kind)
 
 

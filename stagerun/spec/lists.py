@@ -46,6 +46,18 @@ def _two_rates(value: Any) -> str:
     return ",".join(map(str, found))
 
 
+def _any_numbers(value: Any) -> str | None:
+    if value is None:
+        return None
+    try:
+        found = numbers(str(value).strip().strip("[]()"))
+    except ValueError:
+        found = []
+    if not found or not all(map(math.isfinite, found)):
+        raise PydanticCustomError("weights", "Give numbers with commas between them, such as 1,0.2")
+    return ",".join(map(str, found))
+
+
 def _offload_words(value: Any) -> str | None:
     if value is None:
         return None
@@ -60,3 +72,4 @@ def _offload_words(value: Any) -> str | None:
 Numbers = Annotated[float | str | None, BeforeValidator(_positive_numbers)]
 Offload = Annotated[str | None, BeforeValidator(_offload_words)]
 Betas = Annotated[str, BeforeValidator(_two_rates)]
+Weights = Annotated[str | None, BeforeValidator(_any_numbers)]

@@ -27,6 +27,8 @@ def refuse_urls(job: Job) -> None:
     for key, value in flatten(job).items():
         if key in _HUB_KEYS or key in _PATH_KEYS or key.startswith(_CODE_SECTIONS):
             refuse_url(key, value, takes_hub_names=key in _HUB_KEYS)
+    for path in job.rl.reward_paths:
+        refuse_url("rl.rewards", path)
     for name, keys in (job.data.mix or {}).items():
         for key in ("path", "eval_path"):
             refuse_url(f"data.mix.{name}.{key}", keys.get(key), takes_hub_names=True)

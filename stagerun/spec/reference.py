@@ -5,7 +5,10 @@ from typing import Any, Literal, get_args, get_origin
 
 from stagerun.spec.job import KEYS, Kind, on_resume
 
-_OTHER_KINDS_KEYS: dict[Kind, tuple[str, ...]] = {"train": ("infer.",), "infer": ("train.", "checkpoint.")}
+_OTHER_KINDS_KEYS: dict[Kind, tuple[str, ...]] = {
+    "train": ("infer.",),
+    "infer": ("train.", "rl.", "checkpoint."),
+}
 
 
 def choices(annotation: Any) -> tuple[str, ...]:

@@ -29,6 +29,7 @@ _DRAFTS = (
     "activations/v*/*",
     "profile/*",
     "replies/*",
+    "rollouts/*",
 )
 
 
@@ -58,6 +59,11 @@ def last_lines(path: Path, count: int) -> list[dict[str, Any]]:
     return found
 
 
+def is_evaluated(line: dict[str, Any]) -> bool:
+    """For a line of the metrics."""
+    return "eval_loss" in line or "eval_reward" in line
+
+
 def checkpoints_in(folder: Path) -> list[Path]:
     """Oldest first."""
     paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
@@ -74,6 +80,7 @@ class RunFolder:
         self.merged = self.path / "merged"
         self.initial_model = self.path / INITIAL_MODEL
         self.replies = self.path / "replies"
+        self.rollouts = self.path / "rollouts"
         self.reference = self.path / "reference-logprobs.bin"
         self.results = self.path / "results.jsonl"
         self.parquet = self.path / "results.parquet"

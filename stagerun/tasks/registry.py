@@ -1,7 +1,7 @@
 """The built-in tasks by name. A task's keys join the job's from here."""
 
 from stagerun.key_rules import Kind, Section
-from stagerun.tasks import causal_lm, classify, dpo, embed, generate, orpo, reward, score
+from stagerun.tasks import causal_lm, classify, dpo, embed, generate, grpo, orpo, reward, score
 from stagerun.tasks.base import BuiltinTask
 
 TASKS: dict[Kind, dict[str, type[BuiltinTask]]] = {
@@ -11,6 +11,7 @@ TASKS: dict[Kind, dict[str, type[BuiltinTask]]] = {
         "dpo": dpo.Dpo,
         "orpo": orpo.Orpo,
         "reward": reward.Reward,
+        "grpo": grpo.Grpo,
     },
     "infer": {
         "score": score.Score,

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Iterator
 
 from stagerun.data.pack.batches import Batch, Feed
+from stagerun.rl.rollouts import Policy, RolloutMaker
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.setup import Setup
@@ -11,15 +12,17 @@ from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.keys.train import Goal, Train
 from stagerun.store.best import Best
 from stagerun.store.folder import RunFolder, read_lines
-from stagerun.train.replies import ReplyEvaluator
+from stagerun.train.replies import ReplyEvaluator, keep_and_show
 from stagerun.train.step import TrainStep
 
 
 class Evaluator:
-    def __init__(self, setup: Setup, held_out: AnyFeed, watchdog: Watchdog) -> None:
+    def __init__(
+        self, setup: Setup, held_out: AnyFeed, watchdog: Watchdog, rollouts: RolloutMaker | None
+    ) -> None:
         self._setup, self._sets, self._watchdog = setup, held_out.sets(), watchdog
-        self._replies = None
-        if setup.job.draws_replies("train"):
+        self._rollouts, self._replies = rollouts, None
+        if setup.job.draws_replies("train") and not rollouts:
             assert isinstance(held_out, Feed)
             self._replies = ReplyEvaluator(setup, held_out, watchdog)
 
@@ -27,7 +30,20 @@ class Evaluator:
         self, train_step: TrainStep, placement: Placement, step: int, stop_if_signalled: Callable[[], None]
     ) -> dict[str, float]:
         """A long evaluation must not use up a grace period. The resumed run does it again."""
+        if self._rollouts:
+            policy = Policy(train_step.rank_model, train_step.pipeline, placement, stop_if_signalled)
+            figures, replies = self._rollouts.evaluate(step, policy)
+            if self._setup.mesh.leads:
+                keep_and_show(replies, step, self._setup)
+        else:
+            figures = self._losses(train_step, step, stop_if_signalled)
+        if self._replies:
+            figures |= self._replies.evaluate(train_step, placement, step, stop_if_signalled)
+        return {f"eval_{name}": value for name, value in figures.items()}
 
+    def _losses(
+        self, train_step: TrainStep, step: int, stop_if_signalled: Callable[[], None]
+    ) -> dict[str, float]:
         def batches(feed: AnyFeed) -> Iterator[Batch]:
             for batch in feed.batches(train_step.pipeline.packs_per_round):
                 stop_if_signalled()
@@ -41,9 +57,7 @@ class Evaluator:
         figures = Losses.joined(list(losses.values())).figures(mesh)
         for name in filter(None, losses):
             figures |= {f"{metric}_{name}": value for metric, value in losses[name].figures(mesh).items()}
-        if self._replies:
-            figures |= self._replies.evaluate(train_step, placement, step, stop_if_signalled)
-        return {f"eval_{name}": value for name, value in figures.items()}
+        return figures
 
 
 def closing_remarks(

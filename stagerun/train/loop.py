@@ -2,6 +2,7 @@
 
 import contextlib
 import functools
+import time
 from collections.abc import Iterator
 from typing import Any
 
@@ -12,14 +13,17 @@ from stagerun.data.read.formats.opening import ReadFailure
 from stagerun.data.stream import Stream
 from stagerun.errors import AgreedError, JobError
 from stagerun.filesystem import atomic, lock
+from stagerun.rl.rollouts import Policy, RolloutMaker
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
+from stagerun.runtime.task_runner import NotFinite
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Checkpoints, flatten
 from stagerun.store.best import Best
 from stagerun.store.checkpoint import Checkpoint, State
+from stagerun.store.rollouts import rewind_rollouts
 from stagerun.telemetry.profiler import profiling
 from stagerun.train.checkpointer import Checkpointer
 from stagerun.train.evaluation import Evaluator, closing_remarks
@@ -27,7 +31,7 @@ from stagerun.train.length import total_steps, warnings_about
 from stagerun.train.metrics_logger import Effort, MetricsLogger
 from stagerun.train.optimizer import learning_rate
 from stagerun.train.reference import ReferencePass, score_with_adapter_off
-from stagerun.train.step import NotFinite, TrainStep
+from stagerun.train.step import TrainStep
 from stagerun.train.update_rules import kernels_for_8_bits
 
 # Past this, the weights are the cause and not the rows.
@@ -61,7 +65,7 @@ class Trainer:
         self, setup: Setup, feed: AnyFeed, held_out: AnyFeed | None, history: History, watchdog: Watchdog
     ) -> None:
         self.job, self.mesh, self.console = setup.job, setup.mesh, setup.console
-        self.feed, self.evaluator = feed, Evaluator(setup, held_out, watchdog) if held_out else None
+        self.feed = feed
         self.folder, self.record, self.watchdog = history.folder, history.record, watchdog
         self.backend, self.task, self.activation_writer = setup.backend, setup.task, setup.activation_writer
         checkpoint = history.newest_whole_checkpoint()
@@ -77,6 +81,11 @@ class Trainer:
         if saved:
             history.announce(saved.keys, saved.step)
             self.task.load_state_dict(saved.task)
+        self.rollouts = None
+        if self.job.reinforces("train"):
+            assert isinstance(feed, Feed) and isinstance(held_out, Feed | None)
+            self.rollouts = RolloutMaker(setup, feed, held_out, self.total, watchdog)
+        self.evaluator = Evaluator(setup, held_out, watchdog, self.rollouts) if held_out else None
         self.placement = self.backend.place(feed, saved, self.total)
         self.layout = self.placement.layout
         self.train_step = self._load(setup, held_out, history, checkpoint)
@@ -105,6 +114,7 @@ class Trainer:
             prepared_ahead(coming) as batches,
             garbage_collection.collected_in_step() as collect_garbage,
             self._stream_counts(),
+            contextlib.closing(self.rollouts) if self.rollouts else contextlib.nullcontext(),
             self.metrics_logger.tracking(reported),
             profiling(self.job, self.mesh, self.train_step.pipeline.timeline, self.console) as profile,
         ):
@@ -186,15 +196,32 @@ class Trainer:
         step = self.step + 1
         lr = learning_rate(self.job.train, step, self.total, self.train_step.rank_model.side_losses)
         try:
-            figures: dict[str, Any] = self.train_step.step(batch, step, lr)
+            figures = self._learn(batch, step, lr)
             self._skips_in_a_row = 0
         except NotFinite as fault:
             self._skip_or_refuse(fault, step)
             figures = {"loss": None, "grad_norm": None, "skipped": True}
         self.step, self.position = step, batch.position
         self.metrics_logger.effort = Effort(self.train_step.idle_seconds, self.backend.seconds_at_peak(batch))
-        self.figures = figures | {"lr": lr, "tokens": batch.token_count}
+        self.figures = figures | {"lr": lr, "tokens": figures.get("tokens", batch.token_count)}
         self.task.after_step({"step": step} | self.figures)
+
+    def _learn(self, batch: Batch, step: int, lr: float) -> dict[str, Any]:
+        if not self.rollouts:
+            return self.train_step.step(batch, step, lr)
+        # Generating may outlast a grace period, so a signal cuts it short. The resumed run draws it again.
+        stop_if_signalled = functools.partial(self.checkpointer.stop_if_signalled, self.step)
+        policy = Policy(
+            self.train_step.rank_model, self.train_step.pipeline, self.placement, stop_if_signalled
+        )
+        try:
+            replies, figures = self.rollouts.for_step(batch, step, policy)
+        except AgreedError:
+            self.checkpointer.secure(self.step)
+            raise
+        began = time.perf_counter()
+        learnt = self.train_step.step(replies, step, lr)
+        return learnt | figures | {"learning_seconds": time.perf_counter() - began}
 
     def _skip_or_refuse(self, fault: NotFinite, step: int) -> None:
         problem = f"The {fault.what} of step {step} is not finite, on {self.feed.name_rows(fault.rows)}."
@@ -270,6 +297,7 @@ class Trainer:
     def _open_folder(self) -> int:
         self.folder.write_record(self.record)
         self.folder.write_config(self.job)
+        rewind_rollouts(self.folder, self.step)
         return self.folder.rewind_metrics(self.step)
 
     def _go_back_to_the_best(self) -> int:

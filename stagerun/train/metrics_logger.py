@@ -17,8 +17,16 @@ from stagerun.telemetry.trackers import TensorBoard, Trackers, scalars
 
 _STEPS_AVERAGED = 20
 _EVALUATING = "evaluation_seconds"
-_NOT_SHOWN = ("tokens", "save_seconds", _EVALUATING)
+_NOT_SHOWN = (
+    "tokens",
+    "save_seconds",
+    _EVALUATING,
+    "generating_seconds",
+    "scoring_seconds",
+    "learning_seconds",
+)
 _SHORT = {"lr": ".3g", "grad_norm": ".3g", "mfu": ".1%"}
+_FORMATS = _SHORT | {"reply_tokens": ".1f", "eval_reply_tokens": ".1f"}
 
 
 class Effort(NamedTuple):
@@ -100,7 +108,7 @@ class MetricsLogger:
     def _show(self, step: int, figures: dict[str, Any], seconds: float) -> None:
         shown = {name: value for name, value in scalars(figures).items() if name not in _NOT_SHOWN}
         order = sorted(shown, key=lambda name: (name.startswith("eval_"), name in _SHORT))
-        parts = [f"{name} {shown[name]:{_SHORT.get(name, '.4f')}}" for name in order]
+        parts = [f"{name} {shown[name]:{_FORMATS.get(name, '.4f')}}" for name in order]
         text = "  ".join([f"step {step}/{self._total}", *parts])
         if not step:
             return self._console.say(text)
@@ -113,5 +121,5 @@ class MetricsLogger:
         self._console.progress(
             f"{text}  {recent_tokens / (recent_seconds - evaluating):,.0f} {self._setup.backend.unit}/s",
             seconds_left=(self._total - step) * recent_seconds / len(self._recent),
-            keep="eval_loss" in figures or step == self._total,
+            keep=_EVALUATING in figures or step == self._total,
         )

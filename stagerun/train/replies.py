@@ -114,9 +114,7 @@ class ReplyEvaluator:
                 values[name].append(score)
                 if prompt.set_name:
                     values[f"{name}_{prompt.set_name}"].append(score)
-        write_replies(RunFolder(self._setup.job.out), step, replies)
-        for reply in replies[: self._setup.job.train.eval_samples]:
-            self._setup.console.say("\n".join(_shown(reply, step)))
+        keep_and_show(replies, step, self._setup)
         return {name: statistics.fmean(own) for name, own in values.items()}
 
     def _score(self, prompt: _Prompt, reply: Reply) -> dict[str, float]:
@@ -147,6 +145,12 @@ class ReplyEvaluator:
         return found
 
 
+def keep_and_show(replies: list[Reply], step: int, setup: Setup) -> None:
+    write_replies(RunFolder(setup.job.out), step, replies)
+    for reply in replies[: setup.job.train.eval_samples]:
+        setup.console.say("\n".join(_shown(reply, step)))
+
+
 def _divided(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
     """What comes before the row's last reply, and that reply. A plain text is divided in the middle."""
     labelled = sample.labelled
@@ -171,5 +175,6 @@ def _shown(reply: Reply, step: int) -> Iterator[str]:
     scores = "".join(f", {name} {score:.4g}" for name, score in reply.scores.items())
     yield f"A reply at step {step}, to {os.path.basename(reply.file)}, line {reply.line}{scores}:"
     yield f"  prompt:   {cut(reply.prompt, keeps_end=True)}"
-    yield f"  expected: {cut(reply.reference)}"
+    if reply.reference:
+        yield f"  expected: {cut(reply.reference)}"
     yield f"  reply:    {cut(reply.generated)}"

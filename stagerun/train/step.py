@@ -2,7 +2,6 @@
 
 import math
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 
 import torch
 from torch import Tensor
@@ -13,20 +12,14 @@ from stagerun.models.kernels import fast_linear
 from stagerun.parallel.gradients import BucketedGradients, Gradients, ShardedGradients
 from stagerun.parallel.planner.layout import Layout
 from stagerun.parallel.sharding import placed_like
+from stagerun.rl.starting_weights import StartingWeights
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.setup import Setup
-from stagerun.runtime.task_runner import Losses, Microbatches
+from stagerun.runtime.task_runner import Losses, Microbatches, NotFinite
 from stagerun.store.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, prefixed
+from stagerun.tasks.grpo import Grpo
 from stagerun.train.optimizer import Optimizer
-
-
-@dataclass
-class NotFinite(Exception):
-    """The step was not applied."""
-
-    what: str
-    rows: list[int]
 
 
 class TrainStep:
@@ -39,12 +32,19 @@ class TrainStep:
             setup.backend.inputs,
             setup.activation_writer,
         )
-        self.rank_model, self.pipeline = setup.load(placement, feed, bool(checkpoint), steps)
+        has_kl_term = isinstance(setup.task, Grpo) and setup.job.rl.kl
+        self.rank_model, self.pipeline = setup.load(
+            placement, feed, bool(checkpoint and not has_kl_term), steps
+        )
         offloads = "optimizer" in placement.layout.savings_of(self._mesh.stage).offload
         self._optimizer = Optimizer(self.rank_model, self._job.train, self._mesh, offloads)
         self._is_adapter = bool(setup.backend.job.model.lora.rank)
         self.before_batch: Callable[[Batch], None] = lambda _: None
         """For training and evaluation alike."""
+        if isinstance(setup.task, Grpo):
+            self.pipeline.keeps_every_schedule = False
+            if has_kl_term:
+                self.before_batch = StartingWeights(self.rank_model, self.pipeline, setup.task).score
         self.idle_seconds = 0.0
         """Of the last step: this rank's time that went into neither passes nor the update."""
         if checkpoint:

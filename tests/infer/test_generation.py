@@ -11,8 +11,9 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from stagerun.infer.generation.sampling import Sampling, choose
+from stagerun.infer.generation.sampling import choose
 from stagerun.models.seeds import hashed_uniform
+from stagerun.spec.sampling import Sampling
 
 PROMPTS = ["The three primary colours are", "def area(radius):\n", "Ça va", "Q: What is 17 + 25?\nA:", "A"]
 TEMPLATE = "{% for m in messages %}<{{ m.role }}>{{ m.content }}</s>{% endfor %}"

@@ -13,10 +13,10 @@ from transformers import GenerationConfig
 
 from stagerun.api.keywords import as_words, flattened
 from stagerun.errors import JobError
-from stagerun.infer.generation.sampling import Sampling
 from stagerun.report.run import Run
 from stagerun.spec.job import Infer, Job, changes, flatten
 from stagerun.spec.load import load_job
+from stagerun.spec.sampling import Sampling
 
 SHOTS = "Q: one and one?\nA: two\n\nQ: two and two?\nA: four\n\nQ: "
 PROMPTS = [SHOTS[: 52 - 20 * (number % 3)] + row["prompt"] for number, row in enumerate(tiny.rows(9))]

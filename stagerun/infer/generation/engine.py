@@ -14,7 +14,7 @@ from stagerun.infer.generation.plan import NO_TARGET, DecodePlan, from_answer, t
 from stagerun.infer.generation.replies import RowQueue, StopRules, score_of
 from stagerun.infer.generation.ring import Ring
 from stagerun.infer.generation.runner import DecodeRunner
-from stagerun.infer.generation.sampling import Sampler, Sampling
+from stagerun.infer.generation.sampling import Draws, Sampler
 from stagerun.infer.generation.scheduler import GenerationScheduler, Limits, Request
 from stagerun.infer.generation.schema import SchemaGuide
 from stagerun.infer.generation.sizing import CacheSize, size_cache
@@ -24,6 +24,7 @@ from stagerun.models.kv_cache import KVCache, blocks_for
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
 from stagerun.runtime.setup import Setup
+from stagerun.spec.sampling import sampling_of
 from stagerun.store.results import Result
 from stagerun.tasks.score import Score
 
@@ -41,8 +42,14 @@ class Engine:
     """
 
     def __init__(
-        self, setup: Setup, model: TransformersRankModel, positions: int, placement: Placement
+        self,
+        setup: Setup,
+        model: TransformersRankModel,
+        positions: int,
+        placement: Placement,
+        draws: Draws | None = None,
     ) -> None:
+        self._draws = draws
         assert isinstance(setup.backend, TransformersBackend)
         self._setup, self._model, self._backend = setup, model, setup.backend
         job, mesh = setup.job, setup.mesh
@@ -114,6 +121,8 @@ class Engine:
         prompt_tokens, room = self._backend.batch_tokens(), placement.room_for_cache * _CACHE_SHARE
         if generates:
             slots = job.infer.rows_in_flight
+            if self._draws:
+                slots = min(slots, -(-len(self._draws.rows) // mesh.replicas) * self._draws.samples)
             blocks = slots * blocks_for(positions)
             if stage.is_last:
                 logits = slots * stage.model.config.get_text_config().vocab_size / mesh.pipeline_size
@@ -149,13 +158,15 @@ class Engine:
 
     def _make_sampler(self) -> Sampler:
         job, source = self._setup.job, self._backend.source
-        sampling = Sampling.of(job.infer, source.generation_config)
+        sampling = sampling_of(job, self._setup.kind, source.generation_config)
         if job.infer.generation_config and not self._in_training:
             self._setup.console.say(f"With generation_config.json, the sampling is: {sampling.describe()}.")
         seed = job.train.seed if job.infer.seed is None else job.infer.seed
         guide = (
             SchemaGuide(job.infer.schema, source.tokenizer, source.end_tokens) if job.infer.schema else None
         )
+        if self._draws:
+            return Sampler(sampling, self._draws.seed, self.limits.slots, False, guide, self._draws)
         return Sampler(sampling, seed, self.limits.slots, job.infer.token_logprobs, guide)
 
     def _judge(self) -> Callable[[Request], Result | None]:
@@ -170,5 +181,5 @@ class Engine:
             keys.max_new_tokens,
             source.max_positions,
             keys.special_tokens,
-            keys.token_logprobs,
+            keys.token_logprobs or bool(self._draws),
         ).result

@@ -1,13 +1,14 @@
 """Runs rows through the engine, and brings the replicas' results together."""
 
 import functools
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.infer.batch_inference import Advance
 from stagerun.infer.generation.engine import Engine
 from stagerun.infer.generation.replies import Requests, RowQueue, requests_of
+from stagerun.infer.generation.sampling import Draws
 from stagerun.infer.generation.scheduler import Request
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.cut.transformers_model import TransformersRankModel
@@ -15,6 +16,7 @@ from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.watchdog import Watchdog
+from stagerun.store.results import Result
 
 # The ranks exchange their results this often.
 _LAPS_BETWEEN_MEETINGS = 8
@@ -42,12 +44,41 @@ def replies_to(
     placement: Placement,
 ) -> Iterator[Advance]:
     """For a job that trains: one reply to each prompt. The cache is gone afterwards."""
-    assert isinstance(setup.backend, TransformersBackend)
-    positions = max(map(len, prompts)) + setup.job.infer.max_new_tokens
-    positions = min(positions, setup.backend.source.max_positions or positions)
+    positions = _positions(prompts, setup)
     with model.generating(positions):
         engine, rows = Engine(setup, model, positions, placement), range(len(prompts))
         yield from _advances(engine, lambda row: [Request(row, list(prompts[row]))], rows, setup, watchdog)
+
+
+def draw_samples(
+    prompts: list[list[int]],
+    draws: Draws,
+    setup: Setup,
+    model: TransformersRankModel,
+    watchdog: Watchdog,
+    placement: Placement,
+    stop_if_signalled: Callable[[], None],
+) -> tuple[list[Result], float]:
+    """For reinforcement learning: each prompt's result, and the mean entropy of the tokens."""
+
+    def requests(row: int) -> list[Request]:
+        return [Request(row, list(prompts[row]), sample) for sample in range(draws.samples)]
+
+    positions, rows, results, tokens = _positions(prompts, setup), range(len(prompts)), dict[int, Result](), 0
+    with model.generating(positions):
+        engine = Engine(setup, model, positions, placement, draws)
+        for advance in _advances(engine, requests, rows, setup, watchdog):
+            stop_if_signalled()
+            results |= advance.results
+            tokens += advance.tokens
+    assert engine.sampler
+    return [results[row] for row in rows], sum(setup.mesh.gather(float(engine.sampler.entropy))) / tokens
+
+
+def _positions(prompts: list[list[int]], setup: Setup) -> int:
+    assert isinstance(setup.backend, TransformersBackend)
+    positions = max(map(len, prompts)) + setup.job.infer.max_new_tokens
+    return min(positions, setup.backend.source.max_positions or positions)
 
 
 def _advances(

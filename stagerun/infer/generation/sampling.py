@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -11,40 +11,36 @@ from torch import Tensor
 from stagerun.infer.generation.plan import DecodePlan, Entrant
 from stagerun.infer.generation.schema import SchemaGuide
 from stagerun.models.seeds import hashed_uniform, seed_by, seed_for
-from stagerun.spec.job import Infer
+from stagerun.spec.sampling import Sampling
 from stagerun.transfer import integers_on
 
 NOT_FINITE, NO_MATCH = -1, -2
-# What transformers samples with, where a generation_config.json does not say.
-_TRANSFORMERS_DEFAULTS = {"temperature": 1.0, "top_k": 50}
+# A token that the model rules out would give 0 times infinity, and a CPU is slow on tinier numbers.
+_LEAST_LOGPROB = -60.0
 
 
-class Sampling(NamedTuple):
-    """As it stands, it is greedy."""
+class Draws(NamedTuple):
+    """For reinforcement learning, whose prompts are numbered anew in each step."""
 
-    temperature: float = 0.0
-    top_k: int = 0
-    top_p: float = 1.0
-    min_p: float = 0.0
-    repetition_penalty: float = 1.0
-
-    @classmethod
-    def of(cls, keys: Infer, published: Any) -> "Sampling":
-        """`published` is the model's generation config, or None."""
-        values: dict[str, Any] = {}
-        if keys.generation_config and published:
-            stated = {name: it for name in cls._fields if (it := getattr(published, name, None)) is not None}
-            values = _TRANSFORMERS_DEFAULTS | stated if published.do_sample else stated | {"temperature": 0.0}
-        return cls(**values | {name: it for name in cls._fields if (it := getattr(keys, name)) is not None})
-
-    def describe(self) -> str:
-        return ", ".join(f"{name} {value:g}" for name, value in self._asdict().items())
+    seed: int
+    rows: Sequence[int]
+    """For each prompt, its row in the data."""
+    samples: int
 
 
 class Sampler:
     def __init__(
-        self, sampling: Sampling, seed: int, slots: int, gives_logprobs: bool, guide: SchemaGuide | None
+        self,
+        sampling: Sampling,
+        seed: int,
+        slots: int,
+        gives_logprobs: bool,
+        guide: SchemaGuide | None,
+        draws: Draws | None = None,
     ) -> None:
+        self._draws = draws
+        self.entropy: Tensor | float = 0.0
+        """With `draws`: the sum over all tokens so far, at the temperature and before any filter."""
         self._sampling, self._seed, self._slots = sampling, seed, slots
         self._gives_logprobs, self._guide = gives_logprobs, guide
         self._has_token: Tensor | None = None
@@ -66,9 +62,12 @@ class Sampler:
             )
         if self._guide:
             scores = self._guide.masked(slots, scores)
-        places = [
+        places: list[tuple[int, ...]] = [
             (step.row, step.total, step.sample) if step.sample else (step.row, step.total) for step in steps
         ]
+        if self._draws:
+            places = [(self._draws.rows[row], *rest) for row, *rest in places]
+            self.entropy += _entropy(logits, self._sampling.temperature)
         chosen = choose(scores, places, self._sampling, self._seed)
         valid = chosen.clamp(min=0)[:, None]
         if self._has_token is not None:
@@ -108,6 +107,11 @@ def choose(logits: Tensor, places: Sequence[tuple[int, ...]], keys: Sampling, se
             noise.masked_fill_(scores < math.log(keys.min_p), -torch.inf)
         tokens = _race(scores, noise, keys.top_p)
     return torch.where(finite, tokens, NOT_FINITE)
+
+
+def _entropy(logits: Tensor, temperature: float) -> Tensor:
+    logprobs = (logits.float() / temperature).log_softmax(1).clamp_(min=_LEAST_LOGPROB)
+    return -torch.linalg.vecdot(logprobs.exp(), logprobs).sum(dtype=torch.float64)
 
 
 def _noise(like: Tensor, places: Sequence[tuple[int, ...]], seed: int) -> Tensor:

@@ -17,8 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from stagerun.data.pairs import Pairs
-from stagerun.data.samples import EMPTY, Pack
+from stagerun.data.samples import EMPTY, Pack, SharingPack
 from stagerun.models import attention, capture, compiling
 from stagerun.models.cut import frozen
 from stagerun.models.cut.carried import Carrier, TokenForm, arguments_of, from_wire, to_wire
@@ -304,9 +303,9 @@ class TransformersRankModel(RankModel):
         return self._call(call, np.pad(pack.tokens, (0, padding)), self._tensor(positions), predictors)
 
     def _shares(self, pack: Any) -> bool:
-        return self.skeleton.route.shares_prefixes and isinstance(pack, Pairs)
+        return self.skeleton.route.shares_prefixes and isinstance(pack, SharingPack)
 
-    def _run_shared(self, pack: Pairs, call: _Call) -> list[Tensor]:
+    def _run_shared(self, pack: SharingPack, call: _Call) -> list[Tensor]:
         computed, places, lengths = without_repeats(pack.sources, pack.lengths)
         length = self.rows_used(Work(pack))
         padding = length - len(computed)

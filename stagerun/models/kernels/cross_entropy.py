@@ -11,10 +11,16 @@ from torch import Tensor
 _CPU_BLOCK_VALUES, _GPU_BLOCK_VALUES = 2**18, 2**26
 
 
-def token_losses(logits: Tensor, targets: Tensor, compiled: bool = False) -> Tensor:
+def token_losses(logits: Tensor, targets: Tensor, compiled: bool = False, temperature: float = 1.0) -> Tensor:
     """Compiled, each pass is one kernel that reads the logits once."""
     # torch would compile again for no row, and for one.
-    return (_Compiled if compiled and len(logits) > 1 else _InBlocks).apply(logits, targets)
+    if compiled and len(logits) > 1 and temperature == 1:
+        return _Compiled.apply(logits, targets)
+    return _InBlocks.apply(logits, targets, temperature)
+
+
+def _scaled(logits: Tensor, temperature: float) -> Tensor:
+    return logits if temperature == 1 else logits.float() / temperature
 
 
 def _blocks(logits: Tensor) -> list[slice]:
@@ -24,23 +30,25 @@ def _blocks(logits: Tensor) -> list[slice]:
 
 class _InBlocks(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, logits: Tensor, targets: Tensor) -> Tensor:
+    def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
+        ctx.temperature = temperature
         losses = logits.new_empty(len(logits), dtype=torch.float32)
         for block in _blocks(logits):
-            logprobs = logits[block].log_softmax(1, dtype=torch.float32)
+            logprobs = _scaled(logits[block], temperature).log_softmax(1, dtype=torch.float32)
             losses[block] = -logprobs.gather(1, targets[block, None])[:, 0]
         ctx.save_for_backward(logits, targets)
         return losses
 
     @staticmethod
-    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None]:
+    def backward(ctx: Any, weights: Tensor) -> tuple[Tensor, None, None]:
         logits, targets = ctx.saved_tensors
+        weights = _scaled(weights, ctx.temperature)
         gradient = torch.empty_like(logits)
         for block in _blocks(logits):
             weight = weights[block, None]
-            probabilities = logits[block].softmax(1, dtype=torch.float32)
+            probabilities = _scaled(logits[block], ctx.temperature).softmax(1, dtype=torch.float32)
             gradient[block] = probabilities.mul_(weight).scatter_add_(1, targets[block, None], -weight)
-        return gradient, None
+        return gradient, None, None
 
 
 class _Compiled(torch.autograd.Function):

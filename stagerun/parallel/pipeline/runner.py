@@ -1,6 +1,7 @@
 """Runs microbatches through the stages, on torch's schedules."""
 
 import contextlib
+import gc
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -151,6 +152,8 @@ class Pipeline:
         logging.getLogger(schedules.__name__).setLevel(logging.CRITICAL)
         self._training: bool | None = None
         self._built: dict[tuple[bool, int], tuple[Any, list[_TorchStage]]] = {}
+        self.keeps_every_schedule = True
+        """Each has buffers of its own, so a job whose steps vary in size keeps only the latest."""
         self.packs_per_round = ROUND_DEPTH * mesh.size
         """How many microbatches to give `infer` at once."""
 
@@ -222,6 +225,8 @@ class Pipeline:
             return
         # A schedule of several stages that has skipped its backward actions still waits for their receives.
         reusable = rank_model.training or len(rank_model.stages) == 1
+        if not self.keeps_every_schedule:
+            self._drop_schedules_of_other_sizes(count)
         if not reusable or (rank_model.training, count) not in self._built:
             self._built[rank_model.training, count] = self._build(schedule, count)
         built, stages = self._built[rank_model.training, count]
@@ -235,6 +240,11 @@ class Pipeline:
         target = indices if rank_model.training and rank_model.is_last else None
         built.step(*first_input, target=target, return_outputs=False, index=indices)
         self.traffic.end()
+
+    def _drop_schedules_of_other_sizes(self, count: int) -> None:
+        if any(size != count for _, size in self._built):
+            self._built.clear()
+            gc.collect()
 
     def _work_at(self, works: Sequence[Work | None], index: int) -> tuple[int | None, Work]:
         mesh = self._mesh

@@ -56,6 +56,7 @@ def estimate(work: Workload, layout: Layout, rank: int, device: Device, savings:
         room = room_for_tensors(device) - state - activations
         activations += _cache(work, len(layout.layers_of(rank)), room)
     if not device.on_gpu:
+        state, state_on_host = state + state_on_host, 0
         # The layers load before the ends do, and before there are any activations.
         ends = sum(part.frozen for part in work.parts(layout, rank)[1])
         activations = max(activations, work.costs.loading_bytes - ends)
@@ -138,6 +139,10 @@ def _state(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple
         sizes = sorted(part.gathered for part in layers)
         state += sum(sizes if layout.stays_gathered else sizes[-2:])
         state += sum(part.gathered for part in ends)
+    if work.training and work.job.rl.kl:
+        # The starting weights. FSDP's shards are in fp32.
+        size = 4 if work.is_sharded else costs.value_bytes
+        host += sum(part.learning for part in layers + ends) * size / shards
     if "optimizer" in savings.offload:
         moved = (
             sum(part.learning for part in layers + ends) * (costs.moment_bytes + costs.master_bytes) / shards

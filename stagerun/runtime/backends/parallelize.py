@@ -164,7 +164,7 @@ class Parallelizer:
         if not self.rank_model.skeleton.route.packed:
             return "a model that runs a document at a time"
         if self.rank_model.skeleton.route.shares_prefixes:
-            return "pairs that share their prompts"
+            return "replies that share their prompts"
         if not family_of(self.source.config).compiles:
             return "this architecture"
         if any(self.mesh.gather(compiling.loops_over_experts(self.rank_model.model))):

@@ -15,6 +15,7 @@ from stagerun.data.pack.batches import Batch, Feed
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.prefixes import shared_share
 from stagerun.data.read.provided import with_provided_rows
+from stagerun.data.rollouts import with_largest_step
 from stagerun.errors import JobError
 from stagerun.filesystem.digests import full_digests
 from stagerun.models import capture, rotary
@@ -43,6 +44,7 @@ from stagerun.runtime.backends.parallelize import Parallelizer
 from stagerun.runtime.backends.planning import Placement, Planning
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Kind
+from stagerun.spec.sampling import sampling_of
 from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_adapter, export_model
@@ -71,6 +73,9 @@ class TransformersBackend(ModelBackend):
         self._dtype = self._choose_dtype()
         self._pinned_weights: str | None = None
         self._kind: Kind = "train" if self.training else "infer"
+        self._temperature = 1.0
+        if job.reinforces(self._kind):
+            self._temperature = sampling_of(job, self._kind, self.source.generation_config).temperature
         self._with_rows = with_provided_rows(job, self.code.data, self.training) if self.code.data else job
         self._heads = Heads(self._with_rows, self._kind, self.source, self.console, bool(self.code.task))
         self._tuning = outline(self.source, job, self._dtype, self.training, self.model_rules)
@@ -104,6 +109,8 @@ class TransformersBackend(ModelBackend):
 
     def seconds_at_peak(self, batch: Batch) -> float | None:
         job, mesh = self.job, self.mesh
+        if job.reinforces(self._kind):
+            return None
         peak = job.train.peak_tflops or hardware.peak_tflops(mesh.comm_device, self._dtype)
         lengths = [length for pack in batch.packs for length in pack.lengths]
         return peak and self._flops(lengths, batch.label_count) / (peak * 1e12 * mesh.size)
@@ -149,8 +156,12 @@ class TransformersBackend(ModelBackend):
         job, mesh = self.job, self.mesh
         on_gpu = any(mesh.gather(mesh.device.type != "cpu"))
         costs_of = Costs(self.source, self._tuning, self.training, feed.labelled_share, on_gpu)
-        data = job.data.model_copy(update={"micro_tokens": self._largest_pack(feed)})
-        job = job.model_copy(update={"data": data})
+        if job.reinforces(self._kind):
+            sets = [it.rows for it in feed.sets().values() if isinstance(it.rows, Corpus)]
+            job = with_largest_step(job, max(rows.longest for rows in sets))
+        else:
+            data = job.data.model_copy(update={"micro_tokens": self._largest_pack(feed)})
+            job = job.model_copy(update={"data": data})
         self._costs = costs_of(job)
         work = Workload(self._costs, job, self.training, mesh.pipeline_size, mesh.replicas)
         # A stream's count of tokens is that of the rows that this rank has read so far.
@@ -194,6 +205,7 @@ class TransformersBackend(ModelBackend):
             side_losses=self._side_losses(skeleton.model) if self.training else [],
         )
         rank_model.head.recomputes = not self._heads.task.sums_token_losses()
+        rank_model.head.temperature = self._temperature
         what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in rank_model.parameters()))
         self._announce_weights()
@@ -212,7 +224,7 @@ class TransformersBackend(ModelBackend):
         parallelizer.parallelize(resuming, self._job_flops(feed, steps, budget) / mesh.size, savings.offload)
         self._require_same_weights("while it was loading")
         rank_model.capture(self._captured)
-        if feed.purpose == "compare":
+        if feed.purpose == "compare" or job.reinforces(self._kind):
             remove_dropout(rank_model)
         return rank_model
 
@@ -291,7 +303,8 @@ class TransformersBackend(ModelBackend):
     def _hash_weights(self) -> str | None:
         job, mesh = self.job, self.mesh
         # Full training resumes from its checkpoint's weights. A hub model's digest costs nothing.
-        reads_again = job.model.init == "pretrained" and not self._tuning.trains_all
+        has_kl_term = job.reinforces(self._kind) and job.rl.kl
+        reads_again = job.model.init == "pretrained" and (has_kl_term or not self._tuning.trains_all)
         if not reads_again and not self.source.repo.commit:
             return None
 
@@ -339,6 +352,8 @@ class TransformersBackend(ModelBackend):
                 tally.rows * keys.samples * keys.max_new_tokens // 2 if feed.purpose == "continue" else 0
             )
             return tally.tokens + replies
+        if self.job.reinforces(self._kind):
+            return steps * self.job.rl.prompts * self.job.rl.samples * self.job.infer.max_new_tokens // 2
         step_tokens = self.job.train.microbatches * budget
         if not self.job.data.streaming:
             # A step ends with its epoch, however many packs it may have.
@@ -357,12 +372,15 @@ class TransformersBackend(ModelBackend):
         keeps_all = (
             job.capture.on or job.model.compile == "always" or (self.training and job.train.router_loss)
         )
-        shares = feed.purpose == "compare" and not keeps_all
+        repeats = feed.purpose == "compare" or job.reinforces(self._kind)
+        shares = repeats and not keeps_all
         route, why_not_packed = find_route(config, layout.cut, self._dtype, checks_cache, shares)
         if feed.purpose == "compare":
-            self.console.say(
-                f"Each pair's prompt is computed {'once' if route.shares_prefixes else 'twice'}."
-            )
+            times = "once" if route.shares_prefixes else "twice"
+            self.console.say(f"Each pair's prompt is computed {times}.")
+        elif repeats:
+            times = "once for its group" if route.shares_prefixes else "for each reply"
+            self.console.say(f"In training, a prompt is computed {times}.")
         if why_not_packed and not generates:
             self.console.say(
                 f"Running a document at a time, since packed the model differs: {why_not_packed}."

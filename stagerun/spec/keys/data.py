@@ -90,7 +90,7 @@ class _DataKeys(Section):
     overlong: Annotated[
         Literal["truncate", "split", "drop", "error"] | None, OnResume(train="repacks", infer="fixed")
     ] = None
-    """For a row longer than a pack or the model's positions. Default: truncate in training, else drop."""
+    """For a row longer than a pack or the model's positions. Default: truncate to train on it, else drop."""
     streaming: Annotated[bool, FIXED_IN_TRAINING] = False
     """Tokenize while training, with no cache. It needs train.steps."""
     shuffle_rows: Annotated[PositiveInt, REPACKS] = 10_000

@@ -29,7 +29,7 @@ class Goal(NamedTuple):
 
 class _TrainKeys(Section):
     task: Annotated[_TrainTask, FIXED_IN_TRAINING] = "causal_lm"
-    """What to learn. causal_lm predicts the next token, and classify data.label. The others take pairs."""
+    """What to learn. causal_lm is next tokens, classify labels and grpo rewards. The others take pairs."""
     microbatches: Annotated[int, REPACKS] = Field(default=8, ge=1, le=2**16)
     """Packs in one optimizer step, over all replicas. At most 65,536."""
     steps: Annotated[PositiveInt | None, NOTICE] = None

@@ -1,0 +1,99 @@
+"""Packs the replies that reinforcement learning has drawn, so that those of a group share their prompt."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from stagerun.data.samples import EMPTY, Pack, Sample, SharingPack, join, split
+from stagerun.spec.job import Job
+
+# A repeated prompt takes memory only in attention, which is about this share of a layer's.
+_REPEAT_COST = 0.25
+Group = Sequence[Sample]
+"""Replies, each after the same prompt. Only their own tokens have labels."""
+
+
+@dataclass(frozen=True, eq=False)
+class Rollouts(SharingPack):
+    tokens_passed_over: int = 0
+    """Of the step's replies that need no pass, and still count in its mean. Its first pack has them."""
+
+    @cached_property
+    def advantages_of_labels(self) -> np.ndarray:
+        return np.repeat(self.fields["advantage"], [it.labelled.sum() for it in split(self)])
+
+    @cached_property
+    def sources(self) -> np.ndarray:
+        sources, start, firsts = np.arange(len(self)), 0, dict[int, int]()
+        for reply in split(self):
+            prompt = _prompt_length(reply)
+            sources[start : start + prompt] -= start - firsts.setdefault(reply.row, start)
+            start += len(reply)
+        return sources
+
+
+def rollout(row: int, prompt: Sequence[int], reply: Sequence[int], advantage: float) -> Sample:
+    tokens = np.array([*prompt, *reply], np.int64)
+    return Sample(tokens, np.arange(len(tokens)) >= len(prompt), row, fields={"advantage": advantage})
+
+
+def packed(groups: Sequence[Group], budget: int, least: int, shares: bool, passed_over: int) -> list[Pack]:
+    """Evenly, into `least` packs if there are so many groups. A group is divided only if it must be."""
+    pieces = [piece for group in groups if group for piece in _divided(group, budget, shares)]
+    costs = [_cost(piece, shares) for piece in pieces]
+    count = max(min(least, len(pieces)), math.ceil(sum(costs) / budget))
+    chosen: list[list[Sample]] = [[] for _ in range(count)]
+    loads = [0.0] * count
+    for index in sorted(range(len(pieces)), key=costs.__getitem__, reverse=True):
+        place = loads.index(min(loads))
+        if loads[place] + costs[index] > budget:
+            place = len(loads)
+            chosen.append([])
+            loads.append(0.0)
+        chosen[place] += pieces[index]
+        loads[place] += costs[index]
+    packs = [Rollouts.of(join(samples)) for samples in chosen]
+    return [replace(packs[0], tokens_passed_over=passed_over), *packs[1:]] if packs else [EMPTY]
+
+
+def with_largest_step(job: Job, longest_prompt: int) -> Job:
+    """For the planner: the job with the packs that it has if every reply reaches its limit."""
+    keys, budget, least = job.rl, job.data.micro_tokens, job.train.microbatches
+    reply = job.infer.max_new_tokens
+    repeat = reply + _REPEAT_COST * longest_prompt
+    together = min(keys.samples, 1 + int(max(0, budget - longest_prompt - reply) / repeat))
+    pieces = keys.prompts * math.ceil(keys.samples / together)
+    in_a_pack = max(1, int(budget / (longest_prompt + reply + (together - 1) * repeat)))
+    packs = max(min(least, pieces), math.ceil(pieces / in_a_pack))
+    # Whether the model can share prompts is not yet known.
+    tokens = min(budget, math.ceil(pieces / packs) * keys.samples * (longest_prompt + reply))
+    train = job.train.model_copy(update={"microbatches": packs})
+    return job.model_copy(
+        update={"train": train, "data": job.data.model_copy(update={"micro_tokens": tokens})}
+    )
+
+
+def _divided(group: Group, budget: int, shares: bool) -> list[list[Sample]]:
+    pieces, load = [[group[0]]], float(len(group[0]))
+    for reply in group[1:]:
+        load += _cost_of_repeat(reply, shares)
+        if load > budget:
+            pieces.append([])
+            load = len(reply)
+        pieces[-1].append(reply)
+    return pieces
+
+
+def _cost(piece: Group, shares: bool) -> float:
+    return len(piece[0]) + sum(_cost_of_repeat(reply, shares) for reply in piece[1:])
+
+
+def _cost_of_repeat(reply: Sample, shares: bool) -> float:
+    return len(reply) - (1 - _REPEAT_COST) * _prompt_length(reply) if shares else len(reply)
+
+
+def _prompt_length(reply: Sample) -> int:
+    return int(np.argmax(reply.labelled))

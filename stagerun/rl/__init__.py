@@ -1,0 +1,1 @@
+"""Reinforcement learning: drawing a step's replies, and scoring them."""

@@ -1,0 +1,25 @@
+"""The reward functions that rl.rewards takes by a plain name."""
+
+import re
+from dataclasses import dataclass
+
+from stagerun.data.read.answers import expected_number, last_number
+from stagerun.data.read.rows import Row
+from stagerun.spec.job import Job
+
+
+@dataclass(frozen=True)
+class BuiltinRewards:
+    """Each method scores one reply."""
+
+    job: Job
+
+    def final_number(self, text: str, ids: list[int], row: Row) -> float | None:
+        expected = expected_number(row, self.job.rl.answer, bool(self.job.data.mix))
+        return None if expected is None else float(last_number(text) == expected)
+
+    def regex(self, text: str, ids: list[int], row: Row) -> float:
+        return float(bool(re.search(str(self.job.rl.regex), text)))
+
+    def length_penalty(self, text: str, ids: list[int], row: Row) -> float:
+        return -len(ids) / self.job.infer.max_new_tokens

@@ -1,0 +1,155 @@
+"""The process that runs the reward functions.
+
+There they have a main thread, which libraries that set alarms need, and one that hangs or crashes takes
+no rank with it.
+"""
+
+import asyncio
+import contextlib
+import ctypes
+import faulthandler
+import functools
+import inspect
+import math
+import os
+import signal
+import sys
+import traceback
+from multiprocessing.connection import Connection
+from types import SimpleNamespace
+from typing import Any
+
+from stagerun.data.read.formats.base import plain
+from stagerun.errors import JobError, listed
+from stagerun.payload import PREFIX
+from stagerun.rl.builtin_rewards import BuiltinRewards
+from stagerun.rl.messages import Answer, Failure, Scores
+from stagerun.signals import STOP_SIGNALS
+from stagerun.spec.job import Job
+from stagerun.spec.keys.rl import BUILTIN_REWARDS
+from stagerun.user_code import find
+
+_SET_PARENT_DEATH_SIGNAL = 1
+_ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+
+
+class _Builtin:
+    def __init__(self, name: str, job: Job) -> None:
+        self.name, self._score = name, getattr(BuiltinRewards(job), name)
+
+    def __call__(self, answers: list[Answer], _state: dict[str, Any], _scores: Scores) -> Any:
+        return [self._score(it.text, it.ids, it.question.row) for it in answers]
+
+
+class _UsersOwn:
+    """Calls a function as TRL does, but gives it only the arguments that it takes."""
+
+    def __init__(self, path: str, columns: list[str], loop: asyncio.Runner) -> None:
+        self._function, self._loop = find("rl.rewards", path), loop
+        if not callable(self._function) or isinstance(self._function, type):
+            raise JobError(f"rl.rewards: {path} is not a function, nor an object that can be called.")
+        named = self._function.func if isinstance(self._function, functools.partial) else self._function
+        own_name = getattr(named, "__name__", type(named).__name__)
+        self.name = own_name.strip("<>") if path.startswith(PREFIX) else path.rpartition(":")[2]
+        parameters = inspect.signature(self._function).parameters.values()
+        self._takes_all = any(it.kind == it.VAR_KEYWORD for it in parameters)
+        self._named = {it.name: it for it in parameters if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)}
+        self._columns = {column: column for column in columns}
+        """By the name of their argument."""
+        for name, parameter in self._named.items():
+            if name in _ALWAYS_GIVEN or name in columns:
+                continue
+            if alike := [it for it in columns if plain(it).replace(" ", "_") == plain(name)]:
+                self._columns[name] = alike[0]
+            elif parameter.default is parameter.empty:
+                raise JobError(
+                    f"rl.rewards: {self.name} takes {name!r}, and there is no such column. It can take "
+                    f"prompts, completions, completion_ids, and the columns {listed(columns)}."
+                )
+
+    def __call__(self, answers: list[Answer], state: dict[str, Any], scores: Scores) -> Any:
+        given: dict[str, Any] = {
+            name: [it.question.row.cells.get(column) for it in answers]
+            for name, column in self._columns.items()
+        }
+        given |= {
+            "prompts": [it.question.prompt for it in answers],
+            "completions": [it.completion for it in answers],
+            "completion_ids": [it.ids for it in answers],
+            "trainer_state": SimpleNamespace(**state),
+            "log_metric": scores.log_metric,
+            "log_extra": scores.log_extra,
+        }
+        taken = {name: it for name, it in given.items() if self._takes_all or name in self._named}
+        result = self._function(**taken)
+        return self._loop.run(result) if inspect.iscoroutine(result) else result
+
+
+def _scored(function: _Builtin | _UsersOwn, answers: list[Answer], state: dict[str, Any]) -> Scores | Failure:
+    scores = Scores()
+    try:
+        result = function(answers, state, scores)
+    except JobError as error:
+        return Failure(f"failed: {error}")
+    except (Exception, SystemExit) as error:
+        trace = traceback.TracebackException.from_exception(error)
+        trace.stack[:] = [frame for frame in trace.stack if frame.filename != __file__]
+        return Failure(f"failed:\n{''.join(trace.format()).rstrip()}")
+    values = result.tolist() if hasattr(result, "tolist") else result
+    if not isinstance(values, list | tuple):
+        return Failure(f"gave {result!r:.100}. It must give a list, with a number or None for each reply.")
+    if len(values) != len(answers):
+        return Failure(f"gave {len(values):,} rewards for {len(answers):,} replies.")
+    for index, value in enumerate(values):
+        if value is not None and not _is_finite(value):
+            return Failure(f"gave {value!r:.100}. A reward must be a finite number, or None.", index)
+    scores.values = [None if value is None else float(value) for value in values]
+    return scores
+
+
+def _is_finite(value: Any) -> bool:
+    try:
+        return math.isfinite(value)
+    except (TypeError, ValueError, OverflowError, RuntimeError):
+        return False
+
+
+def _live_as_long_as(parent: int) -> None:
+    """A scheduler's signal is for the ranks, which still need this process to finish their step."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
+    if os.getppid() != parent:
+        sys.exit(1)
+    for number in STOP_SIGNALS:
+        signal.signal(number, lambda *_: None)
+        # What a reward function starts must still be possible to end.
+        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
+    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
+
+
+def _serve(connection: Connection, loop: asyncio.Runner) -> None:
+    sys.path[:], job, columns = connection.recv()
+    try:
+        functions = [
+            _Builtin(path, job) if path in BUILTIN_REWARDS else _UsersOwn(path, columns, loop)
+            for path in job.rl.reward_paths
+        ]
+    except JobError as error:
+        return connection.send(error)
+    except Exception as error:
+        trace = "".join(traceback.format_exception(error)[-2:]).rstrip()
+        return connection.send(JobError(f"rl.rewards: importing a function failed:\n{trace}"))
+    connection.send([function.name for function in functions])
+    while True:
+        index, answers, state = connection.recv()
+        faulthandler.dump_traceback_later(job.rl.reward_seconds, file=2)
+        outcome = _scored(functions[index], answers, state)
+        faulthandler.cancel_dump_traceback_later()
+        connection.send(outcome)
+
+
+if __name__ == "__main__":
+    descriptor, parent = map(int, sys.argv[1:])
+    _live_as_long_as(parent)
+    os.set_inheritable(descriptor, False)
+    with contextlib.suppress(EOFError), asyncio.Runner() as runner:
+        _serve(Connection(descriptor), runner)

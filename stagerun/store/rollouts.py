@@ -1,0 +1,47 @@
+"""rollouts/step-N.jsonl: the replies that a step of reinforcement learning drew, a line for each."""
+
+import json
+import re
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from stagerun.errors import require_version
+from stagerun.filesystem import atomic, lock
+from stagerun.store.folder import RunFolder, read_lines
+
+VERSION = 1
+
+
+def write_rollouts(folder: RunFolder, step: int, lines: Iterable[dict[str, Any]], keep: int) -> None:
+    if keep:
+        folder.rollouts.mkdir(exist_ok=True)
+        text = "".join(json.dumps(line | {"version": VERSION}, default=str) + "\n" for line in lines)
+        atomic.write_text(folder.rollouts / f"step-{step}.jsonl", text)
+    _remove(path for number, path in _files(folder).items() if number <= step - keep)
+
+
+def rewind_rollouts(folder: RunFolder, step: int) -> None:
+    """Removes those of later steps, which a resumed run draws again."""
+    _remove(path for number, path in _files(folder).items() if number > step)
+
+
+def newest_rollouts(folder: RunFolder) -> tuple[int, list[dict[str, Any]]]:
+    """With their step."""
+    if not (files := _files(folder)):
+        return 0, []
+    lines = list(read_lines(path := files[max(files)]))
+    for line in lines[:1]:
+        require_version(line["version"], VERSION, path)
+    return max(files), lines
+
+
+def _files(folder: RunFolder) -> dict[int, Path]:
+    named = ((re.fullmatch(r"step-(\d+)\.jsonl", path.name), path) for path in folder.rollouts.glob("*"))
+    return {int(name[1]): path for name, path in named if name}
+
+
+def _remove(paths: Iterable[Path]) -> None:
+    for path in paths:
+        lock.confirm()
+        path.unlink()
