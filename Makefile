@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv demo test test-slow test-clusters lint bench bench-dpo bench-infer
+.PHONY: venv demo test test-slow test-clusters lint bench bench-dpo bench-grpo bench-infer
 
 venv: .venv/.installed
 
@@ -44,6 +44,10 @@ bench: venv .venv-peers/.installed
 bench-dpo: venv .venv-peers/.installed
 	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl: make bench-dpo GSM8K=FOLDER))
 	$(BIN)/python benchmarks/dpo_speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)
+
+bench-grpo: venv .venv-peers/.installed
+	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl: make bench-grpo GSM8K=FOLDER))
+	$(BIN)/python benchmarks/grpo_speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)
 
 # The export needs no torchvision, and one that does not match torch breaks it.
 .venv-openvino/.installed: benchmarks/peers/openvino-requirements.txt

@@ -5,9 +5,9 @@ import warnings
 import pytest
 import torch
 from faults import at_step, send
-from peft import AutoPeftModelForCausalLM
+from peft import AutoPeftModelForCausalLM, PeftModel
 from ranks import metrics, train
-from reference import Reference, assert_close
+from reference import Reference, assert_close, weights
 from steps import ONE_BATCH
 from transformers import AutoTokenizer
 
@@ -66,3 +66,20 @@ def assert_figures(out, expected):
 
 def assert_same_adapter(base, adapter, reference):
     assert_close(trainable(with_peft(base, adapter)), trainable(reference), tolerance=1e-3)
+
+
+def assert_lines(out, expected):
+    for line, wanted in zip(metrics(out), expected, strict=True):
+        assert {name: line[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
+
+
+def with_adapter(reference, folder):
+    reference.model = PeftModel.from_pretrained(reference.model, folder, is_trainable=True)
+    return reference
+
+
+def assert_trained(model, out, reference):
+    if isinstance(reference.model, PeftModel):
+        assert_close(trainable(with_adapter(Reference(model), out / "model")), trainable(reference), 1e-3)
+    else:
+        assert_close(weights(out / "model"), dict(reference.model.named_parameters()), 1e-4)

@@ -2,7 +2,12 @@
 
 import random
 
+import tiny
 import torch
+from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+from plain_training import with_adapter
+from ranks import train
+from reference import Reference
 from torch.nn.functional import logsigmoid
 
 KEYS = {"data__micro_tokens": 128, "train__microbatches": 6, "train__lr_schedule": "constant"}
@@ -72,3 +77,20 @@ def two_steps(reference, rows, objective, start=None):
     last = figures(loss, rewards) | {"reward_accuracy": (rewards[:, 0] > rewards[:, 1]).float().mean().item()}
     lines[-1] |= {f"eval_{name}": value for name, value in last.items()}
     return lines
+
+
+def started_as_the_job(model, tmp_path, keys):
+    """The plain model, with the adapter that the job draws."""
+    reference = Reference(model)
+    if keys.get("model__quantize"):
+        for name, weight in reference.model.named_parameters():
+            if name.endswith("_proj.weight"):
+                weight.data = dequantize_4bit(*quantize_4bit(weight.data, blocksize=64, quant_type="nf4"))
+    if "model__lora__rank" not in keys:
+        return reference
+    data = tiny.save_rows(tmp_path / "drawn.jsonl", pairs(1))
+    own = {name: value for name, value in keys.items() if name.startswith("model__")}
+    train(
+        1, model, data, tmp_path / "drawn", **KEYS | own | {"train__task": "orpo", "train__lr": 0}
+    ).succeeded()
+    return with_adapter(reference, tmp_path / "drawn/model")

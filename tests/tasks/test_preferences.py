@@ -12,10 +12,8 @@ import preferences
 import pytest
 import tiny
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
-from peft import PeftModel
-from plain_training import trainable
-from preferences import KEYS, dpo, orpo, two_steps
+from plain_training import assert_lines, assert_trained, with_adapter
+from preferences import KEYS, dpo, orpo, started_as_the_job, two_steps
 from ranks import infer, metrics, read_lines, train
 from reference import Reference, assert_close, weights
 from safetensors.torch import load_file
@@ -39,39 +37,6 @@ def data(tmp_path_factory, rows):
     return tiny.save_rows(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rows)
 
 
-def assert_lines(out, expected):
-    for line, wanted in zip(metrics(out), expected, strict=True):
-        assert {name: line[name] for name in wanted} == pytest.approx(wanted, rel=1e-3, abs=1e-5)
-
-
-def with_adapter(reference, folder):
-    reference.model = PeftModel.from_pretrained(reference.model, folder, is_trainable=True)
-    return reference
-
-
-def started_as_the_job(model, data, tmp_path, keys):
-    """The plain model, with the adapter that the job draws."""
-    reference = Reference(model)
-    if keys.get("model__quantize"):
-        for name, weight in reference.model.named_parameters():
-            if name.endswith("_proj.weight"):
-                weight.data = dequantize_4bit(*quantize_4bit(weight.data, blocksize=64, quant_type="nf4"))
-    if "model__lora__rank" not in keys:
-        return reference
-    own = {name: value for name, value in keys.items() if name.startswith("model__")}
-    train(
-        1, model, data, tmp_path / "drawn", **KEYS | own | {"train__task": "orpo", "train__lr": 0}
-    ).succeeded()
-    return with_adapter(reference, tmp_path / "drawn/model")
-
-
-def assert_trained(model, out, reference):
-    if isinstance(reference.model, PeftModel):
-        assert_close(trainable(with_adapter(Reference(model), out / "model")), trainable(reference), 1e-3)
-    else:
-        assert_close(weights(out / "model"), dict(reference.model.named_parameters()), 1e-4)
-
-
 LAYOUTS = [(1, {}), pytest.param(3, {}, marks=slow), pytest.param(4, SHARDED, marks=slow)]
 WAYS = [{}, pytest.param(LORA, marks=slow), pytest.param(LORA | {"model__quantize": "nf4"}, marks=slow)]
 
@@ -80,7 +45,7 @@ WAYS = [{}, pytest.param(LORA, marks=slow), pytest.param(LORA | {"model__quantiz
 @pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
 @pytest.mark.parametrize("objective", [dpo, orpo])
 def test_two_steps_equal_the_plain_ones(llama, rows, data, tmp_path, out, objective, ranks, layout, way):
-    reference = started_as_the_job(llama, data, tmp_path, way)
+    reference = started_as_the_job(llama, tmp_path, way)
     expected = two_steps(reference, rows, objective)
     keys = KEYS | layout | way | {"train__task": objective.__name__, "data__eval_path": data}
     assert ONCE in train(ranks, llama, data, out, faults.in_small_pieces, **keys).succeeded().output
@@ -139,7 +104,7 @@ def test_the_layers_get_the_prompt_once(llama, tmp_path, out):
 @slow
 @pytest.mark.parametrize("way", [{}, LORA | {"model__lora__dropout": 0.5}])
 def test_dropout_is_off(gpt2, rows, data, tmp_path, out, way):
-    reference = started_as_the_job(gpt2, data, tmp_path, way)
+    reference = started_as_the_job(gpt2, tmp_path, way)
     reference.model.eval()
     train(2, gpt2, data, out, **DPO | way, data__eval_path=data).succeeded()
     assert_lines(out, two_steps(reference, rows, dpo))
@@ -202,7 +167,7 @@ def test_the_adapter_that_a_run_starts_from_is_part_of_the_reference(llama, rows
 )
 def test_a_stream_takes_the_model_with_its_adapter_off(rows, data, tmp_path, out, family, ranks, keys):
     model = tiny.save_model(tmp_path / "model", family)
-    reference = started_as_the_job(model, data, tmp_path, LORA | keys)
+    reference = started_as_the_job(model, tmp_path, LORA | keys)
     train(
         ranks, model, data, out, **DPO | LORA | keys, data__streaming=True, data__eval_path=data
     ).succeeded()

@@ -1,0 +1,150 @@
+"""What reward functions are given, and what becomes of their results and their failures."""
+
+import re
+import statistics
+from decimal import Decimal
+from pathlib import Path
+
+import pytest
+import tiny
+from hypothesis import given
+from hypothesis import strategies as st
+from policy_gradient import KEYS, ROWS, rollouts
+from ranks import metrics, read_lines, train
+from rewards import low_ids, named
+
+from stagerun.data.read.answers import last_number
+
+slow = pytest.mark.slow
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory):
+    return tiny.save_rows(tmp_path_factory.mktemp("prompts") / "prompts.jsonl", ROWS)
+
+
+@pytest.fixture
+def calls(tmp_path, monkeypatch):
+    monkeypatch.setenv("STAGERUN_TEST_CALLS", str(tmp_path / "calls.jsonl"))
+    return tmp_path / "calls.jsonl"
+
+
+def test_each_reply_is_scored_once_and_the_rewards_are_weighted(llama, data, out, calls):
+    keys = {"rl__rewards": f"{named('recording', 'length_or_none')},length_penalty,regex"}
+    keys |= {"rl__weights": "1,0.5,2,3", "rl__regex": "[a-z]{1,2}", "parallel__pp": 1, "report__html": True}
+    train(2, llama, data, out, **KEYS | keys, data__eval_path=data).succeeded()
+    first, _, held_out = read_lines(calls)
+    lines, figures = rollouts(out, 1), metrics(out)
+    assert first["step"] == 0 and first["columns"]["kind"] == [ROWS[it["row"]]["kind"] for it in lines]
+    assert first["prompts"] == [ROWS[it["row"]]["prompt"] for it in lines]
+    assert first["completions"] == [it["generated"] for it in lines]
+    assert first["completion_ids"] == [it["token_ids"] for it in lines]
+    for line in lines:
+        ids = line["token_ids"]
+        matches = bool(re.search("[a-z]", line["generated"]))
+        expected = low_ids([ids])[0] + 0.5 * len(ids) * (ids[0] % 3 > 0) - 2 * len(ids) / 6 + 3 * matches
+        assert line["reward"] == pytest.approx(expected) and line["extra"] == {"first": ids[0]}
+    groups = [[it["reward"] for it in lines if it["row"] == row] for row in range(4)]
+    expected = {
+        "reward": statistics.fmean(it["reward"] for it in lines),
+        "reward_recording": statistics.fmean(low_ids(first["completion_ids"])),
+        "reward_std": statistics.fmean(map(statistics.stdev, groups)),
+        "reply_tokens": statistics.fmean(map(len, first["completion_ids"])),
+        "cut_off_share": statistics.fmean(ids[-1] != 1 for ids in first["completion_ids"]),
+        "logged_replies": 16,
+    }
+    assert {name: figures[0][name] for name in expected} == pytest.approx(expected)
+    assert all(figures[0][f"{it}_seconds"] > 0 for it in ("generating", "scoring", "learning"))
+    assert held_out["prompts"] == [row["prompt"] for row in ROWS]
+    assert figures[1]["eval_reward_recording"] == pytest.approx(
+        statistics.fmean(low_ids(held_out["completion_ids"]))
+    )
+    page = (out / "report.html").read_text()
+    assert "The best and worst replies of step 2" in page and "Training and evaluation reward" in page
+
+
+@slow
+def test_chats_come_as_messages_and_a_mix_has_every_sets_columns(small_chat_model, tmp_path, out, calls):
+    question = {"role": "user", "content": "Two and two?"}
+    chats = [{"messages": [question, {"role": "assistant", "content": "Four."}], "topic": "sums"}]
+    keys = {"data__mix__chats__path": tiny.save_rows(tmp_path / "chats.jsonl", chats)}
+    (table := tmp_path / "sums.csv").write_text("Question;Answer\nThree and one?;It is 4\n")
+    keys |= {"data__mix__sums__path": table, "data__mix__sums__prompt": "question"}
+    keys |= {"data__mix__sums__chat": True, "data__mix__sums__system": "Be brief."}
+    keys |= {"rl__rewards": f"{named('recording')},final_number", "rl__prompts": 2, "train__steps": 1}
+    train(1, small_chat_model, "", out, **KEYS | keys).succeeded()
+    (call,), lines = read_lines(calls), rollouts(out, 1)
+    asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Three and one?"}]
+    for index, line in enumerate(lines):
+        is_chat = line["file"].endswith("chats.jsonl")
+        assert call["prompts"][index] == ([question] if is_chat else asked)
+        assert call["completions"][index] == [{"role": "assistant", "content": line["generated"]}]
+        assert call["columns"]["topic"][index] == ("sums" if is_chat else None)
+        assert (line["rewards"]["final_number"] is None) == is_chat
+        assert line["prompt"].endswith("?<|im_end|>\n<|im_start|>assistant\n")
+    assert len({line["file"] for line in lines}) == 2
+
+
+@slow
+@pytest.mark.parametrize(
+    ("fault", "phrase"),
+    [
+        ("raises", "KeyError: 'no such answer'"),
+        ("hangs", "took over 2 s"),
+        ("crashes", "ended its process"),
+        ("short", "gave 3 rewards for 4 replies"),
+        ("nan", "gave nan"),
+    ],
+)
+def test_a_function_that_fails_saves_the_run_and_is_named(llama, data, out, monkeypatch, fault, phrase):
+    keys = KEYS | {"rl__rewards": named("faulty"), "rl__reward_seconds": 2 if fault == "hangs" else 60}
+    monkeypatch.setenv("STAGERUN_TEST_FAULT", fault)
+    outcome = train(2, llama, data, out, **keys)
+    assert set(outcome.statuses) == {1} and phrase in outcome.output
+    assert f"rl.rewards: faulty, on {data}, line 3" in outcome.output
+    for child in re.findall(r"<child (\d+)>", outcome.output):
+        state = Path(f"/proc/{child}/stat")
+        assert not state.exists() or ") Z" in state.read_text()
+    monkeypatch.setenv("STAGERUN_TEST_FAULT", "")
+    assert not re.search(r"step +1/2", train(2, llama, data, out, **keys).succeeded().output)
+    assert [line["step"] for line in metrics(out)] == [1, 2]
+
+
+@pytest.mark.parametrize(
+    ("keys", "phrase"),
+    [
+        ({"infer__temperature": 0}, "at a temperature of 0"),
+        ({"rl__weights": "1,2"}, "Give one for each"),
+        ({"rl__rewards": "regex"}, "Set both"),
+        ({"rl__rewards": "regex", "rl__regex": "(a"}, "no regular expression"),
+        ({"infer__max_new_tokens": 64}, "must hold a prompt and a reply"),
+        ({"data__streaming": True}, "does not go with train.task=grpo"),
+        ({"rl__rewards": named("flat_for_some")}, "takes 'kind', and there is no such column"),
+    ],
+)
+def test_mistakes_are_refused_before_any_weight_loads(llama, tmp_path, out, keys, phrase):
+    data = tiny.save_rows(tmp_path / "bare.jsonl", [{"prompt": "a"}])
+    outcome = train(1, llama, data, out, **KEYS | {"rl__rewards": named("low_ids")} | keys).refused(phrase)
+    assert "Trainable" not in outcome.output
+
+
+@pytest.mark.parametrize(
+    ("text", "number"),
+    [
+        ("3 + 4 = 7.", "7"),
+        ("#### 1,234", "1234"),
+        ("1,2,3", "3"),
+        ("It costs -$2.50!", "-2.5"),
+        ("pages 5-3", "3"),
+        (r"\boxed{3/4}", "0.75"),
+        ("about .5", "0.5"),
+        ("none", None),
+    ],
+)
+def test_the_last_number(text, number):
+    assert last_number(text) == (number and Decimal(number))
+
+
+@given(st.text(), st.decimals(-(10**9), 10**9, places=2), st.sampled_from(["{}", "{:,}"]))
+def test_a_number_is_found_whatever_comes_before(before, number, form):
+    assert last_number(f"{before} is {form.format(number)}.") == number
