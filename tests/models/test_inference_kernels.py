@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from stagerun.models.kernels.fast_linear import use_fast_linears
-from stagerun.models.kernels.inference import native, paged_attention, panels
+from stagerun.models.kernels.inference import native, paged_attention, panels, swapped_linear
 from stagerun.models.quantization import few_rows
 
 DTYPES = pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
@@ -48,3 +48,11 @@ def test_a_layer_in_panels_keeps_its_weight_and_its_product(rows, inputs, output
     assert isinstance(layer, panels.PanelLinear) and torch.equal(layer.weight, weight)
     assert (layer.panels.shape[2] < native.library().panel_width()) == published_in_bf16
     torch.testing.assert_close(layer(input), wanted)
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 70), st.sampled_from([1, 7, 64, 2000]), st.integers(1, 70))
+def test_a_few_rows_times_a_plain_weight_equal_torchs_product(rows, inputs, outputs):
+    torch.manual_seed(0)
+    weight, input = nn.Linear(inputs, outputs).weight.detach(), torch.randn(1, inputs, rows).mT
+    torch.testing.assert_close(swapped_linear.linear(input, weight), input @ weight.T)

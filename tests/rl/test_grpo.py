@@ -20,6 +20,7 @@ from rewards import named
 slow = pytest.mark.slow
 LORA = {"model__lora__rank": 4}
 REPLICAS, SHARDED = {"parallel__pp": 2}, {"parallel__pp": 2, "parallel__shard": True}
+SCHEDULES = [(2, "1f1b"), (2, "interleaved_1f1b"), (2, "dualpipe_v"), (3, "zero_bubble_v")]
 # Any letter ends a reply, so that the replies differ in length.
 STOPS = {"infer__stop": json.dumps(list(string.ascii_lowercase))}
 
@@ -44,9 +45,7 @@ def drawn(out, steps=2):
         pytest.param(LORA, [(1, {}), (2, {}), (4, REPLICAS), (4, SHARDED)], marks=slow),
         pytest.param(LORA | {"model__quantize": "nf4"}, [(1, {}), (4, REPLICAS)], marks=slow),
         pytest.param(
-            {},
-            [(1, {}), *((2, {"parallel__schedule": it}) for it in ("gpipe", "1f1b", "zero_bubble_v"))],
-            marks=slow,
+            {}, [(1, {}), *((ranks, {"parallel__schedule": it}) for ranks, it in SCHEDULES)], marks=slow
         ),
     ],
     ids=["full", "2x2", "lora", "nf4", "schedules"],

@@ -96,6 +96,7 @@ def through_numpy(change=setattr):
 def in_small_pieces():
     """As with a large model: the head runs in chunks, gradients fill many buckets, and so on."""
     from stagerun.models.cut import transformers_model
+    from stagerun.models.kernels.inference import swapped_linear
     from stagerun.parallel import gradients, host_memory, offload
     from stagerun.store import saver
     from stagerun.train import optimizer
@@ -103,6 +104,7 @@ def in_small_pieces():
     transformers_model.chunk_rows = lambda *_: 16
     gradients._BUCKET_VALUES = host_memory._LEAST_PINNED_BYTES = saver._FILE_BYTES = 2**13
     offload._LEAST_BYTES, optimizer._VALUES_AT_ONCE = 256, 2**11
+    swapped_linear._LEAST_WEIGHTS = 1
 
 
 THROUGH_NUMPY = "multiplied through numpy"

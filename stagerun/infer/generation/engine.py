@@ -70,13 +70,20 @@ class Engine:
             names_entrants=bool(self.sampler and self.sampler.looks_back),
         )
         self._under_way = 0
+        self._is_v = placement.layout.schedule.v_shaped
+        self._unreturned = 0
+        """In a V: the batches that this rank's first stage has run, and its second has not."""
 
     def lap(self, queue: RowQueue) -> int:
         """Runs `depth` batches. The first stage returns the tokens that were drawn or scored meanwhile."""
+        if self._is_v:
+            return sum(self._turn_in_a_v(queue) for _ in range(self.depth))
         # A rank with two stages runs all the batches through one, and then through the other.
         return sum(self._turn(runner, queue) for runner in self._runners for _ in range(self.depth))
 
     def close(self) -> None:
+        for _ in range(self._unreturned):
+            self._pass_on(self._runners[1])
         for _ in range(self._under_way):
             self._ring.receive_integers(0)
         self._ring.close()
@@ -86,18 +93,34 @@ class Engine:
             self._setup.console.say(f"Shared prefixes spared {borrowed:,} of {total:,} tokens of input.")
 
     def _turn(self, runner: DecodeRunner, queue: RowQueue) -> int:
-        model, ring, stage = self._model, self._ring, runner.stage
+        if runner.stage:
+            self._pass_on(runner)
+            return 0
         tokens: list[int] = []
-        if stage == 0:
-            if self._under_way == self.depth:
-                tokens, logprobs = from_answer(ring.receive_integers(stage))
-                for request in self._scheduler.advance(tokens, logprobs):
-                    queue.add(request)
-                self._under_way -= 1
-            plan = self._scheduler.plan(queue)
-            self._under_way += 1
+        if self._under_way == self.depth:
+            tokens, logprobs = from_answer(self._ring.receive_integers(0))
+            for request in self._scheduler.advance(tokens, logprobs):
+                queue.add(request)
+            self._under_way -= 1
+        self._under_way += 1
+        self._run(runner, self._scheduler.plan(queue))
+        return len(tokens)
+
+    def _turn_in_a_v(self, queue: RowQueue) -> int:
+        """The two stages alternate. The second lags by as many batches as the later ranks can work on."""
+        down, up = self._runners
+        tokens = self._turn(down, queue)
+        if self._unreturned < self._setup.mesh.pipeline_size - 1 - down.stage:
+            self._unreturned += 1
         else:
-            plan = DecodePlan.from_array(ring.receive_integers(stage))
+            self._pass_on(up)
+        return tokens
+
+    def _pass_on(self, runner: DecodeRunner) -> None:
+        self._run(runner, DecodePlan.from_array(self._ring.receive_integers(runner.stage)))
+
+    def _run(self, runner: DecodeRunner, plan: DecodePlan) -> None:
+        model, ring, stage = self._model, self._ring, runner.stage
         count = len(plan.tokens)
         likes = model.boundary(stage - 1) if count and stage else ()
         outputs = runner.run(plan, [ring.receive_hidden(stage, count, like) for like in likes])
@@ -107,7 +130,6 @@ class Engine:
             ring.send_integers(stage, plan.to_array())
             for tensor, like in zip(outputs, model.boundary(stage) if count else (), strict=True):
                 ring.send_hidden(stage, tensor, like)
-        return len(tokens)
 
     def _answer(self, plan: DecodePlan, outputs: list[Tensor]) -> np.ndarray:
         if not outputs:

@@ -25,6 +25,7 @@ from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
 from stagerun.models.cut.skeleton import Reached, Skeleton, is_remote, layer_input, model_inputs, stand_in
 from stagerun.models.cut.slots import Slot, Slots
 from stagerun.models.head import Head, chunk_rows
+from stagerun.models.kernels import fast_linear
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
@@ -190,9 +191,11 @@ class TransformersRankModel(RankModel):
         """In the midst of training: it gives logits, for rows of up to so many tokens."""
         before = self.gives_losses, self.budget, self._compiled
         self.gives_losses, self.budget, self._compiled = False, max(self.budget, positions), {}
+        fast_linear.set_generating(self, True)
         try:
             yield
         finally:
+            fast_linear.set_generating(self, False)
             self.gives_losses, self.budget, self._compiled = before
 
     def capture(self, names: set[str]) -> None:

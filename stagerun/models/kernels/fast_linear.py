@@ -5,16 +5,21 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stagerun.models.kernels import openblas_linear, weight_gradients
+from stagerun.models.kernels.inference import swapped_linear
 
 
 class FastLinear(nn.Linear):
     gradient_sum: Tensor | None = None
     """If set, the backward pass adds the weight's gradient to it, and autograd never sees the weight."""
+    generates = False
+    """In the midst of training, with no gradients."""
 
     def forward(self, input: Tensor) -> Tensor:
         total = self.gradient_sum
         if total is not None and input.ndim >= 2 and torch.is_grad_enabled() and input.requires_grad:
             output = weight_gradients.linear(input, self.weight, total)
+        elif self.generates and swapped_linear.gains(input, self.weight):
+            output = swapped_linear.linear(input, self.weight)
         elif openblas_linear.gains(self.weight):
             output = openblas_linear.differentiable_linear(input, self.weight)
         else:
@@ -35,6 +40,12 @@ def add_gradients_to(model: nn.Module, totals: dict[Tensor, Tensor]) -> None:
         if isinstance(module, FastLinear) and module.weight in totals:
             # `data` has its own version counter, so autograd does not mind that the sum changes.
             module.gradient_sum = totals[module.weight].data
+
+
+def set_generating(model: nn.Module, generates: bool) -> None:
+    for module in model.modules():
+        if isinstance(module, FastLinear):
+            module.generates = generates
 
 
 def lay_out_for_inference(model: nn.Module, embedding: nn.Module | None) -> None:

@@ -77,3 +77,25 @@ void linear(const float *input, const char *panels, float *output, int64_t rows,
         }
     }
 }
+
+// The same for a plain weight and a few rows. The two swap roles: the rows are laid out in `panels`.
+void swapped_linear(const float *input, const float *weight, float *output, float *panels, int64_t rows,
+                    int64_t inputs, int64_t outputs, int64_t threads) {
+    int64_t count = (rows + PANEL - 1) / PANEL, pace = (4 * MOST_ROWS + count - 1) / count;
+    for (int64_t row = 0; row < count * PANEL; row++)
+        for (int64_t column = 0; column < inputs; column++)
+            panels[(row / PANEL * inputs + column) * PANEL + row % PANEL] = row < rows ? input[row * inputs + column] : 0;
+#pragma omp parallel for schedule(static) num_threads(threads) if (threads > 1)
+    for (int64_t start = 0; start < outputs; start += MOST_ROWS) {
+        int64_t own = MIN(MOST_ROWS, outputs - start);
+        const float *lines = weight + start * inputs;
+        for (int64_t first = 0; first < rows; first += PANEL) {
+            float sums[MOST_ROWS][PANEL];
+            const char *coming = (const char *)(lines + MOST_ROWS * inputs) + first / PANEL * pace * inputs;
+            multiply_any(own, 0, &(Tile){lines, (const char *)(panels + first * inputs), coming, sums[0], inputs, PANEL,
+                                         pace, PANEL});
+            for (int64_t row = first; row < MIN(first + PANEL, rows); row++)
+                for (int64_t line = 0; line < own; line++) output[row * outputs + start + line] = sums[line][row - first];
+        }
+    }
+}

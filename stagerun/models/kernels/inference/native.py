@@ -16,6 +16,7 @@ _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-Wno-psabi", "-fopenmp"
 _POINTER, _INTEGER, _FLOAT = ctypes.c_void_p, ctypes.c_int64, ctypes.c_double
 _ARGUMENTS = {
     "linear": [_POINTER] * 3 + [_INTEGER] * 5,
+    "swapped_linear": [_POINTER] * 4 + [_INTEGER] * 4,
     "packed_linear": [_POINTER],
     "attention": [_POINTER, _FLOAT, _FLOAT],
 }
