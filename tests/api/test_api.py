@@ -11,7 +11,7 @@ import fsspec
 import pandas
 import pytest
 import shell
-from ranks import metrics
+from ranks import metrics, read_lines
 from reference import Reference
 
 from stagerun.api import Handle, JobError, JobFailed, Launcher, attach
@@ -78,6 +78,24 @@ def test_a_task_and_rows_from_here_reach_the_workers(launcher, llama, rows):
     frame, reference = handle.results(frame=True), Reference(llama)
     assert list(frame["length"]) == [len(reference.encode(row, end=False)[0]) for row in rows]
     assert list(frame["input.prompt"]) == [row["prompt"] for row in rows] and handle.results()[0]["row"] == 0
+
+
+@pytest.mark.slow
+def test_reward_functions_from_here_reach_the_workers(launcher, llama, rows):
+    def first_id(completion_ids, **_):
+        return [ids[0] for ids in completion_ids]
+
+    rl = {
+        "rewards": [first_id, lambda prompts: list(map(len, prompts)), "length_penalty"],
+        "weights": [1, 2, 0],
+    }
+    keys = {"train": {"task": "grpo", "steps": 1}, "infer": {"max_new_tokens": 3}, "rl": rl | {"prompts": 2}}
+    prompts = [{"prompt": row["prompt"] + "?"} for row in rows]
+    lines = read_lines(
+        launcher.train(model=llama, data=prompts, **keys, **SMALL).wait().out / "rollouts/step-1.jsonl"
+    )
+    assert len(lines) == 16 and list(lines[0]["rewards"]) == ["first_id", "lambda", "length_penalty"]
+    assert all(it["reward"] == it["token_ids"][0] + 2 * len(prompts[it["row"]]["prompt"]) for it in lines)
 
 
 @pytest.mark.slow

@@ -8,6 +8,8 @@ import families
 import faults
 import inference_kernels
 import plain_attention
+import policy_gradient
+import preferences
 import pytest
 import quantized_files
 import ranks
@@ -16,6 +18,7 @@ import tiny
 import torch
 import torch.distributed as dist
 from peft import PeftModel
+from plain_training import assert_lines
 from ranks import metrics, read_lines
 from reference import Reference, assert_close, weights
 from safetensors.torch import load_file
@@ -306,6 +309,20 @@ def test_8_bit_adamw_follows_the_plain_one(data, tmp_path):
 
 
 @pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed.")
+def test_dpo_takes_the_plain_steps(llama, tmp_path, out):
+    rows = preferences.pairs(9)
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", rows)
+    train(2, llama, data, out, **preferences.KEYS, train__task="dpo", data__eval_path=data).succeeded()
+    assert_lines(out, preferences.two_steps(Reference(llama), rows, preferences.dpo))
+
+
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble_v"])
+def test_grpo_follows_the_plain_gradient_of_its_replies(llama, tmp_path, out, schedule):
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
+    train(2, llama, data, out, **policy_gradient.KEYS, rl__kl=1, parallel__schedule=schedule).succeeded()
+    assert_lines(out, policy_gradient.follow(Reference(llama), out, kl=1, start=Reference(llama)))
+
+
 def test_lora_on_nf4_starts_near_the_plain_loss_and_learns(llama, rows, data, out):
     keys = ONE_STEP | BF16 | {"model__quantize": "nf4", "model__lora__rank": 2}
     train(2, llama, data, out, **keys | {"train__steps": 3, "train__lr": 1}).succeeded()

@@ -1,10 +1,13 @@
 """Every schedule and the generation ring keep NCCL's rules, and give the reference on the stand-in device."""
 
 import nccl_rules
+import policy_gradient
+import preferences
 import pytest
 import stand_in_jobs
 import tiny
 import torch.distributed as dist
+from plain_training import assert_lines
 from ranks import metrics, read_lines
 from reference import Reference
 from stand_in_jobs import checked
@@ -68,6 +71,23 @@ def test_the_generation_ring(model, rows, data, out, count, keys):
     reference = Reference(model)
     expected = [reference.generate(reference.tokenizer(row["prompt"]).input_ids, 6)[0] for row in rows]
     assert [it["generated"] for it in read_lines(out / "results.jsonl")] == expected
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("count", "keys"), [LAYOUTS["1f1b"], LAYOUTS["zero_bubble_v"], LAYOUTS["2x2-fsdp"]])
+def test_grpo_generates_and_learns_in_turn(llama, tmp_path, out, count, keys):
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
+    keys = policy_gradient.KEYS | keys | {"rl__kl": 1, "rl__samples": 2, "infer__max_new_tokens": 3}
+    checked("train", count, llama, data, out, **keys, data__eval_path=data)
+    assert_lines(out, policy_gradient.follow(Reference(llama), out, kl=1, start=Reference(llama)))
+
+
+@pytest.mark.slow
+def test_dpo_with_its_reference_pass(model, tmp_path, out):
+    rows = preferences.pairs(3)
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", rows)
+    checked("train", 2, model, data, out, **preferences.KEYS, train__task="dpo", data__eval_path=data)
+    assert_lines(out, preferences.two_steps(Reference(model), rows, preferences.dpo))
 
 
 def _batch_nothing():

@@ -4,7 +4,6 @@ import random
 
 import tiny
 import torch
-from bitsandbytes.functional import dequantize_4bit, quantize_4bit
 from plain_training import with_adapter
 from ranks import train
 from reference import Reference
@@ -83,6 +82,9 @@ def started_as_the_job(model, tmp_path, keys):
     """The plain model, with the adapter that the job draws."""
     reference = Reference(model)
     if keys.get("model__quantize"):
+        # The GPU check must load without it.
+        from bitsandbytes.functional import dequantize_4bit, quantize_4bit
+
         for name, weight in reference.model.named_parameters():
             if name.endswith("_proj.weight"):
                 weight.data = dequantize_4bit(*quantize_4bit(weight.data, blocksize=64, quant_type="nf4"))
