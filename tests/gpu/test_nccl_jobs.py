@@ -74,8 +74,13 @@ def test_the_generation_ring(model, rows, data, out, count, keys):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("count", "keys"), [LAYOUTS["1f1b"], LAYOUTS["zero_bubble_v"], LAYOUTS["2x2-fsdp"]])
-def test_grpo_generates_and_learns_in_turn(llama, tmp_path, out, count, keys):
+@pytest.mark.parametrize("layout", QUICK)
+def test_grpo_generates_and_learns_in_turn(llama, tmp_path, out, monkeypatch, layout):
+    count, keys = LAYOUTS[layout]
+    keys = {"parallel__schedule": "1f1b"} | keys
+    if layout == "zero_bubble_v":
+        # With two stages on a rank, generation's hidden states take gloo.
+        monkeypatch.setattr(nccl_rules, "_MOST_FLOATS_BY_GLOO", 2**20)
     data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
     keys = policy_gradient.KEYS | keys | {"rl__kl": 1, "rl__samples": 2, "infer__max_new_tokens": 3}
     checked("train", count, llama, data, out, **keys, data__eval_path=data)
