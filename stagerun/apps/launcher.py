@@ -55,7 +55,7 @@ def main() -> int:
         marker = Path(scratch) / "stopped"
         os.environ |= {LAUNCHER_PID: str(os.getpid()), STOP_MARKER: str(marker)}
         try:
-            return torchrun.launch(our_workers=True)
+            return torchrun.launch(our_workers=True, is_signalled=signals.arrived.is_set)
         except (RendezvousError, DistError) as error:
             # If the node that hosts the rendezvous leaves first, torchrun forgets its workers' status.
             if marker.exists():

@@ -8,7 +8,7 @@ import platform
 import shlex
 import shutil
 import sys
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 
 import torch
 from torch.distributed import run as torchrun
@@ -16,6 +16,7 @@ from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
+from stagerun.apps.elastic import NodeLeft, use_elastic_agent
 from stagerun.apps.network import gloo_interface
 from stagerun.cgroups import usable_cores
 from stagerun.environment import LOG_WORKERS, NEEDS_GPU, NODE_RANKS, PYTHON_PREFIX
@@ -89,7 +90,7 @@ def _put_before_python(prefix: list[str], arguments: argparse.Namespace) -> None
     arguments.no_python, arguments.module = True, False
 
 
-def launch(our_workers: bool) -> int:
+def launch(our_workers: bool, is_signalled: Callable[[], bool] = lambda: False) -> int:
     arguments = torchrun.parse_args(sys.argv[1:])
     least, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
     processes = torchrun.determine_local_world_size(arguments.nproc_per_node)
@@ -113,14 +114,18 @@ def launch(our_workers: bool) -> int:
         # Passed on to the program. torchrun itself would die of them.
         arguments.signals_to_handle += ",SIGUSR1,SIGUSR2"
     if our_workers and least < most:
-        # When nodes join or leave, the new ranks must not find what the old ones left in the store.
-        os.environ["TORCH_DISABLE_SHARE_RDZV_TCP_STORE"] = "1"
+        if arguments.rdzv_backend == "static":
+            print("Error: a range of nodes needs --rdzv-backend c10d, and --rdzv-endpoint.", file=sys.stderr)
+            return 1
+        use_elastic_agent(is_signalled)
     if os.environ.get("LOGLEVEL", "WARNING") == "WARNING":
         for name, logger in logging.root.manager.loggerDict.items():
             if name.startswith("torch.distributed.elastic") and isinstance(logger, logging.Logger):
                 logger.setLevel(logging.CRITICAL)
     try:
         torchrun.run(arguments)
+    except NodeLeft:
+        return RUN_ME_AGAIN
     except SignalException as error:
         return 128 + error.sigval
     except ChildFailedError as error:

@@ -11,8 +11,8 @@ TASK = f"{Path(__file__).parent}/pause.py:Pause"
 SAVER = "[ -e $0 ] && exit; trap 'touch $0; exit 75' TERM USR1; echo ready; sleep 300 & wait"
 
 
-def paused(site, job, out, folder, **cfg):
-    flags = {"j": "2x1", "env": {"PAUSE": str(folder)}}
+def paused(site, job, out, folder, j="2x1", **cfg):
+    flags = {"j": j, "env": {"PAUSE": str(folder)}}
     handle = site.submit("pipeline_train", *job.words(out, code__task=TASK), flags=flags, cfg=cfg)
     shell.until((folder / "paused").exists)
     return handle
@@ -25,6 +25,17 @@ def release_when_told(site, handle, folder):
 
 def preempt(site):
     site.run("sbatch", "-p", "urgent", "-N", "2", "--exclusive", "-o", "/dev/null", "--wrap", "true")
+
+
+def evict(site, handle, index):
+    """Returns the Job's name."""
+    name = job_id(handle).partition(":")[2]
+    pod = re.search(rf"{name}-{index}-\w+", site.run("kubectl", "get", "pods"))[0]
+    eviction = f'{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{pod}"}}}}'
+    site.run(
+        "kubectl", "create", "--raw", f"/api/v1/namespaces/default/pods/{pod}/eviction", "-f-", text=eviction
+    )
+    return name
 
 
 @pytest.mark.on("sbatch")
@@ -84,12 +95,7 @@ def test_a_warning_right_after_another_signal_is_never_lost(site, exchange):
 @pytest.mark.parametrize("victim", [0, 1])
 def test_a_job_whose_pod_is_evicted_uses_no_retry(site, job, out, exchange, victim):
     handle = paused(site, job, out, exchange)
-    name = job_id(handle).partition(":")[2]
-    pod = re.search(rf"{name}-{victim}-\w+", site.run("kubectl", "get", "pods"))[0]
-    eviction = f'{{"apiVersion": "policy/v1", "kind": "Eviction", "metadata": {{"name": "{pod}"}}}}'
-    site.run(
-        "kubectl", "create", "--raw", f"/api/v1/namespaces/default/pods/{pod}/eviction", "-f-", text=eviction
-    )
+    name = evict(site, handle, victim)
     release_when_told(site, handle, exchange)
     assert "Resuming after step 4" in site.wait(handle)
     assert (
@@ -97,3 +103,13 @@ def test_a_job_whose_pod_is_evicted_uses_no_retry(site, job, out, exchange, vict
         == "0,"
     )
     job.assert_identical(out)
+
+
+@pytest.mark.on("k8s")
+def test_an_elastic_job_does_not_wait_for_an_evicted_pod(site, job, out, exchange):
+    handle = paused(site, job, out, exchange, j="1:2x1")
+    evict(site, handle, 1)
+    release_when_told(site, handle, exchange)
+    log = site.wait(handle)
+    assert "Lost 1 of 2 nodes. The others carry on" in log and "Resuming after step 4" in log
+    job.assert_equal_to_rounding(out)

@@ -3,40 +3,14 @@
 import contextlib
 import os
 import signal
-import socket
 
 import psutil
 import pytest
 import shell
 from faults import at_step, on_call, send, sleep
+from launchers import SLOW_STEPS, free_port, launch, until_a_step_is_logged, workers
 from ranks import metrics
 from runs import checkpoints
-
-SLOW_STEPS = "on_call('stagerun.train.step.TrainStep.step', sleep(0.5))"
-
-
-def launch(words, *faults, flags=("--standalone", "--nproc-per-node=2")):
-    environment = os.environ | {"FAULTS": f"[{', '.join(faults)}]"}
-    command = [
-        "python",
-        "-m",
-        "stagerun.apps.launcher",
-        *flags,
-        shell.ROOT / "tests/support/faults.py",
-        *words,
-    ]
-    return shell.start(*command, env=environment, start_new_session=True)
-
-
-def workers(launcher):
-    return psutil.Process(launcher.pid).children()
-
-
-def until_a_step_is_logged(out):
-    before = len(metrics(out)) if (out / "metrics.jsonl").exists() else 0
-    shell.until(
-        lambda: (out / "metrics.jsonl").exists() and (out / "metrics.jsonl").read_text().count("\n") > before
-    )
 
 
 @pytest.mark.parametrize("number", [signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2, signal.SIGINT])
@@ -93,8 +67,7 @@ def test_signals_to_the_launcher_or_its_group_then_a_save_of_45_seconds(job, out
 @pytest.mark.slow
 @pytest.mark.parametrize("moment", ["training", "starting"])
 def test_a_signal_to_one_node_gives_75_on_every_node(job, out, moment):
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        port = probe.getsockname()[1]
+    port = free_port()
     flags = ["--nnodes=2", "--nproc-per-node=1", "--rdzv-backend=c10d", f"--rdzv-endpoint=localhost:{port}"]
     nodes = [launch(job.words(out), SLOW_STEPS, flags=flags) for _ in range(2)]
     if moment == "training":

@@ -77,6 +77,26 @@ def once(path, action):
     return partial(_once, path, action)
 
 
+def _hold(step, path):
+    made = []
+    _hook("stagerun.signals.StopSignals.__init__", None, None, made.append, False)
+
+    def wait():
+        while not (os.path.exists(path) or made[0].arrived.wait(0.05)):
+            pass
+
+    at_step(step, wait)()
+
+
+def held_at(step, path):
+    """That step waits for the file, or for a signal to stop."""
+    return partial(_hold, step, path)
+
+
+def signal_the_launcher():
+    os.kill(os.getppid(), signal.SIGTERM)
+
+
 def with_no_c_compiler():
     os.environ["CC"] = "no-such-compiler"
 

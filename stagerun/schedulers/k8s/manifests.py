@@ -46,6 +46,7 @@ def job(submission: Submission, role: specs.Role, name: str, namespace: str) -> 
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
         {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [RUN_ME_AGAIN]}},
     ]
+    is_elastic = (role.min_replicas or nodes) < nodes
     spec = {
         "completionMode": "Indexed",
         "completions": options.array or nodes,
@@ -53,6 +54,8 @@ def job(submission: Submission, role: specs.Role, name: str, namespace: str) -> 
         # One failure ends the pods of all nodes, and Kubernetes counts each.
         "backoffLimitPerIndex" if options.array else "backoffLimit": role.max_retries * nodes,
         "podFailurePolicy": {"rules": unharmed} if options.requeue else None,
+        # The first pod is always part of the job. Another may never have found a node.
+        "successPolicy": {"rules": [{"succeededIndexes": "0"}]} if is_elastic else None,
         # A replacement must not start while the pod that it replaces is still saving.
         "podReplacementPolicy": "Failed",
         "activeDeadlineSeconds": options.time,

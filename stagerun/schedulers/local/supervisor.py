@@ -69,15 +69,17 @@ class Supervisor:
                 break
             time.sleep(_POLL_SECONDS)
         status = self._status
-        status.saved = RUN_ME_AGAIN in codes and set(codes) <= {0, RUN_ME_AGAIN}
-        if status.saved:
-            status.state, status.message = "CANCELLED", "Stopped cleanly. Run the same command to carry on."
-        elif not (failure := self._failure(codes)):
+        finished = Counter(it.role for it, code in zip(self._replicas, codes, strict=True) if code == 0)
+        is_done = finished >= Counter(self._plan.least_replicas)
+        status.saved = not is_done and RUN_ME_AGAIN in codes and 1 not in codes and not self._failure(codes)
+        if is_done:
             status.state, status.message = "SUCCEEDED", ""
+        elif status.saved:
+            status.state, status.message = "CANCELLED", "Stopped cleanly. Run the same command to carry on."
         elif self._stop_wanted():
             status.state, status.message = "CANCELLED", ""
         else:
-            status.state, status.message = "FAILED", failure
+            status.state, status.message = "FAILED", self._failure(codes) or "Too few replicas finished."
 
     def _start(self, replica: Replica) -> subprocess.Popen[bytes]:
         environment = os.environ | replica.env | {LOCAL_JOB: self._job.folder.name}
