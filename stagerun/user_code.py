@@ -2,8 +2,10 @@
 
 import functools
 import importlib.util
+import os
 import pkgutil
 import runpy
+import sys
 from types import ModuleType
 from typing import Any
 
@@ -12,7 +14,14 @@ from stagerun.errors import JobError
 
 SERVICES = ("wandb", "mlflow")
 """The trackers that report.tracker takes by name."""
-_run_file = functools.cache(runpy.run_path)
+
+
+@functools.cache
+def _run_file(file: str) -> dict[str, Any]:
+    # The file may import its neighbours. They come last, so that none hides an installed module.
+    if (folder := os.path.dirname(os.path.abspath(file))) not in sys.path:
+        sys.path.append(folder)
+    return runpy.run_path(file)
 
 
 def find(key: str, path: str) -> Any:

@@ -64,6 +64,7 @@ def test_the_commands_work(small_chat_model, tmp_path, monkeypatch):
             assert (tmp_path / job["out"] / "report.html").exists()
     assert len(done) >= 12
     exec(blocks(shell.ROOT / "docs/extending/activations.md", "python")[0], {})
+    exec(blocks(shell.ROOT / "docs/training/preferences.md", "python")[0], {})
 
 
 @pytest.mark.slow

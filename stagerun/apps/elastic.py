@@ -89,6 +89,8 @@ class _Roll:
 
 
 class _Agent(LocalElasticAgent):
+    _roll: _Roll
+
     def __init__(self, is_signalled: Callable[[], bool], **options: Any) -> None:
         super().__init__(**options)
         self._is_signalled = is_signalled

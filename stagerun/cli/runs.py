@@ -28,6 +28,8 @@ def list_runs(folders: Sequence[Path]) -> None:
             # Other tools write a run.json too.
             continue
         loss = "" if status.loss is None else f"{status.loss:.4f}"
+        if status.reward is not None:
+            loss = f"reward {status.reward:.4f}"
         age, job = duration(time.time() - status.changed), status.attempt.job if status.attempt else None
         rows.append(
             (status.changed, [printable(str(path)), status.state, status.progress, loss, age, job or ""])
@@ -68,7 +70,9 @@ def _facts(status: Status) -> Iterator[tuple[str, str | None]]:
     yield "Job", attempt.job if attempt else None
     share = f" ({status.done / status.total:.0%})" if status.total else ""
     yield "Step" if record.kind == "train" else "Done", status.progress + share
-    if status.loss is not None:
+    if status.reward is not None:
+        yield "Reward", f"{status.reward:.4f}"
+    elif status.loss is not None:
         yield "Loss", f"{status.loss:.4f}"
     evaluations = [line for line in read_lines(folder.metrics) if is_evaluated(line)]
     for line in evaluations[-1:]:

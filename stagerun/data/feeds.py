@@ -15,6 +15,7 @@ from stagerun.data.pack.prompts import PromptFeed
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files
 from stagerun.data.read.pairs import open_rows_or_pairs
+from stagerun.data.read.shapes import Texts
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
 from stagerun.spec.job import Data, Job
@@ -76,6 +77,7 @@ class Opener:
             )
         reader, shape = open_rows_or_pairs(files.paths, data, self.fit.purpose, self.extras)
         plain_prompts = self.fit.purpose == "continue" and shape.kind in ("opening", "text")
+        plain_prompts = plain_prompts and not held_out and isinstance(shape.read(reader.first()), Texts)
         if plain_prompts and self.encoder.tokenizer.chat_template:
             self.say("Notice: this model has a chat template. Plain prompts use it only with data.chat=true.")
         if data.streaming and not held_out:
@@ -107,3 +109,5 @@ class Opener:
             lacks = "usable pair" if self.fit.purpose == "compare" else "labelled token"
             raise JobError(f"{name} has no {lacks} in its {counts}. Check the columns, or {self.fit.advice}.")
         self.say(f"{name}: {counts}, {tally.tokens:,} tokens")
+        if tally.outcomes["drop"] and self.job.reinforces("train"):
+            self.say(f"Warning: to keep the rows that were dropped, {self.fit.advice}.")

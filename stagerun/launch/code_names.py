@@ -30,6 +30,11 @@ def check_code(job: Job, kind: Kind, sees: Callable[[str], bool], has_our_module
         if path in words or path.startswith(PREFIX):
             if key == "report.tracker" and path in words and has_our_modules:
                 require_service(path)
+        elif key == "rl.rewards" and not colon and "/" in path and not path.endswith(".py"):
+            raise JobError(
+                f"rl.rewards: {path} is no function. To score with a model, write a function that calls it, "
+                "and name that as FILE.py:name."
+            )
         elif not colon and "." not in path.removesuffix(".py"):
             if (key, path.lower()) == ("report.tracker", "tensorboard"):
                 raise JobError(

@@ -31,7 +31,8 @@ class Scores:
         self.metrics.setdefault(str(name), []).append(float(value))
 
     def log_extra(self, column: str, values: list[Any]) -> None:
-        self.extras.setdefault(str(column), []).extend(json.loads(json.dumps(list(values), default=str)))
+        text = json.dumps(list(values), default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))
+        self.extras.setdefault(str(column), []).extend(json.loads(text))
 
 
 class Failure(NamedTuple):

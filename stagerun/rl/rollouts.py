@@ -176,6 +176,8 @@ class RolloutMaker:
         return packed(samples, job.data.micro_tokens, job.train.microbatches, shares, passed_over)
 
     def _warn_without_signal(self, replies: list[Rollout]) -> None:
+        if all(it.reward is None for it in replies) and not self._steps_without_signal:
+            self._setup.console.say("Warning: no reward function gave any reply of this step a number.")
         learns = any(it.advantage and not (self._keys.drop_cut_off and it.is_cut_off) for it in replies)
         self._steps_without_signal = 0 if learns else self._steps_without_signal + 1
         if self._steps_without_signal == _STEPS_WITHOUT_SIGNAL:

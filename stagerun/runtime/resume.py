@@ -5,12 +5,15 @@ from dataclasses import dataclass
 
 from stagerun.errors import JobError
 from stagerun.filesystem import lock
+from stagerun.key_rules import Change
 from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import changes, on_resume
 from stagerun.store.checkpoint import Checkpoint
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import RunRecord
 from stagerun.telemetry.console import Console
+
+_REWARD_KEYS = {"rl.rewards", "rl.weights", "rl.regex", "rl.answer"}
 
 
 @dataclass
@@ -80,18 +83,31 @@ class History:
 
     def announce(self, saved_keys: dict[str, object], step: int) -> None:
         self.console.say(f"Resuming after step {step}.")
-        for key, change in changes(saved_keys, self.record.keys).items():
-            rule = on_resume(key, self.record.kind)
+        changed = changes(saved_keys, self.record.keys)
+        for key, change in changed.items():
+            rule = self._rule_of(key)
             if rule == "repacks":
                 self.console.say(f"Notice: {change}, so the packs will differ from an unbroken run's.")
             elif rule == "notice":
                 self.console.say(f"Notice: {change}.")
+        if changed.keys() & _REWARD_KEYS:
+            self.record.best_from = step + 1
+            if self.record.keys["train.best"]:
+                self.console.say(
+                    "Notice: the rewards differ, so train.best counts only the steps from here on."
+                )
+
+    def _rule_of(self, key: str) -> Change:
+        """For GRPO, how replies are drawn is part of the training."""
+        if key.startswith("infer.") and self.record.keys["train.task"] == "grpo":
+            return "notice" if on_resume(key, "infer") == "fixed" else "free"
+        return on_resume(key, self.record.kind)
 
     def announce_ignored(self) -> None:
         assert self.earlier
         changed = changes(self.earlier.keys, self.record.keys)
         for key in changed:
-            if key == "model.export_dtype" or on_resume(key, self.record.kind) in ("notice", "repacks"):
+            if key == "model.export_dtype" or self._rule_of(key) in ("notice", "repacks"):
                 advice = (
                     "use `stagerun export --dtype`" if key == "model.export_dtype" else "choose another --out"
                 )

@@ -110,7 +110,7 @@ class Setup:
         record.tokenizing, record.model_rules = tokenizing, self.backend.model_rules
         if earlier:
             earlier.require_same(record, folder.path)
-            record.id = earlier.id
+            record.id, record.best_from = earlier.id, earlier.best_from
         return feed, held_out, History(folder, record, earlier, mesh, self.console)
 
     def load(

@@ -178,7 +178,8 @@ def _check_evaluation(job: Job, changed: list[str]) -> None:
 
 def _check_best(job: Job, metric: str) -> None:
     if not metric.startswith("eval_"):
-        raise JobError(f"train.best takes a metric of evaluation, such as eval_loss, and not {metric!r}.")
+        usual = "eval_reward" if job.reinforces("train") else "eval_loss"
+        raise JobError(f"train.best takes a metric of evaluation, such as {usual}, and not {metric!r}.")
     # The user's own code names its metrics only when it runs.
     if job.code.task or job.train.eval_metric:
         return

@@ -80,6 +80,13 @@ _THEIRS = {
     "infer.rows_in_flight": "max_num_seqs",
 }
 OUR_KEYS = {name: ours for ours, names in _THEIRS.items() for name in names.split()}
+_NOTHING_TO_CLIP = "GRPO learns from each reply once, so there is no ratio to clip."
+# Elsewhere these names mean something else.
+_IN_RL = {
+    "rl.beta": "Did you mean 'rl.kl'?",
+    "rl.epsilon": _NOTHING_TO_CLIP,
+    "rl.loss_type": "The loss is TRL's default. rl.divide_by_std and rl.drop_cut_off vary it.",
+}
 _NEED_NO_KEY = {
     "packing sample_packing padding_free": "Rows are always packed.",
     "completion_only_loss assistant_only_loss train_on_inputs": "Only replies and completions have labels.",
@@ -88,12 +95,16 @@ _NEED_NO_KEY = {
     "enable_prefix_caching": "Prefixes are always shared.",
     "precompute_ref_log_probs": "The reference's log-probabilities are always computed ahead.",
     "use_vllm vllm_mode": "The training ranks generate, from the live weights.",
+    "num_iterations epsilon_high": _NOTHING_TO_CLIP,
+    "max_prompt_length": "A prompt may fill data.micro_tokens, less what its reply needs.",
     "logging_steps": "Every step is logged.",
 }
 
 
 def hint(key: str, kind: Kind) -> str:
     """A sentence for an unknown key whose last part is one of ours or of theirs, or else nothing."""
+    if key in _IN_RL:
+        return f" {_IN_RL[key]}"
     name = key.rpartition(".")[2].lower().replace("-", "_")
     found = [ours for ours in KEYS if ours.rpartition(".")[2] == name]
     found += [OUR_KEYS[name]] if name in OUR_KEYS else []

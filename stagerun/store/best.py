@@ -1,4 +1,4 @@
-"""Which evaluation of a run is the best. It follows from metrics.jsonl, so it needs no state of its own."""
+"""Which evaluation of a run is the best. It follows from metrics.jsonl, so a checkpoint need not hold it."""
 
 import math
 from collections.abc import Iterable, Mapping
@@ -12,6 +12,7 @@ from stagerun.store.folder import RunFolder, read_lines
 @dataclass
 class Best:
     goal: Goal
+    first_step: int = 0
     step: int = 0
     """0 until a trained step has been evaluated."""
     value: float = math.nan
@@ -31,7 +32,8 @@ class Best:
         """For train.best. A step from before that key was set counts only if it has a checkpoint."""
         if not key:
             return None
-        best = cls(Goal.of(key))
+        record = folder.read_record()
+        best = cls(Goal.of(key), record.best_from if record else 0)
         for line in read_lines(folder.metrics):
             if best.goal.metric in line:
                 best.consider(line["step"], line, folder.checkpoint(line["step"]).is_dir())
@@ -39,7 +41,7 @@ class Best:
 
     def consider(self, step: int, figures: Mapping[str, Any], can_be_kept: bool = True) -> None:
         """A tie goes to the earlier step."""
-        if self.goal.metric not in figures:
+        if self.goal.metric not in figures or step < self.first_step:
             return
         value = figures[self.goal.metric]
         is_number = value is not None and math.isfinite(value)

@@ -37,6 +37,8 @@ class RunRecord(_Versioned):
     exported_step: int | None = None
     """The step that model/ holds. Earlier releases always exported the last."""
     ran_out_of_patience: bool = False
+    best_from: int = 0
+    """The first step that counts for train.best. Those before it had other rewards."""
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     """It stays the same through every resume, so that a tracker can go on with its run."""
     results_bytes: int | None = None

@@ -26,6 +26,7 @@ _REFUSED = {
     "data.streaming": "To read only the start of a large set, use data.limit.",
     "train.eval_metric": "Add the function to rl.rewards, with a weight of 0 in rl.weights.",
 }
+_MOST_LIKELY_EPSILON = 0.01
 NEEDS_A_TEMPERATURE = (
     "grpo learns from replies that differ, and at a temperature of 0 none do. Set infer.temperature=1."
 )
@@ -66,6 +67,10 @@ class Grpo(BuiltinTask):
         warnings = ["model.lora.dropout has no meaning for grpo."] if job.model.lora.dropout else []
         if "infer.samples" in changed:
             warnings.append("infer.samples has no meaning for grpo. It takes rl.samples.")
+        if "train.beta" in changed:
+            warnings.append("For grpo, what TRL calls beta is rl.kl.")
+        if "train.epsilon" in changed and job.train.epsilon > _MOST_LIKELY_EPSILON:
+            warnings.append("train.epsilon is the optimizer's, and not TRL's range for clipping.")
         if keys.top_k == 1:
             warnings.append("With infer.top_k=1 all replies to a row are the same, so nothing is learnt.")
         return warnings

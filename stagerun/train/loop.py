@@ -338,6 +338,7 @@ class Trainer:
             ending["ran_out_of_patience"] = self.step < self.total
             self.folder.write_record(self.record.model_copy(update=ending))
         self.attempt_log.end("finished")
-        self.console.say(
-            f"Done. The model is in {self.folder.model}, and the metrics in {self.folder.metrics}"
-        )
+        where = str(self.folder.model)
+        if self.job.model.lora.merge:
+            where = f"{self.folder.merged}, its adapter in {where}"
+        self.console.say(f"Done. The model is in {where}, and the metrics in {self.folder.metrics}")

@@ -40,6 +40,8 @@ SHAREGPT = [
     {"from": who, "value": it["content"]}
     for who, it in zip(["system", "human", "gpt", "human"], EARLIER, strict=True)
 ]
+OPENAI = {"input": {"messages": EARLIER}, "preferred_output": [GOOD], "non_preferred_output": [BAD]}
+OPENAI_SIDES = ["data.chosen=preferred_output", "data.rejected=non_preferred_output"]
 
 
 def documents(model, path, *words):
@@ -132,6 +134,7 @@ def test_unusable_pairs_are_counted_and_both_sides_are_shown(llama, tmp_path, ca
     ("rows", "words", "message"),
     [
         (UNUSABLE, [DPO], "has no usable pair"),
+        ([OPENAI], [DPO, *OPENAI_SIDES, "data.prompt=input"], "Set data.prompt=input.messages"),
         ([{"prompt": "p", "a": "x", "b": "y"}], [DPO], "Name yours with data.chosen"),
         ([{"question": "Why?", "chosen": "x", "rejected": "y"}], [DPO], "set data.prompt=question"),
         ([{"prompt": "p", "chosen": "x", "rejected": "y"}], [], "these rows are preference pairs"),
@@ -186,3 +189,9 @@ def test_stored_log_probabilities_end_at_damage_and_belong_to_one_model(tmp_path
     file.write_text('{"version": 2, "model": "b"}\n')
     with pytest.raises(JobError, match="version"):
         open_logprobs(file, "b")
+
+
+def test_openais_pairs_have_the_tokens_of_fine_tuning(small_chat_model, tmp_path):
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", [OPENAI])
+    found = documents(small_chat_model, data, DPO, *OPENAI_SIDES, "data.prompt=input.messages")
+    assert found == fine_tuned(small_chat_model, tmp_path, EARLIER, [[GOOD], [BAD]])

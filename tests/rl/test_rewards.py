@@ -66,13 +66,13 @@ def test_each_reply_is_scored_once_and_the_rewards_are_weighted(llama, data, out
 @slow
 def test_chats_come_as_messages_and_a_mix_has_every_sets_columns(small_chat_model, tmp_path, out, calls):
     question = {"role": "user", "content": "Two and two?"}
-    chats = [{"messages": [question, {"role": "assistant", "content": "Four."}], "topic": "sums"}]
+    chats = [{"prompt": [question], "topic": "sums"}]
     keys = {"data__mix__chats__path": tiny.save_rows(tmp_path / "chats.jsonl", chats)}
     (table := tmp_path / "sums.csv").write_text("Question;Answer\nThree and one?;It is 4\n")
     keys |= {"data__mix__sums__path": table, "data__mix__sums__prompt": "question"}
     keys |= {"data__mix__sums__chat": True, "data__mix__sums__system": "Be brief."}
     keys |= {"rl__rewards": f"{named('recording')},final_number", "rl__prompts": 2, "train__steps": 1}
-    train(1, small_chat_model, "", out, **KEYS | keys).succeeded()
+    assert "Plain prompts" not in train(1, small_chat_model, "", out, **KEYS | keys).succeeded().output
     (call,), lines = read_lines(calls), rollouts(out, 1)
     asked = [{"role": "system", "content": "Be brief."}, {"role": "user", "content": "Three and one?"}]
     for index, line in enumerate(lines):
@@ -114,6 +114,8 @@ def test_a_function_that_fails_saves_the_run_and_is_named(llama, data, out, monk
     ("keys", "phrase"),
     [
         ({"infer__temperature": 0}, "at a temperature of 0"),
+        ({"rl__beta": 0.1}, "Did you mean 'rl.kl'"),
+        ({"rl__epsilon": 0.2}, "no ratio to clip"),
         ({"rl__weights": "1,2"}, "Give one for each"),
         ({"rl__rewards": "regex"}, "Set both"),
         ({"rl__rewards": "regex", "rl__regex": "(a"}, "no regular expression"),
@@ -148,3 +150,17 @@ def test_the_last_number(text, number):
 @given(st.text(), st.decimals(-(10**9), 10**9, places=2), st.sampled_from(["{}", "{:,}"]))
 def test_a_number_is_found_whatever_comes_before(before, number, form):
     assert last_number(f"{before} is {form.format(number)}.") == number
+
+
+@slow
+def test_after_the_rewards_change_the_best_is_among_the_later_steps(llama, data, tmp_path, out):
+    (tmp_path / "scale.py").write_text("SCALE = 100")
+    (file := tmp_path / "large.py").write_text(
+        "from scale import SCALE\ndef large(completion_ids): return [SCALE + it[0] for it in completion_ids]"
+    )
+    keys = KEYS | {"data__eval_path": data, "train__eval_every": 1, "train__best": "eval_reward"}
+    train(1, llama, data, out, **keys | {"rl__rewards": f"{file}:large"}).succeeded()
+    keys |= {"infer__temperature": 0.5, "rl__rewards": named("constant")}
+    output = train(1, llama, data, out, **keys | {"train__steps": 3}).succeeded().output
+    assert "Notice: infer.temperature" in output and "counts only the steps from here on" in output
+    assert "Exporting step 3" in train(1, llama, data, out, **keys | {"train__steps": 4}).succeeded().output

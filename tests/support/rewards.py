@@ -8,6 +8,8 @@ import signal
 import subprocess
 import time
 
+import numpy as np
+
 
 def named(*names):
     return ",".join(f"{__file__}:{name}" for name in names)
@@ -37,7 +39,7 @@ def recording(prompts, completions, completion_ids, trainer_state, log_metric, l
     with open(os.environ["STAGERUN_TEST_CALLS"], "a") as file:
         print(json.dumps(call | {"columns": columns, "step": trainer_state.global_step}), file=file)
     log_metric("replies", len(prompts))
-    log_extra("first", [ids[0] for ids in completion_ids])
+    log_extra("first", np.array([ids[0] for ids in completion_ids]))
     return low_ids(completion_ids)
 
 

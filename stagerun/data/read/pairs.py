@@ -102,6 +102,9 @@ def _part(template: str, row: Row, key: str) -> Any:
     if not template:
         return ""
     column = plain(cells.lone_column(template, row) or "")
+    for name, value in row.cells.items():
+        if plain(name) == column and isinstance(value, dict) and "messages" in value:
+            raise JobError(f"{row.place}: {name!r} has its messages inside it. Set {key}={name}.messages.")
     is_null = any(plain(name) == column and value in (None, []) for name, value in row.cells.items())
     return "" if is_null and key != "data.prompt" else text_or_messages(template, row, key)
 
