@@ -119,16 +119,19 @@ def test_an_interrupt_saves_and_stops_a_local_job_also_behind_a_prefix(launcher,
 def test_a_sweep_does_only_what_is_unfinished_and_a_failure_has_the_workers_words(
     launcher, llama, data, tmp_path
 ):
-    def sweep(grid):
+    def sweep(rates, targets=("q_proj", "v_proj")):
         keys = {"model": {"name": llama, "lora": {"rank": 2}}, "data": data, "train": {"steps": 2}}
-        return launcher.sweep({"model.lora.targets": grid}, out="a $sweep", **keys | SMALL)
+        grid = {"model.lora.targets": [list(targets)], "train.lr": rates}
+        return launcher.sweep(grid, out="a $sweep", **keys | SMALL)
 
-    first = sweep([["q_proj", "v_proj"], "absent"])
+    with pytest.raises(JobError, match="no linear layer is named 'absent'"):
+        sweep([1e-3], ["absent"])
+    first = sweep([1e-3, 1e30])
     good, bad = first.results(return_exceptions=True)
     assert (good["model.lora.targets"], good["step"]) == (["q_proj", "v_proj"], 2)
-    assert "Error: model.lora.targets: no linear layer is named 'absent'" in str(bad)
-    assert first.out == tmp_path / "a $sweep" and len(first.metrics()) == 2
-    again = sweep([["q_proj", "v_proj"]])
+    assert re.search(r"Error: The \w+ of step 2 is not finite", str(bad))
+    assert first.out == tmp_path / "a $sweep" and len(first.metrics()) == 3
+    again = sweep([1e-3])
     assert attach(again.id).wait().results() == [good] and not list(again.logs())
 
 

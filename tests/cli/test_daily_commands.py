@@ -35,6 +35,7 @@ def _look(out):
     stagerun(["status", str(out)])
 
 
+@pytest.mark.slow
 def test_runs_and_status_say_where_each_run_stands(job, llama, data, tmp_path, printed):
     keys, runs = {"train__steps": 8, "train__best": "eval_loss"}, tmp_path / "runs"
     looking = faults.at_step(4, functools.partial(_look, runs / "stopped"))

@@ -114,6 +114,7 @@ def test_a_limit_takes_the_first_rows_of_all_the_files(llama, tmp_path, streamin
     assert found == [f"{it}</s>" for it in "abcde"[:limit]]
 
 
+@pytest.mark.slow
 def test_a_trial_reads_nothing_past_its_limit(llama, data, tmp_path, out):
     (tmp_path / "rows.jsonl").write_text(data.read_text() + "not JSON\n")
     infer(1, llama, tmp_path / "rows.jsonl", out, data__limit=13).succeeded()

@@ -299,6 +299,7 @@ def _announce_builds():
     cache._build = lambda *args: (print("building", flush=True), build(*args))
 
 
+@pytest.mark.slow
 def test_ranks_that_start_together_tokenize_once_and_results_keep_the_cells(llama, tmp_path, out):
     data = write(tmp_path / "rows.csv", table(";", rows=PAIRS * 20))
     outcome = infer(4, llama, data, out, before=_announce_builds, data__cache=tmp_path / "cache").succeeded()

@@ -229,6 +229,7 @@ def test_the_next_batch_is_made_while_this_one_is_in_use():
             next(ready)
 
 
+@pytest.mark.slow
 def test_a_streamed_run_resumes_bit_for_bit_and_reports_its_counts(job, tmp_path, out):
     keys = {"data__streaming": True, "data__shuffle_rows": 7, "train__steps": 11, "data__micro_tokens": 20}
     assert (
@@ -241,6 +242,7 @@ def test_a_streamed_run_resumes_bit_for_bit_and_reports_its_counts(job, tmp_path
     assert figures(out) == figures(tmp_path / "unbroken")
 
 
+@pytest.mark.slow
 def test_a_bad_row_late_in_a_stream_saves_the_run_first(job, tmp_path, out):
     data = tiny.save_rows(tmp_path / "rows.jsonl", [*tiny.rows(2400), {"prompt": "a"}])
     keys = {"data__streaming": True, "data__shuffle": False, "train__steps": 99, "data__micro_tokens": 1024}
@@ -250,6 +252,7 @@ def test_a_bad_row_late_in_a_stream_saves_the_run_first(job, tmp_path, out):
     assert checkpoints(out) == [f"step-{len(metrics(out))}"]
 
 
+@pytest.mark.slow
 def test_parts_from_python_and_by_import_path_reach_a_real_run(job, tmp_path, out):
     (tmp_path / "mine.py").write_text(
         "def one(samples, costs, budget):\n    return [0]\n\n"

@@ -102,6 +102,7 @@ def assert_nothing_written(outcome, out):
         ("telemetry.profiler.write_lanes", {"profile__active": 1, "profile__wait": 0, "profile__warmup": 0}),
     ],
 )
+@pytest.mark.slow
 def test_training_writes_nothing_wherever_it_loses_the_lock(job, out, target, keys):
     fault = on_call(f"stagerun.{target}", partial(_hand_over, out))
     assert_nothing_written(job.run(out, fault, count=1, train__steps=1, **keys), out)

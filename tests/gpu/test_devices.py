@@ -70,6 +70,7 @@ def test_published_models_train_an_adapter_and_generate_on_two_stages(
     assert [line["generated"] for line in read_lines(tmp_path / "text/results.jsonl")] == expected
 
 
+@pytest.mark.slow
 def test_a_sharded_adapter_trains_in_bf16_with_recomputation(small, rows, data, out):
     keys = {"model__lora__rank": 2, "model__precision": "bf16", "parallel__recompute": True}
     checked("train", 2, small, data, out, **ONE_STEP | SHARDED | keys | {"train__steps": 2, "train__lr": 1})
@@ -84,6 +85,7 @@ def test_ranks_that_share_a_device_need_only_gloo(small, rows, data, out, keys):
     assert_reference_step(small, rows, out)
 
 
+@pytest.mark.slow
 def test_a_pipeline_with_dropout_stops_and_resumes_as_shards(gpt2, tmp_path, out):
     job = runs.Job(gpt2, tmp_path)
     # Both attempts also save in the background.

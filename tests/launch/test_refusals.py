@@ -38,7 +38,7 @@ def test_wrong_targets_and_patterns_are_refused_by_the_model_itself(submit, tmp_
         ComponentValidationException, match=r"no linear layer is named 'qproj'. Did you mean 'q_proj'"
     ):
         submit("model.lora.rank=2", "model.lora.targets=qproj")
-    with pytest.raises(ComponentValidationException, match=r"'layers.0-7' reaches past.*has layers 0-3"):
+    with pytest.raises(ComponentValidationException, match=r"'layers.0-7' reaches past.*has layers 0-6"):
         submit("model.freeze=layers.0-7")
     experts = tiny.save_model(tmp_path / "experts", "qwen3_moe")
     with pytest.raises(ComponentValidationException, match="name experts in its place"):

@@ -51,6 +51,7 @@ def assert_merged(base, out, merged):
     assert_close(weights(merged), dict(adapted.merge_and_unload().named_parameters()), tolerance=1e-6)
 
 
+@pytest.mark.slow
 def test_one_changed_value_is_refused_at_a_resume_and_at_either_merge(original, base, data, tmp_path, out):
     keys = LORA | {"model__lora__merge": True, "train__steps": 1}
     edit = at_step(1, partial(edit_unsampled, base), rank=0)

@@ -79,6 +79,7 @@ def test_requests_grow_with_files_and_not_with_tensors(hub, base, tmp_path):
 
 
 @pytest.mark.parametrize("streaming", [False, True])
+@pytest.mark.slow
 def test_a_run_resumes_on_the_commits_that_it_began_on(hub, base, tmp_path, out, streaming):
     (tmp_path / "rows.jsonl").write_bytes(lines("old"))
     keys = {"model__lora__rank": 2, "data__streaming": streaming, "data__micro_tokens": 16}

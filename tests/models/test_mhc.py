@@ -165,6 +165,7 @@ def test_a_classifier_trains_sharded_and_is_its_head_on_the_plain_model(model, r
 
 
 @pytest.mark.parametrize(("ranks", "keys"), [(2, {}), (2, {"parallel__pp": 1, "parallel__shard": True})])
+@pytest.mark.slow
 def test_bf16_is_near_the_reference(model, rows, data, out, ranks, keys):
     train(ranks, model, data, out, **ONE_STEP | keys, model__precision="bf16").succeeded()
     assert metrics(out)[0]["loss"] == pytest.approx(Reference(model).loss(rows).item(), rel=0.01)

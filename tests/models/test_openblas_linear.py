@@ -106,6 +106,7 @@ def adapter(folder):
     return load_file(folder / "model/adapter_model.safetensors")
 
 
+@pytest.mark.slow
 def test_an_adapter_trains_as_in_torch(llama, data, tmp_path, out):
     # AdamW would turn the rounding of a gradient near its epsilon into a hundredth of a step.
     run = functools.partial(train_adapter, llama, data, train__optimizer="sgd", train__lr=1)

@@ -153,6 +153,7 @@ def _count_a_pass():
         (2, 1000, {"parallel__pp": 1, "parallel__shard": True}),
     ],
 )
+@pytest.mark.slow
 def test_a_step_of_mostly_empty_packs_skips_them_and_is_right(llama, rows, data, out, ranks, packs, keys):
     keys |= {"train__optimizer": "sgd", "train__lr": 1, "train__clip": 0, "data__micro_tokens": 40}
     counting = on_call("stagerun.parallel.pipeline.runner._Round.run", _count_a_pass)

@@ -115,6 +115,7 @@ def test_a_step_and_its_probabilities_equal_transformers_classifier(
     assert_predicts_as(ours, out / "model", tmp_path / "scores")
 
 
+@pytest.mark.slow
 def test_a_new_head_with_integer_labels_and_a_mean_survives_a_resume_and_an_export(gpt2, tmp_path, out):
     data = tmp_path / "rows.csv"
     data.write_text(

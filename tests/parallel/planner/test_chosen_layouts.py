@@ -177,7 +177,7 @@ def _say_how_it_saves():
     from stagerun.store.saver import Saver
 
     save = Saver.save
-    Saver.save = lambda *args: print(f"<{dist.get_rank()} {args[-1]}>") or save(*args)
+    Saver.save = lambda *args: print(f"<{dist.get_rank()} {args[3]}>") or save(*args)
 
 
 @pytest.mark.slow
