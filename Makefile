@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv demo test test-slow test-clusters lint bench bench-dpo bench-grpo bench-infer
+.PHONY: venv demo test test-slow test-clusters test-buckets lint bench bench-dpo bench-grpo bench-infer
 
 venv: .venv/.installed
 
@@ -25,6 +25,11 @@ test-slow: venv
 CLUSTERS ?= sbatch bsub local_docker k8s
 test-clusters: venv
 	CLUSTERS='$(CLUSTERS)' $(BIN)/pytest -n 2 --dist loadgroup tests/clusters
+
+# It needs root too.
+test-buckets: venv
+	tests/buckets/cluster.sh install
+	tests/buckets/run.sh $(BIN)/pytest -n 2 tests/buckets
 
 lint: venv
 	$(BIN)/ruff check .

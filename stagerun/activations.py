@@ -1,7 +1,6 @@
 """Saving tensors from your own code, and reading a capture. See docs/extending/activations.md."""
 
 import json
-import os
 from collections import defaultdict
 from collections.abc import Sequence
 from pathlib import Path
@@ -11,6 +10,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from stagerun.errors import suggestion
+from stagerun.filesystem.places import AnyPlace
+from stagerun.filesystem.storage import storage_of
 from stagerun.models.capture import context, save
 from stagerun.store.activations import PHASES, Version, joined
 from stagerun.store.folder import RunFolder
@@ -66,11 +67,12 @@ class _Capture:
         self.finished = version.about().finished
         self._places: dict[str, dict[_Entry, _Places]] = defaultdict(lambda: defaultdict(list))
         for part in version.parts():
-            with safe_open(part.path, "pt") as file:
+            path = storage_of(part.path).local_copy(part.path)
+            with safe_open(path, "pt") as file:
                 for key in file.keys():  # noqa: SIM118
                     name, row, start = json.loads(key)
                     step = None if part.phase == "infer" and row is not None else part.step
-                    self._places[name][part.phase, step, row].append((start, part.path, key))
+                    self._places[name][part.phase, step, row].append((start, path, key))
         self.names = sorted(self._places)
 
     def __repr__(self) -> str:
@@ -83,12 +85,12 @@ class _Capture:
         return _Series(self._places[name])
 
 
-def versions(run: str | os.PathLike[str]) -> list[int]:
+def versions(run: AnyPlace) -> list[int]:
     """The numbers of the run folder's captures."""
-    return [version.number for version in Version.all_in(RunFolder(Path(run)).activations)]
+    return [version.number for version in Version.all_in(RunFolder(run).activations)]
 
 
-def load(run: str | os.PathLike[str], version: int | None = None) -> _Capture:
+def load(run: AnyPlace, version: int | None = None) -> _Capture:
     """The run folder's latest capture, or that of this number."""
     if not (numbers := versions(run)):
         raise FileNotFoundError(
@@ -96,7 +98,7 @@ def load(run: str | os.PathLike[str], version: int | None = None) -> _Capture:
         )
     if version is not None and version not in numbers:
         raise FileNotFoundError(f"{run} has no version {version}. It has {', '.join(map(str, numbers))}.")
-    return _Capture(Version.at(RunFolder(Path(run)).activations, version or numbers[-1]))
+    return _Capture(Version.at(RunFolder(run).activations, version or numbers[-1]))
 
 
 def _read(path: Path, key: str) -> Tensor:

@@ -1,5 +1,8 @@
 """Variables through which the launch side speaks to the workers."""
 
+import os
+from pathlib import Path
+
 ARRAY_INDEX = "STAGERUN_ARRAY_INDEX"
 PYTHON_PREFIX = "STAGERUN_PYTHON_PREFIX"
 LOG_WORKERS = "STAGERUN_LOG_WORKERS"
@@ -18,3 +21,7 @@ freed memory. Both can be turned off only when a process starts."""
 
 NAMES_REFUSED = 3
 """The exit status with which `apps/check_names.py` refuses a job."""
+
+
+def default_cache() -> Path:
+    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stagerun"

@@ -1,6 +1,7 @@
-"""Repositories on the Hugging Face hub, each held at one commit for all of a run."""
+"""Repositories on the Hugging Face hub or in a bucket, each held as it is for all of a run."""
 
 import contextlib
+import functools
 import os
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
@@ -8,15 +9,22 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stagerun.errors import JobError
+from stagerun.filesystem.bucket import downloads
+from stagerun.filesystem.bucket.client import Stat
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.digests import short_hash
+from stagerun.filesystem.places import place
 
 RepoType = Literal["model", "dataset"]
 _WORDS = {"model": "model", "dataset": "data set"}
 _SITES = {"model": "https://huggingface.co", "dataset": "https://huggingface.co/datasets"}
+_WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
+_LARGEST_SIDE_FILE = 2**27
 
 
 @dataclass(frozen=True)
 class Repo:
-    """A model's or a data set's files: in a folder, or on the hub at one commit."""
+    """A model's or a data set's files: in a folder, on the hub at one commit, or in a bucket."""
 
     name: str
     commit: str | None = None
@@ -26,6 +34,33 @@ class Repo:
     why_offline: str | None = None
     """Why only the cache can be used. Otherwise each missing file would wait for its own timeouts."""
     type: RepoType = "model"
+    objects: tuple[tuple[str, Stat], ...] = ()
+    """In a bucket: the files as they were when it was opened."""
+
+    @property
+    def fingerprint(self) -> str | None:
+        """For a model in a bucket, what a commit is for one on the hub. It costs no download."""
+        weights = [(name, it.st_size, it.etag) for name, it in self.objects if name.endswith(".safetensors")]
+        return short_hash(weights) if self.objects else None
+
+    def location(self) -> str:
+        """For `from_pretrained`. Of a model in a bucket, this downloads all but the weights."""
+        if not self.objects:
+            return self.name
+        for name, stat in self.objects:
+            if stat.st_size <= _LARGEST_SIDE_FILE and not name.endswith(_WEIGHTS):
+                self.get(name)
+        return str(self._copies)
+
+    @functools.cached_property
+    def _copies(self) -> Path:
+        return downloads.entry_for(self._in_bucket, [(name, stat.etag) for name, stat in self.objects])
+
+    @property
+    def _in_bucket(self) -> BucketPath:
+        folder = place(self.name)
+        assert isinstance(folder, BucketPath)
+        return folder
 
     @property
     def options(self) -> dict[str, Any]:
@@ -36,6 +71,9 @@ class Repo:
 
     def find(self, file: str) -> Path | None:
         """Downloads the file if need be. Once it is in the cache, this makes no request."""
+        if self.objects:
+            stat = dict(self.objects).get(file)
+            return downloads.fetched(self._in_bucket / file, stat, self._copies / file) if stat else None
         if not self.commit:
             path = Path(self.name, file)
             return path if path.is_file() else None
@@ -92,7 +130,7 @@ class Commits:
     @property
     def used(self) -> dict[str, str]:
         """What a run records."""
-        return {key: repo.commit for key, repo in self._opened.items() if repo.commit}
+        return {key: pin for key, repo in self._opened.items() if (pin := repo.commit or repo.fingerprint)}
 
     def open(self, name: str, revision: str | None = None, type: RepoType = "model") -> Repo:
         key = commit_key(name, revision, type)
@@ -101,6 +139,8 @@ class Commits:
             if os.path.isdir(name):
                 return Repo(name, type=type)
             commit = self._recorded.get(key)
+            if isinstance(folder := place(name), BucketPath):
+                return in_a_bucket(folder, commit)
             if not commit and self._prefer_cached:
                 commit = _cached_commit(name, revision, type)
             return _resolve(name, commit or revision, type)
@@ -108,6 +148,22 @@ class Commits:
         if key not in self._opened:
             self._opened[key] = self._agree(find)
         return self._opened[key]
+
+
+def in_a_bucket(folder: BucketPath, recorded: str | None = None) -> Repo:
+    """`recorded` is the fingerprint that the model must still have."""
+    files, folders = folder.bucket.children(folder.key)
+    if (templates := "additional_chat_templates") in folders:
+        files |= {f"{templates}/{name}": stat for name, stat in (folder / templates).files().items()}
+    if not files:
+        raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.")
+    repo = Repo(str(folder), listing=frozenset(files), objects=tuple(sorted(files.items())))
+    if recorded and recorded != repo.fingerprint:
+        raise JobError(
+            f"The weights in {folder} have changed since this run began. Put the originals back, "
+            "or choose another --out."
+        )
+    return repo
 
 
 def commit_key(name: str, revision: str | None, type: RepoType = "model") -> str:

@@ -12,7 +12,10 @@ import cloudpickle
 
 from stagerun.environment import PARCEL, WORKSPACE
 from stagerun.errors import JobError
-from stagerun.filesystem import atomic
+from stagerun.filesystem.bucket import downloads
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.places import Place, place
+from stagerun.filesystem.storage import storage_of
 
 VERSION = 1
 PREFIX = "(sent from Python) "
@@ -21,13 +24,12 @@ PREFIX = "(sent from Python) "
 
 @dataclass(frozen=True)
 class Payload:
-    folder: Path
+    folder: Place
 
     def put(self, name: str, value: Any) -> None:
         """The import path goes along, since a function may refer to modules that only it finds."""
         head = {"version": VERSION, "python": sys.version_info[:2], "path": sys.path}
-        with atomic.drafted(self._file(name)) as draft:
-            draft.write_bytes(pickle.dumps(head) + cloudpickle.dumps(value))
+        storage_of(self.folder).put(self._file(name), pickle.dumps(head) + cloudpickle.dumps(value))
 
     def has(self, name: str) -> bool:
         return self._file(name).exists()
@@ -44,7 +46,7 @@ class Payload:
                 sys.path += [entry for entry in head["path"] if entry not in sys.path]
             return pickle.load(file)
 
-    def _file(self, name: str) -> Path:
+    def _file(self, name: str) -> Place:
         return self.folder / f"{name}.pickle"
 
 
@@ -53,15 +55,17 @@ def workspace() -> Path | None:
     """A worker's copy of the notebook's files. Once asked for, they can be imported."""
     if not (folder := os.environ.get(WORKSPACE)):
         return None
-    sys.path.insert(0, folder)
-    return Path(folder)
+    found = place(folder)
+    copy = downloads.local_folder(found) if isinstance(found, BucketPath) else found
+    sys.path.insert(0, str(copy))
+    return copy
 
 
 def received(name: str) -> Any:
     workspace()
     if PARCEL not in os.environ:
         raise JobError(f"This job's {name} was sent from Python. Submit it from there again.")
-    if not (payload := Payload(Path(os.environ[PARCEL]))).has(name):
+    if not (payload := Payload(place(os.environ[PARCEL]))).has(name):
         raise JobError(
             f"The workers do not see {payload.folder}. Give the Launcher a folder that they share."
         )

@@ -19,6 +19,7 @@ from stagerun.data.read.files import find_files, is_hub_name
 from stagerun.data.read.pairs import PairShape, open_rows_or_pairs
 from stagerun.data.read.rows import Reader
 from stagerun.errors import JobError
+from stagerun.filesystem.places import Place, in_bucket, place
 from stagerun.hub import RepoType, commit_key, refusal
 from stagerun.models.cut.refused import check_architecture
 from stagerun.models.quantization.settings import quantization_of
@@ -138,7 +139,7 @@ def _check_same_rows(job: Job, kind: Kind, sees: Callable[[str], bool]) -> None:
     clues = [changed[key] for name in (*SHAPE_KEYS, "chat", "mix") if (key := f"data.{name}") in changed]
     if not clues:
         return
-    before, began = unflatten(earlier.keys).data.sets(), os.path.getmtime(folder.path / "run.json")
+    before, began = unflatten(earlier.keys).data.sets(), (folder.path / "run.json").stat().st_mtime
     for name, data in job.data.sets().items():
         if (
             name in before
@@ -160,7 +161,7 @@ def _give_other_rows(before: Data, now: Data, purpose: Purpose, last_run: float)
         old, new = _templates(before), _templates(now)
         return bool(old) and old.keys() == new.keys() and (old, before.chat) != (new, now.chat)
     files = find_files(now.path, now).paths
-    if any(os.path.getmtime(file) > last_run for file in files):
+    if any(place(file).stat().st_mtime > last_run for file in files):
         return False
     with contextlib.suppress(JobError):
         old_rows, new_rows = (_first_rows(files, data, purpose) for data in (before, now))
@@ -196,10 +197,10 @@ def _check_template(text: str) -> None:
 
 def _check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) -> None:
     if is_checkpoint(job.model.name):
-        if RunFolder(job.out).initial_model.is_dir():
+        if (sees(job.out) or not in_bucket(job.out)) and RunFolder(job.out).initial_model.is_dir():
             return
-        if not os.path.isdir(job.model.name):
-            there = [it.name for it in checkpoints_in(Path(job.model.name).parent)]
+        if not place(job.model.name).is_dir():
+            there = [it.name for it in checkpoints_in(place(job.model.name).parent)]
             raise JobError(
                 f"There is no checkpoint {job.model.name}. Its run has {', '.join(there) or 'none'}."
             )
@@ -207,9 +208,11 @@ def _check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool])
         if not sees(job.model.name):
             return
     name = job.model.name
-    _refuse_unfinished_run(Path(name))
+    _refuse_unfinished_run(place(name))
     config = _read_config(
-        _local_config(job) if os.path.isabs(name) else hub_config(name, _model_revision(job))
+        _config_in_folder(job)
+        if os.path.isabs(name) or in_bucket(name)
+        else hub_config(name, _model_revision(job, sees))
     )
     if (base := config.get("base_model_name_or_path")) and "peft_type" in config:
         name, config = base, _base_config(base, config.get("revision")) if sees(base) else {}
@@ -226,11 +229,12 @@ def _check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool])
 def _base_config(name: str, revision: str | None) -> dict[str, Any]:
     """If an adapter's base cannot be found, the workers say so."""
     with contextlib.suppress(JobError, OSError):
-        return _read_config(Path(name, "config.json") if os.path.isdir(name) else hub_config(name, revision))
+        folder = place(name)
+        return _read_config(folder / "config.json" if folder.is_dir() else hub_config(name, revision))
     return {}
 
 
-def _read_config(file: Path | None) -> dict[str, Any]:
+def _read_config(file: Place | None) -> dict[str, Any]:
     try:
         config = json.loads(file.read_bytes()) if file else {}
     except ValueError as error:
@@ -240,18 +244,18 @@ def _read_config(file: Path | None) -> dict[str, Any]:
     return config
 
 
-def _refuse_unfinished_run(model: Path) -> None:
-    if not os.path.exists(model) and os.path.isfile(model.parent / "run.json"):
-        run = RunFolder(str(model.parent))
-        if model.name == run.model.name:
+def _refuse_unfinished_run(model: Place) -> None:
+    run = RunFolder(model.parent)
+    with contextlib.suppress(OSError):
+        if model == run.model and not model.exists() and (run.path / "run.json").is_file():
             raise JobError(
                 f"{model} appears when training finishes. Run the training command again to carry on, "
                 f"or make a model from the newest checkpoint with `stagerun export {model.parent} FOLDER`."
             )
 
 
-def _local_config(job: Job) -> Path | None:
-    folder = Path(job.model.name)
+def _config_in_folder(job: Job) -> Place | None:
+    folder = place(job.model.name)
     if job.model.revision:
         raise JobError(f"{folder} is a folder, so it has no revisions. Remove model.revision.")
     if not folder.is_dir():
@@ -269,12 +273,13 @@ def _local_config(job: Job) -> Path | None:
     return folder / "config.json"
 
 
-def _model_revision(job: Job) -> str | None:
+def _model_revision(job: Job, sees: Callable[[str], bool]) -> str | None:
     """A run that has begun stays on its commit, whatever has become of the branch."""
     earlier = None
     # Whatever is wrong with the run folder, its own check reports.
     with contextlib.suppress(OSError, JobError):
-        earlier = RunFolder(job.out).earlier_run()
+        if sees(job.out) or not in_bucket(job.out):
+            earlier = RunFolder(job.out).earlier_run()
     commits = (earlier.commits if earlier else None) or {}
     return commits.get(commit_key(job.model.name, job.model.revision), job.model.revision)
 

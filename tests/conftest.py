@@ -6,8 +6,12 @@ import hypothesis
 import pytest
 
 os.environ["TOKENIZERS_PARALLELISM"] = "false"
+# No test may reach for a cloud.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
+os.environ.setdefault("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
 # Tiny models gain nothing from threads, and the ranks need the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+pytest.register_assert_rewrite("soaking", "storage_contract")
 pytest.register_assert_rewrite("plain_training", "published", "ranks", "reference", "runs", "shell", "steps")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")

@@ -15,10 +15,10 @@ class JobFailed(Exception):
 
 
 def raised_in(payload: Payload, element: int | None, who: str) -> JobFailed | None:
-    if not (files := list(payload.folder.glob(f"error-{element}-*.pickle"))):
+    if not (names := [file.name for file in payload.folder.glob(f"error-{element}-*.pickle")]):
         return None
     # The other ranks' errors follow from the first.
-    _, rank, text, pickled = min(payload.get(file.stem) for file in files)
+    _, rank, text, pickled = min(payload.get(name.removesuffix(".pickle")) for name in names)
     failure = JobFailed(f"{who} failed on rank {rank}:\n{text.rstrip()}")
     with contextlib.suppress(Exception):
         failure.__cause__ = pickle.loads(pickled)

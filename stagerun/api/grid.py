@@ -9,6 +9,7 @@ from typing import Any
 
 from stagerun.api.keywords import flattened
 from stagerun.errors import JobError
+from stagerun.filesystem.bucket.path import BucketPath
 from stagerun.spec.job import Job, changes, flatten
 from stagerun.store.folder import RunFolder
 
@@ -29,6 +30,8 @@ def points(grid: Mapping[str, Iterable[Any]]) -> list[dict[str, Any]]:
 
 
 def _plain(value: Any) -> Any:
+    if isinstance(value, BucketPath):
+        return str(value)
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     return value.item() if hasattr(value, "item") else value

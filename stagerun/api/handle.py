@@ -21,6 +21,7 @@ from stagerun.api import progress
 from stagerun.api.failure import JobFailed, logged_in, raised_in
 from stagerun.api.ticket import Element, Ticket
 from stagerun.errors import JobError
+from stagerun.filesystem.places import Place, in_bucket, place
 from stagerun.payload import Payload
 from stagerun.schedulers import auto
 from stagerun.schedulers.files import refresh
@@ -56,10 +57,11 @@ class Handle:
         self._ticket = _ticket
 
     @property
-    def out(self) -> Path | None:
+    def out(self) -> Place | None:
         """The run folder. For a sweep, the folder that holds them."""
-        first = self._ticket.parts[0].out
-        return first.parent if first and self._ticket.is_array else first
+        if not (first := self._ticket.parts[0].out):
+            return None
+        return place(first).parent if self._ticket.is_array else place(first)
 
     def status(self) -> str:
         """TorchX's name for the state: PENDING, RUNNING, SUCCEEDED, FAILED, CANCELLED or UNKNOWN."""
@@ -135,7 +137,8 @@ class Handle:
     def _refresh_folders(self) -> None:
         """A look at them while the job was running must not hide what it has written since."""
         for folder in filter(None, [self._ticket.parcel, *(part.out for part in self._ticket.parts)]):
-            refresh(folder)
+            if not in_bucket(folder):
+                refresh(Path(folder))
 
     def _states(self, status: specs.AppStatus) -> list[AppState]:
         if not self._ticket.is_array:
@@ -203,7 +206,7 @@ class Handle:
     def _results_of(self, part: Element) -> list[Any]:
         ticket = self._ticket
         if ticket.parcel:
-            payload = Payload(ticket.parcel)
+            payload = Payload(place(ticket.parcel))
             names = (f"value-{part.element}-{rank}" for rank in itertools.count())
             if not (
                 found := list(
@@ -234,7 +237,7 @@ class Handle:
         who = (str(part.point) if part.point else f"Element {part.element}") if ticket.is_array else self.id
         if state == AppState.CANCELLED:
             return JobFailed(f"{who} was stopped before it finished. Submit it again to carry on.")
-        if ticket.parcel and (failure := raised_in(Payload(ticket.parcel), part.element, who)):
+        if ticket.parcel and (failure := raised_in(Payload(place(ticket.parcel)), part.element, who)):
             return failure
         sources = [it for it in self._sources() if not ticket.is_array or it[0] == str(part.element)]
         return logged_in([self._lines(*source) for source in sources], who, status.msg)

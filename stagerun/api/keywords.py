@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stagerun.errors import JobError
+from stagerun.filesystem.bucket.path import BucketPath
 from stagerun.payload import PREFIX
 from stagerun.spec.mix import listed_as
 
@@ -21,6 +22,7 @@ _PATHS = (
     "infer.schema",
     "train.reference",
 )
+_READ_HERE = ("data.chat_template", "infer.schema")
 
 
 def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -31,11 +33,14 @@ def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield _FLAGS.get(prefix + name, prefix + name), value
 
 
-def as_words(keys: Mapping[str, Any], files: Mapping[str, str]) -> tuple[list[str], dict[str, Any]]:
-    """`files` gives the real path of each of the workspace's files."""
+def as_words(
+    keys: Mapping[str, Any], files: Mapping[str, str], sent: Mapping[str, str]
+) -> tuple[list[str], dict[str, Any]]:
+    """`files` gives the real path of each of the workspace's files, and `sent` where the workers find it."""
     words, objects = [], dict[str, Any]()
     for key, value in keys.items():
         value = os.fspath(value) if isinstance(value, os.PathLike) else value
+        value = str(value) if isinstance(value, BucketPath) else value
         if key == "rl.rewards" and value is not None:
             value = _reward_paths(value, objects)
         if value is not None and not isinstance(value, str):
@@ -51,7 +56,7 @@ def as_words(keys: Mapping[str, Any], files: Mapping[str, str]) -> tuple[list[st
         elif isinstance(value, str) and key == "infer.stop":
             value = json.dumps([value])
         elif isinstance(value, str) and listed_as(key) in _PATHS:
-            value = files.get(value, value)
+            value = (files if key in _READ_HERE else sent).get(value, value)
         words.append(f"{key}={'' if value is None else value}")
     return words, objects
 

@@ -19,12 +19,14 @@ from stagerun.api.shipping import copy_workspace, new_parcel
 from stagerun.api.ticket import Element, Ticket
 from stagerun.environment import PARCEL, WORKSPACE
 from stagerun.errors import JobError, suggestion
+from stagerun.filesystem.places import AnyPlace, Place, in_bucket, place
 from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.job_paths import JobPaths
 from stagerun.launch.names import slug, unique
 from stagerun.spec.job import Data, Job, Kind
 from stagerun.spec.load import load_job
-from stagerun.spec.paths import refuse_url
+from stagerun.spec.paths import require_place
+from stagerun.store.folder import PAYLOADS
 
 _Path = str | os.PathLike[str]
 _FLAGS = set(inspect.signature(components.spmd).parameters) - {"args", "script", "m"}
@@ -36,7 +38,8 @@ class Launcher:
     """Where jobs run, and on what.
 
     `scheduler` and `cfg` are `-s` and `-cfg`, with the same defaults from .torchxconfig. `flags` are the
-    components' own, such as `j="2x8"` or `gpu=8`. Objects and return values travel through `folder`.
+    components' own, such as `j="2x8"` or `gpu=8`. Objects and return values travel through `folder`,
+    which may be in a bucket. By default it is .stagerun: here, or in the run folder if that is in a bucket.
     """
 
     def __init__(
@@ -44,7 +47,7 @@ class Launcher:
         scheduler: str | None = None,
         cfg: Mapping[str, Any] | None = None,
         *,
-        folder: _Path = ".stagerun",
+        folder: AnyPlace | None = None,
         **flags: Any,
     ) -> None:
         self._scheduler = scheduler or torchx_config.get_config("cli", "run", "scheduler") or "local_durable"
@@ -53,8 +56,8 @@ class Launcher:
         for flag in flags.keys() - _FLAGS:
             hint = suggestion(flag, _FLAGS) or " A scheduler's options go in cfg."
             raise JobError(f"The components have no flag {flag!r}.{hint}")
-        refuse_url("folder", folder)
-        self._cfg, self._folder = dict(cfg or {}), Path(folder).expanduser().absolute()
+        require_place("folder", folder)
+        self._cfg, self._folder = dict(cfg or {}), None if folder is None else _absolute(folder)
         self._flags: dict[str, Any] = flags | ({"j": str(flags["j"])} if "j" in flags else {})
 
     def using(self, cfg: Mapping[str, Any] | None = None, **flags: Any) -> Self:
@@ -76,28 +79,28 @@ class Launcher:
         grid: Mapping[str, Iterable[Any]],
         config: _Path | None = None,
         *,
-        out: _Path,
+        out: AnyPlace,
         kind: Kind = "train",
         at_once: int | None = None,
         **keys: Any,
     ) -> Handle:
         """A job for each combination, in a folder of its own below `out`. Finished ones are left out."""
-        refuse_url("out", out)
+        require_place("out", out)
         apps: list[specs.AppDef] = []
         parts, payload = [], None
         for point in points(grid):
-            folder = Path(out).expanduser().absolute() / folder_name(point)
+            folder = _absolute(out) / folder_name(point)
             app, job = self._job_app(kind, config, dict(flattened(keys)) | point | {"out": folder}, payload)
             payload = app.roles[0].env.get(PARCEL)
             done = has_finished(job)
-            parts.append(Element(element=None if done else len(apps), out=folder, point=point))
+            parts.append(Element(element=None if done else len(apps), out=str(folder), point=point))
             apps += [] if done else [app]
         ticket = Ticket(kind=kind, parts=parts, is_array=True)
         if not apps:
             ticket.save(id := f"{NOTHING_TO_DO}{unique('sweep')}")
             return Handle(id, ticket)
         if "name" not in self._flags:
-            apps[0].name = slug(Path(out).absolute().name)
+            apps[0].name = slug(_absolute(out).name)
         apps[0].roles = [app.roles[0] for app in apps]
         return self._submit(apps[0], ticket, len(apps), at_once)
 
@@ -116,22 +119,29 @@ class Launcher:
 
     def _submit_job(self, kind: Kind, config: _Path | None, keys: Mapping[str, Any]) -> Handle:
         app, job = self._job_app(kind, config, dict(flattened(keys)))
-        return self._submit(app, Ticket(kind=kind, parts=[Element(out=Path(job.out))]))
+        return self._submit(app, Ticket(kind=kind, parts=[Element(out=job.out)]))
 
     def _job_app(
         self, kind: Kind, config: _Path | None, keys: Mapping[str, Any], payload: str | None = None
     ) -> tuple[specs.AppDef, Job]:
-        workspace, files = copy_workspace(self._folder)
+        # The job file may be in the workspace, and only the job says whether its folder is in a bucket.
+        here = self._folder if isinstance(self._folder, Path) else _absolute(PAYLOADS)
+        workspace, files = copy_workspace(here)
         file = None if config is None else files.get(os.fspath(config), os.fspath(config))
-        words, objects = as_words(keys, files)
+        words, objects = as_words(keys, files, files)
         job = load_job(kind, words, file)
+        folder = self._folder or (place(job.out) / PAYLOADS if in_bucket(job.out) else here)
+        if workspace and folder != here:
+            workspace, sent = copy_workspace(folder)
+            words, objects = as_words(keys, files, sent)
+            job = load_job(kind, words, file)
         if objects and not payload:
-            payload = str(new_parcel(self._folder, kind, objects).folder)
+            payload = str(new_parcel(folder, kind, objects).folder)
         with self._as_torchx_run():
             app = _COMPONENTS[kind](*words, config=file, **self._flags_with(payload, workspace))
         job_paths = JobPaths.of(app.roles[0])
         assert job_paths
-        job_paths.inputs.extend(map(str, filter(None, (payload, workspace))))
+        job_paths.inputs.extend(str(it) for it in (payload, workspace) if it and not in_bucket(it))
         job_paths.note_in(app.roles[0])
         return app, job
 
@@ -140,9 +150,10 @@ class Launcher:
     ) -> Handle:
         if not callable(function):
             raise JobError(f"{function!r} is not a function. Give the function itself, without calling it.")
-        name, (workspace, _) = getattr(function, "__name__", "call"), copy_workspace(self._folder)
+        folder = self._folder or _absolute(PAYLOADS)
+        name, (workspace, _) = getattr(function, "__name__", "call"), copy_workspace(folder)
         arguments = {f"arguments-{number}": call for number, call in enumerate(calls)}
-        payload = new_parcel(self._folder, name, {"function": function} | arguments).folder
+        payload = new_parcel(folder, name, {"function": function} | arguments).folder
         flags: dict[str, Any] = {"name": f"/{name}", "tee": 0} | self._flags_with(str(payload), workspace)
         with self._as_torchx_run():
             app = components.spmd(m="stagerun.apps.call", **flags)
@@ -150,13 +161,13 @@ class Launcher:
                 # The nodes of each element meet at a port of their own.
                 app.roles += [components.spmd(m="stagerun.apps.call", **flags).roles[0] for _ in calls[1:]]
         for role in app.roles:
-            inputs = [str(workspace)] if workspace else []
+            inputs = [str(workspace)] if isinstance(workspace, Path) else []
             JobPaths(str(payload), inputs, str(Data().cache_folder()), shares_out=True).note_in(role)
         parts = [Element(element=number) for number in range(len(calls))]
-        ticket = Ticket(kind="call", parts=parts, is_array=is_array, parcel=payload)
+        ticket = Ticket(kind="call", parts=parts, is_array=is_array, parcel=str(payload))
         return self._submit(app, ticket, len(calls) if is_array else None, at_once)
 
-    def _flags_with(self, payload: str | None, workspace: Path | None) -> dict[str, Any]:
+    def _flags_with(self, payload: str | None, workspace: Place | None) -> dict[str, Any]:
         ours = {name: str(path) for name, path in ((PARCEL, payload), (WORKSPACE, workspace)) if path}
         return self._flags | {"env": {**(self._flags.get("env") or {}), **ours}}
 
@@ -186,3 +197,8 @@ class Launcher:
                 yield
         except ComponentValidationException as error:
             raise JobError(str(error)) from None
+
+
+def _absolute(folder: AnyPlace) -> Place:
+    found = place(folder)
+    return found.expanduser().absolute() if isinstance(found, Path) else found

@@ -9,6 +9,8 @@ from typing import Any
 import fsspec
 
 from stagerun.errors import JobError
+from stagerun.filesystem.places import Place
+from stagerun.filesystem.storage import storage_of
 from stagerun.launch.names import unique
 from stagerun.payload import Payload
 
@@ -16,7 +18,7 @@ from stagerun.payload import Payload
 _WORKSPACE = "/torchx-workspace/"
 
 
-def copy_workspace(folder: Path) -> tuple[Path | None, dict[str, str]]:
+def copy_workspace(folder: Place) -> tuple[Place | None, dict[str, str]]:
     """The copy, and each file's path in it. It is named by its content, so later edits spare a queued job."""
     memory = fsspec.filesystem("memory")
     contents = {name.removeprefix(_WORKSPACE): memory.cat(name) for name in sorted(memory.find(_WORKSPACE))}
@@ -24,17 +26,17 @@ def copy_workspace(folder: Path) -> tuple[Path | None, dict[str, str]]:
         return None, {}
     copy = folder / f"workspace-{hashlib.sha256(repr(contents).encode()).hexdigest()[:16]}"
     for name, content in contents.items():
-        if not (file := copy / name).resolve().is_relative_to(copy.resolve()):
+        if ".." in Path(name).parts:
             raise JobError(f"The workspace file {name} is outside the workspace. Give it a plain name.")
-        if not file.exists() or file.read_bytes() != content:
-            file.parent.mkdir(parents=True, exist_ok=True)
-            file.write_bytes(content)
+        if not (file := copy / name).exists() or file.read_bytes() != content:
+            _make(file.parent)
+            storage_of(file).put(file, content)
     return copy, {name: str(copy / name) for name in contents}
 
 
-def new_parcel(folder: Path, name: str, objects: Mapping[str, Any]) -> Payload:
+def new_parcel(folder: Place, name: str, objects: Mapping[str, Any]) -> Payload:
     payload = Payload(folder / unique(name))
-    payload.folder.mkdir(parents=True)
+    _make(payload.folder)
     for key, value in objects.items():
         try:
             payload.put(key, value)
@@ -43,3 +45,8 @@ def new_parcel(folder: Path, name: str, objects: Mapping[str, Any]) -> Payload:
                 f"The {key} cannot be sent to the workers: {error}. Create that object inside the function."
             ) from None
     return payload
+
+
+def _make(folder: Place) -> None:
+    if isinstance(folder, Path):
+        folder.mkdir(parents=True, exist_ok=True)

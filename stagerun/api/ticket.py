@@ -21,7 +21,7 @@ class Element(BaseModel):
 
     element: int | None = 0
     """Its place in the submission. None for a point that had finished before."""
-    out: Path | None = None
+    out: str | None = None
     point: dict[str, Any] = {}
 
 
@@ -30,7 +30,7 @@ class Ticket(BaseModel):
     kind: Literal["train", "infer", "call", "other"]
     parts: list[Element]
     is_array: bool = False
-    parcel: Path | None = None
+    parcel: str | None = None
     """The payload's folder. The name is part of the stored format."""
 
     def save(self, id: str) -> None:

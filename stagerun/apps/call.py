@@ -6,17 +6,20 @@ import pickle
 import sys
 import time
 import traceback
-from pathlib import Path
 
 import cloudpickle
 
 from stagerun.environment import ARRAY_INDEX, PARCEL
+from stagerun.errors import JobError
+from stagerun.filesystem import places
+from stagerun.filesystem.bucket import retries
 from stagerun.payload import Payload, received
 
 
 def main() -> None:
     element, rank = os.environ.get(ARRAY_INDEX, "0"), os.environ.get("RANK", "0")
-    payload, place = Payload(Path(os.environ[PARCEL])), f"{element}-{rank}"
+    payload, place = Payload(places.place(os.environ[PARCEL])), f"{element}-{rank}"
+    retries.keep_trying_for(retries.JOB_SECONDS)
     try:
         args, kwargs = received(f"arguments-{element}")
         payload.put(f"value-{place}", received("function")(*args, **kwargs))
@@ -25,7 +28,7 @@ def main() -> None:
         print(text, end="", file=sys.stderr, flush=True)
         with contextlib.suppress(pickle.PicklingError, TypeError):
             pickled = cloudpickle.dumps(error)
-        with contextlib.suppress(OSError):
+        with contextlib.suppress(OSError, JobError):
             payload.put(f"error-{place}", (time.time(), rank, text, pickled))
         # A normal exit may wait for ranks that wait for this one.
         sys.stdout.flush()

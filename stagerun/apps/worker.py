@@ -10,6 +10,7 @@ import transformers
 
 from stagerun.errors import JobError
 from stagerun.filesystem import lock
+from stagerun.filesystem.bucket import downloads, retries
 from stagerun.infer.loop import infer
 from stagerun.parallel.mesh import Mesh, World
 from stagerun.preflight import check_job
@@ -19,6 +20,7 @@ from stagerun.runtime.shutdown import Shutdown, Stopped
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.signals import StopSignals
 from stagerun.spec.job import Job, Kind
+from stagerun.store.folder import RunFolder
 from stagerun.train.loop import train
 
 _LOOPS = {"train": train, "infer": infer}
@@ -31,13 +33,19 @@ def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, co
     try:
         job = read_job()
         watchdog = Watchdog(world, shutdown, signals, job.time)
+        downloads.keep_in(job.data.cache_folder())
+        retries.keep_trying_for(retries.STARTUP_SECONDS)
         check_job(job, kind, range(world.size, world.size + 1))
+        retries.keep_trying_for(retries.JOB_SECONDS)
+        folder = RunFolder(job.out)
         holding = (
-            lock.held(job.out, on_loss=shutdown.fail) if world.rank == 0 else contextlib.nullcontext(b"")
+            folder.storage.held(folder.path, shutdown.fail)
+            if world.rank == 0
+            else contextlib.nullcontext(b"")
         )
         with holding as marker:
             mesh = Mesh(world, job)
-            with lock.join(job.out, mesh.from_leader(lambda: marker)):
+            with folder.storage.join(folder.path, mesh.from_leader(lambda: marker)):
                 _run_loop(Setup(job, mesh, kind, UserCode(**code)), watchdog, shutdown)
         watchdog.retire()
         dist.destroy_process_group()

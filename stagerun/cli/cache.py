@@ -11,6 +11,7 @@ from typing import NamedTuple
 
 from stagerun.cli.runs import print_table
 from stagerun.filesystem import atomic
+from stagerun.filesystem.bucket import downloads
 from stagerun.report.status import duration
 from stagerun.telemetry.console import printable
 
@@ -27,7 +28,7 @@ class _Entry(NamedTuple):
 
 
 def show_cache(folder: Path, prune_days: float | None) -> None:
-    entries = sorted(_entries(folder))
+    entries = sorted([*_entries(folder), *_entries(folder / downloads.FOLDER)])
     if prune_days is not None:
         unused = [it for it in entries if _is_unused(it, prune_days)]
         for entry in unused:
@@ -42,8 +43,11 @@ def show_cache(folder: Path, prune_days: float | None) -> None:
             [_size(it.size), f"{duration(time.time() - it.used)} ago", printable(it.what)] for it in entries
         ]
         print_table([["SIZE", "LAST USED", "DATA"], *rows])
-    tokens, compiled = _size(sum(it.size for it in entries)), _size(_bytes_in(folder / "compiled"))
-    print(f"{folder} holds {tokens} of tokens, and {compiled} of compiled code.")
+    tokens = _size(sum(it.size for it in entries if it.path.parent == folder))
+    compiled = _size(_bytes_in(folder / "compiled"))
+    copied = sum(it.size for it in entries if it.path.parent != folder)
+    copies = f"{_size(copied)} of copies from buckets, " if copied else ""
+    print(f"{folder} holds {tokens} of tokens, {copies}and {compiled} of compiled code.")
 
 
 def _entries(folder: Path) -> Iterator[_Entry]:
@@ -67,6 +71,8 @@ def _is_unused(entry: _Entry, days: float) -> bool:
 def _content_of(path: Path) -> str:
     if path.is_file():
         return "(rows from code.data)"
+    if (path / downloads.SOURCE).is_file():
+        return f"(a copy of {(path / downloads.SOURCE).read_text(encoding='utf-8')})"
     try:
         about = json.loads((path / "about.json").read_bytes())
         first, *others = about["files"]

@@ -9,6 +9,9 @@ import transformers
 
 from stagerun.errors import JobError
 from stagerun.filesystem import atomic
+from stagerun.filesystem.bucket import retries
+from stagerun.filesystem.places import Place, place
+from stagerun.filesystem.storage import storage_of
 from stagerun.runtime.saved_model import SavedModel, write_merged_adapter
 from stagerun.spec.job import unflatten
 from stagerun.spec.origin import ADAPTER_CONFIG
@@ -19,7 +22,8 @@ from stagerun.store.folder import RunFolder
 
 def export(path: str, out: str, model: str | None, dtype: str | None, merge: bool) -> None:
     transformers.logging.disable_progress_bar()
-    given, folder = Path(path), Path(out).resolve()
+    retries.keep_trying_for(retries.STARTUP_SECONDS)
+    given, folder = place(path), place(out).resolve()
     if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise JobError(f"{folder} already exists. Name a new or empty folder.")
     if (given / ADAPTER_CONFIG).is_file():
@@ -40,16 +44,17 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
 
 
 @contextlib.contextmanager
-def _drafting(folder: Path) -> Iterator[Path]:
-    atomic.fresh_draft(folder)
+def _drafting(folder: Place) -> Iterator[Path]:
+    storage = storage_of(folder)
+    storage.begin(folder)
     try:
-        yield atomic.partial(folder)
-        atomic.publish(folder)
+        yield storage.draft_of(folder)
+        storage.publish(folder)
     finally:
-        atomic.remove_draft(atomic.partial(folder))
+        atomic.remove_draft(storage.draft_of(folder))
 
 
-def _first_whole(path: Path) -> Checkpoint:
+def _first_whole(path: Place) -> Checkpoint:
     """Of a run folder: the best, if the run keeps one, and then from the newest back."""
     run = RunFolder(path)
     if (path / MANIFEST).exists():

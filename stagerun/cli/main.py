@@ -9,9 +9,10 @@ from pathlib import Path
 
 from stagerun.apps.entry import add_job_arguments, job_from
 from stagerun.errors import JobError
+from stagerun.filesystem.places import absolute, place
 from stagerun.spec.job import KEYS, Data
 from stagerun.spec.nodes import ranks_of_nodes
-from stagerun.spec.paths import refuse_url
+from stagerun.spec.paths import refuse_url, require_place
 from stagerun.spec.reference import choices
 
 
@@ -27,9 +28,9 @@ def _export(words: Sequence[str]) -> None:
     )
     parser.add_argument("--merge", action="store_true", help="for LoRA, the merged model and not the adapter")
     arguments = parser.parse_args(words)
-    refuse_url("The checkpoint", arguments.checkpoint)
-    refuse_url("The output folder", arguments.out)
-    refuse_url("--model", arguments.model, takes_hub_names=True)
+    require_place("The checkpoint", arguments.checkpoint)
+    require_place("The output folder", arguments.out)
+    require_place("--model", arguments.model, takes_hub_names=True)
 
     from stagerun.cli.export import export
 
@@ -68,20 +69,23 @@ def _plan(words: Sequence[str]) -> None:
 
 def _report(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stagerun report", description=_COMMANDS["report"][1])
-    parser.add_argument("runs", nargs="+", type=Path, help="run folders, or a sweep's folder of them")
-    parser.add_argument("--out", type=Path, help="default: report.html in the one folder given, or else here")
+    parser.add_argument("runs", nargs="+", help="run folders, or a sweep's folder of them")
+    parser.add_argument("--out", help="default: report.html in the one folder given, or else here")
     arguments = parser.parse_intermixed_args(words)
-    refuse_url("--out", arguments.out)
+    require_place("--out", arguments.out)
     for run in arguments.runs:
-        refuse_url("A run folder", run)
-    given = [path for path in arguments.runs if not path.is_file()] or arguments.runs
-    file = arguments.out or (given[0] if len(given) == 1 else Path()) / "report.html"
+        require_place("A run folder", run)
+    named = list(map(place, arguments.runs))
+    given = [path for path in named if not path.is_file()] or named
+    file = (
+        place(arguments.out) if arguments.out else (given[0] if len(given) == 1 else Path()) / "report.html"
+    )
 
     from stagerun.report.page import write_report
 
-    inside = [sorted(it.parent for it in path.glob("*/run.json")) or [path] for path in given]
+    inside = [sorted((it.parent for it in path.glob("*/run.json")), key=str) or [path] for path in given]
     write_report([run for runs in inside for run in runs], file)
-    print(f"The report is in {file.absolute()}")
+    print(f"The report is in {absolute(file)}")
 
 
 def _runs(words: Sequence[str]) -> None:
@@ -89,22 +93,22 @@ def _runs(words: Sequence[str]) -> None:
     parser.add_argument("folders", nargs="*", help="where to look, four levels deep. Default: here")
     folders = parser.parse_args(words).folders
     for folder in folders:
-        refuse_url("A folder", folder)
+        require_place("A folder", folder)
 
     from stagerun.cli.runs import list_runs
 
-    list_runs(list(map(Path, folders or ["."])))
+    list_runs(list(map(place, folders or ["."])))
 
 
 def _status(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stagerun status", description=_COMMANDS["status"][1])
     parser.add_argument("run", help="a run folder")
     run = parser.parse_args(words).run
-    refuse_url("A run folder", run)
+    require_place("A run folder", run)
 
     from stagerun.cli.runs import show_status
 
-    show_status(Path(run))
+    show_status(place(run))
 
 
 def _cache(words: Sequence[str]) -> None:

@@ -7,16 +7,16 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path
 
 from stagerun.errors import JobError
-from stagerun.filesystem.lock import LOCK
+from stagerun.filesystem.places import Place
 from stagerun.report.status import Status, duration
 from stagerun.store.best import Best
-from stagerun.store.folder import checkpoints_in, is_evaluated, read_lines
+from stagerun.store.folder import RunFolder, checkpoints_in, is_evaluated, read_lines
 from stagerun.telemetry.console import printable
 
 _DEEPEST = 4
 
 
-def list_runs(folders: Sequence[Path]) -> None:
+def list_runs(folders: Sequence[Place]) -> None:
     for folder in folders:
         if not folder.is_dir():
             raise JobError(f"There is no folder {folder}.")
@@ -39,7 +39,7 @@ def list_runs(folders: Sequence[Path]) -> None:
     print_table([["RUN", "STATE", "STEP", "LOSS", "AGE", "JOB"], *(row for _, row in sorted(rows))])
 
 
-def show_status(path: Path) -> None:
+def show_status(path: Place) -> None:
     status = Status(path)
     print_table([[f"{title}:", printable(text)] for title, text in _facts(status) if text])
 
@@ -52,13 +52,15 @@ def print_table(rows: list[list[str]]) -> None:
         )
 
 
-def _run_folders(folder: Path, depth: int) -> Iterator[Path]:
-    if os.path.isfile(folder / "run.json") or os.path.isfile(folder / LOCK):
+def _run_folders(folder: Place, depth: int) -> Iterator[Place]:
+    if isinstance(folder, Path) and not os.access(folder, os.R_OK | os.X_OK):
+        return
+    if RunFolder(folder).is_a_run():
         yield folder
-    elif depth and os.access(folder, os.R_OK | os.X_OK):
-        for inner in sorted(folder.iterdir()):
-            if inner.is_dir() and not inner.name.startswith("."):
-                yield from _run_folders(inner, depth - 1)
+    elif depth:
+        for name in sorted(inner.name for inner in folder.iterdir()):
+            if not name.startswith(".") and (folder / name).is_dir():
+                yield from _run_folders(folder / name, depth - 1)
 
 
 def _facts(status: Status) -> Iterator[tuple[str, str | None]]:

@@ -1,1 +1,1 @@
-"""Atomic writes, the run folder's lock, and digests of files."""
+"""Where files are kept: the storage interface, with local folders and buckets behind it, and digests."""

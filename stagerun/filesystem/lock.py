@@ -6,6 +6,7 @@ in another job's folder. Every rank therefore calls `confirm` just before it cha
 """
 
 import contextlib
+import functools
 import hashlib
 import os
 import time
@@ -25,9 +26,9 @@ _SECONDS_TO_APPEAR = 15
 
 
 class _Claim(NamedTuple):
-    path: Path
     marker: bytes
-    """What the lock file holds for as long as it is this job's."""
+    """What tells this job's lock from any other's."""
+    confirm: Callable[[], None]
 
 
 _claim: _Claim | None = None
@@ -44,13 +45,13 @@ def held(folder: str, on_loss: Callable[[JobError], None]) -> Iterator[bytes]:
         path,
         lease_duration=_LEASE_SECONDS,
         heartbeat_interval=_RENEWAL_SECONDS,
-        on_compromise=lambda _: on_loss(_lost(path)),
+        on_compromise=lambda _: on_loss(lost(path.parent)),
     )
     _acquire(lease, path)
     try:
         marker = path.read_bytes()
         if str(lease.token).encode() not in marker:
-            raise _lost(path)
+            raise lost(path.parent)
         yield marker
     finally:
         lease.release()
@@ -59,9 +60,16 @@ def held(folder: str, on_loss: Callable[[JobError], None]) -> Iterator[bytes]:
 @contextlib.contextmanager
 def join(folder: str, marker: bytes) -> Iterator[None]:
     """Makes this process a rank of the job that holds the lock."""
-    global _claim
     _require_shared(folder, marker)
-    _claim = _Claim(Path(folder) / LOCK, marker)
+    with claimed(marker, functools.partial(_confirm_file, Path(folder) / LOCK, marker)):
+        yield
+
+
+@contextlib.contextmanager
+def claimed(marker: bytes, confirm: Callable[[], None]) -> Iterator[None]:
+    """The same for any kind of lock. `confirm` raises once that is lost."""
+    global _claim
+    _claim = _Claim(marker, confirm)
     yield
     # After an error the claim stays, since this rank's other threads may go on writing until it exits.
     _claim = None
@@ -69,19 +77,27 @@ def join(folder: str, marker: bytes) -> Iterator[None]:
 
 def confirm() -> None:
     """Raises if this process is a rank of a job that no longer holds its lock."""
-    if not (claim := _claim):
-        return
+    if claim := _claim:
+        claim.confirm()
+
+
+def marker() -> bytes:
+    assert _claim
+    return _claim.marker
+
+
+def _confirm_file(path: Path, marker: bytes) -> None:
     start = time.monotonic()
     with contextlib.suppress(OSError):
         # A slow answer proves nothing, since this process may have been paused after it was read.
-        if claim.path.read_bytes() == claim.marker and time.monotonic() - start < _RENEWAL_SECONDS:
+        if path.read_bytes() == marker and time.monotonic() - start < _RENEWAL_SECONDS:
             return
     # A job that contends for the lock may move it aside for a moment.
     time.sleep(_RENEWAL_SECONDS)
     with contextlib.suppress(FileNotFoundError):
-        if claim.path.read_bytes() == claim.marker:
+        if path.read_bytes() == marker:
             return
-    raise _lost(claim.path)
+    raise lost(path.parent)
 
 
 def is_held(folder: Path) -> bool:
@@ -97,9 +113,9 @@ def job_tag() -> str | None:
     return hashlib.sha256(_claim.marker).hexdigest()[:8] if _claim else None
 
 
-def _lost(path: Path) -> JobError:
+def lost(folder: object) -> JobError:
     return JobError(
-        f"This job lost its lock on {path.parent}. Another job took the folder over, or it was removed."
+        f"This job lost its lock on {folder}. Another job took the folder over, or it was removed."
     )
 
 

@@ -5,7 +5,6 @@ import time
 from collections.abc import Iterator
 
 from stagerun.data.pack.batches import Feed
-from stagerun.filesystem import lock
 from stagerun.infer.batch_inference import Advance, forward_passes
 from stagerun.infer.generation.loop import generation
 from stagerun.parallel.pipeline.timeline import Timeline
@@ -15,6 +14,8 @@ from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Stopped
 from stagerun.runtime.watchdog import Watchdog
+from stagerun.store.finalizing import finalize
+from stagerun.store.folder import RunFolder
 from stagerun.store.parquet import write_parquet
 from stagerun.store.results import ResultsFile, ResultsWriter
 from stagerun.telemetry.profiler import profiling
@@ -62,6 +63,7 @@ def _writing(results: ResultsFile | None, setup: Setup) -> Iterator[ResultsWrite
     except Stopped:
         if writer:
             writer.wait()
+            RunFolder(setup.job.out).storage.settle()
         # No rank may say that the results are kept, or exit, before they are.
         setup.mesh.barrier()
         raise
@@ -123,12 +125,13 @@ def _reported(
 
 def _finish(setup: Setup, history: History, rows: int, watchdog: Watchdog) -> None:
     mesh, folder = setup.mesh, history.folder
+    if mesh.leads:
+        folder.seal_logs()
     if mesh.leads and setup.job.infer.parquet:
         write_parquet(folder.results, folder.parquet)
     mesh.barrier()
     if mesh.stage == mesh.pipeline_size - 1 and mesh.replica == 0:
-        lock.confirm()
-        setup.task.finalize(folder.path)
+        finalize(setup.task, folder)
     mesh.barrier()
     # From here the job finishes, unless it has already said that it stops.
     watchdog.leave_stops_to_the_loop()

@@ -13,6 +13,7 @@ from typing import Any
 from torchx import specs
 
 from stagerun.errors import JobError
+from stagerun.filesystem.places import in_bucket
 from stagerun.launch.command_line import command_line
 from stagerun.launch.job_paths import JobPaths, image_problem, within
 from stagerun.launch.names import slug
@@ -162,7 +163,9 @@ def _hub_home() -> str:
 def _binds(job_paths: JobPaths, role: specs.Role) -> dict[str, bool]:
     """Paths of this machine that the container gets under the same name, and whether each is read-only."""
     written = [
-        path for path in (job_paths.out, job_paths.token_cache, _hub_home()) if not _mount_of(path, role)
+        path
+        for path in (job_paths.out, job_paths.token_cache, _hub_home())
+        if not (in_bucket(path) or _mount_of(path, role))
     ]
     command = command_line()
     for path in [] if command and command.dryrun else written:

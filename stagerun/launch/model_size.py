@@ -9,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from stagerun.errors import JobError
+from stagerun.filesystem.places import in_bucket
 from stagerun.models.quantization.settings import quantization_of
 from stagerun.preflight import ask_the_hub, hub_config
 
@@ -72,6 +73,8 @@ def _first(config: dict[str, Any], *names: str) -> int:
 
 
 def _config(name: str) -> dict[str, Any] | None:
+    if in_bucket(name):
+        return None
     if os.path.isabs(name) or os.path.isdir(name):
         files = (Path(name, "config.json"), Path(name, "adapter_config.json"))
         file = next(filter(Path.is_file, files), None)

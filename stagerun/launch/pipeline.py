@@ -14,6 +14,9 @@ from torchx.specs.builders import component_args_from_str
 
 from stagerun.data.read.files import is_hub_name
 from stagerun.environment import NO_MALLOC_CACHE, TUNABLES
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.places import in_bucket, place
+from stagerun.launch.buckets import Reach
 from stagerun.launch.builtin_schedulers import fitted
 from stagerun.launch.code_names import check_code
 from stagerun.launch.command_line import command_line
@@ -57,10 +60,11 @@ def pipeline_app(
         role.env.setdefault(TUNABLES, NO_MALLOC_CACHE)
     least, most, processes = layout(options["j"], options["h"])
     ranks = rank_counts(options["j"], options["h"])
-    sees = functools.partial(_same_for_workers, role=role)
+    sees = functools.partial(_same_for_workers, role=role, buckets=Reach(role))
     check_job(job, kind, ranks, sees)
     check_code(job, kind, sees, _has_our_modules(role))
-    behind = with_model_behind_checkpoint(job)
+    is_out_of_reach = in_bucket(job.model.name) and not sees(job.model.name)
+    behind = job if is_out_of_reach else with_model_behind_checkpoint(job)
     if (
         kind == "train"
         and job.model.name
@@ -69,7 +73,11 @@ def pipeline_app(
     ):
         check_names(behind)
     paths = list(
-        dict.fromkeys(path for _, path, _ in job.data.sources(kind == "train") if not is_hub_name(path))
+        dict.fromkeys(
+            path
+            for _, path, _ in job.data.sources(kind == "train")
+            if not (is_hub_name(path) or in_bucket(path))
+        )
     )
     paths += _model_folders(job)
     if job.has_another_reference(kind):
@@ -125,8 +133,12 @@ def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
     return overrides, flags
 
 
-def _same_for_workers(path: str, role: specs.Role) -> bool:
+def _same_for_workers(path: str, role: specs.Role, buckets: Reach) -> bool:
     """A path that a mount, a volume, an image or an earlier job may bring can only be checked there."""
+    if isinstance(url := place(path), BucketPath):
+        command = command_line()
+        # An earlier job may yet make it.
+        return buckets.sees(url) and not (command and "dependency" in command.cfg and not url.exists())
     if any(within(path, mount.dst_path) for mount in role.mounts):
         return False
     command = command_line()

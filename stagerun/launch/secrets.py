@@ -5,7 +5,7 @@ from collections.abc import Mapping
 
 HIDDEN = "(hidden)"
 _SECRET_NAME = re.compile(
-    r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|APIKEY|_KEY)$|(^|_)SECRET_", re.IGNORECASE
+    r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|APIKEY|_KEY|_KEY_ID)$|(^|_)SECRET_", re.IGNORECASE
 )
 
 

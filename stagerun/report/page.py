@@ -7,7 +7,8 @@ from typing import Any
 
 import jinja2
 
-from stagerun.filesystem import atomic, lock
+from stagerun.filesystem.places import AnyPlace, Place
+from stagerun.filesystem.storage import storage_of
 from stagerun.report import charts
 from stagerun.report.run import Run
 from stagerun.store.results import Summary
@@ -26,7 +27,7 @@ _TEMPLATES = jinja2.Environment(
 )
 
 
-def write_report(folders: Sequence[str | Path], file: Path, results: Summary | None = None) -> None:
+def write_report(folders: Sequence[AnyPlace], file: Place, results: Summary | None = None) -> None:
     runs = list(map(Run, folders))
     facts = [run.facts(results) for run in runs]
     keys = dict.fromkeys(key for run in runs for key in run.record.keys if key != "out")
@@ -40,14 +41,12 @@ def write_report(folders: Sequence[str | Path], file: Path, results: Summary | N
         differing={key: values for key, values in differing.items() if values[1:] != values[:-1]},
         charts=_charts(runs),
     )
-    lock.confirm()
     # The job and `stagerun report` may write at once.
-    with atomic.drafted(file) as draft:
-        draft.write_text(page, encoding="utf-8", errors="backslashreplace")
+    storage_of(file).put(file, page.encode(errors="backslashreplace"))
 
 
 def _names(runs: list[Run]) -> list[str]:
-    paths = [run.folder.path.resolve() for run in runs]
+    paths = [Path("/", str(run.folder.path.resolve())) for run in runs]
     common = os.path.commonpath([path.parent for path in paths])
     return [str(path.relative_to(common)) for path in paths]
 

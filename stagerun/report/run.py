@@ -6,11 +6,11 @@ import math
 import statistics
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 from stagerun.data.chat.messages import as_messages, said_by
 from stagerun.errors import JobError
+from stagerun.filesystem.places import AnyPlace
 from stagerun.report.status import Status, duration
 from stagerun.spec.keys.train import Goal
 from stagerun.store.best import Best
@@ -30,7 +30,7 @@ _LATEST = {
 
 
 class Run:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: AnyPlace) -> None:
         self.status = Status(path)
         self.folder = folder = self.status.folder
         if not self.status.record:

@@ -1,13 +1,11 @@
 """Where a run stands. It reads only the ends of its files, so it is quick however long the run is."""
 
-import os
 import statistics
 import time
 from functools import cached_property
-from pathlib import Path
 
 from stagerun.errors import JobError
-from stagerun.filesystem import lock
+from stagerun.filesystem.places import AnyPlace
 from stagerun.store.attempts import read_attempts
 from stagerun.store.folder import RunFolder, last_lines
 
@@ -26,10 +24,10 @@ def duration(seconds: float) -> str:
 
 
 class Status:
-    def __init__(self, path: str | Path) -> None:
+    def __init__(self, path: AnyPlace) -> None:
         self.folder = folder = RunFolder(path)
         self.record = folder.read_record()
-        self._is_held = lock.is_held(folder.path)
+        self._is_held = folder.storage.is_held(folder.path)
         if not (self.record or self._is_held):
             raise JobError(
                 f"{path} is no run folder, or its job has yet to start. `stagerun runs` lists them."
@@ -70,9 +68,7 @@ class Status:
 
     @cached_property
     def changed(self) -> float:
-        folder = self.folder
-        files = (folder.path, folder.metrics, folder.results)
-        return max(os.path.getmtime(file) for file in files if file.exists())
+        return self.folder.last_change()
 
     @property
     def elapsed(self) -> float:
@@ -92,10 +88,6 @@ class Status:
         usual = [line for line in self._steps if line["step"] != attempt.after + 1] or self._steps
         if usual:
             return left * statistics.fmean(line["seconds"] for line in usual)
-        if self.done > attempt.after:
-            return (
-                left
-                * (os.path.getmtime(self.folder.results) - attempt.began.timestamp())
-                / (self.done - attempt.after)
-            )
+        if self.done > attempt.after and (results := self.folder.storage.stat_log(self.folder.results)):
+            return left * (results.st_mtime - attempt.began.timestamp()) / (self.done - attempt.after)
         return None

@@ -3,12 +3,12 @@
 So it can resume once that checkpoint is gone, and an adapter that it trains has a base that peft opens.
 """
 
+import hashlib
 import json
-from pathlib import Path
 
 from stagerun.errors import JobError, require_version
 from stagerun.filesystem import lock
-from stagerun.filesystem.digests import compute_digest
+from stagerun.filesystem.places import Place, place
 from stagerun.models.weights.export import Exporter
 from stagerun.parallel.mesh import Mesh
 from stagerun.runtime.saved_model import SavedModel
@@ -16,7 +16,7 @@ from stagerun.spec.job import Job
 from stagerun.spec.origin import is_checkpoint
 from stagerun.store.checkpoint import MANIFEST, Checkpoint
 from stagerun.store.folder import RunFolder
-from stagerun.store.model import drafting, write_model
+from stagerun.store.model import Draft, drafting, write_model
 from stagerun.telemetry.console import Console
 
 VERSION = 1
@@ -27,7 +27,7 @@ def with_initial_model(job: Job, has_begun: bool, mesh: Mesh, console: Console) 
     """The job with that export as its model. It is a collective."""
     if not is_checkpoint(job.model.name):
         return job
-    checkpoint, folder = Checkpoint(Path(job.model.name)), RunFolder(job.out).initial_model
+    checkpoint, folder = Checkpoint(place(job.model.name)), RunFolder(job.out).initial_model
     if digest := mesh.from_leader(lambda: _digest_to_export(checkpoint, folder, has_begun)):
         console.say(f"Exporting {checkpoint.path} to {folder}, to start from.")
         for damage in filter(None, mesh.gather(checkpoint.damage(mesh.rank, mesh.size))):
@@ -35,17 +35,17 @@ def with_initial_model(job: Job, has_begun: bool, mesh: Mesh, console: Console) 
         with drafting(folder, mesh) as draft:
             _export(checkpoint, draft, mesh)
             if mesh.leads:
-                (draft / _ORIGIN).write_text(json.dumps({"version": VERSION, "manifest": digest}))
+                (draft.path / _ORIGIN).write_text(json.dumps({"version": VERSION, "manifest": digest}))
     return job.model_copy(update={"model": job.model.model_copy(update={"name": str(folder)})})
 
 
-def _digest_to_export(checkpoint: Checkpoint, folder: Path, has_begun: bool) -> str | None:
+def _digest_to_export(checkpoint: Checkpoint, folder: Place, has_begun: bool) -> str | None:
     """None if the folder has what the job needs."""
     origin = json.loads((folder / _ORIGIN).read_bytes()) if (folder / _ORIGIN).exists() else {}
     require_version(origin.get("version", VERSION), VERSION, folder)
     if origin and not checkpoint.path.exists():
         return None
-    digest = compute_digest(checkpoint.path / MANIFEST)
+    digest = hashlib.sha256((checkpoint.path / MANIFEST).read_bytes()).hexdigest()
     if origin and has_begun and origin["manifest"] != digest:
         raise JobError(
             f"{folder.parent} holds another run: it began from another checkpoint than {checkpoint.path}. "
@@ -54,12 +54,12 @@ def _digest_to_export(checkpoint: Checkpoint, folder: Path, has_begun: bool) -> 
     return None if origin.get("manifest") == digest else digest
 
 
-def _export(checkpoint: Checkpoint, draft: Path, mesh: Mesh) -> None:
+def _export(checkpoint: Checkpoint, draft: Draft, mesh: Mesh) -> None:
     saved = SavedModel(checkpoint)
     if saved.tuning.adapter:
         if mesh.leads:
             lock.confirm()
-            saved.save_adapter(draft)
+            saved.save_adapter(draft.path)
         return
     # The values stay in fp32, so that nothing is rounded. The config gives later exports the usual dtype.
     declared = saved.exporter.dtype

@@ -4,7 +4,6 @@ import itertools
 from dataclasses import dataclass
 
 from stagerun.errors import JobError
-from stagerun.filesystem import lock
 from stagerun.key_rules import Change
 from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import changes, on_resume
@@ -67,8 +66,7 @@ class History:
             if mesh.leads:
                 names = (f"damaged-{checkpoint.path.name}" + "+" * again for again in itertools.count())
                 aside = next(path for name in names if not (path := checkpoint.path.with_name(name)).exists())
-                lock.confirm()
-                checkpoint.path.rename(aside)
+                self.folder.storage.move(checkpoint.path, aside)
                 self.console.say(
                     f"Warning: {checkpoint.path} is damaged: {damage[0]}. It is now {aside.name}."
                 )

@@ -135,6 +135,10 @@ class SavedModel:
         hash_files = functools.partial(full_digests, cache=trained.data.cache_folder())
         if trained.model.init == "random":
             return
+        if source.repo.fingerprint and source.weights_digest(hash_files) == (state.digests or {}).get(
+            "weights"
+        ):
+            return
         if not Path(trained.model.name).is_absolute():
             # It trained on a hub model, at a pinned commit. Any other source must have that commit's files.
             if self.job.model.name == trained.model.name:

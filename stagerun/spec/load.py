@@ -14,6 +14,7 @@ import yaml
 from pydantic import ValidationError
 
 from stagerun.errors import JobError, require_version, suggestion
+from stagerun.filesystem.places import absolute, in_bucket
 from stagerun.key_rules import COMMA_LIST, join_list
 from stagerun.spec import aliases, mix, other_tools
 from stagerun.spec.combinations import check_combinations
@@ -274,7 +275,7 @@ def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
     }
     return job.model_copy(
         update={
-            "out": os.path.abspath(os.path.expanduser(job.out or f"runs/{kind}")),
+            "out": absolute(job.out or f"runs/{kind}"),
             "data": data.model_copy(update=changed),
             "train": job.train.model_copy(
                 update={"reference": job.train.reference and _model_name(job.train.reference)}
@@ -294,7 +295,7 @@ def _with_paths(data: Data) -> Data:
 
 def _model_name(name: str) -> str:
     """A run carries on when the checkpoint that it began from has gone, so that is never a hub name."""
-    return os.path.abspath(os.path.expanduser(name)) if is_checkpoint(name) else _absolute_if_local(name)
+    return absolute(name) if is_checkpoint(name) else _absolute_if_local(name)
 
 
 def _template_text(template: str) -> str:
@@ -313,6 +314,8 @@ def _template_text(template: str) -> str:
 
 
 def _absolute_if_local(name: str) -> str:
+    if in_bucket(name):
+        return absolute(name)
     path = os.path.expanduser(name)
     if not os.path.exists(path) and glob.escape(path) != path:
         return os.path.normpath(os.path.join(glob.escape(os.getcwd()), path))

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stagerun.errors import JobError
+from stagerun.filesystem.places import in_bucket, place
 from stagerun.key_rules import join_list, split_list
 from stagerun.spec.job import Job, unflatten
 
@@ -18,19 +19,19 @@ _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora
 
 
 def is_checkpoint(name: str) -> bool:
-    """One that has been removed is known by its path."""
-    folder = Path(os.path.expanduser(name))
-    if os.path.isdir(folder):
+    """One that has been removed is known by its path. So is one in a bucket, which may be out of reach."""
+    folder = place(os.path.expanduser(name))
+    if isinstance(folder, Path) and os.path.isdir(folder):
         return all(os.path.isfile(folder / file) for file in ("manifest.json", "state.json"))
     return folder.parent.name == "checkpoints" and bool(re.fullmatch(r"step-\d+", folder.name))
 
 
 def job_of_checkpoint(name: str) -> Job | None:
     """None for any other kind of model, and for a checkpoint that is gone."""
-    if not (is_checkpoint(name) and os.path.isdir(name)):
+    if not (is_checkpoint(name) and place(name).is_dir()):
         return None
     try:
-        return unflatten(json.loads(Path(name, "state.json").read_bytes())["keys"])
+        return unflatten(json.loads((place(name) / "state.json").read_bytes())["keys"])
     except (ValueError, KeyError, TypeError):
         raise JobError(f"The checkpoint {name} is damaged, or of a later release of stagerun.") from None
 
@@ -44,7 +45,7 @@ def with_model_behind_checkpoint(job: Job) -> Job:
         raise JobError(f"{job.model.name} is of a run with code.model, so it is no transformers model.")
     theirs, ours = earlier.model, job.model
     if is_checkpoint(theirs.name):
-        theirs = theirs.model_copy(update={"name": str(Path(ours.name).parent.parent / INITIAL_MODEL)})
+        theirs = theirs.model_copy(update={"name": str(place(ours.name).parent.parent / INITIAL_MODEL)})
     keys: dict[str, Any] = {"name": theirs.name, "revision": theirs.revision, "init": theirs.init}
     for key in ("new_tokens", "new_special_tokens"):
         keys[key] = join_list(split_list(getattr(theirs, key)) + split_list(getattr(ours, key))) or None
@@ -56,6 +57,8 @@ def with_model_behind_checkpoint(job: Job) -> Job:
 
 def with_keys_of_local_adapter(job: Job) -> Job:
     """For the checks before the queue. The workers do the same with an adapter from anywhere."""
+    if in_bucket(job.model.name):
+        return job
     earlier = job_of_checkpoint(job.model.name)
     if earlier and (lora := earlier.model.lora).rank:
         config = {theirs: getattr(lora, ours) for ours, theirs in _PEFT_NAMES.items()}

@@ -1,34 +1,55 @@
-"""Refuses a URL where a path is wanted. It would otherwise become a local folder named `s3:`."""
+"""Refuses a URL where it cannot be used. It would otherwise become a local folder named `s3:`."""
 
 import os
 import re
 
 from stagerun.errors import JobError
+from stagerun.filesystem.places import AnyPlace, in_bucket, place
 from stagerun.spec.job import Job, flatten
 
 # One slash is enough, since pathlib makes s3:/bucket of s3://bucket. fsspec chains its schemes with ::.
 _URL = re.compile(r"\s*[A-Za-z][\w+.-]+(::[\w+.-]+)*:/")
+_PASSWORD = re.compile(r"(?<=:/).*@")
 _HUB_KEYS = ("model.name", "data.path", "data.eval_path", "train.reference")
-_PATH_KEYS = ("out", "data.cache", "report.tracker", "train.eval_metric")
+_PATH_KEYS = ("data.cache", "report.tracker", "train.eval_metric")
 _CODE_SECTIONS = ("code.", "packing.")
 
 
-def refuse_url(name: str, path: str | os.PathLike[str] | None, takes_hub_names: bool = False) -> None:
+def refuse_url(name: str, path: str | os.PathLike[str] | None) -> None:
     """`name` is the key, flag or argument that was given `path`."""
-    if path is None or not _URL.match(os.fspath(path)):
-        return
-    advice = "Give a path on a local or shared file system"
-    if takes_hub_names:
-        advice += ", or a hub name such as owner/name"
-    raise JobError(f"{name} cannot be {path}: URLs are not supported. {advice}.")
+    if url := _as_url(path):
+        raise JobError(
+            f"{name} cannot be {url}: URLs are not supported there. "
+            "Give a path on a local or shared file system."
+        )
+
+
+def require_place(name: str, path: AnyPlace | None, takes_hub_names: bool = False) -> None:
+    """The same, where a bucket will do."""
+    if path and in_bucket(path):
+        place(path)
+    elif url := _as_url(path):
+        hub = ", a hub name such as owner/name" if takes_hub_names else ""
+        mangled = " pathlib drops a slash, so give a URL as text." if re.match(r"(s3|gs):/[^/]", url) else ""
+        raise JobError(
+            f"{name} cannot be {url}: such URLs are not supported. "
+            f"Give a path{hub}, s3://BUCKET/PATH or gs://BUCKET/PATH.{mangled}"
+        )
 
 
 def refuse_urls(job: Job) -> None:
     for key, value in flatten(job).items():
-        if key in _HUB_KEYS or key in _PATH_KEYS or key.startswith(_CODE_SECTIONS):
-            refuse_url(key, value, takes_hub_names=key in _HUB_KEYS)
+        if key in _HUB_KEYS or key == "out":
+            require_place(key, value, takes_hub_names=key in _HUB_KEYS)
+        elif key in _PATH_KEYS or key.startswith(_CODE_SECTIONS):
+            refuse_url(key, value)
     for path in job.rl.reward_paths:
         refuse_url("rl.rewards", path)
     for name, keys in (job.data.mix or {}).items():
         for key in ("path", "eval_path"):
-            refuse_url(f"data.mix.{name}.{key}", keys.get(key), takes_hub_names=True)
+            require_place(f"data.mix.{name}.{key}", keys.get(key), takes_hub_names=True)
+
+
+def _as_url(path: object) -> str | None:
+    """Fit to be shown."""
+    return _PASSWORD.sub("/", str(path)) if path is not None and _URL.match(str(path)) else None

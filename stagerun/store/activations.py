@@ -8,7 +8,6 @@ where in its row a piece begins.
 import json
 import re
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
@@ -17,7 +16,9 @@ from safetensors.torch import save_file
 from torch import Tensor
 
 from stagerun.errors import require_version
-from stagerun.filesystem import atomic, lock
+from stagerun.filesystem import atomic
+from stagerun.filesystem.places import Place
+from stagerun.filesystem.storage import storage_of, write_text
 
 VERSION = 1
 PHASES = ("train", "eval", "infer")
@@ -37,22 +38,22 @@ class ActivationPart(NamedTuple):
     """In inference, the first row of the rows that ran together."""
     number: int
     rank: int
-    path: Path
+    path: Place
 
 
 @dataclass(frozen=True)
 class Version:
-    folder: Path
+    folder: Place
     number: int
 
     @classmethod
-    def all_in(cls, root: Path) -> list["Version"]:
+    def all_in(cls, root: Place) -> list["Version"]:
         """Oldest first."""
         names = [re.fullmatch(r"v(\d+)", about.parent.name) for about in root.glob("v*/about.json")]
         return [cls.at(root, number) for number in sorted(int(name[1]) for name in names if name)]
 
     @classmethod
-    def at(cls, root: Path, number: int) -> "Version":
+    def at(cls, root: Place, number: int) -> "Version":
         return cls(root / f"v{number}", number)
 
     def about(self) -> About:
@@ -61,9 +62,7 @@ class Version:
         return About.model_validate(saved)
 
     def write_about(self, about: About) -> None:
-        lock.confirm()
-        self.folder.mkdir(parents=True, exist_ok=True)
-        atomic.write_text(self.folder / "about.json", about.model_dump_json(indent=1))
+        write_text(self.folder / "about.json", about.model_dump_json(indent=1))
 
     def parts(self) -> list[ActivationPart]:
         names = (
@@ -77,15 +76,13 @@ class Version:
         """Removes what a resumed job will capture again."""
         for part in self.parts():
             if part.step >= first_steps[part.phase]:
-                lock.confirm()
-                part.path.unlink()
+                storage_of(part.path).remove(part.path)
 
     def write(self, phase: str, step: int, rank: int, part: int, tensors: dict[Any, Tensor]) -> None:
         path = self.folder / f"{phase}-{step}-{rank}-{part}.safetensors"
-        lock.confirm()
-        save_file({json.dumps(key): tensor for key, tensor in tensors.items()}, atomic.partial(path))
-        atomic.open_up(atomic.partial(path))
-        atomic.publish(path)
+        with storage_of(path).writing(path) as draft:
+            save_file({json.dumps(key): tensor for key, tensor in tensors.items()}, draft)
+            atomic.open_up(draft)
 
 
 def joined(tensors: list[Tensor]) -> Tensor:

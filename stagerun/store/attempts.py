@@ -1,12 +1,12 @@
 """attempts.json: each start of a run, and what its ranks held. Reports and `stagerun runs` read it."""
 
 import datetime
-from pathlib import Path
 from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from stagerun.filesystem import atomic
+from stagerun.filesystem.places import Place
+from stagerun.filesystem.storage import write_text
 
 VERSION = 1
 
@@ -41,7 +41,7 @@ class Attempts(BaseModel):
     attempts: list[Attempt] = []
 
 
-def read_attempts(path: Path) -> list[Attempt]:
+def read_attempts(path: Place) -> list[Attempt]:
     """Runs of earlier releases have none, and no run should fail for want of them."""
     try:
         return Attempts.model_validate_json(path.read_bytes()).attempts
@@ -49,5 +49,5 @@ def read_attempts(path: Path) -> list[Attempt]:
         return []
 
 
-def write_attempts(path: Path, attempts: list[Attempt]) -> None:
-    atomic.write_text(path, Attempts(attempts=attempts).model_dump_json(indent=1) + "\n")
+def write_attempts(path: Place, attempts: list[Attempt]) -> None:
+    write_text(path, Attempts(attempts=attempts).model_dump_json(indent=1) + "\n")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from stagerun.spec.keys.train import Goal
-from stagerun.store.folder import RunFolder, read_lines
+from stagerun.store.folder import RunFolder, checkpoints_in, read_lines
 
 
 @dataclass
@@ -34,9 +34,10 @@ class Best:
             return None
         record = folder.read_record()
         best = cls(Goal.of(key), record.best_from if record else 0)
+        saved = set(checkpoints_in(folder.checkpoints))
         for line in read_lines(folder.metrics):
             if best.goal.metric in line:
-                best.consider(line["step"], line, folder.checkpoint(line["step"]).is_dir())
+                best.consider(line["step"], line, folder.checkpoint(line["step"]) in saved)
         return best
 
     def consider(self, step: int, figures: Mapping[str, Any], can_be_kept: bool = True) -> None:

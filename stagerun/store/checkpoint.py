@@ -4,6 +4,7 @@ Tensors are in torch.distributed.checkpoint's files, under global names, so any 
 state.json holds all else. manifest.json has the format's version and each file's size and checksum.
 """
 
+import functools
 import json
 import warnings
 import zlib
@@ -18,10 +19,13 @@ from pydantic_core import to_json
 from torch import Tensor
 
 from stagerun.errors import JobError, require_version
-from stagerun.store.folder import checkpoints_in
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.places import Place
+from stagerun.store import bucket_tensors
+from stagerun.store.folder import MANIFEST, checkpoints_in
 
 VERSION = 1
-MANIFEST, STATE = "manifest.json", "state.json"
+STATE = "state.json"
 WEIGHTS, OPTIMIZER = "weights/", "optimizer/"
 # As in transformers' config.json, infinity is {"__float__": "Infinity"}.
 _FLOAT = "__float__"
@@ -30,6 +34,8 @@ _FLOAT = "__float__"
 class Manifest(BaseModel):
     version: PositiveInt
     files: dict[str, tuple[int, int]]
+    etags: dict[str, str] = {}
+    """In a bucket. The server checks what it is given and what it keeps, so these spare a resume a pass."""
 
 
 class State(BaseModel):
@@ -68,20 +74,20 @@ def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {prefix + name: tensor.detach() for name, tensor in tensors.items()}
 
 
-def size_and_checksum(file: Path) -> tuple[int, int]:
+def size_and_checksum(file: Place) -> tuple[int, int]:
     size = checksum = 0
     with file.open("rb") as stream:
-        while block := stream.read(2**20):
+        while block := stream.read(2**20 if isinstance(file, Path) else 2**26):
             size, checksum = size + len(block), zlib.crc32(block, checksum)
     return size, checksum
 
 
 @dataclass(frozen=True)
 class Checkpoint:
-    path: Path
+    path: Place
 
     @classmethod
-    def all_in(cls, folder: Path) -> list["Checkpoint"]:
+    def all_in(cls, folder: Place) -> list["Checkpoint"]:
         """Oldest first."""
         return list(map(cls, checkpoints_in(folder)))
 
@@ -93,8 +99,12 @@ class Checkpoint:
             if version > VERSION and self._is_flipped(version, text):
                 return f"the version in {MANIFEST} is not as it was written"
             require_version(version, VERSION, self.path)
-            files = Manifest.model_validate_json(text).files
+            manifest = Manifest.model_validate_json(text)
+            files, there = manifest.files, self.path.files() if isinstance(self.path, BucketPath) else {}
             for name in sorted(files)[reader::readers]:
+                stat = there.get(name)
+                if stat and (stat.st_size, stat.etag) == (files[name][0], manifest.etags.get(name)):
+                    continue
                 if size_and_checksum(self.path / name) != files[name]:
                     return f"{name} is not as it was written"
         except FileNotFoundError as error:
@@ -117,8 +127,14 @@ class Checkpoint:
             # A later format may differ in any of this.
             return False
 
+    @functools.cached_property
+    def _reader(self) -> dcp.FileSystemReader:
+        if isinstance(self.path, BucketPath):
+            return bucket_tensors.Reader(self.path)
+        return dcp.FileSystemReader(self.path)
+
     def meta_tensors(self, prefix: str) -> dict[str, Tensor]:
-        entries: dict[str, Any] = dcp.FileSystemReader(self.path).read_metadata().state_dict_metadata
+        entries: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
         return {
             name.removeprefix(prefix): torch.empty(entry.size, dtype=entry.properties.dtype, device="meta")
             for name, entry in entries.items()
@@ -131,9 +147,7 @@ class Checkpoint:
             return
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
-                dcp.load(
-                    prefixed(prefix, tensors), storage_reader=dcp.FileSystemReader(self.path), no_dist=True
-                )
+                dcp.load(prefixed(prefix, tensors), storage_reader=self._reader, no_dist=True)
         except dcp.CheckpointException as failure:
             cause = first_cause(failure)
             if str(cause).startswith(("Missing key", "Size mismatch")):

@@ -12,13 +12,21 @@ import yaml
 
 from stagerun.errors import JobError
 from stagerun.filesystem import atomic, lock
+from stagerun.filesystem.bucket.lease import LEASE
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.places import AnyPlace, Place, place
+from stagerun.filesystem.storage import storage_of, write_text
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.origin import INITIAL_MODEL
 from stagerun.store.record import RunRecord
 
 _STEP = re.compile(rb'\{"step": (\d+)')
+PAYLOADS = ".stagerun"
+"""In a bucket, a run folder also holds what its job was sent from Python."""
+MANIFEST = "manifest.json"
 _NOT_THE_USERS = re.compile(
     rf"\.lock|run\.json(\.\w+)?\.partial|lost\+found|reference-logprobs\.bin|{INITIAL_MODEL}"
+    rf"|\.lease$|\.segments$|\{PAYLOADS}$"
 )
 # A task may keep files at the top too, so there a draft must bear one of our names, or a job's tag.
 _DRAFTS = (
@@ -33,25 +41,23 @@ _DRAFTS = (
 )
 
 
-def read_lines(path: Path) -> Iterator[dict[str, Any]]:
+def read_lines(path: Place) -> Iterator[dict[str, Any]]:
     """Of a file that a job may be writing, or may have left with a torn line."""
-    if path.exists():
-        with path.open("rb") as file:
-            for line in file:
-                with contextlib.suppress(ValueError):
-                    yield json.loads(line)
+    with storage_of(path).open_log(path) as file:
+        for line in file:
+            with contextlib.suppress(ValueError):
+                yield json.loads(line)
 
 
-def last_lines(path: Path, count: int) -> list[dict[str, Any]]:
+def last_lines(path: Place, count: int) -> list[dict[str, Any]]:
     """It reads only the end of the file."""
     lines: list[bytes] = []
-    if path.exists():
-        with path.open("rb") as file:
-            size, reach = file.seek(0, os.SEEK_END), 2**15
-            while len(lines) < count and reach // 2 < max(size, 2**15):
-                start = file.seek(max(0, size - reach))
-                # The first may lack its start, and the last its end.
-                lines, reach = file.read(size - start).split(b"\n")[bool(start) : -1], 2 * reach
+    with storage_of(path).open_log(path) as file:
+        size, reach = file.seek(0, os.SEEK_END), 2**15
+        while len(lines) < count and reach // 2 < max(size, 2**15):
+            start = file.seek(max(0, size - reach))
+            # The first may lack its start, and the last its end.
+            lines, reach = file.read(size - start).split(b"\n")[bool(start) : -1], 2 * reach
     found = []
     for line in lines[-count:]:
         with contextlib.suppress(ValueError):
@@ -64,15 +70,20 @@ def is_evaluated(line: dict[str, Any]) -> bool:
     return "eval_loss" in line or "eval_reward" in line
 
 
-def checkpoints_in(folder: Path) -> list[Path]:
-    """Oldest first."""
-    paths = [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+def checkpoints_in(folder: Place) -> list[Place]:
+    """Oldest first. In a bucket, a checkpoint exists once its manifest does."""
+    paths = [path for path in _step_folders(folder) if isinstance(path, Path) or (path / MANIFEST).is_file()]
     return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
 
+def _step_folders(folder: Place) -> list[Place]:
+    return [path for path in folder.glob("step-*") if re.fullmatch(r"step-\d+", path.name)]
+
+
 class RunFolder:
-    def __init__(self, path: str | Path) -> None:
-        self.path = Path(path)
+    def __init__(self, path: AnyPlace) -> None:
+        self.path = place(path)
+        self.storage = storage_of(self.path)
         self.config = self.path / "config.yaml"
         self.metrics = self.path / "metrics.jsonl"
         self.checkpoints = self.path / "checkpoints"
@@ -91,18 +102,11 @@ class RunFolder:
         self.profile = self.path / "profile"
         self._record = self.path / "run.json"
 
-    def checkpoint(self, step: int) -> Path:
+    def checkpoint(self, step: int) -> Place:
         return self.checkpoints / f"step-{step}"
 
     def check(self, job: Job, kind: Kind) -> None:
-        nearest = next(path for path in (self.path, *self.path.parents) if os.path.exists(path))
-        if not nearest.is_dir():
-            raise JobError(
-                f"{nearest} is a file, so {self.path} cannot be the run folder. Choose another --out."
-            )
-        if not os.access(nearest, os.W_OK):
-            raise JobError(f"You cannot write to {nearest}. Choose another --out.")
-        names = os.listdir(self.path) if nearest == self.path else []
+        names = self.storage.check(self.path)
         if self._record.name not in names and not all(map(_NOT_THE_USERS.match, names)):
             raise JobError(f"{self.path} already holds other files. Choose a new or empty folder with --out.")
         if earlier := self.earlier_run():
@@ -113,33 +117,52 @@ class RunFolder:
 
     def earlier_run(self) -> RunRecord | None:
         """A run that failed before it made anything has no claim on the folder."""
-        record, made = self.read_record(), (self.metrics, self.checkpoints, self.model, self.results)
-        return record if any(path.exists() for path in made) else None
+        if not (record := self.read_record()):
+            return None
+        has_logs = any(map(self.storage.stat_log, (self.metrics, self.results)))
+        return record if has_logs or self.checkpoints.exists() or self.model.exists() else None
+
+    def is_a_run(self) -> bool:
+        """Or about to be one."""
+        return any((self.path / name).is_file() for name in (self._record.name, lock.LOCK, LEASE))
+
+    def last_change(self) -> float:
+        own = self.path if isinstance(self.path, Path) else self.path / LEASE
+        times = [file.stat().st_mtime for file in (own, self._record) if file.exists()]
+        logs = filter(None, map(self.storage.stat_log, (self.metrics, self.results)))
+        return max(times + [log.st_mtime for log in logs])
 
     def remove_drafts(self) -> None:
         """Those of earlier jobs. One that was only paused then has nothing left to publish."""
+        if isinstance(self.path, BucketPath):
+            unfinished = [it for it in _step_folders(self.checkpoints) if not (it / MANIFEST).is_file()]
+            for draft in [*unfinished, *self.path.glob("model.*" + atomic.PARTIAL)]:
+                self.storage.remove(draft)
+            return
         drafts = [draft for pattern in _DRAFTS for draft in self.path.glob(pattern + atomic.PARTIAL)]
         lock.confirm()
-        for draft in drafts:
-            atomic.remove_draft(draft)
+        for local_draft in drafts:
+            atomic.remove_draft(local_draft)
+
+    def seal_logs(self) -> None:
+        for log in (self.metrics, self.results, self.reference):
+            self.storage.seal(log)
 
     def write_record(self, record: RunRecord) -> None:
-        atomic.write_text(self._record, record.model_dump_json(indent=1) + "\n")
+        write_text(self._record, record.model_dump_json(indent=1) + "\n")
 
     def write_config(self, job: Job) -> None:
-        atomic.write_text(self.config, yaml.safe_dump(job.model_dump(), sort_keys=False, allow_unicode=True))
+        write_text(self.config, yaml.safe_dump(job.model_dump(), sort_keys=False, allow_unicode=True))
 
     def append_metrics(self, line: dict[str, Any]) -> None:
         # JSON has no NaN or infinity, so those become null.
         valid = json.loads(json.dumps(line), parse_constant=lambda _: None)
-        atomic.append(self.metrics, (json.dumps(valid) + "\n").encode())
+        self.storage.append(self.metrics, (json.dumps(valid) + "\n").encode())
 
     def rewind_metrics(self, step: int) -> int:
         """Removes the lines of later steps, and a torn line. Returns the last step that is left."""
-        if not self.metrics.exists():
-            return 0
         last = size = 0
-        with self.metrics.open("rb+") as file:
+        with self.storage.open_log(self.metrics) as file:
             for line in file:
                 if last >= step or not line.endswith(b"\n"):
                     break
@@ -148,6 +171,5 @@ class RunFolder:
                         break
                     last = int(logged[1])
                 size += len(line)
-            lock.confirm()
-            file.truncate(size)
+        self.storage.truncate(self.metrics, size)
         return last

@@ -2,20 +2,20 @@
 
 import json
 from collections.abc import Callable, Iterator
-from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stagerun.filesystem import atomic, lock
+from stagerun.filesystem.places import Place
+from stagerun.filesystem.storage import storage_of
 from stagerun.store import embeddings
 
 _BLOCK_BYTES = 2**24
 _EMBEDDING = (embeddings.FIELD,)
 
 
-def write_parquet(source: Path, target: Path) -> None:
+def write_parquet(source: Place, target: Place) -> None:
     """A field whose values have no one type, such as ids that are numbers and words, becomes JSON text."""
     types: dict[tuple[str, ...], Any] = {}
     for block in _blocks(source, _with_sample_embedding):
@@ -25,14 +25,12 @@ def write_parquet(source: Path, target: Path) -> None:
     as_text = {path for path, kind in types.items() if kind is None or not _storable(kind)}
     schema = _schema(types | dict.fromkeys(as_text, pa.string()))
     parse = json.loads if _EMBEDDING in as_text else _with_array_embedding
-    lock.confirm()
-    with pq.ParquetWriter(atomic.partial(target), schema) as writer:
+    with storage_of(target).writing(target) as draft, pq.ParquetWriter(draft, schema) as writer:
         for block in _blocks(source, parse):
             for holder, path in (field for row in block for field in _fields(row)):
                 if path in as_text:
                     holder[path[-1]] = json.dumps(holder[path[-1]])
             writer.write_table(pa.Table.from_pylist(block, schema))
-    atomic.publish(target)
 
 
 def _fields(row: dict[str, Any]) -> Iterator[tuple[dict[str, Any], tuple[str, ...]]]:
@@ -51,7 +49,7 @@ def _schema(types: dict[tuple[str, ...], Any]) -> Any:
     return pa.schema({path[0]: columns if len(path) > 1 else kind for path, kind in types.items()})
 
 
-def _blocks(source: Path, parse: Callable[[bytes], Any]) -> Iterator[list[dict[str, Any]]]:
+def _blocks(source: Place, parse: Callable[[bytes], Any]) -> Iterator[list[dict[str, Any]]]:
     with source.open("rb") as file:
         while lines := file.readlines(_BLOCK_BYTES):
             yield [parse(line) for line in lines]

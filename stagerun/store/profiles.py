@@ -7,7 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from stagerun.filesystem import atomic, lock
+from stagerun.filesystem.places import Place
+from stagerun.filesystem.storage import storage_of, write_text
 
 VERSION = 1
 Lane = list[tuple[str, float, float]]
@@ -20,20 +21,19 @@ class Lanes(BaseModel):
     ranks: list[Lane]
 
 
-def write_trace(folder: Path, step: int, rank: int, export: Callable[[str], None]) -> None:
+def write_trace(folder: Place, step: int, rank: int, export: Callable[[str], None]) -> None:
     path = folder / f"step-{step}-rank-{rank}.trace.json.gz"
     # torch compresses only a file whose name ends in .gz, which a draft's does not.
     with tempfile.TemporaryDirectory() as scratch:
         export(exported := str(Path(scratch) / path.name))
-        lock.confirm()
-        shutil.copyfile(exported, atomic.partial(path))
-    atomic.publish(path)
+        with storage_of(path).writing(path) as draft:
+            shutil.copyfile(exported, draft)
 
 
-def write_lanes(folder: Path, lanes: Lanes) -> None:
-    atomic.write_text(folder / "lanes.json", lanes.model_dump_json())
+def write_lanes(folder: Place, lanes: Lanes) -> None:
+    write_text(folder / "lanes.json", lanes.model_dump_json())
 
 
-def read_lanes(folder: Path) -> Lanes | None:
+def read_lanes(folder: Place) -> Lanes | None:
     file = folder / "lanes.json"
     return Lanes.model_validate_json(file.read_bytes()) if file.exists() else None

@@ -2,12 +2,12 @@
 
 import datetime
 import uuid
-from pathlib import Path
 from typing import Any, Self
 
 from pydantic import BaseModel, Field, ValidationError
 
 from stagerun.errors import JobError, require_version
+from stagerun.filesystem.places import Place
 from stagerun.spec.job import KEYS, Job, Kind, changes, flatten, on_resume
 
 VERSION = 1
@@ -49,7 +49,7 @@ class RunRecord(_Versioned):
         return cls(version=VERSION, kind=kind, keys=flatten(job))
 
     @classmethod
-    def read(cls, path: Path) -> Self:
+    def read(cls, path: Place) -> Self:
         text = path.read_bytes()
         try:
             require_version(_Versioned.model_validate_json(text).version, VERSION, path)
@@ -57,7 +57,7 @@ class RunRecord(_Versioned):
         except ValidationError:
             raise JobError(f"{path} is not the record of a stagerun run. Choose another --out.") from None
 
-    def require_same(self, new: "RunRecord", folder: Path) -> None:
+    def require_same(self, new: "RunRecord", folder: Place) -> None:
         changed = changes(self.keys, new.keys)
         draws = new.keys["model.init"] == "random" or (
             new.keys["infer.temperature"] and new.keys["infer.seed"] is None

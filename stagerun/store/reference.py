@@ -8,10 +8,10 @@ import json
 import struct
 import zlib
 from collections.abc import Mapping
-from pathlib import Path
 
 from stagerun.errors import require_version
-from stagerun.filesystem import atomic, lock
+from stagerun.filesystem.places import Place
+from stagerun.filesystem.storage import storage_of
 
 VERSION = 1
 _RECORD, _CHECK = struct.Struct("<16sdd"), struct.Struct("<I")
@@ -19,32 +19,33 @@ _RECORD, _CHECK = struct.Struct("<16sdd"), struct.Struct("<I")
 Logprobs = dict[bytes, tuple[float, float]]
 
 
-def open_logprobs(path: Path, model: str) -> Logprobs:
+def open_logprobs(path: Place, model: str) -> Logprobs:
     """What the file holds of this model. It is cut off at a damaged record, and the rest computed again."""
-    header, _, records = path.read_bytes().partition(b"\n") if path.exists() else (b"", b"", b"")
+    storage = storage_of(path)
+    with storage.open_log(path) as file:
+        header, line_end, records = file.read().partition(b"\n")
     try:
         about = dict(json.loads(header))
     except (ValueError, TypeError):
         about = {}
     require_version(about.get("version", VERSION), VERSION, path)
-    if about.get("model") != model:
-        atomic.write_text(path, json.dumps({"version": VERSION, "model": model}) + "\n")
+    if about.get("model") != model or not line_end:
+        storage.truncate(path, 0)
+        storage.append(path, json.dumps({"version": VERSION, "model": model}).encode() + b"\n")
         return {}
     found: Logprobs = {}
     size, whole = _RECORD.size + _CHECK.size, 0
     while (record := records[whole : whole + size]) and record == _checked(record[: _RECORD.size]):
         digest, chosen, rejected = _RECORD.unpack(record[: _RECORD.size])
         found[digest], whole = (chosen, rejected), whole + size
-    if whole < len(records):
-        with path.open("rb+") as file:
-            lock.confirm()
-            file.truncate(len(header) + 1 + whole)
+    storage.truncate(path, len(header) + 1 + whole)
     return found
 
 
-def append_logprobs(path: Path, logprobs: Mapping[bytes, tuple[float, float]]) -> None:
-    atomic.append(path, b"".join(_checked(_RECORD.pack(digest, *both)) for digest, both in logprobs.items()))
-    atomic.flush(path)
+def append_logprobs(path: Place, logprobs: Mapping[bytes, tuple[float, float]]) -> None:
+    storage = storage_of(path)
+    storage.append(path, b"".join(_checked(_RECORD.pack(digest, *both)) for digest, both in logprobs.items()))
+    storage.flush_soon(path)
 
 
 def _checked(record: bytes) -> bytes:

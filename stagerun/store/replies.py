@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field, ValidationError
 
-from stagerun.filesystem import atomic
+from stagerun.filesystem.storage import write_text
 from stagerun.store.folder import RunFolder
 
 VERSION = 1
@@ -25,9 +25,8 @@ class _Replies(BaseModel):
 
 
 def write_replies(folder: RunFolder, step: int, replies: list[Reply]) -> None:
-    folder.replies.mkdir(exist_ok=True)
     text = _Replies(replies=replies).model_dump_json(indent=1)
-    atomic.write_text(folder.replies / f"step-{step}.json", text + "\n")
+    folder.storage.later(lambda: write_text(folder.replies / f"step-{step}.json", text + "\n"), len(text))
 
 
 def read_replies(folder: RunFolder, step: int) -> list[Reply]:

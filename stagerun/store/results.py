@@ -8,10 +8,10 @@ from collections import Counter
 from collections.abc import Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
-from pathlib import Path
 from typing import Any
 
-from stagerun.filesystem import atomic, lock
+from stagerun.filesystem.places import Place
+from stagerun.filesystem.storage import storage_of
 from stagerun.store import embeddings
 
 Result = dict[str, Any]
@@ -59,13 +59,12 @@ class Summary:
 
 
 class ResultsFile:
-    def __init__(self, path: Path, inputs: Iterator[Any]) -> None:
+    def __init__(self, path: Place, inputs: Iterator[Any]) -> None:
         """Keeps the whole lines of an earlier job, and removes whatever follows them."""
         self.summary = Summary()
-        self._path = path
+        self._path, self._storage = path, storage_of(path)
         self._early: dict[int, Result] = {}
-        if path.exists():
-            self._recover()
+        self._storage.truncate(path, self._recover())
         self._inputs = itertools.islice(inputs, self.summary.rows, None)
 
     def add(self, results: Mapping[int, Result]) -> None:
@@ -74,15 +73,12 @@ class ResultsFile:
         self._early |= {row: result for row, result in results.items() if row >= summary.rows}
         if summary.rows not in self._early:
             return
-        is_first = not summary.rows
         while lines := list(itertools.islice(self._due(), _LINES_AT_ONCE)):
             # The replacement for half a character is its JSON escape.
-            atomic.append(self._path, _as_json(lines).encode(errors="backslashreplace"))
+            self._storage.append(self._path, _as_json(lines).encode(errors="backslashreplace"))
             for line in lines:
                 summary.count(line)
-        atomic.flush(self._path)
-        if is_first:
-            atomic.flush(self._path.parent)
+        self._storage.flush_soon(self._path)
 
     def _due(self) -> Iterator[Result]:
         row = self.summary.rows
@@ -90,19 +86,19 @@ class ResultsFile:
             yield {"row": row, "input": next(self._inputs)} | self._early.pop(row)
             row += 1
 
-    def _recover(self) -> None:
+    def _recover(self) -> int:
+        """Returns the size of the whole lines."""
         size = 0
-        with self._path.open("rb+") as file:
+        with self._storage.open_log(self._path) as file:
             for line in file:
                 result = None
                 with contextlib.suppress(ValueError):
                     result = embeddings.parse_apart(line)[0] if line.endswith(b"\n") else None
                 if not isinstance(result, dict) or result.get("row") != self.summary.rows:
-                    lock.confirm()
-                    file.truncate(size)
-                    return
+                    break
                 self.summary.count(result)
                 size += len(line)
+        return size
 
 
 class ResultsWriter:

@@ -3,22 +3,27 @@
 import json
 import re
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 from stagerun.errors import require_version
-from stagerun.filesystem import atomic, lock
+from stagerun.filesystem.places import Place
+from stagerun.filesystem.storage import storage_of, write_text
 from stagerun.store.folder import RunFolder, read_lines
 
 VERSION = 1
 
 
 def write_rollouts(folder: RunFolder, step: int, lines: Iterable[dict[str, Any]], keep: int) -> None:
-    if keep:
-        folder.rollouts.mkdir(exist_ok=True)
-        text = "".join(json.dumps(line | {"version": VERSION}, default=str) + "\n" for line in lines)
-        atomic.write_text(folder.rollouts / f"step-{step}.jsonl", text)
-    _remove(path for number, path in _files(folder).items() if number <= step - keep)
+    text = (
+        "".join(json.dumps(line | {"version": VERSION}, default=str) + "\n" for line in lines) if keep else ""
+    )
+
+    def write() -> None:
+        if keep:
+            write_text(folder.rollouts / f"step-{step}.jsonl", text)
+        _remove(path for number, path in _files(folder).items() if number <= step - keep)
+
+    folder.storage.later(write, len(text))
 
 
 def rewind_rollouts(folder: RunFolder, step: int) -> None:
@@ -36,12 +41,11 @@ def newest_rollouts(folder: RunFolder) -> tuple[int, list[dict[str, Any]]]:
     return max(files), lines
 
 
-def _files(folder: RunFolder) -> dict[int, Path]:
+def _files(folder: RunFolder) -> dict[int, Place]:
     named = ((re.fullmatch(r"step-(\d+)\.jsonl", path.name), path) for path in folder.rollouts.glob("*"))
     return {int(name[1]): path for name, path in named if name}
 
 
-def _remove(paths: Iterable[Path]) -> None:
+def _remove(paths: Iterable[Place]) -> None:
     for path in paths:
-        lock.confirm()
-        path.unlink()
+        storage_of(path).remove(path)

@@ -1,4 +1,7 @@
-"""Writes checkpoints: into a draft, flushed, then published by a rename. Only then do old ones go."""
+"""Writes checkpoints. Old ones go only once the new one is whole.
+
+On a disk, a draft is flushed and then published by a rename. In a bucket, the manifest is written last.
+"""
 
 import threading
 from concurrent.futures import Future
@@ -14,9 +17,12 @@ from torch.distributed.tensor import DTensor
 
 from stagerun.errors import JobError
 from stagerun.filesystem import atomic, lock
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.places import Place
 from stagerun.parallel.host_memory import room_on_host
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import local
+from stagerun.store import bucket_tensors
 from stagerun.store.checkpoint import (
     MANIFEST,
     STATE,
@@ -35,6 +41,10 @@ _FILE_BYTES = 2**30
 
 
 class _Writer(dcp.FileSystemWriter):
+    def __init__(self, path: Path, file_bytes: int, tag: str = "", sync_files: bool = True) -> None:
+        super().__init__(path, per_thread_copy_ahead=0, sync_files=sync_files)
+        self._file_bytes, self._tag = file_bytes, tag
+
     def prepare_local_plan(self, plan: Any) -> Any:
         # This is where each rank makes the draft.
         lock.confirm()
@@ -43,8 +53,8 @@ class _Writer(dcp.FileSystemWriter):
     def write_data(self, plan: Any, planner: Any) -> Any:
         written = []
         try:
-            for number, items in enumerate(_in_files(plan.items)):
-                prefix = plan.storage_data.prefix + (f"{number}_" if number else "")
+            for number, items in enumerate(_in_files(plan.items, self._file_bytes)):
+                prefix = plan.storage_data.prefix + self._tag + (f"{number}_" if number else "")
                 part = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
                 written += super().write_data(part, planner).wait()
         except RuntimeError as error:
@@ -55,11 +65,11 @@ class _Writer(dcp.FileSystemWriter):
         return done
 
 
-def _in_files(items: list[Any]) -> list[list[Any]]:
+def _in_files(items: list[Any], file_bytes: int) -> list[list[Any]]:
     files: list[list[Any]] = [[]]
     size = 0
     for item in items:
-        if size >= _FILE_BYTES:
+        if size >= file_bytes:
             files.append([])
             size = 0
         files[-1].append(item)
@@ -72,7 +82,7 @@ class Saver:
         self._folder = folder
         self._mesh = mesh
         self._keep = keep
-        self._best: Path | None = None
+        self._best: Place | None = None
         # Its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=mesh.timeout)
         self._copies: dict[str, Tensor] = {}
@@ -126,7 +136,6 @@ class Saver:
 
     def _write(self, tensors: dict[str, Tensor], state: State) -> None:
         path = self._folder.checkpoint(state.step)
-        draft = atomic.partial(path)
         weights = {name: tensor for name, tensor in tensors.items() if name.startswith(WEIGHTS)}
         broken = [name for name, tensor in weights.items() if not local(tensor).sum().isfinite()]
         for names in filter(None, self._gather(broken)):
@@ -134,13 +143,40 @@ class Saver:
                 f"Step {state.step} left {names[0].removeprefix(WEIGHTS)} not finite, so it was not saved. "
                 "Lower train.lr, and run this again."
             )
+        if isinstance(path, BucketPath):
+            self._upload(path, tensors, state)
+        else:
+            self._write_to_disk(path, tensors, state)
+        self._gather(None)
+
+    def _write_tensors(self, tensors: dict[str, Tensor], writer: _Writer) -> None:
         try:
-            try:
-                dcp.save(
-                    tensors, storage_writer=_Writer(draft, per_thread_copy_ahead=0), process_group=self._group
-                )
-            except dcp.CheckpointException as failure:
-                raise first_cause(failure) from None
+            dcp.save(tensors, storage_writer=writer, process_group=self._group)
+        except dcp.CheckpointException as failure:
+            raise first_cause(failure) from None
+
+    def _upload(self, path: BucketPath, tensors: dict[str, Tensor], state: State) -> None:
+        # The tag keeps the shards of a job that lost its lock apart from its successor's.
+        file_bytes = min(_FILE_BYTES, bucket_tensors.FILE_BYTES)
+        writer = _Writer(Path(path.name), file_bytes, f"{lock.job_tag()}_", sync_files=False)
+        writer.fs = uploads = bucket_tensors.Uploads(path)
+        self._write_tensors(tensors, writer)
+        if self._mesh.leads:
+            with uploads.create_stream(path / STATE, "wb") as stream:
+                stream.write(state.model_dump_json().encode())
+        manifest = Manifest(version=VERSION, files={}, etags={})
+        for files, etags in self._gather((uploads.files, uploads.etags)):
+            manifest.files |= files
+            manifest.etags |= etags
+        if self._mesh.leads:
+            self._folder.storage.settle()
+            self._folder.storage.write(path / MANIFEST, manifest.model_dump_json().encode())
+            self._remove_old()
+
+    def _write_to_disk(self, path: Path, tensors: dict[str, Tensor], state: State) -> None:
+        draft = atomic.partial(path)
+        try:
+            self._write_tensors(tensors, _Writer(draft, _FILE_BYTES))
             own = {file.name: size_and_checksum(file) for file in draft.glob(f"__{self._mesh.rank}_*")}
             files = {name: entry for written in self._gather(own) for name, entry in written.items()}
             if self._mesh.leads:
@@ -149,7 +185,6 @@ class Saver:
             atomic.remove_draft(draft)
             lock.confirm()
             raise JobError(self._explain(error, state.step)) from None
-        self._gather(None)
 
     def _publish(self, path: Path, files: dict[str, tuple[int, int]], state: State) -> None:
         draft = atomic.partial(path)
@@ -158,14 +193,18 @@ class Saver:
             raise JobError(f"The nodes do not share {self._folder.path}. Put --out on a shared file system.")
         (draft / STATE).write_text(state.model_dump_json(), encoding="utf-8")
         files |= {name: size_and_checksum(draft / name) for name in (STATE, ".metadata")}
-        (draft / MANIFEST).write_text(Manifest(version=VERSION, files=files).model_dump_json())
-        if self._folder.metrics.exists():
-            atomic.flush(self._folder.metrics)
+        (draft / MANIFEST).write_text(
+            Manifest(version=VERSION, files=files).model_dump_json(exclude={"etags"})
+        )
+        self._folder.storage.flush(self._folder.metrics)
         atomic.publish(path)
-        atomic.flush(self._folder.path)
+        atomic.flush(path.parent.parent)
+        self._remove_old()
+
+    def _remove_old(self) -> None:
         for old in Checkpoint.all_in(self._folder.checkpoints)[: -self._keep]:
             if old.path != self._best:
-                atomic.discard(old.path)
+                self._folder.storage.remove(old.path)
 
     def _explain(self, error: OSError, step: int) -> str:
         whole = Checkpoint.all_in(self._folder.checkpoints)

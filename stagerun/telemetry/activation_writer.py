@@ -1,5 +1,6 @@
 """Decides which rows' activations to keep, and writes this rank's."""
 
+import functools
 import itertools
 from collections import defaultdict
 from collections.abc import Sequence
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stagerun.data.samples import Pack
+from stagerun.filesystem.storage import storage_of
 from stagerun.models.capture import Place, Watch
 from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import Job
@@ -99,7 +101,7 @@ class ActivationWriter:
         if self._version and self._mesh.leads and (finished or self._about.rows_done < rows_done):
             update = {"rows_done": max(rows_done, self._about.rows_done), "finished": finished}
             self._about = self._about.model_copy(update=update)
-            self._version.write_about(self._about)
+            storage_of(self._root).later(functools.partial(self._version.write_about, self._about))
             if finished and not self._version.parts():
                 self._console.say("Warning: nothing was captured. Check the keys capture.*.")
 

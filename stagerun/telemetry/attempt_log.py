@@ -61,7 +61,7 @@ class AttemptLog:
                 rank.peak_mb = round(peak, 1)
             if time.monotonic() - self._written > _SECONDS_BETWEEN_WRITES:
                 self._written = time.monotonic()
-                self._write(self._attempts)
+                self._write_later(self._attempts)
 
     def note_failure(self, message: str) -> None:
         attempts, self._attempts = self._attempts, []
@@ -79,6 +79,9 @@ class AttemptLog:
         try:
             attempts[-1].ending = ending
             self._write(attempts)
+            if ending == "stopped":
+                # So a copy of a stopped run's folder has its metrics, wherever it resumes.
+                self._folder.storage.seal(self._folder.metrics)
             if self._job.report.html:
                 # Importing matplotlib takes time and memory, which only one rank need spend.
                 from stagerun.report.page import write_report
@@ -95,5 +98,9 @@ class AttemptLog:
         self._attempts = attempts
 
     def _write(self, attempts: list[Attempt]) -> None:
+        self._write_later(attempts)
+        self._folder.storage.settle()
+
+    def _write_later(self, attempts: list[Attempt]) -> None:
         attempts[-1].last_seen = datetime.datetime.now(datetime.UTC)
-        write_attempts(self._folder.attempts, attempts)
+        self._folder.storage.later(lambda: write_attempts(self._folder.attempts, attempts))

@@ -5,7 +5,6 @@ from collections.abc import Callable, Iterator
 
 from torch import profiler
 
-from stagerun.filesystem import lock
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.timeline import Timeline
 from stagerun.spec.job import Job
@@ -23,8 +22,6 @@ def profiling(job: Job, mesh: Mesh, timeline: Timeline, console: Console) -> Ite
     if not keys.active:
         yield lambda _: None
         return
-    lock.confirm()
-    folder.mkdir(exist_ok=True)
 
     def after_step(step: int) -> None:
         nonlocal last

@@ -3,6 +3,7 @@
 import os
 import time
 from collections.abc import Mapping
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stagerun.store.folder import RunFolder
@@ -27,7 +28,7 @@ class Wandb:
             name=os.environ.get("WANDB_NAME", run.folder.path.name),
             id=run.record.id,
             resume="allow",
-            dir=os.environ.get("WANDB_DIR", run.folder.path),
+            dir=os.environ.get("WANDB_DIR", run.folder.path if isinstance(run.folder.path, Path) else "."),
             # It would otherwise take over the log, and add its own lines to it.
             settings=wandb.Settings(console="off", quiet=True),
         )

@@ -1,12 +1,19 @@
 """Passes each line of the metrics on: to TensorBoard, and to the user's tracker."""
 
 import contextlib
+import functools
+import time
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from stagerun.filesystem.bucket import downloads
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.storage import storage_of
 from stagerun.protocols import Tracker
 from stagerun.telemetry.console import Console
+
+_SECONDS_IN_A_FILE = 600
 
 
 def scalars(figures: Mapping[str, Any]) -> dict[str, float]:
@@ -14,10 +21,10 @@ def scalars(figures: Mapping[str, Any]) -> dict[str, float]:
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, steps_done: int) -> None:
+    def __init__(self, folder: Path, steps_done: int | None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # The purge hides the steps that an earlier job logged, and this one does again.
+        # The purge hides the steps that an earlier job logged, and this one does again. None has none.
         self._writer = SummaryWriter(str(folder), purge_step=steps_done and steps_done + 1)
 
     def __call__(self, figures: Mapping[str, Any], /) -> None:
@@ -27,6 +34,33 @@ class TensorBoard:
 
     def close(self) -> None:
         self._writer.close()
+
+
+class TensorBoardInBucket:
+    """An object cannot grow, so the events go up as a new file after each save, and every few minutes."""
+
+    def __init__(self, folder: BucketPath, steps_done: int) -> None:
+        self._folder, self._local = folder, downloads.scratch() / "tensorboard"
+        self._events: TensorBoard | None = TensorBoard(self._local, steps_done)
+        self._opened = time.monotonic()
+
+    def __call__(self, figures: Mapping[str, Any], /) -> None:
+        if not self._events:
+            self._events, self._opened = TensorBoard(self._local, None), time.monotonic()
+        self._events(figures)
+        if "save_seconds" in figures or time.monotonic() - self._opened > _SECONDS_IN_A_FILE:
+            self.close()
+
+    def close(self) -> None:
+        if not self._events:
+            return
+        self._events.close()
+        self._events, storage = None, storage_of(self._folder)
+        for file in list(self._local.iterdir()):
+            # TensorBoard reads the files in the order of their names, and several may share a second.
+            target = self._folder / f"events.out.tfevents.{time.time_ns()}"
+            storage.later(functools.partial(storage.write, target, file.read_bytes()))
+            file.unlink()
 
 
 class Trackers:

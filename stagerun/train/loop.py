@@ -12,7 +12,6 @@ from stagerun.data.pack.batches import Batch, Feed, Position, prepared_ahead
 from stagerun.data.read.formats.opening import ReadFailure
 from stagerun.data.stream import Stream
 from stagerun.errors import AgreedError, JobError
-from stagerun.filesystem import atomic, lock
 from stagerun.rl.rollouts import Policy, RolloutMaker
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed
@@ -23,6 +22,7 @@ from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Checkpoints, flatten
 from stagerun.store.best import Best
 from stagerun.store.checkpoint import Checkpoint, State
+from stagerun.store.finalizing import finalize
 from stagerun.store.rollouts import rewind_rollouts
 from stagerun.telemetry.profiler import profiling
 from stagerun.train.checkpointer import Checkpointer
@@ -324,13 +324,14 @@ class Trainer:
         exported = self._go_back_to_the_best()
         if self.mesh.leads and self.folder.merged.is_dir():
             # It is of an earlier step than the model/ that follows.
-            atomic.discard(self.folder.merged)
+            self.folder.storage.remove(self.folder.merged)
             if not self.job.model.lora.merge:
                 self.console.say(f"Notice: {self.folder.merged} was of an earlier export, and is removed.")
+        if self.mesh.leads:
+            self.folder.seal_logs()
         self.backend.export(self.layout, self.train_step.own_weights(), self.folder)
         if self._finishes:
-            lock.confirm()
-            self.task.finalize(self.folder.path)
+            finalize(self.task, self.folder)
         self.mesh.barrier()
         self.activation_writer.note(finished=True)
         if self.mesh.leads:

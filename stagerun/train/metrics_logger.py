@@ -8,12 +8,13 @@ from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 from stagerun.filesystem import lock
+from stagerun.filesystem.bucket.path import BucketPath
 from stagerun.runtime import hardware
 from stagerun.runtime.setup import Setup
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import RunRecord
 from stagerun.telemetry.services import TRACKERS, TrackedRun
-from stagerun.telemetry.trackers import TensorBoard, Trackers, scalars
+from stagerun.telemetry.trackers import TensorBoard, TensorBoardInBucket, Trackers, scalars
 
 _STEPS_AVERAGED = 20
 _EVALUATING = "evaluation_seconds"
@@ -56,7 +57,11 @@ class MetricsLogger:
     def tracking(self, steps_logged: int) -> Iterator[None]:
         lock.confirm()
         if self._mesh.leads and self._setup.job.report.tensorboard:
-            self._trackers.add(TensorBoard(self._folder.tensorboard, steps_logged))
+            events = self._folder.tensorboard
+            if isinstance(events, BucketPath):
+                self._trackers.add(TensorBoardInBucket(events, steps_logged))
+            else:
+                self._trackers.add(TensorBoard(events, steps_logged))
         if self._mesh.leads and (service := TRACKERS.get(str(self._setup.job.report.tracker))):
             self._trackers.add(service, TrackedRun(self._folder, self._record))
         elif self._mesh.leads and self._setup.tracker:

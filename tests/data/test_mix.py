@@ -135,7 +135,7 @@ def test_stagerun_data_shows_each_set_of_a_job_file(llama, mix, tmp_path, capsys
         (["data.mix.a.path=a.jsonl", "data.mix.a.weight=0"], "data.mix.a.weight cannot be '0'"),
         (["data.mix.a.path=a.jsonl", "data.mix.b.weight=1"], "needs a weight|has no rows"),
         (["data.mix.a.path=a.jsonl", "data.path=b.jsonl"], "data.path is set beside data.mix"),
-        (["data.mix.a.path=s3://bucket/a.jsonl"], "URLs are not supported"),
+        (["data.mix.a.path=az://bucket/a.jsonl"], "URLs are not supported"),
         (
             [
                 "data.mix.a.path=a.jsonl",

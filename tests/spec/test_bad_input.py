@@ -32,14 +32,14 @@ def here(tmp_path, monkeypatch):
 @pytest.mark.parametrize(
     "word",
     [
-        "out=s3://b/run",
+        "out=az://b/run",
         "out=S3:/b/run",
         "out=file:///tmp/run",
         "data.cache=gs://b/cache",
         "data.cache=simplecache::s3://b/cache",
-        "data.path=s3://b/*.jsonl",
+        "data.path=az://b/*.jsonl",
         "data.eval_path=abfs://b/rows.jsonl",
-        "model.name=s3://b/model",
+        "model.name=az://b/model",
         "data.chat_template=gs://b/chat.jinja",
         "code.task=s3://b/task.py:Task",
         "packing.cost=s3://b/cost.py:cost",
@@ -56,21 +56,37 @@ def test_a_url_in_a_path_key_is_refused_before_the_queue(llama, data, here, word
     "call",
     [
         lambda: load_job("train", config="s3://b/job.yaml"),
-        lambda: Launcher("local_durable", folder="s3://b/objects"),
+        lambda: Launcher("local_durable", folder="az://b/objects"),
         lambda: Launcher("local_durable").train(model="m", data="d", out=Path("s3://b/run")),
-        lambda: Launcher("local_durable").sweep({"train.lr": [1]}, model="m", data="d", out="s3://b/runs"),
+        lambda: Launcher("local_durable").sweep({"train.lr": [1]}, model="m", data="d", out="az://b/runs"),
         lambda: Options.read({"job_dir": "s3://b/jobs"}),
         lambda: Options.read({"output": "gs://b/%j.log"}),
-        lambda: stagerun(["export", "run", "s3://b/model"]),
-        lambda: stagerun(["export", "s3://b/run", "model"]),
-        lambda: stagerun(["report", "run", "--out", "s3://b/report.html"]),
-        lambda: stagerun(["report", "s3://b/run"]),
+        lambda: stagerun(["export", "run", "az://b/model"]),
+        lambda: stagerun(["export", "az://b/run", "model"]),
+        lambda: stagerun(["report", "run", "--out", "az://b/report.html"]),
+        lambda: stagerun(["report", "az://b/run"]),
     ],
 )
 def test_a_url_is_refused_wherever_else_a_path_goes(here, call):
     with pytest.raises((JobError, SystemExit), match=NO_URLS):
         call()
     assert not os.listdir(here)
+
+
+@pytest.mark.parametrize("url", ["s3://b/a/run", "S3://b/a/run/", " s3://b//a/run\n"])
+def test_a_url_in_a_bucket_has_one_spelling(here, url):
+    job = load_job("train", [f"data.mix.a.path={url}"], model=url, out=url)
+    assert job.out == job.model.name == job.data.mix["a"]["path"] == "s3://b/a/run" and not os.listdir(here)
+
+
+@pytest.mark.parametrize(
+    "url",
+    ["s3://id:hunter2@b/run", "s3://id:hunter2/x@b/run", "https://id:hunter2@b/run", "s3://", "gs://b/../a"],
+)
+def test_a_malformed_url_is_refused_and_no_password_is_repeated(url):
+    with pytest.raises(JobError, match=r"BUCKET/PATH|Leave out") as refusal:
+        load_job("train", model="m", data="d", out=url)
+    assert "hunter2" not in str(refusal.value)
 
 
 def test_a_colon_or_a_url_in_other_places_is_kept(here):

@@ -92,7 +92,7 @@ def on_ranks(count, work, *args, timeout=120):
     """Like torchrun, this process holds the store."""
     _start_server()
     store = dist.TCPStore("127.0.0.1", 0, is_master=True, wait_for_workers=False)
-    shared = {name: value for name, value in os.environ.items() if name.startswith("STAGERUN_")}
+    shared = {name: value for name, value in os.environ.items() if name.startswith(("STAGERUN_", "AWS_"))}
     shared |= {"MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(store.port), "WORLD_SIZE": str(count)}
     shared |= {"TORCHELASTIC_USE_AGENT_STORE": "True"}
     with tempfile.NamedTemporaryFile("r") as log:

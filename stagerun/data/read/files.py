@@ -4,12 +4,15 @@ import glob
 import json
 import os
 import re
+import tempfile
 from collections.abc import Collection
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from stagerun.errors import JobError, listed, suggestion
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.places import place
 from stagerun.hub import Commits, refusal
 from stagerun.spec.aliases import check_card
 from stagerun.spec.job import Data
@@ -17,6 +20,7 @@ from stagerun.spec.job import Data
 FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "csv", "tsv": "csv", "tab": "csv"}
 FORMATS |= {"txt": "text", "text": "text", "parquet": "parquet", "arrow": "arrow"}
 _COMPRESSIONS = ("gz", "zst", "zstd", "bz2", "xz")
+_DESCRIPTIONS = ("README.md", "dataset_dict.json", "state.json")
 _DEFAULT_SPLITS = {False: ("train",), True: ("validation", "test")}
 
 
@@ -81,6 +85,8 @@ def find_files(path: str, data: Data, held_out: bool = False) -> Files:
     if data.revision_of(held_out) and not is_hub_name(path):
         key = "data.eval_revision" if held_out else "data.revision"
         raise JobError(f"{path} is no hub data set, so it has no revisions. Remove {key}.")
+    if isinstance(url := place(path), BucketPath):
+        return _in_bucket(url, data, held_out)
     if os.path.isdir(path):
         return _in_folder(Path(path), data, split)
     if is_hub_name(path):
@@ -98,6 +104,31 @@ def find_files(path: str, data: Data, held_out: bool = False) -> Files:
     folder, name = os.path.split(path)
     hint = suggestion(name, os.listdir(folder or ".")) if os.path.isdir(folder or ".") else ""
     raise JobError(f"No data file matches {path}.{hint or ' Check the path.'}")
+
+
+def _in_bucket(url: BucketPath, data: Data, held_out: bool) -> Files:
+    """The rules for local files choose among empty stand-ins, so that a bucket's are chosen alike."""
+    if url.is_file():
+        folder, names = url.parent, [url.name]
+    else:
+        folder = url
+        while glob.escape(folder.key) != folder.key and not folder.is_dir():
+            folder = folder.parent
+        names = list(folder.files())
+    if not names:
+        hint = suggestion(url.name, [path.name for path in url.parent.iterdir()])
+        raise JobError(f"No data file matches {url}.{hint or ' Check the path.'}")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch).resolve() / "data"
+        for name in names:
+            (root / name).parent.mkdir(parents=True, exist_ok=True)
+            describes = os.path.basename(name) in _DESCRIPTIONS
+            (root / name).write_bytes((folder / name).read_bytes() if describes else b"")
+        try:
+            found = find_files(str(url).replace(str(folder), str(root), 1), data, held_out)
+        except JobError as error:
+            raise JobError(str(error).replace(str(root), str(folder))) from None
+        return replace(found, paths=[str(folder / os.path.relpath(path, root)) for path in found.paths])
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import IO, Any, NamedTuple
 from stagerun.data.read.files import compression_of, readable_format
 from stagerun.data.read.formats import json, table, text
 from stagerun.data.read.formats.base import FilePosition, Input, RawRow
-from stagerun.data.read.formats.opening import DataFile, unpacked
+from stagerun.data.read.formats.opening import data_file, unpacked
 from stagerun.errors import JobError
 from stagerun.key_rules import split_list
 from stagerun.spec.job import Data
@@ -29,7 +29,7 @@ class Row(NamedTuple):
 class Reader:
     def __init__(self, files: list[str], data: Data, headers: list[set[str]]) -> None:
         self.files = files
-        self.data_files = [DataFile(file) for file in files]
+        self.data_files = [data_file(file) for file in files]
         self.formats = [_format(file, data, headers) for file in files]
         self.skipped: Counter[str] = Counter()
         self.data = data

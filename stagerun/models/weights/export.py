@@ -3,7 +3,7 @@
 import json
 import re
 import shutil
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -107,10 +107,17 @@ class Exporter:
             shard.clear()
         return shards
 
-    def finish(self, shards: Shards, folder: Path, declared: torch.dtype | None = None) -> None:
+    def finish(
+        self,
+        shards: Shards,
+        folder: Path,
+        declared: torch.dtype | None = None,
+        elsewhere: Container[str] = (),
+    ) -> dict[str, str]:
         """Gives every writer's shards their usual names, and adds the index, the config and the tokenizer.
 
-        `declared` is the dtype for the config, if that is not the tensors' own.
+        `declared` is the dtype for the config, if that is not the tensors' own. The shards that are
+        `elsewhere` are left for their writers to rename. Returns each shard's new name.
         """
         if self.copies_the_rest:
             rest = self._rest({key for sizes in shards.values() for key in sizes})
@@ -119,20 +126,24 @@ class Exporter:
                 shard.clear()
         self._save_config(folder, declared or self.dtype)
         files: dict[str, str] = {}
+        names: dict[str, str] = {}
         for number, (file, sizes) in enumerate(sorted(shards.items()), 1):
             name = (
                 f"model-{number:05d}-of-{len(shards):05d}.safetensors"
                 if len(shards) > 1
                 else "model.safetensors"
             )
-            # safetensors makes files that only their owner can read.
-            shutil.copymode(folder / "config.json", (folder / file).rename(folder / name))
+            if file not in elsewhere:
+                # safetensors makes files that only their owner can read.
+                shutil.copymode(folder / "config.json", (folder / file).rename(folder / name))
+            names[file] = name
             files |= dict.fromkeys(sizes, name)
         if len(shards) > 1:
             total = sum(sum(sizes.values()) for sizes in shards.values())
             index = {"metadata": {"total_size": total}, "weight_map": files}
             (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
         save_side_files(self._source, folder, generates=self._model.can_generate())
+        return names
 
     @cached_property
     def _names(self) -> StoredNames:

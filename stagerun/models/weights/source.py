@@ -1,4 +1,4 @@
-"""Where a model comes from: its config, tokenizer and safetensors files, in a folder or on the hub."""
+"""Where a model comes from: its config, tokenizer and safetensors files, in a folder, a bucket or the hub."""
 
 import contextlib
 import hashlib
@@ -178,7 +178,7 @@ class ModelSource:
         with _reading("the tokenizer", repo):
             # Where mistral-common is installed, the default is a class with no template, offsets or backend.
             tokenizer = AutoTokenizer.from_pretrained(
-                repo.name, trust_remote_code=self._remote_code, mistral_format=False, **repo.options
+                repo.location(), trust_remote_code=self._remote_code, mistral_format=False, **repo.options
             )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise repo.lacks("tokenizer files", "Add them with tokenizer.save_pretrained.")
@@ -196,18 +196,20 @@ class ModelSource:
         config = self.stored_config()
         folder = Path(self.name)
         weights = (
-            sorted(map(sampled_digest, folder.glob("model*.safetensors"))) if folder.is_dir() else self.name
+            sorted(map(sampled_digest, folder.glob("model*.safetensors")))
+            if folder.is_dir()
+            else self.repo.fingerprint or self.name
         )
         if self.adapter:
             config["adapter"] = [sampled_digest(Path(self.adapter_file(name))) for name in _ADAPTER_FILES]
         return hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
 
     def weights_digest(self, hash_files: Callable[[list[Path]], list[str]], download: bool = False) -> str:
-        """Unlike `digest`, of every byte. A commit stands for a hub model's files, unless they are wanted."""
+        """Unlike `digest`, of every byte. A commit or a fingerprint stands for files that are elsewhere."""
         parts: list[Any] = [json.dumps(self.stored_config(), sort_keys=True)]
         names = []
-        if self.repo.commit and not download:
-            parts.append(self.repo.commit)
+        if (pin := self.repo.commit or self.repo.fingerprint) and not download:
+            parts.append(pin)
         else:
             parts.append(sorted(self._files_of_tensors.items()))
             names = sorted(set(self._files_of_tensors.values()))
@@ -290,7 +292,9 @@ class ModelSource:
         if native := _NATIVE_TYPES.get(stored.get("model_type", "")):
             return AutoConfig.for_model(native, **_without(stored, "model_type", "auto_map"))
         if not (self._remote_code and repo.commit):
-            return AutoConfig.from_pretrained(self.name, trust_remote_code=self._remote_code, **repo.options)
+            return AutoConfig.from_pretrained(
+                repo.location(), trust_remote_code=self._remote_code, **repo.options
+            )
         # Given a hub name, transformers would later build the model from the newest commit's code.
         for name in repo.listing or ():
             if name.endswith(".py"):

@@ -21,6 +21,7 @@ from torchx.specs import AppState
 
 from stagerun.errors import JobError
 from stagerun.filesystem import atomic
+from stagerun.filesystem.places import in_bucket
 from stagerun.launch.job_paths import within
 from stagerun.launch.names import unique
 from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, log, outline
@@ -333,7 +334,9 @@ def _unshared(submission: Submission) -> list[str]:
     """Only memory is surely private to this host. The workers check the rest when they start."""
     problems = []
     mounts = sorted(psutil.disk_partitions(all=True), key=lambda mount: len(mount.mountpoint))
-    for out in {os.path.realpath(job_paths.out) for job_paths in submission.job_paths}:
+    for out in {
+        os.path.realpath(job_paths.out) for job_paths in submission.job_paths if not in_bucket(job_paths.out)
+    }:
         kind = [mount.fstype for mount in mounts if within(out, mount.mountpoint)][-1:]
         if kind in (["tmpfs"], ["ramfs"]):
             problems.append(

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 
+from stagerun.filesystem.places import in_bucket
 from stagerun.launch.job_paths import JobPaths, within
 from stagerun.schedulers.base import log
 from stagerun.schedulers.k8s.manifests import CONTAINER, Manifest
@@ -20,12 +21,12 @@ def volume_of(path: str, job: Manifest) -> Manifest | None:
     return next((volume | mount for volume in pod["volumes"] if volume["name"] == mount["name"]), None)
 
 
-def storage_problems(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator[str]:
+def _problems_of_out(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator[str]:
     volume = volume_of(job_paths.out, job)
     if not volume or _VANISHING & volume.keys():
         yield (
             f"{job_paths.out} would vanish with its pod. Mount a claim with -cfg volumes=CLAIM:/data, "
-            "and put --out below /data."
+            "and put --out below /data. Or put it in a bucket."
         )
     elif volume.get("readOnly"):
         yield f"{job_paths.out} is on a read-only volume. Choose another --out."
@@ -35,6 +36,11 @@ def storage_problems(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator
             job_paths.out,
             "the pods" if nodes > 1 else "a replacement pod",
         )
+
+
+def storage_problems(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator[str]:
+    if not in_bucket(job_paths.out):
+        yield from _problems_of_out(job_paths, job, nodes)
     for path in job_paths.inputs:
         if not volume_of(path, job):
             here = "is on this machine, but on" if os.path.exists(path) else "is on"

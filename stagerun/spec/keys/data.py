@@ -1,12 +1,12 @@
 """The keys data.*."""
 
-import os
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PositiveInt
 
+from stagerun.environment import default_cache
 from stagerun.key_rules import (
     COMMA_LIST,
     FIXED,
@@ -127,8 +127,7 @@ class _DataKeys(Section):
         return self.revision
 
     def cache_folder(self) -> Path:
-        default = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "stagerun"
-        return Path(self.cache) if self.cache else default
+        return Path(self.cache) if self.cache else default_cache()
 
 
 class Data(*task_keys("data"), _DataKeys):  # type: ignore[misc]

@@ -2,6 +2,7 @@
 
 import bz2
 import contextlib
+import functools
 import gzip
 import io
 import lzma
@@ -14,7 +15,12 @@ from typing import IO, Any
 
 from stagerun.errors import JobError
 from stagerun.filesystem import digests
+from stagerun.filesystem.bucket import downloads
+from stagerun.filesystem.bucket.client import Stat
+from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.filesystem.bucket.retries import Changed, Denied, Unreachable
 from stagerun.filesystem.digests import Stamp
+from stagerun.filesystem.places import place
 
 _BUFFER_BYTES = 2**18
 # Large dumps are often made with `zstd --long=31`, whose window is refused by default.
@@ -103,6 +109,41 @@ class DataFile:
                 raise
             cause = getattr(error, "strerror", None) or error
             raise ReadFailure(f"Cannot read the data file {self.name}: {cause}.") from None
+
+
+class _BucketFile(DataFile):
+    """It is read where it is, until its digest is wanted. From then on, this machine has a copy."""
+
+    def __init__(self, path: BucketPath) -> None:
+        super().__init__(str(path))
+        self._path = path
+        self._copy: DataFile | None = None
+
+    def full_digest(self, cache: Path) -> str:
+        self._copy = DataFile(str(downloads.local_copy(self._path, self._stat)))
+        self.stamp = self._copy.stamp
+        return self._copy.full_digest(cache)
+
+    def sampled_digest(self) -> str:
+        return f"{self._stat.st_size} {self._stat.etag}"
+
+    @contextlib.contextmanager
+    def open(self) -> Iterator[IO[bytes]]:
+        try:
+            with self._copy.open() if self._copy else self._path.reader(self._stat).buffered() as file:
+                yield file
+        except (Changed, FileNotFoundError):
+            raise self._changed() from None
+        except (Denied, Unreachable) as error:
+            raise ReadFailure(str(error)) from None
+
+    @functools.cached_property
+    def _stat(self) -> Stat:
+        return self._path.stat()
+
+
+def data_file(name: str) -> DataFile:
+    return _BucketFile(path) if isinstance(path := place(name), BucketPath) else DataFile(name)
 
 
 class _CheckedFile(io.FileIO):

@@ -1,0 +1,94 @@
+"""Finds a bucket's endpoint and credentials.
+
+obstore makes the requests. For S3, boto3 finds the credentials, as obstore's manual advises, since only it
+reads profiles. It also lists unfinished multipart uploads, which obstore cannot.
+"""
+
+import importlib.util
+import logging
+import os
+from datetime import timedelta
+from typing import Any, NamedTuple
+
+from stagerun.errors import JobError
+
+VARIABLE_PREFIXES = ("AWS_", "GOOGLE_")
+# botocore renews a temporary key when it has 10 to 15 minutes left.
+_CREDENTIALS_TTL = timedelta(minutes=9)
+# A small request that hangs is better sent again. A large one may only be slow.
+_QUICK = {"timeout": timedelta(seconds=10), "retries": 0}
+_BULK = {"timeout": timedelta(minutes=5), "retries": 10}
+
+
+class NoAccess(JobError):
+    """This machine cannot ask the bucket. Another may."""
+
+
+class Connection(NamedTuple):
+    quick: Any
+    bulk: Any
+    """It retries each part of a multipart upload by itself."""
+    s3_client: Any = None
+
+
+def settings() -> tuple[tuple[str, str], ...]:
+    """The variables that a connection depends on."""
+    return tuple(sorted(item for item in os.environ.items() if item[0].startswith(VARIABLE_PREFIXES)))
+
+
+def connect(scheme: str, bucket: str) -> Connection:
+    if not all(map(importlib.util.find_spec, ("obstore", "boto3"))):
+        raise NoAccess(
+            f"{scheme}://{bucket} needs an extra. Install it with `pip install 'stagerun[buckets]'`."
+        )
+    return _to_s3(bucket) if scheme == "s3" else _to_google(bucket)
+
+
+def _to_s3(bucket: str) -> Connection:
+    import boto3
+    from botocore.config import Config
+    from botocore.exceptions import BotoCoreError, ClientError
+    from obstore.auth.boto3 import Boto3CredentialProvider
+    from obstore.store import S3Store
+
+    # TorchX shows every library's INFO lines.
+    logging.getLogger("botocore").setLevel(logging.WARNING)
+    try:
+        session = boto3.Session(region_name=os.environ.get("AWS_REGION"))
+        client = session.client("s3", config=Config(connect_timeout=10, read_timeout=10))
+        credentials = session.get_credentials()
+        if credentials:
+            credentials.get_frozen_credentials()
+    except (BotoCoreError, ClientError, ValueError) as error:
+        raise NoAccess(f"Cannot connect to s3://{bucket}: {str(error).rstrip('.')}.") from None
+    if not credentials:
+        raise NoAccess(
+            f"There are no credentials for s3://{bucket}. Set AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY, "
+            "or AWS_PROFILE."
+        )
+    provider, endpoint = Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL), client.meta.endpoint_url
+    quick, bulk = (
+        S3Store(bucket, endpoint=endpoint.rstrip("/"), credential_provider=provider, **_options(**kind))
+        for kind in (_QUICK, _BULK)
+    )
+    return Connection(quick, bulk, client)
+
+
+def _to_google(bucket: str) -> Connection:
+    from obstore.exceptions import BaseError
+    from obstore.store import GCSStore
+
+    try:
+        return Connection(GCSStore(bucket, **_options(**_QUICK)), GCSStore(bucket, **_options(**_BULK)))
+    except BaseError:
+        # Its text may quote the key's file.
+        raise NoAccess(
+            f"The credentials for gs://{bucket} cannot be read. Check GOOGLE_APPLICATION_CREDENTIALS."
+        ) from None
+
+
+def _options(timeout: Any, retries: Any) -> dict[str, Any]:
+    return {
+        "client_options": {"timeout": timeout, "allow_http": True},
+        "retry_config": {"max_retries": retries},
+    }

@@ -1,0 +1,96 @@
+"""Which failures of a request pass, and for how long it is sent again."""
+
+import random
+import re
+import sys
+import time
+from collections.abc import Callable
+from typing import TypeVar
+
+from stagerun.errors import JobError
+from stagerun.filesystem.bucket.connection import NoAccess
+
+T = TypeVar("T")
+
+COMMAND_SECONDS, STARTUP_SECONDS, JOB_SECONDS = 5.0, 60.0, 900.0
+_FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
+_SILENT_SECONDS, _SECONDS_BETWEEN_WARNINGS = 10, 60
+_PASSING_STATUSES = (408, 409, 429)
+_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "InvalidPart")
+
+_patience = COMMAND_SECONDS
+_warned_at = -float("inf")
+
+
+class Changed(Exception):
+    """The object is not as a conditional request expected."""
+
+
+class Denied(JobError):
+    pass
+
+
+class Unreachable(NoAccess):
+    pass
+
+
+def keep_trying_for(seconds: float) -> None:
+    """For all of this process's requests. Someone waits for a command, and a job has steps to lose."""
+    global _patience
+    _patience = seconds
+
+
+def retried(request: Callable[[], T], action: str, url: str, patience: float | None = None) -> T:
+    """`action` completes "Cannot ... URL". A missing object raises FileNotFoundError."""
+    from obstore.exceptions import AlreadyExistsError, BaseError, PreconditionError
+
+    start, pause = time.monotonic(), _FIRST_PAUSE
+    patience = _patience if patience is None else patience
+    while True:
+        try:
+            return request()
+        except (AlreadyExistsError, PreconditionError):
+            raise Changed(url) from None
+        except (BaseError, FileNotFoundError) as error:
+            cause = _passing_cause(error, action, url)
+        waited = time.monotonic() - start
+        if waited >= patience:
+            raise Unreachable(
+                f"Cannot {action} {url}: {cause}, for {waited:.0f} s. Check the network and the endpoint, "
+                "and run the same command."
+            )
+        if waited > _SILENT_SECONDS:
+            _warn(f"Cannot {action} {url}: {cause}. Trying again, for {patience - waited:.0f} s more.")
+        time.sleep(pause * random.SystemRandom().uniform(0.5, 1))
+        pause = min(2 * pause, _LONGEST_PAUSE)
+
+
+def _passing_cause(error: Exception, action: str, url: str) -> str:
+    """Raises, unless another try may succeed. A reply's text can quote credentials, so it is left out."""
+    text = str(error)
+    status, code = re.search(r"status code: (\d+)", text), re.search(r"<Code>(\w+)</Code>", text)
+    number, name = int(status[1]) if status else 0, code[1] if code else ""
+    answer = f"the server answers {number} {name}".rstrip()
+    if number >= 500 or number in _PASSING_STATUSES or name in _PASSING_CODES:
+        return answer
+    if name == "NoSuchBucket":
+        raise JobError(
+            f"Cannot {action} {url}: there is no such bucket. Check its name, or create it."
+        ) from None
+    if isinstance(error, FileNotFoundError):
+        raise FileNotFoundError(2, "No such object", url) from None
+    if number in (401, 403):
+        raise Denied(
+            f"Cannot {action} {url}: {answer}. Check the credentials, and what they allow."
+        ) from None
+    if number or "redirect without LOCATION" in text:
+        cause = answer if number else "the bucket is in another region"
+        raise JobError(f"Cannot {action} {url}: {cause}. Check the region and the endpoint.") from None
+    return "the server does not answer"
+
+
+def _warn(text: str) -> None:
+    global _warned_at
+    if time.monotonic() - _warned_at > _SECONDS_BETWEEN_WARNINGS:
+        _warned_at = time.monotonic()
+        print(f"Warning: {text}", file=sys.stderr, flush=True)
