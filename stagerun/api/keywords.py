@@ -34,7 +34,7 @@ def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
 
 
 def as_words(
-    keys: Mapping[str, Any], files: Mapping[str, str], sent: Mapping[str, str]
+    keys: Mapping[str, Any], files: Mapping[str, str], sent: Mapping[str, str] | None = None
 ) -> tuple[list[str], dict[str, Any]]:
     """`files` gives the real path of each of the workspace's files, and `sent` where the workers find it."""
     words, objects = [], dict[str, Any]()
@@ -56,7 +56,7 @@ def as_words(
         elif isinstance(value, str) and key == "infer.stop":
             value = json.dumps([value])
         elif isinstance(value, str) and listed_as(key) in _PATHS:
-            value = (files if key in _READ_HERE else sent).get(value, value)
+            value = (sent if sent and key not in _READ_HERE else files).get(value, value)
         words.append(f"{key}={'' if value is None else value}")
     return words, objects
 

@@ -128,7 +128,7 @@ class Launcher:
         here = self._folder if isinstance(self._folder, Path) else _absolute(PAYLOADS)
         workspace, files = copy_workspace(here)
         file = None if config is None else files.get(os.fspath(config), os.fspath(config))
-        words, objects = as_words(keys, files, files)
+        words, objects = as_words(keys, files)
         job = load_job(kind, words, file)
         folder = self._folder or (place(job.out) / PAYLOADS if in_bucket(job.out) else here)
         if workspace and folder != here:

@@ -41,6 +41,11 @@ def submit(llama, data, url, monkeypatch):
         ({"model": "s3://runs/none/checkpoints/step-2"}, "There is no checkpoint"),
         ({"variables": READER}, "Cannot write .* 403 AccessDenied"),
         ({"variables": {"AWS_SECRET_ACCESS_KEY": "wrong-secret"}}, "403.* Check the credentials"),
+        ({"variables": {"AWS_CA_BUNDLE": "/none.pem"}}, "Check AWS_CA_BUNDLE"),
+        (
+            {"out": "gs://runs/a", "variables": {"GOOGLE_SERVICE_ACCOUNT": "/none.json"}},
+            "settings for gs://runs",
+        ),
         ({"variables": NOBODY}, "There are no credentials"),
         ({"variables": NOWHERE}, "the server does not answer"),
         ({"variables": READER, "scheduler": "sbatch"}, "403 AccessDenied"),

@@ -117,7 +117,7 @@ def test_profiling_gives_each_ranks_trace_and_the_order_in_which_the_pipeline_ra
 def test_a_job_too_short_for_the_profiler_says_so(llama, tmp_path, out):
     data = tiny.save_rows(tmp_path / "rows.jsonl", tiny.rows(4))
     outcome = infer(2, llama, data, out, profile__active=1).succeeded()
-    assert outcome.output.count("nothing was profiled") == 1 and not any((out / "profile").iterdir())
+    assert outcome.output.count("nothing was profiled") == 1 and not (out / "profile").exists()
 
 
 def test_results_are_sampled_and_users_text_stays_text_also_side_by_side(llama, run, tmp_path):

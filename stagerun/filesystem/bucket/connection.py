@@ -8,6 +8,7 @@ import importlib.util
 import logging
 import os
 from datetime import timedelta
+from pathlib import Path
 from typing import Any, NamedTuple
 
 from stagerun.errors import JobError
@@ -41,7 +42,18 @@ def connect(scheme: str, bucket: str) -> Connection:
         raise NoAccess(
             f"{scheme}://{bucket} needs an extra. Install it with `pip install 'stagerun[buckets]'`."
         )
-    return _to_s3(bucket) if scheme == "s3" else _to_google(bucket)
+    from obstore.exceptions import BaseError
+
+    try:
+        return _to_s3(bucket) if scheme == "s3" else _to_google(bucket)
+    except (BaseError, OSError):
+        # The error's text may quote a key.
+        named = (
+            "AWS_CA_BUNDLE and the other AWS_ variables"
+            if scheme == "s3"
+            else "GOOGLE_APPLICATION_CREDENTIALS"
+        )
+        raise NoAccess(f"The settings for {scheme}://{bucket} cannot be used. Check {named}.") from None
 
 
 def _to_s3(bucket: str) -> Connection:
@@ -75,20 +87,17 @@ def _to_s3(bucket: str) -> Connection:
 
 
 def _to_google(bucket: str) -> Connection:
-    from obstore.exceptions import BaseError
     from obstore.store import GCSStore
 
-    try:
-        return Connection(GCSStore(bucket, **_options(**_QUICK)), GCSStore(bucket, **_options(**_BULK)))
-    except BaseError:
-        # Its text may quote the key's file.
-        raise NoAccess(
-            f"The credentials for gs://{bucket} cannot be read. Check GOOGLE_APPLICATION_CREDENTIALS."
-        ) from None
+    return Connection(GCSStore(bucket, **_options(**_QUICK)), GCSStore(bucket, **_options(**_BULK)))
 
 
 def _options(timeout: Any, retries: Any) -> dict[str, Any]:
+    import certifi
+
+    # These add to the system's, which a slim image may lack.
+    certificates = Path(os.environ.get("AWS_CA_BUNDLE") or certifi.where()).read_bytes()
     return {
-        "client_options": {"timeout": timeout, "allow_http": True},
+        "client_options": {"timeout": timeout, "allow_http": True, "root_certificate": certificates},
         "retry_config": {"max_retries": retries},
     }
