@@ -8,34 +8,46 @@ import sys
 import tempfile
 from pathlib import Path
 
+sys.path.insert(0, str(Path(__file__).resolve().parent.parent / "tests/support"))
+import s3
+
 EVERY, SAVES = 4, 5
 
 
-def run(**keys):
+def run(in_bucket, **keys):
     """The metrics of the demo's job."""
     with tempfile.TemporaryDirectory(dir=".") as scratch:
-        out = Path(scratch) / "run"
+        out = s3.new_url() if in_bucket else Path(scratch) / "run"
         words = [f"checkpoint.{key}={value}" for key, value in keys.items()]
         words += [f"out={out}", f"train.steps={EVERY * (SAVES + 1)}", "train.eval_every=0", "data.eval_path="]
         launcher = [sys.executable, "-m", "stagerun.apps.launcher", "--standalone", "--nproc-per-node=2"]
         command = [*launcher, "-m", "stagerun.apps.train", "device=cpu", "train.microbatches=2", *words]
         subprocess.run(command, check=True, capture_output=True)
-        return [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()]
+        text = s3.read(f"{out}/metrics.jsonl") if in_bucket else (out / "metrics.jsonl").read_bytes()
+        return [json.loads(line) for line in text.splitlines()]
 
 
 def main():
-    argparse.ArgumentParser(description=__doc__).parse_args()
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument(
+        "--bucket", action="store_true", help="also to a bucket, through tests/buckets/run.sh"
+    )
     results = {}
-    for name, background in (("blocking", False), ("background", True)):
-        lines = run(every=EVERY, background=background)
-        stalls = [line["save_seconds"] for line in lines if "save_seconds" in line]
-        results[name] = statistics.median(stalls)
-        cycle = sum(line["seconds"] for line in lines[EVERY:]) / SAVES
-        print(
-            f"{name:10} holds the loop for {results[name]:.2f} s (first save {stalls[0]:.2f} s); "
-            f"{EVERY} steps and a save take {cycle:.1f} s; peak {lines[-1]['peak_mb']:,.0f} MB a rank"
-        )
-    print(f"A background save holds it for {results['background'] / results['blocking']:.2f} of the time.")
+    for place in ("disk", "bucket") if parser.parse_args().bucket else ("disk",):
+        for name, background in (("blocking", False), ("background", True)):
+            lines = run(place == "bucket", every=EVERY, background=background)
+            stalls = [line["save_seconds"] for line in lines if "save_seconds" in line]
+            results[place, name] = statistics.median(stalls)
+            cycle = sum(line["seconds"] for line in lines[EVERY:]) / SAVES
+            print(
+                f"{place:6} {name:10} holds the loop for {results[place, name]:.2f} s "
+                f"(first save {stalls[0]:.2f} s); {EVERY} steps and a save take {cycle:.1f} s; "
+                f"peak {lines[-1]['peak_mb']:,.0f} MB a rank"
+            )
+    local = results["disk", "background"]
+    print(f"A background save holds it for {local / results['disk', 'blocking']:.2f} of the time.")
+    if ("bucket", "background") in results:
+        print(f"One to the bucket holds it {results['bucket', 'background'] / local:.2f} times as long.")
 
 
 if __name__ == "__main__":

@@ -56,7 +56,9 @@ _MAIN_FLAGS = """The main flags are these. The end of this page has them all.
   --out FOLDER      the run folder. The same command carries on in it after a stop
   --config FILE     a YAML file of keys
   -j NODESxPROCS    the ranks, such as 1x2
-  --gpu COUNT       GPUs for each node"""
+  --gpu COUNT       GPUs for each node
+
+The first three may be in a bucket: s3://BUCKET/PATH or gs://BUCKET/PATH."""
 
 
 def _describe(component: Callable[..., specs.AppDef], keys: str = "") -> None:

@@ -20,6 +20,6 @@ RUN pip install -c /src/constraints.txt ${TORCH_INDEX:+--index-url "$TORCH_INDEX
 COPY README.md pyproject.toml setup.cfg /src/
 COPY torchx_plugins /src/torchx_plugins
 COPY stagerun /src/stagerun
-RUN pip install -c /src/constraints.txt '/src[nf4]' && rm -r /src
+RUN pip install -c /src/constraints.txt '/src[buckets,nf4]' && rm -r /src
 
 WORKDIR /app

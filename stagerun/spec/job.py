@@ -185,7 +185,7 @@ class Job(Section):
     version: Annotated[int, FREE] = Field(VERSION, ge=1, le=VERSION)
     """Format version of the job file."""
     out: Annotated[str, FREE] = ""
-    """The run folder (--out). Default: runs/train or runs/infer."""
+    """The run folder (--out), which may be in a bucket. Default: runs/train or runs/infer."""
     device: Annotated[Literal["auto", "cpu", "cuda"], FREE] = "auto"
     """auto is cuda where there is a GPU."""
     model: Model = Model()

@@ -14,6 +14,8 @@ import urllib.parse
 import uuid
 from pathlib import Path
 
+import shell
+
 HOST, PORT = "10.77.0.1", 8333
 ENDPOINT = f"http://{HOST}:{PORT}"
 FAULTS = ("500", "503", "dropped request", "dropped reply", "cut reply", "slow")
@@ -28,7 +30,17 @@ def client():
     made = boto3.client("s3", endpoint_url=ENDPOINT)
     with contextlib.suppress(made.exceptions.BucketAlreadyExists, made.exceptions.BucketAlreadyOwnedByYou):
         made.create_bucket(Bucket="runs")
+    # A bucket's first object may not be readable at once.
+    made.put_object(Bucket="runs", Key="first", Body=b"x")
+    shell.until(functools.partial(_can_read, made))
     return made
+
+
+def _can_read(made):
+    from botocore.exceptions import BotoCoreError, ClientError
+
+    with contextlib.suppress(BotoCoreError, ClientError):
+        return made.get_object(Bucket="runs", Key="first")["Body"].read()
 
 
 def new_url():

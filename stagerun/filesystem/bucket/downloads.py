@@ -78,7 +78,10 @@ def download(path: BucketPath, stat: Stat, target: Path) -> None:
 
 def scratch() -> Path:
     """A folder of this process's own. Those of this machine's dead processes are removed."""
-    return _scratch(_root(), os.getpid())
+    folder = _scratch(_root(), os.getpid())
+    # `stagerun cache --prune` may have removed it.
+    folder.mkdir(parents=True, exist_ok=True)
+    return folder
 
 
 @functools.cache
@@ -103,7 +106,6 @@ def _scratch(root: Path, pid: int) -> Path:
     for other in root.glob(f".{machine()}.*"):
         if other == folder or not is_alive(int(other.suffix[1:])):
             shutil.rmtree(other, ignore_errors=True)
-    folder.mkdir(parents=True, exist_ok=True)
     atexit.register(shutil.rmtree, folder, ignore_errors=True)
     return folder
 

@@ -86,7 +86,13 @@ def _passing_cause(error: Exception, action: str, url: str) -> str:
     if number or "redirect without LOCATION" in text:
         cause = answer if number else "the bucket is in another region"
         raise JobError(f"Cannot {action} {url}: {cause}. Check the region and the endpoint.") from None
-    return "the server does not answer"
+    if "InvalidCertificate" in text:
+        raise NoAccess(
+            f"Cannot {action} {url}: the server's certificate is not trusted. Set AWS_CA_BUNDLE."
+        ) from None
+    if "dns error" in text:
+        return "the server's name is not found"
+    return "the server's reply broke off" if "body error" in text else "the server does not answer"
 
 
 def _warn(text: str) -> None:

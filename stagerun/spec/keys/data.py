@@ -28,7 +28,7 @@ SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", *_EVA
 
 class _DataKeys(Section):
     path: Annotated[str, SAME_CONTENT] = ""
-    """A file, glob, folder or hub name (--data)."""
+    """A file, glob or folder, here or in a bucket, or a hub name (--data)."""
     mix: Annotated[dict[str, dict[str, Any]] | None, SAME_CONTENT] = None
     """Several data sets to train on, each set like data.mix.NAME.path=FILE data.mix.NAME.weight=3."""
     limit: Annotated[PositiveInt | None, SAME_CONTENT] = None
@@ -96,7 +96,7 @@ class _DataKeys(Section):
     shuffle_rows: Annotated[PositiveInt, REPACKS] = 10_000
     """The rows in a stream's shuffle buffer."""
     cache: Annotated[str | None, FREE] = None
-    """The folder for tokenized data and compiled code. Default: stagerun in $XDG_CACHE_HOME or ~/.cache."""
+    """The folder for tokens, compiled code and copies from buckets. Default: $XDG_CACHE_HOME/stagerun."""
 
     def sets(self) -> dict[str, Self]:
         """The keys as each set of the mix sees them. Without a mix there is one set, which has no name."""
