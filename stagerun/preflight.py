@@ -18,7 +18,7 @@ from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files, is_hub_name
 from stagerun.data.read.pairs import PairShape, open_rows_or_pairs
 from stagerun.data.read.rows import Reader
-from stagerun.errors import JobError
+from stagerun.errors import JobError, suggestion
 from stagerun.filesystem.places import Place, in_bucket, place
 from stagerun.hub import RepoType, commit_key, refusal
 from stagerun.models.cut.refused import check_architecture
@@ -259,7 +259,9 @@ def _config_in_folder(job: Job) -> Place | None:
     if job.model.revision:
         raise JobError(f"{folder} is a folder, so it has no revisions. Remove model.revision.")
     if not folder.is_dir():
-        raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.")
+        near = [path.name for path in folder.parent.iterdir()] if in_bucket(job.model.name) else []
+        hint = f" Did you mean {folder.parent}?" if folder.is_file() else suggestion(folder.name, near)
+        raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.{hint}")
     if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
         return folder / "adapter_config.json"
     if (folder / "run.json").is_file() and not (folder / "config.json").is_file():

@@ -15,7 +15,7 @@ from stagerun import components
 from stagerun.api.grid import folder_name, has_finished, points
 from stagerun.api.handle import NOTHING_TO_DO, Handle, runner
 from stagerun.api.keywords import as_words, flattened
-from stagerun.api.shipping import copy_workspace, new_parcel
+from stagerun.api.shipping import copy_workspace, new_payload, send
 from stagerun.api.ticket import Element, Ticket
 from stagerun.environment import PARCEL, WORKSPACE
 from stagerun.errors import JobError, suggestion
@@ -26,7 +26,7 @@ from stagerun.launch.names import slug, unique
 from stagerun.spec.job import Data, Job, Kind
 from stagerun.spec.load import load_job
 from stagerun.spec.paths import require_place
-from stagerun.store.folder import PAYLOADS
+from stagerun.store.folder import PAYLOADS, RunFolder
 
 _Path = str | os.PathLike[str]
 _FLAGS = set(inspect.signature(components.spmd).parameters) - {"args", "script", "m"}
@@ -132,13 +132,18 @@ class Launcher:
         job = load_job(kind, words, file)
         folder = self._folder or (place(job.out) / PAYLOADS if in_bucket(job.out) else here)
         if workspace and folder != here:
+            if not self._folder:
+                RunFolder(job.out).check(job, kind)
             workspace, sent = copy_workspace(folder)
             words, objects = as_words(keys, files, sent)
             job = load_job(kind, words, file)
-        if objects and not payload:
-            payload = str(new_parcel(folder, kind, objects).folder)
+        unsent = new_payload(folder, kind) if objects and not payload else None
+        payload = str(unsent.folder) if unsent else payload
         with self._as_torchx_run():
             app = _COMPONENTS[kind](*words, config=file, **self._flags_with(payload, workspace))
+        # Only now, so that a job that is refused leaves nothing behind.
+        if unsent:
+            send(unsent, objects)
         job_paths = JobPaths.of(app.roles[0])
         assert job_paths
         job_paths.inputs.extend(str(it) for it in (payload, workspace) if it and not in_bucket(it))
@@ -153,7 +158,8 @@ class Launcher:
         folder = self._folder or _absolute(PAYLOADS)
         name, (workspace, _) = getattr(function, "__name__", "call"), copy_workspace(folder)
         arguments = {f"arguments-{number}": call for number, call in enumerate(calls)}
-        payload = new_parcel(folder, name, {"function": function} | arguments).folder
+        send(objects := new_payload(folder, name), {"function": function} | arguments)
+        payload = objects.folder
         flags: dict[str, Any] = {"name": f"/{name}", "tee": 0} | self._flags_with(str(payload), workspace)
         with self._as_torchx_run():
             app = components.spmd(m="stagerun.apps.call", **flags)

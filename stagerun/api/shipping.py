@@ -34,8 +34,11 @@ def copy_workspace(folder: Place) -> tuple[Place | None, dict[str, str]]:
     return copy, {name: str(copy / name) for name in contents}
 
 
-def new_parcel(folder: Place, name: str, objects: Mapping[str, Any]) -> Payload:
-    payload = Payload(folder / unique(name))
+def new_payload(folder: Place, name: str) -> Payload:
+    return Payload(folder / unique(name))
+
+
+def send(payload: Payload, objects: Mapping[str, Any]) -> None:
     _make(payload.folder)
     for key, value in objects.items():
         try:
@@ -44,7 +47,6 @@ def new_parcel(folder: Place, name: str, objects: Mapping[str, Any]) -> Payload:
             raise JobError(
                 f"The {key} cannot be sent to the workers: {error}. Create that object inside the function."
             ) from None
-    return payload
 
 
 def _make(folder: Place) -> None:

@@ -34,13 +34,21 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
             write_merged_adapter(job, model, draft)
         return print(f"The merged model is in {folder}")
     checkpoint = _first_whole(given)
-    saved = SavedModel(checkpoint, model, dtype)
-    with _drafting(folder) as draft:
-        if saved.tuning.adapter and not merge:
-            saved.save_adapter(draft)
-        else:
-            saved.exporter.finish(saved.exporter.write_shards(saved.tensors(), draft), draft)
-    print(f"The model of step {checkpoint.state().step} is in {folder}")
+    try:
+        step, saved = checkpoint.state().step, SavedModel(checkpoint, model, dtype)
+        with _drafting(folder) as draft:
+            if saved.tuning.adapter and not merge:
+                saved.save_adapter(draft)
+            else:
+                saved.exporter.finish(saved.exporter.write_shards(saved.tensors(), draft), draft)
+    except FileNotFoundError:
+        if (checkpoint.path / MANIFEST).exists():
+            raise
+        raise JobError(
+            f"{checkpoint.path} was removed during the export, as a running job removes old checkpoints. "
+            "Run the same command again."
+        ) from None
+    print(f"The model of step {step} is in {folder}")
 
 
 @contextlib.contextmanager

@@ -44,6 +44,8 @@ class LocalStorage(Storage[Path]):
             draft.write_bytes(data)
 
     def put(self, path: Path, data: bytes) -> None:
+        if path.is_dir():
+            raise JobError(f"{path} is a folder. Name a file.")
         lock.confirm()
         with atomic.drafted(path) as draft:
             draft.write_bytes(data)

@@ -8,7 +8,8 @@ from stagerun.filesystem.places import AnyPlace, in_bucket, place
 from stagerun.spec.job import Job, flatten
 
 # One slash is enough, since pathlib makes s3:/bucket of s3://bucket. fsspec chains its schemes with ::.
-_URL = re.compile(r"\s*[A-Za-z][\w+.-]+(::[\w+.-]+)*:/")
+# A bucket's URL with its colon mistyped counts too.
+_URL = re.compile(r"\s*[A-Za-z][\w+.-]+(::[\w+.-]+)*:/|\s*(?i:s3|gs);?//")
 _PASSWORD = re.compile(r"(?<=:/).*@")
 _HUB_KEYS = ("model.name", "data.path", "data.eval_path", "train.reference")
 _PATH_KEYS = ("data.cache", "report.tracker", "train.eval_metric")

@@ -1,5 +1,7 @@
 """What is refused before the queue, and jobs that are sent from Python."""
 
+import functools
+
 import fsspec
 import pytest
 import s3
@@ -11,6 +13,8 @@ from stagerun import components
 from stagerun.api import JobFailed, Launcher, attach
 from stagerun.errors import JobError
 from stagerun.filesystem.bucket import retries
+from stagerun.filesystem.places import place
+from stagerun.filesystem.storage import storage_of
 from stagerun.launch.command_line import as_if_typed
 
 READER = {"AWS_ACCESS_KEY_ID": "reader-id", "AWS_SECRET_ACCESS_KEY": "reader-secret"}
@@ -34,8 +38,8 @@ def submit(llama, data, url, monkeypatch):
 @pytest.mark.parametrize(
     ("change", "words"),
     [
-        ({"out": "s3://rusn/a"}, "there is no such bucket"),
-        ({"data": "s3://rusn/a.jsonl"}, "there is no such bucket"),
+        ({"out": "s3://rusn/a"}, "There is no bucket s3://rusn."),
+        ({"data": "s3://rusn/a.jsonl"}, "There is no bucket s3://rusn."),
         ({"data": "s3://runs/none/a.jsonl"}, "No data file matches s3://runs/none/a.jsonl"),
         ({"model": "s3://runs/none"}, "There is no model folder s3://runs/none"),
         ({"model": "s3://runs/none/checkpoints/step-2"}, "There is no checkpoint"),
@@ -85,10 +89,27 @@ def test_what_the_workers_may_see_otherwise_is_left_to_them(submit, url, change)
 
 
 def test_the_workers_refuse_before_any_weight_loads(llama, data, url, monkeypatch):
-    train(2, llama, data, "s3://rusn/a").refused("there is no such bucket")
+    train(2, llama, data, "s3://rusn/a").refused("There is no bucket s3://rusn.")
     for name, value in READER.items():
         monkeypatch.setenv(name, value)
     assert "Loading" not in train(2, llama, data, url).refused("403 AccessDenied").output
+
+
+def test_a_refused_submission_or_report_writes_nothing(llama, url, tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    s3.write(f"{url}/mine.txt", b"")
+    send = functools.partial(Launcher("local_durable").train, model=llama, data=tiny.rows(2))
+    for call, words in (
+        (lambda: send(out="s3://rusn/a"), "There is no bucket"),
+        (lambda: Launcher("local_durable", folder="s3://rusn/a").run(print), "There is no bucket"),
+        (lambda: send(out=url), "already holds other files"),
+        (lambda: send(out=f"{url}/run", model=f"{url}/mine.txt"), f"Did you mean {url}"),
+        (lambda: storage_of(place(url)).put(place(url), b""), "is a folder"),
+    ):
+        with pytest.raises(JobError, match=words):
+            call()
+    assert s3.names(url) == ["mine.txt"]
+    assert "rusn" not in [it["Name"] for it in s3.client().list_buckets()["Buckets"]]
 
 
 def test_credentials_and_the_endpoint_come_from_a_profile(submit, tmp_path, monkeypatch):

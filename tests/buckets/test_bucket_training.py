@@ -219,6 +219,23 @@ def test_an_adapter_its_merge_the_best_step_replies_and_a_capture(job, url, out,
     torch.testing.assert_close(weights(tmp_path / "merged"), weights(out / "merged"))
 
 
+def test_an_export_says_so_if_its_checkpoint_is_removed_meanwhile(job, url, out, proxy):
+    def remove(request):
+        if (
+            request.key.endswith("distcp")
+            and "Range" in request.headers
+            and "If-Match" not in request.headers
+        ):
+            for name in s3.names(checkpoint):
+                s3.remove(f"{checkpoint}/{name}")
+
+    checkpoint = s3.upload(job.unbroken / "checkpoints/step-3", f"{url}/checkpoints/step-3")
+    proxy.before = remove
+    with pytest.raises(SystemExit, match="was removed during the export"):
+        stagerun(["export", checkpoint, str(out)])
+    assert not out.exists()
+
+
 def test_a_run_starts_from_a_checkpoint_in_a_bucket_and_outlives_it(job, url, out, tmp_path):
     job.run(f"{url}/first", at_step(3, send())).stopped()
     start, keys = f"{url}/first/checkpoints/step-3", {"train__steps": 3}

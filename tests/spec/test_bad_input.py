@@ -34,6 +34,7 @@ def here(tmp_path, monkeypatch):
     [
         "out=az://b/run",
         "out=S3:/b/run",
+        "out=s3//b/run",
         "out=file:///tmp/run",
         "data.cache=gs://b/cache",
         "data.cache=simplecache::s3://b/cache",

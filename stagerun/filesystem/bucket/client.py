@@ -39,7 +39,7 @@ def _bucket(scheme: str, name: str, _settings: object) -> "Bucket":
 class Bucket:
     def __init__(self, scheme: str, name: str) -> None:
         self._name, self._url = name, f"{scheme}://{name}/"
-        self._quick, self._bulk, self._s3_client = connection.connect(scheme, name)
+        self._quick, self._bulk, self._parts, self._s3_client = connection.connect(scheme, name)
 
     def stat(self, key: str) -> Stat | None:
         try:
@@ -104,7 +104,7 @@ class Bucket:
                 thread.submit(before_the_end).result()
 
         def request() -> Any:
-            return self._bulk.put(key, parts(), chunk_size=part, max_concurrency=PARALLEL_REQUESTS)
+            return self._parts.put(key, parts(), chunk_size=part, max_concurrency=PARALLEL_REQUESTS)
 
         done = retried(request, "write", self._url + key)
         return Stat(size, 0, done["e_tag"], done["version"])

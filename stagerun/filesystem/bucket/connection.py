@@ -18,7 +18,8 @@ VARIABLE_PREFIXES = ("AWS_", "GOOGLE_")
 _CREDENTIALS_TTL = timedelta(minutes=9)
 # A small request that hangs is better sent again. A large one may only be slow.
 _QUICK = {"timeout": timedelta(seconds=10), "retries": 0}
-_BULK = {"timeout": timedelta(minutes=5), "retries": 10}
+_BULK = {"timeout": timedelta(minutes=5), "retries": 2}
+_PARTS = {"timeout": timedelta(minutes=5), "retries": 10}
 
 
 class NoAccess(JobError):
@@ -28,7 +29,8 @@ class NoAccess(JobError):
 class Connection(NamedTuple):
     quick: Any
     bulk: Any
-    """It retries each part of a multipart upload by itself."""
+    parts: Any
+    """For multipart uploads. It retries each part by itself, so that one fault does not cost the file."""
     s3_client: Any = None
 
 
@@ -79,17 +81,17 @@ def _to_s3(bucket: str) -> Connection:
             "or AWS_PROFILE."
         )
     provider, endpoint = Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL), client.meta.endpoint_url
-    quick, bulk = (
+    quick, bulk, parts = (
         S3Store(bucket, endpoint=endpoint.rstrip("/"), credential_provider=provider, **_options(**kind))
-        for kind in (_QUICK, _BULK)
+        for kind in (_QUICK, _BULK, _PARTS)
     )
-    return Connection(quick, bulk, client)
+    return Connection(quick, bulk, parts, client)
 
 
 def _to_google(bucket: str) -> Connection:
     from obstore.store import GCSStore
 
-    return Connection(GCSStore(bucket, **_options(**_QUICK)), GCSStore(bucket, **_options(**_BULK)))
+    return Connection(*(GCSStore(bucket, **_options(**kind)) for kind in (_QUICK, _BULK, _PARTS)))
 
 
 def _options(timeout: Any, retries: Any) -> dict[str, Any]:

@@ -68,6 +68,8 @@ def retried(request: Callable[[], T], action: str, url: str, patience: float | N
 def _passing_cause(error: Exception, action: str, url: str) -> str:
     """Raises, unless another try may succeed. A reply's text can quote credentials, so it is left out."""
     text = str(error)
+    # The user named the run folder, and not these files of ours.
+    url = re.sub(r"/\.(lease|probe)$", "", url)
     status, code = re.search(r"status code: (\d+)", text), re.search(r"<Code>(\w+)</Code>", text)
     number, name = int(status[1]) if status else 0, code[1] if code else ""
     answer = f"the server answers {number} {name}".rstrip()
@@ -75,7 +77,7 @@ def _passing_cause(error: Exception, action: str, url: str) -> str:
         return answer
     if name == "NoSuchBucket":
         raise JobError(
-            f"Cannot {action} {url}: there is no such bucket. Check its name, or create it."
+            f"There is no bucket {'/'.join(url.split('/')[:3])}. Check its name, or create it."
         ) from None
     if isinstance(error, FileNotFoundError):
         raise FileNotFoundError(2, "No such object", url) from None

@@ -80,6 +80,9 @@ class BucketStorage(Storage[BucketPath]):
         upload(path, io.BytesIO(data))
 
     def put(self, path: BucketPath, data: bytes) -> None:
+        # Listing also refuses a mistyped bucket, which some servers would create for a put.
+        if path.is_dir():
+            raise JobError(f"{path} is a folder. Name a file.")
         self.write(path, data)
 
     @contextlib.contextmanager
