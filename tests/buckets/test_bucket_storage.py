@@ -61,6 +61,19 @@ def test_a_write_that_arrives_after_a_takeover_replaces_nothing(url, proxy, size
     assert s3.read(f"{url}/file") == b"the successor's" and not s3.uploads(url)
 
 
+def test_a_large_put_whose_reply_was_lost_is_not_sent_for_ever(url, proxy):
+    """The server refuses the second try before it has read it, which breaks the connection."""
+    faults, data = iter(["dropped reply"] * 3), bytes(2**23)
+
+    def lose_the_first_reply(request):
+        if request.command == "PUT" and request.key.endswith("/file"):
+            request.fault = next(faults, None)
+
+    proxy.before = lose_the_first_reply
+    storage_of(place(url)).write(place(url) / "file", data)
+    assert s3.read(f"{url}/file") == data
+
+
 def test_a_segment_that_arrives_after_a_takeover_is_no_part_of_the_log(url):
     log = place(url) / "log"
     with as_a_job(log.parent) as storage:

@@ -102,7 +102,7 @@ class Proxy(http.server.ThreadingHTTPServer):
         self.rate, self.down, self.draw = rate, False, random.Random(seed)
         self.requests, self.faults = [], collections.Counter()
         self.before = lambda handler: None
-        """It may hold a request up, or change its headers."""
+        """It may hold a request up, or set its `fault`."""
         self.endpoint = f"http://{HOST}:{self.server_port}"
         threading.Thread(target=self.serve_forever, args=(0.02,), daemon=True).start()
 
@@ -124,9 +124,9 @@ class _Handler(http.server.BaseHTTPRequestHandler):
             return self.drop()
         path, _, self.query = self.path.partition("?")
         self.key = urllib.parse.unquote(path).removeprefix("/runs").lstrip("/")
+        self.fault = proxy.draw.choice(FAULTS) if proxy.draw.random() < proxy.rate else None
         proxy.before(self)
-        fault = proxy.draw.choice(FAULTS) if proxy.draw.random() < proxy.rate else None
-        fault = "dropped request" if proxy.down else fault
+        fault = "dropped request" if proxy.down else self.fault
         proxy.faults[fault] += 1
         if fault == "dropped request":
             return self.drop()

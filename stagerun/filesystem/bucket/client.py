@@ -2,13 +2,14 @@
 
 import contextlib
 import functools
+import itertools
 import sys
 from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from stagerun.filesystem.bucket import connection
-from stagerun.filesystem.bucket.retries import retried
+from stagerun.filesystem.bucket.retries import Changed, retried
 
 PART_BYTES = 2**23
 PARALLEL_REQUESTS = 8
@@ -83,14 +84,24 @@ class Bucket:
         return _named(found["objects"], folder), [it.rpartition("/")[2] for it in found["common_prefixes"]]
 
     def put(self, key: str, data: bytes) -> Stat:
-        return self._put(key, data, "overwrite", None)
+        return _written(
+            retried(lambda: self._put(key, data, "overwrite"), "write", self._url + key), len(data)
+        )
 
     def put_if(self, key: str, data: bytes, current: Stat | None, patience: float | None = None) -> Stat:
         """Raises Changed unless the object is `current`. So it may if only the reply to a try was lost."""
-        if not current:
-            return self._put(key, data, "create", patience)
-        version = {"version": current.version} if current.version else {}
-        return self._put(key, data, {"e_tag": current.etag} | version, patience)
+        mode: Any = "create"
+        if current:
+            mode = {"e_tag": current.etag} | ({"version": current.version} if current.version else {})
+        tries = itertools.count()
+
+        def request() -> Any:
+            # A server may refuse a put before it has read it, which looks like a dropped connection.
+            if next(tries) and self._etag(key) != (current and current.etag):
+                raise Changed(self._url + key)
+            return self._put(key, data, mode)
+
+        return _written(retried(request, "write", self._url + key, patience), len(data))
 
     def put_in_parts(self, key: str, file: IO[bytes], size: int, before_the_end: Callable[[], None]) -> Stat:
         """`before_the_end` runs once the upload has begun and before it is completed, and may raise."""
@@ -106,8 +117,7 @@ class Bucket:
         def request() -> Any:
             return self._parts.put(key, parts(), chunk_size=part, max_concurrency=PARALLEL_REQUESTS)
 
-        done = retried(request, "write", self._url + key)
-        return Stat(size, 0, done["e_tag"], done["version"])
+        return _written(retried(request, "write", self._url + key), size)
 
     def copy(self, key: str, target: str) -> None:
         retried(lambda: self._bulk.copy(key, target), "copy", self._url + key)
@@ -151,10 +161,14 @@ class Bucket:
                 flush=True,
             )
 
-    def _put(self, key: str, data: bytes, mode: Any, patience: float | None) -> Stat:
-        put = functools.partial(self._store_for(len(data)).put, key, data, mode=mode, use_multipart=False)
-        done = retried(put, "write", self._url + key, patience)
-        return Stat(len(data), 0, done["e_tag"], done["version"])
+    def _put(self, key: str, data: bytes, mode: Any) -> Any:
+        return self._store_for(len(data)).put(key, data, mode=mode, use_multipart=False)
+
+    def _etag(self, key: str) -> str | None:
+        try:
+            return self._quick.head(key)["e_tag"]
+        except FileNotFoundError:
+            return None
 
     def _store_for(self, size: int) -> Any:
         return self._quick if size <= _QUICK_BYTES else self._bulk
@@ -162,6 +176,10 @@ class Bucket:
 
 def _stat(meta: Any) -> Stat:
     return Stat(meta["size"], meta["last_modified"].timestamp(), meta["e_tag"], meta["version"])
+
+
+def _written(reply: Any, size: int) -> Stat:
+    return Stat(size, 0, reply["e_tag"], reply["version"])
 
 
 def _named(objects: Any, folder: str) -> dict[str, Stat]:
