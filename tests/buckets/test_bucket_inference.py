@@ -70,7 +70,6 @@ def test_ten_times_the_rows_cost_at_most_eleven_times_as_much(llama, tmp_path, p
         data = tiny.save_rows(tmp_path / f"{count}.jsonl", tiny.rows(count))
         infer(1, llama, data, s3.new_url(), before=before, **ROUNDS).succeeded()
         costs.append((len(proxy.requests), sum(it.sent + it.received for it in proxy.requests)))
-    print(costs)
     assert all(large <= 11 * small for small, large in zip(*costs, strict=True))
 
 
