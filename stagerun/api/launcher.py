@@ -58,13 +58,16 @@ class Launcher:
             raise JobError(f"The components have no flag {flag!r}.{hint}")
         require_place("folder", folder)
         self._cfg, self._folder = dict(cfg or {}), None if folder is None else _absolute(folder)
+        self._here = _absolute(PAYLOADS)
         self._flags: dict[str, Any] = flags | ({"j": str(flags["j"])} if "j" in flags else {})
 
     def using(self, cfg: Mapping[str, Any] | None = None, **flags: Any) -> Self:
         """A copy with more, or other, options and flags."""
-        return type(self)(
+        other = type(self)(
             self._scheduler, self._cfg | dict(cfg or {}), folder=self._folder, **self._flags | flags
         )
+        other._here = self._here
+        return other
 
     def train(self, config: _Path | None = None, **keys: Any) -> Handle:
         """`pipeline_train`. A keyword is `model`, `data`, `out`, `task`, or a section as a dict."""
@@ -125,7 +128,7 @@ class Launcher:
         self, kind: Kind, config: _Path | None, keys: Mapping[str, Any], payload: str | None = None
     ) -> tuple[specs.AppDef, Job]:
         # The job file may be in the workspace, and only the job says whether its folder is in a bucket.
-        here = self._folder if isinstance(self._folder, Path) else _absolute(PAYLOADS)
+        here = self._folder if isinstance(self._folder, Path) else self._here
         workspace, files = copy_workspace(here)
         file = None if config is None else files.get(os.fspath(config), os.fspath(config))
         words, objects = as_words(keys, files)
@@ -155,7 +158,7 @@ class Launcher:
     ) -> Handle:
         if not callable(function):
             raise JobError(f"{function!r} is not a function. Give the function itself, without calling it.")
-        folder = self._folder or _absolute(PAYLOADS)
+        folder = self._folder or self._here
         name, (workspace, _) = getattr(function, "__name__", "call"), copy_workspace(folder)
         arguments = {f"arguments-{number}": call for number, call in enumerate(calls)}
         send(objects := new_payload(folder, name), {"function": function} | arguments)
