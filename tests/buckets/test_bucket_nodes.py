@@ -9,20 +9,20 @@ import s3
 import shell
 import soaking
 
-# Each node's folders for data, state and caches are empty, and its own.
+# An empty folder of the node's own hides the tests' files, and takes all that the node writes.
 _NODE = """
 ip link set lo up
 until ip link show eth0 >/dev/null 2>&1; do sleep 0.05; done
 ip address add 10.77.0.$0/24 dev eth0 && ip link set eth0 up
 hostname 10.77.0.$0
-for folder in /tmp /dev/shm /var/tmp; do mount -t tmpfs tmpfs $folder; done
-cd /tmp && exec "$@"
+for folder in "$HOME" /dev/shm; do mount -t tmpfs tmpfs "$folder"; done
+cd "$HOME" && exec "$@"
 """
 
 
-def start_node(address, first, words):
-    env = os.environ | dict.fromkeys(("HOME", "XDG_CACHE_HOME", "XDG_STATE_HOME", "HF_HOME"), "/tmp/own")
-    env |= {"TMPDIR": "/tmp", "GLOO_SOCKET_IFNAME": "eth0"}
+def start_node(address, first, words, home):
+    own = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_STATE_HOME", "HF_HOME"), str(home))
+    env = os.environ | own | {"GLOO_SOCKET_IFNAME": "eth0"}
     env.pop("STAGERUN_TEST_ROUTES", None)
     command = [sys.executable, "-m", "stagerun.apps.launcher", "--nnodes=2", "--nproc-per-node=1"]
     command += [
@@ -45,7 +45,8 @@ def start_node(address, first, words):
     return node
 
 
-def test_two_nodes_are_killed_inside_a_save_and_two_fresh_ones_finish(job, url, out, proxy):
+def test_two_nodes_are_killed_inside_a_save_and_two_fresh_ones_finish(job, url, out, proxy, tmp_path_factory):
+    home = tmp_path_factory.getbasetemp()
     inputs = {
         "model__name": job.model,
         "data__path": job.data,
@@ -61,12 +62,12 @@ def test_two_nodes_are_killed_inside_a_save_and_two_fresh_ones_finish(job, url, 
 
     proxy.before = kill_them
     try:
-        nodes += [start_node(address, 10, words) for address in (10, 11)]
+        nodes += [start_node(address, 10, words, home) for address in (10, 11)]
         for node in nodes:
             shell.finish(node, -signal.SIGKILL)
         left = s3.names(f"{url}/run/checkpoints/step-6")
         assert sum("distcp" in name for name in left) == 2 and "manifest.json" not in left
-        nodes += [start_node(address, 12, words) for address in (12, 13)]
+        nodes += [start_node(address, 12, words, home) for address in (12, 13)]
         output = "".join(map(shell.finish, nodes[2:]))
     finally:
         for node in nodes:
