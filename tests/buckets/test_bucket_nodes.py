@@ -57,6 +57,8 @@ def test_two_nodes_are_killed_inside_a_save_and_two_fresh_ones_finish(job, url, 
 
     def kill_them(request):
         if request.command == "PUT" and request.key.endswith("step-6/state.json") and len(nodes) == 2:
+            # Their processes take a moment to die, in which the save could end.
+            proxy.down = True
             for node in nodes:
                 node.kill()
 
@@ -68,6 +70,7 @@ def test_two_nodes_are_killed_inside_a_save_and_two_fresh_ones_finish(job, url, 
         left = s3.names(f"{url}/run/checkpoints/step-6")
         assert sum("distcp" in name for name in left) == 2 and "manifest.json" not in left
         nodes += [start_node(address, 12, words, home) for address in (12, 13)]
+        proxy.down = False
         output = "".join(map(shell.finish, nodes[2:]))
     finally:
         for node in nodes:
