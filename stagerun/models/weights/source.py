@@ -144,6 +144,10 @@ class ModelSource:
         """Tensors that take the place of stored ones. `[...]` reads one."""
         self.config_changes: dict[str, Any] = {}
         self.new_tokens: list[int] = []
+        self.input_prefix = ""
+        """An embedding model's prompt, which goes before each row's text."""
+        self.max_input_tokens: int | None = None
+        """An embedding model's limit, special tokens included. Longer rows are truncated."""
         own_code = remote_code and "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
         if not (own_code or wrappers.language_class(self.config)) or self.config.is_encoder_decoder:
             raise JobError(
