@@ -1,0 +1,181 @@
+version: 1
+out: /tmp/job/grpo/stopped
+device: cpu
+model:
+  name: /tmp/job/model
+  revision: null
+  init: pretrained
+  precision: fp32
+  export_dtype: fp32
+  lora:
+    rank: 2
+    alpha: null
+    dropout: null
+    targets: null
+    rslora: false
+    dora: false
+    merge: false
+  freeze: null
+  unfreeze: null
+  new_tokens: null
+  new_special_tokens: null
+  quantize: none
+  compile: auto
+  remote_code: false
+  self_check: true
+data:
+  path: /tmp/job/grpo/rows.jsonl
+  mix: null
+  limit: null
+  format: auto
+  quotes: true
+  columns: null
+  revision: null
+  config: null
+  split: null
+  eval_path: null
+  eval_split: null
+  eval_revision: null
+  eval_fraction: null
+  text: null
+  prompt: null
+  completion: null
+  messages: null
+  chat_template: null
+  chat_template_kwargs: null
+  system: null
+  control_tokens: parse
+  chat: false
+  tokens: null
+  fields: null
+  token_fields: null
+  group: null
+  micro_tokens: 96
+  micro_rows: 32
+  buffer_rows: 300
+  shuffle: true
+  overlong: drop
+  streaming: false
+  shuffle_rows: 10000
+  cache: null
+  label: label
+  chosen: null
+  rejected: null
+code:
+  model: null
+  data: null
+  task: null
+packing:
+  cost: null
+  selector: tightest
+  encoder: null
+  packer: null
+  batch_encoder: null
+  state: auto
+parallel:
+  pp: null
+  schedule: auto
+  shard: false
+  recompute: null
+  offload: null
+  cut: null
+  memory_gb: null
+  tflops: null
+  link_mbit: null
+  compress: none
+train:
+  task: grpo
+  microbatches: 2
+  steps: 7
+  epochs: 1
+  seed: 0
+  eval_every: 0
+  eval_first: false
+  eval_samples: 0
+  eval_metric: null
+  eval_metric_rows: null
+  best: null
+  patience: null
+  optimizer: adamw
+  betas: 0.9,0.999
+  epsilon: 1.0e-08
+  momentum: null
+  lr: 0.01
+  lr_schedule: cosine
+  min_lr: 0.0
+  warmup_steps: 0
+  warmup_ratio: 0.0
+  weight_decay: 0.0
+  clip: 1.0
+  router_loss: 0.0
+  indexer_loss: 1.0
+  indexer_warmup_steps: 0
+  indexer_warmup_lr: 0.001
+  nonfinite: stop
+  peak_tflops: null
+  deterministic: false
+  labels: null
+  pooling: null
+  beta: 0.1
+  dpo_loss: sigmoid
+  label_smoothing: 0.0
+  sft_weight: 0.0
+  reference: null
+rl:
+  prompts: 2
+  samples: 4
+  rewards: regex
+  weights: null
+  answer: answer
+  regex: '[a-m]'
+  kl: 0.1
+  divide_by_std: true
+  drop_cut_off: false
+  keep_rollouts: 1
+  reward_seconds: 600
+checkpoint:
+  every: 0
+  minutes: 10
+  keep: 1
+  background: true
+time:
+  budget_minutes: null
+  startup_minutes: 120
+  step_minutes: 20
+infer:
+  task: score
+  parquet: false
+  pooling: null
+  normalize: false
+  token_logprobs: false
+  max_new_tokens: 6
+  samples: 1
+  temperature: null
+  top_k: null
+  top_p: null
+  min_p: null
+  repetition_penalty: null
+  generation_config: false
+  seed: null
+  stop: null
+  schema: null
+  special_tokens: false
+  rows_in_flight: 64
+  cache_gb: null
+capture:
+  modules: null
+  enabled: false
+  phases: train,eval
+  steps: null
+  every: 1
+  rows: null
+  max_gb: 10
+report:
+  html: false
+  tensorboard: true
+  tracker: null
+profile:
+  active: 0
+  wait: 1
+  warmup: 1
+  repeat: 1
