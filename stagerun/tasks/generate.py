@@ -7,7 +7,7 @@ from typing import Annotated
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from stagerun.errors import JobError
-from stagerun.key_rules import FIXED_IN_INFERENCE, FREE
+from stagerun.key_rules import COMMA_LIST, FIXED_IN_INFERENCE, FREE
 from stagerun.tasks.base import BuiltinTask
 from stagerun.tasks.score import ScoreKeys
 
@@ -16,10 +16,11 @@ warnings.filterwarnings("ignore", 'Field name "schema" in "(GenerateKeys|Infer)"
 _FILTERS = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 GREEDY = {"temperature": 0.0, **_FILTERS, "repetition_penalty": 1.0}
 """What the keys of sampling mean when they are unset."""
+MAX_NEW_TOKENS = 256
 
 
 class GenerateKeys(ScoreKeys):
-    max_new_tokens: Annotated[int, FIXED_IN_INFERENCE] = Field(default=256, ge=1, le=2**20)
+    max_new_tokens: Annotated[int, FIXED_IN_INFERENCE] = Field(default=MAX_NEW_TOKENS, ge=1, le=2**20)
     """For generate, as are the keys below: the longest reply."""
     samples: Annotated[int, FIXED_IN_INFERENCE] = Field(default=1, ge=1, le=2**12)
     """Replies to each row. With more than one, a result has a list of them, named samples."""
@@ -35,6 +36,8 @@ class GenerateKeys(ScoreKeys):
     """Above 1, it makes the tokens of the prompt and the reply so far less likely. Default: 1."""
     generation_config: Annotated[bool, FIXED_IN_INFERENCE] = False
     """Take the defaults of the five keys above from the model's generation_config.json."""
+    generation_config_ignore: Annotated[str | None, FIXED_IN_INFERENCE, COMMA_LIST] = None
+    """Fields of that file to generate without, such as num_beams,suppress_tokens."""
     seed: Annotated[int | None, FIXED_IN_INFERENCE] = Field(default=None, ge=0, lt=2**32)
     """With the row's number, it decides the draws. Default: train.seed."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, FIXED_IN_INFERENCE] = None

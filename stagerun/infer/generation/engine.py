@@ -10,6 +10,7 @@ from collections.abc import Callable
 import numpy as np
 from torch import Tensor
 
+from stagerun.infer.generation.detokenizer import Detokenizer
 from stagerun.infer.generation.plan import NO_TARGET, DecodePlan, from_answer, to_answer
 from stagerun.infer.generation.replies import RowQueue, StopRules, score_of
 from stagerun.infer.generation.ring import Ring
@@ -18,13 +19,14 @@ from stagerun.infer.generation.sampling import Draws, Sampler
 from stagerun.infer.generation.scheduler import GenerationScheduler, Limits, Request
 from stagerun.infer.generation.schema import SchemaGuide
 from stagerun.infer.generation.sizing import CacheSize, size_cache
+from stagerun.infer.generation.token_rules import TokenRules
 from stagerun.models import rotary
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.kv_cache import KVCache, blocks_for
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
 from stagerun.runtime.setup import Setup
-from stagerun.spec.sampling import sampling_of
+from stagerun.spec.sampling import described, sampling_of
 from stagerun.store.results import Result
 from stagerun.tasks.score import Score
 
@@ -181,27 +183,29 @@ class Engine:
     def _make_sampler(self) -> Sampler:
         job, source = self._setup.job, self._backend.source
         sampling = sampling_of(job, self._setup.kind, source.generation_config)
-        if job.infer.generation_config and not self._in_training:
-            self._setup.console.say(f"With generation_config.json, the sampling is: {sampling.describe()}.")
+        if not self._in_training:
+            for line in described(sampling, job.infer, source.generation_config):
+                self._setup.console.say(line)
         seed = job.train.seed if job.infer.seed is None else job.infer.seed
         guide = (
             SchemaGuide(job.infer.schema, source.tokenizer, source.end_tokens) if job.infer.schema else None
         )
+        rules = TokenRules(sampling, source.end_tokens, job.infer.max_new_tokens)
         if self._draws:
-            return Sampler(sampling, self._draws.seed, self.limits.slots, False, guide, self._draws)
-        return Sampler(sampling, seed, self.limits.slots, job.infer.token_logprobs, guide)
+            return Sampler(sampling, rules, self._draws.seed, self.limits.slots, False, guide, self._draws)
+        return Sampler(sampling, rules, seed, self.limits.slots, job.infer.token_logprobs, guide)
 
     def _judge(self) -> Callable[[Request], Result | None]:
         job, source = self._setup.job, self._backend.source
         if not self.sampler:
             return functools.partial(score_of, Score(job))
-        keys = job.infer
+        keys, sampling = job.infer, self.sampler.sampling
         return StopRules(
-            source.tokenizer,
+            Detokenizer(source.tokenizer, [*(keys.stop or ()), *sampling.stop_strings], keys.special_tokens),
             source.end_tokens,
-            keys.stop or [],
+            sampling,
             keys.max_new_tokens,
             source.max_positions,
-            keys.special_tokens,
+            bool(keys.schema),
             keys.token_logprobs or bool(self._draws),
         ).result

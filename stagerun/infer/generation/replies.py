@@ -3,20 +3,18 @@
 from collections import defaultdict, deque
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from typing import Any
 
 import numpy as np
 
 from stagerun.data.corpus import Corpus
+from stagerun.infer.generation.detokenizer import Detokenizer
 from stagerun.infer.generation.plan import NO_TARGET
 from stagerun.infer.generation.sampling import NO_MATCH, NOT_FINITE
 from stagerun.infer.generation.scheduler import Request
+from stagerun.spec.sampling import Sampling
 from stagerun.store.results import Result
 from stagerun.tasks.base import short_floats
 from stagerun.tasks.score import Score
-
-# Enough for a character whose bytes are tokens of their own, at either end of a stop string.
-_SPARE_TOKENS = 8
 
 Requests = Callable[[int], list[Request] | str]
 """For a row: as many as for any other, or else why it has none."""
@@ -87,12 +85,12 @@ def score_of(task: Score, request: Request) -> Result | None:
 class StopRules:
     """When a reply ends, and what its result is."""
 
-    tokenizer: Any
+    detokenizer: Detokenizer
     end_tokens: frozenset[int]
-    stops: list[str]
-    most_new: int
+    sampling: Sampling
+    max_new_tokens: int
     most_positions: int | None
-    keeps_special_tokens: bool = False
+    has_schema: bool = False
     gives_tokens: bool = False
 
     def result(self, reply: Request) -> Result | None:
@@ -100,38 +98,28 @@ class StopRules:
         if last == NOT_FINITE:
             return {"error": f"The model's output for token {count} is not finite."}
         if last == NO_MATCH:
-            return {"error": f"No token {count} could be found that follows infer.schema."}
+            rules = "infer.schema" if self.has_schema else "the model's generation_config.json"
+            return {"error": f"No token {count} could be found that follows {rules}."}
+        if reply.opens_message is None:
+            # A schema spells out the whole text, with any space at its start.
+            prompt = reply.tokens[: reply.prompt_length]
+            reply.opens_message = not self.has_schema and self.detokenizer.opens_message(prompt)
         if not (why := self._why_it_ends(reply, count)):
             return None
         new = reply.tokens[reply.prompt_length :]
-        result = {"generated": self._text(new, why), "finish": why, "tokens": count}
+        text = self.detokenizer.text(new, reply.opens_message, has_end_token=last in self.end_tokens)
+        result = {"generated": text, "finish": why, "tokens": count}
         if self.gives_tokens:
             result |= {"token_ids": new, "token_logprobs": short_floats(np.array(reply.logprobs))}
         return result
 
     def _why_it_ends(self, reply: Request, count: int) -> str | None:
+        is_full = count >= self.sampling.longest_reply(self.max_new_tokens, reply.prompt_length)
         if reply.tokens[-1] in self.end_tokens:
-            return "eos"
-        if self.stops:
-            # Only its end is decoded each time, since decoding it all would take quadratic time.
-            window = min(count, max(len(stop.encode()) for stop in self.stops) + _SPARE_TOKENS)
-            if all(self._stop_in(reply.tokens[-last:]) is not None for last in (window, count)):
-                return "stop"
-        if count >= self.most_new:
+            # An end token that was forced has cut the reply off all the same.
+            return "length" if is_full and self.sampling.forced_eos_token_id else "eos"
+        if self.detokenizer.has_just_stopped(reply.tokens, reply.prompt_length, bool(reply.opens_message)):
+            return "stop"
+        if is_full:
             return "length"
         return "context" if self.most_positions and len(reply.tokens) >= self.most_positions else None
-
-    def _stop_in(self, tokens: list[int]) -> int | None:
-        """With the special tokens, since a stop string may be one."""
-        text = self.tokenizer.decode(tokens)
-        return min((at for stop in self.stops if (at := text.find(stop)) >= 0), default=None)
-
-    def _text(self, tokens: list[int], why: str) -> str:
-        if why != "stop":
-            kept = tokens[:-1] if why == "eos" else tokens
-            return self.tokenizer.decode(kept, skip_special_tokens=not self.keeps_special_tokens)
-        text = self.tokenizer.decode(tokens)[: self._stop_in(tokens)]
-        if not self.keeps_special_tokens:
-            for token in set(tokens) & set(self.tokenizer.all_special_ids):
-                text = text.replace(self.tokenizer.decode([token]), "")
-        return text

@@ -36,6 +36,8 @@ class Request:
     borrowed: bool = False
     is_awaited: bool = False
     """Whether its next token is on its way round the ring."""
+    opens_message: bool | None = None
+    """Whether its reply starts a message of a chat. The judge finds out."""
 
     def __post_init__(self) -> None:
         self.prompt_length = len(self.tokens)

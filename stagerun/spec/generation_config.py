@@ -1,0 +1,132 @@
+"""Accounts for each field of a model's generation_config.json: it is followed, harmless, or refused."""
+
+import math
+from collections.abc import Collection, Iterable
+from typing import Annotated, Any
+
+from pydantic import (
+    BeforeValidator,
+    Field,
+    FiniteFloat,
+    NonNegativeInt,
+    PositiveInt,
+    TypeAdapter,
+    ValidationError,
+)
+
+from stagerun.errors import JobError
+
+_Listed = BeforeValidator(lambda it: [it] if isinstance(it, int | str) else it)
+_Tokens = Annotated[list[NonNegativeInt], _Listed]
+_Sequence = Annotated[list[NonNegativeInt], Field(min_length=1)]
+_Share = Annotated[float, Field(ge=0, le=1)]
+
+RULES: dict[str, Any] = {
+    "suppress_tokens": _Tokens,
+    "begin_suppress_tokens": _Tokens,
+    "bad_words_ids": list[_Sequence],
+    "sequence_bias": list[tuple[_Sequence, Annotated[float, Field(lt=math.inf)]]],
+    "no_repeat_ngram_size": NonNegativeInt,
+    "min_new_tokens": NonNegativeInt,
+    "min_length": NonNegativeInt,
+    "forced_bos_token_id": NonNegativeInt,
+    "forced_eos_token_id": _Tokens,
+    "stop_strings": Annotated[list[Annotated[str, Field(min_length=1)]], _Listed],
+}
+"""Which tokens a model may give, and where it stops. They always hold."""
+
+DEFAULTS: dict[str, Any] = {
+    "do_sample": bool,
+    "temperature": Annotated[FiniteFloat, Field(ge=0)],
+    # vLLM writes -1 for off.
+    "top_k": Annotated[int, Field(ge=-1)],
+    "top_p": Annotated[float, Field(gt=0, le=1)],
+    "min_p": _Share,
+    "top_h": Annotated[float, Field(gt=0, le=1)],
+    "typical_p": Annotated[float, Field(gt=0, le=1)],
+    "epsilon_cutoff": Annotated[float, Field(ge=0, lt=1)],
+    "eta_cutoff": Annotated[float, Field(ge=0, lt=1)],
+    "repetition_penalty": Annotated[FiniteFloat, Field(gt=0)],
+    "max_new_tokens": PositiveInt,
+    "max_length": PositiveInt,
+}
+"""How its makers would decode. They hold with infer.generation_config=true."""
+
+# More of that kind, which stagerun does not implement.
+_OTHER_DEFAULTS = {
+    *("num_beams", "num_beam_groups", "num_return_sequences", "penalty_alpha", "dola_layers", "max_time"),
+    *("guidance_scale", "encoder_repetition_penalty", "presence_penalty", "frequency_penalty"),
+}
+_HARMLESS = {
+    # These only name a token. The end tokens are read with the model.
+    *("bos_token_id", "eos_token_id", "pad_token_id", "unk_token_id", "mask_token_id"),
+    *("decoder_start_token_id", "sep_token_id", "user_token_id", "assistant_token_id"),
+    # Only beam search reads these.
+    *("early_stopping", "length_penalty", "diversity_penalty", "low_memory"),
+    # How the same tokens are computed.
+    *("use_cache", "cache_implementation", "cache_config", "max_cache_len", "prefill_chunk_size"),
+    *("compile_config", "disable_compile", "continuous_batching_config", "attn_implementation"),
+    *("renormalize_logits", "trust_remote_code"),
+    # Speculative decoding gives the same tokens too.
+    *("use_mtp", "speculation_type", "prompt_lookup_num_tokens", "max_matching_ngram_size"),
+    *("num_assistant_tokens", "num_assistant_tokens_schedule", "assistant_confidence_threshold"),
+    *("assistant_early_exit", "assistant_lookbehind", "target_lookbehind"),
+    # What else `generate` returns.
+    *("output_attentions", "output_hidden_states", "output_scores", "output_logits"),
+    *("return_dict_in_generate", "return_legacy_cache", "output_router_logits"),
+    # A row whose logits are not finite gets an error.
+    "remove_invalid_values",
+    # Notes of the tool that wrote the file.
+    *("transformers_version", "unsloth_version", "_from_model_config", "_original_object_hash"),
+    *("_commit_hash", "_from_pipeline", "_from_auto", "_name_or_path"),
+}
+# The values at which a field does nothing, besides null.
+_OFF = {
+    **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
+    **dict.fromkeys(("encoder_repetition_penalty", "repetition_penalty", "typical_p"), 1),
+    **dict.fromkeys(("penalty_alpha", "presence_penalty", "frequency_penalty"), 0),
+    **dict.fromkeys(("encoder_no_repeat_ngram_size", "epsilon_cutoff", "eta_cutoff"), 0),
+    **dict.fromkeys(("token_healing", "is_assistant", "do_sample"), False),
+    # Older releases of transformers wrote their default into every file.
+    "max_length": 20,
+}
+
+
+def stated_fields(config: Any, ignored: Collection[str]) -> dict[str, Any]:
+    """Those of a GenerationConfig, or of None, that would change a reply."""
+    if "eos_token_id" in ignored:
+        raise JobError("infer.generation_config_ignore cannot take eos_token_id: an end token ends a reply.")
+    fields = vars(config) if config else {}
+    return {
+        name: value
+        for name, value in fields.items()
+        if value is not None and value != _OFF.get(name) and name not in _HARMLESS and name not in ignored
+    }
+
+
+def unused_defaults(stated: dict[str, Any]) -> dict[str, Any]:
+    """What a job passes over without infer.generation_config."""
+    return {name: it for name, it in stated.items() if name in DEFAULTS or name in _OTHER_DEFAULTS}
+
+
+def followed_fields(stated: dict[str, Any], takes_defaults: bool, ignored: Iterable[str]) -> dict[str, Any]:
+    """Checked, and as plain values. A field that stagerun cannot follow is refused."""
+    unused = {} if takes_defaults else unused_defaults(stated)
+    wanted, types = {name: it for name, it in stated.items() if name not in unused}, RULES | DEFAULTS
+    if unknown := [name for name in wanted if name not in types]:
+        values = ", ".join(f"{name}={wanted[name]!r:.60}" for name in unknown)
+        raise _refusal(f"{values}, which stagerun does not implement", [*ignored, *unknown])
+    for name, value in wanted.items():
+        try:
+            wanted[name] = TypeAdapter(types[name]).validate_python(value)
+        except ValidationError as error:
+            why = error.errors()[0]["msg"]
+            raise _refusal(f"{name}={value!r:.60}, which is malformed: {why}", [*ignored, name]) from None
+    return wanted
+
+
+def _refusal(what: str, names: list[str]) -> JobError:
+    return JobError(
+        f"The model's generation_config.json has {what}. To generate without that, set "
+        f"infer.generation_config_ignore={','.join(names)}."
+    )
