@@ -88,10 +88,11 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
 
 def _describe_packs(feed: Feed, job: Job, training: bool) -> None:
     is_stream, size, budget = job.data.streaming, job.train.microbatches, job.data.micro_tokens
-    steps = packs = tokens = 0
+    steps = packs = tokens = room = 0
     for batch in itertools.islice(feed.batches(size), _STREAM_STEPS if is_stream else None):
         steps, packs, tokens = steps + 1, packs + sum(map(bool, batch.packs)), tokens + batch.token_count
-    print(f"Packs: {packs:,} of {budget:,} tokens, {tokens / (packs * budget):.2%} full")
+        room += sum(max(budget, len(pack)) for pack in batch.packs if pack)
+    print(f"Packs: {packs:,} of {budget:,} tokens, {tokens / room:.2%} full")
     if is_stream and steps == _STREAM_STEPS:
         print(f"Those are of the first {steps} steps. A stream's length is unknown until it ends.")
     elif training:

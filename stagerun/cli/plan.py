@@ -54,7 +54,9 @@ class JobPlan:
         ranks = len(cluster.devices)
         stages, costs = job.parallel.pp or ranks, costs_of(job)
         check_depth(stages, len(costs.layers), job.model.name)
-        self._work = Workload(costs, job, training, stages, ranks // stages)
+        self._work = Workload(
+            costs, job, training, stages, ranks // stages, first.long_packs() if first else ()
+        )
         if not job.code.task:
             self._work = with_fewest_stages(self._work, cluster)
         self._planner = Planner(self._work, cluster)
@@ -102,6 +104,11 @@ class JobPlan:
             yield (
                 f"Every prompt counts with data.micro_tokens={self._job.data.micro_tokens} here. "
                 "The job goes by its longest, and so may need less memory and fewer stages."
+            )
+        if self._work.long_packs:
+            yield (
+                f"Among the first rows, the longest takes {self._work.long_packs[0]:,} tokens, in a pack of "
+                "its own. The job goes by the longest of all, and so may need more memory."
             )
         if self._reinforces:
             yield "This is a step in which every reply reaches infer.max_new_tokens. Generating is not timed."

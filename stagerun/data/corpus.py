@@ -59,8 +59,8 @@ class Corpus:
         totals = np.add.reduceat(self.stored.index["length"].astype(np.int64), starts)
         for start in starts[totals > budget]:
             rows = self.group_around(int(start))
-            total = sum(len(piece) for row in rows for piece in self.fit.pieces(self[row]))
-            if total > budget:
+            pieces = [piece for row in rows for piece in self.fit.pieces(self[row])]
+            if len(pieces) > 1 and (total := sum(map(len, pieces))) > budget:
                 raise JobError(
                     f"{self._named(start)}: the group that begins here has {total:,} tokens, and must fit "
                     f"into one pack of {budget:,}. Raise data.micro_tokens."
@@ -87,9 +87,17 @@ class Corpus:
     def longest(self) -> int:
         """The most tokens in a sample."""
         lengths, fit = self.stored.index["length"], self.fit
-        return min(
-            fit.limit, int(lengths.max(where=(lengths <= fit.limit) | (fit.overlong != "drop"), initial=1))
-        )
+        is_cut = self.tally.outcomes["truncate"] or self.tally.outcomes["split"]
+        kept = (lengths <= fit.limit) | bool(is_cut or fit.overlong == "truncate")
+        return min(fit.limit, int(lengths.max(where=kept, initial=1)))
+
+    def lengths_over(self, budget: int) -> np.ndarray:
+        """Of the samples that have more tokens."""
+        rows = self.rows()
+        lengths, labels = self.stored.index["length"][rows], self.stored.index["labels"][rows]
+        cut = (piece for row in rows[lengths > self.fit.limit] for piece in self.fit.pieces(self[int(row)]))
+        found = np.append(lengths[(lengths <= self.fit.limit) & (labels > 0)], list(map(len, cut)))
+        return found[found > budget].astype(np.int64)
 
     def place(self, row: int) -> tuple[str, int]:
         *_, file, line = self.stored.index[row].item()
@@ -169,7 +177,9 @@ class _CorpusEpoch:
         self._read = state
 
     def replay(self, row: int, start: int, length: int) -> Sample:
-        if self._corpus.fit.purpose == "compare":
-            # A truncated pair is no one stretch of its row. `refit` cuts it again.
-            return self._corpus[row]
-        return self._corpus[row].part(start, length)
+        whole, fit = self._corpus[row], self._corpus.fit
+        was_truncated = (
+            fit.truncates(whole) and length >= fit.limit and (not start or fit.purpose == "continue")
+        )
+        # What is truncated is no one stretch of its row. `refit` cuts it again.
+        return whole if was_truncated or fit.purpose == "compare" else whole.part(start, length)

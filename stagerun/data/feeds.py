@@ -53,7 +53,7 @@ class Opener:
         seed = self.job.train.seed if training and data.shuffle else None
         kind = PromptFeed if training and self.job.reinforces("train") else Feed
         evaluated = kind(held_out, self.job, self.packing, None, self.fit.purpose) if held_out else None
-        return kind(rows, self.job, self.packing, seed, self.fit.purpose), evaluated
+        return kind(rows, self.job, self.packing, seed, self.fit.purpose, held_out=evaluated), evaluated
 
     def _open_set(self, data: Data, training: bool) -> tuple[Corpus | Stream, Corpus | Stream | None]:
         rows = self._open(data, data.path, held_out=False)
@@ -109,5 +109,10 @@ class Opener:
             lacks = "usable pair" if self.fit.purpose == "compare" else "labelled token"
             raise JobError(f"{name} has no {lacks} in its {counts}. Check the columns, or {self.fit.advice}.")
         self.say(f"{name}: {counts}, {tally.tokens:,} tokens")
-        if tally.outcomes["drop"] and self.job.reinforces("train"):
+        if len(long := rows.lengths_over(self.job.data.micro_tokens)) and self.fit.purpose != "continue":
+            self.say(
+                f"{name}: {len(long):,} over data.micro_tokens, with up to {long.max():,} tokens. "
+                "Each has a pack of its own."
+            )
+        if tally.outcomes["drop"] and (self.job.reinforces("train") or self.job.data.overlong == "auto"):
             self.say(f"Warning: to keep the rows that were dropped, {self.fit.advice}.")

@@ -64,6 +64,9 @@ class Mix:
             parts = [f"{part} ({it:.3g} passes an epoch)" for part, it in zip(parts, passes, strict=True)]
         return f"The mix, by rows: {', '.join(parts)}"
 
+    def lengths_over(self, budget: int) -> np.ndarray:
+        return np.concatenate([rows.lengths_over(budget) for rows in self.sets.values()])
+
     def place(self, row: int) -> tuple[str, int]:
         row, number = divmod(row, len(self.sets))
         return list(self.sets.values())[number].place(row)

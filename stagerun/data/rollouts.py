@@ -44,12 +44,13 @@ def packed(groups: Sequence[Group], budget: int, least: int, shares: bool, passe
     """Evenly, into `least` packs if there are so many groups. A group is divided only if it must be."""
     pieces = [piece for group in groups if group for piece in _divided(group, budget, shares)]
     costs = [_cost(piece, shares) for piece in pieces]
-    count = max(min(least, len(pieces)), math.ceil(sum(costs) / budget))
+    count = max(min(least, len(pieces)), math.ceil(sum(min(it, budget) for it in costs) / budget))
     chosen: list[list[Sample]] = [[] for _ in range(count)]
     loads = [0.0] * count
     for index in sorted(range(len(pieces)), key=costs.__getitem__, reverse=True):
         place = loads.index(min(loads))
-        if loads[place] + costs[index] > budget:
+        # A reply that is over the budget by itself has a pack of its own.
+        if loads[place] and loads[place] + costs[index] > budget:
             place = len(loads)
             chosen.append([])
             loads.append(0.0)

@@ -42,6 +42,16 @@ class Sample:
             token_fields=token_fields,
         )
 
+    def without(self, start: int, stop: int) -> "Sample":
+        """The tokens before `start`, and those from `stop` on."""
+        gone = slice(start, stop)
+        labelled = np.delete(self.labelled, gone)
+        labelled[:1] = False
+        token_fields = {name: np.delete(values, gone) for name, values in self.token_fields.items()}
+        return replace(
+            self, tokens=np.delete(self.tokens, gone), labelled=labelled, token_fields=token_fields
+        )
+
     def to_json(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"row": self.row, "start": self.start}
         saved["tokens"] = _to_text(self.tokens.astype("<i4"))

@@ -74,6 +74,11 @@ class Stream:
             f"/{limit}" if limit else ""
         )
 
+    def lengths_over(self, budget: int) -> np.ndarray:
+        """Of the first rows' samples that have more tokens. Later ones may be longer still."""
+        lengths = (len(piece) for sample in self.head for piece in self.fit.pieces(sample))
+        return np.array([length for length in lengths if length > budget], np.int64)
+
     def place(self, row: int) -> tuple[str, int]:
         file, line = divmod(row, _LINES_IN_A_FILE)
         return self.reader.files[file], line

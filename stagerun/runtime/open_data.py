@@ -3,7 +3,6 @@
 import datetime
 import time
 from collections.abc import Callable, Mapping
-from dataclasses import replace
 from typing import Any
 
 from stagerun.data.encode.encoder import VERSION, Encoder
@@ -21,6 +20,7 @@ from stagerun.telemetry.console import Console
 
 Parts = Mapping[str, Callable[..., Any]]
 _BAR_WIDTH = 20
+_ANY_LENGTH = 2**29
 
 
 def open_feeds(
@@ -42,17 +42,9 @@ def open_feeds(
     refuses_media = is_wrapper(source.config) and model_rules > 1
     common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, data)
     encoder = Encoder(*common, purpose, refuses_media)
-    # A prompt must leave room for a reply.
-    positions = source.max_positions and source.max_positions - (purpose == "continue")
-    fit = Fit(data.micro_tokens, str(data.overlong), purpose)
-    if job.reinforces(kind):
-        advice = "raise data.micro_tokens, which must hold a prompt and infer.max_new_tokens"
-        fit = replace(fit, limit=data.micro_tokens - job.infer.max_new_tokens, advice=advice)
-    if positions and positions <= fit.limit:
-        fit = replace(fit, limit=positions, advice="choose a model with more positions")
     if purpose == "compare":
         encoder = PairEncoder(*common, "predict", refuses_media)
-        fit = PairFit(fit.limit, fit.overlong, purpose, fit.advice, budget=data.micro_tokens)
+    fit = _fit(job, kind, source, encoder.special_ends)
     # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
     own_console, start = Console(speaks=True), time.monotonic()
 
@@ -64,3 +56,37 @@ def open_feeds(
     rules = encoder.version_1() if tokenizing == 1 else encoder
     packing, extras = Packing.of(job.packing, parts), ExtraColumns.of(job, kind)
     return Opener(job, rules, extras, fit, packing, console.say, progress).feeds(training)
+
+
+def _fit(job: Job, kind: Kind, source: ModelSource, ends: tuple[tuple[int, ...], tuple[int, ...]]) -> Fit:
+    data, purpose = job.data, job.purpose(kind)
+    overlong, limit, advice = data.overlong, data.micro_tokens, "raise data.micro_tokens"
+    if job.reinforces(kind):
+        limit -= job.infer.max_new_tokens
+        advice += ", which must hold a prompt and infer.max_new_tokens"
+    # A prompt must leave room for a reply.
+    room = int(purpose == "continue")
+    if overlong == "auto":
+        limit = max(limit, _context_length(source.config.get_text_config()) - room)
+        advice += " beyond the positions that the model was made for"
+    if source.max_positions and source.max_positions - room <= limit:
+        limit, advice = source.max_positions - room, "choose a model with more positions"
+    if most := source.max_input_tokens:
+        limit = min(most, source.max_positions or most) if overlong == "auto" else min(most, limit)
+        overlong = "truncate" if overlong == "auto" else overlong
+    if purpose == "compare":
+        budget = 2 * limit + 1 if data.overlong == "auto" else data.micro_tokens
+        return PairFit(limit, overlong, purpose, advice, ends, budget=budget)
+    # The results of a user's own task may not add up over pieces.
+    return Fit(limit, overlong, purpose, advice, ends, splits_texts=kind == "train" or not job.code.task)
+
+
+def _context_length(config: Any) -> int:
+    """The positions that a model was made for. A recurrent one states none."""
+    stated = getattr(config, "max_position_embeddings", None) or _ANY_LENGTH
+    rope = getattr(config, "rope_parameters", None) or {}
+    if rope.get("rope_type") not in ("yarn", "dynamic"):
+        return stated
+    # Users turn these on in a config, and leave max_position_embeddings as it was.
+    original = rope.get("original_max_position_embeddings") or stated
+    return max(stated, int(original * (rope.get("factor") or 1)))

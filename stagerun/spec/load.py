@@ -270,8 +270,6 @@ def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
         "cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
         "chat_template": job.data.chat_template and _template_text(job.data.chat_template),
         "streaming": job.data.streaming and kind == "train",
-        "overlong": job.data.overlong
-        or ("truncate" if kind == "train" and not job.reinforces(kind) else "drop"),
     }
     return job.model_copy(
         update={

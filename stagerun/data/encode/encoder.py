@@ -78,6 +78,12 @@ class Encoder:
             parts.append("no media")
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
+    @property
+    def special_ends(self) -> tuple[tuple[int, ...], tuple[int, ...]]:
+        """What the tokenizer itself puts before a text, and after it."""
+        before, after = self._tokenizing.around
+        return tuple(before), tuple(after)
+
     def encode(
         self, rows: Iterable[Row], shape: Shape, notes: Notes
     ) -> Iterator[tuple[Row, np.ndarray, np.ndarray]]:

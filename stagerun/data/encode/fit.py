@@ -1,8 +1,9 @@
 """Makes a row's tokens fit a pack, and counts what had to be cut or left out."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+import numpy as np
 
 from stagerun.data.samples import Sample
 from stagerun.errors import JobError
@@ -16,6 +17,18 @@ class Tally:
     tokens: int = 0
     labels: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
+
+    @property
+    def overlong(self) -> int:
+        """The rows that were over the limit."""
+        return sum(self.outcomes[name] for name in ("truncate", "split", "drop"))
+
+    def add(self, pieces: list[Sample], outcome: str) -> None:
+        """Counts a row."""
+        self.rows += 1
+        self.tokens += sum(map(len, pieces))
+        self.labels += sum(int(piece.labelled.sum()) for piece in pieces)
+        self.outcomes[outcome] += 1
 
     def describe(self) -> str:
         words = {
@@ -40,43 +53,70 @@ class Fit:
     purpose: Purpose = "predict"
     advice: str = "raise data.micro_tokens"
     """How to raise the limit."""
+    ends: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    """The special tokens that the tokenizer puts before a text, and after it. Truncation keeps them."""
+    splits_texts: bool = True
+    """Whether auto may split a plain text."""
 
     @property
     def needs_labels(self) -> bool:
         return self.purpose in ("predict", "compare")
 
+    def outcome(self, sample: Sample) -> str:
+        """whole, or what becomes of a sample that is over the limit."""
+        if len(sample) <= self.limit:
+            return "whole"
+        if self.overlong != "auto":
+            return self.overlong
+        # A reply that is cut has no end token, and one that is split loses its prompt.
+        is_text = self.purpose == "predict" and sample.labelled[1:].all()
+        return "split" if is_text and self.splits_texts else "drop"
+
     def truncates(self, sample: Sample) -> bool:
-        return self.overlong == "truncate" and len(sample) > self.limit
+        return self.outcome(sample) == "truncate"
 
     def pieces(self, sample: Sample) -> list[Sample]:
         """A piece with no label would teach and score nothing."""
-        pieces = [sample]
-        if len(sample) > self.limit:
+        outcome, pieces = self.outcome(sample), []
+        if outcome == "whole":
+            pieces = [sample]
+        elif outcome == "truncate":
+            pieces = [self.truncated(sample, self.limit)]
+        elif outcome == "split":
             # Pieces overlap by one token, so that each label is predicted exactly once.
-            starts: dict[str, Sequence[int]] = {"split": range(0, len(sample) - 1, max(1, self.limit - 1))}
-            # A prompt's end is what the reply follows on from.
-            starts["truncate"] = [len(sample) - self.limit if self.purpose == "continue" else 0]
-            pieces = [sample.part(start, self.limit) for start in starts.get(self.overlong, ())]
+            starts = range(0, len(sample) - 1, max(1, self.limit - 1))
+            pieces = [sample.part(start, self.limit) for start in starts]
         return [piece for piece in pieces if (piece.labelled.any() if self.needs_labels else len(piece))]
 
+    def truncated(self, sample: Sample, length: int) -> Sample:
+        excess, (before, after) = len(sample) - length, self.ends
+        if excess <= 0:
+            return sample
+        if self.purpose == "continue":
+            # A prompt's end is what the reply follows on from.
+            kept = len(before) if len(before) < length and _are(sample.tokens[: len(before)], before) else 0
+            return replace(sample.without(kept, kept + excess), start=sample.start + excess)
+        tail = sample.tokens[len(sample) - len(after) :]
+        kept = len(after) if len(after) < length and _are(tail, after) else 0
+        return sample.without(length - kept, len(sample) - kept)
+
     def counted_pieces(self, sample: Sample, place: str, tally: Tally) -> list[Sample]:
-        too_long = len(sample) > self.limit
-        if too_long and self.overlong == "error":
+        outcome = self.outcome(sample)
+        if outcome == "error":
             raise JobError(
                 f"{place}: the row has {len(sample)} tokens, and the limit is {self.limit}. "
                 f"Set data.overlong to truncate, split or drop, or {self.advice}."
             )
         pieces = self.pieces(sample)
-        tally.rows += 1
-        tally.tokens += sum(map(len, pieces))
-        tally.labels += sum(int(piece.labelled.sum()) for piece in pieces)
-        tally.outcomes[self.overlong] += too_long
-        tally.outcomes["unlabelled" if self.needs_labels else "empty"] += not pieces and not (
-            too_long and self.overlong == "drop"
-        )
+        tally.add(pieces, outcome)
+        tally.outcomes["unlabelled" if self.needs_labels else "empty"] += not pieces and outcome != "drop"
         return pieces
 
     def why_left_out(self, sample: Sample) -> str:
         if len(sample) > self.limit and sample.labelled.any():
             return f"It has {len(sample)} tokens, and the limit is {self.limit}."
         return "It has no token to predict." if self.needs_labels else "It is empty."
+
+
+def _are(tokens: np.ndarray, wanted: tuple[int, ...]) -> bool:
+    return tuple(tokens.tolist()) == wanted

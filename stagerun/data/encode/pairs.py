@@ -72,10 +72,7 @@ class PairFit(Fit):
                 f"{self.limit}, and both {self.budget - 1}. Set data.overlong to truncate or drop, or "
                 "raise data.micro_tokens."
             )
-        tally.rows += 1
-        tally.tokens += sum(map(len, pieces))
-        tally.labels += sum(int(piece.labelled.sum()) for piece in pieces)
-        tally.outcomes[outcome] += 1
+        tally.add(pieces, outcome)
         return pieces
 
     def why_left_out(self, sample: Sample) -> str:
@@ -89,10 +86,10 @@ class PairFit(Fit):
         if len(pair) <= self.budget and max(len(chosen), len(rejected)) <= self.limit:
             return [pair], "whole"
         if self.overlong != "truncate":
-            return [], self.overlong
+            return [], "error" if self.overlong == "error" else "drop"
         room = self.budget - 1
         length = min(self.limit, max(room // 2, room - min(len(chosen), len(rejected))))
-        chosen, rejected = chosen.part(0, length), rejected.part(0, length)
+        chosen, rejected = self.truncated(chosen, length), self.truncated(rejected, length)
         if _are_equal(chosen, rejected) or not (chosen.labelled.any() and rejected.labelled.any()):
             return [], "cut side"
         return [with_sides(pair, chosen, rejected)], "truncate"

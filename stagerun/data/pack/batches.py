@@ -27,6 +27,8 @@ Rows = Corpus | Stream | Mix
 _LEAST_ROWS = 3
 # The most short packs that take the place of one, however large data.micro_tokens is.
 _MOST_PARTS = 64
+# More than any rank holds at once.
+_MOST_LONG_PACKS = 4096
 
 
 @dataclass(frozen=True)
@@ -73,6 +75,16 @@ class Feed:
     """For training a classifier: each row's."""
     short_budget: int | None = None
     """For `stretches`: the tokens in a pack, if fewer than data.micro_tokens."""
+    held_out: "Feed | None" = None
+    """The rows that the same ranks evaluate on, for which the planner must leave room."""
+
+    def long_packs(self) -> list[int]:
+        """The tokens of each sample that is over data.micro_tokens, the largest first."""
+        return largest_first(self.rows.lengths_over(self.job.data.micro_tokens))
+
+    def long_held_out(self) -> list[int]:
+        """Prompts are only replied to, which takes no packs."""
+        return self.held_out.long_packs() if self.held_out and self.purpose != "continue" else []
 
     def sets(self) -> dict[str, Self]:
         """Each set of a mix by itself. Any other data is one set, which has no name."""
@@ -111,9 +123,10 @@ class Feed:
         parts = min(self.job.data.micro_tokens // budget, _MOST_PARTS)
         # One pack is spare, since the last of a stretch have few rows to choose from.
         room, size = max(1, size - 1) * parts * budget, size * parts
+        most = min(corpus.fit.limit, self.job.data.micro_tokens)
         while start < rows.stop:
             lengths = corpus.stored.index["length"][start : min(rows.stop, start + room)]
-            sizes = lengths if corpus.fit.overlong == "split" else lengths.clip(max=corpus.fit.limit)
+            sizes = lengths if corpus.fit.overlong == "split" else lengths.clip(max=most)
             count = max(1, int(np.searchsorted(sizes.cumsum(), room, "right")))
             stretch = range(start, corpus.group_around(start + count - 1).stop)
             packer = Packer(corpus.in_order(stretch), budget, self.job.data.buffer_rows, self.packing)
@@ -134,7 +147,7 @@ class Feed:
         if training or not isinstance(rows, Corpus):
             return rows.digest
         # The limit on a row matters only if some row is over it.
-        limit = rows.fit.limit if rows.tally.outcomes[rows.fit.overlong] else 0
+        limit = rows.fit.limit if rows.tally.overlong else 0
         return f"{rows.stored.key}/{limit}"
 
     @property
@@ -170,7 +183,11 @@ class Feed:
     def marks(self, row: int) -> dict[str, Any]:
         """Further fields of a row's result."""
         assert isinstance(self.rows, Corpus)
-        return {"truncated": True} if self.rows.fit.truncates(self.rows[row]) else {}
+        fit = self.rows.fit
+        outcome = fit.outcome(self.rows[row])
+        if outcome == "split" and fit.overlong == "auto":
+            return {"split": True}
+        return {"truncated": True} if outcome == "truncate" else {}
 
     def why_left_out(self, row: int) -> str:
         assert isinstance(self.rows, Corpus)
@@ -190,10 +207,13 @@ class Feed:
         return "; ".join(named) + more
 
     def _packs(self, chosen: list[list[Sample]]) -> list[Pack]:
+        usual = self.job.data.micro_tokens
+        long = [it for samples in chosen for it in samples[:1] if len(it) > usual]
+        budget = max([usual, *map(len, long), *map(self.packing.cost, long)])
         if self.purpose == "compare":
             chosen = [[side for pair in pairs for side in sides(pair)] for pairs in chosen]
         packs = [self.packing.pack(samples) if samples else EMPTY for samples in chosen]
-        return self.packing.finish(packs, self.job.data.micro_tokens)
+        return self.packing.finish(packs, budget)
 
     def _selections(
         self, size: int, start: Position | None, epochs: int | None
@@ -207,6 +227,10 @@ class Feed:
                 )
             while not packer.drained:
                 yield epoch, packer, _take(packer, size)
+
+
+def largest_first(lengths: np.ndarray) -> list[int]:
+    return np.sort(lengths)[::-1][:_MOST_LONG_PACKS].tolist()
 
 
 def _take(packer: Packer, count: int) -> list[list[Sample]]:

@@ -35,7 +35,9 @@ class Packer:
         least_waiting: int,
         packing: Packing,
         saves: Literal["auto", "indices", "samples"] = "auto",
+        counts_tokens: bool = True,
     ) -> None:
+        self._counts_tokens = counts_tokens
         self._source = source
         self._budget = budget
         self._least_waiting = least_waiting
@@ -116,7 +118,12 @@ class Packer:
 
     def _add(self, samples: Sequence[Sample]) -> int:
         groups = in_groups(samples)
-        costs = [self._packing.cost_of(group, self._budget) for group in groups]
+        costs = list(map(self._cost_of, groups))
         self._waiting += groups
         self._costs += costs
         return sum(costs)
+
+    def _cost_of(self, group: list[Sample]) -> int:
+        """A sample of more tokens than the budget takes all of it, and so has a pack of its own."""
+        is_long = self._counts_tokens and len(group) == 1 and len(group[0]) > self._budget
+        return self._budget if is_long else self._packing.cost_of(group, self._budget)

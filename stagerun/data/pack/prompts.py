@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from stagerun.data.pack.batches import Feed, Position
+from stagerun.data.pack.batches import Feed, Position, largest_first
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
 from stagerun.data.samples import Pack, Sample, join
@@ -23,8 +23,15 @@ class PromptFeed(Feed):
         new = tally.rows * self.job.rl.samples * self.job.infer.max_new_tokens
         return new / (new + tally.tokens)
 
+    def long_packs(self) -> list[int]:
+        """A prompt that leaves its reply no room in a pack has one for each reply."""
+        new = self.job.infer.max_new_tokens
+        prompts = largest_first(self.rows.lengths_over(self.job.data.micro_tokens - new))
+        return [prompt + new for prompt in prompts[: self.job.rl.prompts] for _ in range(self.job.rl.samples)]
+
     def packer_at(self, epoch: int, state: dict[str, Any] | None = None) -> Packer:
-        packer = Packer(self.rows.epoch(epoch, self.seed), self.job.rl.prompts, 1, _BY_ROWS)
+        source = self.rows.epoch(epoch, self.seed)
+        packer = Packer(source, self.job.rl.prompts, 1, _BY_ROWS, counts_tokens=False)
         if state:
             packer.restore(state)
         return packer

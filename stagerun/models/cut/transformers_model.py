@@ -244,7 +244,8 @@ class TransformersRankModel(RankModel):
         step = LENGTH_STEP if self.skeleton.route.packed else 1
         pack = work.inputs
         length = len(np.unique(pack.sources)) if self._shares(pack) else len(pack)
-        return min(self.budget, -(-length // step) * step) or 1
+        rounded = -(-length // step) * step
+        return rounded if length > self.budget else min(self.budget, rounded) or 1
 
     def tied_table(self) -> str | None:
         table = self.model.get_input_embeddings()

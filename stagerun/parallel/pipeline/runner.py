@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import itertools
 import logging
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
@@ -36,6 +37,8 @@ class _Round:
     microbatches: list[tuple[int | None, Work]] = field(default_factory=list)
     """Each microbatch of this replica with its number. One that only fills the schedule up has none."""
     finish: Finish | None = None
+    buffer_rows: list[int] = field(default_factory=list)
+    """For each microbatch. That is the budget, except for a long document in a pack of its own."""
 
     def run(self, stage: int, index: int, received: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
         rank_model, (number, work) = self.rank_model, self.microbatches[index]
@@ -52,7 +55,7 @@ class _Round:
         if not is_last:
             sent = outputs if isinstance(outputs, tuple) else (outputs,)
             return tuple(
-                self._filled_up(tensor, like)
+                self._filled_up(tensor, like, self.buffer_rows[index])
                 for tensor, like in zip(sent, rank_model.boundary(stage), strict=True)
             )
         if number is not None and self.finish:
@@ -61,8 +64,8 @@ class _Round:
             [leaf.flatten()[:0].float().sum() for leaf in tree_leaves(outputs) if isinstance(leaf, Tensor)]
         ).sum()
 
-    def _filled_up(self, tensor: Tensor, like: Tensor) -> Tensor:
-        room = tensor.new_zeros(len(like) - len(tensor), *tensor.shape[1:])
+    def _filled_up(self, tensor: Tensor, like: Tensor, rows: int) -> Tensor:
+        room = tensor.new_zeros(rows - len(tensor), *tensor.shape[1:])
         return torch.cat([tensor, room]).to(self.comm_device, like.dtype).contiguous()
 
 
@@ -106,7 +109,20 @@ class _TorchStage(PipelineStage):
                 for index in range(microbatches):
                     self._receive(is_gradient, index)
 
+    def resize_buffers(self, is_gradient: bool, index: int, rows: int) -> None:
+        """torch gives all microbatches one size, which would be that of the longest document."""
+        for info in (self.grad_recv_info if is_gradient else self.args_recv_info).get(index, ()):
+            if (old := getattr(info, "buffer", None)) is not None and len(old) != rows:
+                info.buffer = old.new_empty(rows, *old.shape[1:], requires_grad=old.requires_grad)
+
+    def _validate_fwd_outputs(self, *_: Any) -> None:
+        """torch 2.11 would refuse a microbatch of another size."""
+
+    def _validate_stage_tensors(self, *_: Any, **__: Any) -> None:
+        """So would later releases, under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+
     def _receive(self, is_gradient: bool, index: int) -> list[Any]:
+        self.resize_buffers(is_gradient, index, self.pipeline.buffer_rows(index))
         ops = super().get_bwd_recv_ops(index) if is_gradient else super().get_fwd_recv_ops(index)
         return self.pipeline.traffic.receive(Message(self.stage_index, is_gradient, index), ops)
 
@@ -168,6 +184,9 @@ class Pipeline:
         """It waits for a round's first pass, since torch makes its buffers only once the round has begun."""
         while self._not_yet_receiving:
             self._not_yet_receiving.pop().receive_all(len(self._round.microbatches))
+
+    def buffer_rows(self, index: int) -> int:
+        return self._round.buffer_rows[index]
 
     @contextlib.contextmanager
     def backward_pass(self) -> Iterator[None]:
@@ -233,13 +252,18 @@ class Pipeline:
         own_works = [work for _, work in self._round.microbatches]
         if self.tied_table:
             self.tied_table.send_rows(own_works)
-        self.traffic.begin([rank_model.rows_used(work) for work in own_works])
+        lengths = [rank_model.rows_used(work) for work in own_works]
+        self._round.buffer_rows = [max(rank_model.budget, length) for length in lengths]
+        self.traffic.begin(lengths)
         self._not_yet_receiving = list(stages) if self.traffic.overlaps else []
         indices = torch.arange(count)
         first_input = (indices,) if rank_model.is_first else ()
         target = indices if rank_model.training and rank_model.is_last else None
         built.step(*first_input, target=target, return_outputs=False, index=indices)
         self.traffic.end()
+        long_packs = [index for index, length in enumerate(lengths) if length > rank_model.budget]
+        for stage, is_gradient, index in itertools.product(stages, (False, True), long_packs):
+            stage.resize_buffers(is_gradient, index, rank_model.budget)
 
     def _drop_schedules_of_other_sizes(self, count: int) -> None:
         if any(size != count for _, size in self._built):

@@ -11,7 +11,6 @@ from stagerun.parallel.planner.cluster import GB, Cluster
 from stagerun.parallel.planner.cost_model import CostModel
 from stagerun.parallel.planner.layout import Layout
 from stagerun.parallel.planner.search import Planner
-from stagerun.parallel.planner.workload import Workload
 from stagerun.spec.job import Job, flatten, unflatten
 
 _MOST_RANKS, _LEAST_TOKENS, _LORA_RANK = 4096, 128, 16
@@ -24,6 +23,11 @@ class Adviser:
 
     def why_not(self, layout: Layout) -> str:
         sentences = [self._shortfall(layout)]
+        if longest := max([*self._work.long_packs[:1], *self._work.long_held_out[:1]], default=0):
+            sentences.append(
+                f"That counts a row of {longest:,} tokens, which has a pack of its own. To hold every pack "
+                "to data.micro_tokens, set data.overlong to drop, split or truncate."
+            )
         devices = self._planner.cluster.devices
         # Links make no difference to what fits, and comparing orders for them takes time.
         cluster = Cluster([replace(it, flops=None) for it in devices])
@@ -134,7 +138,8 @@ class Adviser:
             costs = self._costs_of(job)
             if stages > len(costs.layers):
                 return None
-            work = Workload(costs, job, self._work.training, stages, len(cluster.devices) // stages)
+            replicas = len(cluster.devices) // stages
+            work = replace(self._work, costs=costs, job=job, ranks=stages, replicas=replicas)
             # Most fail by their weights alone, and need no search for a cut.
             may_offload = job.parallel.offload != "none" and any(it.on_gpu for it in cluster.devices)
             room = sum(it.capacity or float("inf") for it in cluster.devices)

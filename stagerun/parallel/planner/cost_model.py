@@ -1,6 +1,7 @@
 """Estimates of the work and memory of a model's parts, from its shapes alone."""
 
 import contextlib
+import math
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
@@ -67,6 +68,8 @@ class CostModel:
     """The same for its fp32 master, where that is a tensor apart from the weight."""
     loading_bytes: float
     """What loading a layer takes in host memory, beyond the layer itself."""
+    head_tokens: float = math.inf
+    """A pack that is longer has no more logits at once, since the head runs in chunks."""
 
     @property
     def passes(self) -> float:
@@ -187,10 +190,12 @@ def profile(
     task = job.task("train" if training else "infer")
     head = head[:0] if task.pools() else head
     # The share of a pack's tokens whose logits exist at once. The user's own task gets them all.
-    with_logits = labelled
+    with_logits, head_tokens = labelled, math.inf
     if len(head) and (task.chunks_head() or task.head == "sampler") and not job.code.task:
         # One chunk waits for the backward pass while another is worked on.
-        with_logits = min(labelled, 1.5 * chunk_rows(len(head), on_gpu) / job.data.micro_tokens)
+        rows = 1.5 * chunk_rows(len(head), on_gpu)
+        with_logits = min(labelled, rows / job.data.micro_tokens)
+        head_tokens = max(job.data.micro_tokens, rows / max(labelled, 1e-9))
     entry_work, entry_parameters = family_of(config).per_layer_inputs(config)
     parts = [layer_part(f"{layers_name}.{index}", layer) for index, layer in enumerate(layers)]
     in_full = {parameter for name, parameter in model.named_parameters() if name in tuning.trained}
@@ -216,6 +221,7 @@ def profile(
         token_bytes=(streams * width + family_of(config).carried_values(config)) * size,
         attention_width=heads * head_width,
         head_weights=head.numel(),
+        head_tokens=head_tokens,
         cache_bytes=2 * shared_heads * head_width * size,
         width=width,
         value_bytes=size,

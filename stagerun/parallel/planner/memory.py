@@ -52,6 +52,9 @@ def overflow(memory: Memory, device: Device) -> float:
 def estimate(work: Workload, layout: Layout, rank: int, device: Device, savings: Savings) -> Memory:
     state, state_on_host = _state(work, layout, rank, savings)
     activations, activations_on_host = _activations(work, layout, rank, savings)
+    if work.long_held_out:
+        evaluating = replace(work, training=False, long_packs=work.long_held_out)
+        activations = max(activations, _pass_activations(evaluating, layout, rank, savings)[0])
     if work.generates:
         room = room_for_tensors(device) - state - activations
         activations += _cache(work, len(layout.layers_of(rank)), room)
@@ -115,17 +118,17 @@ def room_for_cache(work: Workload, layout: Layout, rank: int, device: Device) ->
 def largest_cache(work: Workload, layers: int) -> float:
     """With every row in flight at its longest."""
     keys = work.job.infer
-    return min((keys.cache_gb or math.inf) * GB, keys.rows_in_flight * _row_cache(work, layers))
+    return min((keys.cache_gb or math.inf) * GB, _cache_of_rows(work, layers, keys.rows_in_flight))
 
 
-def _row_cache(work: Workload, layers: int) -> float:
-    return (work.job.data.micro_tokens + work.job.infer.max_new_tokens) * layers * work.costs.cache_bytes
+def _cache_of_rows(work: Workload, layers: int, rows: int) -> float:
+    return (work.tokens_in(rows) + rows * work.job.infer.max_new_tokens) * layers * work.costs.cache_bytes
 
 
 def _cache(work: Workload, layers: int, room: float) -> float:
     """Generation takes fewer rows at a time where room is short. Down to a quarter, that beats offloading."""
     largest = largest_cache(work, layers)
-    least = max(min(largest / 4, _ENOUGH_CACHE), work.ranks * _row_cache(work, layers))
+    least = max(min(largest / 4, _ENOUGH_CACHE), _cache_of_rows(work, layers, work.ranks))
     # A byte is left over, so that rounding cannot make it overflow.
     return min(largest, max(room - 1, least))
 
@@ -157,28 +160,33 @@ def _state(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple
 
 def _activations(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:
     """On the device, and on the host."""
-    job, costs, schedule = work.job, work.costs, layout.schedule
+    if not work.generates:
+        return _pass_activations(work, layout, rank, savings)
+    # A long prompt goes through the cache in pieces.
+    largest = max(part.activations for part in work.parts(layout, rank)[0])
+    return largest / 2 * work.job.data.micro_tokens, 0
+
+
+def _pass_activations(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:
+    costs, schedule, one_pack = work.costs, layout.schedule, work.tokens_in(1)
     layers, _ = work.parts(layout, rank)
     microbatches = schedule.microbatches(work.packs, work.ranks)
     largest = max(part.activations for part in layers)
-    per_token, on_host = largest / 2, 0.0
-    if work.generates:
-        return per_token * job.data.micro_tokens, 0
+    total, on_host = largest / 2 * one_pack, 0.0
     if work.training:
         flying = schedule.in_flight(rank, work.ranks, work.packs) if work.ranks > 1 else 1
         kept: float = savings.recomputed * costs.token_bytes
         kept += sum(part.saved for part in layers[savings.recomputed :])
-        kept *= flying / schedule.stages_per_rank
+        kept *= work.tokens_in(flying / schedule.stages_per_rank)
         if "activations" in savings.offload:
-            kept, on_host = (
-                min(kept, 2 * (costs.token_bytes if savings.recomputed == len(layers) else largest)),
-                kept,
-            )
-        per_token = kept + 2 * largest
+            staying = 2 * (costs.token_bytes if savings.recomputed == len(layers) else largest)
+            kept, on_host = min(kept, staying * one_pack), kept
+        total = kept + 2 * largest * one_pack
     if len(layout.cut) - 1 in layout.stages_of(rank):
         waiting = work.packs if schedule.name in ("gpipe", "looped_bfs") and work.ranks > 1 else 1
-        per_token += costs.head.activations * (waiting + 1 if work.training else 1)
+        with_logits = min(one_pack, costs.head_tokens)
+        total += costs.head.activations * with_logits * (waiting + 1 if work.training else 1)
     # torch keeps a buffer for each microbatch that a stage receives, in both directions.
     if work.ranks > 1:
-        per_token += 2 * microbatches * schedule.stages_per_rank * costs.token_bytes
-    return per_token * job.data.micro_tokens, on_host * job.data.micro_tokens
+        total += 2 * schedule.stages_per_rank * costs.token_bytes * work.tokens_in(microbatches)
+    return total, on_host

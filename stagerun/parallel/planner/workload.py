@@ -1,5 +1,7 @@
 """A job as the planner's estimates see it."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from stagerun.parallel.pipeline.schedules import ROUND_DEPTH
@@ -16,6 +18,15 @@ class Workload:
     ranks: int
     """In one pipeline."""
     replicas: int
+    long_packs: Sequence[int] = ()
+    """The tokens of packs that hold one document of over data.micro_tokens, the largest first."""
+    long_held_out: Sequence[int] = ()
+    """The same for evaluation."""
+
+    def tokens_in(self, packs: float) -> float:
+        """The most that so many packs hold together."""
+        usual, whole = self.job.data.micro_tokens, math.ceil(packs)
+        return packs * usual + sum(max(0, tokens - usual) for tokens in self.long_packs[:whole])
 
     @property
     def packs(self) -> int:

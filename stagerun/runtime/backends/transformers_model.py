@@ -163,7 +163,8 @@ class TransformersBackend(ModelBackend):
             data = job.data.model_copy(update={"micro_tokens": self._largest_pack(feed)})
             job = job.model_copy(update={"data": data})
         self._costs = costs_of(job)
-        work = Workload(self._costs, job, self.training, mesh.pipeline_size, mesh.replicas)
+        long = feed.long_packs(), feed.long_held_out()
+        work = Workload(self._costs, job, self.training, mesh.pipeline_size, mesh.replicas, *long)
         # A stream's count of tokens is that of the rows that this rank has read so far.
         flops = mesh.from_leader(lambda: self._job_flops(feed, steps, job.data.micro_tokens))
         planning = Planning(work, mesh, self.console, costs_of, may_replicate=not self.code.task)

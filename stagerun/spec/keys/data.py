@@ -88,9 +88,9 @@ class _DataKeys(Section):
     shuffle: Annotated[bool, FIXED_IN_TRAINING] = True
     """Train on the rows in a new order each epoch. Evaluation and inference never shuffle."""
     overlong: Annotated[
-        Literal["truncate", "split", "drop", "error"] | None, OnResume(train="repacks", infer="fixed")
-    ] = None
-    """For a row longer than a pack or the model's positions. Default: truncate to train on it, else drop."""
+        Literal["auto", "truncate", "split", "drop", "error"], OnResume(train="repacks", infer="fixed")
+    ] = "auto"
+    """For a row longer than a pack. auto gives it a pack of its own, up to the model's positions."""
     streaming: Annotated[bool, FIXED_IN_TRAINING] = False
     """Tokenize while training, with no cache. It needs train.steps."""
     shuffle_rows: Annotated[PositiveInt, REPACKS] = 10_000
