@@ -26,8 +26,10 @@ from stagerun.models.quantization.settings import quantization_of
 from stagerun.spec.job import Data, Job, Kind, Purpose, changes, flatten, unflatten
 from stagerun.spec.keys.data import SHAPE_KEYS
 from stagerun.spec.lists import numbers
+from stagerun.spec.load import Command
 from stagerun.spec.origin import is_checkpoint, with_model_behind_checkpoint
 from stagerun.spec.reference_model import reference_job
+from stagerun.spec.resuming import with_kept_keys
 from stagerun.store.folder import RunFolder, checkpoints_in
 
 T = TypeVar("T")
@@ -38,6 +40,16 @@ _READING_SECONDS, _SEARCHING_SECONDS = 0.5, 5
 _HUB_WAIT_SECONDS = 0.9
 _DENIED = (401, 403, 404)
 _REPLY_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
+
+
+def as_resumed(command: Command) -> Job:
+    """With the keys that it keeps from the run in its folder, if there is one."""
+    job, given = command
+    # Whatever is wrong with the run folder, its own check reports.
+    with contextlib.suppress(OSError):
+        if earlier := RunFolder(job.out).earlier_run():
+            return with_kept_keys(job, given, earlier.keys)
+    return job
 
 
 def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = lambda path: True) -> None:

@@ -8,9 +8,10 @@ from typing import Any
 
 from stagerun.cgroups import usable_cores
 from stagerun.signals import StopSignals, die_with_launcher
-from stagerun.spec.job import Job, Kind
-from stagerun.spec.load import load_job
+from stagerun.spec.job import KEYS, Job, Kind
+from stagerun.spec.load import Command, load_command
 from stagerun.spec.reference import key_help
+from stagerun.spec.resuming import GIVEN_IN_PYTHON
 
 
 def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
@@ -27,29 +28,29 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
         os.environ.setdefault("OMP_NUM_THREADS", str(cores))
     parser = argparse.ArgumentParser(prog=f"python -m stagerun.apps.{kind}")
     add_job_arguments(parser, kind)
+    parser.add_argument("--given", default=",".join(KEYS), help=argparse.SUPPRESS)
     parser.add_argument("--resolved", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args(argv)
     # So that the job is checked, and recorded, as one that has this code.
     arguments.overrides += [
-        f"code.{name}=(given in Python)" for name in ("model", "data", "task") if code[name]
+        f"code.{name}={GIVEN_IN_PYTHON}" for name in ("model", "data", "task") if code[name]
     ]
     if os.environ.get("RANK", "0") == "0":
         print("Importing torch and transformers.", flush=True)
 
     from stagerun.apps.worker import run_worker
 
-    def read_job() -> Job:
-        return (
-            Job.model_validate(json.loads(arguments.resolved))
-            if arguments.resolved
-            else job_from(arguments, kind)
-        )
+    def read_command() -> Command:
+        if not arguments.resolved:
+            return command_from(arguments, kind)
+        job = Job.model_validate(json.loads(arguments.resolved))
+        return Command(job, frozenset(arguments.given.split(",")))
 
-    run_worker(kind, read_job, signals, code)
+    run_worker(kind, read_command, signals, code)
 
 
-def job_from(arguments: argparse.Namespace, kind: Kind, needs_data: bool = True) -> Job:
-    return load_job(
+def command_from(arguments: argparse.Namespace, kind: Kind, needs_data: bool = True) -> Command:
+    return load_command(
         kind,
         arguments.overrides,
         arguments.config,

@@ -13,29 +13,32 @@ from stagerun.filesystem import lock
 from stagerun.filesystem.bucket import downloads, retries
 from stagerun.infer.loop import infer
 from stagerun.parallel.mesh import Mesh, World
-from stagerun.preflight import check_job
+from stagerun.preflight import as_resumed, check_job
 from stagerun.runtime.backends.base import UserCode
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Shutdown, Stopped
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.signals import StopSignals
-from stagerun.spec.job import Job, Kind
+from stagerun.spec.job import Kind
+from stagerun.spec.load import Command
 from stagerun.store.folder import RunFolder
 from stagerun.train.loop import train
 
 _LOOPS = {"train": train, "infer": infer}
 
 
-def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, code: dict[str, Any]) -> None:
+def run_worker(
+    kind: Kind, read_command: Callable[[], Command], signals: StopSignals, code: dict[str, Any]
+) -> None:
     transformers.logging.disable_progress_bar()
     world = World.join()
     shutdown = Shutdown(world)
     try:
-        job = read_job()
+        job, given = command = read_command()
         watchdog = Watchdog(world, shutdown, signals, job.time)
         downloads.keep_in(job.data.cache_folder())
         retries.keep_trying_for(retries.STARTUP_SECONDS)
-        check_job(job, kind, range(world.size, world.size + 1))
+        check_job(as_resumed(command), kind, range(world.size, world.size + 1))
         retries.keep_trying_for(retries.JOB_SECONDS)
         folder = RunFolder(job.out)
         holding = (
@@ -46,7 +49,7 @@ def run_worker(kind: Kind, read_job: Callable[[], Job], signals: StopSignals, co
         with holding as marker:
             mesh = Mesh(world, job)
             with folder.storage.join(folder.path, mesh.from_leader(lambda: marker)):
-                _run_loop(Setup(job, mesh, kind, UserCode(**code)), watchdog, shutdown)
+                _run_loop(Setup(job, mesh, kind, UserCode(**code), given), watchdog, shutdown)
         watchdog.retire()
         dist.destroy_process_group()
     except Stopped as stopped:

@@ -70,7 +70,7 @@ def _first_whole(path: Place) -> Checkpoint:
     else:
         candidates = (Checkpoint.all_in(run.checkpoints) or Checkpoint.all_in(path))[::-1]
         record = run.read_record()
-        if record and (best := Best.kept_in(run, record.keys.get("train.best"))) and best.step:
+        if record and (best := Best.kept_in(run, record)) and best.step:
             print(f"Step {best.step} has the best {best.goal.metric}.")
             candidates.insert(0, Checkpoint(run.checkpoint(best.step)))
     for checkpoint in candidates:

@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 from pathlib import Path
 
-from stagerun.apps.entry import add_job_arguments, job_from
+from stagerun.apps.entry import add_job_arguments, command_from
 from stagerun.errors import JobError
 from stagerun.filesystem.places import absolute, place
 from stagerun.spec.job import KEYS, Data
@@ -43,7 +43,7 @@ def _data(words: Sequence[str]) -> None:
     parser.add_argument("--rows", type=int, default=3, help="how many rows to print")
     parser.add_argument("--infer", action="store_true", help="read the data as pipeline_infer does")
     arguments = parser.parse_intermixed_args(words)
-    job = job_from(arguments, "infer" if arguments.infer else "train")
+    job = command_from(arguments, "infer" if arguments.infer else "train").job
 
     from stagerun.cli.data import describe
 
@@ -59,7 +59,7 @@ def _plan(words: Sequence[str]) -> None:
     )
     parser.add_argument("--infer", action="store_true", help="plan pipeline_infer")
     arguments = parser.parse_intermixed_args(words)
-    job = job_from(arguments, "infer" if arguments.infer else "train", needs_data=False)
+    job = command_from(arguments, "infer" if arguments.infer else "train", needs_data=False).job
     nodes = None if arguments.j is None else ranks_of_nodes(arguments.j)
 
     from stagerun.cli.plan import plan

@@ -82,7 +82,7 @@ def _facts(status: Status) -> Iterator[tuple[str, str | None]]:
             f"{name} {it:.4f}" for name, it in line.items() if name.startswith("eval_") and type(it) is float
         ]
         yield "Evaluation", f"{', '.join(figures)}, at step {line['step']}"
-    if (best := Best.kept_in(folder, record.keys.get("train.best"))) and best.step:
+    if (best := Best.kept_in(folder, record)) and best.step:
         yield "Best", f"{best.goal.metric} {best.value:.4f}, at step {best.step}"
     yield "Checkpoints", ", ".join(it.name for it in checkpoints_in(folder.checkpoints))
     yield "Elapsed", duration(status.elapsed) if status.elapsed else None

@@ -70,6 +70,11 @@ class Corpus:
     def digest(self) -> str:
         return self.stored.digest + ("" if self.chosen is None else f"/{self.tally.rows}")
 
+    @property
+    def origin(self) -> tuple[str, str]:
+        """The digests of its files, and of its tokenizer."""
+        return self.stored.input_digest, self.stored.tokenizer_digest
+
     @cached_property
     def tally(self) -> Tally:
         """Only rows that do not fit as they are need a look of their own."""

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.cache import Progress, tokenized
-from stagerun.data.encode.encoder import AnyEncoder, Encoder
+from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit
 from stagerun.data.encode.notes import Notes
 from stagerun.data.mix import Mix
@@ -26,7 +26,7 @@ _FILES_NAMED = 5
 @dataclass(frozen=True)
 class Opener:
     job: Job
-    encoder: AnyEncoder
+    encoder: Encoder
     extras: ExtraColumns
     fit: Fit
     packing: Packing
@@ -68,7 +68,7 @@ class Opener:
         return rows, held_out
 
     def _open(self, data: Data, path: str, held_out: bool) -> Corpus | Stream:
-        encoder = replace(self.encoder, data=data) if isinstance(self.encoder, Encoder) else self.encoder
+        encoder = replace(self.encoder, data=data)
         files = find_files(path, data, held_out)
         if others := files.passed_over:
             more = f" and {len(others) - _FILES_NAMED} more" if len(others) > _FILES_NAMED else ""

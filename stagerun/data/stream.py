@@ -11,13 +11,14 @@ from typing import Any
 import numpy as np
 
 from stagerun.data.corpus import shuffled
-from stagerun.data.encode.encoder import AnyEncoder
+from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit, Tally
 from stagerun.data.encode.notes import Notes
 from stagerun.data.read.formats.base import FilePosition
 from stagerun.data.read.rows import Reader
 from stagerun.data.read.shapes import Shape
 from stagerun.data.samples import Sample, in_groups
+from stagerun.filesystem.digests import short_hash
 
 _HEAD_ROWS = 1000
 # A row's number is unknown without reading all before it. Its file and line identify it instead.
@@ -28,7 +29,7 @@ _LINES_IN_A_FILE = 2**40
 class Stream:
     reader: Reader
     shape: Shape
-    encoder: AnyEncoder
+    encoder: Encoder
     fit: Fit
     shuffle_rows: int
 
@@ -78,6 +79,12 @@ class Stream:
         """Of the first rows' samples that have more tokens. Later ones may be longer still."""
         lengths = (len(piece) for sample in self.head for piece in self.fit.pieces(sample))
         return np.array([length for length in lengths if length > budget], np.int64)
+
+    @property
+    def origin(self) -> tuple[str, str]:
+        """The digests of its files, and of its tokenizer."""
+        files = [file.sampled_digest() for file in self.reader.data_files]
+        return short_hash([files, self.reader.data.limit]), self.encoder.tokenizer_digest
 
     def place(self, row: int) -> tuple[str, int]:
         file, line = divmod(row, _LINES_IN_A_FILE)

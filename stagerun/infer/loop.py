@@ -1,6 +1,7 @@
 """The inference loop."""
 
 import contextlib
+import itertools
 import time
 from collections.abc import Iterator
 
@@ -44,6 +45,8 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
                     writer.add({row: result | feed.marks(row) for row, result in advance.results.items()})
                 activation_writer.note(advance.rows_done)
     else:
+        if results:
+            results.add({})
         setup.attempt_log.begin_with_all_done(feed.row_count)
     watchdog.allow_long("Finishing the results")
     _finish(setup, history, feed.row_count, watchdog)
@@ -76,17 +79,26 @@ def _run(setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: W
     placement = setup.backend.place(feed)
     rank_model, pipeline = setup.load(placement, feed)
     setup.tune_allocator(placement, rank_model)
-    if setup.mesh.leads:
-        history.folder.write_record(history.record)
-        history.folder.write_config(setup.job)
     setup.activation_writer.open()
-    setup.attempt_log.begin(setup.backend.holding, rows.start, feed.row_count)
     if setup.backend.runs_in_a_ring:
         assert isinstance(feed, Feed)
         advances = generation(setup, rank_model, feed, rows, watchdog, placement)
     else:
         advances = forward_passes(setup, pipeline, feed, rows, watchdog)
-    return _watched(advances, setup, pipeline.timeline)
+    return _watched(_recorded(advances, setup, history, rows.start, feed.row_count), setup, pipeline.timeline)
+
+
+def _recorded(
+    advances: Iterator[Advance], setup: Setup, history: History, done: int, total: int
+) -> Iterator[Advance]:
+    """A resumed job waits for its first results, so one that fails before those has changed nothing."""
+    first = list(itertools.islice(advances, 1)) if done else []
+    if setup.mesh.leads:
+        history.folder.write_record(history.record)
+        history.folder.write_config(setup.job)
+    setup.attempt_log.begin(setup.backend.holding, done, total)
+    yield from first
+    yield from advances
 
 
 def _watched(advances: Iterator[Advance], setup: Setup, timeline: Timeline) -> Iterator[Advance]:

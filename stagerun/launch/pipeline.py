@@ -25,9 +25,9 @@ from stagerun.launch.names import slug
 from stagerun.launch.names_in_model import check_names
 from stagerun.launch.resources import Demand
 from stagerun.launch.torchrun import layout, rank_counts, torchrun_app
-from stagerun.preflight import check_job
+from stagerun.preflight import as_resumed, check_job
 from stagerun.spec.job import Job, Kind
-from stagerun.spec.load import load_job
+from stagerun.spec.load import load_command
 from stagerun.spec.origin import (
     is_checkpoint,
     local_adapter_config,
@@ -47,13 +47,13 @@ def pipeline_app(
     overrides, late_flags = _separate(options.pop("overrides"))
     if late_flags:
         options = component_args_from_str(component, late_flags, config=options).kwargs
-    job = load_job(
+    job, given = command = load_command(
         kind, overrides, **{flag: options.pop(flag) for flag in ("config", "model", "data", "out")}
     )
-    resolved = json.dumps(job.model_dump())
+    words = ["--given", ",".join(sorted(given)), "--resolved", json.dumps(job.model_dump())]
     if options["name"].endswith("/") or not options["name"]:
         options["name"] += slug(os.path.basename(job.out))
-    app = torchrun_app(["--resolved", resolved], m=f"stagerun.apps.{kind}", needs_stagerun=True, **options)
+    app = torchrun_app(words, m=f"stagerun.apps.{kind}", needs_stagerun=True, **options)
     role = app.roles[0]
     on_gpus = job.device == "cuda" or (job.device == "auto" and role.resource.gpu > 0)
     if (job.parallel.shard or job.parallel.recompute or job.parallel.memory_gb) and not on_gpus:
@@ -61,6 +61,8 @@ def pipeline_app(
     least, most, processes = layout(options["j"], options["h"])
     ranks = rank_counts(options["j"], options["h"])
     sees = functools.partial(_same_for_workers, role=role, buckets=Reach(role))
+    if sees(job.out):
+        job = as_resumed(command)
     check_job(job, kind, ranks, sees)
     check_code(job, kind, sees, _has_our_modules(role))
     is_out_of_reach = in_bucket(job.model.name) and not sees(job.model.name)

@@ -55,7 +55,7 @@ class Run:
     @cached_property
     def best(self) -> Best:
         """By train.best, or else by the evaluation's loss."""
-        kept = Best.kept_in(self.folder, self.record.keys.get("train.best"))
+        kept = Best.kept_in(self.folder, self.record)
         return kept or Best.among(self.metrics, Goal.of("eval_loss"))
 
     @cached_property

@@ -5,7 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stagerun.data.encode.encoder import VERSION, Encoder
+from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit
 from stagerun.data.encode.pairs import PairEncoder, PairFit
 from stagerun.data.feeds import Opener
@@ -15,7 +15,6 @@ from stagerun.data.read.extras import ExtraColumns
 from stagerun.models.weights.source import ModelSource
 from stagerun.models.wrappers import is_wrapper
 from stagerun.spec.job import Job, Kind
-from stagerun.store.record import MODEL_RULES
 from stagerun.telemetry.console import Console
 
 Parts = Mapping[str, Callable[..., Any]]
@@ -30,16 +29,13 @@ def open_feeds(
     console: Console,
     today: datetime.date,
     parts: Parts,
-    tokenizing: int = VERSION,
-    model_rules: int = MODEL_RULES,
 ) -> tuple[Feed, Feed | None]:
-    """`tokenizing` is the version of the rules that give a row its tokens."""
     data = job.data
     vocabulary = source.config.get_text_config().vocab_size
     kind: Kind = "train" if training else "infer"
     purpose = job.purpose(kind)
     end_token = source.end_token if training and purpose in ("predict", "compare") else None
-    refuses_media = is_wrapper(source.config) and model_rules > 1
+    refuses_media = is_wrapper(source.config)
     common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, data)
     encoder = Encoder(*common, purpose, refuses_media)
     if purpose == "compare":
@@ -53,9 +49,8 @@ def open_feeds(
         left = (time.monotonic() - start) * (1 - share) / max(share, 1e-6)
         own_console.progress(f"tokenizing [{bar}] {rows:,} rows", left)
 
-    rules = encoder.version_1() if tokenizing == 1 else encoder
     packing, extras = Packing.of(job.packing, parts), ExtraColumns.of(job, kind)
-    return Opener(job, rules, extras, fit, packing, console.say, progress).feeds(training)
+    return Opener(job, encoder, extras, fit, packing, console.say, progress).feeds(training)
 
 
 def _fit(job: Job, kind: Kind, source: ModelSource, ends: tuple[tuple[int, ...], tuple[int, ...]]) -> Fit:

@@ -14,6 +14,7 @@ from stagerun.errors import JobError
 from stagerun.filesystem.digests import full_digests
 from stagerun.hub import Commits
 from stagerun.models.adapters.saving import save_adapter
+from stagerun.models.adapters.targets import adapted_in
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.skeleton import find_layers
@@ -25,6 +26,7 @@ from stagerun.spec.job import Job, unflatten
 from stagerun.spec.origin import is_checkpoint
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
+from stagerun.store.record import Resolved
 
 
 class _Weights(Mapping[str, Tensor]):
@@ -70,10 +72,9 @@ class SavedModel:
         if state.classifier:
             make_classifier(self.source, Classifier.from_json(state.classifier))
         self._stored = checkpoint.meta_tensors(WEIGHTS)
-        self.tuning = outline(self.source, job, torch.float32, training=True)
-        if self.tuning.adapter and self._stored.keys() != self.tuning.trained:
-            # A checkpoint does not say by which version of the rules its targets were chosen.
-            self.tuning = outline(self.source, job, torch.float32, training=True, rules=1)
+        self.tuning = outline(
+            self.source, job, torch.float32, True, Resolved(adapted=adapted_in(self._stored))
+        )
         self.exporter = Exporter(self.source, job.model)
         if not self._fits():
             raise JobError(
@@ -120,7 +121,7 @@ class SavedModel:
         stored, tuning, shapes = self._stored, self.tuning, self._shapes()
         if tuning.adapter:
             return stored.keys() == tuning.trained
-        # An earlier release also saved towers that this one does not build.
+        # A checkpoint may also hold towers, which the export copies from the source.
         own = {
             name: it.shape
             for name, it in stored.items()
@@ -135,9 +136,7 @@ class SavedModel:
         hash_files = functools.partial(full_digests, cache=trained.data.cache_folder())
         if trained.model.init == "random":
             return
-        if source.repo.fingerprint and source.weights_digest(hash_files) == (state.digests or {}).get(
-            "weights"
-        ):
+        if source.repo.fingerprint and source.weights_digest(hash_files) == state.digests.get("weights"):
             return
         if not Path(trained.model.name).is_absolute():
             # It trained on a hub model, at a pinned commit. Any other source must have that commit's files.
@@ -150,7 +149,7 @@ class SavedModel:
             download = not source.adapter
             same = source.weights_digest(hash_files, download) == state.digests["weights"]
         else:
-            # The first release kept only samples of the weights, and only in run.json.
+            # With no digest of the whole weights, run.json still has one of samples.
             record = RunFolder(self._checkpoint.path.resolve().parent.parent).read_record()
             sampled = record.digests.get("model") if record and not source.repo.commit else None
             same = not sampled or sampled.partition("/")[0] == source.digest

@@ -5,14 +5,15 @@ Every check that needs no weights runs first, so that a bad job fails early.
 
 import copy
 import datetime
+from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stagerun.data.encode import encoder
 from stagerun.data.read.files import at_commits
-from stagerun.errors import JobError, require_version
+from stagerun.errors import JobError
 from stagerun.filesystem.digests import short_hash
 from stagerun.hub import Commits
+from stagerun.models.adapters.targets import adapted_in
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.kernels import code_cache
 from stagerun.models.quantization.holding import Holder
@@ -20,7 +21,7 @@ from stagerun.models.weights.opening import open_source
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.runner import Pipeline
 from stagerun.parallel.planner.layout import why_backward_stays_whole
-from stagerun.runtime import hardware
+from stagerun.runtime import hardware, identity
 from stagerun.runtime.backends.base import AnyFeed, ModelBackend, UserCode
 from stagerun.runtime.backends.custom_model import CustomBackend
 from stagerun.runtime.backends.planning import Placement
@@ -29,13 +30,15 @@ from stagerun.runtime.initial_model import with_initial_model
 from stagerun.runtime.resume import History
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.reference_model import reference_job
+from stagerun.spec.resuming import describe_kept, with_kept_keys
 from stagerun.spec.schema import grammar_of
+from stagerun.store.checkpoint import WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
-from stagerun.store.record import MODEL_RULES, RunRecord
+from stagerun.store.record import Resolved, RunRecord
 from stagerun.telemetry.activation_writer import ActivationWriter
 from stagerun.telemetry.attempt_log import AttemptLog
 from stagerun.telemetry.console import Console
-from stagerun.user_code import SERVICES, find, require_service
+from stagerun.user_code import SERVICES, find, require_service, source_digest
 
 
 @dataclass
@@ -44,10 +47,18 @@ class Setup:
     mesh: Mesh
     kind: Kind
     code: UserCode
+    given: Collection[str] = ()
+    """The keys that the command has set. A resumed run keeps its own values for the others."""
 
     def __post_init__(self) -> None:
-        job, training = self.job, self.kind == "train"
         self.console = Console(self.mesh.leads)
+        # Only the lock's holder looks, so that all ranks act on one view.
+        self._earlier = earlier = self.mesh.from_leader(RunFolder(self.job.out).earlier_run)
+        if earlier:
+            asked, self.job = self.job, with_kept_keys(self.job, self.given, earlier.keys)
+            if self.job != asked:
+                self.console.say(describe_kept(asked, self.job))
+        job, training = self.job, self.kind == "train"
         if any(self.mesh.gather(self.mesh.comm_device != self.mesh.device)):
             self.console.say("Some ranks share a GPU, or have none, so tensors travel through host memory.")
         code_cache.keep_in(job.data.cache_folder())
@@ -63,18 +74,17 @@ class Setup:
         }
         code = replace(self.code, **named)
         kind = CustomBackend if code.model else TransformersBackend
-        # Only the lock's holder looks, so that all ranks act on one view.
-        self._earlier = earlier = self.mesh.from_leader(RunFolder(job.out).earlier_run)
         recorded = earlier.commits if earlier else {}
         self._commits = commits = Commits(recorded, self.mesh.from_leader, prefer_cached=recorded is None)
         self.console.say(f"Opening {job.model.name or job.code.model}, and the data.")
         pinned = job.model_copy(update={"data": at_commits(job.data, commits, training)})
         pinned = with_initial_model(pinned, bool(earlier), self.mesh, self.console)
-        rules = earlier.model_rules if earlier else MODEL_RULES
-        require_version(rules, MODEL_RULES, f"The model of the run in {job.out}")
-        self.backend: ModelBackend = kind(pinned, self.mesh, training, self.console, code, commits, rules)
+        began_with = self.mesh.from_leader(self._began_with)
+        self.backend: ModelBackend = kind(
+            pinned, self.mesh, training, self.console, code, commits, began_with
+        )
         self.task = self.backend.task
-        self._reference_digest = self._check_reference() if job.has_another_reference(self.kind) else ""
+        self._reference_digests = self._check_reference() if job.has_another_reference(self.kind) else {}
         self.activation_writer = ActivationWriter(job, self.mesh, self.console)
         self.attempt_log = AttemptLog(job, self.mesh, self.console)
         self.tracker: Any = None
@@ -91,26 +101,20 @@ class Setup:
         folder, mesh, earlier = RunFolder(self.job.out), self.mesh, self._earlier
         mesh.from_leader(folder.remove_drafts)
         began = earlier.began if earlier else mesh.from_leader(datetime.date.today)
-        tokenizing = earlier.tokenizing if earlier else encoder.VERSION
-        require_version(tokenizing, encoder.VERSION, f"The tokenizing of the run in {folder.path}")
-        feed, held_out = self.backend.feeds(began, tokenizing)
-        digests = {"model": self.backend.digest, "data": feed.digest(self.kind == "train")}
-        if len(set(mesh.gather(digests["data"]))) > 1:
-            raise JobError(
-                f"The ranks see different rows in {self.job.code.data or self.job.data.path or 'data.mix'}."
-            )
-        if len(set(mesh.gather(digests["model"]))) > 1:
-            raise JobError(f"The ranks see different models in {self.job.model.name}.")
-        if weights := self.backend.pin_weights():
-            digests["weights"] = weights
-        if self.job.task_name(self.kind) == "dpo":
-            digests["reference"] = self._reference_digest
-        record = RunRecord.of(self.job, self.kind).model_copy(update={"digests": digests, "began": began})
-        record.commits = self._commits.used
-        record.tokenizing, record.model_rules = tokenizing, self.backend.model_rules
+        feed, held_out = self.backend.feeds(began)
+        record = RunRecord.of(self.job, self.kind)
+        record.began, record.commits = began, self._commits.used
+        record.digests, record.resolved = self._digests(feed, held_out), self.backend.resolved
+        record.resolved.code = mesh.from_leader(self._code_digests)
         if earlier:
             earlier.require_same(record, folder.path)
             record.id, record.best_from = earlier.id, earlier.best_from
+            record.former_bests = earlier.former_bests
+            if "input" in record.digests.keys() - earlier.digests.keys():
+                if self.kind == "infer":
+                    mesh.from_leader(lambda: identity.require_rows_of_results(feed, folder))
+                elif "tokens" in earlier.unlike(record):
+                    mesh.from_leader(lambda: identity.require_untouched(feed, folder))
         return feed, held_out, History(folder, record, earlier, mesh, self.console)
 
     def load(
@@ -140,15 +144,57 @@ class Setup:
         job, other = reference_job(self.backend.job), copy.copy(self)
         stages = job.parallel.model_copy(update={"pp": self.mesh.pipeline_size})
         other.job, other.kind = job.model_copy(update={"parallel": stages}), "infer"
-        rules = self.backend.model_rules
+        assert isinstance(self.backend, TransformersBackend)
         other.backend = TransformersBackend(
-            other.job, self.mesh, False, self.console, UserCode(), self._commits, rules
+            other.job, self.mesh, False, self.console, UserCode(), self._commits, self.backend.began_with
         )
+        if not self.job.train.reference:
+            # It stands for the model as the run began, in which what trains was not quantized.
+            other.backend.keep_plain(self.backend.kept_plain)
         other.backend.pin_weights()
         return other
 
-    def _check_reference(self) -> str:
-        """Returns its digest."""
+    def _began_with(self) -> Resolved:
+        if not self._earlier:
+            return Resolved()
+        resolved = self._earlier.resolved
+        if resolved.adapted is None and self.job.model.lora.rank:
+            # If the record does not name the adapted modules, a checkpoint's tensors do.
+            saved = reversed(Checkpoint.all_in(RunFolder(self.job.out).checkpoints))
+            if whole := next((it for it in saved if not it.damage()), None):
+                return resolved.model_copy(update={"adapted": adapted_in(whole.meta_tensors(WEIGHTS))})
+        return resolved
+
+    def _digests(self, feed: AnyFeed, held_out: AnyFeed | None) -> dict[str, str]:
+        job, of_data = self.job, feed.digests(self.kind == "train")
+        if held_out:
+            own = held_out.digests(training=True)
+            of_data["held_out"] = own.get("tokens") or own["samples"]
+        if any(it != of_data for it in self.mesh.gather(of_data)):
+            raise JobError(f"The ranks see different rows in {job.code.data or job.data.path or 'data.mix'}.")
+        digests = {"model": self.backend.digest} | self._reference_digests | of_data
+        if len(set(self.mesh.gather(digests["model"]))) > 1:
+            raise JobError(f"The ranks see different models in {job.model.name}.")
+        if weights := self.backend.pin_weights():
+            digests["weights"] = weights
+        return digests
+
+    def _code_digests(self) -> dict[str, str]:
+        """A data provider needs none, since its rows have one."""
+        job = self.job
+        named = [("code.model", job.code.model), ("code.task", job.code.task)]
+        named += [(f"packing.{name}", path) for name, path in job.packing if name != "state"]
+        if self.kind == "train":
+            named.append(("train.eval_metric", job.train.eval_metric))
+            named += [("rl.rewards", path) for path in job.rl.reward_paths]
+        return {
+            f"{key}:{path.rpartition(':')[2]}": digest
+            for key, path in named
+            if path and ":" in path and (digest := source_digest(path))
+        }
+
+    def _check_reference(self) -> dict[str, str]:
+        """Returns its digests."""
         assert isinstance(self.backend, TransformersBackend)
         reference = open_source(reference_job(self.backend.job), self._commits)
         if reference.tokenizer.get_vocab() != self.backend.source.tokenizer.get_vocab():
@@ -156,7 +202,10 @@ class Setup:
                 f"train.reference: {self.job.train.reference} has other tokens than {self.job.model.name}. "
                 "Choose a model with the same tokenizer."
             )
-        return short_hash([reference.digest, reference.repo.commit])
+        return {
+            "reference": short_hash([reference.digest, reference.repo.commit]),
+            "reference_weights": reference.weights_digest(self.backend.hash_files),
+        }
 
     def tune_allocator(self, placement: Placement, rank_model: RankModel) -> None:
         """Once all is loaded."""

@@ -260,11 +260,8 @@ def unflatten(keys: dict[str, Any]) -> Job:
 
 
 def changes(old: dict[str, Any], new: dict[str, Any]) -> dict[str, str]:
-    """A key that an earlier release lacked had its default."""
+    """In words, by key. One that `old` lacks had its default."""
     old, new = _with_sampling(old), _with_sampling(new)
-    if old.get("model.lora.dropout") == 0 and new.get("model.lora.dropout", 0) is None:
-        # That was its default in earlier releases.
-        old = old | {"model.lora.dropout": None}
     pairs = {key: (old.get(key, KEYS[key].default), value) for key, value in new.items()}
     return {key: f"{key} was {was!r} and is now {now!r}" for key, (was, now) in pairs.items() if was != now}
 

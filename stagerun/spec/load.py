@@ -57,7 +57,18 @@ class _Setting(NamedTuple):
     origin: str = ""
 
 
-def load_job(
+class Command(NamedTuple):
+    job: Job
+    given: frozenset[str]
+    """The keys that it sets, in its job file or on the command line."""
+
+
+def load_job(*args: Any, **kwargs: Any) -> Job:
+    """For a caller that resumes no run. It takes what `load_command` does."""
+    return load_command(*args, **kwargs).job
+
+
+def load_command(
     kind: Kind,
     overrides: Sequence[str] = (),
     config: str | None = None,
@@ -65,7 +76,7 @@ def load_job(
     data: str | None = None,
     out: str | None = None,
     needs_data: bool = True,
-) -> Job:
+) -> Command:
     """Overrides beat flags, which beat the YAML. Paths come back absolute."""
     refuse_url("--config", config)
     flags = {"model.name": model, "data.path": data, "out": out}
@@ -81,7 +92,13 @@ def load_job(
         rows = _Setting("data.path", str(_DEMO / "train.jsonl"))
         held_out = _Setting("data.eval_path", str(_DEMO / "eval.jsonl"))
         settings = [*_read_yaml(str(_DEMO / "job.yaml")), rows, held_out, *settings]
-    return _resolve(_validate(settings, kind), kind, needs_data)
+    job = _resolve(_validate(settings, kind), kind, needs_data)
+    return Command(job, frozenset(_whole_key(setting.key) for setting in settings))
+
+
+def _whole_key(key: str) -> str:
+    """A mix and a template's arguments are each one key, which is set in parts."""
+    return next((whole for whole in (mix.KEY, _TEMPLATE_ARGUMENTS) if key.startswith(f"{whole}.")), key)
 
 
 def _parse_override(text: str) -> _Setting:

@@ -7,6 +7,7 @@ from typing import Any, Self
 
 from stagerun.spec.keys.train import Goal
 from stagerun.store.folder import RunFolder, checkpoints_in, read_lines
+from stagerun.store.record import RunRecord
 
 
 @dataclass
@@ -28,15 +29,14 @@ class Best:
         return best
 
     @classmethod
-    def kept_in(cls, folder: RunFolder, key: str | None) -> Self | None:
+    def kept_in(cls, folder: RunFolder, record: RunRecord, last_step: float = math.inf) -> Self | None:
         """For train.best. A step from before that key was set counts only if it has a checkpoint."""
-        if not key:
+        if not (key := record.keys.get("train.best")):
             return None
-        record = folder.read_record()
-        best = cls(Goal.of(key), record.best_from if record else 0)
+        best = cls(Goal.of(key), record.best_from)
         saved = set(checkpoints_in(folder.checkpoints))
         for line in read_lines(folder.metrics):
-            if best.goal.metric in line:
+            if best.goal.metric in line and line["step"] <= last_step:
                 best.consider(line["step"], line, folder.checkpoint(line["step"]) in saved)
         return best
 

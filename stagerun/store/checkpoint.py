@@ -21,7 +21,7 @@ from torch import Tensor
 from stagerun.errors import JobError, require_version
 from stagerun.filesystem.bucket.path import BucketPath
 from stagerun.filesystem.places import Place
-from stagerun.store import bucket_tensors
+from stagerun.store import bucket_tensors, migrations
 from stagerun.store.folder import MANIFEST, checkpoints_in
 
 VERSION = 1
@@ -40,14 +40,14 @@ class Manifest(BaseModel):
 
 class State(BaseModel):
     version: int = VERSION
-    """The manifest's again, here under a checksum. The first release left it out."""
+    """The manifest's again, here under a checksum."""
     step: int
     total: int
     """With the step and the keys, this is the whole state of the learning-rate schedule."""
     keys: dict[str, Any]
     cut: list[tuple[int, int]]
     layout: dict[str, Any] | None = None
-    """The rest of the layout, and the ranks that it was chosen for. The first releases left it out."""
+    """The rest of the layout, and the ranks that it was chosen for."""
     position: dict[str, Any] | None
     """Where the data stands after this step."""
     figures: dict[str, Any]
@@ -56,7 +56,7 @@ class State(BaseModel):
     """The step's seconds and peak_mb so far, for that same line."""
     task: Any = None
     classifier: dict[str, Any] | None = None
-    digests: dict[str, str] | None = None
+    digests: dict[str, str] = {}
     commits: dict[str, str] | None = None
     """These two are as in run.json, so that a checkpoint that was copied away still knows its base model."""
 
@@ -114,7 +114,8 @@ class Checkpoint:
         return None
 
     def state(self) -> State:
-        return State.model_validate(json.loads((self.path / STATE).read_bytes(), object_hook=_untag_float))
+        stored = json.loads((self.path / STATE).read_bytes(), object_hook=_untag_float)
+        return State.model_validate(migrations.upgraded_state(stored))
 
     def _is_flipped(self, version: int, manifest: bytes) -> bool:
         """Whether the manifest's version is one bit away from that in an intact state.json."""

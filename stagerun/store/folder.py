@@ -100,20 +100,20 @@ class RunFolder:
         self.report = self.path / "report.html"
         self.tensorboard = self.path / "tensorboard"
         self.profile = self.path / "profile"
-        self._record = self.path / "run.json"
+        self.record_file = self.path / "run.json"
 
     def checkpoint(self, step: int) -> Place:
         return self.checkpoints / f"step-{step}"
 
     def check(self, job: Job, kind: Kind) -> None:
         names = self.storage.check(self.path)
-        if self._record.name not in names and not all(map(_NOT_THE_USERS.match, names)):
+        if self.record_file.name not in names and not all(map(_NOT_THE_USERS.match, names)):
             raise JobError(f"{self.path} already holds other files. Choose a new or empty folder with --out.")
         if earlier := self.earlier_run():
             earlier.require_same(RunRecord.of(job, kind), self.path)
 
     def read_record(self) -> RunRecord | None:
-        return RunRecord.read(self._record) if self._record.is_file() else None
+        return RunRecord.read(self.record_file) if self.record_file.is_file() else None
 
     def earlier_run(self) -> RunRecord | None:
         """A run that failed before it made anything has no claim on the folder."""
@@ -124,11 +124,11 @@ class RunFolder:
 
     def is_a_run(self) -> bool:
         """Or about to be one."""
-        return any((self.path / name).is_file() for name in (self._record.name, lock.LOCK, LEASE))
+        return any((self.path / name).is_file() for name in (self.record_file.name, lock.LOCK, LEASE))
 
     def last_change(self) -> float:
         own = self.path if isinstance(self.path, Path) else self.path / LEASE
-        times = [file.stat().st_mtime for file in (own, self._record) if file.exists()]
+        times = [file.stat().st_mtime for file in (own, self.record_file) if file.exists()]
         logs = filter(None, map(self.storage.stat_log, (self.metrics, self.results)))
         return max(times + [log.st_mtime for log in logs])
 
@@ -149,7 +149,7 @@ class RunFolder:
             self.storage.seal(log)
 
     def write_record(self, record: RunRecord) -> None:
-        write_text(self._record, record.model_dump_json(indent=1) + "\n")
+        write_text(self.record_file, record.model_dump_json(indent=1) + "\n")
 
     def write_config(self, job: Job) -> None:
         write_text(self.config, yaml.safe_dump(job.model_dump(), sort_keys=False, allow_unicode=True))
@@ -159,17 +159,20 @@ class RunFolder:
         valid = json.loads(json.dumps(line), parse_constant=lambda _: None)
         self.storage.append(self.metrics, (json.dumps(valid) + "\n").encode())
 
-    def rewind_metrics(self, step: int) -> int:
-        """Removes the lines of later steps, and a torn line. Returns the last step that is left."""
+    def logged_until(self, step: int, needs_evaluation: bool = False) -> tuple[int, int]:
+        """The last step up to this one that has its line in the metrics, and the bytes up to there.
+
+        With `needs_evaluation`, this step's own line counts only if it has one.
+        """
         last = size = 0
         with self.storage.open_log(self.metrics) as file:
             for line in file:
                 if last >= step or not line.endswith(b"\n"):
                     break
                 if logged := _STEP.match(line):
-                    if int(logged[1]) > step:
+                    lacks_it = needs_evaluation and b'"evaluation_seconds"' not in line
+                    if int(logged[1]) > step or (int(logged[1]) == step and lacks_it):
                         break
                     last = int(logged[1])
                 size += len(line)
-        self.storage.truncate(self.metrics, size)
-        return last
+        return last, size

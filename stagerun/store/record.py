@@ -1,44 +1,73 @@
 """run.json: which run a folder holds, so that the same job carries on there and any other is refused."""
 
 import datetime
+import json
 import uuid
+from collections.abc import Iterator
 from typing import Any, Self
 
-from pydantic import BaseModel, Field, ValidationError
+from pydantic import BaseModel, Field
 
 from stagerun.errors import JobError, require_version
 from stagerun.filesystem.places import Place
-from stagerun.spec.job import KEYS, Job, Kind, changes, flatten, on_resume
+from stagerun.spec.job import Job, Kind, changes, flatten, on_resume
+from stagerun.store import migrations
 
-VERSION = 1
-MODEL_RULES = 2
-"""Under the first, NF4 left stacked experts plain, LoRA's default targets were all linear layers, and a chat
-with an image only got a warning."""
+VERSION = 2
+_PATH_KEYS = ("model.name", "data.path")
 
 
-class _Versioned(BaseModel):
+class Resolved(BaseModel):
+    """What the keys came to, with this model and this hardware. None is unknown, or does not apply."""
+
+    precision: str | None = None
+    adapted: list[str] | None = None
+    """The modules that LoRA adapts."""
+    quantized: list[str] = ["linear", "experts"]
+    """The kinds of weight that model.quantize applies to."""
+    sampling: dict[str, Any] | None = None
+    """Each setting of generation that has an effect."""
+    code: dict[str, str] = {}
+    """The digest of each file of the user's code, by its key and the function's name."""
+
+    def sampling_changes(self, new: "Resolved") -> list[str]:
+        old, now = self.sampling, new.sampling
+        if old is None or now is None:
+            return []
+        return [
+            f"{name} was {old.get(name, 'off')!s:.100} and is now {now.get(name, 'off')!s:.100}"
+            for name in sorted(old | now)
+            if old.get(name) != now.get(name)
+        ]
+
+
+class RunRecord(BaseModel):
     version: int
-
-
-class RunRecord(_Versioned):
     kind: Kind
     keys: dict[str, Any]
     began: datetime.date = Field(default_factory=datetime.date.today)
-    tokenizing: int = 1
-    """The version of the rules that gave the rows their tokens."""
-    model_rules: int = 1
-    """The version of the rules that chose how its model is run."""
+    resolved: Resolved = Field(default_factory=Resolved)
     digests: dict[str, str] = {}
-    """Of the model, all its weights, and the data's tokens. Each may move, so long as it stays the same."""
+    """Of the model and the data, which may move, so long as they stay the same.
+
+    - model: its config, and samples of its weights. weights: all of them, where a resume reads them again.
+    - reference, reference_weights: the same for train.reference.
+    - input: the data's bytes. tokens: what they became. tokenizer: the model's part in that.
+    - limit: in inference, the length at which rows were cut or left out, or 0 if none was.
+    - samples, rows: for code.model, some of its rows, and all of them.
+    - held_out: the tokens of the rows that are evaluated.
+    """
     commits: dict[str, str] | None = None
-    """What each hub name and revision stood for when the run began. The first release kept none."""
+    """What each hub name and revision stood for when the run began, if that is known."""
     finished_steps: int | None = None
     """The last step, once model/ is written."""
     exported_step: int | None = None
-    """The step that model/ holds. Earlier releases always exported the last."""
+    """The step that model/ holds, if that is known. Otherwise it is the last."""
     ran_out_of_patience: bool = False
     best_from: int = 0
-    """The first step that counts for train.best. Those before it had other rewards."""
+    """The first step that counts for train.best. Those before it were scored in another way."""
+    former_bests: list[int] = []
+    """Steps that were the best by another measure. No later step compares with them, so they are kept."""
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
     """It stays the same through every resume, so that a tracker can go on with its run."""
     results_bytes: int | None = None
@@ -52,32 +81,56 @@ class RunRecord(_Versioned):
     def read(cls, path: Place) -> Self:
         text = path.read_bytes()
         try:
-            require_version(_Versioned.model_validate_json(text).version, VERSION, path)
-            return cls.model_validate_json(text)
-        except ValidationError:
+            stored = json.loads(text)
+            require_version(stored["version"], VERSION, path)
+            return cls.model_validate(migrations.upgraded_record(stored, path.parent))
+        except (ValueError, LookupError, TypeError, AttributeError):
             raise JobError(f"{path} is not the record of a stagerun run. Choose another --out.") from None
 
+    def unlike(self, new: "RunRecord") -> set[str]:
+        """The digests that both have, and that differ."""
+        return {name for name, digest in new.digests.items() if self.digests.get(name, digest) != digest}
+
     def require_same(self, new: "RunRecord", folder: Place) -> None:
-        changed = changes(self.keys, new.keys)
-        draws = new.keys["model.init"] == "random" or (
-            new.keys["infer.temperature"] and new.keys["infer.seed"] is None
-        )
-        fixed = {key for key in KEYS if on_resume(key, self.kind) == "fixed"}
-        if draws:
-            fixed.add("train.seed")
-        differences = [text for key, text in changed.items() if key in fixed]
-        unlike = {name for name, digest in new.digests.items() if self.digests.get(name, digest) != digest}
-        for part, names in (("model", {"model", "weights"}), ("data", {"data"})):
-            if unlike & names:
-                clues = "; ".join(text for key, text in changed.items() if key.startswith(f"{part}."))
-                what = "model" if part == "model" else "data's content"
-                differences.append(f"the {what} differs" + (f" ({clues})" if clues else ""))
-        if "reference" in unlike:
-            differences.append("the model of train.reference differs")
+        """Tokens may differ only where the same bytes are read with the same keys, as after an upgrade."""
         if new.kind != self.kind:
             raise JobError(f"{folder} was made by pipeline_{self.kind}. Choose another --out.")
-        if differences:
+        if differences := list(self._differences(new)):
             raise JobError(
                 f"{folder} holds another run: {', and '.join(differences)}. "
                 "Undo that to carry on, or choose another --out."
             )
+
+    def _differences(self, new: "RunRecord") -> Iterator[str]:
+        changed, unlike = changes(self.keys, new.keys), self.unlike(new)
+
+        def clues(section: str) -> str:
+            found = "; ".join(text for key, text in changed.items() if key.startswith(section))
+            return f" ({found})" if found else ""
+
+        fixed = [key for key in changed if on_resume(key, self.kind) == "fixed"]
+        draws = new.keys["infer.temperature"] and new.keys["infer.seed"] is None
+        if "train.seed" in changed.keys() - fixed and (draws or new.keys["model.init"] == "random"):
+            fixed.append("train.seed")
+        yield from (changed[key] for key in fixed)
+
+        if unlike & {"model", "weights"}:
+            yield "the model differs" + clues("model.")
+        if unlike & {"reference", "reference_weights"}:
+            yield "the model of train.reference differs"
+        if self._has_other_data(new, changed, unlike):
+            yield "the data's content differs" + clues("data.")
+        elif {"tokenizer", "tokens"} <= unlike:
+            yield "the model's tokenizer, chat template or end tokens differ"
+        if self.kind == "infer" and not fixed and (sampling := self.resolved.sampling_changes(new.resolved)):
+            yield f"the replies would be sampled in another way ({'; '.join(sampling)})"
+
+    def _has_other_data(self, new: "RunRecord", changed: dict[str, str], unlike: set[str]) -> bool:
+        # Results repeat every column of their row.
+        if unlike & {"samples", "rows", "limit"} or (self.kind == "infer" and "input" in unlike):
+            return True
+        if "tokens" not in new.digests or self.digests.get("tokens") == new.digests["tokens"]:
+            return False
+        return "input" in unlike or any(
+            on_resume(key, self.kind) == "same content" and key not in _PATH_KEYS for key in changed
+        )

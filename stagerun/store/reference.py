@@ -13,14 +13,17 @@ from stagerun.errors import require_version
 from stagerun.filesystem.places import Place
 from stagerun.filesystem.storage import storage_of
 
-VERSION = 1
+VERSION = 2
 _RECORD, _CHECK = struct.Struct("<16sdd"), struct.Struct("<I")
 
 Logprobs = dict[bytes, tuple[float, float]]
 
 
-def open_logprobs(path: Place, model: str) -> Logprobs:
-    """What the file holds of this model. It is cut off at a damaged record, and the rest computed again."""
+def open_logprobs(path: Place, model: str, is_unchanged: bool = False) -> Logprobs:
+    """What the file holds of this model. It is cut off at a damaged record, and the rest computed again.
+
+    Version 1 has another digest. It counts where the run's record shows that the model `is_unchanged`.
+    """
     storage = storage_of(path)
     with storage.open_log(path) as file:
         header, line_end, records = file.read().partition(b"\n")
@@ -29,7 +32,8 @@ def open_logprobs(path: Place, model: str) -> Logprobs:
     except (ValueError, TypeError):
         about = {}
     require_version(about.get("version", VERSION), VERSION, path)
-    if about.get("model") != model or not line_end:
+    is_ours = about.get("model") == model or (about.get("version") == 1 and is_unchanged)
+    if not (is_ours and line_end):
         storage.truncate(path, 0)
         storage.append(path, json.dumps({"version": VERSION, "model": model}).encode() + b"\n")
         return {}

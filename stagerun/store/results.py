@@ -60,15 +60,18 @@ class Summary:
 
 class ResultsFile:
     def __init__(self, path: Place, inputs: Iterator[Any]) -> None:
-        """Keeps the whole lines of an earlier job, and removes whatever follows them."""
+        """Keeps the whole lines of an earlier job, and `add` removes whatever follows them."""
         self.summary = Summary()
         self._path, self._storage = path, storage_of(path)
         self._early: dict[int, Result] = {}
-        self._storage.truncate(path, self._recover())
+        self._whole_bytes: int | None = self._recover()
         self._inputs = itertools.islice(inputs, self.summary.rows, None)
 
     def add(self, results: Mapping[int, Result]) -> None:
         """Writes those whose turn has come, and holds the others until it does."""
+        if self._whole_bytes is not None:
+            self._storage.truncate(self._path, self._whole_bytes)
+            self._whole_bytes = None
         summary = self.summary
         self._early |= {row: result for row, result in results.items() if row >= summary.rows}
         if summary.rows not in self._early:
@@ -124,6 +127,11 @@ class ResultsWriter:
         self._thread.shutdown()
 
 
+def as_stored(value: Any) -> Any:
+    """What it is once it has been written and read again."""
+    return json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
+
+
 def _as_json(lines: list[Result]) -> str:
     vectors = {
         number: line[embeddings.FIELD]
@@ -148,7 +156,7 @@ def _null_what_is_not_finite(line: Result) -> None:
         try:
             _dumps(value)
         except ValueError:
-            line[name] = json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
+            line[name] = as_stored(value)
             if name != "input":
                 line.setdefault("error", f"The task's {name!r} is not finite.")
 

@@ -4,6 +4,7 @@ On a disk, a draft is flushed and then published by a rename. In a bucket, the m
 """
 
 import threading
+from collections.abc import Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -82,7 +83,7 @@ class Saver:
         self._folder = folder
         self._mesh = mesh
         self._keep = keep
-        self._best: Place | None = None
+        self._kept: list[Place] = []
         # Its collectives run beside those of training.
         self._group = dist.new_group(backend="gloo", timeout=mesh.timeout)
         self._copies: dict[str, Tensor] = {}
@@ -100,10 +101,10 @@ class Saver:
         if writing:
             writing.result()
 
-    def save(self, tensors: dict[str, Tensor], state: State, background: bool, best: int) -> None:
-        """`tensors` are this stage's own, and its replicas share the writing. `best` is a step to keep."""
+    def save(self, tensors: dict[str, Tensor], state: State, background: bool, kept: Iterable[int]) -> None:
+        """`tensors` are this stage's own, and its replicas share the writing. `kept` are steps to keep."""
         self.wait()
-        self._best = self._folder.checkpoint(best)
+        self._kept = list(map(self._folder.checkpoint, kept))
         mesh = self._mesh
         own = {
             name: tensor
@@ -203,7 +204,7 @@ class Saver:
 
     def _remove_old(self) -> None:
         for old in Checkpoint.all_in(self._folder.checkpoints)[: -self._keep]:
-            if old.path != self._best:
+            if old.path not in self._kept:
                 self._folder.storage.remove(old.path)
 
     def _explain(self, error: OSError, step: int) -> str:

@@ -65,6 +65,10 @@ class BuiltinTask(Task):
         """Whether `loss` is their plain sum. If not, a chunk of the head runs again in the backward pass."""
         return False
 
+    def compares_with_the_start(self) -> bool:
+        """Whether its loss needs the model as the run began, which a resume then reads again."""
+        return False
+
     def survey(self, batches: Iterable[Any]) -> None:
         """Gets all the batches of a step, or of a set to evaluate on, before `loss` gets any of them."""
 

@@ -69,6 +69,9 @@ class Dpo(PreferenceTask):
         others = self.job.train.reference or model.unfreeze or model.new_tokens or model.new_special_tokens
         return bool(model.lora.rank and not others)
 
+    def compares_with_the_start(self) -> bool:
+        return not self.job.train.reference
+
     def survey(self, batches: Iterable[Pairs]) -> None:
         if self.job.train.sft_weight:
             counts = [(it.labels_of_documents[::2].sum(), it.label_count) for it in batches]

@@ -47,6 +47,9 @@ class Grpo(BuiltinTask):
     def purpose(cls) -> Purpose:
         return "continue"
 
+    def compares_with_the_start(self) -> bool:
+        return bool(self.job.rl.kl)
+
     def chunks_head(self) -> bool:
         return True
 

@@ -35,6 +35,7 @@ class Checkpointer:
         self._saved_step, self._saved_at = step, time.monotonic()
         self.best_step = 0
         """It is saved when it comes, and kept whatever checkpoint.keep is."""
+        self.former_bests: list[int] = []
 
     def after_step(self, step: int) -> float:
         """Returns the seconds for which a save held this rank up."""
@@ -69,5 +70,5 @@ class Checkpointer:
     def _save(self, step: int, background: bool) -> None:
         self._watchdog.allow_long(f"Saving step {step}")
         if step != self._saved_step:
-            self._saver.save(*self._snapshot(), background, self.best_step)
+            self._saver.save(*self._snapshot(), background, [self.best_step, *self.former_bests])
             self._saved_step, self._saved_at = step, time.monotonic()

@@ -11,11 +11,17 @@ from stagerun.spec.keys.train import Train
 from stagerun.store.checkpoint import State
 
 
-def total_steps(job: Job, feed: AnyFeed, saved: State | None, position: Position | None) -> int:
+def total_steps(
+    job: Job, feed: AnyFeed, saved: State | None, position: Position | None, recount: bool
+) -> int:
     keys, step = job.train, saved.step if saved else 0
     if keys.steps:
         total = keys.steps
-    elif saved and not {"train.steps", "train.epochs", *BATCH_KEYS} & set(changes(saved.keys, flatten(job))):
+    elif (
+        saved
+        and not recount
+        and not {"train.steps", "train.epochs", *BATCH_KEYS} & set(changes(saved.keys, flatten(job)))
+    ):
         total = saved.total
     else:
         total = step + _steps_left(feed, keys.microbatches, keys.epochs, position)

@@ -20,7 +20,6 @@ from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import NotFinite
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Checkpoints, flatten
-from stagerun.store.best import Best
 from stagerun.store.checkpoint import Checkpoint, State
 from stagerun.store.finalizing import finalize
 from stagerun.store.rollouts import rewind_rollouts
@@ -65,7 +64,7 @@ class Trainer:
         self, setup: Setup, feed: AnyFeed, held_out: AnyFeed | None, history: History, watchdog: Watchdog
     ) -> None:
         self.job, self.mesh, self.console = setup.job, setup.mesh, setup.console
-        self.feed = feed
+        self.feed, self._history = feed, history
         self.folder, self.record, self.watchdog = history.folder, history.record, watchdog
         self.backend, self.task, self.activation_writer = setup.backend, setup.task, setup.activation_writer
         checkpoint = history.newest_whole_checkpoint()
@@ -73,14 +72,18 @@ class Trainer:
         self.step = saved.step if saved else 0
         self.figures: dict[str, Any] = saved.figures if saved else {}
         self.position = Position.from_json(saved.position) if saved and saved.position else None
+        has_other_tokens = bool(saved and history.has_other_tokens_than(saved))
+        if self.position and has_other_tokens:
+            self.position = self.position.with_whole_rows(self.job.data.micro_tokens)
         # A state that cannot be restored is refused now, before any weight loads.
         feed.check(self.position)
-        self.total = total_steps(self.job, feed, saved, self.position)
+        self.total = total_steps(self.job, feed, saved, self.position, recount=has_other_tokens)
         for warning in warnings_about(self.job.train, self.total):
             self.console.say(warning)
         if saved:
-            history.announce(saved.keys, saved.step)
+            history.announce(saved)
             self.task.load_state_dict(saved.task)
+        self.best = history.best_until(self.step)
         self.rollouts = None
         if self.job.reinforces("train"):
             assert isinstance(feed, Feed) and isinstance(held_out, Feed | None)
@@ -94,41 +97,45 @@ class Trainer:
         )
         self.metrics_logger = MetricsLogger(setup, self.folder, self.record, self.total)
         self._measured = saved.measured if saved else {}
-        self.best: Best | None = None
+        self.checkpointer.best_step = self.best.step if self.best else 0
+        self.checkpointer.former_bests = self.record.former_bests
         self.attempt_log = setup.attempt_log
         self._skips_in_a_row = 0
+        self._first_step, self._is_folder_open = self.step, False
 
     def run(self) -> None:
         self.watchdog.leave_stops_to_the_loop()
-        reported = self.mesh.from_leader(self._open_folder)
+        # A run whose length was lowered to where it stands has yet to evaluate its last step.
+        needs_evaluation = bool(self.evaluator) and self.step == self.total
+        self._logged = self.mesh.from_leader(lambda: self.folder.logged_until(self.step, needs_evaluation))
+        reported = self._logged[0]
         self.activation_writer.look_back(anew_if_finished=True)
         self.activation_writer.open(self.step, reported)
-        self.best = self.mesh.from_leader(lambda: Best.kept_in(self.folder, self.job.train.best))
-        self.checkpointer.best_step = self.best.step if self.best else 0
-        trainable = self._announce_trainable()
-        self.attempt_log.begin(
-            self.backend.holding, self.step, self.total, self.layout.schedule.name, trainable
-        )
+        self._trainable = self._announce_trainable()
         coming = self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
         with (
             prepared_ahead(coming) as batches,
             garbage_collection.collected_in_step() as collect_garbage,
             self._stream_counts(),
             contextlib.closing(self.rollouts) if self.rollouts else contextlib.nullcontext(),
-            self.metrics_logger.tracking(reported),
+            self.metrics_logger.tracking(),
             profiling(self.job, self.mesh, self.train_step.pipeline.timeline, self.console) as profile,
         ):
+            if not self.step:
+                self._open_folder()
             if reported < self.step or (self.job.train.eval_first and not self.step):
                 self.metrics_logger.earlier = self._measured
                 self._report()
             while not self._is_over:
                 self.watchdog.allow_step(f"Step {self.step + 1}")
                 self._advance(self._next(batches))
+                self._open_folder()
                 self._report()
                 profile(self.step)
                 collect_garbage(self.step)
                 if not self._is_over:
                     self.metrics_logger.save_seconds = self.checkpointer.after_step(self.step)
+            self._open_folder()
         self.checkpointer.secure(self.step)
         self._export()
 
@@ -242,6 +249,7 @@ class Trainer:
         is_due = self.step in (0, self.total) or (every and self.step % every == 0)
         if self.evaluator and is_due:
             figures |= self._evaluate(self.evaluator)
+        self._open_folder()
         self.metrics_logger.record(self.step, figures)
         if self.best:
             self.best.consider(self.step, figures)
@@ -294,11 +302,20 @@ class Trainer:
         """The rank whose copy of the task is saved, and finalized."""
         return self.train_step.rank_model.is_last and self.mesh.replica == 0
 
-    def _open_folder(self) -> int:
-        self.folder.write_record(self.record)
-        self.folder.write_config(self.job)
-        rewind_rollouts(self.folder, self.step)
-        return self.folder.rewind_metrics(self.step)
+    def _open_folder(self) -> None:
+        """It waits for a resumed job's first result, so one that fails before that has changed nothing."""
+        if self._is_folder_open:
+            return
+        self._is_folder_open, (reported, size) = True, self._logged
+        if self.mesh.leads:
+            self._history.set_damaged_aside()
+            self.folder.write_record(self.record)
+            self.folder.write_config(self.job)
+            rewind_rollouts(self.folder, self.step)
+            self.folder.storage.truncate(self.folder.metrics, size)
+        schedule = self.layout.schedule.name
+        self.attempt_log.begin(self.backend.holding, self._first_step, self.total, schedule, self._trainable)
+        self.metrics_logger.open_trackers(reported)
 
     def _go_back_to_the_best(self) -> int:
         """Returns the step whose weights the model now has."""

@@ -54,7 +54,15 @@ class MetricsLogger:
         self._steps_reported = 0
 
     @contextlib.contextmanager
-    def tracking(self, steps_logged: int) -> Iterator[None]:
+    def tracking(self) -> Iterator[None]:
+        # Else a rank that is ready early would count its wait as the first step's idle time.
+        self._mesh.barrier()
+        self._last_end = time.perf_counter()
+        with contextlib.closing(self._trackers):
+            yield
+
+    def open_trackers(self, steps_logged: int) -> None:
+        began = time.perf_counter()
         lock.confirm()
         if self._mesh.leads and self._setup.job.report.tensorboard:
             events = self._folder.tensorboard
@@ -66,11 +74,9 @@ class MetricsLogger:
             self._trackers.add(service, TrackedRun(self._folder, self._record))
         elif self._mesh.leads and self._setup.tracker:
             self._trackers.add(self._setup.tracker)
-        # Else a rank that is ready early would count its wait as the first step's idle time.
         self._mesh.barrier()
-        self._last_end = time.perf_counter()
-        with contextlib.closing(self._trackers):
-            yield
+        # That was no part of the step.
+        self._last_end += time.perf_counter() - began
 
     def begin_evaluation(self) -> None:
         self._evaluation_began = time.perf_counter()

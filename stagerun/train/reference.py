@@ -36,11 +36,16 @@ class ReferencePass:
     def __init__(self, setup: Setup, history: History, watchdog: Watchdog) -> None:
         assert isinstance(setup.task, Dpo)
         self._setup, self._mesh, self._watchdog = setup, setup.mesh, watchdog
-        self._file, keys = history.folder.reference, setup.job.model
+        self._file, record, keys = history.folder.reference, history.record, setup.backend.job.model
         # A job that fails before its first step has no claim on the folder, so the file says whose it is.
-        digests = {name: it for name, it in history.record.digests.items() if name != "data"}
-        model = short_hash([digests, keys.quantize, keys.new_tokens, keys.new_special_tokens])
-        self._known = setup.task.reference = self._mesh.from_leader(lambda: open_logprobs(self._file, model))
+        weights = [record.digests.get(name) for name in ("model", "weights", "reference_weights")]
+        plain = [record.resolved.quantized, keys.unfreeze] if keys.quantize != "none" else None
+        tokens = [keys.new_tokens, keys.new_special_tokens]
+        model = short_hash([weights, record.resolved.precision, keys.quantize, plain, tokens, keys.init])
+        is_unchanged = bool(history.earlier) and not history.precision_change
+        self._known = setup.task.reference = self._mesh.from_leader(
+            lambda: open_logprobs(self._file, model, is_unchanged)
+        )
         self.missing = 0
 
     def find_missing(self, feed: Feed, held_out: Feed | None, start: Position | None, steps: int) -> None:

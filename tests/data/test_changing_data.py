@@ -109,7 +109,7 @@ def test_a_stream_notices_one_changed_row_but_minds_no_chmod(llama, tmp_path, co
     data, old = tmp_path / "rows.jsonl", encoded(rows_of("old", count))
     data.write_bytes(old)
     stream = feed(llama, data, **STREAM)
-    stream.digest(training=True)
+    stream.digests(training=True)
     data.chmod(0o600)
     assert len(samples(stream)) == count
     data.write_bytes(old.replace(b"old 33", b"new 33"))
@@ -158,14 +158,14 @@ def test_a_damaged_cache_is_rebuilt(llama, tmp_path, monkeypatch, large):
         monkeypatch.setattr(digests, "_REMEMBERED_FROM_BYTES", 0)
     rows, data, cache = rows_of("old", padding=1), tmp_path / "rows.jsonl", tmp_path / "cache"
     data.write_bytes(encoded(rows))
-    digest = feed(llama, data, data__cache=cache).digest(training=True)
+    digest = feed(llama, data, data__cache=cache).digests(training=True)
     for name, damage in DAMAGE:
         [file] = cache.glob(f"*/{name}")
         overwrite(file, damage(file.read_bytes()))
         assert texts(llama, data, data__cache=cache) == [
             (f"<s>{row['text']}</s>", f"{row['text']}</s>") for row in rows
         ]
-        assert feed(llama, data, data__cache=cache).digest(training=True) == digest
+        assert feed(llama, data, data__cache=cache).digests(training=True) == digest
 
 
 def test_a_large_file_is_hashed_once_while_it_stays_untouched(tmp_path, monkeypatch):

@@ -133,7 +133,7 @@ def test_a_table_gives_the_fields_of_a_clean_file(llama, tmp_path):
 def test_the_fields_are_part_of_what_a_resume_compares(llama, tmp_path):
     def digest(weight, **keys):
         data = tiny.save_rows(tmp_path / f"{weight}.jsonl", [{"text": "one", "weight": weight}])
-        return feed(llama, data, **keys).digest(True)
+        return feed(llama, data, **keys).digests(True)["tokens"]
 
     assert digest(1) == digest(2)
     assert digest(1, data__fields="weight") != digest(2, data__fields="weight")

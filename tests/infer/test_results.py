@@ -5,7 +5,6 @@ import functools
 import json
 import math
 import os
-import shutil
 import signal
 import threading
 from decimal import Decimal
@@ -16,7 +15,6 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 import pytest
 import runs
-import shell
 import tiny
 import torch
 from faults import after_rows
@@ -217,14 +215,6 @@ def test_scores_list_each_token_and_give_the_perplexity_also_for_split_rows(mode
     mean = sum(line["logprob"] for line in lines) / sum(line["tokens"] for line in lines)
     assert f"Perplexity: {math.exp(-mean):.4f}" in outcome.output
     assert pq.read_table(out / "results.parquet").to_pylist() == lines
-
-
-def test_results_that_the_first_release_wrote_count_as_finished(tmp_path, out):
-    stored = shell.ROOT / "tests/stored/scores-1"
-    shutil.copytree(stored / "run", out)
-    outcome = infer(1, stored / "model", stored / "rows.jsonl", out).succeeded()
-    assert "already finished" in outcome.output
-    assert (out / "results.jsonl").read_bytes() == (stored / "run/results.jsonl").read_bytes()
 
 
 @given(

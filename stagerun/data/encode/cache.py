@@ -6,13 +6,13 @@ import json
 import os
 import shutil
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from stagerun.data.encode.encoder import AnyEncoder
+from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.notes import Notes
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.rows import Reader, Row
@@ -45,13 +45,12 @@ class CacheEntry:
     """Of the tokens, labels and extras alone, so it outlasts saving the same rows in another way."""
     skipped: dict[str, int]
     notes: dict[str, tuple[int, int, int]]
-    key: str
-    """Of the files' every byte, and of all that decides their tokens."""
+    input_digest: str = ""
+    """Of the files' every byte, and of the keys that make rows of them."""
+    tokenizer_digest: str = ""
 
 
-def tokenized(
-    reader: Reader, shape: Shape, encoder: AnyEncoder, data: Data, progress: Progress
-) -> CacheEntry:
+def tokenized(reader: Reader, shape: Shape, encoder: Encoder, data: Data, progress: Progress) -> CacheEntry:
     root = data.cache_folder()
     try:
         root.mkdir(parents=True, exist_ok=True)
@@ -66,17 +65,18 @@ def tokenized(
             # `stagerun cache` goes by this time. A cache may be another user's.
             with contextlib.suppress(OSError):
                 os.utime(folder)
-            return found
-        with lease(folder):
-            found = _open(folder, arrays)
-            if not found:
-                _build(folder, reader, shape, encoder, progress)
+        else:
+            with lease(folder):
                 found = _open(folder, arrays)
+                if not found:
+                    _build(folder, reader, shape, encoder, progress)
+                    found = _open(folder, arrays)
     except OSError as error:
         raise JobError(f"Cannot tokenize into {root}: {error}. Free some space, or set data.cache.") from None
     if not found:
         raise JobError(f"The tokens in {folder} do not read back as they were written. Set data.cache.")
-    return found
+    read = short_hash([contents, reader.formats, data.quotes, data.columns, data.limit])
+    return replace(found, input_digest=read, tokenizer_digest=encoder.tokenizer_digest)
 
 
 def _arrays(extras: ExtraColumns) -> dict[str, np.dtype]:
@@ -123,11 +123,10 @@ def _open(folder: Path, dtypes: dict[str, np.dtype]) -> CacheEntry | None:
         digest=about["digest"],
         skipped=about["skipped"],
         notes=about.get("notes", {}),
-        key=folder.name,
     )
 
 
-def _build(folder: Path, reader: Reader, shape: Shape, encoder: AnyEncoder, progress: Progress) -> None:
+def _build(folder: Path, reader: Reader, shape: Shape, encoder: Encoder, progress: Progress) -> None:
     if folder.is_file():
         folder.unlink()
     for remains in filter(Path.is_dir, folder.parent.glob(f"*{folder.name}*")):
@@ -150,7 +149,7 @@ def _build(folder: Path, reader: Reader, shape: Shape, encoder: AnyEncoder, prog
 
 
 def _write_arrays(
-    draft: Path, reader: Reader, shape: Shape, encoder: AnyEncoder, notes: Notes, progress: Progress
+    draft: Path, reader: Reader, shape: Shape, encoder: Encoder, notes: Notes, progress: Progress
 ) -> str:
     digest, extras, dtypes = hashlib.sha256(), shape.extras, _arrays(shape.extras)
     if extras.fields or extras.token_fields:

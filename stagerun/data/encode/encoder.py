@@ -23,12 +23,11 @@ from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Shape, Texts, Tokens
-from stagerun.data.version1.encode import Version1Encoder
 from stagerun.errors import JobError
 from stagerun.spec.job import Data, Purpose
 
 VERSION = 2
-"""Of the rules that give a row its tokens. A run records it, and keeps to it."""
+"""It is part of the token cache's key. Raise it whenever a row's tokens change."""
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**20
 
 Encoded = tuple[np.ndarray, np.ndarray]
@@ -65,15 +64,29 @@ class Encoder:
     refuses_media: bool = False
     """A model that takes images would get their placeholders, with nothing in them."""
 
-    def version_1(self) -> Version1Encoder:
-        return Version1Encoder(self.tokenizer, self.vocabulary, self.end_token, self.today, self.purpose)
+    @cached_property
+    def tokenizer_digest(self) -> str:
+        """Of all that the model's files have a say in."""
+        tokenizer = self.tokenizer
+        # Any call resets the padding and truncation that it was saved with, which would change the digest.
+        probe = tokenizer("a b")["input_ids"]
+        rules = (
+            tokenizer.backend_tokenizer.to_str()
+            if tokenizer.is_fast
+            else sorted(tokenizer.get_vocab().items())
+        )
+        parts = [type(tokenizer).__name__, rules, tokenizer.special_tokens_map, probe]
+        parts += [tokenizer.split_special_tokens, str(tokenizer.chat_template), self._escapes_chats]
+        parts += [self.vocabulary, sorted(self.stop_tokens)]
+        return hashlib.sha256(json.dumps(parts, default=str).encode()).hexdigest()
 
     @cached_property
     def digest(self) -> str:
         """Of all that decides a row's tokens."""
         data = self.data
         keys = [data.system, data.chat_template_kwargs, data.control_tokens, bool(data.chat_template)]
-        parts = [VERSION, self.version_1().digest, sorted(self.stop_tokens), self._escapes_chats, keys]
+        date = str(self.today) if "strftime_now" in str(self.tokenizer.chat_template) else None
+        parts = [VERSION, self.tokenizer_digest, date, self.end_token, self.purpose, keys]
         if self.refuses_media:
             parts.append("no media")
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
@@ -296,7 +309,6 @@ class Encoder:
         )
 
 
-AnyEncoder = Encoder | Version1Encoder
 _CONTROL_TOKENS = (
     "the text holds a control token, such as one that ends a turn, and the model reads it as that token. "
     "To keep it as plain text, set data.control_tokens=text."

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import itertools
 import json
+import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
@@ -19,6 +20,7 @@ from stagerun.data.pairs import Pairs, sides
 from stagerun.data.samples import EMPTY, Classified, Pack, Sample
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
+from stagerun.filesystem.digests import short_hash
 from stagerun.spec.job import Job, Purpose
 
 T = TypeVar("T")
@@ -38,6 +40,16 @@ class Position:
 
     def to_json(self) -> dict[str, Any]:
         return json.loads(json.dumps({"epoch": self.epoch, "packer": self.packer}, default=Sample.to_json))
+
+    def with_whole_rows(self, budget: int) -> Self:
+        """For rows whose tokens have changed: one that waited whole still does, whatever its new length."""
+        if "indices" not in self.packer:
+            return self
+        indices = [
+            (row, start, length if start or length >= budget else sys.maxsize)
+            for row, start, length in self.packer["indices"]
+        ]
+        return replace(self, packer=self.packer | {"indices": indices})
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
@@ -139,16 +151,25 @@ class Feed:
     def count_batches(self, size: int, start: Position | None, epochs: int) -> int:
         return sum(1 for _ in self._selections(size, start, epochs))
 
-    def digest(self, training: bool) -> str:
-        """Results repeat every column, and depend on the limit wherever a row is over it."""
+    def digests(self, training: bool) -> dict[str, str]:
+        """For run.json."""
+        inputs, tokenizers = zip(*(rows.origin for rows in self._sources), strict=True)
         rows = self.rows
+        found = {"tokens": rows.digest, "input": short_hash(inputs), "tokenizer": short_hash(tokenizers)}
         if self.classes is not None:
-            return f"{rows.digest}/{hashlib.sha256(self.classes.tobytes()).hexdigest()}"
-        if training or not isinstance(rows, Corpus):
-            return rows.digest
-        # The limit on a row matters only if some row is over it.
-        limit = rows.fit.limit if rows.tally.overlong else 0
-        return f"{rows.stored.key}/{limit}"
+            found["tokens"] += f"/{hashlib.sha256(self.classes.tobytes()).hexdigest()}"
+        if not training and isinstance(rows, Corpus):
+            # The limit on a row matters to the results only if some row is over it.
+            found["limit"] = str(rows.fit.limit if rows.tally.overlong else 0)
+        return found
+
+    @property
+    def files(self) -> list[str]:
+        return [file for rows in self._sources for file in rows.reader.files]
+
+    @property
+    def _sources(self) -> list[Corpus | Stream]:
+        return list(self.rows.sets.values()) if isinstance(self.rows, Mix) else [self.rows]
 
     @property
     def row_count(self) -> int:

@@ -22,14 +22,19 @@ class ItemFeed:
     micro_rows: int
     seed: int | None
 
-    def digest(self, training: bool) -> str:
-        """Of evenly spaced rows, since each may take long to read."""
+    files = ()
+
+    def digests(self, training: bool) -> dict[str, str]:
+        """For run.json. Rows that are not yet in memory may each take long to read, so only some count."""
         step = -(-len(self.items) // _ROWS_IN_A_DIGEST)
         some = [len(self.items), *(self.items[index] for index in range(0, len(self.items), step))]
-        text = json.dumps(
-            some, skipkeys=True, default=lambda it: it.tolist() if hasattr(it, "tolist") else None
-        )
-        return hashlib.sha256(text.encode()).hexdigest()
+        found = {"samples": hashlib.sha256(_as_bytes(some)).hexdigest()}
+        if isinstance(self.items, list | tuple):
+            whole = hashlib.sha256()
+            for item in self.items:
+                whole.update(_as_bytes(item))
+            found["rows"] = whole.hexdigest()
+        return found
 
     @property
     def row_count(self) -> int:
@@ -80,3 +85,8 @@ class ItemFeed:
     def name_rows(self, rows: list[int], most: int = 40) -> str:
         more = " and more" if len(rows) > most else ""
         return f"rows {', '.join(map(str, rows[:most]))}{more} (counted from 0)"
+
+
+def _as_bytes(value: Any) -> bytes:
+    text = json.dumps(value, skipkeys=True, default=lambda it: it.tolist() if hasattr(it, "tolist") else None)
+    return text.encode()

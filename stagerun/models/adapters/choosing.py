@@ -1,6 +1,6 @@
 """Reads the keys, and any stored adapter, into a `Tuning`."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 from stagerun.errors import JobError
@@ -26,8 +26,10 @@ def tuning_for_inference(source: ModelSource, model: Any) -> Tuning:
     return Tuning(model, frozenset(), adapter, rows, _take_whole_tensors(folder, adapter, source, model))
 
 
-def tuning_for_training(source: ModelSource, model: Any, job: Job, skips_useless: bool = True) -> Tuning:
-    """Without `skips_useless`, the default targets include those that peft refuses or that never run."""
+def tuning_for_training(
+    source: ModelSource, model: Any, job: Job, adapted: Collection[str] | None = None
+) -> Tuning:
+    """`adapted` are the targets of a run that has begun. It keeps them, whatever the keys now choose."""
     keys, own = job.model, aliases(model)
     frozen = matching(model, "model.freeze", keys.freeze)
     in_full = _of_the_text_model(model, matching(model, "model.unfreeze", keys.unfreeze))
@@ -38,7 +40,7 @@ def tuning_for_training(source: ModelSource, model: Any, job: Job, skips_useless
         rows = tuple(_token_rows(model, None, source.new_tokens, in_full))
         return _checked(Tuning(model, frozenset(in_full | {it.name for it in rows}), rows=rows))
     saved_modules = _whole_modules(model, in_full)
-    named = lora_targets.chosen(model, split_list(keys.lora.targets), skips_useless)
+    named = lora_targets.chosen(model, split_list(keys.lora.targets))
     folder, replaced = PeftFolder(source, model) if source.adapter else None, frozenset[str]()
     if folder:
         adapter = Adapter.stored(folder, model, source, keys.lora.dropout)
@@ -47,7 +49,9 @@ def tuning_for_training(source: ModelSource, model: Any, job: Job, skips_useless
         listed = {name for name in replaced if folder.trains(name)}
         in_full |= {first for first, names in own.items() if listed.intersection(names)} - frozen
     else:
-        targets = named - _targets_in(named, frozen | in_full)
+        # Of another model than the run's, none may be left. That is refused when the two are compared.
+        kept = frozenset(adapted or ()) & {*lora_targets.linears(model), *lora_targets.expert_stacks(model)}
+        targets = kept or named - _targets_in(named, frozen | in_full)
         if not targets:
             given = " or ".join(f"model.{key}" for key in ("freeze", "unfreeze") if getattr(keys, key))
             raise JobError(f"LoRA has no layer to adapt: all its targets are in {given}. Name fewer there.")

@@ -1,7 +1,7 @@
 """What LoRA can adapt in a model, and what peft calls each of those."""
 
 import copy
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from typing import Any
 
 import torch
@@ -44,12 +44,16 @@ def refused_by_peft(model: Any, targets: Collection[str]) -> list[str]:
     return [name for name in targets if is_mamba and name.endswith(".out_proj")]
 
 
-def chosen(model: Any, words: list[str], skips_useless: bool) -> frozenset[str]:
+def adapted_in(tensors: Iterable[str]) -> list[str]:
+    """The targets that have an adapter's matrices among these names."""
+    return sorted({name.rpartition(".lora_")[0] for name in tensors} - {""})
+
+
+def chosen(model: Any, words: list[str]) -> frozenset[str]:
     """For the words of model.lora.targets."""
     all_linears, stacks = linears(model), expert_stacks(model)
-    usual = set(all_linears)
-    if skips_useless:
-        usual -= {*refused_by_peft(model, usual), *(name for name in usual if name.endswith(_NEVER_CALLED))}
+    usual = {name for name in all_linears if not name.endswith(_NEVER_CALLED)}
+    usual -= set(refused_by_peft(model, usual))
     targets = set() if words else usual
     for word in words:
         found = [name for name in all_linears if name.endswith(f".{word}")]

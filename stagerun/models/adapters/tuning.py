@@ -48,6 +48,8 @@ class Tuning:
     """The model's own tensors of which a stored adapter has other values."""
     saved_modules: tuple[str, ...] = ()
     """Those that train beside the adapter, and that its config does not name yet."""
+    unquantized: frozenset[str] = frozenset()
+    """Frozen weights that stay plain, as they were when the run began."""
 
     @cached_property
     def aliases(self) -> dict[str, list[str]]:
@@ -60,7 +62,7 @@ class Tuning:
     @cached_property
     def kept_plain(self) -> frozenset[str]:
         """The model's own tensors that are not to be quantized."""
-        return self.replaced | (self.trained & self.aliases.keys())
+        return self.replaced | self.unquantized | (self.trained & self.aliases.keys())
 
     def attach(self, prefix: str, unit: nn.Module, stage: TransformersRankModel) -> dict[str, nn.Parameter]:
         """For a layer or, with no prefix, all that is outside the layers. It returns what it has added."""

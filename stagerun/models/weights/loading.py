@@ -105,9 +105,7 @@ def from_source(source: ModelSource, one_by_one: bool = False) -> Fill:
     return _Reader(source, one_by_one).fill
 
 
-def packed_from_source(
-    source: ModelSource, to_nf4: bool, nf4_experts: bool, kept_plain: Container[str] = ()
-) -> Fill:
+def packed_from_source(source: ModelSource, to_nf4: bool, kept_plain: Container[str] = ()) -> Fill:
     """The layers' quantized weights stay as they are stored. `to_nf4` is for plain and 8-bit ones."""
     reader = _Reader(source)
     is_quantized = to_nf4 or source.quantization
@@ -121,7 +119,7 @@ def packed_from_source(
         leaf, weight = names[0].rpartition(".")[2], None
         shape = getattr(modules[0], leaf).shape
         if stage.skeleton.is_in_layer(names[0]):
-            becomes_nf4 = to_nf4 and leaf in packing.nf4_leaves(modules[0], nf4_experts)
+            becomes_nf4 = to_nf4 and leaf in packing.nf4_leaves(modules[0])
             if has_4_bits or not becomes_nf4:
                 weight = packing.as_stored(origins[0], reader.tensors, shape)
             if becomes_nf4 and not weight:

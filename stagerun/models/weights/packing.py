@@ -50,19 +50,17 @@ def nf4_of(weight: torch.Tensor, input_by_output: bool, device: torch.device) ->
     return bnb.to_nf4(weight.mT if input_by_output else weight, device).transposed(input_by_output)
 
 
-def nf4_leaves(module: nn.Module, with_experts: bool) -> list[str]:
+def nf4_leaves(module: nn.Module) -> list[str]:
     """The module's own weights that `model.quantize` applies to."""
     if holding.is_linear(module):
         return ["weight"]
-    return experts.weights_of(module) if with_experts else []
+    return experts.weights_of(module)
 
 
-def quantize_the_rest(
-    prefix: str, layer: nn.Module, with_experts: bool, dtype: torch.dtype, kept_plain: Container[str]
-) -> None:
+def quantize_the_rest(prefix: str, layer: nn.Module, dtype: torch.dtype, kept_plain: Container[str]) -> None:
     """What was drawn at random, or could only be loaded plain."""
     for name, module in list(layer.named_modules(prefix=prefix.rstrip("."))):
-        for leaf in nf4_leaves(module, with_experts):
+        for leaf in nf4_leaves(module):
             if leaf not in getattr(module, "held", ()) and f"{name}.{leaf}" not in kept_plain:
                 weight = getattr(module, leaf)
                 hold(module, leaf, nf4_of(weight, _is_input_by_output(module), weight.device), dtype)

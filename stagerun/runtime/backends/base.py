@@ -21,6 +21,7 @@ from stagerun.runtime.task_runner import completed
 from stagerun.spec.job import Job
 from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
+from stagerun.store.record import Resolved
 from stagerun.telemetry.console import Console
 
 AnyFeed = Feed | ItemFeed
@@ -44,8 +45,8 @@ class ModelBackend:
     console: Console
     code: UserCode
     commits: Commits
-    model_rules: int
-    """The version that the run began with."""
+    began_with: Resolved
+    """What an earlier job of this run has chosen, and this one keeps to."""
 
     unit = "tokens"
     runs_in_a_ring = False
@@ -74,11 +75,15 @@ class ModelBackend:
     def digest(self) -> str:
         raise NotImplementedError
 
+    @property
+    def resolved(self) -> Resolved:
+        return Resolved()
+
     def pin_weights(self) -> str | None:
         """The digest of every stored weight, where a resume reads them again. It is a collective."""
         return None
 
-    def feeds(self, began: datetime.date, tokenizing: int) -> tuple[AnyFeed, AnyFeed | None]:
+    def feeds(self, began: datetime.date) -> tuple[AnyFeed, AnyFeed | None]:
         raise NotImplementedError
 
     @cached_property

@@ -34,7 +34,7 @@ class CustomBackend(ModelBackend):
         """A checkpoint that does not fit the code is refused when it is read."""
         return "code.model"
 
-    def feeds(self, began: datetime.date, tokenizing: int) -> tuple[ItemFeed, ItemFeed | None]:
+    def feeds(self, began: datetime.date) -> tuple[ItemFeed, ItemFeed | None]:
         data = self.job.data
         rows = self._rows("train" if self.training else "infer", data.path)
         if rows is None or not len(rows):

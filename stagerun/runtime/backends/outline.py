@@ -1,8 +1,11 @@
 """A model with no weights, its adapter, and what they would cost. Jobs and the commands share these."""
 
+from dataclasses import replace
+
 import torch
 
 from stagerun.errors import JobError
+from stagerun.models.adapters import targets
 from stagerun.models.adapters.choosing import tuning_for_inference, tuning_for_training
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import checked_meta_model
@@ -11,17 +14,22 @@ from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.planner.cost_model import CostModel, profile
 from stagerun.spec.job import Job
 from stagerun.spec.origin import with_keys_of_adapter
-from stagerun.store.record import MODEL_RULES
+from stagerun.store.record import Resolved
 
 
 def outline(
-    source: ModelSource, job: Job, dtype: torch.dtype, training: bool, rules: int = MODEL_RULES
+    source: ModelSource, job: Job, dtype: torch.dtype, training: bool, began_with: Resolved | None = None
 ) -> Tuning:
     """The whole model on the meta device, with what the job adds to it and trains."""
-    model = checked_meta_model(source.config, dtype, source.name)
-    if training:
-        return tuning_for_training(source, model, job, skips_useless=rules > 1)
-    return tuning_for_inference(source, model)
+    model, chosen = checked_meta_model(source.config, dtype, source.name), began_with or Resolved()
+    tuning = (
+        tuning_for_training(source, model, job, chosen.adapted)
+        if training
+        else tuning_for_inference(source, model)
+    )
+    if job.model.quantize == "none" or "experts" in chosen.quantized:
+        return tuning
+    return replace(tuning, unquantized=frozenset(map(targets.parameter_name, targets.expert_stacks(model))))
 
 
 def with_keys_of(source: ModelSource, job: Job, training: bool) -> Job:

@@ -58,7 +58,6 @@ class Parallelizer:
     tuning: Tuning
     mesh: Mesh
     console: Console
-    nf4_experts: bool
     is_tight: bool
     """Whether the rank will use nearly all of its memory."""
 
@@ -95,7 +94,7 @@ class Parallelizer:
 
     def _apply_quantization(self, prefix: str, unit: nn.Module) -> None:
         if prefix and self.job.model.quantize == "nf4":
-            packing.quantize_the_rest(prefix, unit, self.nf4_experts, self._dtype, self.tuning.kept_plain)
+            packing.quantize_the_rest(prefix, unit, self._dtype, self.tuning.kept_plain)
         if self._is_whole_on_cpu and self._dtype == torch.bfloat16 and self.job.generates(self.kind):
             holding.use_cpu_kernel(unit)
 
@@ -180,7 +179,7 @@ class Parallelizer:
         if self.kind == "train" and not tuning.adapter:
             return from_source(self.source)
         to_nf4 = self.job.model.quantize == "nf4"
-        return packed_from_source(self.source, to_nf4, self.nf4_experts, tuning.kept_plain)
+        return packed_from_source(self.source, to_nf4, tuning.kept_plain)
 
     @property
     def _dtype(self) -> torch.dtype:

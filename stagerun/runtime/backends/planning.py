@@ -83,7 +83,7 @@ class Planning:
             self._replicate()
         planner = self._planner()
         if not layout:
-            layout = self._with_first_releases_cut(planner.choose(), saved, planner)
+            layout = planner.choose()
         if not planner.fits(layout):
             raise JobError(
                 f"{Adviser(planner, self._costs_of).why_not(layout)}\n"
@@ -151,13 +151,6 @@ class Planning:
             return None
         return replace(layout, reason="as before the stop")
 
-    def _with_first_releases_cut(self, layout: Layout, saved: State | None, planner: Planner) -> Layout:
-        """Checkpoints that hold no layout still hold their cut."""
-        if not saved or saved.layout or len(saved.cut) != len(layout.cut):
-            return layout
-        kept = planner.refitted(replace(layout, cut=[range(*ends) for ends in saved.cut]))
-        return kept if planner.fits(kept) else layout
-
     def _what_was_chosen(self, layout: Layout, cluster: Cluster) -> Iterator[str]:
         keys = self._work.job.parallel
         unasked = []
@@ -180,11 +173,7 @@ class Planning:
 
 
 def _has_other_keys(saved: State, job: Job) -> bool:
-    changed = set(changes(saved.keys, flatten(job)))
-    if not saved.layout and not (saved.keys.get("parallel.recompute") or job.parallel.recompute):
-        # Its default was false.
-        changed.discard("parallel.recompute")
-    return any(key.startswith(("parallel.", *BATCH_KEYS)) for key in changed)
+    return any(key.startswith(("parallel.", *BATCH_KEYS)) for key in changes(saved.keys, flatten(job)))
 
 
 def _same_places(layout: Layout, before: list[str], now: tuple[str, ...], replicas: int) -> tuple[int, ...]:

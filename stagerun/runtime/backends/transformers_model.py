@@ -1,6 +1,7 @@
 """A job on a transformers model: its checks, its cut, its stages, and its export."""
 
 import datetime
+import json
 from collections.abc import Iterator
 from dataclasses import replace
 from pathlib import Path
@@ -48,6 +49,7 @@ from stagerun.spec.sampling import sampling_of
 from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_adapter, export_model
+from stagerun.store.record import Resolved
 
 # In inference, a core is as fast on a pack this long. It takes less memory, and fills the pipeline sooner.
 _TOKENS_FOR_A_THREAD = 512
@@ -73,12 +75,12 @@ class TransformersBackend(ModelBackend):
         self._dtype = self._choose_dtype()
         self._pinned_weights: str | None = None
         self._kind: Kind = "train" if self.training else "infer"
-        self._temperature = 1.0
-        if job.reinforces(self._kind):
-            self._temperature = sampling_of(job, self._kind, self.source.generation_config).temperature
+        self._sampling = None
+        if job.draws_replies(self._kind):
+            self._sampling = sampling_of(job, self._kind, self.source.generation_config)
         self._with_rows = with_provided_rows(job, self.code.data, self.training) if self.code.data else job
         self._heads = Heads(self._with_rows, self._kind, self.source, self.console, bool(self.code.task))
-        self._tuning = outline(self.source, job, self._dtype, self.training, self.model_rules)
+        self._tuning = outline(self.source, job, self._dtype, self.training, self.began_with)
         self._outline, self._adapter = self._tuning.model, self._tuning.adapter
         self._check_sharding()
         self._captured = capture.matching(job.capture.patterns, self._heads.running_modules(self._outline))
@@ -91,6 +93,28 @@ class TransformersBackend(ModelBackend):
     def digest(self) -> str:
         classifier = self.training and self.classifier
         return self.source.digest + (f"/{classifier.pooling}/{classifier.labels}" if classifier else "")
+
+    @property
+    def resolved(self) -> Resolved:
+        found = Resolved(precision=self._precision, quantized=self.began_with.quantized)
+        if self.training and self._adapter:
+            found.adapted = sorted(self._adapter.targets)
+        if sampling := self._sampling:
+            usual = sampling._field_defaults
+            settings = {name: it for name, it in sampling._asdict().items() if it != usual[name]}
+            settings["end_tokens"] = sorted(self.source.end_tokens)
+            if sampling.temperature:
+                settings["seed"] = self.job.train.seed if self.job.infer.seed is None else self.job.infer.seed
+            found.sampling = json.loads(json.dumps(settings))
+        return found
+
+    @property
+    def kept_plain(self) -> frozenset[str]:
+        return self._tuning.kept_plain
+
+    def keep_plain(self, names: frozenset[str]) -> None:
+        """Before it is built: these weights are not to be quantized."""
+        self._tuning = replace(self._tuning, unquantized=names)
 
     def pin_weights(self) -> str | None:
         self._pinned_weights = self._hash_weights()
@@ -126,7 +150,7 @@ class TransformersBackend(ModelBackend):
         budget = self.job.data.micro_tokens
         return min(budget, self._short_pack() or budget)
 
-    def feeds(self, began: datetime.date, tokenizing: int) -> tuple[Feed, Feed | None]:
+    def feeds(self, began: datetime.date) -> tuple[Feed, Feed | None]:
         feed, held_out = open_feeds(
             self._with_rows,
             self.source,
@@ -134,8 +158,6 @@ class TransformersBackend(ModelBackend):
             self.console,
             began,
             self.code.packing,
-            tokenizing,
-            self.model_rules,
         )
         data = self.job.data
         if (data.fields or data.token_fields) and not self.code.task and feed.packing == Packing():
@@ -206,8 +228,9 @@ class TransformersBackend(ModelBackend):
             side_losses=self._side_losses(skeleton.model) if self.training else [],
         )
         rank_model.head.recomputes = not self._heads.task.sums_token_losses()
-        rank_model.head.temperature = self._temperature
-        what = f"{job.model.name} on {mesh.device.type} in {'bf16' if self._dtype.itemsize == 2 else 'fp32'}"
+        if self._sampling and job.reinforces(self._kind):
+            rank_model.head.temperature = self._sampling.temperature
+        what = f"{job.model.name} on {mesh.device.type} in {self._precision}"
         self._announce(what, layout.describe(mesh.stage), sum(p.numel() for p in rank_model.parameters()))
         self._announce_weights()
         self.console.say("Loading the weights.")
@@ -219,7 +242,6 @@ class TransformersBackend(ModelBackend):
             self._tuning,
             mesh,
             self.console,
-            self.model_rules > 1,
             self._is_tight,
         )
         parallelizer.parallelize(resuming, self._job_flops(feed, steps, budget) / mesh.size, savings.offload)
@@ -242,6 +264,10 @@ class TransformersBackend(ModelBackend):
         values = export_adapter(tuning, self.source, weights, mesh, folder.model)
         if self.job.model.lora.merge:
             export_model(self._exporter, self._merged(values, layout), mesh, folder.merged)
+
+    @property
+    def _precision(self) -> str:
+        return "bf16" if self._dtype.itemsize == 2 else "fp32"
 
     def _short_pack(self) -> int | None:
         if not all(self.mesh.gather(self.mesh.device.type == "cpu")):
@@ -301,19 +327,20 @@ class TransformersBackend(ModelBackend):
         yield from self._exporter.merged_tensors(self._tuning, trained, layout.cut, stages, lambda _: reads)
         self._require_same_weights("during the merge")
 
+    def hash_files(self, files: list[Path]) -> list[str]:
+        """The ranks divide them among themselves."""
+        mesh = self.mesh
+        shares = mesh.gather(full_digests(files[mesh.rank :: mesh.size], self.job.data.cache_folder()))
+        return [shares[number % mesh.size][number // mesh.size] for number in range(len(files))]
+
     def _hash_weights(self) -> str | None:
-        job, mesh = self.job, self.mesh
+        job = self.job
         # Full training resumes from its checkpoint's weights. A hub model's digest costs nothing.
-        has_kl_term = job.reinforces(self._kind) and job.rl.kl
-        reads_again = job.model.init == "pretrained" and (has_kl_term or not self._tuning.trains_all)
+        compares = self._heads.task.compares_with_the_start()
+        reads_again = job.model.init == "pretrained" and (compares or not self._tuning.trains_all)
         if not reads_again and not self.source.repo.commit:
             return None
-
-        def hash_files(files: list[Path]) -> list[str]:
-            shares = mesh.gather(full_digests(files[mesh.rank :: mesh.size], job.data.cache_folder()))
-            return [shares[number % mesh.size][number // mesh.size] for number in range(len(files))]
-
-        return self.source.weights_digest(hash_files)
+        return self.source.weights_digest(self.hash_files)
 
     def _require_same_weights(self, when: str) -> None:
         """Quick, since a large file is hashed again only if it has been touched."""

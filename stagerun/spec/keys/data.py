@@ -20,9 +20,9 @@ from stagerun.key_rules import (
 from stagerun.tasks.registry import task_keys
 
 SHAPE_KEYS = ("text", "prompt", "completion", "messages", "tokens", "chosen", "rejected")
-_EVAL_KEYS = ("eval_path", "eval_split", "eval_revision", "eval_fraction")
+EVAL_KEYS = ("eval_path", "eval_split", "eval_revision", "eval_fraction")
 _FILE_KEYS = ("path", "format", "quotes", "columns", "limit", "revision", "config", "split")
-SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", *_EVAL_KEYS)
+SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", *EVAL_KEYS)
 """What each set of data.mix may have of its own."""
 
 
@@ -105,7 +105,7 @@ class _DataKeys(Section):
         sets = {}
         for name, own in self.mix.items():
             keys: dict[str, Any] = dict.fromkeys(("mix", "eval_path", "eval_split", "eval_revision"))
-            for group in (SHAPE_KEYS, _EVAL_KEYS):
+            for group in (SHAPE_KEYS, EVAL_KEYS):
                 # These only make sense together, so a set that has one takes none from data.*.
                 if own.keys() & set(group):
                     keys |= dict.fromkeys(group)
