@@ -2,13 +2,14 @@
 
 import re
 import sys
+from collections.abc import Collection
 
 from stagerun.errors import JobError
 from stagerun.key_rules import split_list
 from stagerun.spec.job import KEYS, Data, Job, Kind, Purpose, flatten
 from stagerun.spec.keys.train import Goal
 from stagerun.spec.lists import offloaded
-from stagerun.tasks.registry import tasks_with_key
+from stagerun.spec.unused import refuse_unused, warnings_of_unused
 
 _NOT_FOR_OWN_MODELS = (
     "model.",
@@ -37,7 +38,8 @@ _NOT_FOR_OWN_MODELS = (
 )
 
 
-def check_combinations(job: Job, kind: Kind) -> None:
+def check_combinations(job: Job, kind: Kind, typed: Collection[str] = ()) -> None:
+    """`typed` are the keys that the command line gives a value."""
     changed = [key for key, value in flatten(job).items() if value != KEYS[key].default]
     if job.code.model and not job.code.task:
         raise JobError("code.model needs code.task, which says what its inputs and its loss are.")
@@ -50,6 +52,9 @@ def check_combinations(job: Job, kind: Kind) -> None:
         raise JobError(f"Set either code.data or data.{'mix' if job.data.mix else 'path'}, but not both.")
     _check_offload(job, kind)
     _check_task(job, kind, changed)
+    refuse_unused(job, kind, typed)
+    for warning in warnings_of_unused(job, kind, changed):
+        _warn(warning)
     for data in job.data.sets().values():
         _check_shape(data, job.purpose(kind))
         _warn_of_typed_line_breaks(data)
@@ -64,14 +69,13 @@ def check_combinations(job: Job, kind: Kind) -> None:
     if job.train.indexer_warmup_steps and not job.train.indexer_loss:
         raise JobError("train.indexer_warmup_steps would train nothing, since train.indexer_loss is 0.")
     _check_what_trains(job)
-    _check_optimizer(job, changed)
+    _check_optimizer(job)
     _check_evaluation(job, changed)
     for data in job.data.sets().values():
         _check_training_data(job, data)
 
 
 def _warn(text: str) -> None:
-    """No refusal, since one job file may serve several tasks."""
     print(f"Warning: {text}", file=sys.stderr)
 
 
@@ -105,9 +109,6 @@ def _check_offload(job: Job, kind: Kind) -> None:
 def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
     task = job.task_name(kind)
     for key in changed:
-        owners = tasks_with_key(kind, key)
-        if key.startswith(f"{kind}.") and owners and task not in owners:
-            _warn(f"{key} has no meaning for {task}. It is for {kind}.task={owners[0]}.")
         if key.startswith("rl.") and kind == "train" and not job.reinforces(kind):
             raise JobError(f"{key} is for reinforcement learning. Set train.task=grpo, or remove it.")
         if key.startswith("profile.") and not job.profile.active:
@@ -142,7 +143,7 @@ def _check_what_trains(job: Job) -> None:
         raise JobError("model.freeze keeps the stored weights, and with model.init=random there are none.")
 
 
-def _check_optimizer(job: Job, changed: list[str]) -> None:
+def _check_optimizer(job: Job) -> None:
     keys = job.train
     if keys.warmup_steps and keys.warmup_ratio:
         raise JobError("Set either train.warmup_steps or train.warmup_ratio, but not both.")
@@ -150,9 +151,6 @@ def _check_optimizer(job: Job, changed: list[str]) -> None:
         raise JobError(f"train.min_lr={keys.min_lr:g} is above the peak, train.lr={keys.lr:g}. Lower it.")
     if keys.momentum is not None and keys.optimizer.startswith("adamw"):
         raise JobError("train.momentum is for sgd and muon. AdamW's is the first of train.betas.")
-    for key in ("train.betas", "train.epsilon"):
-        if key in changed and keys.optimizer == "sgd":
-            _warn(f"{key} has no meaning for sgd.")
 
 
 def _check_evaluation(job: Job, changed: list[str]) -> None:

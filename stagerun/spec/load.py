@@ -80,10 +80,11 @@ def load_command(
     """Overrides beat flags, which beat the YAML. Paths come back absolute."""
     refuse_url("--config", config)
     flags = {"model.name": model, "data.path": data, "out": out}
+    typed = list(map(_parse_override, overrides))
     settings = [
         *(_read_yaml(config) if config is not None else ()),
         *(_Setting(key, value) for key, value in flags.items() if value is not None),
-        *map(_parse_override, overrides),
+        *typed,
     ]
     subjects = {"model.name", "data.path", "code.model", "code.data"} & {setting.key for setting in settings}
     is_mixed = any(mix.is_its_key(setting.key) for setting in settings)
@@ -92,7 +93,8 @@ def load_command(
         rows = _Setting("data.path", str(_DEMO / "train.jsonl"))
         held_out = _Setting("data.eval_path", str(_DEMO / "eval.jsonl"))
         settings = [*_read_yaml(str(_DEMO / "job.yaml")), rows, held_out, *settings]
-    job = _resolve(_validate(settings, kind), kind, needs_data)
+    with_values = [_whole_key(setting.key) for setting in typed if setting.value is not None]
+    job = _resolve(_validate(settings, kind), kind, needs_data, with_values)
     return Command(job, frozenset(_whole_key(setting.key) for setting in settings))
 
 
@@ -273,7 +275,7 @@ def _shown(value: Any) -> str:
     return reprlib.repr(value) if isinstance(value, list) else f"{value!r:.200}"
 
 
-def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
+def _resolve(job: Job, kind: Kind, needs_data: bool, typed: list[str]) -> Job:
     refuse_urls(job)
     if not (job.model.name or job.code.model):
         raise JobError("No model was given. Add --model NAME_OR_FOLDER, or model.name in the job file.")
@@ -282,7 +284,7 @@ def _resolve(job: Job, kind: Kind, needs_data: bool) -> Job:
         raise JobError("No data was given. Add --data FILE, or data.path in the job file.")
     model = job.model.model_copy(update={"name": job.model.name and _model_name(job.model.name)})
     job = job.model_copy(update={"model": model, "data": data})
-    check_combinations(with_keys_of_local_adapter(job) if kind == "train" else job, kind)
+    check_combinations(with_keys_of_local_adapter(job) if kind == "train" else job, kind, typed)
     changed = {
         "cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
         "chat_template": job.data.chat_template and _template_text(job.data.chat_template),

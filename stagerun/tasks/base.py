@@ -40,6 +40,8 @@ class BuiltinTask(Task):
     """
     keys: ClassVar[Mapping[str, type[Section]]] = {}
     """Its own keys, by the section that they join: train, infer or data."""
+    borrowed_keys: ClassVar[tuple[str, ...]] = ()
+    """For a training task: the keys of inference that it reads too."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """The names of those that `loss` gives, so that train.best can be checked before the queue."""
 
@@ -83,6 +85,10 @@ class BuiltinTask(Task):
     def pooling(self) -> str | None:
         """For a pooled or classifier head: the pooling that the keys ask for."""
         return None
+
+    def unused(self) -> Mapping[str, str]:
+        """Keys of other parts that it does not use, each with a sentence that says why."""
+        return {}
 
     def check(self, changed: Collection[str]) -> list[str]:
         """Raises JobError for keys that it cannot run with, and returns warnings. `changed` were set."""

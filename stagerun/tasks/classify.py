@@ -33,6 +33,7 @@ class ClassifierKeys(Section):
 class TrainClassifier(BuiltinTask):
     head = "classifier"
     keys = {"data": LabelKeys, "train": ClassifierKeys}
+    borrowed_keys = ("infer.pooling",)
     metrics = ("accuracy",)
 
     def reads_classes(self) -> bool:

@@ -60,7 +60,7 @@ class Generate(BuiltinTask):
         if self.job.code.task:
             raise JobError("generate runs no code.task. Remove one of them.")
         keys, found = self.job.infer, []
-        is_greedy = keys.temperature == 0 or (keys.temperature is None and not keys.generation_config)
+        is_greedy = keys.temperature == 0
         if is_greedy and keys.samples > 1:
             found.append("infer.samples gives the same reply each time while infer.temperature is 0.")
         if is_greedy and any(getattr(keys, name) not in (None, off) for name, off in _FILTERS.items()):

@@ -67,16 +67,19 @@ class Grpo(BuiltinTask):
                 f"infer.max_new_tokens={keys.max_new_tokens}. Raise the first, or lower the second."
             )
         self._check_rewards()
-        warnings = ["model.lora.dropout has no meaning for grpo."] if job.model.lora.dropout else []
-        if "infer.samples" in changed:
-            warnings.append("infer.samples has no meaning for grpo. It takes rl.samples.")
-        if "train.beta" in changed:
-            warnings.append("For grpo, what TRL calls beta is rl.kl.")
+        warnings = []
         if "train.epsilon" in changed and job.train.epsilon > _MOST_LIKELY_EPSILON:
             warnings.append("train.epsilon is the optimizer's, and not TRL's range for clipping.")
         if keys.top_k == 1:
             warnings.append("With infer.top_k=1 all replies to a row are the same, so nothing is learnt.")
         return warnings
+
+    def unused(self) -> Mapping[str, str]:
+        return {
+            "model.lora.dropout": "Dropout is off, so that the model learns as it generated.",
+            "infer.samples": "grpo takes rl.samples.",
+            "train.beta": "For grpo, what TRL calls beta is rl.kl.",
+        }
 
     def weight(self, batch: Rollouts) -> float:
         return batch.label_count + batch.tokens_passed_over

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Annotated
 
 from pydantic import PositiveFloat
@@ -59,7 +59,10 @@ class PreferenceTask(BuiltinTask):
                 f"{key} does not go with train.task={task}, whose rows are pairs. Their columns are named by "
                 "data.prompt, data.chosen and data.rejected."
             )
-        return [f"model.lora.dropout has no meaning for {task}."] if self.job.model.lora.dropout else []
+        return []
+
+    def unused(self) -> Mapping[str, str]:
+        return {"model.lora.dropout": "Dropout is off where two replies are compared."}
 
 
 def summed_logprobs(token_losses: Tensor, batch: Pairs) -> Tensor:

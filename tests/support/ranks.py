@@ -130,12 +130,14 @@ def overrides(keys):
 
 def run_app(kind, ranks, model, data, out, before=None, timeout=120, **keys):
     """`before` runs first in each rank, to plant a fault or a spy."""
-    defaults = {"model__precision": "fp32", "model__export_dtype": "fp32", "device": "cpu"}
+    defaults = {"model__precision": "fp32", "device": "cpu"}
     # Drawing would take longer than most of these jobs.
     defaults["report__html"] = False
     if kind == "infer":
         # Left to itself, inference would run these tiny models as replicas.
         defaults["parallel__pp"] = ranks
+    else:
+        defaults["model__export_dtype"] = "fp32"
     words = overrides(defaults | {"model__name": model, "data__path": data, "out": out} | keys)
     return on_ranks(ranks, app, kind, words, before, timeout=timeout)
 

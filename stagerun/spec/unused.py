@@ -1,0 +1,84 @@
+"""Keys that a job would not use. On the command line they are refused. A job file may serve other jobs too."""
+
+from collections.abc import Collection, Iterable, Iterator
+
+from stagerun.errors import JobError
+from stagerun.spec.job import Job, Kind
+from stagerun.tasks.registry import tasks_with_key
+
+_FOR_TRAINING = (
+    "train.",
+    "rl.",
+    "checkpoint.",
+    "model.lora.",
+    "model.freeze",
+    "model.unfreeze",
+    "model.export_dtype",
+    "data.mix",
+    "data.eval_",
+    "data.shuffle",
+    "data.streaming",
+    "data.label",
+    "data.chosen",
+    "data.rejected",
+    "packing.state",
+    "parallel.schedule",
+    "parallel.recompute",
+    "capture.phases",
+    "capture.steps",
+    "capture.every",
+    "report.tensorboard",
+    "report.tracker",
+)
+_ALSO_FOR_INFERENCE = ("train.seed", "train.deterministic")
+# Training gives one reply to a held-out row, and keeps only its text.
+_NOT_FOR_REPLIES_IN_TRAINING = ("infer.samples", "infer.token_logprobs")
+
+
+def refuse_unused(job: Job, kind: Kind, typed: Iterable[str]) -> None:
+    for key in typed:
+        if why := job.task(kind).unused().get(key) or _of_other_kind(job, kind, key) or _why(job, kind, key):
+            raise JobError(f"{key} is set, but this job would not use it. {why}")
+
+
+def warnings_of_unused(job: Job, kind: Kind, changed: Collection[str]) -> Iterator[str]:
+    """For a job file. What it holds for the other kind of job gets none."""
+    for key in changed:
+        if why := job.task(kind).unused().get(key) or (
+            not _of_other_kind(job, kind, key) and _why(job, kind, key)
+        ):
+            yield f"this job does not use {key}. {why}"
+
+
+def _of_other_kind(job: Job, kind: Kind, key: str) -> str | None:
+    if kind == "infer":
+        is_unused = key.startswith(_FOR_TRAINING) and key not in _ALSO_FOR_INFERENCE
+        return "It is for training. Remove it." if is_unused else None
+    if not key.startswith("infer.") or key in job.task(kind).borrowed_keys:
+        return None
+    if "generate" not in tasks_with_key("infer", key) or key in _NOT_FOR_REPLIES_IN_TRAINING:
+        return "It is for pipeline_infer, and for `stagerun data` or `plan` with --infer. Remove it."
+    if job.draws_replies(kind):
+        return None
+    return "Training generates only for grpo, train.eval_samples and train.eval_metric. Remove it."
+
+
+def _why(job: Job, kind: Kind, key: str) -> str | None:
+    owners, task = tasks_with_key(kind, key), job.task_name(kind)
+    if owners and task not in owners:
+        return f"It has no meaning for {task}. It is for {kind}.task={' or '.join(owners)}."
+    train, infer = job.train, job.infer
+    is_greedy = job.draws_replies(kind) and not job.reinforces(kind) and infer.temperature is None
+    needs = {
+        ("infer.top_k", "infer.top_p", "infer.min_p", "infer.samples", "infer.seed"): (
+            not is_greedy or infer.generation_config,
+            "infer.temperature, without which each row has one greedy reply",
+        ),
+        ("train.betas", "train.epsilon"): (train.optimizer != "sgd", "another train.optimizer than sgd"),
+        ("train.min_lr",): (train.lr_schedule != "constant", "a train.lr_schedule that falls"),
+        ("train.indexer_warmup_lr",): (train.indexer_warmup_steps, "train.indexer_warmup_steps"),
+        ("rl.answer",): ("final_number" in job.rl.reward_paths, "final_number in rl.rewards"),
+        ("data.shuffle_rows",): (job.data.streaming, "data.streaming=true"),
+        ("data.micro_rows",): (job.code.model, "code.model. Other jobs take data.micro_tokens"),
+    }
+    return next((f"It needs {what}." for keys, (has, what) in needs.items() if key in keys and not has), None)
