@@ -1,4 +1,4 @@
-"""Keys that a job would not use. On the command line they are refused. A job file may serve other jobs too."""
+"""Keys that a job would not use. They are refused on the command line, while a job file may serve others."""
 
 from collections.abc import Collection, Iterable, Iterator
 
