@@ -1,6 +1,7 @@
 """torchrun, with this host's cores and GPUs shared out, and a failure told in one line."""
 
 import argparse
+import contextlib
 import importlib.metadata
 import logging
 import os
@@ -8,12 +9,14 @@ import platform
 import shlex
 import shutil
 import sys
+import uuid
 from collections.abc import Callable, Mapping
 
 import torch
 from torch.distributed import run as torchrun
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.elastic.multiprocessing.errors import ChildFailedError
+from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRendezvousHandler
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from stagerun.apps.elastic import NodeLeft, use_elastic_agent
@@ -21,7 +24,12 @@ from stagerun.apps.network import gloo_interface
 from stagerun.cgroups import usable_cores
 from stagerun.environment import LOG_WORKERS, NEEDS_GPU, NODE_RANKS, PYTHON_PREFIX
 from stagerun.errors import NO_GPU_FOR_A_PROGRAM, OUT_OF_MEMORY_ADVICE
+from stagerun.parallel import loopback
 from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN
+
+_DEFAULT_PORT = 29400
+_stores: list[torch.distributed.TCPStore] = []
+"""Kept for as long as this process runs."""
 
 
 def host_share(
@@ -90,6 +98,30 @@ def _put_before_python(prefix: list[str], arguments: argparse.Namespace) -> None
     arguments.no_python, arguments.module = True, False
 
 
+def _keep_on_loopback(arguments: argparse.Namespace, nodes: int, port: int) -> None:
+    """For one node, or for several that share this machine."""
+    loopback.confine_collectives()
+    arguments.local_addr = loopback.ADDRESS
+    if nodes == 1:
+        # It has no one to meet, and this back end needs one store, and unpickles nothing from it.
+        arguments.standalone, arguments.rdzv_backend, arguments.node_rank, port = False, "static", 0, 0
+        if arguments.rdzv_id == "none":
+            arguments.rdzv_id = str(uuid.uuid4())
+    if arguments.rdzv_backend == "c10d":
+        settings = dict(it.strip().partition("=")[::2] for it in arguments.rdzv_conf.split(","))
+        if settings.get("is_host", "1").lower() in ("1", "true", "t", "yes", "y"):
+            # The first node to take the port hosts the rendezvous.
+            with contextlib.suppress(OSError):
+                _stores.append(loopback.serve_store(port))
+        arguments.rdzv_conf = f"{arguments.rdzv_conf},is_host={len(_stores)}".lstrip(",")
+        # The workers get a second store.
+        DynamicRendezvousHandler._create_tcp_store_server = lambda *_: loopback.serve_store()  # type: ignore[method-assign, assignment]
+    elif arguments.rdzv_backend == "static" and arguments.node_rank == 0:
+        _stores.append(loopback.serve_store(port))
+        port = _stores[0].port
+    arguments.rdzv_endpoint = f"{loopback.ADDRESS}:{port}"
+
+
 def launch(our_workers: bool, is_signalled: Callable[[], bool] = lambda: False) -> int:
     arguments = torchrun.parse_args(sys.argv[1:])
     least, most = torchrun.parse_min_max_nnodes(arguments.nnodes)
@@ -99,10 +131,11 @@ def launch(our_workers: bool, is_signalled: Callable[[], bool] = lambda: False) 
     if not our_workers and os.environ.get(NEEDS_GPU) == "1" and not torch.accelerator.is_available():
         print(f"Error: {NO_GPU_FOR_A_PROGRAM}", file=sys.stderr)
         return 1
-    if most > 1:
-        host, _ = parse_rendezvous_endpoint(arguments.rdzv_endpoint, default_port=0)
-        if interface := gloo_interface(os.environ, host):
-            os.environ["GLOO_SOCKET_IFNAME"] = interface
+    host, port = parse_rendezvous_endpoint(arguments.rdzv_endpoint, default_port=_DEFAULT_PORT)
+    if most == 1 or (arguments.rdzv_endpoint and host in loopback.NAMES):
+        _keep_on_loopback(arguments, most, port)
+    elif interface := gloo_interface(os.environ, host):
+        os.environ["GLOO_SOCKET_IFNAME"] = interface
     if os.environ.get(LOG_WORKERS):
         _log_workers(processes)
     if prefix := shlex.split(os.environ.get(PYTHON_PREFIX, "")):

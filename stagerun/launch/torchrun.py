@@ -24,6 +24,21 @@ _FIND_GPU = (
     "import sys, torch; "
     f"sys.exit(0 if getattr(torch, 'accelerator', torch.cuda).is_available() else {_NO_GPU_STATUS})"
 )
+# What apps/torchrun.py does for one node. Before 2.1, torch's store takes no socket.
+_OWNS_TORCHRUN = (
+    "import importlib.metadata as m, shutil, sysconfig; "
+    "assert shutil.which('torchrun') == sysconfig.get_path('scripts') + '/torchrun'; "
+    "assert [int(n) for n in m.version('torch').split('.')[:2]] >= [2, 1]"
+)
+_TORCHRUN_ON_LOOPBACK = (
+    "import os, socket, sys; sys.path[:] = filter(None, sys.path); "
+    "from torch.distributed import TCPStore, run; "
+    "[os.environ.setdefault(it + '_SOCKET_IFNAME', 'lo') for it in ('GLOO', 'NCCL')]; "
+    "own = socket.create_server(('127.0.0.1', 0)); address = own.getsockname(); "
+    "store = TCPStore(*address, is_master=True, multi_tenant=True, master_listen_fd=own.detach()); "
+    "flags = run.parse_args(sys.argv[1:]); "
+    "flags.rdzv_backend, flags.rdzv_endpoint = 'static', '%s:%d' % address; run.run(flags)"
+).replace("'", '"')
 
 
 def literal(text: str) -> str:
@@ -94,13 +109,17 @@ def torchrun_app(
     command = role.args[1].removesuffix(shlex.quote(program)) + literal(words)
     # The id holds the job's name, which must not become part of the shell's text.
     command = command.replace(shlex.quote(specs.macros.app_id), literal('"$STAGERUN_APP_ID"'), 1)
+    if conf:
+        # The variable holds a scheduler's time-outs. torchrun would let the flag replace them all.
+        both = f'${{PET_RDZV_CONF:+--rdzv_conf "$PET_RDZV_CONF",{shlex.quote(conf)}}}'
+        command = command.replace(" --rdzv_endpoint ", f" {literal(both)} --rdzv_endpoint ", 1)
     if "," in j:
         role.env[NODE_RANKS] = ",".join(map(str, ranks_of_nodes(j)))
         # All of a role's nodes get one command, so each picks its own count.
         own = literal('--nproc_per_node "${node_ranks[$STAGERUN_NODE]}"')
         command = command.replace(f"--nproc_per_node {processes}", own, 1)
         command = f"node_ranks=({role.env[NODE_RANKS].replace(',', ' ')}); {command}"
-    role.args[1] = _use_launcher(needs_stagerun) + command
+    role.args[1] = _use_launcher(needs_stagerun, most) + command
     role.env = {key: literal(value) for key, value in role.env.items()}
     role.env |= {"STAGERUN_NODE": specs.macros.replica_id, "STAGERUN_APP_ID": specs.macros.app_id}
     if role.resource.gpu > 0:
@@ -108,7 +127,7 @@ def torchrun_app(
     return app
 
 
-def _use_launcher(needs_stagerun: bool) -> str:
+def _use_launcher(needs_stagerun: bool, nodes: int) -> str:
     """Shell that points `torchrun` at our launcher, in this very installation if the node sees it."""
     python, package = shlex.quote(sys.executable), shlex.quote(str(Path(__file__).resolve().parent))
     launcher = f"-m stagerun.apps.{'launcher' if needs_stagerun else 'torchrun'}"
@@ -118,6 +137,9 @@ def _use_launcher(needs_stagerun: bool) -> str:
         no_gpu = f"{{ python3 -c {shlex.quote(_FIND_GPU)} 2>/dev/null; [ $? = {_NO_GPU_STATUS} ]; }}"
         error = shlex.quote(f"Error: {NO_GPU_FOR_A_PROGRAM}")
         elsewhere = f'elif [ "${NEEDS_GPU}" = 1 ] && {no_gpu}; then echo {error} >&2; exit 1; '
+        if nodes == 1:
+            confined = f'torchrun() {{ exec python3 -c {shlex.quote(_TORCHRUN_ON_LOOPBACK)} "$@"; }}'
+            elsewhere += f"elif python3 -c {shlex.quote(_OWNS_TORCHRUN)} 2>/dev/null; then {confined}; "
     here = f'torchrun() {{ exec {python} {launcher} "$@"; }}; '
     return literal(f"if [ -x {python} ] && [ -d {package} ]; then {here}{elsewhere}fi; ")
 

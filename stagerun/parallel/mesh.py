@@ -17,6 +17,7 @@ from torch.distributed.device_mesh import DeviceMesh
 
 from stagerun.environment import NEEDS_GPU
 from stagerun.errors import NO_GPU_ADVICE, JobError
+from stagerun.parallel import loopback, messages
 from stagerun.spec.job import Job
 
 T = TypeVar("T")
@@ -36,8 +37,16 @@ class World:
     @classmethod
     def join(cls) -> "World":
         if int(os.environ.get("WORLD_SIZE", 1)) == 1:
+            loopback.confine_collectives()
             return cls(dist.HashStore(), 0, 1)
+        server = None
+        if os.environ.get("MASTER_ADDR") == loopback.ADDRESS:
+            loopback.confine_collectives()
+            if os.environ.get("RANK") == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
+                server = loopback.serve_store(int(os.environ["MASTER_PORT"]))
         store, rank, size = next(dist.rendezvous("env://"))
+        # From here on, `store` keeps the server alive.
+        del server
         # torchrun keeps its store across restarts.
         attempt = os.environ.get("TORCHELASTIC_RESTART_COUNT", "0")
         return cls(dist.PrefixStore(f"stagerun/{attempt}", store), rank, size)
@@ -105,10 +114,18 @@ class Mesh:
             tensor.copy_(travelling)
 
     def gather(self, value: T, group: Any = None) -> list[T]:
-        """Every rank's value, on every rank."""
-        values = [value] * dist.get_world_size(group)
-        dist.all_gather_object(values, value, group)
-        return values
+        """Every rank's value, on every rank. `messages` says which values can travel."""
+        own, sizes = self._padded(value, group)
+        everyones = [torch.empty_like(own) for _ in sizes]
+        dist.all_gather(everyones, own, group)
+        return [messages.decode(it[:size].numpy()) for it, size in zip(everyones, sizes, strict=True)]
+
+    def to_leader(self, value: T, group: Any = None) -> list[T]:
+        """Every rank's value on the leading rank, and none on the others."""
+        own, sizes = self._padded(value, group)
+        everyones = [torch.empty_like(own) for _ in sizes if self.leads]
+        dist.gather(own, everyones or None, 0, group)
+        return [messages.decode(it[:size].numpy()) for it, size in zip(everyones, sizes, strict=False)]
 
     def gather_later(self, value: T) -> Future[list[T]]:
         """Like `gather`, on a thread and a group of its own, so that no rank waits for the others."""
@@ -130,7 +147,7 @@ class Mesh:
         return future
 
     def gather_numbers(self, values: Sequence[float]) -> list[list[float]]:
-        """Like `gather`, in one message and with no pickling. Every rank gives as many."""
+        """Like `gather`, in one message of plain numbers. Every rank gives as many."""
         if self.size == 1:
             return [list(map(float, values))]
         everyones = [torch.empty(len(values), dtype=torch.float64) for _ in range(self.size)]
@@ -151,12 +168,24 @@ class Mesh:
 
     def from_leader(self, find: Callable[[], T]) -> T:
         """Only the leading rank calls `find`, and every rank gets its answer."""
-        answer: list[Any] = [find() if self.leads else None]
-        dist.broadcast_object_list(answer)
-        return answer[0]
+        message = messages.encode(find() if self.leads else None)
+        dist.broadcast(size := torch.tensor([len(message)]), 0)
+        if not self.leads:
+            message = bytearray(int(size))
+        dist.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0)
+        return messages.decode(message)
 
     def barrier(self) -> None:
         dist.all_reduce(torch.zeros(1))
+
+    def _padded(self, value: Any, group: Any) -> tuple[Tensor, list[int]]:
+        """This rank's message, made as long as the longest, and the true size of each rank's."""
+        message = messages.encode(value)
+        counts = [torch.zeros(1, dtype=torch.int64) for _ in range(dist.get_world_size(group))]
+        dist.all_gather(counts, torch.tensor([len(message)]), group)
+        sizes = list(map(int, counts))
+        message += bytes(max(sizes) - len(message))
+        return torch.frombuffer(message, dtype=torch.uint8), sizes
 
     def _own_group(self, rows: Tensor) -> Any:
         own = None

@@ -122,13 +122,14 @@ class Submission:
             return list(command)
         return ["bash", "-c", "\n".join(self._run('"$@"')), "stagerun", *command]
 
-    def node_script(self, root: str) -> str:
+    def node_script(self, root: str, after_variables: Sequence[str] = ()) -> str:
         """Shell that becomes one node. It reads $job_id, $node and $element."""
         values = specs.macros.Values(root, "\0job_id\0", "\0node\0", "TORCHX_RANK0_HOST")
         branches = []
         for number, role in enumerate(map(values.apply, self.app.roles)):
             cores = {"STAGERUN_CORES": str(role.resource.cpu)} if role.resource.cpu > 0 else {}
             lines = [_export(name, value) for name, value in (cores | self.environment(role)).items()]
+            lines += after_variables
             lines += self._run(" ".join(map(_word, [role.entrypoint, *role.args])))
             branches.append(lines if len(self.app.roles) == 1 else [f"{number})", *lines, ";;"])
         body = [line for lines in branches for line in lines]

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import pickle
 import tempfile
 import zipfile
 import zlib
@@ -11,7 +10,6 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any
 
 import torch
-import torch.distributed.checkpoint as dcp
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from stagerun.errors import JobError
@@ -19,6 +17,7 @@ from stagerun.filesystem.bucket import downloads
 from stagerun.filesystem.bucket.path import BucketPath
 from stagerun.filesystem.bucket.reading import Piece, PieceReader
 from stagerun.filesystem.bucket.uploads import upload
+from stagerun.store.metadata import MetadataReader
 
 FILE_BYTES = 2**27
 _MOST_BYTES_IN_MEMORY = 2**29
@@ -65,16 +64,10 @@ class Uploads(FileSystem):
         pass
 
 
-class Reader(dcp.FileSystemReader):
+class Reader(MetadataReader):
     """Tensors that are neighbours in a file come in one read, and the next are fetched meanwhile."""
 
-    def __init__(self, folder: BucketPath) -> None:
-        super().__init__(folder.name)
-        self._folder, self._metadata = folder, None
-
-    def read_metadata(self, *args: Any, **kwargs: Any) -> Any:
-        self._metadata = self._metadata or pickle.loads((self._folder / ".metadata").read_bytes())
-        return self._metadata
+    _folder: BucketPath
 
     def read_data(self, plan: Any, planner: Any) -> Any:
         spans = self._in_spans(plan.items)

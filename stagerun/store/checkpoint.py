@@ -23,6 +23,7 @@ from stagerun.filesystem.bucket.path import BucketPath
 from stagerun.filesystem.places import Place
 from stagerun.store import bucket_tensors, migrations
 from stagerun.store.folder import MANIFEST, checkpoints_in
+from stagerun.store.metadata import MetadataReader
 
 VERSION = 1
 STATE = "state.json"
@@ -129,10 +130,10 @@ class Checkpoint:
             return False
 
     @functools.cached_property
-    def _reader(self) -> dcp.FileSystemReader:
+    def _reader(self) -> MetadataReader:
         if isinstance(self.path, BucketPath):
             return bucket_tensors.Reader(self.path)
-        return dcp.FileSystemReader(self.path)
+        return MetadataReader(self.path)
 
     def meta_tensors(self, prefix: str) -> dict[str, Tensor]:
         entries: dict[str, Any] = self._reader.read_metadata().state_dict_metadata
@@ -146,16 +147,18 @@ class Checkpoint:
         """Reads into these tensors, and reads no others."""
         if not tensors:
             return
+        # torch would bury a refusal of the metadata under errors of its own.
+        self._reader.read_metadata()
         try:
             with warnings.catch_warnings(action="ignore", category=UserWarning):
                 dcp.load(prefixed(prefix, tensors), storage_reader=self._reader, no_dist=True)
         except dcp.CheckpointException as failure:
-            cause = first_cause(failure)
+            cause = _first_cause(failure)
             if str(cause).startswith(("Missing key", "Size mismatch")):
                 raise JobError(f"{self.path} belongs to another model: {cause}") from None
             raise cause from None
 
 
-def first_cause(failure: dcp.CheckpointException) -> BaseException:
+def _first_cause(failure: dcp.CheckpointException) -> BaseException:
     """CheckpointException is no Exception, and its text is a traceback from each rank."""
     return next(iter(failure.failures.values()))[0]

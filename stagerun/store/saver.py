@@ -4,7 +4,7 @@ On a disk, a draft is flushed and then published by a rename. In a bucket, the m
 """
 
 import threading
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Future
 from dataclasses import replace
 from pathlib import Path
@@ -32,7 +32,6 @@ from stagerun.store.checkpoint import (
     Checkpoint,
     Manifest,
     State,
-    first_cause,
     size_and_checksum,
 )
 from stagerun.store.folder import RunFolder
@@ -76,6 +75,16 @@ def _in_files(items: list[Any], file_bytes: int) -> list[list[Any]]:
         files[-1].append(item)
         size += item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
     return files
+
+
+def _changes_to(plans: list[Any], planner: dcp.DefaultSavePlanner, writer: _Writer) -> list[Any]:
+    """For each rank, the prefix of its files, and those of its items that another rank writes."""
+    planned = [{item.index for item in plan.items} for plan in plans]
+    final = writer.prepare_global_plan(planner.create_global_plan(plans)[0])
+    return [
+        (plan.storage_data, indexes - {item.index for item in plan.items})
+        for indexes, plan in zip(planned, final, strict=True)
+    ]
 
 
 class Saver:
@@ -151,10 +160,29 @@ class Saver:
         self._gather(None)
 
     def _write_tensors(self, tensors: dict[str, Tensor], writer: _Writer) -> None:
+        """The steps of `dcp.save`, which would send its plans and results between the ranks as pickles."""
+        mesh, planner = self._mesh, dcp.DefaultSavePlanner()
+        planner.set_up_planner(tensors, writer.storage_meta(), mesh.leads)
+        writer.set_up_storage_writer(mesh.leads, rank=mesh.rank)
+        plan = self._together(lambda: writer.prepare_local_plan(planner.create_local_plan()))
+        plans = mesh.to_leader(plan, self._group)
+        changes = self._together(lambda: plans and _changes_to(plans, planner, writer))
+        prefix, left_out = self._gather(changes)[0][mesh.rank]
+        items = [item for item in plan.items if item.index not in left_out]
+        plan = planner.finish_plan(replace(plan, items=items, storage_data=prefix))
+        written = mesh.to_leader(self._together(lambda: writer.write_data(plan, planner).wait()), self._group)
+        self._together(lambda: written and writer.finish(planner.metadata, written))
+
+    def _together(self, step: Callable[[], Any]) -> Any:
+        """If it fails on any rank, it fails on all, and only once all have ended it."""
+        result = failure = None
         try:
-            dcp.save(tensors, storage_writer=writer, process_group=self._group)
-        except dcp.CheckpointException as failure:
-            raise first_cause(failure) from None
+            result = step()
+        except Exception as error:
+            failure = error
+        for first in filter(None, self._gather(failure)):
+            raise failure or first
+        return result
 
     def _upload(self, path: BucketPath, tensors: dict[str, Tensor], state: State) -> None:
         # The tag keeps the shards of a job that lost its lock apart from its successor's.

@@ -108,13 +108,13 @@ def test_plan_keeps_layers_gathered_only_where_there_is_room(tmp_path, capsys):
     assert all("This fits" in it for it in found)
 
 
-def note_pickling():
-    faults.on_call("torch.distributed.all_gather_object", functools.partial(say, "pickled"))()
+def note_messages():
+    faults.on_call("stagerun.parallel.messages.encode", functools.partial(say, "encoded"))()
     step = TrainStep.step
     TrainStep.step = lambda *args: say("step") or step(*args)
 
 
-def test_after_the_first_step_nothing_is_pickled(llama, data, out):
-    output = train(2, llama, data, out, before=note_pickling, train__steps=4).succeeded().output
+def test_after_the_first_step_only_numbers_travel(llama, data, out):
+    output = train(2, llama, data, out, before=note_messages, train__steps=4).succeeded().output
     assert re.findall(r"<(\w+)>", output).count("step") == 4
-    assert ["<pickled>" in it for it in output.split("<step>")[1:4]] == [True, False, False]
+    assert ["<encoded>" in it for it in output.split("<step>")[1:4]] == [True, False, False]

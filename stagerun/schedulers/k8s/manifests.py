@@ -155,10 +155,9 @@ def _script(submission: Submission, name: str, namespace: str) -> str:
             f"export TORCHX_RANK0_HOST={name}-0.{name}",
             f'[ "$node" != 0 ] || TORCHX_RANK0_HOST={name}-0',
         ]
-    defaults = f'export PET_RDZV_CONF="${{PET_RDZV_CONF:-{_RENDEZVOUS}}}" STAGERUN_SEPARATE_LOGS=1'
-    return "\n".join(
-        [f"job_id={namespace}:{name}", *place, defaults, _FIND_DRIVER, submission.node_script("")]
-    )
+    # Of two values for one setting, torchrun takes the later.
+    ours = f'export PET_RDZV_CONF="{_RENDEZVOUS}${{PET_RDZV_CONF:+,$PET_RDZV_CONF}}" STAGERUN_SEPARATE_LOGS=1'
+    return "\n".join([f"job_id={namespace}:{name}", *place, _FIND_DRIVER, submission.node_script("", [ours])])
 
 
 def _volumes(options: Options, role: specs.Role) -> list[tuple[Manifest, Manifest]]:
