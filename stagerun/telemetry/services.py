@@ -1,87 +1,144 @@
 """Weights & Biases and MLflow as trackers. Each takes its server and its credentials from the environment."""
 
+import contextlib
+import hashlib
+import json
 import os
+import posixpath
+import re
 import time
-from collections.abc import Mapping
+from collections.abc import Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import psutil
+
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import RunRecord
+from stagerun.telemetry.console import Console
+from stagerun.telemetry.sender import Line, Sender
 from stagerun.telemetry.trackers import scalars
 
 _PROJECT = "stagerun"
-_MOST_PARAMETER_CHARACTERS = 500
+_MOST_PARAMETER_CHARACTERS, _MOST_NAME_CHARACTERS = 500, 250
+_SECONDS_TO_CLOSE = 30
 
 
 class TrackedRun(NamedTuple):
     folder: RunFolder
     record: RunRecord
 
+    def logged(self) -> Iterator[Line]:
+        with self.folder.storage.open_log(self.folder.metrics) as file:
+            for line in file:
+                # The last may be half written.
+                with contextlib.suppress(ValueError):
+                    yield json.loads(line)
+
 
 class Wandb:
+    name = "Weights & Biases"
+
     def __init__(self, run: TrackedRun) -> None:
         import wandb
 
-        self._run = wandb.init(
+        self._wandb, self._tracked = wandb, run
+        self._run: Any = None
+
+    def connect(self) -> int:
+        folder, record = self._tracked
+        # Once it has a run, wandb's own process keeps the lines on disk, and reconnects.
+        self._run = self._run or self._wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
-            name=os.environ.get("WANDB_NAME", run.folder.path.name),
-            id=run.record.id,
+            name=os.environ.get("WANDB_NAME", folder.path.name),
+            id=record.id,
             resume="allow",
-            dir=os.environ.get("WANDB_DIR", run.folder.path if isinstance(run.folder.path, Path) else "."),
+            dir=os.environ.get("WANDB_DIR", folder.path if isinstance(folder.path, Path) else "."),
             # It would otherwise take over the log, and add its own lines to it.
-            settings=wandb.Settings(console="off", quiet=True),
+            settings=self._wandb.Settings(console="off", quiet=True),
         )
-        self._run.config.update(run.record.keys, allow_val_change=True)
-        self._next_step = self._run.step
+        self._run.config.update(record.keys, allow_val_change=True)
+        return self._run.step
 
-    def __call__(self, figures: Mapping[str, Any], /) -> None:
-        # A resume repeats the steps since its checkpoint, and the service has those already.
-        if figures["step"] >= self._next_step:
-            self._run.log(scalars(figures), step=figures["step"], commit=True)
+    def send(self, lines: Sequence[Line]) -> None:
+        for line in lines:
+            self._run.log(scalars(line), step=line["step"], commit=True)
 
-    def close(self) -> None:
+    def finish(self) -> None:
         self._run.finish()
+
+    def abandon(self) -> None:
+        # At exit, wandb waits for this process, which waits for the server.
+        for child in psutil.Process().children():
+            with contextlib.suppress(psutil.Error):
+                if child.name() == "wandb-core":
+                    child.kill()
 
 
 class Mlflow:
+    name = "MLflow"
+
     def __init__(self, run: TrackedRun) -> None:
         from mlflow import MlflowClient
 
-        self._client = client = MlflowClient()
+        # By itself it would spend a quarter of an hour on one request, and might send it twice.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
+        self._new_client, self._tracked = MlflowClient, run
+
+    def connect(self) -> int:
+        from mlflow.entities import Param
+
+        folder, record = self._tracked
+        self._client = client = self._new_client()
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         known = client.get_experiment_by_name(name)
         experiment = known.experiment_id if known else client.create_experiment(name)
-        earlier = client.search_runs([experiment], f"tags.stagerun_id = '{run.record.id}'", max_results=1)
-        self._next_step = 0
-        if earlier:
-            self._id = earlier[0].info.run_id
-            client.update_run(self._id, status="RUNNING")
-            history = client.get_metric_history(self._id, "seconds")
-            self._next_step = max((it.step + 1 for it in history), default=0)
+        if earlier := client.search_runs([experiment], f"tags.stagerun_id = '{record.id}'", max_results=1):
+            run = earlier[0]
+            client.update_run(run.info.run_id, status="RUNNING")
         else:
-            self._begin(experiment, run)
+            run = client.create_run(experiment, tags={"stagerun_id": record.id}, run_name=folder.path.name)
+        self._id = run.info.run_id
+        # MLflow lets no parameter change, so each keeps the first value that it was given.
+        keys = {mlflow_name(key): str(value) for key, value in record.keys.items() if value is not None}
+        new = [Param(key, keys[key][:_MOST_PARAMETER_CHARACTERS]) for key in keys.keys() - run.data.params]
+        client.log_batch(self._id, params=new, synchronous=True)
+        return max((it.step + 1 for it in client.get_metric_history(self._id, "seconds")), default=0)
 
-    def __call__(self, figures: Mapping[str, Any], /) -> None:
+    def send(self, lines: Sequence[Line]) -> None:
         from mlflow.entities import Metric
 
-        step, now = figures["step"], round(1000 * time.time())
-        if step >= self._next_step:
-            metrics = [Metric(name, value, now, step) for name, value in scalars(figures).items()]
-            self._client.log_batch(self._id, metrics)
+        now = round(1000 * time.time())
+        metrics = [
+            Metric(mlflow_name(name), value, now, line["step"])
+            for line in lines
+            # `connect` takes a step that has its seconds for whole, and a batch may be sent in parts.
+            for name, value in sorted(scalars(line).items(), key=lambda item: item[0] == "seconds")
+        ]
+        self._client.log_batch(self._id, metrics, synchronous=True)
 
-    def close(self) -> None:
+    def finish(self) -> None:
         self._client.set_terminated(self._id)
 
-    def _begin(self, experiment: str, run: TrackedRun) -> None:
-        from mlflow.entities import Param
-
-        tags = {"stagerun_id": run.record.id}
-        self._id = self._client.create_run(experiment, tags=tags, run_name=run.folder.path.name).info.run_id
-        # MLflow lets no parameter change, so these are the keys of the first start.
-        keys = {key: str(value) for key, value in run.record.keys.items() if value is not None}
-        parameters = [Param(key, text[:_MOST_PARAMETER_CHARACTERS]) for key, text in keys.items()]
-        self._client.log_batch(self._id, params=parameters)
+    def abandon(self) -> None:
+        pass
 
 
-TRACKERS = {"wandb": Wandb, "mlflow": Mlflow}
+def mlflow_name(name: str) -> str:
+    """MLflow refuses a whole batch for one name such as pass@1. The digest keeps two names apart."""
+    is_plain_path = posixpath.normpath(name) == name != "." and not name.startswith(("/", ".."))
+    if is_plain_path and re.fullmatch(r"[\w./: -]+", name) and len(name) <= _MOST_NAME_CHARACTERS:
+        return name
+    readable = re.sub(r"[^\w -]", "_", name.replace("@", "_at_"))[: _MOST_NAME_CHARACTERS // 2]
+    return f"{readable}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
+
+
+class ServiceTracker(Sender):
+    def __init__(self, service: type[Wandb | Mlflow], run: TrackedRun, console: Console) -> None:
+        # The watchdog counts the wait at the end as part of the last step.
+        half_a_step = 30 * run.record.keys["time.step_minutes"]
+        super().__init__(service(run), run.logged, console, min(_SECONDS_TO_CLOSE, half_a_step))
+
+
+TRACKERS: dict[str, type[Wandb | Mlflow]] = {"wandb": Wandb, "mlflow": Mlflow}

@@ -13,7 +13,7 @@ from stagerun.runtime import hardware
 from stagerun.runtime.setup import Setup
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import RunRecord
-from stagerun.telemetry.services import TRACKERS, TrackedRun
+from stagerun.telemetry.services import TRACKERS, ServiceTracker, TrackedRun
 from stagerun.telemetry.trackers import TensorBoard, TensorBoardInBucket, Trackers, scalars
 
 _STEPS_AVERAGED = 20
@@ -71,7 +71,7 @@ class MetricsLogger:
             else:
                 self._trackers.add(TensorBoard(events, steps_logged))
         if self._mesh.leads and (service := TRACKERS.get(str(self._setup.job.report.tracker))):
-            self._trackers.add(service, TrackedRun(self._folder, self._record))
+            self._trackers.add(ServiceTracker, service, TrackedRun(self._folder, self._record), self._console)
         elif self._mesh.leads and self._setup.tracker:
             self._trackers.add(self._setup.tracker)
         self._mesh.barrier()
