@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from stagerun.filesystem.bucket import connection
-from stagerun.filesystem.bucket.retries import Changed, retried
+from stagerun.filesystem.bucket.retries import Changed, Unexplained, retried
 
 PART_BYTES = 2**23
 PARALLEL_REQUESTS = 8
@@ -47,6 +47,11 @@ class Bucket:
             return _stat(retried(lambda: self._quick.head(key), "read", self._url + key)) if key else None
         except FileNotFoundError:
             return None
+        except Unexplained:
+            # The reply to a GET says why, as that the credentials have expired.
+            with contextlib.suppress(FileNotFoundError):
+                retried(lambda: self._quick.get(key), "read", self._url + key)
+            raise
 
     def read(self, key: str, patience: float | None = None) -> tuple[bytes, Stat]:
         def request() -> tuple[bytes, Stat]:
@@ -125,17 +130,21 @@ class Bucket:
     def delete(self, keys: Sequence[str], before_each_try: Callable[[], None] = lambda: None) -> None:
         def request(some: Sequence[str]) -> None:
             before_each_try()
+            self._quick.delete(list(some))
+
+        def is_deleted(some: Sequence[str]) -> bool:
             try:
-                self._quick.delete(list(some))
+                retried(functools.partial(request, some), "delete", self._url + some[0])
             except FileNotFoundError:
-                # Google stops at the first that is gone.
-                for key in some:
-                    with contextlib.suppress(FileNotFoundError):
-                        self._quick.delete(key)
+                return False
+            return True
 
         for start in range(0, len(keys), _KEYS_AT_ONCE):
             some = keys[start : start + _KEYS_AT_ONCE]
-            retried(functools.partial(request, some), "delete", self._url + some[0])
+            if not is_deleted(some):
+                # Google, and some servers of S3's protocol, stop at the first that is gone.
+                for key in some:
+                    is_deleted([key])
 
     def abort_uploads(self, folder: str, before: Callable[[], None]) -> None:
         """Unfinished multipart uploads are paid for, and appear in no listing of files."""

@@ -4,18 +4,22 @@ obstore makes the requests. For S3, boto3 finds the credentials, as obstore's ma
 reads profiles. It also lists unfinished multipart uploads, which obstore cannot.
 """
 
+import contextlib
 import importlib.util
+import json
 import logging
 import os
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
+from urllib.parse import urlsplit
 
 from stagerun.errors import JobError
 
 VARIABLE_PREFIXES = ("AWS_", "GOOGLE_")
 # botocore renews a temporary key when it has 10 to 15 minutes left.
 _CREDENTIALS_TTL = timedelta(minutes=9)
+_GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
 # A small request that hangs is better sent again. A large one may only be slow.
 _QUICK = {"timeout": timedelta(seconds=10), "retries": 0}
 _BULK = {"timeout": timedelta(minutes=5), "retries": 2}
@@ -81,8 +85,15 @@ def _to_s3(bucket: str) -> Connection:
             "or AWS_PROFILE."
         )
     provider, endpoint = Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL), client.meta.endpoint_url
+    style: dict[str, Any] = {}
+    if (client.meta.config.s3 or {}).get("addressing_style") == "virtual":
+        parsed = urlsplit(endpoint)
+        endpoint = parsed._replace(netloc=f"{bucket}.{parsed.netloc}").geturl()
+        style["virtual_hosted_style_request"] = True
     quick, bulk, parts = (
-        S3Store(bucket, endpoint=endpoint.rstrip("/"), credential_provider=provider, **_options(**kind))
+        S3Store(
+            bucket, endpoint=endpoint.rstrip("/"), credential_provider=provider, **style, **_options(**kind)
+        )
         for kind in (_QUICK, _BULK, _PARTS)
     )
     return Connection(quick, bulk, parts, client)
@@ -91,7 +102,34 @@ def _to_s3(bucket: str) -> Connection:
 def _to_google(bucket: str) -> Connection:
     from obstore.store import GCSStore
 
-    return Connection(*(GCSStore(bucket, **_options(**kind)) for kind in (_QUICK, _BULK, _PARTS)))
+    provider = _google_provider(bucket)
+    return Connection(
+        *(GCSStore(bucket, credential_provider=provider, **_options(**it)) for it in (_QUICK, _BULK, _PARTS))
+    )
+
+
+def _google_provider(bucket: str) -> Any:
+    """None where obstore can read the credentials itself. It cannot read those of a federated identity."""
+    default = Path(os.path.expanduser("~/.config/gcloud/application_default_credentials.json"))
+    file, kind = Path(os.environ.get("GOOGLE_APPLICATION_CREDENTIALS") or default), None
+    with contextlib.suppress(OSError, ValueError, TypeError, KeyError):
+        kind = json.loads(file.read_bytes())["type"]
+    has_own_key = any(name.startswith("GOOGLE_SERVICE_ACCOUNT") for name in os.environ)
+    if has_own_key or kind in (None, "service_account", "authorized_user"):
+        return None
+    import google.auth
+    from obstore.auth.google import GoogleCredentialProvider
+
+    try:
+        provider = GoogleCredentialProvider(google.auth.default(scopes=_GOOGLE_SCOPES)[0])
+        # obstore would report a failure as a bucket that does not answer.
+        provider()
+    except (google.auth.exceptions.GoogleAuthError, ValueError) as error:
+        raise NoAccess(
+            f"The {kind} credentials in {file} give no access to gs://{bucket} ({type(error).__name__}). "
+            "Check them with `gcloud auth application-default print-access-token`."
+        ) from None
+    return provider
 
 
 def _options(timeout: Any, retries: Any) -> dict[str, Any]:

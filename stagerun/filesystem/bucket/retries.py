@@ -17,6 +17,9 @@ _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _SILENT_SECONDS, _SECONDS_BETWEEN_WARNINGS = 10, 60
 _PASSING_STATUSES = (408, 409, 429)
 _PASSING_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "InvalidPart")
+# What a delete may say of one key, in a reply whose status is 200.
+_PASSING_CODES += ("InternalError", "ServiceUnavailable", "SlowDown", "OperationAborted")
+_EXPIRED_CODES = ("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired")
 
 _patience = COMMAND_SECONDS
 _warned_at = -float("inf")
@@ -28,6 +31,10 @@ class Changed(Exception):
 
 class Denied(JobError):
     pass
+
+
+class Unexplained(JobError):
+    """A refusal that gives no reason, as no reply to a HEAD request can."""
 
 
 class Unreachable(NoAccess):
@@ -49,9 +56,10 @@ def retried(request: Callable[[], T], action: str, url: str, patience: float | N
     while True:
         try:
             return request()
-        except (AlreadyExistsError, PreconditionError):
-            raise Changed(url) from None
         except (BaseError, FileNotFoundError) as error:
+            # obstore takes a 409 for an object that exists. S3 means that two requests met, and neither won.
+            if isinstance(error, AlreadyExistsError | PreconditionError) and "code: 409" not in str(error):
+                raise Changed(url) from None
             cause = _passing_cause(error, action, url)
         waited = time.monotonic() - start
         if waited >= patience:
@@ -70,24 +78,30 @@ def _passing_cause(error: Exception, action: str, url: str) -> str:
     text = str(error)
     # The user named the run folder, and not these files of ours.
     url = re.sub(r"/\.(lease|probe)$", "", url)
-    status, code = re.search(r"status code: (\d+)", text), re.search(r"<Code>(\w+)</Code>", text)
+    status, code = re.search(r"status code: (\d+)", text), re.search(r"(?:<Code>|\(code: )(\w+)", text)
     number, name = int(status[1]) if status else 0, code[1] if code else ""
-    answer = f"the server answers {number} {name}".rstrip()
+    answer = " ".join(filter(None, ["the server answers", status and status[1], name]))
     if number >= 500 or number in _PASSING_STATUSES or name in _PASSING_CODES:
         return answer
     if name == "NoSuchBucket":
         raise JobError(
             f"There is no bucket {'/'.join(url.split('/')[:3])}. Check its name, or create it."
         ) from None
-    if isinstance(error, FileNotFoundError):
+    if name in _EXPIRED_CODES:
+        raise Denied(
+            f"Cannot {action} {url}: the temporary credentials have expired. Renew them, and run the same "
+            "command. A long job needs a role or a profile that renews itself, and no AWS_SESSION_TOKEN."
+        ) from None
+    if isinstance(error, FileNotFoundError) or name == "NoSuchKey":
         raise FileNotFoundError(2, "No such object", url) from None
-    if number in (401, 403):
+    if number in (401, 403) or name == "AccessDenied":
         raise Denied(
             f"Cannot {action} {url}: {answer}. Check the credentials, and what they allow."
         ) from None
-    if number or "redirect without LOCATION" in text:
-        cause = answer if number else "the bucket is in another region"
-        raise JobError(f"Cannot {action} {url}: {cause}. Check the region and the endpoint.") from None
+    if number or name or "redirect without LOCATION" in text:
+        cause = answer if number or name else "the bucket is in another region"
+        kind = Unexplained if (number, name) == (400, "") else JobError
+        raise kind(f"Cannot {action} {url}: {cause}. Check the region and the endpoint.") from None
     if "InvalidCertificate" in text:
         raise NoAccess(
             f"Cannot {action} {url}: the server's certificate is not trusted. Set AWS_CA_BUNDLE."
