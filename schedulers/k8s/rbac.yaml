@@ -8,10 +8,10 @@ rules:
   # OpenShift asks for this before an object may name a Job as its owner.
   - {apiGroups: [batch], resources: [jobs/finalizers], verbs: [update]}
   - {apiGroups: [""], resources: [services, secrets], verbs: [create]}
-  - {apiGroups: [""], resources: [pods], verbs: [list]}
+  - {apiGroups: [""], resources: [pods, events], verbs: [list]}
   - {apiGroups: [""], resources: [pods/log], verbs: [get]}
   # Only for the checks before submission, which pass over what they may not read.
-  - {apiGroups: [""], resources: [persistentvolumeclaims, serviceaccounts], verbs: [get]}
+  - {apiGroups: [""], resources: [namespaces, persistentvolumeclaims, serviceaccounts], verbs: [get]}
 ---
 apiVersion: v1
 kind: ServiceAccount

@@ -186,6 +186,8 @@ class Options(BaseModel):
     """Default: that of the kubeconfig's context, or inside a pod that of its service account."""
     service_account: str | None = None
     """The pods' service account."""
+    run_as_user: PositiveInt | None = None
+    """Make pods that the restricted Pod Security level admits, with this user and group id."""
     volumes: Items = []
     """CLAIM:/path or /host/path:/path, with :ro after one that is read-only."""
     secrets: Items = []

@@ -53,7 +53,7 @@ class Cluster:
     def call(
         self, verb: str, namespace: str, kind: str, name: str = "", body: Any = None, **query: str
     ) -> Any:
-        """`kind` is as in the API's paths, such as jobs."""
+        """`kind` is as in the API's paths, such as jobs. With none, it is the namespace itself."""
         with self._faults():
             return json.loads(self._open(verb, namespace, kind, name, query, body, _TIMEOUT_SECONDS).data)
 
@@ -76,9 +76,8 @@ class Cluster:
         """Not the typed calls, which would refuse or drop a field that is newer than the library."""
         from kubernetes.dynamic import DynamicClient
 
-        path = f"/{'apis/batch' if kind == 'jobs' else 'api'}/v1/namespaces/{namespace}/{kind}/{name}".rstrip(
-            "/"
-        )
+        api = "apis/batch" if kind == "jobs" else "api"
+        path = f"/{api}/v1/namespaces/{namespace}/{kind}/{name}".rstrip("/")
         return DynamicClient(self._client, discoverer=lambda *_: None).request(
             verb,
             quote(path),

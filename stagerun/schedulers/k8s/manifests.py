@@ -22,6 +22,7 @@ RECORD = "stagerun/record"
 VERSION = 1
 INDEX = "batch.kubernetes.io/job-completion-index"
 CONTAINER = "main"
+_USER = 1000
 _EFFECTS = {effect.lower(): effect for effect in ("NoSchedule", "PreferNoSchedule", "NoExecute")}
 # Pods wait for a node and pull their image each on their own, so one may start long before another.
 _RENDEZVOUS = "join_timeout=3600,read_timeout=3600"
@@ -65,7 +66,29 @@ def job(submission: Submission, role: specs.Role, name: str, namespace: str) -> 
     queue = {"kueue.x-k8s.io/queue-name": options.partition[0]} if options.partition else {}
     metadata = {"name": name, "labels": labels | queue, "annotations": {RECORD: json.dumps(record)}}
     ours = {"apiVersion": "batch/v1", "kind": "Job", "metadata": metadata, "spec": _set(spec)}
-    return _merged(ours, _raw(options.k8s_options))
+    made = _merged(ours, _raw(options.k8s_options))
+    return restricted(made, options.run_as_user) if options.run_as_user else made
+
+
+def restricted(job: Manifest, user: int = _USER) -> Manifest:
+    """With what the `restricted` Pod Security level asks for, wherever k8s_options has not set it."""
+    pod = job["spec"]["template"]["spec"]
+    context: Manifest = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
+    confined = {"securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
+    ours: Manifest = {
+        kind: [{"name": each["name"], **confined} for each in pod[kind]]
+        for kind in ("containers", "initContainers")
+        if kind in pod
+    }
+    main = next(each for each in pod["containers"] if each["name"] == CONTAINER)
+    if not any({"runAsUser", "runAsNonRoot"} & it.get("securityContext", {}).keys() for it in (pod, main)):
+        # The image's user may be root. The group lets another write to a new volume.
+        context |= {"runAsUser": user, "runAsGroup": user, "fsGroup": user}
+        context |= {"fsGroupChangePolicy": "OnRootMismatch"}
+        # The image does not know this user, who then has no name, and no home for the caches.
+        variables = [{"name": "HOME", "value": "/tmp"}, {"name": "USER", "value": "stagerun"}]
+        ours["containers"][pod["containers"].index(main)]["env"] = variables
+    return _merged({"spec": {"template": {"spec": ours | {"securityContext": context}}}}, job)
 
 
 def service(name: str) -> Manifest:

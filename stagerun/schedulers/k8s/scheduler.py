@@ -20,7 +20,14 @@ from stagerun.schedulers.files import state_folder
 from stagerun.schedulers.k8s import manifests as manifests
 from stagerun.schedulers.k8s.client import Cluster, NotFound, Unreachable
 from stagerun.schedulers.k8s.manifests import Manifest
-from stagerun.schedulers.k8s.status import described, index_of, lost_pods_advice, record_of
+from stagerun.schedulers.k8s.status import (
+    described,
+    index_of,
+    lacks_pods,
+    lost_pods_advice,
+    record_of,
+    refusal_of_pods,
+)
 from stagerun.schedulers.k8s.storage import storage_problems, volume_of
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
@@ -63,7 +70,7 @@ class K8sScheduler(BaseScheduler):
         "volumes",
     }
     supported |= {"secrets", "pull_secrets", "gpu_resource", "tolerations", "node_selector", "priority_class"}
-    supported |= {"k8s_options"}
+    supported |= {"k8s_options", "run_as_user"}
 
     def __init__(self, backend: str, session_name: str) -> None:
         super().__init__(backend, session_name)
@@ -105,7 +112,8 @@ class K8sScheduler(BaseScheduler):
     def _submit(self, request: K8sRequest) -> str:
         call, namespace, name = self._cluster.call, request.namespace, request.job["metadata"]["name"]
         self._check_references(request)
-        made = call("post", namespace, "jobs", body=request.job, fieldValidation="Strict")
+        job = manifests.restricted(request.job) if self._is_restricted(namespace) else request.job
+        made = call("post", namespace, "jobs", body=job, fieldValidation="Strict")
         # Whatever deletes the Job then deletes these too.
         owner = {"apiVersion": "batch/v1", "kind": "Job", "name": name, "uid": made["metadata"]["uid"]}
         metadata = {"name": name, "ownerReferences": [owner | {"blockOwnerDeletion": True}]}
@@ -117,7 +125,19 @@ class K8sScheduler(BaseScheduler):
         except BaseException:
             call("delete", namespace, "jobs", name, propagationPolicy="Foreground")
             raise
+        self._advised[f"{namespace}:{name}"] = ""
         return f"{namespace}:{name}"
+
+    def _is_restricted(self, namespace: str) -> bool:
+        """Elsewhere a pod keeps its image's user, who may own the files on its volumes."""
+        try:
+            metadata = self._cluster.call("get", namespace, "")["metadata"]
+        except JobError:
+            return False
+        # OpenShift fills in a user of the namespace's own, and refuses any other.
+        is_openshift = "openshift.io/sa.scc.uid-range" in metadata.get("annotations", {})
+        level = metadata.get("labels", {}).get("pod-security.kubernetes.io/enforce")
+        return level == "restricted" and not is_openshift
 
     def _check_references(self, request: K8sRequest) -> None:
         """Kubernetes takes a Job that names what does not exist, and then keeps it waiting for ever."""
@@ -158,11 +178,22 @@ class K8sScheduler(BaseScheduler):
             # A server that is briefly away must not end a wait.
             return DescribeAppResponse(app_id, AppState.UNKNOWN, msg=str(error))
         # Whoever follows a job sees no status, and would not learn why its log has stopped.
-        advice = lost_pods_advice(pods)
+        refusal = refusal_of_pods(self._failures_to_create(job), pods) if lacks_pods(job, pods) else ""
+        advice = lost_pods_advice(pods) or refusal
         if advice and advice != self._advised.get(app_id, advice):
             log.warning("Warning: %s", advice)
         self._advised[app_id] = advice
-        return described(app_id, job, pods)
+        return described(app_id, job, pods, refusal)
+
+    def _failures_to_create(self, job: Manifest) -> list[Manifest]:
+        """Only a Job's events say why a pod of it was not admitted."""
+        namespace, selector = job["metadata"]["namespace"], f"involvedObject.uid={job['metadata']['uid']}"
+        with contextlib.suppress(JobError):
+            found = self._cluster.call(
+                "get", namespace, "events", fieldSelector=f"{selector},reason=FailedCreate"
+            )
+            return found["items"]
+        return []
 
     def _log_lines(self, app_id: str, role: str, node: int, follow: bool) -> Iterator[str]:
         """Of the node's pods, one after another, as far as Kubernetes still has them."""

@@ -25,10 +25,12 @@ def index_of(pod: Manifest) -> str:
     return pod["metadata"]["annotations"][INDEX]
 
 
-def described(app_id: str, job: Manifest, pods: list[Manifest]) -> DescribeAppResponse:
+def described(app_id: str, job: Manifest, pods: list[Manifest], refusal: str = "") -> DescribeAppResponse:
     record, count = record_of(job), job["spec"]["completions"]
     if not record["array"]:
-        return description(app_id, [_progress(job, pods)], {record["role"]: count}, False, record["outline"])
+        return description(
+            app_id, [_progress(job, pods, refusal)], {record["role"]: count}, False, record["outline"]
+        )
     ended = dict.fromkeys(_indexes(job["status"].get("completedIndexes")), Progress(AppState.SUCCEEDED))
     ended |= dict.fromkeys(_indexes(job["status"].get("failedIndexes")), Progress(AppState.FAILED))
     elements = [
@@ -36,9 +38,33 @@ def described(app_id: str, job: Manifest, pods: list[Manifest]) -> DescribeAppRe
         for index in range(count)
     ]
     found = description(app_id, elements, {record["role"]: 1}, True, record["outline"])
-    if advice := lost_pods_advice(pods):
+    if advice := lost_pods_advice(pods) or refusal:
         found.msg += f". {advice}"
     return found
+
+
+def lacks_pods(job: Manifest, pods: list[Manifest]) -> bool:
+    spec, status = job["spec"], job["status"]
+    if any(each["status"] == "True" for each in status.get("conditions", [])):
+        return False
+    wanted = min(spec["parallelism"], spec["completions"] - status.get("succeeded", 0))
+    return sum(pod["status"]["phase"] in ("Pending", "Running") for pod in pods) < wanted
+
+
+def refusal_of_pods(failures: list[Manifest], pods: list[Manifest]) -> str:
+    """From the last of a Job's FailedCreate events, unless a pod has been made since."""
+    last = max(failures, key=lambda event: event.get("lastTimestamp") or "", default=None)
+    newest = max((pod["metadata"]["creationTimestamp"] for pod in pods), default="")
+    if not last or (last.get("lastTimestamp") or "") < newest:
+        return ""
+    # The pod's name is new with each try.
+    why = last["message"].rpartition(" is forbidden: ")[2]
+    text = f"Kubernetes does not admit its pods: {why}."
+    if "hostPath" in why:
+        text += " Mount a claim in place of the host's folder."
+    if 'PodSecurity "restricted' in why and "runAsNonRoot" in why:
+        text += " Cancel it, and submit it with -cfg run_as_user=1000."
+    return text
 
 
 def lost_pods_advice(pods: list[Manifest]) -> str:
@@ -70,7 +96,7 @@ def _is_lost(pod: Manifest) -> bool:
     return is_silent and not pod["spec"].get("readinessGates")
 
 
-def _progress(job: Manifest, pods: list[Manifest]) -> Progress:
+def _progress(job: Manifest, pods: list[Manifest], refusal: str = "") -> Progress:
     indexes = [index_of(pod) for pod in pods]
     restarts = max((indexes.count(index) - 1 for index in indexes), default=0)
     conditions = {
@@ -100,6 +126,8 @@ def _progress(job: Manifest, pods: list[Manifest]) -> Progress:
     waits = [text for pod in pods if pod["status"]["phase"] == "Pending" for text in _why_waiting(pod)]
     if "Suspended" in conditions:
         waits.append("It is suspended until its queue admits it.")
+    elif refusal:
+        waits.append(refusal)
     elif not pods:
         waits.append("It has no pod yet. If that lasts, `kubectl describe job` says why.")
     started = any(pod["status"]["phase"] in ("Running", "Succeeded") for pod in pods)
