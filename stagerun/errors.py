@@ -3,6 +3,8 @@
 import difflib
 from collections.abc import Iterable
 
+from stagerun.masking import masked
+
 NO_GPU_ADVICE = "Check that torch is a CUDA build, that the driver is new enough, and CUDA_VISIBLE_DEVICES."
 NO_GPU_FOR_A_PROGRAM = (
     f"This job asked for GPUs, but torch finds no GPU on this node. {NO_GPU_ADVICE} "
@@ -19,6 +21,9 @@ _LISTED_CHARACTERS, _NAME_CHARACTERS = 600, 80
 
 class JobError(Exception):
     """A fault in the job or its inputs. The message names the cause and the fix."""
+
+    def __init__(self, *args: object) -> None:
+        super().__init__(*(masked(it) if isinstance(it, str) else it for it in args))
 
 
 class AgreedError(JobError):

@@ -17,6 +17,7 @@ NAMES = [
     "torch._foreach_mul_",
     "torch._foreach_norm",
     "torch._functorch.config.donated_buffer",
+    "torch._inductor.config.cpp_cache_precompile_headers",
     "torch._inductor.runtime.cache_dir_utils:default_cache_dir",
     "torch:Tensor._make_wrapper_subclass",
     "torch._weight_int4pack_mm_for_cpu",

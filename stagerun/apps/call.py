@@ -13,6 +13,7 @@ from stagerun.environment import ARRAY_INDEX, PARCEL
 from stagerun.errors import JobError
 from stagerun.filesystem import places
 from stagerun.filesystem.bucket import retries
+from stagerun.masking import has_credentials, masked
 from stagerun.payload import Payload, received
 
 
@@ -24,10 +25,10 @@ def main() -> None:
         args, kwargs = received(f"arguments-{element}")
         payload.put(f"value-{place}", received("function")(*args, **kwargs))
     except Exception as error:
-        text, pickled = "".join(traceback.format_exception(error)), None
+        text, pickled = masked("".join(traceback.format_exception(error))), None
         print(text, end="", file=sys.stderr, flush=True)
         with contextlib.suppress(pickle.PicklingError, TypeError):
-            pickled = cloudpickle.dumps(error)
+            pickled = None if has_credentials(text) else cloudpickle.dumps(error)
         with contextlib.suppress(OSError, JobError):
             payload.put(f"error-{place}", (time.time(), rank, text, pickled))
         # A normal exit may wait for ranks that wait for this one.

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from stagerun.cgroups import usable_cores
+from stagerun.masking import mask_logs
 from stagerun.signals import StopSignals, die_with_launcher
 from stagerun.spec.job import KEYS, Job, Kind
 from stagerun.spec.load import Command, load_command
@@ -17,6 +18,7 @@ from stagerun.spec.resuming import GIVEN_IN_PYTHON
 def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
     signals = StopSignals()
     die_with_launcher()
+    mask_logs()
     if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
         # torch then aligns large tensors to pages, which fragments the heap less. It reads this only once.
         os.environ.setdefault("THP_MEM_ALLOC_ENABLE", "1")

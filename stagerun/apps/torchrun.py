@@ -24,6 +24,7 @@ from stagerun.apps.network import gloo_interface
 from stagerun.cgroups import usable_cores
 from stagerun.environment import LOG_WORKERS, NEEDS_GPU, NODE_RANKS, PYTHON_PREFIX
 from stagerun.errors import NO_GPU_FOR_A_PROGRAM, OUT_OF_MEMORY_ADVICE
+from stagerun.masking import masked
 from stagerun.parallel import loopback
 from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN
 
@@ -67,7 +68,7 @@ def _explain(error: ChildFailedError, our_workers: bool) -> None:
         print(f"Error: rank {rank} was killed by {failure.signal_name()}.{hint}", file=sys.stderr)
     elif not our_workers:
         recorded = failure.message["extraInfo"]["py_callstack"] if isinstance(failure.message, dict) else ""
-        print(f"{recorded}Error: rank {rank} exited with status {failure.exitcode}.", file=sys.stderr)
+        print(f"{masked(recorded)}Error: rank {rank} exited with status {failure.exitcode}.", file=sys.stderr)
 
 
 def _log_workers(processes: int) -> None:

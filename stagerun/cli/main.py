@@ -10,6 +10,7 @@ from pathlib import Path
 from stagerun.apps.entry import add_job_arguments, command_from
 from stagerun.errors import JobError
 from stagerun.filesystem.places import absolute, place
+from stagerun.masking import mask_logs, masked
 from stagerun.spec.job import KEYS, Data
 from stagerun.spec.nodes import ranks_of_nodes
 from stagerun.spec.paths import refuse_url, require_place
@@ -156,9 +157,10 @@ def main(argv: Sequence[str] | None = None) -> None:
     parser.add_argument("command", choices=_COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see stagerun COMMAND --help")
     parsed = parser.parse_args(argv)
+    mask_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         _COMMANDS[parsed.command][0](parsed.arguments)
     except (JobError, OSError) as error:
-        sys.exit(f"Error: {error}")
+        sys.exit(masked(f"Error: {error}"))

@@ -18,7 +18,8 @@ from stagerun.launch.command_line import command_line
 from stagerun.launch.job_paths import JobPaths, image_problem, within
 from stagerun.launch.names import slug
 from stagerun.launch.resources import Demand
-from stagerun.launch.secrets import HIDDEN, is_secret, marked
+from stagerun.launch.secrets import hidden, is_secret, marked
+from stagerun.masking import HIDDEN, masked
 
 _TORCHX_SCHEDULERS = ("docker", "kubernetes", "slurm", "local")
 _PATIENCE_SECONDS = 10
@@ -43,29 +44,33 @@ class _Role(specs.Role):
             _fit_containers(self, dryrun_info.request)
         if scheduler == "kubernetes" and (problem := image_problem(self)):
             logging.getLogger("stagerun").warning("Warning: %s", problem)
-        secrets = [value for name, value in self.env.items() if is_secret(name) and value]
-        if scheduler not in _TORCHX_SCHEDULERS or not secrets:
+        secrets = [value for name, value in self.env.items() if is_secret(name, value) and value]
+        if scheduler not in _TORCHX_SCHEDULERS:
             return dryrun_info
 
         def shown(_: object) -> str:
             text = repr(dryrun_info)
             for secret in secrets:
                 text = text.replace(secret.replace("$$", "$"), HIDDEN)
-            return text
+            return masked(text)
 
         return specs.AppDryRunInfo(dryrun_info.request, shown)
 
 
 def fitted(app: specs.AppDef, demand: Demand | None = None) -> specs.AppDef:
+    app.metadata = {name: masked(value) for name, value in app.metadata.items()}
     app.roles = [
         _Role(**{field.name: getattr(role, field.name) for field in dataclasses.fields(role)})
         for role in app.roles
     ]
+    command = command_line()
     for role in app.roles:
+        if command and command.dryrun:
+            # TorchX prints all of the AppDef, and with --json all of the request.
+            role.env, role.args = hidden(role.env), list(map(masked, role.args))
         role.env = marked(role.env)
         role.demand = demand
     # `torchx run` builds an image before any hook runs, and so would fail before the hook could check.
-    command = command_line()
     if command and command.scheduler == "local_docker" and not command.dryrun:
         _check(app.roles[0], builds_own=os.path.exists("Dockerfile.torchx"))
     return app

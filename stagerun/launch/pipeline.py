@@ -19,12 +19,13 @@ from stagerun.filesystem.places import in_bucket, place
 from stagerun.launch.buckets import Reach
 from stagerun.launch.builtin_schedulers import fitted
 from stagerun.launch.code_names import check_code
-from stagerun.launch.command_line import command_line
+from stagerun.launch.command_line import command_line, in_torchx_run
 from stagerun.launch.job_paths import JobPaths, within
 from stagerun.launch.names import slug
 from stagerun.launch.names_in_model import check_names
 from stagerun.launch.resources import Demand
 from stagerun.launch.torchrun import layout, rank_counts, torchrun_app
+from stagerun.masking import mask_logs
 from stagerun.preflight import as_resumed, check_job
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.load import load_command
@@ -44,6 +45,8 @@ def pipeline_app(
 ) -> specs.AppDef:
     """`arguments` are those that `component` was called with."""
     options = dict(arguments)
+    if in_torchx_run():
+        mask_logs()
     overrides, late_flags = _separate(options.pop("overrides"))
     if late_flags:
         options = component_args_from_str(component, late_flags, config=options).kwargs

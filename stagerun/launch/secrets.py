@@ -3,7 +3,8 @@
 import re
 from collections.abc import Mapping
 
-HIDDEN = "(hidden)"
+from stagerun.masking import HIDDEN, has_credentials, masked
+
 _SECRET_NAME = re.compile(
     r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|APIKEY|_KEY|_KEY_ID)$|(^|_)SECRET_", re.IGNORECASE
 )
@@ -16,13 +17,13 @@ class Secret(str):
         return HIDDEN
 
 
-def is_secret(name: str) -> bool:
-    return bool(_SECRET_NAME.search(name))
+def is_secret(name: str, value: str) -> bool:
+    return bool(_SECRET_NAME.search(name)) or has_credentials(value)
 
 
 def marked(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: Secret(value) if is_secret(name) else value for name, value in env.items()}
+    return {name: Secret(value) if is_secret(name, value) else value for name, value in env.items()}
 
 
 def hidden(env: Mapping[str, str]) -> dict[str, str]:
-    return {name: HIDDEN if is_secret(name) else value for name, value in env.items()}
+    return {name: HIDDEN if _SECRET_NAME.search(name) else masked(str(value)) for name, value in env.items()}

@@ -14,6 +14,7 @@ from typing import NoReturn
 import torch
 
 from stagerun.errors import OUT_OF_MEMORY_ADVICE, JobError
+from stagerun.masking import masked
 from stagerun.parallel.mesh import World
 from stagerun.signals import RUN_ME_AGAIN, STOP_MARKER
 
@@ -77,7 +78,8 @@ class Shutdown:
             os._exit(status)
 
     def _first_words(self, message: str) -> str:
-        return self._store.compare_set("words", "", message.encode(errors="replace").decode()).decode()
+        words = masked(message).encode(errors="replace").decode()
+        return self._store.compare_set("words", "", words).decode()
 
     def _say_once(self, message: str) -> None:
         """Kubernetes may delete any one pod's log, so there the first rank's words go into each node's."""

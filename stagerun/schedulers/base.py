@@ -19,7 +19,8 @@ from torchx.specs import AppState
 from stagerun.errors import JobError
 from stagerun.launch.command_line import command_line, in_torchx_run, split_cfg
 from stagerun.launch.refusal import refusing
-from stagerun.launch.secrets import HIDDEN, hidden
+from stagerun.launch.secrets import hidden
+from stagerun.masking import HIDDEN, masked
 from stagerun.schedulers.ending import reword_last_line
 from stagerun.schedulers.options import SYNONYMS, Options
 from stagerun.schedulers.submission import Submission
@@ -115,11 +116,14 @@ class BaseScheduler(Scheduler):
         return specs.AppDryRunInfo(request, _shown)
 
     def submit_dryrun(self, app: specs.AppDef, cfg: Mapping[str, Any]) -> specs.AppDryRunInfo:
-        info = super().submit_dryrun(app, cfg)
+        # With --json, a dry run prints each field of the request.
+        is_only_shown = (command := command_line()) and command.dryrun
+        info = super().submit_dryrun(app, _masked_options(cfg) if is_only_shown else cfg)
         info.app = copy.copy(app)
         info.app.roles = [copy.copy(role) for role in app.roles]
         for role in info.app.roles:
-            role.env = hidden(role.env)
+            role.env, role.args = hidden(role.env), list(map(masked, role.args))
+        info.cfg = _masked_options(info.cfg)
         if "env" in info.cfg:
             info.cfg = dict(info.cfg, env=hidden(Options.read({"env": info.cfg["env"]}).env))
         return info
@@ -217,7 +221,7 @@ def description(
 
 
 def outline(role: specs.Role) -> Outline:
-    fields = {"image": role.image, "entrypoint": role.entrypoint, "args": role.args}
+    fields = {"image": role.image, "entrypoint": role.entrypoint, "args": list(map(masked, role.args))}
     amounts = {name: getattr(role.resource, name) for name in ("cpu", "gpu", "memMB")}
     return fields | {"max_retries": role.max_retries, "resource": amounts}
 
@@ -236,11 +240,15 @@ def _without_overruled(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
     }
 
 
+def _masked_options(cfg: Mapping[str, Any]) -> dict[str, Any]:
+    return {name: masked(value) if isinstance(value, str) else value for name, value in cfg.items()}
+
+
 def _shown(request: Request) -> str:
     lines = [str(request)]
     lines += [f"{name}={HIDDEN} is passed on apart from this." for name in request.secrets]
     lines += [f"Warning: a real submission would be refused. {problem}" for problem in request.problems]
-    return "\n".join(lines)
+    return masked("\n".join(lines))
 
 
 @contextlib.contextmanager

@@ -103,14 +103,14 @@ class Submission:
         return {
             name: value
             for name, value in variables.items()
-            if not is_secret(name) and name not in self.options.secret_env
+            if not is_secret(name, value) and name not in self.options.secret_env
         }
 
     def secrets(self) -> dict[str, str]:
         found = []
         for role in self.app.roles:
             variables = self.options.env | specs.macros.Values("", "", "", "").apply(role).env
-            found.append({name: str(value) for name, value in variables.items() if is_secret(name)})
+            found.append({name: str(value) for name, value in variables.items() if is_secret(name, value)})
         if any(secrets != found[0] for secrets in found):
             raise JobError("The roles of one job must have the same secrets.")
         return found[0] | self.options.secret_values()

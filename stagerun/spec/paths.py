@@ -5,6 +5,7 @@ import re
 
 from stagerun.errors import JobError
 from stagerun.filesystem.places import AnyPlace, in_bucket, place
+from stagerun.masking import has_password
 from stagerun.spec.job import Job, flatten
 
 # One slash is enough, since pathlib makes s3:/bucket of s3://bucket. fsspec chains its schemes with ::.
@@ -49,6 +50,13 @@ def refuse_urls(job: Job) -> None:
     for name, keys in (job.data.mix or {}).items():
         for key in ("path", "eval_path"):
             require_place(f"data.mix.{name}.{key}", keys.get(key), takes_hub_names=True)
+    for key, value in flatten(job).items():
+        # A resume and an export need each key as it was given, so it cannot be stored masked.
+        if has_password(str(value)):
+            raise JobError(
+                f"{key} holds a URL with a password, and a job's keys are stored and shown. "
+                "Pass it in an environment variable, or, if it is text for the model, in the data."
+            )
 
 
 def _as_url(path: object) -> str | None:

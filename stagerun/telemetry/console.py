@@ -5,6 +5,8 @@ import shutil
 import sys
 import time
 
+from stagerun.masking import masked
+
 _SECONDS_BETWEEN_LOG_LINES = 5
 
 
@@ -20,7 +22,7 @@ class Console:
         self._last_progress = -float("inf")
 
     def say(self, text: str) -> None:
-        self._print(text, "\n")
+        self._print(masked(text), "\n")
 
     def progress(self, text: str, seconds_left: float | None, keep: bool = False) -> None:
         """A terminal gets one line that is rewritten. A log gets whole lines, a few seconds apart."""

@@ -1,30 +1,69 @@
 """Where compiled code is kept between jobs: torch's, Triton's and our own."""
 
+import contextlib
 import functools
+import grp
 import hashlib
 import os
 import platform
+import pwd
+import stat
+import sys
 import tempfile
 from pathlib import Path
+
+from stagerun.environment import default_cache
 
 _chosen: list[Path] = []
 
 
 def keep_in(cache: Path) -> None:
-    """A cache folder may be shared, and the code is built for one kind of CPU and run by one user."""
+    """Whoever can write where compiled code is loaded from can run code as this user. So if others can
+    change `cache`, it goes to the user's own cache, or else to a temporary folder."""
+    from torch._inductor import config
     from torch._inductor.runtime.cache_dir_utils import default_cache_dir
 
     cpu = hashlib.sha256(cpu_description().encode()).hexdigest()[:12]
-    own = cache / "compiled" / f"{os.getuid()}-{cpu}"
+    wanted = (it / "compiled" / f"{os.getuid()}-{cpu}" for it in (cache, default_cache()))
+    _chosen[:] = [next(filter(None, map(_private, wanted)), None) or Path(_scratch().name)]
+    for variable, name in (("TORCHINDUCTOR_CACHE_DIR", "inductor"), ("TRITON_CACHE_DIR", "triton")):
+        # torch sets the first to its own default when it first looks.
+        given = os.environ.get(variable) if os.environ.get(variable) != default_cache_dir() else None
+        own = given and _private(Path(given))
+        if given and not own and os.environ.get("LOCAL_RANK", "0") == "0":
+            print(f"Notice: {variable} is not used, since it is not yours alone to write.", file=sys.stderr)
+        os.environ[variable] = str(own or folder() / name)
+    # These stay in torch's default folder, whatever the variable says.
+    if not _private(Path(default_cache_dir())):
+        config.cpp_cache_precompile_headers = False
+
+
+def _private(wanted: Path) -> Path | None:
+    """Makes it, and gives its real path. None if another user can write to it, or replace it."""
+    real = Path(os.path.realpath(wanted))
     try:
-        own.mkdir(0o700, parents=True, exist_ok=True)
+        for each in [*reversed(real.parents), real]:
+            if not each.exists():
+                each.mkdir(0o700 if each == real else 0o755, exist_ok=True)
+            found = each.lstat()
+            # In a sticky folder, such as /tmp, no one can replace what belongs to another.
+            is_guarded = each != real and found.st_mode & stat.S_ISVTX
+            if found.st_uid not in (0, os.getuid()) or (_others_write(found) and not is_guarded):
+                return None
     except OSError:
-        return
-    _chosen[:] = [own]
-    # torch sets the variable to its own default when it first looks.
-    if os.environ.get("TORCHINDUCTOR_CACHE_DIR") in (None, default_cache_dir()):
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = str(own / "inductor")
-    os.environ.setdefault("TRITON_CACHE_DIR", str(own / "triton"))
+        return None
+    return real if os.access(real, os.W_OK) else None
+
+
+def _others_write(found: os.stat_result) -> bool:
+    if found.st_mode & stat.S_IWOTH or not found.st_mode & stat.S_IWGRP:
+        return bool(found.st_mode & stat.S_IWOTH)
+    # Many systems give each user a group of their own, which may write to all that they make.
+    with contextlib.suppress(KeyError):
+        user, group = pwd.getpwuid(os.getuid()), grp.getgrgid(found.st_gid)
+        # Containers put any user into root's group.
+        return not (found.st_gid and {group.gr_name, *group.gr_mem} == {user.pw_name})
+    return True
 
 
 def folder() -> Path:
