@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import os
+import re
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from pathlib import Path
@@ -20,6 +21,8 @@ _WORDS = {"model": "model", "dataset": "data set"}
 _SITES = {"model": "https://huggingface.co", "dataset": "https://huggingface.co/datasets"}
 _WEIGHTS = (".safetensors", ".bin", ".pt", ".pth", ".gguf", ".onnx", ".h5", ".msgpack")
 _LARGEST_SIDE_FILE = 2**27
+# sentence-transformers has one for each module, such as 1_Pooling.
+_MODEL_SUBFOLDER = re.compile(r"additional_chat_templates|\d+_[A-Za-z]+")
 
 
 @dataclass(frozen=True)
@@ -40,7 +43,8 @@ class Repo:
     @property
     def fingerprint(self) -> str | None:
         """For a model in a bucket, what a commit is for one on the hub. It costs no download."""
-        weights = [(name, it.st_size, it.etag) for name, it in self.objects if name.endswith(".safetensors")]
+        own = [(name, it) for name, it in self.objects if "/" not in name]
+        weights = [(name, it.st_size, it.etag) for name, it in own if name.endswith(".safetensors")]
         return short_hash(weights) if self.objects else None
 
     def location(self) -> str:
@@ -96,6 +100,20 @@ class Repo:
                 f"Cannot download {file} of {self.name} from the hub: {_cause(error)}. "
                 "Run the same command to try again."
             ) from None
+
+    def has(self, file: str) -> bool:
+        """Where the files are listed, this downloads nothing."""
+        return file in self.listing if self.listing is not None else bool(self.find(file))
+
+    def at_hand(self, file: str) -> Path | None:
+        """The file, if it needs no download."""
+        if self.commit:
+            from huggingface_hub import try_to_load_from_cache
+
+            cached = try_to_load_from_cache(self.name, file, revision=self.commit, repo_type=self.type)
+            return Path(cached) if isinstance(cached, str) else None
+        path = self._copies / file if self.objects else Path(self.name, file)
+        return path if path.is_file() else None
 
     def get(self, file: str) -> Path:
         path = self.find(file)
@@ -153,8 +171,8 @@ class Commits:
 def in_a_bucket(folder: BucketPath, recorded: str | None = None) -> Repo:
     """`recorded` is the fingerprint that the model must still have."""
     files, folders = folder.bucket.children(folder.key)
-    if (templates := "additional_chat_templates") in folders:
-        files |= {f"{templates}/{name}": stat for name, stat in (folder / templates).files().items()}
+    for inner in filter(_MODEL_SUBFOLDER.fullmatch, folders):
+        files |= {f"{inner}/{name}": stat for name, stat in (folder / inner).files().items()}
     if not files:
         raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.")
     repo = Repo(str(folder), listing=frozenset(files), objects=tuple(sorted(files.items())))

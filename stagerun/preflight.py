@@ -20,14 +20,16 @@ from stagerun.data.read.pairs import PairShape, open_rows_or_pairs
 from stagerun.data.read.rows import Reader
 from stagerun.errors import JobError, suggestion
 from stagerun.filesystem.places import Place, in_bucket, place
-from stagerun.hub import RepoType, commit_key, refusal
+from stagerun.hub import Repo, RepoType, commit_key, refusal
+from stagerun.models.adapters.peft_config import why_unsupported
 from stagerun.models.cut.refused import check_architecture
-from stagerun.models.quantization.settings import quantization_of
+from stagerun.models.embedding.folder import read_folder
+from stagerun.models.quantization.settings import MODELOPT_FILE, quantization_of
 from stagerun.spec.job import Data, Job, Kind, Purpose, changes, flatten, unflatten
 from stagerun.spec.keys.data import SHAPE_KEYS
 from stagerun.spec.lists import numbers
 from stagerun.spec.load import Command
-from stagerun.spec.origin import is_checkpoint, with_model_behind_checkpoint
+from stagerun.spec.origin import holds_adapter, is_checkpoint, with_model_behind_checkpoint
 from stagerun.spec.reference_model import reference_job
 from stagerun.spec.resuming import with_kept_keys
 from stagerun.store.folder import RunFolder, checkpoints_in
@@ -227,9 +229,13 @@ def _check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool])
         else hub_config(name, _model_revision(job, sees))
     )
     if (base := config.get("base_model_name_or_path")) and "peft_type" in config:
+        if why := why_unsupported(config):
+            raise JobError(f"{name} cannot run as an adapter of {base}: {why}. Merge it with peft first.")
         name, config = base, _base_config(base, config.get("revision")) if sees(base) else {}
     if job.model.init == "pretrained":
-        quantization_of(name, config)
+        quantization_of(name, config, lambda: _read_config(Repo(name).find(MODELOPT_FILE)))
+    if job.task(kind).head == "pooled":
+        read_folder(Repo(job.model.name))
     check_architecture(name, config, job, kind, stages)
     text = config | (config.get("text_config") or {})
     if layers := next(
@@ -274,7 +280,7 @@ def _config_in_folder(job: Job) -> Place | None:
         near = [path.name for path in folder.parent.iterdir()] if in_bucket(job.model.name) else []
         hint = f" Did you mean {folder.parent}?" if folder.is_file() else suggestion(folder.name, near)
         raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.{hint}")
-    if (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file():
+    if holds_adapter(str(folder), lambda file: (folder / file).is_file()):
         return folder / "adapter_config.json"
     if (folder / "run.json").is_file() and not (folder / "config.json").is_file():
         raise JobError(f"{folder} is a run folder. Give --model {folder / 'model'}.")

@@ -17,6 +17,7 @@ HEAD = "score.weight"
 FILE = "classifier.json"
 """Beside an adapter, which has no config of its own to name its labels in."""
 VERSION = 1
+MULTI_LABEL, REGRESSION = "multi_label_classification", "regression"
 _SUFFIX = "ForSequenceClassification"
 
 
@@ -26,24 +27,50 @@ class Classifier:
     pooling: str = "last"
     pad_token: int | None = None
     """transformers pools at the last token that is not this one."""
+    problem_type: str | None = None
+    """MULTI_LABEL, REGRESSION, or None for one class a row."""
 
     @classmethod
     def in_config(cls, config: Any) -> Self | None:
-        if not wants_head(config):
-            return None
+        return cls.described_by(config) if wants_head(config) else None
+
+    @classmethod
+    def described_by(cls, config: Any) -> Self:
         labels = tuple(str(config.id2label[number]) for number in range(config.num_labels))
-        return cls(labels, getattr(config, "stagerun_pooling", "last"), config.get_text_config().pad_token_id)
+        pooling, pad_token = (
+            getattr(config, "stagerun_pooling", "last"),
+            config.get_text_config().pad_token_id,
+        )
+        if config.problem_type not in (None, "single_label_classification", MULTI_LABEL, REGRESSION):
+            raise JobError(f"The classifier has the unknown problem_type {config.problem_type!r}.")
+        problem_type = config.problem_type if config.problem_type in (MULTI_LABEL, REGRESSION) else None
+        return cls(labels, pooling, pad_token, problem_type)
+
+    @classmethod
+    def unnamed(cls, count: int, config: Any) -> Self:
+        """As transformers makes one of a language model."""
+        labels = tuple(f"LABEL_{number}" for number in range(count))
+        return cls(labels, pad_token=getattr(config.get_text_config(), "pad_token_id", None))
 
     @classmethod
     def from_json(cls, saved: dict[str, Any]) -> Self:
         require_version(saved["version"], VERSION, "The classifier")
-        return cls(tuple(saved["labels"]), saved["pooling"], saved["pad_token"])
+        return cls(tuple(saved["labels"]), saved["pooling"], saved["pad_token"], saved.get("problem_type"))
 
     @property
     def answers(self) -> list[Any]:
         """The labels as a result gives them: integers and booleans keep their type."""
         typed = all(map(is_integer, self.labels)) or set(self.labels) == {"true", "false"}
         return list(map(json.loads, self.labels)) if typed else list(self.labels)
+
+    @property
+    def has_separate_outputs(self) -> bool:
+        """Whether each output gets a sigmoid, or is one of several values of a regression."""
+        return self.problem_type == MULTI_LABEL or (self.problem_type == REGRESSION and len(self.labels) > 1)
+
+    def has_classes(self, names: tuple[str, ...]) -> bool:
+        """transformers calls a class that has no name LABEL_0, and so on."""
+        return names in (self.labels, tuple(label.removeprefix("LABEL_") for label in self.labels))
 
     def to_json(self) -> dict[str, Any]:
         return {"version": VERSION, **asdict(self)}
@@ -57,7 +84,7 @@ class Classifier:
         config.id2label = dict(enumerate(self.labels))
         config.label2id = {label: number for number, label in enumerate(self.labels)}
         config.get_text_config().pad_token_id = self.pad_token
-        config.stagerun_pooling = self.pooling
+        config.stagerun_pooling, config.problem_type = self.pooling, self.problem_type
         return config
 
     def caveats(self, config: Any) -> list[str]:

@@ -10,12 +10,44 @@ from torch import Tensor
 from stagerun.transfer import integers_on
 
 
+def described(modes: Sequence[str], skipped: int = 0) -> str:
+    """For `pool`: modes whose vectors are concatenated, and how many leading tokens they leave out."""
+    return "+".join(modes) + (f":{skipped}" if skipped else "")
+
+
 def pool(
     hidden: Tensor, tokens: np.ndarray, lengths: Sequence[int], how: str, pad_token: int | None
 ) -> Tensor:
     """`hidden` may go on past the documents. The last token is the last that is not `pad_token`."""
-    if how == "mean" and lengths:
-        return sum_by_document(hidden.float(), lengths) / integers_on(hidden.device, lengths)[:, None]
+    modes, _, skipped = how.partition(":")
+    positions = np.concatenate([np.zeros(0, int), *map(np.arange, lengths)])
+    if skipped and lengths:
+        # A document keeps its last token in any case.
+        lengths_left = [max(1, length - int(skipped)) for length in lengths]
+        kept = np.flatnonzero(positions >= np.repeat(np.subtract(lengths, lengths_left), lengths))
+        hidden, tokens, positions = hidden[integers_on(hidden.device, kept)], tokens[kept], positions[kept]
+        lengths = lengths_left
+    vectors = [_pool(hidden, tokens, positions, lengths, mode, pad_token) for mode in modes.split("+")]
+    return vectors[0] if len(vectors) == 1 else torch.cat(vectors, 1)
+
+
+def _pool(
+    hidden: Tensor,
+    tokens: np.ndarray,
+    positions: np.ndarray,
+    lengths: Sequence[int],
+    how: str,
+    pad_token: int | None,
+) -> Tensor:
+    if how in ("mean", "mean_sqrt_len") and lengths:
+        counts = integers_on(hidden.device, lengths)[:, None]
+        return sum_by_document(hidden.float(), lengths) / (counts if how == "mean" else counts.sqrt())
+    if how == "weighted_mean" and lengths:
+        weights = integers_on(hidden.device, positions + 1, torch.float32)[:, None]
+        return sum_by_document(hidden[: len(weights)] * weights, lengths) / sum_by_document(weights, lengths)
+    if how == "max" and lengths:
+        counts = integers_on(hidden.device, lengths)
+        return torch.segment_reduce(hidden[: sum(lengths)].float(), "max", lengths=counts, unsafe=True)
     spans = itertools.pairwise([0, *itertools.accumulate(lengths)])
     places = [
         start if how == "first" else start + max(np.flatnonzero(tokens[start:end] != pad_token), default=0)

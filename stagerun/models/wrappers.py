@@ -1,8 +1,10 @@
 """Text models inside a wrapper that also takes images or sound. Only the text path runs."""
 
+import copy
 import re
 from typing import Any
 
+import torch
 from transformers import (
     MODEL_FOR_CAUSAL_LM_MAPPING,
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING,
@@ -40,6 +42,14 @@ def class_around(config: Any) -> Any:
         return None
     whole = MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
     return None if whole is language_class(config) else whole
+
+
+def model_around(config: Any) -> Any:
+    """That class's model, on the meta device."""
+    if not (around := class_around(config)):
+        return None
+    with torch.device("meta"):
+        return around._from_config(copy.deepcopy(config))
 
 
 def has_class_of_its_own(config: Any) -> bool:

@@ -3,7 +3,7 @@
 import json
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -88,9 +88,21 @@ def with_keys_of_adapter(job: Job, config: Mapping[str, Any]) -> Job:
     )
 
 
+def holds_adapter(name: str, has_file: Callable[[str], bool]) -> bool:
+    """Some trainers save the base's config.json beside an adapter."""
+    if not has_file(ADAPTER_CONFIG):
+        return False
+    if has_file("config.json") and any(map(has_file, ("model.safetensors", "model.safetensors.index.json"))):
+        raise JobError(
+            f"{name} has both a whole model and an {ADAPTER_CONFIG}, so it is unclear whether the adapter is "
+            "merged in already. Keep the two in separate folders, and give --model the one that you mean."
+        )
+    return True
+
+
 def local_adapter_config(folder: Path) -> dict[str, Any]:
     """Empty unless the folder is an adapter's."""
-    if not os.path.isfile(folder / ADAPTER_CONFIG) or os.path.isfile(folder / "config.json"):
+    if not holds_adapter(str(folder), lambda file: os.path.isfile(folder / file)):
         return {}
     try:
         return dict(json.loads((folder / ADAPTER_CONFIG).read_bytes()))

@@ -2,7 +2,8 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Mapping
+import itertools
+from collections.abc import Callable, Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
@@ -66,8 +67,15 @@ class Classify(BuiltinTask):
         return self.job.infer.pooling
 
     def results(self, outputs: Tensor, batch: Pack) -> Any:
+        from stagerun.models.classifier import MULTI_LABEL, REGRESSION
+
+        assert self.classifier
+        if self.classifier.problem_type == MULTI_LABEL:
+            return Pending(outputs.sigmoid(), self._label_sets)
         if outputs.shape[1] == 1:
             return Pending(outputs[:, 0], self._values)
+        if self.classifier.problem_type == REGRESSION:
+            return Pending(outputs, self._scores)
         return Pending(outputs.softmax(1), self._predictions)
 
     def _values(self, values: np.ndarray) -> list[dict[str, Any]]:
@@ -75,10 +83,25 @@ class Classify(BuiltinTask):
 
     def _predictions(self, probabilities: np.ndarray) -> list[dict[str, Any]]:
         assert self.classifier
-        labels, answers = self.classifier.labels, self.classifier.answers
+        answers = self.classifier.answers
+        return self._by_label(probabilities, "probs", lambda it: answers[it.argmax()])
+
+    def _label_sets(self, probabilities: np.ndarray) -> list[dict[str, Any]]:
+        assert self.classifier
+        answers = self.classifier.answers
+        return self._by_label(probabilities, "probs", lambda it: list(itertools.compress(answers, it > 0.5)))
+
+    def _scores(self, values: np.ndarray) -> list[dict[str, Any]]:
+        return self._by_label(values, "scores", short_floats)
+
+    def _by_label(
+        self, rows: np.ndarray, field: str, predicted: Callable[[np.ndarray], Any]
+    ) -> list[dict[str, Any]]:
+        assert self.classifier
+        labels = self.classifier.labels
         return [
-            {"predicted": answers[it.argmax()], "probs": dict(zip(labels, short_floats(it), strict=True))}
+            {"predicted": predicted(it), field: dict(zip(labels, short_floats(it), strict=True))}
             if np.isfinite(it).all()
             else NOT_FINITE
-            for it in probabilities
+            for it in rows
         ]

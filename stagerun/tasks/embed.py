@@ -2,10 +2,13 @@
 
 from __future__ import annotations
 
+from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import numpy as np
+from pydantic import PositiveInt
 
+from stagerun.errors import JobError
 from stagerun.key_rules import FIXED_IN_INFERENCE, Section
 from stagerun.tasks.base import NOT_FINITE, BuiltinTask, Pending
 
@@ -13,31 +16,42 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from stagerun.data.samples import Pack
+    from stagerun.models.embedding.embedder import Embedder
 
 Pooling = Literal["mean", "last", "first"]
 
 
 class PoolingKeys(Section):
     pooling: Annotated[Pooling | None, FIXED_IN_INFERENCE] = None
-    """Which tokens' hidden states count. Default: mean for embed, and a classifier's own."""
+    """Which tokens' hidden states count. Default: the model's own, or else mean."""
 
 
 class EmbedKeys(PoolingKeys):
-    normalize: Annotated[bool, FIXED_IN_INFERENCE] = False
-    """For embed: scale each embedding to length 1."""
+    normalize: Annotated[bool | None, FIXED_IN_INFERENCE] = None
+    """For embed: scale each embedding to length 1. Default: as the model's modules.json says, or else no."""
+    prompt_name: Annotated[str | None, FIXED_IN_INFERENCE] = None
+    """For embed: which of the model's prompts goes before each text, such as query. Default: its default."""
+    prompt: Annotated[str | None, FIXED_IN_INFERENCE] = None
+    """For embed: a text to put before each text, in the place of the model's prompt. "" is none."""
+    max_seq_length: Annotated[PositiveInt | None, FIXED_IN_INFERENCE] = None
+    """For embed: truncate each row to so many tokens. Default: a sentence-transformers model's own limit."""
+    dimensions: Annotated[PositiveInt | None, FIXED_IN_INFERENCE] = None
+    """For embed: keep only the first so many numbers of each vector. Default: the model's own, or all."""
 
 
 class Embed(BuiltinTask):
     head = "pooled"
     keys = {"infer": EmbedKeys}
+    embedder: Embedder
+    """The workers set it."""
 
-    def pooling(self) -> str:
-        return self.job.infer.pooling or "mean"
+    def check(self, changed: Collection[str]) -> list[str]:
+        if self.job.infer.prompt is not None and self.job.infer.prompt_name:
+            raise JobError("infer.prompt and infer.prompt_name both choose the prompt. Remove one.")
+        return []
 
     def results(self, outputs: Tensor, batch: Pack) -> Any:
-        import torch.nn.functional as F
-
-        return Pending(F.normalize(outputs) if self.job.infer.normalize else outputs, self._embeddings)
+        return Pending(self.embedder(outputs), self._embeddings)
 
     def _embeddings(self, vectors: np.ndarray) -> list[dict[str, Any]]:
         return [{"embedding": it} if np.isfinite(it).all() else NOT_FINITE for it in vectors]

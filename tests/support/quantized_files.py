@@ -1,7 +1,7 @@
 """Checkpoints in each published format, each with the plain model that it stands for.
 
-compressed-tensors, bitsandbytes and auto-round (for GPTQ) pack their own. FP8 and MXFP4 are packed here, and
-transformers dequantizes them where it can on a CPU.
+compressed-tensors, bitsandbytes and auto-round (for GPTQ) pack their own. FP8, MXFP4 and ModelOpt's formats
+are packed here, and transformers dequantizes them where it can on a CPU.
 """
 
 import json
@@ -68,6 +68,44 @@ def deepseek_v4(full, folder):
 
     settings = {"quant_method": "fp8", "weight_block_size": [8, 8], "scale_fmt": "ue8m0"}
     return _save(full, folder, pack, settings, transformers.FineGrainedFP8Config)
+
+
+def modelopt(full, folder, algorithm, in_config=True, experts_only=False):
+    """As ModelOpt stores FP8 or NVFP4. With `experts_only`, the rest stays in DeepSeek-V4's FP8."""
+    numbers = torch.tensor([0, 0.5, 1, 1.5, 2, 3, 4, 6])
+    numbers = torch.cat([numbers, -numbers])
+
+    def pack(name, weight):
+        rows, columns = weight.shape
+        stored = {name.replace(".weight", ".input_scale"): torch.rand(())}
+        if experts_only and ".experts." not in name:
+            values, scales = (128 * weight).to(FP8), torch.full((rows // 8, columns // 8), 1 / 128)
+            scales = scales.to(torch.float8_e8m0fnu)
+            return {name: values, name.replace(".weight", ".scale"): scales}, values.float() / 128
+        if algorithm == "FP8":
+            values = (weight / (scale := weight.abs().max() / 448)).to(FP8)
+            return stored | {name: values, f"{name}_scale": scale}, values.float() * scale
+        blocks, second = weight.view(rows, -1, 16), weight.abs().max() / (6 * 448)
+        scales = (blocks.abs().amax(-1) / 6 / second).to(FP8)
+        steps = scales.float()[..., None] * second
+        codes = ((blocks / steps)[..., None] - numbers).abs().argmin(-1)
+        pairs = codes.view(rows, -1, 2).to(torch.uint8)
+        stored |= {
+            name: pairs[..., 0] | pairs[..., 1] << 4,
+            f"{name}_scale": scales,
+            f"{name}_scale_2": second,
+        }
+        return stored, (numbers[codes] * steps).view(rows, columns)
+
+    settings = {"quant_method": "modelopt", "quant_algo": algorithm, "ignore": ["lm_head"]}
+    if experts_only:
+        settings |= {"quant_method": "fp8", "quant_algo": "MIXED_PRECISION", "moe_quant_algo": algorithm}
+        settings |= {"weight_block_size": [8, 8], "scale_fmt": "ue8m0", "group_size": 16}
+    packed, plain = _save(full, folder, pack, settings if in_config else None)
+    described = {"quant_algo": algorithm, "kv_cache_quant_algo": "FP8", "exclude_modules": ["lm_head"]}
+    own_file = {"producer": {"name": "modelopt"}, "quantization": described}
+    (packed / "hf_quant_config.json").write_text(json.dumps(own_file))
+    return packed, plain
 
 
 def mxfp4(full, folder):

@@ -9,6 +9,7 @@ from typing import Any, Self
 from stagerun.errors import JobError
 from stagerun.models.adapters import targets
 from stagerun.models.adapters.patterns import aliases, end_names
+from stagerun.models.adapters.peft_config import why_unsupported
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.weights.source import ModelSource, StoredTensor
 
@@ -39,8 +40,19 @@ class Naming:
     def __call__(self, name: str) -> str:
         for ours, theirs in self.prefixes:
             if name == ours or name.startswith(f"{ours}."):
-                return theirs + name.removeprefix(ours)
+                return (theirs + name.removeprefix(ours)).lstrip(".")
         return name
+
+
+def _without_copies(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
+    """With a resized table under modules_to_save, peft stores it twice, and the one that it replaces too."""
+    tensors = {key.removeprefix(PREFIX): it for key, it in stored.items()}
+    for key in [key for key in tensors if ".modules_to_save." in key]:
+        tensors.setdefault(key.replace(".modules_to_save.", "."), tensors.pop(key))
+    for key in [key for key in tensors if ".original_module." in key]:
+        if key.replace(".original_module.", ".") in tensors:
+            del tensors[key]
+    return tensors
 
 
 class PeftFolder:
@@ -50,12 +62,19 @@ class PeftFolder:
         from peft import PeftConfig
 
         self._source, self._model = source, model
+        if why := why_unsupported(source.adapter_config):
+            raise self.refusal(why)
         self.config = PeftConfig.from_pretrained(str(Path(source.adapter_file("adapter_config.json")).parent))
-        self.tensors = {key.removeprefix(PREFIX): it for key, it in source.adapter_tensors().items()}
+        self.tensors = _without_copies(source.adapter_tensors())
         self.naming = Naming()
-        if not any(key.startswith(find_layers(model)[0]) for key in self.tensors):
+        layers, backbone = find_layers(model)[0], model.base_model_prefix
+        if any(f"{backbone}.{key}".startswith(f"{layers}.") for key in self.tensors):
+            # It was put on the model without its head, as for embeddings.
+            self.naming = Naming(((backbone, ""),))
+        elif not any(key.startswith(layers) for key in self.tensors):
             self.naming = Naming.between(model, targets.source_class_model(source.config, model))
-        self._refuse_variants()
+        if self.adapted_ends and (self.config.use_dora or self.config.ensure_weight_tying):
+            raise self.refusal("it has DoRA, or tied matrices, on the embedding or the head")
 
     @cached_property
     def whole(self) -> dict[str, tuple[str, StoredTensor]]:
@@ -110,15 +129,3 @@ class PeftFolder:
             f"{self._source.adapter} cannot run as an adapter of {self._source.name}: {what}. "
             "Merge it with peft first."
         )
-
-    def _refuse_variants(self) -> None:
-        config = self.config
-        if config.peft_type != "LORA":
-            raise self.refusal(f"it is {config.peft_type.value}, and not LoRA")
-        for name in ("alora_invocation_tokens", "layer_replication", "lora_bias", "use_qalora"):
-            if getattr(config, name, None):
-                raise self.refusal(f"it uses {name}")
-        if config.init_lora_weights not in (True, False, "gaussian", "eva", "orthogonal"):
-            raise self.refusal(f"its initialisation, {config.init_lora_weights}, changed the base's weights")
-        if self.adapted_ends and (config.use_dora or config.ensure_weight_tying):
-            raise self.refusal("it has DoRA, or tied matrices, on the embedding or the head")

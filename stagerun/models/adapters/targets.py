@@ -1,10 +1,7 @@
 """What LoRA can adapt in a model, and what peft calls each of those."""
 
-import copy
 from collections.abc import Collection, Iterable
 from typing import Any
-
-import torch
 
 from stagerun.errors import JobError, suggestion
 from stagerun.models import wrappers
@@ -80,11 +77,7 @@ def _why_unknown(word: str, linears: list[str], stacks: list[str]) -> str:
 
 def source_class_model(config: Any, running: Any) -> Any:
     """The model that peft would put an adapter on. It is on the meta device."""
-    around = None if wants_head(config) else wrappers.class_around(config)
-    if not around:
-        return running
-    with torch.device("meta"):
-        return around._from_config(copy.deepcopy(config))
+    return running if wants_head(config) else wrappers.model_around(config) or running
 
 
 def peft_modules(targets: Collection[str], model: Any) -> dict[str, str]:

@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import logging
 from dataclasses import dataclass
 from typing import Any
 
@@ -17,6 +18,11 @@ from stagerun.models.seeds import seed_by
 
 # No other axis of a hidden state is likely to have this length.
 _TRACED_TOKENS = 7
+
+# An encoder is built as its language model class, which advises making it causal. That would spoil its
+# embeddings, and jobs that predict tokens refuse encoders.
+for _handler in logging.getLogger("transformers").handlers:
+    _handler.addFilter(lambda record: "is_decoder=True" not in record.getMessage())
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from stagerun.errors import JobError
 from stagerun.models.quantization import awq, bnb, compressed_tensors, fp8, gptq, mxfp4
-from stagerun.models.quantization.settings import ADVICE, Quantization
+from stagerun.models.quantization.settings import ADVICE, MODELOPT_FILE, Quantization
 from stagerun.models.quantization.stored import StoredWeight, Tensors
 
 Format = Callable[[str, Tensors, Quantization], dict[str, StoredWeight]]
@@ -22,12 +22,13 @@ _FORMATS: dict[str, Format] = {
     "fbgemm_fp8": fp8.take_weights,
     "fp8": fp8.take_weights,
     "gptq": gptq.take_weights,
+    "modelopt": fp8.take_weights,
     "mxfp4": mxfp4.take_weights,
     "mxfp8": fp8.take_weights,
 }
 _SIGNS = (".qweight", ".weight_packed", ".weight_scale", "_scale_inv", ".absmax", ".SCB", "_proj_blocks")
 # Only the weights are quantized here. Activations, keys and values keep the job's precision.
-_OF_ACTIVATIONS = (
+OF_ACTIVATIONS = (
     "activation_scale",
     "input_scale",
     "input_scale_ub",
@@ -37,6 +38,11 @@ _OF_ACTIVATIONS = (
     ".k_scale",
     ".v_scale",
     ".kv_scale",
+    ".k_zero_point",
+    ".v_zero_point",
+    ".k_proj.k_bias",
+    ".v_proj.v_bias",
+    ".prob_output_scale",
 )
 
 
@@ -51,10 +57,10 @@ def as_plain(model: str, stored: Tensors, quantization: Quantization | None) -> 
         return tensors
     if not weights:
         raise JobError(
-            f"The config.json of {model} says {quantization.method}, but no weight is stored so. If the "
-            "weights are plain, remove its quantization_config."
+            f"The config of {model} says {quantization.method}, but no weight is stored so. If the weights "
+            f"are plain, remove its quantization_config, and any {MODELOPT_FILE}."
         )
-    kept = {key: tensor for key, tensor in tensors.items() if not key.endswith(_OF_ACTIVATIONS)}
+    kept = {key: tensor for key, tensor in tensors.items() if not key.endswith(OF_ACTIVATIONS)}
     return {key: _Unscaled(f"{key} of {model}", tensor) for key, tensor in kept.items()} | weights
 
 

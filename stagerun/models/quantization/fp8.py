@@ -1,4 +1,7 @@
-"""FP8, with a scale for each block, each output or the whole weight. DeepSeek-V4 has FP4 experts in it."""
+"""FP8, with a scale for each block, each output or the whole weight, and the FP4 that is stored beside it.
+
+That is DeepSeek-V4's MXFP4, or ModelOpt's NVFP4, whose FP8 scales have a second scale for the whole weight.
+"""
 
 import functools
 from collections.abc import Sequence
@@ -24,7 +27,8 @@ def take_weights(model: str, tensors: Tensors, quantization: Quantization) -> di
         for ending, of_weight in _ENDINGS:
             name = key.removesuffix(ending) + of_weight
             if key.endswith(ending) and name.endswith((".weight", "_proj")) and name in tensors:
-                read = functools.partial(_read, blocks, tensors.pop(name), tensors.pop(key))
+                parts = tensors.pop(name), tensors.pop(key), tensors.pop(f"{name}_scale_2", None)
+                read = functools.partial(_read, blocks, *parts)
                 weights[name] = StoredWeight(f"{name} of {model}", read)
     return weights
 
@@ -42,8 +46,23 @@ def scaled(code: Code, values: Tensor, scales: Tensor, blocks: Sequence[tuple[in
     return PackedWeight(Encoding(code, columns, group), {"values": values, "scales": scales})
 
 
-def _read(blocks: Sequence[tuple[int, int]], stored_values: Any, stored_scales: Any) -> PackedWeight:
-    values = stored_values[...]
+def _read(
+    blocks: Sequence[tuple[int, int]], stored_values: Any, stored_scales: Any, second_scale: Any
+) -> PackedWeight:
+    values, scales = stored_values[...], stored_scales[...]
     if values.dtype not in (*CODES, *_TWO_IN_A_BYTE):
         raise ValueError(f"its values are {values.dtype}")
-    return scaled(CODES.get(values.dtype, "e2m1"), values, stored_scales[...], blocks)
+    is_nvfp4 = values.dtype in _TWO_IN_A_BYTE and scales.dtype == torch.float8_e4m3fn
+    if is_nvfp4 and second_scale is None:
+        raise ValueError("it is NVFP4, and lacks its weight_scale_2")
+    if second_scale is not None and not is_nvfp4:
+        raise ValueError("it has a weight_scale_2, and is not NVFP4")
+    if values.ndim == 2 and scales.ndim == 4:
+        # ModelOpt keeps an axis of length 1 for each side of a block.
+        scales = scales.squeeze((1, 3))
+    weight = scaled(CODES.get(values.dtype, "e2m1"), values, scales, blocks)
+    if is_nvfp4:
+        *stack, rows, _ = values.shape
+        divisors = 1 / second_scale[...].float().reshape(*stack, 1, 1)
+        weight.parts["scale_divisors"] = divisors.expand(*stack, rows, 1)
+    return weight

@@ -1,17 +1,21 @@
 """What a config.json says about quantization. It needs no torch, so a job is refused before the queue."""
 
 import contextlib
+import fnmatch
 import re
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Container, Mapping
+from dataclasses import dataclass, replace
 from typing import Any
 
 from stagerun.errors import JobError
+from stagerun.models.config_fields import unknown_field
+from stagerun.models.quantization.known_fields import FIELDS, GROUP_FIELDS, WEIGHT_FIELDS
 
 ADVICE = (
     "Use the model that it was made from, if need be with model.quantize=nf4, or a copy in FP8, MXFP4, "
-    "GPTQ, AWQ, compressed-tensors or bitsandbytes 4-bit."
+    "NVFP4, GPTQ, AWQ, compressed-tensors or bitsandbytes 4-bit."
 )
+MODELOPT_FILE = "hf_quant_config.json"
 WHOLE = -1
 """As a side of a block: all the rows, or all the inputs."""
 BITSANDBYTES_BLOCK = 64
@@ -25,7 +29,13 @@ _COMPRESSED_FORMATS = (
     "mxfp4-pack-quantized",
     "mxfp8-quantized",
 )
-_SKIP_LISTS = ("modules_to_not_convert", "ignored_layers", "ignore", "llm_int8_skip_modules")
+_SKIP_LISTS = (
+    "modules_to_not_convert",
+    "ignored_layers",
+    "ignore",
+    "exclude_modules",
+    "llm_int8_skip_modules",
+)
 # Those lists use the checkpoint's names, and checkpoints begin them in these ways.
 _BEFORE_LAYERS = ("model.", "model.language_model.", "language_model.model.", "backbone.")
 
@@ -52,6 +62,14 @@ class Scheme:
 
 
 NF4 = Scheme(4, (1, BITSANDBYTES_BLOCK), 4)
+_MODELOPT_SCHEMES = {
+    "FP8": Scheme(8, (WHOLE, WHOLE), 4),
+    "FP8_PER_CHANNEL_PER_TOKEN": Scheme(8, (1, WHOLE), 4),
+    "FP8_PB_WO": Scheme(8, (128, 128), 4),
+    "MXFP8": Scheme(8, (1, 32), 1),
+    "NVFP4": Scheme(4, (1, 16), 1),
+    "W4A16_NVFP4": Scheme(4, (1, 16), 1),
+}
 
 
 @dataclass(frozen=True)
@@ -70,30 +88,50 @@ class Quantization:
         names = [f"{start}layers.{name}" for start in _BEFORE_LAYERS]
         skipped = [pattern for key in _SKIP_LISTS for pattern in self.settings.get(key) or ()]
         skipped += [f"re:{rule[2:]}" for rule in self.settings.get("dynamic") or () if rule.startswith("-:")]
+        # Where ModelOpt has quantized an FP8 model further, what it skipped is still FP8.
         if _matches(skipped, names):
-            return None
+            return self.schemes[0] if self.method != "modelopt" and "quant_algo" in self.settings else None
         named = [scheme for scheme in self.schemes if _matches(scheme.targets, names)]
         return next(iter(named + [scheme for scheme in self.schemes if not scheme.targets]), None)
 
 
-def quantization_of(model: str, config: Mapping[str, Any]) -> Quantization | None:
-    """`config` is the content of config.json. A format that we cannot read is refused."""
+def quantization_of(
+    model: str, config: Mapping[str, Any], modelopt_file: Callable[[], Mapping[str, Any]] = dict
+) -> Quantization | None:
+    """`config` is the content of config.json. A format that we cannot read is refused.
+
+    `modelopt_file` reads hf_quant_config.json, which is all that older releases of ModelOpt wrote.
+    """
     settings = config.get("quantization_config") or (config.get("text_config") or {}).get(
         "quantization_config"
     )
+    settings = settings or modelopt_file()
     if not settings:
         return None
     if not isinstance(settings, Mapping):
         raise JobError(f"The quantization_config of {model} is not a JSON object.")
+    if isinstance(inner := settings.get("quantization"), Mapping):
+        settings = {"quant_method": "modelopt", **inner} | {
+            k: v for k, v in settings.items() if v is not inner
+        }
     unnamed = "bitsandbytes" if {"load_in_4bit", "load_in_8bit"} & settings.keys() else "an unnamed method"
-    method = str(settings.get("quant_method") or unnamed).lower()
+    method = str(
+        settings.get("quant_method") or ("modelopt" if "quant_algo" in settings else unnamed)
+    ).lower()
+    if method.startswith("modelopt"):
+        method = "modelopt"
+        if "quant_algo" in settings and not settings["quant_algo"]:
+            # Only the cache of keys and values was quantized.
+            return None
     if method not in _SCHEMES:
         raise JobError(f"{model} is quantized with {method}, which is not supported. {ADVICE}")
     if method == "bitsandbytes" and not str(config.get("transformers_version", "4.")).startswith("4."):
         # Since transformers 5 experts are stacked, and it quantizes only linear layers.
         settings = {**settings, "ignore": ["experts"]}
     try:
-        return Quantization(method, settings, tuple(_SCHEMES[method](settings, config)))
+        schemes = tuple(_SCHEMES[method](settings, config))
+        _require_known(settings, FIELDS)
+        return Quantization(method, settings, schemes)
     except _Unsupported as fault:
         raise JobError(
             f"{model} is quantized with {method}, but with {fault}, which is not supported. {ADVICE}"
@@ -123,9 +161,27 @@ def _gptq(settings: Mapping[str, Any], _: Mapping[str, Any]) -> list[Scheme]:
 def _fp8(settings: Mapping[str, Any], config: Mapping[str, Any]) -> list[Scheme]:
     rows, inputs = settings.get("weight_block_size") or (WHOLE, WHOLE)
     schemes = [Scheme(8, (int(rows), int(inputs)), 1 if inputs == 32 else 4)]
-    if "fp4" in (settings.get("expert_dtype"), config.get("expert_dtype")):
+    if settings.get("quant_algo") or settings.get("moe_quant_algo"):
+        # NVIDIA's builds of an FP8 model keep its method, and quantize some of it further.
+        schemes += _modelopt(settings, config)
+    elif "fp4" in (settings.get("expert_dtype"), config.get("expert_dtype")):
         schemes.append(Scheme(4, (1, 32), 1, ("experts",)))
     return schemes
+
+
+def _modelopt(settings: Mapping[str, Any], _: Mapping[str, Any]) -> list[Scheme]:
+    targets: dict[str, list[str]] = {}
+    if algorithm := settings.get("moe_quant_algo"):
+        targets[algorithm] = ["experts"]
+    for name, layer in (settings.get("quantized_layers") or {}).items():
+        _require_known(layer, ("quant_algo", "group_size"))
+        targets.setdefault(layer["quant_algo"], []).append(name)
+    if not targets:
+        targets[settings["quant_algo"]] = []
+    for algorithm in {*targets, settings.get("quant_algo") or "MIXED_PRECISION"} - {"MIXED_PRECISION"}:
+        if algorithm.upper() not in _MODELOPT_SCHEMES:
+            raise _Unsupported(f"the {algorithm} algorithm")
+    return [replace(_MODELOPT_SCHEMES[it.upper()], targets=tuple(names)) for it, names in targets.items()]
 
 
 def _mxfp4(_: Mapping[str, Any], __: Mapping[str, Any]) -> list[Scheme]:
@@ -147,6 +203,8 @@ def _compressed_tensors(settings: Mapping[str, Any], _: Mapping[str, Any]) -> li
     for group in (settings.get("config_groups") or {}).values():
         if not (weights := group.get("weights")):
             continue
+        _require_known(group, GROUP_FIELDS)
+        _require_known(weights, WEIGHT_FIELDS)
         if (form := group.get("format") or settings.get("format")) not in _COMPRESSED_FORMATS:
             raise _Unsupported(f"the {form} format")
         block = weights.get("block_structure") or (1, weights.get("group_size") or WHOLE)
@@ -167,6 +225,7 @@ _SCHEMES: dict[str, Callable[[Mapping[str, Any], Mapping[str, Any]], list[Scheme
     "fbgemm_fp8": _fp8,
     "fp8": _fp8,
     "gptq": _gptq,
+    "modelopt": _modelopt,
     "mxfp4": _mxfp4,
     "mxfp8": _fp8,
 }
@@ -178,6 +237,11 @@ def _bits(bits: Any, *known: int) -> int:
     return int(bits)
 
 
+def _require_known(settings: Mapping[str, Any], known: Container[str]) -> None:
+    if name := unknown_field(settings, known):
+        raise _Unsupported(f"the field {name}")
+
+
 def _require_format(settings: Mapping[str, Any], keys: tuple[str, ...], known: tuple[str, ...]) -> None:
     for key in keys:
         if (name := str(settings.get(key) or known[0]).lower()) not in known:
@@ -187,6 +251,8 @@ def _require_format(settings: Mapping[str, Any], keys: tuple[str, ...], known: t
 def _matches(patterns: Any, names: list[str]) -> bool:
     for pattern in patterns:
         expression = f"^{pattern[3:]}" if pattern.startswith("re:") else rf"(^|\.){pattern}(\.|$)"
+        if "*" in pattern and not pattern.startswith("re:") and any(fnmatch.filter(names, pattern)):
+            return True
         # A long list names single modules. This passes over those without compiling each.
         if re.fullmatch(r"[\w.]+", pattern) and not any(pattern in name for name in names):
             continue

@@ -20,6 +20,7 @@ from stagerun.models.quantization.stored import StoredWeight
 from stagerun.models.weights import packing, streaming
 from stagerun.models.weights.names import StoredNames
 from stagerun.models.weights.source import ModelSource
+from stagerun.models.weights.unused import UnusedTensors
 
 Fill = Callable[[TransformersRankModel, list[list[str]]], None]
 """Gives memory and values to the tensors of these names. A tied tensor has several."""
@@ -149,13 +150,18 @@ class _Reader:
         self._source, self._one_by_one = source, one_by_one
         whole = meta_model(source.config, torch.float32)
         self.names = StoredNames(whole, source.tensors)
-        self.tensors = dict(source.tensors)
+        self._unused = UnusedTensors(source, whole, self.names)
+        self.tensors = self._unused.checked()
         transposed = [f"{name}.weight" for name, it in whole.named_modules() if isinstance(it, Conv1D)]
         for key in self.names.keys_for(transposed):
             if isinstance(weight := self.tensors[key], StoredWeight) and weight.is_linear:
                 self.tensors[key] = weight.transposed()
 
     def fill(self, stage: TransformersRankModel, aliases: list[list[str]]) -> None:
+        self._fill(stage, aliases)
+        self._unused.check_shards()
+
+    def _fill(self, stage: TransformersRankModel, aliases: list[list[str]]) -> None:
         model, source = stage.model, self._source
         given = [names for names in aliases if names[0] in source.given]
         from_tensors(source.given)(stage, given)

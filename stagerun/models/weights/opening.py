@@ -8,7 +8,7 @@ from stagerun.models.adapters.patterns import end_names
 from stagerun.models.adapters.peft_folder import PeftFolder
 from stagerun.models.cut.skeleton import checked_meta_model
 from stagerun.models.weights.source import ModelSource
-from stagerun.models.weights.vocabulary import BaseTensor, grow
+from stagerun.models.weights.vocabulary import BaseTensor, grow, shrink
 from stagerun.spec.job import Job, Model
 
 
@@ -25,7 +25,7 @@ def open_source(job: Job, commits: Commits | None = None, base: str | None = Non
 
 def _fit_to_adapter(source: ModelSource) -> None:
     model = checked_meta_model(source.config, torch.float32, source.name)
-    folder, tables = PeftFolder(source, model), [f"{name}.weight" for name in end_names(model)]
+    folder, tables = PeftFolder(source, model), [f"{name}.weight" for name in end_names(model) if name]
     if folder.unties:
         source.change_config("tie_word_embeddings", False)
         source.given |= dict.fromkeys(tables, BaseTensor(source, tables))
@@ -34,7 +34,7 @@ def _fit_to_adapter(source: ModelSource) -> None:
     sizes = [tensor.shape[0] for tensor in stored.values()]
     if sizes and min(sizes) < source.config.get_text_config().vocab_size:
         # `resize_token_embeddings(len(tokenizer))` cuts a table's spare rows off.
-        source.change_config("vocab_size", min(sizes))
+        shrink(source, min(sizes), [name for name in tables if name not in stored])
     grow(source, max([0, *sizes, *(max(tokens) + 1 for tokens in folder.rows.values())]))
 
 

@@ -11,16 +11,20 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from transformers import AutoConfig, AutoTokenizer, GenerationConfig
+from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
 from stagerun.errors import JobError
 from stagerun.filesystem.digests import sampled_digest, short_hash
 from stagerun.hub import Commits, Repo, refusal
 from stagerun.models import classifier, wrappers
 from stagerun.models.classifier import Classifier
+from stagerun.models.embedding.embedder import Embedder
+from stagerun.models.embedding.folder import MODULES
 from stagerun.models.families.base import family_of
 from stagerun.models.quantization.formats import as_plain
-from stagerun.models.quantization.settings import Quantization, quantization_of
+from stagerun.models.quantization.settings import MODELOPT_FILE, Quantization, quantization_of
+from stagerun.models.weights.mistral_regex import fix_mistral_regex
+from stagerun.spec.origin import ADAPTER_CONFIG, holds_adapter
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_FILES = ("adapter_config.json", ADAPTER_WEIGHTS)
@@ -123,8 +127,8 @@ class ModelSource:
         self.chat_template = chat_template
         self._remote_code = remote_code
         with _reading("the config", self.repo):
-            if not self.repo.find("config.json") and (found := self.repo.find("adapter_config.json")):
-                self.adapter_config = json.loads(found.read_bytes())
+            if holds_adapter(name, self.repo.has):
+                self.adapter_config = json.loads(self.repo.get(ADAPTER_CONFIG).read_bytes())
                 self.adapter, self.name = name, base or self.adapter_config["base_model_name_or_path"]
                 if not self.name or (Path(self.name).is_absolute() and not Path(self.name).is_dir()):
                     raise JobError(
@@ -136,8 +140,11 @@ class ModelSource:
             self.config = self._read_config()
         self.classifier = Classifier.in_config(self.config)
         """What it is as a classifier, if it has a pooled head."""
-        if self.adapter and (found := self._given_repo.find(classifier.FILE)):
-            self.classifier = Classifier.from_json(json.loads(Path(found).read_bytes()))
+        if self.adapter:
+            self.classifier = self._classifier_of_adapter() or self.classifier
+        self.embedder: Embedder | None = None
+        """For a job that embeds: how it makes its vectors."""
+        self._checked_shards: set[str] = set()
         self.config.architectures = None
         self.language_config = self.config
         self.given: dict[str, Any] = {}
@@ -151,7 +158,8 @@ class ModelSource:
         own_code = remote_code and "AutoModelForCausalLM" in getattr(self.config, "auto_map", {})
         if not (own_code or wrappers.language_class(self.config)) or self.config.is_encoder_decoder:
             raise JobError(
-                f"{name} is a {self.config.model_type} model. Choose a decoder-only language model."
+                f"{name} is a {self.config.model_type} model. Choose a decoder-only language model, or to "
+                "embed, an encoder that docs/embeddings.md lists."
             )
         for config in (self.config.get_text_config(), self.config):
             vars(config).pop("quantization_config", None)
@@ -169,7 +177,22 @@ class ModelSource:
     @cached_property
     def quantization(self) -> Quantization | None:
         """How its weights are stored. `config` is that of the plain model."""
-        return quantization_of(self.name, json.loads(self.repo.get("config.json").read_bytes()))
+        config = json.loads(self.repo.get("config.json").read_bytes())
+        return quantization_of(self.name, config, self._modelopt_file)
+
+    @property
+    def embedding_repo(self) -> Repo:
+        """Where sentence-transformers' files would be. An adapter without them follows its base."""
+        return self._given_repo if self._given_repo.find(MODULES) else self.repo
+
+    @property
+    def is_encoder(self) -> bool:
+        """Whether a token sees those after it."""
+        text = self.config.get_text_config()
+        if type(text) in MODEL_FOR_MASKED_LM_MAPPING:
+            return not (getattr(text, "is_decoder", False) or getattr(text, "causal", False))
+        both_ways = getattr(text, "use_bidirectional_attention", None) in (True, "all")
+        return both_ways or getattr(text, "is_causal", True) is False
 
     @property
     def has_towers(self) -> bool:
@@ -186,13 +209,23 @@ class ModelSource:
             )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise repo.lacks("tokenizer files", "Add them with tokenizer.save_pretrained.")
+        fix_mistral_regex(tokenizer, json.loads(self.repo.get("config.json").read_bytes()))
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         return tokenizer
 
     @cached_property
     def generation_config(self) -> Any:
+        """With the fields that transformers does not know. Older models have theirs in config.json."""
         found = self._given_repo.find("generation_config.json") or self.repo.find("generation_config.json")
-        return GenerationConfig.from_pretrained(found.parent) if found else None
+        with _reading("the generation config", self.repo):
+            if not found:
+                config = GenerationConfig.from_model_config(self.stored_config())
+                if config.eos_token_id is None:
+                    config.eos_token_id = getattr(self.config.get_text_config(), "eos_token_id", None)
+                return config
+            config = GenerationConfig.from_pretrained(found.parent)
+            vars(config).update(_without(json.loads(found.read_bytes()), *vars(config)))
+            return config
 
     @property
     def digest(self) -> str:
@@ -206,6 +239,11 @@ class ModelSource:
         )
         if self.adapter:
             config["adapter"] = [sampled_digest(Path(self.adapter_file(name))) for name in _ADAPTER_FILES]
+        if self.embedder and self.embedder.identity:
+            config["embedder"] = self.embedder.identity
+        is_described_beside = self.adapter and self._given_repo.has("config.json")
+        if self.classifier and (self.classifier.has_separate_outputs or is_described_beside):
+            config["classifier"] = self.classifier.to_json()
         return hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
 
     def weights_digest(self, hash_files: Callable[[list[Path]], list[str]], download: bool = False) -> str:
@@ -232,7 +270,7 @@ class ModelSource:
     @property
     def end_tokens(self) -> frozenset[int]:
         """All that end a reply."""
-        listed = (self.generation_config or self.config.get_text_config()).eos_token_id
+        listed = self.generation_config.eos_token_id
         tokens = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         return frozenset(token for token in tokens if token is not None and token >= 0)
 
@@ -240,14 +278,27 @@ class ModelSource:
     def max_positions(self) -> int | None:
         """Rotary positions have no end. A table of positions has."""
         text = self.config.get_text_config()
-        return (
-            None if getattr(text, "rope_parameters", None) else getattr(text, "max_position_embeddings", None)
-        )
+        rows = getattr(text, "max_position_embeddings", None)
+        if getattr(text, "rope_parameters", None) or not rows:
+            return None
+        # RoBERTa counts positions on from its padding token.
+        is_offset = "roberta" in text.model_type or text.model_type in ("camembert", "data2vec-text")
+        return rows - (text.pad_token_id or 0) - 1 if is_offset else rows
 
     @cached_property
     def tensors(self) -> dict[str, Any]:
         stored = {key: StoredTensor(self.repo, file, key) for key, file in self._files_of_tensors.items()}
         return family_of(self.config).restacked(as_plain(self.name, stored, self.quantization))
+
+    def unlisted_tensors(self) -> dict[str, str]:
+        """Those that the index leaves out, each with its shard. It opens each downloaded shard once."""
+        unlisted: dict[str, str] = {}
+        for name in sorted(self._shards - self._checked_shards):
+            if self.repo.at_hand(name):
+                self._checked_shards.add(name)
+                with _reading(name, self.repo), _open(self.repo, name) as file:
+                    unlisted |= dict.fromkeys(sorted(set(file.keys()) - self._files_of_tensors.keys()), name)
+        return unlisted
 
     def adapter_file(self, name: str) -> str:
         return str(self._given_repo.get(name))
@@ -290,6 +341,30 @@ class ModelSource:
             if index := self.repo.find(_INDEX):
                 return json.loads(index.read_bytes())["weight_map"]
         raise self.repo.lacks(_WEIGHTS, "Save it again with save_pretrained.")
+
+    @cached_property
+    def _shards(self) -> set[str]:
+        return set(self._files_of_tensors.values()) - {_WEIGHTS}
+
+    def _modelopt_file(self) -> dict[str, Any]:
+        with _reading(MODELOPT_FILE, self.repo):
+            return json.loads(file.read_bytes()) if (file := self.repo.find(MODELOPT_FILE)) else {}
+
+    def _classifier_of_adapter(self) -> Classifier | None:
+        repo = self._given_repo
+        if found := repo.find(classifier.FILE):
+            return Classifier.from_json(json.loads(found.read_bytes()))
+        head = self.adapter_tensors().get(f"base_model.model.{classifier.HEAD}")
+        if head is None:
+            return None
+        # peft stores no labels. Some trainers save the model's config beside the adapter.
+        described = [self.classifier]
+        if found := repo.find("config.json"):
+            with _reading("the config", repo):
+                config = AutoConfig.from_pretrained(found.parent, trust_remote_code=self._remote_code)
+            described.insert(0, Classifier.described_by(config))
+        fitting = (it for it in described if it and len(it.labels) == head.shape[0])
+        return next(fitting, None) or Classifier.unnamed(head.shape[0], self.config)
 
     def _read_config(self) -> Any:
         file, repo, stored = self.repo.get("config.json"), self.repo, self.stored_config()

@@ -1,4 +1,4 @@
-"""Grows a model's embedding and head for new tokens. A table is read only by the rank that needs it."""
+"""Resizes a model's embedding and head. A table is read only by the rank that needs it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -47,6 +47,22 @@ class _Grown:
         if grown.ndim > 1:
             grown[list(self.fresh)] = mean
         return grown[index]
+
+
+@dataclass(frozen=True)
+class _Shrunk:
+    table: Any
+    rows: int
+
+    def __getitem__(self, index: Any) -> Tensor:
+        return self.table[: self.rows][index]
+
+
+def shrink(source: ModelSource, rows: int, tables: Sequence[str]) -> None:
+    """`tables` are those that still come from the source."""
+    source.change_config("vocab_size", rows)
+    for name in tables:
+        source.given[name] = _Shrunk(source.given.get(name, BaseTensor(source, [name])), rows)
 
 
 def grow(source: ModelSource, rows: int, fresh: Sequence[int] = ()) -> None:

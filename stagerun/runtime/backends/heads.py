@@ -18,9 +18,12 @@ from stagerun.key_rules import split_list
 from stagerun.models.capture import callable_names
 from stagerun.models.classifier import HEAD, Classifier
 from stagerun.models.cut.skeleton import meta_model
+from stagerun.models.embedding.embedder import Embedder
+from stagerun.models.embedding.folder import MODULES, module_types, read_folder
 from stagerun.models.seeds import seed_by
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job, Kind
+from stagerun.tasks.embed import Embed
 from stagerun.telemetry.console import Console
 
 
@@ -41,6 +44,15 @@ def make_classifier(source: ModelSource, classifier: Classifier) -> torch.Size:
     return model.score.weight.shape
 
 
+def _make_embedder(source: ModelSource, job: Job) -> Embedder:
+    folder = read_folder(source.embedding_repo)
+    source.embedder = embedder = Embedder(
+        folder, job.infer, source.tokenizer, source.config.get_text_config()
+    )
+    source.input_prefix, source.max_input_tokens = embedder.prompt, embedder.max_tokens
+    return embedder
+
+
 class Heads:
     """It makes the source a classifier, if the job needs one."""
 
@@ -53,13 +65,20 @@ class Heads:
         self.task = task = job.task(kind)
         self.pooling: str | None = None
         if task.head == "pooled":
-            self.pooling = task.pooling()
+            assert isinstance(task, Embed)
+            task.embedder = _make_embedder(source, job)
+            self.pooling = task.embedder.pooling
         elif task.head == "classifier":
             task.classifier = self._new() if kind == "train" else self._stored()
             self.pooling = task.classifier.pooling
         elif kind == "infer" and source.classifier:
             raise JobError(
                 f"{job.model.name} is a classifier, and cannot {job.infer.task}. Set infer.task=classify."
+            )
+        elif source.is_encoder:
+            raise JobError(
+                f"{job.model.name} is an encoder: each token sees those after it, so it cannot predict them. "
+                "It runs with infer.task=embed."
             )
 
     @property
@@ -98,6 +117,11 @@ class Heads:
             raise JobError(
                 f"{self._job.model.name} was trained to pool by {classifier.pooling}. Unset infer.pooling."
             )
+        for module in module_types(self._source.embedding_repo)[1:]:
+            raise JobError(
+                f"The {MODULES} of {self._job.model.name} has {module}, which is not supported after a "
+                "classifier. Run this model with sentence-transformers."
+            )
         make_classifier(self._source, classifier)
         return classifier
 
@@ -107,8 +131,13 @@ class Heads:
         pooling = self.task.pooling() or (earlier.pooling if earlier else "last")
         pads = (source.tokenizer.pad_token_id, source.tokenizer.eos_token_id)
         classifier = Classifier(names, pooling, next((token for token in pads if token is not None), None))
+        if earlier and earlier.has_classes(names) and not self.task.reads_classes():
+            # Training on classes makes it a model of one class a row.
+            classifier = replace(classifier, problem_type=earlier.problem_type)
         shape = make_classifier(source, classifier)
-        if not (earlier and earlier.labels == names):
+        if not (earlier and earlier.has_classes(names)):
+            if earlier:
+                self._console.say(f"Notice: {job.model.name} has other classes, so the head is new.")
             seed_by(torch.device("cpu"), job.train.seed, HEAD)
             source.given[HEAD] = torch.randn(shape) * shape[1] ** -0.5 * 0.1
         for caveat in classifier.caveats(source.config):

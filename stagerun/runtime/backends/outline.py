@@ -9,6 +9,7 @@ from stagerun.models.adapters import targets
 from stagerun.models.adapters.choosing import tuning_for_inference, tuning_for_training
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import checked_meta_model
+from stagerun.models.embedding.folder import read_folder
 from stagerun.models.quantization.settings import Quantization
 from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.planner.cost_model import CostModel, profile
@@ -33,7 +34,10 @@ def outline(
 
 
 def with_keys_of(source: ModelSource, job: Job, training: bool) -> Job:
-    """A job that trains an adapter further has that adapter's keys."""
+    """A job that trains an adapter further has that adapter's keys. An embedding model may ask for chats."""
+    embeds = job.task("train" if training else "infer").head == "pooled"
+    if embeds and read_folder(source.embedding_repo).uses_chat_template:
+        return job.model_copy(update={"data": job.data.model_copy(update={"chat": True})})
     if not (source.adapter and training):
         return job
     job = with_keys_of_adapter(job, source.adapter_config)

@@ -409,7 +409,9 @@ class TransformersBackend(ModelBackend):
         elif repeats:
             times = "once for its group" if route.shares_prefixes else "for each reply"
             self.console.say(f"In training, a prompt is computed {times}.")
-        if why_not_packed and not generates:
+        if why_not_packed and self.source.is_encoder:
+            self.console.say("This encoder runs a document at a time.")
+        elif why_not_packed and not generates:
             self.console.say(
                 f"Running a document at a time, since packed the model differs: {why_not_packed}."
             )

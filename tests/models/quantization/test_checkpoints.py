@@ -45,6 +45,14 @@ CHECKPOINTS = {
         files.fp8,
         {"block": (1, -1), "ending": "_scale", "by_hand": True, "quant_method": "fbgemm_fp8"},
     ),
+    "modelopt fp8": ("qwen3", {}, files.modelopt, {"algorithm": "FP8", "in_config": False}),
+    "modelopt nvfp4": ("qwen3_moe", {}, files.modelopt, {"algorithm": "NVFP4"}),
+    "fp8 with nvfp4 experts": (
+        "deepseek_v4",
+        {"moe_intermediate_size": 32},
+        files.modelopt,
+        {"algorithm": "NVFP4", "experts_only": True},
+    ),
     "mxfp4": ("gpt_oss", {}, files.mxfp4, {}),
     "gptq": ("qwen3_moe", {}, files.gptq, {}),
     "gptq act order": ("qwen3_moe", {}, files.gptq, {"desc_act": True}),
@@ -113,6 +121,7 @@ CHECKPOINTS = {
 }
 CHECKS = ("scores", "greedy_text", "lora_step")
 ONE_OF_EACH = ("fp8 blocks", "mxfp4", "gptq act order", "compressed zero points", "bitsandbytes", "awq")
+ONE_OF_EACH += ("fp8 with nvfp4 experts",)
 QUICK = {("fp8 uneven blocks", "scores"), ("mxfp4", "lora_step"), ("gptq act order", "greedy_text")}
 
 
