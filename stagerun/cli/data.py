@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 
+from stagerun.data.encode.fit import holds_list
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pairs import sides
@@ -19,6 +20,7 @@ from stagerun.errors import JobError
 from stagerun.models.classifier import Classifier
 from stagerun.models.weights.opening import open_source
 from stagerun.runtime.backends.heads import Heads
+from stagerun.runtime.backends.outline import with_keys_of
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Job
 from stagerun.spec.origin import with_model_behind_checkpoint
@@ -27,6 +29,7 @@ from stagerun.user_code import find
 
 _PERCENTILES = {"least": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "most": 100}
 _STREAM_STEPS = 20
+_TEXTS_SHOWN = 5
 _CHARACTERS_SHOWN = 600
 
 
@@ -37,6 +40,7 @@ def describe(job: Job, training: bool, shown: int) -> None:
     sys.path.insert(0, os.getcwd())
     job = with_model_behind_checkpoint(job)
     source = open_source(job)
+    job = with_keys_of(source, job, training)
     if job.code.data:
         job = with_provided_rows(job, find("code.data", job.code.data), training)
     console = Console(speaks=True)
@@ -67,12 +71,14 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
         )
     for sample in first:
         print("\n{}, line {}:".format(*rows.place(sample.row)), f"{len(sample):,} tokens")
-        fitted = rows.fit.pieces(sample)[:2]
+        is_list = holds_list(sample)
+        fitted = rows.fit.pieces(sample)[: _TEXTS_SHOWN if is_list else 2]
         if feed.purpose == "compare":
             pieces = [_marked_pair(pair, tokenizer) for pair in fitted]
         else:
             pieces = [_marked(piece, tokenizer, has_labels) for piece in fitted]
-        print("\n(next piece)\n".join(pieces) or f"(left out: {rows.fit.why_left_out(sample)})")
+        between = "\n(next text)\n" if is_list else "\n(next piece)\n"
+        print(between.join(pieces) or f"(left out: {rows.fit.why_left_out(sample)})")
         for name, value in sample.fields.items():
             print(f"Field {name!r}: {value:g}")
         if sample.group is not None:

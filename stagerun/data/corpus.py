@@ -10,7 +10,7 @@ import numpy as np
 from stagerun.data.encode.cache import CacheEntry
 from stagerun.data.encode.fit import Fit, Tally
 from stagerun.data.read.rows import Reader
-from stagerun.data.samples import Sample
+from stagerun.data.samples import SEPARATOR, Sample
 from stagerun.errors import JobError
 
 
@@ -26,11 +26,12 @@ class Corpus:
         stored = self.stored
         start, length, *_ = stored.index[row].item()
         span = slice(start, start + length)
+        optional = {name: it for name, it in _by_name(stored.optional_fields, row).items() if it}
         return Sample(
             stored.tokens[span],
             stored.labelled[span],
             row,
-            fields={name: float(value) for name, value in _by_name(stored.fields, row).items()},
+            fields={name: float(value) for name, value in (_by_name(stored.fields, row) | optional).items()},
             token_fields=_by_name(stored.token_fields, span),
             group=self.group_around(row).start if self.has_groups else None,
         )
@@ -99,9 +100,13 @@ class Corpus:
     def lengths_over(self, budget: int) -> np.ndarray:
         """Of the samples that have more tokens."""
         rows = self.rows()
-        lengths, labels = self.stored.index["length"][rows], self.stored.index["labels"][rows]
-        cut = (piece for row in rows[lengths > self.fit.limit] for piece in self.fit.pieces(self[int(row)]))
-        found = np.append(lengths[(lengths <= self.fit.limit) & (labels > 0)], list(map(len, cut)))
+        rows = rows[self.stored.index["length"][rows] > budget]
+        index = self.stored.index[rows]
+        as_stored = index["length"] <= self.fit.limit
+        if self.fit.purpose == "pool":
+            as_stored &= self.stored.tokens[index["start"] + index["length"] - 1] != SEPARATOR
+        pieces = (len(piece) for row in rows[~as_stored] for piece in self.fit.pieces(self[int(row)]))
+        found = np.append(index["length"][as_stored & (index["labels"] > 0)], list(pieces))
         return found[found > budget].astype(np.int64)
 
     def place(self, row: int) -> tuple[str, int]:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.cache import Progress, tokenized
-from stagerun.data.encode.encoder import Encoder
+from stagerun.data.encode.encoder import Encoder, unused_key
 from stagerun.data.encode.fit import Fit
 from stagerun.data.encode.notes import Notes
 from stagerun.data.mix import Mix
@@ -87,6 +87,9 @@ class Opener:
         stored = tokenized(reader, shape, encoder, data, self.progress)
         for what, count in stored.skipped.items():
             self.say(f"{path}: {what}: {count:,}")
+        plain_rows, *_ = stored.notes.get(unused_key("system"), (0,))
+        if plain_rows == len(stored.index) > 0 and not (held_out or self.job.data.mix or shape.ignores("*")):
+            raise JobError(f"{path} has no chat, so {unused_key('system')} Or remove it.")
         self._warn(Notes(files.paths, stored.notes))
         corpus = Corpus(reader, stored, self.fit)
         corpus.check_groups(data.micro_tokens)

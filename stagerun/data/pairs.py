@@ -9,9 +9,7 @@ from functools import cached_property
 
 import numpy as np
 
-from stagerun.data.samples import Sample, SharingPack, split
-
-SEPARATOR = -1
+from stagerun.data.samples import SEPARATOR, Sample, SharingPack, split
 
 
 def joined(

@@ -109,7 +109,7 @@ class Stream:
                     tokens,
                     labelled,
                     file * _LINES_IN_A_FILE + row.line,
-                    fields=extras.fields_of(row),
+                    fields=extras.fields_of(row) | extras.optional_fields_of(row),
                     token_fields=extras.token_fields_of(row, len(tokens)),
                     group=file * _LINES_IN_A_FILE + first.line if extras.group else None,
                 )

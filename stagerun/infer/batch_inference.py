@@ -19,6 +19,8 @@ from stagerun.store.results import Result
 from stagerun.tasks.base import NOT_FINITE
 
 _Piece = tuple[Place, Result]
+# So that a field of the results has one type in every row.
+_PLURALS = {"embedding": "embeddings"}
 
 
 class Advance(NamedTuple):
@@ -57,7 +59,7 @@ def forward_passes(
                 again = dict(itertools.chain(*run(retry, stretch, captures=False).result()))
                 ran = [(place, again.get(place, result)) for place, result in ran]
             pieces += ran
-        found = _by_row(pieces)
+        found = _by_row(pieces, feed.holds_list)
         found |= {row: {"error": feed.why_left_out(row)} for row in stretch if row not in found}
         return Advance(found, stretch.stop, sum(batch.token_count for batch in batches))
 
@@ -94,13 +96,15 @@ def _failed_documents_apart(batch: Batch, pieces: list[_Piece]) -> Iterator[Batc
         yield Batch(packs + [EMPTY] * (size - len(packs)), batch.position)
 
 
-def _by_row(pieces: list[_Piece]) -> dict[int, Result]:
+def _by_row(pieces: list[_Piece], holds_list: Callable[[int], bool]) -> dict[int, Result]:
     """The pieces of a split row add up: numbers as sums, and lists or texts end to end."""
     found: dict[int, Result] = {}
     for (row, _), result in sorted(pieces, key=lambda piece: piece[0]):
         before = found.get(row, {})
         if _is_not_finite(before) or _is_not_finite(result):
             found[row] = NOT_FINITE
-        else:
-            found[row] = {name: before[name] + it if name in before else it for name, it in result.items()}
+            continue
+        if holds_list(row):
+            result = {_PLURALS.get(name, name): [it] for name, it in result.items()}
+        found[row] = {name: before[name] + it if name in before else it for name, it in result.items()}
     return found

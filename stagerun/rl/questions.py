@@ -11,7 +11,7 @@ from stagerun.data.chat.messages import Chat
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read.rows import Row
-from stagerun.data.read.shapes import Texts, open_rows
+from stagerun.data.read.shapes import Texts, Tokens, open_rows
 
 
 class Question(NamedTuple):
@@ -43,13 +43,11 @@ class Questions:
         row = pickle.load(self._file)
         content = shape.read(row)
         if isinstance(content, Texts):
-            return Question((content.prompt or "") + content.completion, row)
-        if not isinstance(content, Chat):
-            return Question(self._tokenizer.decode(content.ids), row)
-        messages = list(content.with_system(system).messages)
-        while messages[-1]["role"] == "assistant":
-            messages.pop()
-        return Question(messages, row)
+            return Question(content.whole, row)
+        if isinstance(content, Chat):
+            return Question(content.with_system(system).for_generation().messages, row)
+        assert isinstance(content, Tokens)
+        return Question(self._tokenizer.decode(content.ids), row)
 
     def _store(self, corpus: Corpus) -> np.ndarray:
         offsets = np.zeros(len(corpus.stored.index), np.int64)

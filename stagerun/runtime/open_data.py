@@ -6,20 +6,21 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 from stagerun.data.encode.encoder import Encoder
-from stagerun.data.encode.fit import Fit
+from stagerun.data.encode.fit import Fit, ListFit
 from stagerun.data.encode.pairs import PairEncoder, PairFit
 from stagerun.data.feeds import Opener
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.models.weights.source import ModelSource
-from stagerun.models.wrappers import is_wrapper
 from stagerun.spec.job import Job, Kind
 from stagerun.telemetry.console import Console
 
 Parts = Mapping[str, Callable[..., Any]]
 _BAR_WIDTH = 20
 _ANY_LENGTH = 2**29
+# A reward model learns to read the end token. One that another trainer saved may also be a plain regression.
+_OUR_REWARD, _UNNAMED_REWARD = ("reward",), ("LABEL_0",)
 
 
 def open_feeds(
@@ -35,11 +36,13 @@ def open_feeds(
     kind: Kind = "train" if training else "infer"
     purpose = job.purpose(kind)
     end_token = source.end_token if training and purpose in ("predict", "compare") else None
-    refuses_media = is_wrapper(source.config)
+    labels = source.classifier.labels if source.classifier and not training else ()
+    if labels in (_OUR_REWARD, _UNNAMED_REWARD) and purpose == "pool":
+        end_token = source.tokenizer.eos_token_id
     common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, data)
-    encoder = Encoder(*common, purpose, refuses_media)
+    encoder = Encoder(*common, purpose, source.input_prefix, ends_plain_texts=labels != _UNNAMED_REWARD)
     if purpose == "compare":
-        encoder = PairEncoder(*common, "predict", refuses_media)
+        encoder = PairEncoder(*common, "predict")
     fit = _fit(job, kind, source, encoder.special_ends)
     # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
     own_console, start = Console(speaks=True), time.monotonic()
@@ -72,6 +75,8 @@ def _fit(job: Job, kind: Kind, source: ModelSource, ends: tuple[tuple[int, ...],
     if purpose == "compare":
         budget = 2 * limit + 1 if data.overlong == "auto" else data.micro_tokens
         return PairFit(limit, overlong, purpose, advice, ends, budget=budget)
+    if purpose == "pool":
+        return ListFit(limit, overlong, purpose, advice, ends)
     # The results of a user's own task may not add up over pieces.
     return Fit(limit, overlong, purpose, advice, ends, splits_texts=kind == "train" or not job.code.task)
 

@@ -78,6 +78,10 @@ class BuiltinTask(Task):
         """Columns of numbers that it reads, as `batch.fields[column]`."""
         return []
 
+    def optional_fields(self) -> list[str]:
+        """Such columns that a row may lack, and that are then 0. They need a line in `OPTIONAL_FIELDS`."""
+        return []
+
     def reads_classes(self) -> bool:
         """Whether data.label is read, into `batch.classes`."""
         return False

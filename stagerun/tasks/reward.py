@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from stagerun.tasks.base import on_device_of
 from stagerun.tasks.preference import PairKeys, PreferenceTask, reward_metrics
 
 if TYPE_CHECKING:
@@ -17,8 +18,14 @@ class Reward(PreferenceTask):
     head = "classifier"
     keys = {"data": PairKeys}
 
+    def optional_fields(self) -> list[str]:
+        return ["margin"]
+
     def loss(self, outputs: Tensor, batch: Pairs) -> tuple[Tensor, Mapping[str, Any]]:
         from torch.nn.functional import logsigmoid
 
         rewards = outputs.view(-1, 2)
-        return -logsigmoid(rewards[:, 0] - rewards[:, 1]).sum(), reward_metrics(rewards)
+        leads = rewards[:, 0] - rewards[:, 1]
+        if "margin" in batch.fields:
+            leads = leads - on_device_of(outputs, batch.fields["margin"][::2])
+        return -logsigmoid(leads).sum(), reward_metrics(rewards)

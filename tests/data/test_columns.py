@@ -64,10 +64,10 @@ def test_a_batch_file_needs_no_key_and_its_results_feed_the_next_job(llama, tmp_
     template = "{{ tools | length }}{% for m in messages %}{{ m.role[0] }}:{{ m.content }}</s>{% endfor %}"
     template += "{% if add_generation_prompt %}a:{% endif %}"
     tools = [{"type": "function", "function": {"name": "f"}}]
-    body = {"messages": [{"role": "user", "content": "hi"}], "tools": tools, "max_tokens": 9}
+    body = {"messages": [{"role": "user", "content": "hi"}], "tools": tools, "max_tokens": 3}
     batch = tiny.save_rows(tmp_path / "batch.jsonl", [{"custom_id": "a", "method": "POST", "body": body}])
     keys = {"infer__task": "generate", "infer__max_new_tokens": 3, "data__chat_template": template}
-    assert "the request's max_tokens is not used" in infer(1, llama, batch, out, **keys).succeeded().output
+    infer(1, llama, batch, out, **keys).succeeded()
     [result] = read_lines(out / "results.jsonl")
     assert result["input"]["custom_id"] == "a"
     keys = {

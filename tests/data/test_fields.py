@@ -106,7 +106,7 @@ def test_a_group_comes_once_an_epoch_whole_and_in_order(llama, tmp_path_factory,
 
 def test_holding_rows_out_parts_no_group(llama, tmp_path):
     data = tiny.save_rows(tmp_path / "rows.jsonl", numbered([[3, 4, 5]] * 8))
-    _, held_out = feeds(llama, data, data__group="pair", data__eval_fraction=0.25)
+    _, held_out = feeds(llama, data, data__group="pair", data__eval_fraction=0.25, data__ignore="weight")
     rows = sorted(row for batch in held_out.batches(1) for row in batch.packs[0].rows)
     assert len(rows) == 6 and len({row // 3 for row in rows}) == 2
 
@@ -146,7 +146,7 @@ def test_the_fields_are_part_of_what_a_resume_compares(llama, tmp_path):
         ({"weight": "NaN"}, {}, "line 2: the column 'weight' must hold finite numbers"),
         ({"weight": None}, {}, "line 2"),
         ({"place": [1, 2]}, {}, "line 2: the column 'place' has 2 values, and the row has 4 tokens"),
-        ({}, {"data__fields": "wait"}, "'wait'"),
+        ({}, {"data__fields": "weight,wait"}, "'wait'"),
         ({"pair": " "}, {"data__group": "pair"}, "line 2: the column 'pair' is empty"),
         ({"pair": "other"}, {"data__group": "pair"}, "line 3: this row's group also has rows further up"),
         ({}, {"data__group": "pair", "data__micro_tokens": 11}, "has 12 tokens, and must fit into one pack"),

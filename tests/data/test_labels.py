@@ -49,6 +49,7 @@ def chat(*contents):
 
 def sample_of(model, folder, row, template=None, **keys):
     keys |= {"data__chat_template": template} if template else {}
+    keys |= {"data__ignore": "tools"} if template and "tools" not in template else {}
     [sample] = samples(feed(model, tiny.save_rows(folder / "chat.jsonl", [row]), **keys))
     return sample
 
@@ -102,7 +103,9 @@ WORDS = st.lists(
 @given(st.lists(WORDS.map("".join).map("A{}".format), min_size=3, max_size=8), st.booleans())
 def test_a_real_template_labels_the_replies_and_their_terminators(tmp_path_factory, contents, has_system):
     messages = chat(*contents)[not has_system :]
-    sample = sample_of(INSTRUCT, tmp_path_factory.mktemp("chat"), {"messages": messages})
+    sample = sample_of(
+        INSTRUCT, tmp_path_factory.mktemp("chat"), {"messages": messages}, data__control_tokens="parse"
+    )
     assert (
         sample.tokens.tolist() == source(INSTRUCT, None).tokenizer.apply_chat_template(messages)["input_ids"]
     )
@@ -228,7 +231,8 @@ def test_the_data_command_shows_labels_counts_and_packs_without_weights(tmp_path
     (model / "model.safetensors").unlink()
     rows = [{"prompt": "Q\x1b", "completion": "a" * length} for length in (4, 4, 4, 1, 30)]
     data = tiny.save_rows(tmp_path / "rows.jsonl", rows)
-    stagerun(["data", f"--model={model}", f"--data={data}", "data.micro_tokens=16", "train.microbatches=2"])
+    words = ["data.micro_tokens=16", "train.microbatches=2", "data.overlong=truncate"]
+    stagerun(["data", f"--model={model}", f"--data={data}", *words])
     output = capsys.readouterr().out
     for part in (
         "5 rows (1 truncated to 16 tokens)",

@@ -232,6 +232,7 @@ def test_the_next_batch_is_made_while_this_one_is_in_use():
 @pytest.mark.slow
 def test_a_streamed_run_resumes_bit_for_bit_and_reports_its_counts(job, tmp_path, out):
     keys = {"data__streaming": True, "data__shuffle_rows": 7, "train__steps": 11, "data__micro_tokens": 20}
+    keys["data__overlong"] = "truncate"
     assert (
         "truncated to 20 tokens"
         in job.run(tmp_path / "unbroken", **keys).succeeded().output.split("this job read")[1]

@@ -115,7 +115,8 @@ def test_unusable_pairs_are_counted_and_both_sides_are_shown(llama, tmp_path, ca
         *UNUSABLE,
     ]
     data = tiny.save_rows(tmp_path / "pairs.jsonl", rows)
-    stagerun(["data", "--model", str(llama), "--data", str(data), DPO, "data.micro_tokens=41"])
+    words = [DPO, "data.micro_tokens=41", "data.overlong=truncate"]
+    stagerun(["data", "--model", str(llama), "--data", str(data), *words])
     output = capsys.readouterr().out
     assert "Chosen:\n<s>p⟦yes</s>⟧\nRejected:\n<s>p⟦no</s>⟧" in output
     for count in (
@@ -125,7 +126,7 @@ def test_unusable_pairs_are_counted_and_both_sides_are_shown(llama, tmp_path, ca
         "1 left out since",
     ):
         assert count in output
-    assert [len(tokens) for tokens, _ in documents(llama, data, DPO, "data.micro_tokens=41")] == [6, 5, 36, 4]
+    assert [len(tokens) for tokens, _ in documents(llama, data, *words)] == [6, 5, 36, 4]
     with pytest.raises(JobError, match="line 2: the pair's sides have 33 and 33 tokens"):
         documents(llama, data, DPO, "data.micro_tokens=41", "data.overlong=error")
 

@@ -11,9 +11,11 @@ from stagerun.errors import JobError
 
 # Finding the replies takes time that grows with the square of this.
 _MOST_MESSAGES = 2000
-_SPEAKERS = {"human": "user", "gpt": "assistant", "model": "assistant", "function_call": "assistant"}
-HOLDS_MEDIA = "a message holds an image, a sound or a file. Only text reaches the model."
+_CALLERS = ("function_call", "tool_call")
+_SPEAKERS = {"human": "user", "tool_response": "tool"}
+_SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", *_CALLERS), "assistant")
 TOOL_ROLES = ("tool", "ipython", "observation", "function", "function_response")
+_ROLES = ("tool", "ipython", "observation", "function", "function_response")
 _ROLES = {"system", "developer", "user", "assistant", *_SPEAKERS, *TOOL_ROLES}
 _SHAREGPT_FIELDS = {"from": "role", "value": "content"}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
@@ -29,6 +31,8 @@ _WEIGHT_FIELDS = (
     "train",
     "training",
 )
+_ENDINGS = ("continue_final_message", "add_generation_prompt")
+_ABOUT_A_MESSAGE = ("role", "name", "id", "tool_call_id", "masked", *_WEIGHT_FIELDS)
 
 Message = dict[str, Any]
 
@@ -42,6 +46,24 @@ class Chat:
     arguments: dict[str, Any] = field(default_factory=dict)
     """For the template."""
     warnings: frozenset[str] = frozenset()
+    unusable: frozenset[tuple[str, str]] = frozenset()
+    """What a job would have to pass over: its name for data.ignore, and the reason."""
+    is_prompt: bool = False
+    """If not, a last message of the assistant's is the reference reply."""
+    continues: str | bool | None = None
+    """The row's continue_final_message: whether the last message stays open, or which of its fields."""
+    opens_reply: bool | None = None
+    """The row's add_generation_prompt."""
+
+    def for_generation(self) -> Self:
+        """It ends in the opening of a new reply, or in a prefill, unless the row says otherwise."""
+        messages, continues = list(self.messages), self.continues
+        if continues is None and self.opens_reply is None:
+            continues = bool(messages) and _prefill_in(messages[-1], self.is_prompt)
+            while not continues and messages and messages[-1]["role"] == "assistant":
+                messages.pop()
+        opens_reply = not continues if self.opens_reply is None else self.opens_reply
+        return replace(self, messages=messages, replies=[], continues=continues, opens_reply=opens_reply)
 
     def with_system(self, system: str | None) -> Self:
         """A chat's own system message wins."""
@@ -51,23 +73,40 @@ class Chat:
         return replace(self, messages=messages, replies=[index + 1 for index in self.replies])
 
 
+@dataclass
+class _Findings:
+    warnings: set[str] = field(default_factory=set)
+    unusable: set[tuple[str, str]] = field(default_factory=set)
+
+
 def read_chat(row: Row, context: list[Any], turns: list[Any]) -> Chat:
     """No message of `context` has labels."""
     given = context + turns
     if len(given) > _MOST_MESSAGES:
         raise JobError(f"{row.place}: the chat has over {_MOST_MESSAGES:,} messages. Divide it into several.")
-    warnings: set[str] = set()
-    messages = [_message(turn, f"{row.place}, message {n}", warnings) for n, turn in enumerate(given, 1)]
+    found = _Findings()
+    messages = [_message(turn, f"{row.place}, message {n}", found) for n, turn in enumerate(given, 1)]
     replies = [
         index
         for index in range(len(context), len(messages))
-        if messages[index]["role"] == "assistant" and _has_loss(messages[index], warnings)
+        if messages[index]["role"] == "assistant" and _has_loss(messages[index], found)
     ]
     tools = _list_in(row, "tools")
     if tools and any(map(_is_sharegpt, given)):
         tools = list(map(wrapped, tools))
-    chat = Chat(messages, replies, tools, _template_arguments(row), frozenset(warnings))
+    if not tools and (functions := _functions_in(row)):
+        tools = list(map(wrapped, functions))
+    arguments = _template_arguments(row)
+    continues, opens_reply = (arguments.pop(name, None) for name in _ENDINGS)
+    if continues and opens_reply:
+        raise JobError(f"{row.place}: {' and '.join(_ENDINGS)} cannot both be true. Set one to false.")
+    findings = frozenset(found.warnings), frozenset(found.unusable)
+    chat = Chat(messages, replies, tools, arguments, *findings, continues=continues, opens_reply=opens_reply)
     system = cells.optional(row, "system")
+    if isinstance(system, list) and all(isinstance(it, dict) and "text" in it for it in system):
+        system = "".join(str(it["text"]) for it in system)
+    if isinstance(system, list | dict):
+        raise JobError(f"{row.place}: the column 'system' must hold a text. Or set data.ignore=system.")
     return chat.with_system(system if isinstance(system, str) else None)
 
 
@@ -106,6 +145,21 @@ def wrapped(item: Any) -> Any:
     return item
 
 
+def is_opaque(content: Any) -> bool:
+    """Whether a message's content is an object, or a list of anything but typed parts."""
+    if isinstance(content, list):
+        return not all(isinstance(it, dict) and "type" in it for it in content)
+    return isinstance(content, dict)
+
+
+def _prefill_in(message: Message, is_prompt: bool) -> str | bool:
+    """The field to continue. DeepSeek and Mistral mark such a message with prefix, and Kimi with partial."""
+    is_marked = message.get("prefix") is True or message.get("partial") is True
+    if message["role"] != "assistant" or message.get("tool_calls") or not (is_prompt or is_marked):
+        return False
+    return next((name for name in ("content", *REASONING_FIELDS) if message.get(name)), False)
+
+
 def _parsed(value: Any) -> Any:
     if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
         try:
@@ -142,17 +196,19 @@ def _is_sharegpt(turn: dict[str, Any]) -> bool:
     return "from" in map(plain, turn)
 
 
-def _message(turn: Any, place: str, warnings: set[str]) -> Message:
+def _message(turn: Any, place: str, found: _Findings) -> Message:
     if not isinstance(turn, dict) or not isinstance((message := _renamed(turn)).get("role"), str):
         raise JobError(f'{place}: a message is an object such as {{"role": "user", "content": "..."}}.')
     role = plain(message["role"])
     if role not in _ROLES:
-        warnings.add("a message has a role other than system, user, assistant or tool, and so has no labels.")
+        found.warnings.add(
+            "a message has a role other than system, user, assistant or tool, and so has no labels."
+        )
     elif role in TOOL_ROLES and role != "ipython" and _is_sharegpt(turn):
         message["role"] = "tool"
     else:
         message["role"] = _SPEAKERS.get(role, role)
-    if role == "function_call":
+    if role in _CALLERS:
         calls = _parsed(message.get("content"))
         calls = calls if isinstance(calls, list) else [calls]
         message |= {"content": "", "tool_calls": list(map(wrapped, calls))}
@@ -163,17 +219,21 @@ def _message(turn: Any, place: str, warnings: set[str]) -> Message:
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise JobError(f'{place}: a tool call is JSON such as {{"name": "f", "arguments": {{...}}}}.')
     if not any(name in message for name in _SAID_IN):
-        warnings.add("a message has no content, and so no labels. Its text belongs in the field content.")
+        found.warnings.add("a message has no content, and so no labels.")
+        for name in (it for it in message if it not in _ABOUT_A_MESSAGE and not cells.is_empty(message[it])):
+            found.unusable.add((plain(name), f"a message has {name!r}, and its text belongs in 'content'."))
     if isinstance(message.get("content"), list):
-        message["content"] = [_part(part, warnings) for part in message["content"]]
+        message["content"] = [_part(part, found) for part in message["content"]]
     return message
 
 
-def _part(part: Any, warnings: set[str]) -> Any:
+def _part(part: Any, found: _Findings) -> Any:
     if not isinstance(part, dict):
         return part
     if any(kind in str(part.get("type")) for kind in ("image", "audio", "video", "file")):
-        warnings.add(HOLDS_MEDIA)
+        found.unusable.add(
+            ("media", "a message holds an image, a sound or a file. Only text reaches the model.")
+        )
     elif part.get("text") is None and part.get("type") == "text":
         for name in ("value", "content"):
             if isinstance(part.get(name), str):
@@ -181,14 +241,14 @@ def _part(part: Any, warnings: set[str]) -> Any:
     return part
 
 
-def _has_loss(message: Message, warnings: set[str]) -> bool:
+def _has_loss(message: Message, found: _Findings) -> bool:
     if not any(name in message for name in _SAID_IN):
         return False
     weights = [str(message[name]).lower() for name in _WEIGHT_FIELDS if name in message]
     if message.get("masked") is True or any(weight in ("0", "0.0", "false") for weight in weights):
         return False
     if any(weight not in ("1", "1.0", "true") for weight in weights):
-        warnings.add("a reply has a weight other than 0 or 1. It counts as 1.")
+        found.unusable.add(("weight", "a reply has a weight other than 0 or 1, and would count as 1."))
     return True
 
 
@@ -197,10 +257,29 @@ def _list_in(row: Row, column: str) -> list[Any] | None:
     return None if value is None else list(map(_parsed, cells.as_list(value, row, column)))
 
 
+def _functions_in(row: Row) -> list[Any]:
+    """What OpenAI's tools were called before. A column of that name may also hold anything else."""
+    value = _parsed(cells.optional(row, "functions"))
+    listed = list(map(_parsed, value)) if isinstance(value, list) else []
+    return (
+        listed
+        if all(isinstance(it, dict) and "name" in wrapped(it).get("function", ()) for it in listed)
+        else []
+    )
+
+
+def _flag(value: Any) -> Any:
+    """In a table it is text."""
+    return (
+        {"true": True, "false": False}.get(value.strip().lower(), value) if isinstance(value, str) else value
+    )
+
+
 def _template_arguments(row: Row) -> dict[str, Any]:
     given = _parsed(cells.optional(row, "chat_template_kwargs")) or {}
     if not isinstance(given, dict):
         raise JobError(
             f'{row.place}: chat_template_kwargs must be an object, such as {{"enable_thinking": false}}.'
         )
-    return {name: value for name, value in given.items() if value is not None}
+    flags = {name: _flag(cells.optional(row, name)) for name in (*_ENDINGS, "enable_thinking")}
+    return {name: value for own in (flags, given) for name, value in own.items() if value is not None}

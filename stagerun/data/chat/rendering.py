@@ -5,11 +5,19 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import NamedTuple
 
 from stagerun.data.chat.markers import Mark, Markers, Piece
 from stagerun.data.chat.messages import Chat
 from stagerun.data.chat.repairs import REPAIRS
 from stagerun.data.chat.template import Template, TemplateRefusal
+from stagerun.data.read.formats.base import plain
+
+
+class Omission(NamedTuple):
+    text: str
+    name: str | None
+    """If it changes what the row means: the name under which data.ignore allows it."""
 
 
 @dataclass
@@ -54,32 +62,40 @@ class Rendering:
         missing = {(piece.message, piece.kind) for piece in self.dropped if piece.kind != "reasoning"}
         return len(missing) + sum(garbled in self.text for garbled in self._garbled_forms())
 
-    def omissions(self) -> Iterator[str]:
+    def omissions(self) -> Iterator[Omission]:
         """What the template leaves out, in words for the user."""
-        chat, advice = self.chat, "To train on it, set data.chat_template to one that keeps it."
+        chat, advice = self.chat, "Set data.chat_template to one that keeps it."
         for piece in self.dropped:
-            is_reply = piece.message in chat.replies
+            message, is_reply = chat.messages[piece.message], piece.message in chat.replies
             if piece.kind in ("call", "arguments"):
-                yield "the chat template drops a tool call. Set data.chat_template to one that renders it."
+                text, name = f"a tool call. {advice}", "tool_calls"
             elif piece.kind == "reasoning" and is_reply and piece.message == len(chat.messages) - 1:
-                yield f"the chat template drops the reasoning of the last reply. {advice}"
+                text, name = f"the reasoning of the last reply. {advice}", "reasoning"
             elif piece.kind == "reasoning" and is_reply:
-                yield (
-                    "the chat template drops the reasoning of an earlier reply. "
-                    "To train on it, add a row that ends with that reply."
+                text = (
+                    "the reasoning of an earlier reply. To train on it, add a row that ends with that reply."
                 )
-            elif is_reply:
-                yield f"the chat template drops text of a reply. {advice}"
-            elif piece.kind != "reasoning":
-                role = chat.messages[piece.message]["role"]
-                whose = role if role in ("system", "user", "assistant", "tool") else "another"
-                yield f"the chat template drops text of {whose} messages."
+                name = None
+            elif piece.kind == "reasoning":
+                continue
+            else:
+                role = message["role"]
+                text = f"text of a reply. {advice}" if is_reply else f"text of {role:.40} messages. {advice}"
+                # Templates shorten earlier replies on purpose, and many take either a text or a call.
+                is_earlier = role == "assistant" and piece.message < len(chat.messages) - 1
+                name = None if is_earlier or message.get("tool_calls") else plain(role)
+            # A search may miss a piece that the template has rewritten.
+            yield Omission(f"the chat template drops {text}", name if self._markers_hold else None)
         if chat.tools and self._is_same_without_tools():
-            yield "the chat template drops the tools. Set data.chat_template to one that renders them."
+            yield Omission(
+                "the chat template drops the tools. Set data.chat_template to one that renders them.", "tools"
+            )
         unread = [name for name in chat.arguments if not self.template.reads(name)]
         if unread:
             name = min(unread)[:40]
-            yield f"the chat template does not use {name!r}. Check its spelling in chat_template_kwargs."
+            yield Omission(
+                f"the chat template does not use {name!r}. Check its spelling in chat_template_kwargs.", None
+            )
 
     def _is_same_without_tools(self) -> bool:
         try:

@@ -64,6 +64,7 @@ class Template:
             source = _dated(self.tokenizer.get_chat_template(tools=arguments["tools"]), self._today)
             return self.tokenizer.apply_chat_template(
                 list(map(self._in_its_terms, messages)),
+                continue_final_message=len(messages) == len(chat.messages) and (chat.continues or False),
                 chat_template=source,
                 add_generation_prompt=prompt,
                 tokenize=False,

@@ -37,6 +37,7 @@ class CacheEntry:
     index: np.ndarray
     fields: np.ndarray | None
     """A record for each row, with an entry for each field."""
+    optional_fields: np.ndarray | None
     token_fields: np.ndarray | None
     """The same for each token."""
     groups: np.ndarray | None
@@ -56,8 +57,7 @@ def tokenized(reader: Reader, shape: Shape, encoder: Encoder, data: Data, progre
         root.mkdir(parents=True, exist_ok=True)
         contents = [file.full_digest(root) for file in reader.data_files[: reader.files_in_use]]
         key = [VERSION, contents, reader.formats, data.quotes, repr(shape), encoder.digest]
-        if shape.extras.columns:
-            key.append(repr(shape.extras))
+        key.append(repr(shape.extras))
         if data.limit or data.columns:
             key.append([data.limit, data.columns])
         folder, arrays = root / short_hash(key), _arrays(shape.extras)
@@ -84,6 +84,8 @@ def _arrays(extras: ExtraColumns) -> dict[str, np.dtype]:
     arrays: dict[str, np.dtype] = {"tokens": np.dtype("<i4"), "labelled": np.dtype(bool), "index": _ENTRY}
     if extras.fields:
         arrays["fields"] = np.dtype([(name, "<f8") for name in extras.fields])
+    if extras.optional_fields:
+        arrays["optional_fields"] = np.dtype([(name, "<f8") for name in extras.optional_fields])
     if extras.token_fields:
         arrays["token_fields"] = np.dtype([(name, "<f4") for name in extras.token_fields])
     if extras.group:
@@ -118,6 +120,7 @@ def _open(folder: Path, dtypes: dict[str, np.dtype]) -> CacheEntry | None:
         labelled=arrays["labelled"],
         index=arrays["index"],
         fields=arrays.get("fields"),
+        optional_fields=arrays.get("optional_fields"),
         token_fields=arrays.get("token_fields"),
         groups=arrays.get("groups"),
         digest=about["digest"],
@@ -170,6 +173,11 @@ def _write_arrays(
                 digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes() + labelled.tobytes())
                 for array in fields.values():
                     digest.update(array.tobytes())
+                if extras.optional_fields:
+                    given = extras.optional_fields_of(row)
+                    values = [given.get(name, 0.0) for name in extras.optional_fields]
+                    files["optional_fields"].write(np.array(values, "<f8").tobytes())
+                    digest.update(ascii(given).encode() if given else b"")
                 if (group := extras.group_of(row)) is not None:
                     files["groups"].write(group.to_bytes(8, "little"))
                     # Only where groups begin matters, and not what they or their files are called.

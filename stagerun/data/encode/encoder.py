@@ -11,24 +11,26 @@ from typing import Any
 
 import numpy as np
 
-from stagerun.data.chat.messages import HOLDS_MEDIA, Chat
-from stagerun.data.chat.rendering import render
+from stagerun.data.chat.escaping import escaped, escaped_chat
+from stagerun.data.chat.messages import TOOL_ROLES, Chat, is_opaque
+from stagerun.data.chat.rendering import Rendering, render
 from stagerun.data.chat.replies import ReplyFinder, Span
 from stagerun.data.chat.template import Template, TemplateRefusal, any_of
 from stagerun.data.chat.turns import Turns
-from stagerun.data.encode.ignored import has_media_column, ignored_columns
 from stagerun.data.encode.notes import PAIR_OF_MESSAGES, PAIR_OF_TEXTS, Notes
 from stagerun.data.encode.tokenizing import Tokenized, Tokenizing
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
-from stagerun.data.read.shapes import Shape, Texts, Tokens
+from stagerun.data.read.shapes import Content, Several, Shape, Texts, Tokens
+from stagerun.data.samples import SEPARATOR
 from stagerun.errors import JobError
 from stagerun.spec.job import Data, Purpose
 
-VERSION = 2
+VERSION = 3
 """It is part of the token cache's key. Raise it whenever a row's tokens change."""
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**20
+_LIKE_A_ROLE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 
 Encoded = tuple[np.ndarray, np.ndarray]
 """A row's tokens, and which of them have labels."""
@@ -39,7 +41,7 @@ class _Prepared:
     """A row on its way to the tokenizer."""
 
     row: Row
-    content: Texts | Chat | Tokens
+    content: Content
     text: str = ""
     escaped: bool = False
     spans: list[Span] = field(default_factory=list)
@@ -54,15 +56,17 @@ class Encoder:
     vocabulary: int
     """The size of the model's embedding table."""
     end_token: int | None
-    """In training, it ends each text and completion."""
+    """In training, and for a reward model, it ends each text and completion."""
     stop_tokens: frozenset[int]
     """Those on which the model stops generating."""
     today: datetime.date
     """For chat templates that print the date. A run keeps the one that it began with."""
     data: Data
     purpose: Purpose = "predict"
-    refuses_media: bool = False
-    """A model that takes images would get their placeholders, with nothing in them."""
+    input_prefix: str = ""
+    """An embedding model's prompt. It goes before a text, and is a chat's system message."""
+    ends_plain_texts: bool = True
+    """If not, only a completion gets `end_token`."""
 
     @cached_property
     def tokenizer_digest(self) -> str:
@@ -87,8 +91,7 @@ class Encoder:
         keys = [data.system, data.chat_template_kwargs, data.control_tokens, bool(data.chat_template)]
         date = str(self.today) if "strftime_now" in str(self.tokenizer.chat_template) else None
         parts = [VERSION, self.tokenizer_digest, date, self.end_token, self.purpose, keys]
-        if self.refuses_media:
-            parts.append("no media")
+        parts += [self.input_prefix, self.ends_plain_texts]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     @property
@@ -101,15 +104,8 @@ class Encoder:
         self, rows: Iterable[Row], shape: Shape, notes: Notes
     ) -> Iterator[tuple[Row, np.ndarray, np.ndarray]]:
         for chunk in self._chunks(rows, shape):
-            wholes = self._tokenizing.batch([it.text for it in chunk], [it.escaped for it in chunk])
-            for prepared, whole in zip(chunk, wholes, strict=True):
-                row, content = prepared.row, prepared.content
-                if isinstance(content, Tokens):
-                    tokens, labelled = np.array(content.ids, np.int32), np.array(content.labelled, bool)
-                elif isinstance(content, Texts):
-                    tokens, labelled = self._text_tokens(content, whole)
-                else:
-                    tokens, labelled = self._chat_tokens(prepared, whole)
+            for prepared, (tokens, labelled) in zip(chunk, self._encoded(chunk, shape), strict=True):
+                row = prepared.row
                 if self.purpose != "predict":
                     labelled = np.ones(len(tokens), bool)
                 labelled[:1] = False
@@ -121,80 +117,116 @@ class Encoder:
                 notes.add(row, prepared.remarks)
                 yield row, tokens, labelled
 
+    def _encoded(self, chunk: list[_Prepared], shape: Shape) -> Iterator[Encoded]:
+        wholes = self._tokenizing.batch([it.text for it in chunk], [it.escaped for it in chunk])
+        for prepared, whole in zip(chunk, wholes, strict=True):
+            content = prepared.content
+            if isinstance(content, Tokens):
+                yield np.array(content.ids, np.int32), np.array(content.labelled, bool)
+            elif isinstance(content, Texts):
+                yield self._text_tokens(content, whole)
+            elif isinstance(content, Several):
+                items = [self._prepare(prepared.row, it, shape) for it in content.items]
+                tokens = np.concatenate([np.append(it, SEPARATOR) for it, _ in self._encoded(items, shape)])
+                yield tokens.astype(np.int32), np.ones(len(tokens), bool)
+            else:
+                yield self._chat_tokens(prepared, whole)
+
     def _chunks(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[_Prepared]]:
         chunk: list[_Prepared] = []
         size = 0
         for row in rows:
             content = shape.read(row)
-            if isinstance(content, Tokens):
-                prepared = _Prepared(row, content)
-                size += len(content.ids)
-            elif isinstance(content, Texts):
-                prepared = self._prepare_texts(row, content, shape)
-            elif self.refuses_media and (HOLDS_MEDIA in content.warnings or has_media_column(row, shape)):
+            if isinstance(content, Several) and self.purpose != "pool":
                 raise JobError(
-                    f"{row.place}: this chat has an image, a sound or a file, and only the model's text part "
-                    "runs here. Remove those from the rows."
+                    f"{row.place}: the request's input is a list, as one for embeddings has. "
+                    "Set infer.task=embed, or give each text a line of its own."
                 )
-            else:
-                prepared = self._prepare_chat(row, content)
-            if not isinstance(content, Tokens):
-                is_chat = isinstance(content, Chat)
-                prepared.remarks += ignored_columns(row, shape, is_chat, has_loss=self.end_token is not None)
-                if shape.kind == "prompt":
-                    prepared.remarks.append(PAIR_OF_MESSAGES if is_chat else PAIR_OF_TEXTS)
-            chunk.append(prepared)
-            size += len(prepared.text)
+            chunk.append(self._prepare(row, content, shape))
+            size += len(content.ids if isinstance(content, Tokens) else chunk[-1].text)
             if len(chunk) == _ROWS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
                 yield chunk
                 chunk, size = [], 0
         yield chunk
 
+    def _prepare(self, row: Row, content: Content, shape: Shape) -> _Prepared:
+        if isinstance(content, Tokens | Several):
+            return _Prepared(row, content)
+        shape = shape.of(shape.cleaned(row))
+        if isinstance(content, Texts):
+            prepared = self._prepare_texts(row, content, shape)
+        else:
+            prepared = self._prepare_chat(row, content, shape)
+        if shape.kind == "prompt":
+            prepared.remarks.append(PAIR_OF_TEXTS if isinstance(content, Texts) else PAIR_OF_MESSAGES)
+        return prepared
+
     def _prepare_texts(self, row: Row, texts: Texts, shape: Shape) -> _Prepared:
-        prepared = _Prepared(row, texts, (texts.prompt or "") + texts.completion)
         keys = ["system", "chat_template_kwargs"]
         # Inference has a notice of its own for plain prompts.
         if self.end_token is not None:
             keys.append("chat_template")
-        for key in keys:
-            if getattr(self.data, key):
-                prepared.remarks.append(f"data.{key} is not used. It needs chats: set data.chat=true.")
-        if not self._special_tokens.search(prepared.text):
-            return prepared
-        # The control tokens of a template in data.prompt are meant as such, so only cells count.
-        used = {name: value for name, value in row.cells.items() if plain(name) in shape.roots}
-        if self.data.control_tokens == "text":
-            escaped = shape.read(row._replace(cells=row.cells | _escaped(used, self._special_tokens)))
-            assert isinstance(escaped, Texts)
-            prepared.content, prepared.text = escaped, (escaped.prompt or "") + escaped.completion
-            prepared.escaped = escaped != texts
-        elif any(self._special_tokens.search(self._without_ends(str(value))) for value in used.values()):
-            prepared.remarks.append(_CONTROL_TOKENS)
-        return prepared
+        remarks = [unused_key(key) for key in keys if getattr(self.data, key)]
+        marked = texts
+        if self._special_tokens.search(texts.whole):
+            marked = self._with_cells_escaped(row, texts, shape)
+            # The control tokens of a template in data.prompt are meant as such, so only cells count.
+            used = (str(value) for name, value in row.cells.items() if plain(name) in shape.roots)
+            if marked == texts and any(self._special_tokens.search(self._without_ends(it)) for it in used):
+                remarks.append(_CONTROL_TOKENS)
+        content = marked.after(self.input_prefix) if marked.whole else marked
+        return _Prepared(row, content, content.whole, marked != texts, remarks=remarks)
 
-    def _prepare_chat(self, row: Row, chat: Chat) -> _Prepared:
-        chat = chat.with_system(self.data.system)
+    def _with_cells_escaped(self, row: Row, texts: Texts, shape: Shape) -> Texts:
+        """By default, only those that data.prompt puts between control tokens, as a user's message."""
+        mode, first, tokens = self.data.control_tokens, shape.templates[0], self._special_tokens
+        before, after = first.partition("{")[0], first.rpartition("}")[2]
+        frames_a_turn = shape.kind != "text" and tokens.search(before) and tokens.search(after)
+        if mode == "parse" or (mode == "auto" and not frames_a_turn):
+            return texts
+        if shape.is_request:
+            return Texts(*escaped(list(texts), tokens))
+        used = {name: value for name, value in row.cells.items() if plain(name) in shape.roots}
+        marked = shape.read(row._replace(cells=row.cells | escaped(used, tokens)))
+        assert isinstance(marked, Texts)
+        return marked if mode == "text" or texts.prompt is None else Texts(marked.prompt, texts.completion)
+
+    def _prepare_chat(self, row: Row, chat: Chat, shape: Shape) -> _Prepared:
+        chat = chat.with_system(self.data.system or self.input_prefix)
         chat = replace(chat, arguments=(self.data.chat_template_kwargs or {}) | chat.arguments)
-        if self.purpose != "predict":
-            messages = list(chat.messages)
-            while self.purpose == "continue" and messages and messages[-1]["role"] == "assistant":
-                messages.pop()
-            chat = replace(chat, messages=messages, replies=[])
+        if self.purpose == "continue":
+            chat = chat.for_generation()
+        elif not self._finds_replies:
+            chat = replace(chat, replies=[])
+        elif chat.continues and not shape.ignores("continue_final_message"):
+            raise JobError(
+                f"{row.place}: continue_final_message leaves the last reply open, and this task reads whole "
+                "replies. To read it as whole, set data.ignore=continue_final_message."
+            )
+        else:
+            chat = replace(chat, continues=False, opens_reply=False)
         prepared = _Prepared(row, chat, remarks=list(chat.warnings))
-        if self._control_tokens.search(str([chat.messages, chat.tools])):
-            if self.data.control_tokens == "text" or self._escapes_chats:
-                messages, tools = _escaped([chat.messages, chat.tools], self._control_tokens)
-                chat, prepared.escaped = replace(chat, messages=messages, tools=tools), True
-            else:
-                prepared.remarks.append(_CONTROL_TOKENS)
         if not chat.messages:
             return prepared
+        mode = "text" if self._escapes_chats else self.data.control_tokens
+        if mode != "parse" and (marked := escaped_chat(chat, self._control_tokens, mode == "text")):
+            chat, prepared.escaped = marked, True
+        parsed = [
+            it for it in chat.messages if mode == "parse" or (mode, it["role"]) == ("auto", "assistant")
+        ]
+        if self._control_tokens.search(str([parsed, mode == "parse" and chat.tools])):
+            prepared.remarks.append(_CONTROL_TOKENS)
         try:
-            rendering = render(self._template, chat, prompt=self.purpose == "continue")
+            rendering = render(self._template, chat, prompt=bool(chat.opens_reply))
         except TemplateRefusal as refusal:
             raise JobError(f"{row.place}: the chat template refuses this chat: {refusal}") from None
         prepared.text = cells.checked(rendering.text, row)
-        prepared.remarks += rendering.omissions()
+        if not shape.ignores("*"):
+            _refuse_content_as_json(row, chat, rendering)
+        for text, name in rendering.omissions():
+            if name and not shape.ignores(name):
+                raise JobError(f"{row.place}: {text} To do without, set data.ignore={name}.")
+            prepared.remarks += [] if name else [text]
         prepared.remarks += [
             f"the chat template cannot take the chat as it is, so {it}." for it in rendering.repairs
         ]
@@ -202,6 +234,11 @@ class Encoder:
         if self.end_token is not None:
             self._end_replies(prepared, chat)
         return prepared
+
+    @property
+    def _finds_replies(self) -> bool:
+        """A reward model reads a reply as it did in training, though nothing has labels."""
+        return self.purpose == "predict" or self.end_token is not None
 
     def _end_replies(self, prepared: _Prepared, chat: Chat) -> None:
         """A model learns to stop only from replies that end in a stop token."""
@@ -232,7 +269,7 @@ class Encoder:
         tokenizing, ids, prompt_length = self._tokenizing, whole.ids, 0
         if texts.prompt:
             boundary = tokenizing.boundary(whole, len(texts.prompt))
-            if boundary is None and self.purpose == "predict":
+            if boundary is None and self._finds_replies:
                 head = tokenizing.one(texts.prompt, whole.escaped).ids
                 ids = np.concatenate([head, tokenizing.continuation(texts.completion, whole.escaped)])
                 boundary = len(head)
@@ -245,7 +282,7 @@ class Encoder:
     def _ends_for(self, texts: Texts, text: str) -> tuple[list[int], list[int]]:
         """The start and end tokens that a text does not have yet."""
         before, after = self._tokenizing.around
-        if self.end_token is not None:
+        if self.end_token is not None and (self.ends_plain_texts or texts.prompt is not None):
             after = after if self.end_token in after else [*after, self.end_token]
         elif self.purpose == "continue" or (self.purpose == "predict" and texts.prompt is not None):
             after = []
@@ -303,10 +340,13 @@ class Encoder:
     def _control_tokens(self) -> re.Pattern[str]:
         if self._escapes_chats:
             return any_of(self.tokenizer._get_control_tokens(self.tokenizer.get_chat_template()))
-        # A reply is meant to hold the tags around its reasoning.
-        return any_of(
-            it for it in self._special_names | self._turns.control_tokens if "think" not in it.lower()
-        )
+        names = self._special_names | self._turns.control_tokens
+        if self.data.control_tokens == "auto":
+            # Some models do not mark those that open a system's or a tool's turn as special.
+            framing = filter(_LIKE_A_ROLE.fullmatch, self.tokenizer.get_added_vocab())
+            names |= set(filter(self._template.reads, framing))
+        # A reply is meant to hold the tags around its reasoning, and a system message to name them.
+        return any_of(it for it in names if "think" not in it.lower())
 
 
 _CONTROL_TOKENS = (
@@ -315,7 +355,18 @@ _CONTROL_TOKENS = (
 )
 
 
-def _escaped(value: Any, tokens: re.Pattern[str]) -> Any:
-    from transformers.utils.chat_template_utils import mark_control_tokens
+def unused_key(key: str) -> str:
+    return f"data.{key} is not used. It needs chats: set data.chat=true."
 
-    return mark_control_tokens(value, tokens)
+
+def _refuse_content_as_json(row: Row, chat: Chat, rendering: Rendering) -> None:
+    """A tool's answer is often an object. In any other message, one is for a template that reads it."""
+    for number, (given, used) in enumerate(zip(chat.messages, rendering.chat.messages, strict=True), 1):
+        content = given.get("content")
+        if given["role"] in TOOL_ROLES or not (content and is_opaque(content)):
+            continue
+        if used.get("content") != content or repr(content) in rendering.text:
+            raise JobError(
+                f"{row.place}, message {number}: its content is a list or an object, which the chat template "
+                'cannot take. Store a string, or parts such as {"type": "text", "text": "..."}.'
+            )

@@ -1,11 +1,12 @@
 """Makes a row's tokens fit a pack, and counts what had to be cut or left out."""
 
+import itertools
 from collections import Counter
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from stagerun.data.samples import Sample
+from stagerun.data.samples import SEPARATOR, Sample
 from stagerun.errors import JobError
 from stagerun.spec.job import Purpose
 
@@ -116,6 +117,36 @@ class Fit:
         if len(sample) > self.limit and sample.labelled.any():
             return f"It has {len(sample)} tokens, and the limit is {self.limit}."
         return "It has no token to predict." if self.needs_labels else "It is empty."
+
+
+@dataclass(frozen=True)
+class ListFit(Fit):
+    """A row may hold a list of texts. Each becomes a sample, and none does if one must be left out."""
+
+    def outcome(self, sample: Sample) -> str:
+        return super().outcome(max(texts_of(sample), key=len))
+
+    def pieces(self, sample: Sample) -> list[Sample]:
+        found = [Fit.pieces(self, text) for text in texts_of(sample)]
+        return [piece for [piece] in found] if all(found) else []
+
+    def why_left_out(self, sample: Sample) -> str:
+        for number, text in enumerate(texts_of(sample), 1):
+            if holds_list(sample) and not Fit.pieces(self, text):
+                return f"Text {number} of the list: {Fit.why_left_out(self, text)}"
+        return super().why_left_out(sample)
+
+
+def holds_list(sample: Sample) -> bool:
+    """Each text of a list ends in a separator."""
+    return bool(len(sample) and sample.tokens[-1] == SEPARATOR)
+
+
+def texts_of(sample: Sample) -> list[Sample]:
+    if not holds_list(sample):
+        return [sample]
+    ends = np.flatnonzero(sample.tokens == SEPARATOR).tolist()
+    return [sample.part(before + 1, end - before - 1) for before, end in itertools.pairwise([-1, *ends])]
 
 
 def _are(tokens: np.ndarray, wanted: tuple[int, ...]) -> bool:

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagerun.errors import JobError
+
 # A tokenizer takes about 200 bytes for each character, so a longer text goes through it in windows.
 _WINDOW, _OVERLAP = 2**18, 2**12
 
@@ -36,7 +38,15 @@ class Tokenizing:
 
     def one(self, text: str, escaped: bool = False) -> Tokenized:
         if escaped:
-            ids = self.tokenizer(text, add_special_tokens=False, sanitize_control_tokens=True, verbose=False)
+            try:
+                ids = self.tokenizer(
+                    text, add_special_tokens=False, sanitize_control_tokens=True, verbose=False
+                )
+            except ValueError as error:
+                raise JobError(
+                    f"A row holds a control token that cannot stay text ({error}). Remove it from the rows, "
+                    "or set data.control_tokens=parse."
+                ) from None
             return Tokenized(text, np.array(ids["input_ids"], np.int32), None, escaped)
         if len(text) <= _WINDOW or not self.tokenizer.is_fast:
             return self._call([text])[0]

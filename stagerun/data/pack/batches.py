@@ -13,6 +13,7 @@ from typing import Any, Self, TypeVar
 import numpy as np
 
 from stagerun.data.corpus import Corpus
+from stagerun.data.encode.fit import holds_list
 from stagerun.data.mix import Mix
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
@@ -209,6 +210,10 @@ class Feed:
         if outcome == "split" and fit.overlong == "auto":
             return {"split": True}
         return {"truncated": True} if outcome == "truncate" else {}
+
+    def holds_list(self, row: int) -> bool:
+        """Whether the row has a result for each of several texts."""
+        return self.purpose == "pool" and isinstance(self.rows, Corpus) and holds_list(self.rows[row])
 
     def why_left_out(self, row: int) -> str:
         assert isinstance(self.rows, Corpus)

@@ -79,6 +79,9 @@ class ItemFeed:
     def marks(self, row: int) -> dict[str, Any]:
         return {}
 
+    def holds_list(self, row: int) -> bool:
+        return False
+
     def why_left_out(self, row: int) -> str:
         raise LookupError(f"Row {row} has no result.")
 

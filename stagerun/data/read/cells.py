@@ -12,6 +12,7 @@ from stagerun.data.read.rows import Row
 from stagerun.errors import JobError, listed, suggestion
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
+_AS_JSON = ":json"
 _PATH_STEP = re.compile(r"\.([^.\[\]]+)|\[(-?\d+)\]")
 
 
@@ -27,7 +28,7 @@ def has(row: Row, column: str) -> bool:
 
 def columns_of(template: str) -> set[str]:
     return (
-        {plain(name) for name in _FIELD.findall(template) if name}
+        {plain(name).removesuffix(_AS_JSON) for name in _FIELD.findall(template) if name}
         if _FIELD.search(template)
         else {plain(template)}
     )
@@ -64,12 +65,23 @@ def with_neighbours(row: Row, column: str) -> Row:
     outer = column.rpartition(".")[0]
     if _root_in(row, column) == column or not has(row, outer):
         return row
-    neighbours = _parsed(cell(row, outer, ""))
+    neighbours = parsed(cell(row, outer, ""))
     return row._replace(cells=row.cells | neighbours) if isinstance(neighbours, dict) else row
 
 
 def optional(row: Row, column: str) -> Any:
     return next((value for name, value in row.cells.items() if plain(name) == column and value != ""), None)
+
+
+def is_empty(value: Any) -> bool:
+    return value is None or value in ("", "[]", [], {})
+
+
+def without_nulls(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {name: without_nulls(it) for name, it in value.items() if it is not None}
+    is_nested = isinstance(value, list) and value and isinstance(value[0], dict | list)
+    return list(map(without_nulls, value)) if is_nested else value
 
 
 def as_list(value: Any, row: Row, column: str) -> list[Any]:
@@ -88,7 +100,7 @@ def lone_column(template: str, row: Row) -> str | None:
     if template in row.cells or not _FIELD.search(template):
         return template
     field = _FIELD.fullmatch(template)
-    return field[1] if field else None
+    return field[1] if field and not field[0].endswith(_AS_JSON + "}") else None
 
 
 def fill(template: str, row: Row, key: str) -> str:
@@ -97,6 +109,13 @@ def fill(template: str, row: Row, key: str) -> str:
     return checked(
         _FIELD.sub(lambda field: _text(row, field[1], key) if field[1] else field[0][0], template), row
     )
+
+
+def named_in(template: str, row: Row) -> list[str]:
+    """Its columns, but for those that it asks for as JSON."""
+    if template in row.cells or not _FIELD.search(template):
+        return [template]
+    return [name for name in _FIELD.findall(template) if name and not name.endswith(_AS_JSON)]
 
 
 def checked(text: str, row: Row) -> str:
@@ -120,7 +139,7 @@ def _root_in(row: Row, column: str) -> str:
 
 def _follow(row: Row, value: Any, path: str, start: int, key: str) -> Any:
     while start < len(path.rstrip()):
-        step, value = _PATH_STEP.match(path, start), _parsed(value)
+        step, value = _PATH_STEP.match(path, start), parsed(value)
         if not step:
             raise JobError(f"{row.place}: {path!r} is no path. Write one like body.messages[0].content.")
         where, name = f"{row.place}: {key} needs {path!r}, and {path[:start]!r}", step[1] or step[2]
@@ -141,7 +160,7 @@ def _follow(row: Row, value: Any, path: str, start: int, key: str) -> Any:
     return value
 
 
-def _parsed(value: Any) -> Any:
+def parsed(value: Any) -> Any:
     """In a table, an object or a list is a cell of JSON."""
     if isinstance(value, str):
         with contextlib.suppress(ValueError, RecursionError):
@@ -150,7 +169,7 @@ def _parsed(value: Any) -> Any:
 
 
 def _text(row: Row, column: str, key: str) -> str:
-    value = cell(row, column, key)
+    value = cell(row, column if column in row.cells else column.removesuffix(_AS_JSON), key)
     if isinstance(value, bytes):
         raise JobError(f"{row.place}: the column {column!r} holds bytes, not text. Store it as strings.")
     if isinstance(value, bool | list | dict):

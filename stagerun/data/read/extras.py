@@ -9,6 +9,7 @@ import numpy as np
 
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
+from stagerun.data.read.requests import settings_of
 from stagerun.data.read.rows import Row
 from stagerun.errors import JobError
 from stagerun.key_rules import Kind, split_list
@@ -25,13 +26,32 @@ class ExtraColumns:
     group: str | None = None
     task_fields: tuple[str, ...] = field(default=(), repr=False)
     """Those of `fields` that the task asked for, which messages must not blame on a key."""
+    optional_fields: tuple[str, ...] = ()
+    """The task reads them where a row has them. They are among `samples.OPTIONAL_FIELDS`."""
+    has_loss: bool = False
+    """Whether the job learns from the rows' tokens, so that a column of weights would have a meaning."""
+    has_verdicts: bool = False
+    """Whether it would learn a reply that a column marks as bad."""
+    settings: dict[str, Any] | None = None
+    """In inference, what a batch file's requests must agree with."""
 
     @classmethod
     def of(cls, job: Job, kind: Kind) -> Self:
         task_fields = tuple(job.task(kind).fields())
         fields = sorted({*split_list(job.data.fields), *task_fields})
         token_fields = sorted(set(split_list(job.data.token_fields)))
-        return cls(tuple(fields), tuple(token_fields), job.data.group, task_fields)
+        unwanted = {*fields, *map(plain, split_list(job.data.ignore))}
+        trained = job.purpose(kind) if kind == "train" else None
+        return cls(
+            tuple(fields),
+            tuple(token_fields),
+            job.data.group,
+            task_fields,
+            tuple(name for name in job.task(kind).optional_fields() if name not in unwanted),
+            has_loss=trained in ("predict", "compare"),
+            has_verdicts=trained == "predict",
+            settings=settings_of(job) if kind == "infer" else None,
+        )
 
     @property
     def columns(self) -> set[str]:
@@ -40,6 +60,7 @@ class ExtraColumns:
     def check(self, row: Row) -> None:
         """All that can be checked before the row has tokens."""
         self.fields_of(row)
+        self.optional_fields_of(row)
         self.group_of(row)
         for name in self.token_fields:
             _numbers(row, name)
@@ -50,6 +71,12 @@ class ExtraColumns:
             asker = "the task" if name in self.task_fields else "data.fields"
             found[name] = _number(cells.cell(row, name, asker), row, name)
         return found
+
+    def optional_fields_of(self, row: Row) -> dict[str, float]:
+        """Those that are not 0."""
+        given = {name: cells.optional(row, name) for name in self.optional_fields}
+        numbers = {name: _number(value, row, name) for name, value in given.items() if value is not None}
+        return {name: number for name, number in numbers.items() if number}
 
     def token_fields_of(self, row: Row, tokens: int) -> dict[str, np.ndarray]:
         found = {}

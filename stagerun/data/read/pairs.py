@@ -5,17 +5,29 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stagerun.data.chat.messages import Chat, history_of, read_chat, said_by
+from stagerun.data.chat.messages import history_of, read_chat, said_by
 from stagerun.data.read import cells
 from stagerun.data.read.extras import ExtraColumns
-from stagerun.data.read.formats.base import plain
+from stagerun.data.read.formats.base import plain, roots
 from stagerun.data.read.rows import Reader, Row
-from stagerun.data.read.shapes import Shape, Texts, Tokens, open_rows, text_or_messages
+from stagerun.data.read.shapes import Content, Shape, Texts, Tokens, ignored_by, open_rows, text_or_messages
 from stagerun.errors import JobError, listed
 from stagerun.spec.job import Data, Purpose
 
 _KEYS = ("data.prompt", "data.chosen", "data.rejected")
+# As TRL, ms-swift and OpenAI name them.
+_SIDES = (
+    ("chosen", "rejected"),
+    ("messages", "rejected_response"),
+    ("messages", "rejected_messages"),
+    ("response", "rejected_response"),
+    ("preferred_output", "non_preferred_output"),
+)
 _EARLIER_TURNS = ("conversations", "messages")
+# Chinese, Japanese and their punctuation, Thai, Lao, Tibetan, Burmese and Khmer.
+_UNSPACED = (
+    "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff\u0e00-\u109f\u1780-\u17ff"
+)
 _LIKE_PROMPTS = ("question", "instruction", "input", "query", "context")
 
 
@@ -24,13 +36,31 @@ class PairShape(Shape):
     """Its templates are the prompt's, which may be empty, and then each side's. `read` gives one side."""
 
     side: int = 0
+    finds_sides: bool = False
+    finds_prompt: bool = False
+    """Where no key names them, each row's own columns do."""
 
-    def read(self, row: Row) -> Texts | Chat | Tokens:
+    def of(self, row: Row) -> "PairShape":
+        prompt, *sides = self.templates
+        if self.finds_sides:
+            sides = list(_side_columns(row) or sides)
+        if self.finds_prompt:
+            prompt = _prompt_column(row, sides, prompt)
+        templates = (prompt, *sides)
+        return self if templates == self.templates else replace(self, templates=templates)
+
+    def _content(self, row: Row) -> Content:
         """A pair with an empty side gives no tokens."""
         prompt, *both = self.parts(row)
         if not all(map(_says_something, both)):
             return Tokens([], [])
-        if _are_whole_chats(both) and not (prompt and isinstance(prompt, list)):
+        has_turns = bool(prompt) and isinstance(prompt, list)
+        if not has_turns:
+            both = [_in_place_of_reply(both[0], both[1]), _in_place_of_reply(both[1], both[0])]
+        elif len(prompt) > 1 and said_by(prompt[-1]) == ("assistant", _text_of(both[0])):
+            # That column has the whole chosen chat.
+            prompt = prompt[:-1]
+        if all(map(_is_whole_chat, both)) and not has_turns:
             common = _common_length(*both)
             if not all(_says_something(side[common:]) for side in both):
                 return Tokens([], [])
@@ -45,9 +75,7 @@ class PairShape(Shape):
             return self._as_chat(row, [prompt, both[self.side]])
         if self.templates[0]:
             return Texts(prompt, both[self.side])
-        # The last word that they share goes with the replies, so that no word is cut in two.
-        shared = re.match(r"(.*\S)\s", both[0][: _common_length(*both)], re.DOTALL)
-        start = shared.end(1) if shared else 0
+        start = _end_of_prompt(both[0][: _common_length(*both)])
         return Texts(both[0][:start], both[self.side][start:])
 
     def parts(self, row: Row) -> list[Any]:
@@ -62,39 +90,74 @@ class PairShape(Shape):
 def open_rows_or_pairs(
     files: list[str], data: Data, purpose: Purpose, extras: ExtraColumns
 ) -> tuple[Reader, Shape]:
-    """The first row decides the shape of all."""
     if purpose != "compare":
         return open_rows(files, data, purpose, extras)
-    replies = (data.chosen or "chosen", data.rejected or "rejected")
-    shape = PairShape("exchange" if data.chat else "prompt", (data.prompt or "", *replies), extras)
-    reader = Reader(files, data, [shape.columns])
+    has_keys = bool(data.chosen or data.rejected)
+    sides = [(data.chosen or "chosen", data.rejected or "rejected")] if has_keys else _SIDES
+    kind: Any = "exchange" if data.chat else "prompt"
+    finding = {"finds_sides": not has_keys, "finds_prompt": not data.prompt}
+    shapes = [PairShape(kind, (data.prompt or "", *it), extras, ignored_by(data), **finding) for it in sides]
+    reader = Reader(files, data, [it.columns for it in shapes])
     first = reader.first()
-    if not (data.chosen or data.rejected or all(cells.has(first, column) for column in replies)):
+    if not (has_keys or _side_columns(first)):
         raise JobError(
             f"{first.place}: this task needs the columns chosen and rejected. The columns are "
             f"{listed(first.cells)}. Name yours with data.chosen and data.rejected."
             + cells.header_advice(first)
         )
-    prompt = data.prompt or _prompt_column(first, shape)
-    return reader, replace(shape, templates=(prompt, *replies))
+    return reader, shapes[0].of(shapes[0].cleaned(first))
 
 
-def _prompt_column(row: Row, shape: PairShape) -> str:
+def _side_columns(row: Row) -> tuple[str, str] | None:
+    named = {plain(name): value for name, value in row.cells.items()}
+    present = [sides for sides in _SIDES if all(name in named for name in sides)]
+    return min(present, key=lambda sides: sum(cells.is_empty(named[it]) for it in sides), default=None)
+
+
+def _prompt_column(row: Row, sides: list[str], of_first_row: str) -> str:
     """Empty if the sides hold their prompt."""
-    _, *both = shape.parts(row)
-    if cells.has(row, "prompt"):
+    if cells.optional(row, "prompt") is not None:
         return "prompt"
-    if _are_whole_chats(both):
+    both = [_part(template, row, key) for template, key in zip(sides, _KEYS[1:], strict=True)]
+    if any(map(_is_whole_chat, both)):
         return ""
-    if turns := next((column for column in _EARLIER_TURNS if cells.has(row, column)), None):
-        return turns
+    used = {column for template in sides for column in cells.columns_of(template)}
+    for column in _EARLIER_TURNS:
+        if column not in used and not cells.is_empty(cells.optional(row, column)):
+            return column
+    if "preferred_output" in used and cells.has(row, "input.messages"):
+        return "input.messages"
+    if any(plain(name) == "prompt" and value == "" for name, value in row.cells.items()):
+        return "prompt"
     for name, value in row.cells.items():
-        is_candidate = plain(name) in _LIKE_PROMPTS and plain(name) not in shape.roots
+        is_candidate = plain(name) in _LIKE_PROMPTS and not any(plain(name) in roots(it) for it in used)
         if is_candidate and value and str(value) not in str(both[0]):
             raise JobError(
                 f"{row.place}: there is no column prompt. If {name!r} is that, set data.prompt={name}."
             )
-    return ""
+    # Bare replies cannot be told from whole texts, so a prompt that other rows have is missed.
+    return "prompt" if cells.has(row, "prompt") else of_first_row
+
+
+def _end_of_prompt(shared: str) -> int:
+    """A word that the sides begin alike goes with the replies, so that it is not cut in two."""
+    word = re.match(r"(.*\S)\s", shared, re.DOTALL) or re.match(r"(\S*[^\w\s])", shared)
+    character = re.match(f"(.*[{_UNSPACED}])", shared, re.DOTALL)
+    return max(found.end(1) if found else 0 for found in (word, character))
+
+
+def _in_place_of_reply(side: Any, other: Any) -> Any:
+    """A bare reply beside a whole chat stands for that chat's last reply, as in ms-swift."""
+    if _is_whole_chat(side) or not _is_whole_chat(other) or said_by(other[-1])[0] != "assistant":
+        return side
+    if isinstance(side, str):
+        return [*other[:-1], {"role": "assistant", "content": side}]
+    asked = max((n for n, it in enumerate(other) if said_by(it)[0] == "user"), default=len(other) - 2)
+    return other[: asked + 1] + side
+
+
+def _text_of(side: Any) -> Any:
+    return side if isinstance(side, str) else said_by(side[-1])[1]
 
 
 def _part(template: str, row: Row, key: str) -> Any:
@@ -119,8 +182,8 @@ def _says_something(side: Any) -> bool:
     return bool(calls_a_tool or (content.strip() if isinstance(content, str) else content))
 
 
-def _are_whole_chats(both: list[Any]) -> bool:
-    return all(isinstance(side, list) and said_by(side[0])[0] != "assistant" for side in both)
+def _is_whole_chat(side: Any) -> bool:
+    return isinstance(side, list) and said_by(side[0])[0] != "assistant"
 
 
 def _common_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:

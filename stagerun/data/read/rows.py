@@ -20,6 +20,8 @@ class Row(NamedTuple):
     file: str
     line: int
     after: FilePosition = FilePosition()
+    is_padded: bool = False
+    """Arrow gives each object in a column the fields of all the others, as nulls."""
 
     @property
     def place(self) -> str:
@@ -82,7 +84,7 @@ class Reader:
             self._open = stored
             source = Input(file, stream, start, self._headers, self.data.quotes, self.skipped, columns)
             for cells, line, after in _reader(self.formats[index])(source):
-                yield Row(cells, file, line, after)
+                yield Row(cells, file, line, after, self.formats[index] in ("parquet", "arrow"))
 
     def share_read(self, index: int) -> float:
         """Roughly how far `rows_of` has come."""

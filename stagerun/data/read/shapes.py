@@ -1,19 +1,27 @@
 """What a row is: a text, a prompt and its completion, a chat, or tokens. No tokenizer is needed here."""
 
 import itertools
+import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
 from stagerun.data.chat.messages import Chat, as_messages, history_of, read_chat, said_by
-from stagerun.data.read import cells
+from stagerun.data.read import cells, requests
 from stagerun.data.read.extras import ExtraColumns
-from stagerun.data.read.formats.base import MOST_CHARACTERS, roots
+from stagerun.data.read.formats.base import MOST_CHARACTERS, plain, roots
 from stagerun.data.read.rows import Reader, Row
+from stagerun.data.read.unused import refuse_unused
 from stagerun.errors import JobError, listed
+from stagerun.key_rules import split_list
 from stagerun.spec.job import Data, Purpose
 
 _NO_LABEL = -100
+# Also a list that pandas wrote into a CSV file, with Python's quotes.
+_LIKE_MESSAGES = re.compile(
+    r"""\s*\[\s*\{(?=\s*["'](role|from|content)["']).*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant)""",
+    re.DOTALL,
+)
 _NO_EXTRAS = ExtraColumns()
 
 
@@ -22,10 +30,28 @@ class Texts(NamedTuple):
     """A plain text has none."""
     completion: str
 
+    @property
+    def whole(self) -> str:
+        return (self.prompt or "") + self.completion
+
+    def after(self, prefix: str) -> "Texts":
+        if self.prompt is None:
+            return Texts(None, prefix + self.completion)
+        return Texts(prefix + self.prompt, self.completion)
+
 
 class Tokens(NamedTuple):
     ids: list[int]
     labelled: list[bool]
+
+
+class Several(NamedTuple):
+    """The inputs of one request for embeddings."""
+
+    items: list[Texts | Tokens]
+
+
+Content = Texts | Chat | Tokens | Several
 
 
 @dataclass(frozen=True)
@@ -34,7 +60,10 @@ class Shape:
     """An opening is a prompt alone. As chats, a prompt becomes an exchange, and an opening a question."""
     templates: tuple[str, ...]
     extras: ExtraColumns = field(default=_NO_EXTRAS, repr=False)
-    """Left out of the repr, which is part of the key of every stored cache and inference run."""
+    ignored: tuple[str, ...] = ()
+    """As data.ignore has them."""
+    others: tuple["Shape", ...] = ()
+    """With no key: all that a row may have, in order of preference. This one is the first row's."""
 
     @classmethod
     def candidates(cls, data: Data, purpose: Purpose) -> list[Self]:
@@ -62,7 +91,8 @@ class Shape:
             shapes += cls._of_batch_files(purpose)
         as_chat: dict[str, Any] = {"prompt": "exchange", "opening": "question"}
         as_chat |= {} if purpose == "predict" else {"text": "question"}
-        return [cls(as_chat.get(it.kind, it.kind), it.templates) for it in shapes] if data.chat else shapes
+        kinds = as_chat if data.chat else {}
+        return [cls(kinds.get(it.kind, it.kind), it.templates, ignored=ignored_by(data)) for it in shapes]
 
     @classmethod
     def _of_batch_files(cls, purpose: Purpose) -> list[Self]:
@@ -81,13 +111,69 @@ class Shape:
     def columns(self) -> set[str]:
         return {column for template in filter(None, self.templates) for column in cells.columns_of(template)}
 
-    def read(self, row: Row) -> Texts | Chat | Tokens:
+    @cached_property
+    def is_request(self) -> bool:
+        return self.templates[0].startswith("body.")
+
+    def of(self, row: Row) -> "Shape":
+        """The row's own. One that has none gets the first row's, whose reading names what is missing."""
+        if not self.others:
+            return self
+        named = _by_name(row, self.is_request)
+        complete = [it for it in self.others if all(named.get(name) is not None for name in it.columns)]
+        filled = (it for it in complete if not all(cells.is_empty(named[name]) for name in it.columns))
+        own = next(filled, complete[0] if complete else self)
+        if own.templates == ("prompt",):
+            # A completion that is null, or that the first row has, is missed.
+            pair = next((it for it in self.others if it.templates == ("prompt", "completion")), None)
+            return pair if pair and ("completion" in named or self.templates == pair.templates) else own
+        return own
+
+    def read(self, row: Row) -> Content:
+        row = self.cleaned(row)
+        shape = self.of(row)
+        if shape.ignores("*"):
+            return shape._content(row)
+        if shape.is_request and shape.extras.settings is not None:
+            requests.check_settings(row, shape.extras.settings)
+        content = shape._content(row)
+        if isinstance(content, Chat):
+            _refuse_unusable(row, content, shape)
+        text = content.whole if isinstance(content, Texts) else None
+        if isinstance(content, Chat) or text or shape.kind == "tokens":
+            kind = "question" if isinstance(content, Chat) and shape.kind == "text" else shape.kind
+            refuse_unused(row, shape._used, kind, text, shape.extras.has_loss, shape.extras.has_verdicts)
+        return content
+
+    def ignores(self, name: str) -> bool:
+        return name in self.ignored or "*" in self.ignored
+
+    def cleaned(self, row: Row) -> Row:
+        """Without what data.ignore names, and the nulls that a columnar file adds to objects."""
+        if row.is_padded:
+            row = row._replace(cells={name: cells.without_nulls(it) for name, it in row.cells.items()})
+        if not self.ignored:
+            return row
+        unwanted = set(self.ignored) - self.roots
+        kept = {name: it for name, it in row.cells.items() if plain(name) not in unwanted}
+        if self.is_request and (body := requests.body_of(row)):
+            kept["body"] = {name: it for name, it in body.items() if name not in unwanted}
+        return row._replace(cells=kept)
+
+    @cached_property
+    def _used(self) -> set[str]:
+        return self.roots | self.extras.columns | ({"loss_mask"} if self.kind == "tokens" else set())
+
+    def _content(self, row: Row) -> Content:
         first = self.templates[0]
         if self.kind == "tokens":
             return read_tokens(row, first)
         if self.kind == "messages":
             messages = cells.as_list(cells.cell(row, first, "data.messages"), row, first)
-            return read_chat(cells.with_neighbours(row, first), [], messages)
+            chat = read_chat(cells.with_neighbours(row, first), [], messages)
+            return replace(chat, is_prompt=self.is_request)
+        if self.templates in (("body.input",), ("body.prompt",)) and (found := self._of_request(row)):
+            return found
         if self.templates[1:] == ("completion",) and not cells.has(row, "completion"):
             _refuse_pairs(row)
             raise JobError(
@@ -102,13 +188,37 @@ class Shape:
             return self._as_chat(cells.with_neighbours(row, cells.lone_column(first, row) or ""), parts)
         return Texts(parts[0] if len(parts) > 1 else None, parts[-1])
 
+    def _of_request(self, row: Row) -> Content | None:
+        """Unless it is a plain string, which is read as any other."""
+        column = self.templates[0]
+        value = cells.cell(row, column, "a request")
+        if str(row.cells.get("url", "")).endswith("/responses"):
+            messages = value if isinstance(value, list) else [{"role": "user", "content": value}]
+            chat = read_chat(cells.with_neighbours(row, column), [], messages)
+            return replace(chat.with_system(requests.body_of(row).get("instructions")), is_prompt=True)
+        if not isinstance(value, list) or not value or as_messages(value):
+            return None
+        if isinstance(value[0], int):
+            return read_tokens(row, column)
+        items = [self._content(row._replace(cells={column: it})) for it in value]
+        if len(items) > 1 and column == "body.prompt":
+            raise JobError(f"{row.place}: the request has {len(items)} prompts. Give each a line of its own.")
+        if column == "body.prompt":
+            return items[0]
+        texts = [it for it in items if isinstance(it, Texts | Tokens)]
+        if len(texts) < len(items):
+            raise JobError(f"{row.place}: the list in {column!r} must hold texts or token ids, and no chats.")
+        return Several(texts)
+
     def _as_chat(self, row: Row, parts: list[Any]) -> Chat:
         if not any(parts):
             return read_chat(row, [], [])
         asked = parts[0] if isinstance(parts[0], list) else [{"role": "user", "content": parts[0]}]
         history = [] if "history" in self.columns else history_of(row)
         if len(parts) == 1:
-            return read_chat(row, history, asked)
+            # A column that holds whole chats ends in the reference reply, whichever key names it.
+            is_prompt = self.kind != "text" and bool(self.columns - {"messages", "conversations", "text"})
+            return replace(read_chat(row, history, asked), is_prompt=is_prompt)
         answered = parts[1] if isinstance(parts[1], list) else [{"role": "assistant", "content": parts[1]}]
         if parts[0] in ("", "[]") and isinstance(parts[1], list):
             return read_chat(row, history, answered)
@@ -122,24 +232,67 @@ class Shape:
         return read_chat(row, history + asked, answered)
 
 
+def ignored_by(data: Data) -> tuple[str, ...]:
+    return tuple(sorted(map(plain, split_list(data.ignore))))
+
+
 def text_or_messages(template: str, row: Row, key: str) -> Any:
     column = cells.lone_column(template, row)
-    messages = None if column is None else as_messages(cells.cell(row, column, key))
-    return messages or cells.fill(template, row, key)
+    if column is not None and (messages := as_messages(cells.cell(row, column, key))):
+        return messages
+    stands_alone = cells.lone_column(template.strip(), row) is not None
+    for name in cells.named_in(template, row):
+        if fault := _why_no_text(cells.cell(row, name, key), name, stands_alone):
+            raise JobError(
+                f"{row.place}: {key} needs a text, and the column {name!r} {fault} "
+                f"To take it as it is written, put {{{name}:json}} in {key}."
+            )
+    return cells.fill(template, row, key)
+
+
+def _why_no_text(value: Any, column: str, stands_alone: bool) -> str | None:
+    if isinstance(value, list | dict) and value:
+        if as_messages(value):
+            return "holds messages. For a chat, name it alone."
+        if stands_alone:
+            path = f"{column}[0]" if isinstance(value, list) else f"{column}.{next(iter(value))}"
+            return (
+                f"holds {'a list' if isinstance(value, list) else 'an object'}. Name a part, such as {path}."
+            )
+    elif isinstance(value, str) and column != "text" and _LIKE_MESSAGES.match(value):
+        if as_messages(value):
+            return "holds messages. For a chat, name it alone."
+        return "looks like messages but is no valid JSON. Write such cells with json.dumps."
+    return None
+
+
+def _refuse_unusable(row: Row, chat: Chat, shape: Shape) -> None:
+    for name, fault in sorted(chat.unusable):
+        if not shape.ignores(name) and (name != "weight" or shape.extras.has_loss):
+            raise JobError(f"{row.place}: {fault} To pass over that, set data.ignore={name}.")
+
+
+def _by_name(row: Row, with_body: bool) -> dict[str, Any]:
+    named = {plain(name): value for name, value in row.cells.items()}
+    if with_body:
+        named |= {f"body.{plain(name)}": value for name, value in requests.body_of(row).items()}
+    return named
 
 
 def open_rows(
     files: list[str], data: Data, purpose: Purpose = "predict", extras: ExtraColumns = _NO_EXTRAS
 ) -> tuple[Reader, Shape]:
-    """The first row decides the shape of all."""
+    """The shape is the first row's. It reads every other row by that row's own columns."""
     shapes = Shape.candidates(data, purpose)
     # A batch file is JSON, and a table's column named body is no sign of one.
-    headers = [it.columns for it in shapes if len(shapes) == 1 or not it.templates[0].startswith("body.")]
-    reader = Reader(files, data, headers)
+    reader = Reader(files, data, [it.columns for it in shapes if len(shapes) == 1 or not it.is_request])
     first = reader.first()
     for shape in shapes:
         if len(shapes) == 1 or all(cells.has(first, column) for column in shape.columns):
-            return reader, replace(shape, extras=extras)
+            # Only a batch file's cache depends on the settings.
+            extras = extras if shape.is_request else replace(extras, settings=None)
+            alike = [replace(it, extras=extras) for it in shapes if it.is_request == shape.is_request]
+            return reader, replace(shape, extras=extras, others=tuple(alike) if len(shapes) > 1 else ())
     if purpose != "predict":
         raise JobError(
             f"{first.place}: there is no column text, prompt, messages, conversations or input_ids. "
@@ -180,6 +333,15 @@ def read_tokens(row: Row, column: str) -> Tokens:
             raise JobError(f"{row.place}: {name} has {len(values)} values, and {column} has {len(ids)}.")
         return values
 
+    positions, parts = beside("position_ids"), cells.parsed(cells.optional(row, "seq_lengths"))
+    real = beside("attention_mask")
+    if (positions and list(itertools.compress(positions, real or [1] * len(ids))).count(0) > 1) or (
+        isinstance(parts, list) and len(parts) > 1
+    ):
+        raise JobError(
+            f"{row.place}: by its position_ids or seq_lengths, the row is several documents packed together. "
+            "Give each a row of its own. To read it as one, set data.ignore=position_ids,seq_lengths."
+        )
     labelled = [True] * len(ids)
     if labels := beside("labels"):
         if any(label not in (token, _NO_LABEL) for label, token in zip(labels, ids, strict=True)):
@@ -187,8 +349,8 @@ def read_tokens(row: Row, column: str) -> Tokens:
                 f"{row.place}: each label must be its own token or {_NO_LABEL}. Do not shift them."
             )
         labelled = [label != _NO_LABEL for label in labels]
-    for mask in filter(None, map(beside, ("completion_mask", "assistant_masks"))):
+    for mask in filter(None, map(beside, ("completion_mask", "assistant_masks", "loss_mask"))):
         labelled = [before and bool(value) for before, value in zip(labelled, mask, strict=True)]
-    if real := beside("attention_mask"):
+    if real:
         return Tokens(list(itertools.compress(ids, real)), list(itertools.compress(labelled, real)))
     return Tokens(ids, labelled)

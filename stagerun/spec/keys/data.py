@@ -22,7 +22,7 @@ from stagerun.tasks.registry import task_keys
 SHAPE_KEYS = ("text", "prompt", "completion", "messages", "tokens", "chosen", "rejected")
 EVAL_KEYS = ("eval_path", "eval_split", "eval_revision", "eval_fraction")
 _FILE_KEYS = ("path", "format", "quotes", "columns", "limit", "revision", "config", "split")
-SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", *EVAL_KEYS)
+SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", "ignore", *EVAL_KEYS)
 """What each set of data.mix may have of its own."""
 
 
@@ -67,8 +67,10 @@ class _DataKeys(Section):
     """Arguments for the chat template, each set like data.chat_template_kwargs.enable_thinking=false."""
     system: Annotated[str | None, FIXED] = None
     """A system message, for each chat that has none."""
-    control_tokens: Annotated[Literal["parse", "text"], FIXED] = "parse"
-    """text keeps a control token inside a row, such as the one that ends a turn, as plain text."""
+    control_tokens: Annotated[Literal["auto", "parse", "text"], FIXED] = "auto"
+    """How a control token inside a row is read. auto: as text in a user's, system's or tool's message."""
+    ignore: Annotated[str | None, SAME_CONTENT, COMMA_LIST] = None
+    """Columns, requests' settings or parts of chats that the job may pass over, such as loss_weight, or *."""
     chat: Annotated[bool, SAME_CONTENT] = False
     """Make each prompt a user's message, and each completion the reply, through the chat template."""
     tokens: Annotated[str | None, SAME_CONTENT] = None

@@ -6,6 +6,7 @@ the mask that transformers makes from it is an independent reference.
 
 import datetime
 import functools
+from dataclasses import replace
 from typing import NamedTuple
 
 import numpy as np
@@ -13,6 +14,7 @@ import tiny
 
 from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.notes import Notes
+from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Shape
 from stagerun.spec.job import Data
@@ -127,6 +129,7 @@ def encode(cells, template=CHATML, training=True, purpose="predict", using=None,
     )
     shapes = Shape.candidates(data, purpose)
     shape = next(shape for shape in shapes if shape.columns <= cells.keys())
+    shape = replace(shape, extras=ExtraColumns(has_loss=training, has_verdicts=training))
     notes = Notes(["rows"])
     [(_, ids, labelled)] = encoder.encode([Row(cells, "rows", 1)], shape, notes)
     edges = np.flatnonzero(np.diff(labelled, prepend=False, append=False)).reshape(-1, 2)

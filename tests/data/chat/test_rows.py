@@ -1,4 +1,4 @@
-"""The columns and keys that shape a row: each is honoured, or gets a warning."""
+"""The columns and keys that shape a row: each is honoured, or is refused."""
 
 import json
 import random
@@ -6,8 +6,7 @@ import random
 import pytest
 import styles
 import tiny
-from feeding import feed, samples
-from ranks import metrics, train
+from feeding import feed
 from styles import CHATML, encode, reply, user
 from tokenizers import processors
 from transformers import AutoTokenizer, LlamaTokenizer
@@ -45,8 +44,11 @@ def test_history_comes_before_the_prompt(form):
     ("column", "value"),
     [("history", [["a", "b"]]), ("system", "Be brief."), ("input", "x"), ("loss", False), ("loss_weight", 2)],
 )
-def test_a_column_that_changes_the_meaning_is_not_ignored_unsaid(column, value):
-    assert f"the column {column!r} is not used" in encode(ALPACA | {column: value}, **ALPACA_KEYS).warnings
+def test_a_column_that_changes_the_meaning_is_refused(column, value):
+    with pytest.raises(JobError, match=f"the column {column!r} would not be used"):
+        encode(ALPACA | {column: value}, **ALPACA_KEYS)
+    for name in (column, "*"):
+        assert encode(ALPACA | {column: value}, ignore=name, **ALPACA_KEYS) == encode(ALPACA, **ALPACA_KEYS)
     assert not encode(ALPACA | {column: "", "weight": 70, "id": 3}, **ALPACA_KEYS).warnings
 
 
@@ -90,13 +92,15 @@ def test_a_malformed_template_is_refused_before_the_queue(llama, data):
         check("{{ messages }}\n{{ messages }")
 
 
-def test_messages_are_json_text_only_with_a_warning():
-    row = {"talk": [user("Q"), reply("A")], "data": {"role": "admin", "content": "x"}}
+def test_messages_are_json_text_only_on_request():
+    row = {"talk": [user("Q"), reply("A")]}
     assert encode(row, text="talk").replies == ["A<|end|>"]
-    assert "as JSON text" in encode(row, text="Log: {talk}").warnings
+    with pytest.raises(JobError, match="'talk' holds messages"):
+        encode(row, text="Log: {talk}")
+    assert encode(row, text="Log: {talk:json}").replies == [f"Log: {json.dumps(row['talk'])}</s>"]
     for broken in (str([user("Q")]), json.dumps([user("Q")])[:-1]):
-        assert "no valid JSON" in encode({"prompt": broken, "completion": "A"}).warnings
-    assert encode(row, text="data").replies == [json.dumps(row["data"]) + "</s>"]
+        with pytest.raises(JobError, match="no valid JSON"):
+            encode({"prompt": broken, "completion": "A"})
 
 
 def test_template_arguments_and_the_system_message_come_from_keys_or_from_the_row():
@@ -233,12 +237,3 @@ def test_a_long_text_has_the_same_tokens_in_windows(make, monkeypatch):
         theirs = using(text, add_special_tokens=False, return_offsets_mapping=True)
         assert ours.ids.tolist() == theirs["input_ids"]
         assert list(map(tuple, ours.offsets.tolist())) == theirs["offset_mapping"]
-
-
-def test_a_new_run_records_its_rules_and_one_from_a_later_release_is_refused(llama, tmp_path, out):
-    data = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": "<s>abc</s>"}])
-    train(1, llama, data, out, train__steps=1).succeeded()
-    assert metrics(out)[0]["tokens"] == len(samples(feed(llama, data))[0]) == 5
-    record = json.loads((out / "run.json").read_text())
-    (out / "run.json").write_text(json.dumps(record | {"tokenizing": record["tokenizing"] + 1}))
-    assert "Upgrade stagerun" in train(1, llama, data, out, train__steps=2).output

@@ -9,6 +9,8 @@ from hypothesis import strategies as st
 from styles import CHATML, call, encode, reply, tokenizer, user
 from transformers import ByT5Tokenizer
 
+from stagerun.errors import JobError
+
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 WORDS = ["Yes", " ", "no.", "\n", "assistant", "user:", "é谢", "4", '"', "<b>", "<|end|>", "</think>", "tide"]
 TEXTS = st.lists(st.sampled_from(WORDS), max_size=4).map(lambda words: "Ax " + "".join(words) + " z")
@@ -37,11 +39,12 @@ def test_tokens_and_labels_are_those_of_transformers(style, messages):
     template = styles.STYLES[style]
     theirs = tokenizer(template).apply_chat_template(messages, TOOLS, return_assistant_tokens_mask=True)
     row = {"messages": messages, "tools": TOOLS}
-    scored = encode(row, template, training=False)
+    keys = {"control_tokens": "parse", "ignore": "*"}
+    scored = encode(row, template, training=False, **keys)
     assert scored.ids == theirs["input_ids"]
     assert scored.labelled == list(map(bool, theirs["assistant_masks"]))
     added = {"ends_no_turn": "<|user|>", "no_control_tokens": "</s>"}.get(style, "")
-    trained = encode(row, template)
+    trained = encode(row, template, **keys)
     assert trained.text == scored.text + added
     assert trained.labelled == scored.labelled + [True] * bool(added)
 
@@ -154,19 +157,24 @@ THOUGHT = reply("<think>Six sevens.</think>42")
         (
             CHATML.replace("messages %}", "messages[-2:] %}"),
             [reply("a"), user("?"), reply("b")],
-            "a reply",
+            "text of user messages",
             ["b"],
         ),
         (CHATML.replace("messages %}", "messages[1:] %}"), [reply("a")], "text of user messages", ["a"]),
         (CHATML.replace("if tools", "if false"), [reply("a")], "drops the tools", ["a"]),
         (CHATML, [reply("a", weight=0.5)], "weight other than 0 or 1", ["a"]),
         (CHATML, [user([{"type": "image"}, *PARTS]), reply("a")], "holds an image", ["a"]),
-        (CHATML, [{"role": "assistant", "text": "a"}], "has no content", []),
+        (CHATML, [{"role": "assistant", "text": "a"}], "belongs in 'content'", []),
     ],
 )
 def test_nothing_vanishes_unsaid(template, messages, warning, replies):
-    ours = encode({"messages": [user("Why?"), *messages], "tools": TOOLS}, template)
-    assert warning in ours.warnings
+    row = {"messages": [user("Why?"), *messages], "tools": TOOLS}
+    if "earlier" in warning:
+        assert warning in encode(row, template).warnings
+    else:
+        with pytest.raises(JobError, match=warning):
+            encode(row, template)
+    ours = encode(row, template, ignore="*")
     assert ours.replies == [f"{text}<|end|>" for text in replies]
 
 
@@ -195,7 +203,7 @@ def test_control_tokens_in_a_chat_are_counted_or_kept_as_text():
 def test_a_tokenizer_that_asks_for_plain_control_tokens_gets_them():
     asking = tokenizer.__wrapped__(CHATML)
     asking.sanitize_control_tokens = True
-    messages = [user("Say <|end|>"), reply("No.")]
+    messages = [user("Say <|end|>"), reply("<|end|>")]
     ours = encode({"messages": messages}, using=asking)
     assert ours.ids == asking.apply_chat_template(messages)["input_ids"] != encode({"messages": messages}).ids
 

@@ -38,17 +38,6 @@ def read_arrow(source: Input) -> Iterator[RawRow]:
     return _records(source, batches())
 
 
-def _unfilled(cell: Any) -> Any:
-    """Arrow gives each object in a column the fields of all the others, as nulls."""
-    if isinstance(cell, dict):
-        return {name: _unfilled(value) for name, value in cell.items() if value is not None}
-    return (
-        list(map(_unfilled, cell))
-        if isinstance(cell, list) and cell and isinstance(cell[0], dict | list)
-        else cell
-    )
-
-
 def _records(source: Input, batches: Iterator[tuple[int, Any]]) -> Iterator[RawRow]:
     try:
         for first, batch in batches:
@@ -56,10 +45,6 @@ def _records(source: Input, batches: Iterator[tuple[int, Any]]) -> Iterator[RawR
                 for number, cells in enumerate(
                     batch.slice(start, _ROWS_AT_ONCE).to_pylist(), first + start + 1
                 ):
-                    yield RawRow(
-                        {name: _unfilled(cell) for name, cell in cells.items()},
-                        number,
-                        FilePosition(number, number),
-                    )
+                    yield RawRow(cells, number, FilePosition(number, number))
     except (pa.ArrowException, UnicodeDecodeError) as error:
         raise JobError(f"Cannot read {source.name}: {error}") from None

@@ -1,0 +1,94 @@
+"""The lines of an OpenAI batch file. Each must agree with the job's settings, which hold for all rows."""
+
+import json
+from collections.abc import Mapping
+from typing import Any
+
+from stagerun.data.read import cells
+from stagerun.data.read.rows import Row
+from stagerun.errors import JobError
+from stagerun.spec.job import Job
+from stagerun.tasks.generate import GREEDY
+
+_READ = {
+    "messages",
+    "prompt",
+    "input",
+    "instructions",
+    "system",
+    "tools",
+    "functions",
+    "chat_template_kwargs",
+}
+_READ |= {"continue_final_message", "add_generation_prompt", "enable_thinking"}
+# They route, bill or transport a request, and leave its answer as it is.
+_HARMLESS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "priority"}
+_HARMLESS |= {"safety_identifier", "prompt_cache_key", "prompt_cache_retention", "cache_salt", "request_id"}
+_HARMLESS |= {"encoding_format", "prediction"}
+_KEYS = dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens")
+_KEYS |= {"n": "samples", "response_format": "schema", "logprobs": "token_logprobs"}
+_KEYS |= {name: name for name in (*GREEDY, "seed", "stop")}
+_ONLY_IF_SAMPLING = ("top_k", "top_p", "min_p", "seed")
+# Settings of generation that have no key, each with the value at which it does nothing.
+_OFF: dict[str, Any] = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "top_logprobs": 0}
+_OFF |= {"echo": False, "best_of": 1, "min_tokens": 0, "ignore_eos": False, "use_beam_search": False}
+_OFF |= {"tool_choice": "auto", "function_call": "auto", "parallel_tool_calls": True, "modalities": ["text"]}
+_OFF |= {"skip_special_tokens": True, "stop_token_ids": []}
+
+
+def settings_of(job: Job) -> dict[str, Any]:
+    """The infer.* keys that a request can contradict. An unknown value is None."""
+    keys = job.infer
+    if not job.generates("infer"):
+        return {"dimensions": keys.dimensions} if hasattr(keys, "dimensions") else {}
+    found = {key: getattr(keys, key) for key in _KEYS.values()}
+    if not keys.generation_config:
+        found |= {key: usual for key, usual in GREEDY.items() if found[key] is None}
+    return found | {"seed": job.train.seed if keys.seed is None else keys.seed}
+
+
+def body_of(row: Row) -> dict[str, Any]:
+    body = cells.parsed(cells.optional(row, "body"))
+    return body if isinstance(body, dict) else {}
+
+
+def check_settings(row: Row, settings: Mapping[str, Any]) -> None:
+    generates = "max_new_tokens" in settings
+    for name, value in body_of(row).items():
+        if value is None or name in _READ or name in _HARMLESS:
+            continue
+        if not generates and (name in _KEYS or name in _OFF):
+            continue
+        key, asked = _KEYS.get(name, name), _as_key(name, value)
+        if asked is None or (name in _OFF and value == _OFF[name]):
+            continue
+        if name in _ONLY_IF_SAMPLING and settings["temperature"] == 0:
+            continue
+        if key not in settings:
+            cause = "which stagerun has no setting for. To pass over it"
+        elif asked == _as_key(key, settings[key]):
+            continue
+        else:
+            typed = f"'{json.dumps(asked)}'" if isinstance(asked, list | dict) else json.dumps(asked)
+            cause = f"and the job's keys hold for all rows. Set infer.{key}={typed:.200}. To overrule it"
+        raise JobError(
+            f"{row.place}: the request has {name}={json.dumps(value, default=str):.80}, {cause}, "
+            f"set data.ignore={name}."
+        )
+
+
+def _as_key(name: str, value: Any) -> Any:
+    """In a form in which a request's value and a key's can be compared. None asks for nothing."""
+    if name == "stop":
+        return sorted(map(str, value if isinstance(value, list) else [value])) if value else None
+    if name == "top_k" and value == -1:
+        return 0
+    if name == "logprobs":
+        return None if value is False else value == 0 or value
+    if name == "schema":
+        return cells.parsed(value)
+    if name == "response_format" and isinstance(value, dict):
+        if isinstance(named := value.get("json_schema"), dict):
+            return named.get("schema", named)
+        return {"text": None, "json_object": {"type": "object"}}.get(str(value.get("type")), value)
+    return value

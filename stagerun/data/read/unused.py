@@ -1,0 +1,65 @@
+"""Refuses a row with a column that other trainers act on, and that this job would pass over."""
+
+from collections.abc import Collection
+from typing import Any
+
+from stagerun.data.chat.messages import history_of
+from stagerun.data.read import cells
+from stagerun.data.read.formats.base import plain
+from stagerun.data.read.rows import Row
+from stagerun.errors import JobError
+
+_FOR_CHATS = ("system", "tools", "functions", "chat_template_kwargs")
+_MEDIA = ("image", "images", "audio", "audios", "video", "videos", "rejected_images")
+_WEIGHTS = ("loss_weight", "loss_scale", "loss_mask", "sample_weight")
+# Columns of these names often hold a measurement, so only zero counts.
+_SWITCHES = ("weight", "loss")
+# In KTO's unpaired preferences, false marks a reply to avoid.
+_VERDICTS = ("label", "kto_tag")
+
+
+def refuse_unused(
+    row: Row, used: Collection[str], kind: str, text: str | None, has_loss: bool, has_verdicts: bool
+) -> None:
+    """`kind` is the shape's. `text` is all that the model gets of a row that is no chat."""
+    for name, value in row.cells.items():
+        column = plain(name)
+        if column in used or cells.is_empty(value):
+            continue
+        why = _changes_the_loss(column, value, has_verdicts and kind != "text") if has_loss else None
+        # Beside a finished text or tokens, such columns are what those were made from.
+        if not why and kind not in ("text", "tokens"):
+            why = _changes_the_input(row, column, value, used, kind, text)
+        if why:
+            raise JobError(
+                f"{row.place}: the column {name!r} would not be used. {why} "
+                f"To pass over it, set data.ignore={column}."
+            )
+
+
+def _changes_the_input(
+    row: Row, column: str, value: Any, used: Collection[str], kind: str, text: str | None
+) -> str | None:
+    if column in _MEDIA:
+        return "Only text reaches the model."
+    if text is not None and isinstance(value, str) and value.strip() in text:
+        return None
+    if column in _FOR_CHATS and text is not None:
+        return "Only chats have one: set data.chat=true."
+    if column == "history" and (kind == "messages" or text is not None) and history_of(row):
+        return "It goes with data.prompt and data.chat=true."
+    if column == "input" and "instruction" in used and str(value).strip():
+        return "Add {input} to data.prompt."
+    return None
+
+
+def _changes_the_loss(column: str, value: Any, has_verdicts: bool) -> str | None:
+    if column in _VERDICTS and has_verdicts:
+        is_bad = str(value).lower() == "false" or (column == "kto_tag" and str(value) == "0")
+        return "It marks a reply to avoid, and this task would teach that reply." if is_bad else None
+    if column in _WEIGHTS:
+        values = value if isinstance(value, list) else [value]
+        counts_fully = all(str(it).lower() in ("1", "1.0", "true") for it in values)
+    else:
+        counts_fully = column not in _SWITCHES or str(value).lower() not in ("0", "0.0", "false")
+    return None if counts_fully else "Every row counts the same."
