@@ -158,8 +158,6 @@ def _finish(setup: Setup, history: History, rows: int, watchdog: Watchdog) -> No
 def _say_finished(setup: Setup, history: History) -> None:
     folder = history.folder
     setup.console.say(f"This job has already finished. The results are in {folder.results}")
-    if setup.job.code.model:
-        setup.console.say("Warning: if the weights of code.model have changed since, choose another --out.")
     history.announce_ignored()
     if setup.mesh.leads and setup.job.infer.parquet and not folder.parquet.exists():
         write_parquet(folder.results, folder.parquet)

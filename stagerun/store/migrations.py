@@ -8,7 +8,7 @@ from typing import Any
 from stagerun.filesystem.places import Place
 
 # What a release did before it had the key, where that is not the key's default.
-_BEFORE_THE_KEY = {"data.control_tokens": "parse"}
+_BEFORE_THE_KEY = {"data.control_tokens": "parse", "data.ignore": "*", "infer.generation_config_ignore": "*"}
 
 
 def upgraded_state(state: dict[str, Any]) -> dict[str, Any]:

@@ -154,3 +154,21 @@ def test_a_language_model_takes_a_task_and_rows_of_ones_own(llama, rows, out):
     assert (metrics(out)[0]["loss"], metrics(out)[0]["documents"]) == pytest.approx(
         (expected, len(rows)), rel=1e-5
     )
+
+
+def _with_frozen_bias(value, index, count):
+    stage = SPIRALS["Stage"](index, count)
+    if stage.head:
+        stage.head.bias.requires_grad_(False).fill_(value)
+    return stage
+
+
+@pytest.mark.parametrize("app", ["train", "infer"])
+def test_other_weights_from_the_same_code_are_another_run(out, app):
+    def start(ranks, value):
+        code = {"model": partial(_with_frozen_bias, value), "data": few_rows}
+        return run(ranks, out, app=app, code=code, code__task=BY_PATH["code__task"])
+
+    start(2, 0.0).succeeded()
+    assert "already finished" in start(1, 0.0).succeeded().output
+    start(1, 0.5).refused("the model differs")

@@ -136,7 +136,9 @@ def test_a_checkpoint_exports_what_its_run_did(name, tmp_path):
     torch.testing.assert_close(weights(tmp_path / "new"), wanted, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize(("name", "tensor"), [("run-1", "embed_tokens"), ("run-1-experts", "out_proj.lora_A")])
+@pytest.mark.parametrize(
+    ("name", "tensor"), [("run-1", "embed_tokens"), ("run-1-experts", "out_proj.lora_A")]
+)
 def test_the_first_checkpoints_export(name, tensor, tmp_path):
     stagerun(
         ["export", str(STORED / name / "run"), str(tmp_path / "new"), "--model", str(STORED / name / "model")]

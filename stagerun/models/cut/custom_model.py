@@ -17,32 +17,32 @@ from stagerun.protocols import ModelProvider
 _DROPOUTS = (nn.Dropout, nn.Dropout1d, nn.Dropout2d, nn.Dropout3d, nn.AlphaDropout, nn.MultiheadAttention)
 
 
+def provided_stage(provider: ModelProvider, stage: int, count: int, seed: int) -> nn.Module:
+    torch.manual_seed(seed)
+    if not isinstance(module := provider(stage, count), nn.Module):
+        raise JobError(f"code.model gave a {type(module).__name__} for stage {stage}, not a torch module.")
+    return module
+
+
 class CustomRankModel(RankModel):
     def __init__(
         self,
-        provider: ModelProvider,
-        stages: list[int],
+        stages: dict[int, nn.Module],
         count: int,
         device: torch.device,
         budget: int,
-        seed: int,
         *,
         filler: Any,
         sharded: bool,
         recomputes: bool,
     ) -> None:
-        super().__init__(stages, count, device, budget, sharded)
+        super().__init__(list(stages), count, device, budget, sharded)
         self._recomputes = recomputes
         self.filler = filler
         self.built: dict[int, nn.Module] = {}
         self._boundaries: dict[int, tuple[Tensor, ...]] = {}
         self._key: tuple[int, ...] = ()
-        for stage in stages:
-            torch.manual_seed(seed)
-            if not isinstance(module := provider(stage, count), nn.Module):
-                raise JobError(
-                    f"code.model gave a {type(module).__name__} for stage {stage}, not a torch module."
-                )
+        for stage, module in stages.items():
             self.built[stage] = module.to(device)
             self.add_module(str(stage), module)
             for name, part in module.named_modules():

@@ -1,20 +1,23 @@
 """A job on a model that the user's own code builds."""
 
 import datetime
+import hashlib
 import itertools
 from collections.abc import Sequence
+from functools import cached_property
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
 from stagerun.data.pack.items import ItemFeed
 from stagerun.data.read.files import find_files
 from stagerun.data.read.rows import Reader
 from stagerun.errors import JobError
+from stagerun.filesystem.digests import short_hash
 from stagerun.models import capture
-from stagerun.models.cut.custom_model import CustomRankModel
+from stagerun.models.cut.custom_model import CustomRankModel, provided_stage
 from stagerun.models.kernels.fast_linear import use_fast_linears
 from stagerun.parallel.pipeline.schedules import SCHEDULES
 from stagerun.parallel.planner.layout import Layout, named_schedule, why_backward_stays_whole
@@ -34,6 +37,16 @@ class CustomBackend(ModelBackend):
         """A checkpoint that does not fit the code is refused when it is read."""
         return "code.model"
 
+    def pin_weights(self) -> str | None:
+        """Of what no checkpoint holds: in inference every tensor, and in training the frozen parameters."""
+        own = {}
+        for module in self._stages.values():
+            frozen = {name: it for name, it in module.named_parameters() if not it.requires_grad}
+            tensors = frozen if self.training else module.state_dict()
+            own |= {name: _digest(it) for name, it in tensors.items() if isinstance(it, Tensor)}
+        everyones = {name: digest for found in self.mesh.gather(own) for name, digest in found.items()}
+        return short_hash(sorted(everyones.items()))
+
     def feeds(self, began: datetime.date) -> tuple[ItemFeed, ItemFeed | None]:
         data = self.job.data
         rows = self._rows("train" if self.training else "infer", data.path)
@@ -51,21 +64,16 @@ class CustomBackend(ModelBackend):
         return tree_map_only(Tensor, lambda tensor: tensor.to(self.mesh.device), inputs), len(contents)
 
     def place(self, feed: ItemFeed, saved: State | None = None, steps: int | None = None) -> Placement:
-        named = named_schedule(self.job, self.mesh.pipeline_size, self.training)
-        schedule = named or SCHEDULES["1f1b"]
-        cut = [range(stage, stage + 1) for stage in range(schedule.stages_per_rank * self.mesh.pipeline_size)]
-        return Placement(Layout(schedule, cut, "" if named else "the depth of code.model is unknown"))
+        return Placement(self._layout)
 
     def build(self, layout: Layout, feed: ItemFeed, resuming: bool, steps: int | None) -> CustomRankModel:
         job, mesh = self.job, self.mesh
         stages = layout.stages_of(mesh.stage)
         rank_model = CustomRankModel(
-            self.code.model,
-            stages,
+            self._stages,
             len(layout.cut),
             mesh.device,
             job.data.micro_rows,
-            job.train.seed,
             filler=self.inputs([feed.items[0]]),
             sharded=job.parallel.shard and mesh.replicas > 1,
             recomputes=bool(job.parallel.recompute),
@@ -94,6 +102,19 @@ class CustomBackend(ModelBackend):
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
         export_tensors(weights, self.mesh, folder.model)
 
+    @cached_property
+    def _layout(self) -> Layout:
+        named = named_schedule(self.job, self.mesh.pipeline_size, self.training)
+        schedule = named or SCHEDULES["1f1b"]
+        cut = [range(stage, stage + 1) for stage in range(schedule.stages_per_rank * self.mesh.pipeline_size)]
+        return Layout(schedule, cut, "" if named else "the depth of code.model is unknown")
+
+    @cached_property
+    def _stages(self) -> dict[int, nn.Module]:
+        count, seed = len(self._layout.cut), self.job.train.seed
+        own = self._layout.stages_of(self.mesh.stage)
+        return {stage: provided_stage(self.code.model, stage, count, seed) for stage in own}
+
     def _rows(self, split: str, path: str | None) -> Sequence[Any] | None:
         if self.code.data:
             rows = self.code.data(split)
@@ -108,3 +129,8 @@ class CustomBackend(ModelBackend):
             return None
         files = find_files(path, self.job.data, held_out=split == "eval").paths
         return [row.cells for row in Reader(files, self.job.data, []).rows()]
+
+
+def _digest(tensor: Tensor) -> str:
+    values = tensor.detach().cpu().to_dense().flatten().contiguous()
+    return hashlib.sha256(values.view(torch.uint8).numpy().data).hexdigest()
