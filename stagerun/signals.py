@@ -4,6 +4,7 @@ import os
 import signal
 import threading
 import time
+from multiprocessing.process import BaseProcess
 
 import psutil
 
@@ -33,7 +34,18 @@ class StopSignals:
         self.received: str | None = None
         self.arrived = threading.Event()
         signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-        threading.Thread(target=self._listen, name="signals", daemon=True).start()
+        self._listener = threading.Thread(target=self._listen, name="signals", daemon=True)
+        self._listener.start()
+
+    def allow_process_pools(self) -> None:
+        """For the user's code. A pool's workers inherit the block, so a stop does not break the pool."""
+        # A pool ends its workers with SIGTERM, and would wait for them for ever.
+        BaseProcess.terminate = BaseProcess.kill  # type: ignore[method-assign]
+        own, listener = os.getpid(), self._listener.ident
+        assert listener
+        # In Python 3.11, the first pool that spawns lifts the block on these two in its own thread.
+        for number in (signal.SIGTERM, signal.SIGINT):
+            signal.signal(number, lambda it, _: os.getpid() == own and signal.pthread_kill(listener, it))
 
     def _listen(self) -> None:
         first_interrupt = None

@@ -17,6 +17,7 @@ from stagerun.spec.resuming import GIVEN_IN_PYTHON
 
 def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
     signals = StopSignals()
+    signals.allow_process_pools()
     die_with_launcher()
     mask_logs()
     if os.path.exists("/sys/kernel/mm/transparent_hugepage"):

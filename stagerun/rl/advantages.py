@@ -5,6 +5,8 @@ from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stagerun.runtime.metric_names import Metric, mean, metrics_of
+
 _EPSILON = 1e-4
 
 
@@ -39,27 +41,29 @@ def advantages(rewards: Sequence[float | None], divides: bool) -> list[float]:
     given = [it for it in rewards if it is not None]
     if len(set(given)) < 2:
         return [0.0] * len(rewards)
-    mean, scale = statistics.fmean(given), statistics.stdev(given) + _EPSILON if divides else 1
-    return [0.0 if it is None else (it - mean) / scale for it in rewards]
+    centre, scale = statistics.fmean(given), statistics.stdev(given) + _EPSILON if divides else 1
+    return [0.0 if it is None else (it - centre) / scale for it in rewards]
 
 
-def reply_figures(replies: Sequence[Rollout]) -> dict[str, float | None]:
-    figures = {"reward": _mean(it.reward for it in replies)}
-    for name in replies[0].rewards:
-        figures[f"reward_{name}"] = _mean(it.rewards[name] for it in replies)
-    figures["reply_tokens"] = _mean(len(it.token_ids) for it in replies)
-    figures["cut_off_share"] = _mean(it.is_cut_off for it in replies)
-    return figures
-
-
-def group_figures(groups: Sequence[Sequence[Rollout]]) -> dict[str, float | None]:
-    rewards = [[it.reward for it in group if it.reward is not None] for group in groups]
-    return {
-        "reward_std": _mean(statistics.stdev(own) for own in rewards if len(own) > 1),
-        "no_signal_share": _mean(len(set(own)) < 2 for own in rewards),
+def reply_metrics(replies: Sequence[Rollout], functions: Sequence[str]) -> list[Metric]:
+    lengths = {
+        "reply_tokens": mean(len(it.token_ids) for it in replies),
+        "cut_off_share": mean(it.is_cut_off for it in replies),
     }
+    return [
+        Metric("reward", "the mean reward", mean(it.reward for it in replies)),
+        *(
+            Metric(f"reward_{name}", f"the reward function {name}", mean(it.rewards[name] for it in replies))
+            for name in functions
+        ),
+        *metrics_of("stagerun's", lengths),
+    ]
 
 
-def _mean(values: Iterable[float | None]) -> float | None:
-    given = [it for it in values if it is not None]
-    return statistics.fmean(given) if given else None
+def group_metrics(groups: Sequence[Sequence[Rollout]]) -> list[Metric]:
+    rewards = [[it.reward for it in group if it.reward is not None] for group in groups]
+    values = {
+        "reward_std": mean(statistics.stdev(own) for own in rewards if len(own) > 1),
+        "no_signal_share": mean(len(set(own)) < 2 for own in rewards),
+    }
+    return metrics_of("stagerun's", values)

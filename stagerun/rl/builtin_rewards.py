@@ -3,7 +3,7 @@
 import re
 from dataclasses import dataclass
 
-from stagerun.data.read.answers import expected_number, last_number
+from stagerun.data.read.answers import expected_number, final_number
 from stagerun.data.read.rows import Row
 from stagerun.spec.job import Job
 
@@ -16,7 +16,10 @@ class BuiltinRewards:
 
     def final_number(self, text: str, ids: list[int], row: Row) -> float | None:
         expected = expected_number(row, self.job.rl.answer, bool(self.job.data.mix))
-        return None if expected is None else float(last_number(text) == expected)
+        if expected is None:
+            return None
+        given = final_number(text)
+        return float(given is not None and given.matches(expected))
 
     def regex(self, text: str, ids: list[int], row: Row) -> float:
         return float(bool(re.search(str(self.job.rl.regex), text)))

@@ -1,10 +1,12 @@
 """What goes between the leading rank and the process that runs the reward functions."""
 
 import json
+import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 from stagerun.rl.questions import Question
+from stagerun.runtime.metric_names import LARGEST_VALUE
 
 
 class Answer(NamedTuple):
@@ -28,7 +30,10 @@ class Scores:
     extras: dict[str, list[Any]] = field(default_factory=dict)
 
     def log_metric(self, name: str, value: float) -> None:
-        self.metrics.setdefault(str(name), []).append(float(value))
+        number = float(value)
+        self.metrics.setdefault(str(name), []).append(
+            number * math.inf if abs(number) > LARGEST_VALUE else number
+        )
 
     def log_extra(self, column: str, values: list[Any]) -> None:
         text = json.dumps(list(values), default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))

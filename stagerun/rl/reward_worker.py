@@ -7,10 +7,10 @@ no rank with it.
 import asyncio
 import contextlib
 import ctypes
+import difflib
 import faulthandler
 import functools
 import inspect
-import math
 import os
 import signal
 import sys
@@ -24,12 +24,15 @@ from stagerun.errors import JobError, listed
 from stagerun.payload import PREFIX
 from stagerun.rl.builtin_rewards import BuiltinRewards
 from stagerun.rl.messages import Answer, Failure, Scores
+from stagerun.runtime.metric_names import LARGEST_VALUE, is_number
 from stagerun.signals import STOP_SIGNALS
 from stagerun.spec.job import Job
 from stagerun.spec.keys.rl import BUILTIN_REWARDS
 from stagerun.user_code import find
 
 _SET_PARENT_DEATH_SIGNAL = 1
+# Where advantages are not divided, the square of a gradient must stay finite in fp32.
+_LARGEST_UNDIVIDED = 1e12
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
 
 
@@ -44,7 +47,9 @@ class _Builtin:
 class _UsersOwn:
     """Calls a function as TRL does, but gives it only the arguments that it takes."""
 
-    def __init__(self, path: str, columns: list[str], loop: asyncio.Runner) -> None:
+    def __init__(
+        self, path: str, columns: dict[str, list[str]], is_mixed: bool, loop: asyncio.Runner
+    ) -> None:
         self._function, self._loop = find("rl.rewards", path), loop
         if not callable(self._function) or isinstance(self._function, type):
             raise JobError(f"rl.rewards: {path} is not a function, nor an object that can be called.")
@@ -54,23 +59,43 @@ class _UsersOwn:
         parameters = inspect.signature(self._function).parameters.values()
         self._takes_all = any(it.kind == it.VAR_KEYWORD for it in parameters)
         self._named = {it.name: it for it in parameters if it.kind not in (it.VAR_KEYWORD, it.VAR_POSITIONAL)}
-        self._columns = {column: column for column in columns}
-        """By the name of their argument."""
+        every = list(dict.fromkeys(name for own in columns.values() for name in own))
+        self._columns = {column: [column] for column in every}
+        """By the name of their argument. The sets of a mix may each spell a column in their own way."""
         for name, parameter in self._named.items():
-            if name in _ALWAYS_GIVEN or name in columns:
+            if name in _ALWAYS_GIVEN:
                 continue
-            if alike := [it for it in columns if plain(it).replace(" ", "_") == plain(name)]:
-                self._columns[name] = alike[0]
-            elif parameter.default is parameter.empty:
+            alike = [it for it in every if plain(it).replace(" ", "_") == plain(name)]
+            if alike:
+                self._columns[name] = sorted(alike, key=lambda it: it != name)
+            if parameter.default is parameter.empty:
+                self._require(name, alike, {"": every} if is_mixed or not alike else columns)
+            elif parameter.default is None and not alike:
+                self._check_unfilled(name, every)
+
+    def _require(self, name: str, alike: list[str], columns: dict[str, list[str]]) -> None:
+        for rows, own in columns.items():
+            if not set(alike) & set(own):
+                where = f" in the {rows} rows" if rows else ""
                 raise JobError(
-                    f"rl.rewards: {self.name} takes {name!r}, and there is no such column. It can take "
-                    f"prompts, completions, completion_ids, and the columns {listed(columns)}."
+                    f"rl.rewards: {self.name} takes {name!r}, and there is no such column{where}. It can "
+                    f"take prompts, completions, completion_ids, and the columns {listed(own)}. If it can "
+                    f"do without, write {name}=None."
                 )
 
+    def _check_unfilled(self, name: str, columns: list[str]) -> None:
+        """An optional argument that no column fills may be a slip of the pen."""
+        spare = {plain(it): it for it in (*columns, *_ALWAYS_GIVEN) if it not in self._named}
+        problem = f"rl.rewards: {self.name} takes {name!r}, and there is no such column"
+        if near := difflib.get_close_matches(plain(name), spare, n=1, cutoff=0.85):
+            raise JobError(f"{problem}. Did you mean {spare[near[0]]!r}? Rename the argument.")
+        print(f"Notice: {problem}, so it stays None.")
+
     def __call__(self, answers: list[Answer], state: dict[str, Any], scores: Scores) -> Any:
+        rows = [it.question.row.cells for it in answers]
         given: dict[str, Any] = {
-            name: [it.question.row.cells.get(column) for it in answers]
-            for name, column in self._columns.items()
+            name: [next((cells[it] for it in columns if it in cells), None) for cells in rows]
+            for name, columns in self._columns.items()
         }
         given |= {
             "prompts": [it.question.prompt for it in answers],
@@ -85,7 +110,9 @@ class _UsersOwn:
         return self._loop.run(result) if inspect.iscoroutine(result) else result
 
 
-def _scored(function: _Builtin | _UsersOwn, answers: list[Answer], state: dict[str, Any]) -> Scores | Failure:
+def _scored(
+    function: _Builtin | _UsersOwn, answers: list[Answer], state: dict[str, Any], largest: float
+) -> Scores | Failure:
     scores = Scores()
     try:
         result = function(answers, state, scores)
@@ -101,23 +128,37 @@ def _scored(function: _Builtin | _UsersOwn, answers: list[Answer], state: dict[s
     if len(values) != len(answers):
         return Failure(f"gave {len(values):,} rewards for {len(answers):,} replies.")
     for index, value in enumerate(values):
-        if value is not None and not _is_finite(value):
-            return Failure(f"gave {value!r:.100}. A reward must be a finite number, or None.", index)
+        if value is not None and not is_number(value, largest):
+            return Failure(
+                f"gave {value!r:.100}. A reward must be None, or a finite number within ±{largest:g}.", index
+            )
+    for name, extra in scores.extras.items():
+        if len(extra) != len(answers):
+            return Failure(f"gave log_extra {len(extra):,} values of {name!r} for {len(answers):,} replies.")
     scores.values = [None if value is None else float(value) for value in values]
     return scores
 
 
-def _is_finite(value: Any) -> bool:
-    try:
-        return math.isfinite(value)
-    except (TypeError, ValueError, OverflowError, RuntimeError):
-        return False
+def _signal_at_death_of(parent: int, number: int) -> bool:
+    """False if it has died already."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number)
+    return os.getppid() == parent
+
+
+def _end_group_with_this_process(descriptor: int) -> None:
+    """Else the workers of a function's pool would outlive a rank that is killed."""
+    worker = os.getpid()
+    if not os.fork():
+        os.close(descriptor)
+        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, *STOP_SIGNALS})
+        if _signal_at_death_of(worker, signal.SIGHUP):
+            signal.sigwait({signal.SIGHUP})
+        os.killpg(worker, signal.SIGKILL)
 
 
 def _live_as_long_as(parent: int) -> None:
     """A scheduler's signal is for the ranks, which still need this process to finish their step."""
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, signal.SIGKILL)
-    if os.getppid() != parent:
+    if not _signal_at_death_of(parent, signal.SIGKILL):
         sys.exit(1)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
@@ -130,7 +171,9 @@ def _serve(connection: Connection, loop: asyncio.Runner) -> None:
     sys.path[:], job, columns = connection.recv()
     try:
         functions = [
-            _Builtin(path, job) if path in BUILTIN_REWARDS else _UsersOwn(path, columns, loop)
+            _Builtin(path, job)
+            if path in BUILTIN_REWARDS
+            else _UsersOwn(path, columns, bool(job.data.mix), loop)
             for path in job.rl.reward_paths
         ]
     except JobError as error:
@@ -139,16 +182,19 @@ def _serve(connection: Connection, loop: asyncio.Runner) -> None:
         trace = "".join(traceback.format_exception(error)[-2:]).rstrip()
         return connection.send(JobError(f"rl.rewards: importing a function failed:\n{trace}"))
     connection.send([function.name for function in functions])
+    largest = LARGEST_VALUE if job.rl.divide_by_std else _LARGEST_UNDIVIDED
     while True:
         index, answers, state = connection.recv()
         faulthandler.dump_traceback_later(job.rl.reward_seconds, file=2)
-        outcome = _scored(functions[index], answers, state)
+        weight = max(1, abs(job.rl.reward_weights[index]))
+        outcome = _scored(functions[index], answers, state, largest / weight)
         faulthandler.cancel_dump_traceback_later()
         connection.send(outcome)
 
 
 if __name__ == "__main__":
     descriptor, parent = map(int, sys.argv[1:])
+    _end_group_with_this_process(descriptor)
     _live_as_long_as(parent)
     os.set_inheritable(descriptor, False)
     with contextlib.suppress(EOFError), asyncio.Runner() as runner:

@@ -22,7 +22,8 @@ _ROWS_NAMED = 8
 
 
 class Rewards:
-    def __init__(self, job: Job, columns: list[str], watchdog: Watchdog) -> None:
+    def __init__(self, job: Job, columns: dict[str, list[str]], watchdog: Watchdog) -> None:
+        """`columns` has those of the training rows and of the held-out ones, under these words."""
         self._job, self._columns, self._watchdog = job, columns, watchdog
         self.names = _made_unique(self._start())
 
@@ -105,7 +106,8 @@ def _made_unique(names: list[str]) -> list[str]:
     unique = ["std"]
     for name in names:
         numbered = (f"{name}_{number}" for number in itertools.count(2))
-        unique.append(next(it for it in itertools.chain([name], numbered) if it not in unique))
+        free = itertools.chain([name], (it for it in numbered if it not in names))
+        unique.append(next(it for it in free if it not in unique))
     return unique[1:]
 
 

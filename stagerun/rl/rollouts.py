@@ -1,12 +1,13 @@
 """Turns a step's prompts into what it trains on: draws the replies, has them scored, and packs them."""
 
 import dataclasses
-import statistics
 import time
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Batch, Feed
+from stagerun.data.read.answers import expected_number
 from stagerun.data.rollouts import packed, rollout
 from stagerun.data.samples import Pack, Sample, split
 from stagerun.errors import AgreedError, JobError
@@ -16,12 +17,13 @@ from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.seeds import seed_for
 from stagerun.parallel.pipeline.runner import Pipeline
-from stagerun.rl.advantages import Rollout, advantages, group_figures, reply_figures, total
+from stagerun.rl.advantages import Rollout, advantages, group_metrics, reply_metrics, total
 from stagerun.rl.messages import Answer, Scores
 from stagerun.rl.questions import Questions
 from stagerun.rl.rewards import Rewards
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.runtime.metric_names import Metric, MetricNames, mean
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import NotFinite
 from stagerun.runtime.watchdog import Watchdog
@@ -54,7 +56,8 @@ class RolloutMaker:
         self._feed, self._steps_without_signal = feed, 0
         job = setup.job
         self._seed = job.train.seed if job.infer.seed is None else job.infer.seed
-        setup.mesh.from_leader(self._open)
+        self._metric_names = MetricNames()
+        self._functions = setup.mesh.from_leader(self._open)
 
     def for_step(self, prompts: Batch, step: int, policy: Policy) -> tuple[Batch, Figures]:
         keys, job, began = self._keys, self._setup.job, time.perf_counter()
@@ -69,17 +72,17 @@ class RolloutMaker:
                 reply.advantage = advantage
         if self._setup.mesh.leads:
             write_rollouts(RunFolder(job.out), step, map(self._line, replies), keys.keep_rollouts)
-        figures = reply_figures(replies) | group_figures(groups) | logged | {"entropy": entropy}
+        metrics = [*reply_metrics(replies, self._functions), *group_metrics(groups), *logged]
+        figures = self._metric_names.values(metrics) | {"entropy": entropy}
         figures["tokens"] = prompts.token_count + sum(len(it.token_ids) for it in replies)
         figures |= {"generating_seconds": drawn - began, "scoring_seconds": time.perf_counter() - drawn}
         self._warn_without_signal(replies)
         return Batch(self._packs(groups, policy.model), prompts.position), figures
 
-    def evaluate(self, step: int, policy: Policy) -> tuple[Figures, list[Reply]]:
+    def evaluate(self, step: int, policy: Policy) -> tuple[list[Metric], list[Reply]]:
         """A reply to each held-out row, with the same random numbers at every evaluation."""
         feed = self._held_out
         assert feed
-        names = list(feed.sets())
         asked = sorted(_prompts_in(feed), key=lambda it: it.row)
         try:
             replies, entropy = self._draw(asked, 1, 0, policy, feed)
@@ -87,25 +90,48 @@ class RolloutMaker:
             rows = feed.name_rows(fault.rows)
             raise AgreedError(f"At step {step}, the model's output is not finite on {rows}.") from None
         logged = self._score(replies, feed, step)
-        figures = reply_figures(replies) | logged | {"entropy": entropy}
+        others = [*logged, Metric("entropy", "stagerun's entropy", entropy)]
+        return self.held_out_metrics(replies, others), [self._as_reply(it, feed) for it in replies]
+
+    def held_out_metrics(self, replies: list[Rollout], others: list[Metric]) -> list[Metric]:
+        """With no replies, it gives their names."""
+        assert self._held_out
+        metrics, names = reply_metrics(replies, self._functions) + others, list(self._held_out.sets())
         for index, name in enumerate(names):
-            if name and (own := [it for it in replies if it.row % len(names) == index]):
-                figures |= {f"{metric}_{name}": value for metric, value in reply_figures(own).items()}
-        return figures, [self._as_reply(it, feed) for it in replies]
+            own = [it for it in replies if it.row % len(names) == index]
+            if name and (own or not replies):
+                metrics += [it.of_set(name) for it in reply_metrics(own, self._functions)]
+        return metrics
 
     def close(self) -> None:
         if self._setup.mesh.leads:
             self._rewards.close()
 
-    def _open(self) -> None:
-        folder = self._setup.job.data.cache_folder()
-        self._questions = {
-            id(feed): Questions(feed, self._tokenizer, folder)
-            for feed in (self._feed, self._held_out)
-            if feed
-        }
-        columns = dict.fromkeys(name for it in self._questions.values() for name in it.columns)
-        self._rewards = Rewards(self._setup.job, list(columns), self._watchdog)
+    def _open(self) -> list[str]:
+        """Returns the names of the reward functions."""
+        job, feeds = self._setup.job, {"training": self._feed, "held-out": self._held_out}
+        self._questions, columns = dict[int, Questions](), {}
+        for kind, feed in feeds.items():
+            if feed:
+                self._questions[id(feed)] = Questions(feed, self._tokenizer, job.data.cache_folder())
+                columns[kind] = list(self._questions[id(feed)].columns)
+        if "final_number" in self._keys.reward_paths:
+            self._check_answers([feed for feed in feeds.values() if feed])
+        self._rewards = Rewards(job, columns, self._watchdog)
+        return self._rewards.names
+
+    def _check_answers(self, feeds: list[Feed]) -> None:
+        """All of them, since the check before the queue reads only the first rows."""
+        column, may_lack, has_any = self._keys.answer, bool(self._setup.job.data.mix), False
+        for feed in feeds:
+            sets = feed.sets()
+            for index, own in enumerate(sets.values()):
+                assert isinstance(own.rows, Corpus)
+                for number in own.rows.rows().tolist():
+                    row = self._questions[id(feed)][number * len(sets) + index].row
+                    has_any |= expected_number(row, column, may_lack) is not None
+        if not has_any:
+            raise JobError(f"No set has the column {column!r}, for the reward final_number. Set rl.answer.")
 
     def _draw(
         self, asked: list[Sample], samples: int, step: int, policy: Policy, feed: Feed
@@ -136,7 +162,7 @@ class RolloutMaker:
             for sample, it in enumerate(result.get("samples", [result]))
         ], entropy
 
-    def _score(self, replies: list[Rollout], feed: Feed, steps_done: int) -> Figures:
+    def _score(self, replies: list[Rollout], feed: Feed, steps_done: int) -> list[Metric]:
         """Gives each reply its rewards, and returns the metrics that the functions logged."""
 
         def on_leader() -> dict[str, Scores] | JobError:
@@ -153,16 +179,20 @@ class RolloutMaker:
         if isinstance(outcome, JobError):
             raise AgreedError(str(outcome))
         self._watchdog.allow_step(f"Step {steps_done + 1}")
-        extras = {name: it for scores in outcome.values() for name, it in scores.extras.items()}
+        extras: dict[str, list[Any]] = {}
+        for function, scores in outcome.items():
+            for name, values in scores.extras.items():
+                if extras.setdefault(name, values) != values:
+                    extras[f"{name}_{function}"] = values
         for index, reply in enumerate(replies):
             reply.rewards = {name: scores.values[index] for name, scores in outcome.items()}
             reply.reward = total(reply.rewards.values(), self._keys.reward_weights)
-            reply.extra = {name: it[index] for name, it in extras.items() if len(it) == len(replies)}
-        return {
-            f"logged_{name}": statistics.fmean(values)
-            for scores in outcome.values()
+            reply.extra = {name: it[index] for name, it in extras.items()}
+        return [
+            Metric(f"logged_{name}", f"what the reward function {function} logs as {name}", mean(values))
+            for function, scores in outcome.items()
             for name, values in scores.metrics.items()
-        }
+        ]
 
     def _packs(self, groups: list[list[Rollout]], model: RankModel) -> list[Pack]:
         assert isinstance(model, TransformersRankModel)
@@ -194,7 +224,8 @@ class RolloutMaker:
 
     def _as_reply(self, reply: Rollout, feed: Feed) -> Reply:
         file, line = feed.rows.place(reply.row)
-        scores = {"reward": reply.reward} | (reply.rewards if len(reply.rewards) > 1 else {})
+        own = {"reward_reward" if name == "reward" else name: it for name, it in reply.rewards.items()}
+        scores = {"reward": reply.reward} | (own if len(own) > 1 else {})
         return Reply(
             file=file,
             line=line,

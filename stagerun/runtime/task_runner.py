@@ -20,6 +20,7 @@ from stagerun.protocols import Task
 from stagerun.tasks.base import Averaged, BuiltinTask, Pending
 
 _RESERVED = {"step", "loss", "grad_norm", "lr", "tokens", "seconds", "save_seconds", "peak_mb", "skipped"}
+_RESERVED |= {"evaluation_seconds", "idle_seconds", "mfu"}
 
 
 @dataclass
@@ -137,6 +138,10 @@ class Losses:
         if not isinstance(loss, Tensor) or loss.ndim:
             raise JobError("The task's loss must be a tensor of one number: the sum over its batch.")
         _refuse_reserved(metrics, _RESERVED)
+        if taken := [name for name in metrics if str(name).startswith("eval_")]:
+            raise JobError(
+                f"The task gave a metric {taken[0]!r}. Rename it: evaluation adds eval_ by itself."
+            )
         self._losses.append((loss.detach(), batch.packs[number].rows))
         self._metrics.append(
             {name: value.detach() if isinstance(value, Tensor) else value for name, value in metrics.items()}

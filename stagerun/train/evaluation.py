@@ -6,6 +6,7 @@ from stagerun.data.pack.batches import Batch, Feed
 from stagerun.rl.rollouts import Policy, RolloutMaker
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.backends.planning import Placement
+from stagerun.runtime.metric_names import Metric, MetricNames, metrics_of
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Losses
 from stagerun.runtime.watchdog import Watchdog
@@ -14,6 +15,8 @@ from stagerun.store.best import Best
 from stagerun.store.folder import RunFolder, read_lines
 from stagerun.train.replies import ReplyEvaluator, keep_and_show
 from stagerun.train.step import TrainStep
+
+_TASK = "the task's"
 
 
 class Evaluator:
@@ -25,6 +28,14 @@ class Evaluator:
         if setup.job.draws_replies("train") and not rollouts:
             assert isinstance(held_out, Feed)
             self._replies = ReplyEvaluator(setup, held_out, watchdog)
+        self._names = MetricNames("eval_")
+        # The names that are known by now collide before any weight loads.
+        if rollouts:
+            self._names.values(rollouts.held_out_metrics([], []))
+        else:
+            own = () if setup.job.code.task else setup.job.task("train").metrics
+            known = metrics_of(_TASK, dict.fromkeys(("loss", *own)))
+            self._names.values(it.of_set(name) for name in ("", *self._sets) for it in known)
 
     def evaluate(
         self, train_step: TrainStep, placement: Placement, step: int, stop_if_signalled: Callable[[], None]
@@ -32,18 +43,18 @@ class Evaluator:
         """A long evaluation must not use up a grace period. The resumed run does it again."""
         if self._rollouts:
             policy = Policy(train_step.rank_model, train_step.pipeline, placement, stop_if_signalled)
-            figures, replies = self._rollouts.evaluate(step, policy)
+            metrics, replies = self._rollouts.evaluate(step, policy)
             if self._setup.mesh.leads:
                 keep_and_show(replies, step, self._setup)
         else:
-            figures = self._losses(train_step, step, stop_if_signalled)
+            metrics = self._losses(train_step, step, stop_if_signalled)
         if self._replies:
-            figures |= self._replies.evaluate(train_step, placement, step, stop_if_signalled)
-        return {f"eval_{name}": value for name, value in figures.items()}
+            metrics += self._replies.evaluate(train_step, placement, step, stop_if_signalled)
+        return self._names.values(metrics)
 
     def _losses(
         self, train_step: TrainStep, step: int, stop_if_signalled: Callable[[], None]
-    ) -> dict[str, float]:
+    ) -> list[Metric]:
         def batches(feed: AnyFeed) -> Iterator[Batch]:
             for batch in feed.batches(train_step.pipeline.packs_per_round):
                 stop_if_signalled()
@@ -54,10 +65,10 @@ class Evaluator:
         for name, feed in self._sets.items():
             # Each set numbers its rows from 0, so only one can be captured.
             losses[name] = train_step.evaluate(feed, batches(feed), step, captures=not losses)
-        figures = Losses.joined(list(losses.values())).figures(mesh)
+        metrics = metrics_of(_TASK, Losses.joined(list(losses.values())).figures(mesh))
         for name in filter(None, losses):
-            figures |= {f"{metric}_{name}": value for metric, value in losses[name].figures(mesh).items()}
-        return figures
+            metrics += [it.of_set(name) for it in metrics_of(_TASK, losses[name].figures(mesh))]
+        return metrics
 
 
 def closing_remarks(

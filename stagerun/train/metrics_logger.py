@@ -104,8 +104,7 @@ class MetricsLogger:
         if self.effort:
             training = seconds - figures.get(_EVALUATING, 0)
             use = {"mfu": at_peak / training} if (at_peak := self.effort.seconds_at_peak) else {}
-            # A task's own metric of either name stays.
-            figures = figures | use | {"idle_seconds": [round(it, 4) for it in idles]} | figures
+            figures = figures | use | {"idle_seconds": [round(it, 4) for it in idles]}
         if not math.isfinite(figures.get("eval_loss", 0)):
             self._console.say(f"Warning: the evaluation loss of step {step} is not finite.")
             figures = figures | {"eval_loss": None}

@@ -3,7 +3,6 @@
 import itertools
 import math
 import os
-import statistics
 import traceback
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -17,10 +16,12 @@ from stagerun.data.pack.batches import Feed
 from stagerun.data.pairs import sides
 from stagerun.data.samples import Sample
 from stagerun.errors import AgreedError, JobError
+from stagerun.infer.generation.detokenizer import Detokenizer
 from stagerun.infer.generation.loop import replies_to
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.runtime.metric_names import LARGEST_VALUE, Metric, is_number, mean
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.folder import RunFolder
@@ -58,7 +59,7 @@ class ReplyEvaluator:
 
     def evaluate(
         self, train_step: TrainStep, placement: Placement, step: int, stop_if_signalled: Callable[[], None]
-    ) -> dict[str, float]:
+    ) -> list[Metric]:
         """The means of the user's metric. It is a collective."""
         setup, model, results = self._setup, train_step.rank_model, dict[int, Result]()
         assert isinstance(model, TransformersRankModel)
@@ -92,12 +93,14 @@ class ReplyEvaluator:
             )
         return prompts
 
-    def _judge(self, results: dict[int, Result], step: int) -> dict[str, float] | JobError:
+    def _judge(self, results: dict[int, Result], step: int) -> list[Metric] | JobError:
         """An error is returned, so that all ranks can save the step before they fail."""
         decode, replies = self._source.tokenizer.decode, []
+        detokenizer = Detokenizer(self._source.tokenizer)
         for number, prompt in enumerate(self._prompts):
             file, line = self._corpora[prompt.set_name].place(prompt.row)
-            reference, result = decode(prompt.reference, skip_special_tokens=True), results[number]
+            opens_message, result = detokenizer.opens_message(prompt.tokens.tolist()), results[number]
+            reference = detokenizer.text(prompt.reference.tolist(), opens_message)
             reply = Reply(file=file, line=line, prompt=decode(prompt.tokens), reference=reference)
             reply.generated, reply.finish = (
                 result.get("generated", ""),
@@ -111,28 +114,29 @@ class ReplyEvaluator:
             except JobError as error:
                 return error
             for name, score in reply.scores.items():
-                values[name].append(score)
-                if prompt.set_name:
-                    values[f"{name}_{prompt.set_name}"].append(score)
+                for set_name in dict.fromkeys(("", prompt.set_name)):
+                    values[name, set_name].append(score)
         keep_and_show(replies, step, self._setup)
-        return {name: statistics.fmean(own) for name, own in values.items()}
+        return [
+            Metric(name, f"train.eval_metric's {name}", mean(own)).of_set(set_name)
+            for (name, set_name), own in values.items()
+        ]
 
     def _score(self, prompt: _Prompt, reply: Reply) -> dict[str, float]:
         metric = self._setup.eval_metric
         where = f"train.eval_metric={self._setup.job.train.eval_metric}, on {reply.file}, line {reply.line}"
         try:
             answer = metric(reply.generated, dict(self._cells[prompt.set_name, prompt.row]))
-        except Exception as error:
+        except (Exception, SystemExit) as error:
             trace = "".join(traceback.format_exception(error)[-2:]).rstrip()
             raise JobError(f"{where}, failed:\n{trace}") from None
         named = answer if isinstance(answer, Mapping) else {_name_of(metric): answer}
         scores = {str(name): score for name, score in named.items() if score is not None}
-        if not all(hasattr(it, "__float__") and math.isfinite(it) for it in scores.values()):
+        if not all(map(is_number, scores.values())):
             raise JobError(
-                f"{where}, gave {answer!r:.200}. It must give a finite number, a dict of them, or None."
+                f"{where}, gave {answer!r:.200}. It must give a finite number within ±{LARGEST_VALUE:g}, a "
+                "dict of them, or None."
             )
-        if "loss" in scores:
-            raise JobError(f"{where}, gave a metric named loss, which stagerun writes itself. Rename it.")
         return {name: float(score) for name, score in scores.items()}
 
     @cached_property

@@ -15,6 +15,7 @@ from stagerun.parallel.sharding import placed_like
 from stagerun.rl.starting_weights import StartingWeights
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.backends.planning import Placement
+from stagerun.runtime.metric_names import MetricNames, metrics_of
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Losses, Microbatches, NotFinite
 from stagerun.store.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, prefixed
@@ -70,10 +71,12 @@ class TrainStep:
         gradients = self._gradients.summed()
         norm = self._gradients.norm(gradients)
         self.idle_seconds = self.pipeline.timeline.end()
-        figures = losses.figures(mesh) | {"grad_norm": norm}
+        metrics = metrics_of("the task's", losses.figures(mesh) | {"grad_norm": norm})
         for side in self.rank_model.side_losses:
             sums = mesh.sum_by_name(dict(enumerate(side.take_sums().tolist())))
-            figures |= side.figures(torch.tensor([sums[place] for place in range(len(sums))]))
+            own = side.figures(torch.tensor([sums[place] for place in range(len(sums))]))
+            metrics += metrics_of("the model's", own)
+        figures = MetricNames().values(metrics)
         if not (math.isfinite(figures["loss"]) and math.isfinite(norm)):
             self._gradients.clear()
             suspects = losses.broken_rows(mesh) or [row for pack in batch.packs for row in pack.rows]

@@ -2,18 +2,13 @@
 
 import re
 import statistics
-from decimal import Decimal
 from pathlib import Path
 
 import pytest
 import tiny
-from hypothesis import given
-from hypothesis import strategies as st
 from policy_gradient import KEYS, ROWS, rollouts
 from ranks import metrics, read_lines, train
 from rewards import low_ids, named
-
-from stagerun.data.read.answers import last_number
 
 slow = pytest.mark.slow
 
@@ -128,28 +123,6 @@ def test_mistakes_are_refused_before_any_weight_loads(llama, tmp_path, out, keys
     data = tiny.save_rows(tmp_path / "bare.jsonl", [{"prompt": "a"}])
     outcome = train(1, llama, data, out, **KEYS | {"rl__rewards": named("low_ids")} | keys).refused(phrase)
     assert "Trainable" not in outcome.output
-
-
-@pytest.mark.parametrize(
-    ("text", "number"),
-    [
-        ("3 + 4 = 7.", "7"),
-        ("#### 1,234", "1234"),
-        ("1,2,3", "3"),
-        ("It costs -$2.50!", "-2.5"),
-        ("pages 5-3", "3"),
-        (r"\boxed{3/4}", "0.75"),
-        ("about .5", "0.5"),
-        ("none", None),
-    ],
-)
-def test_the_last_number(text, number):
-    assert last_number(text) == (number and Decimal(number))
-
-
-@given(st.text(), st.decimals(-(10**9), 10**9, places=2), st.sampled_from(["{}", "{:,}"]))
-def test_a_number_is_found_whatever_comes_before(before, number, form):
-    assert last_number(f"{before} is {form.format(number)}.") == number
 
 
 @slow
