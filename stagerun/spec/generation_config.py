@@ -15,6 +15,7 @@ from pydantic import (
 )
 
 from stagerun.errors import JobError
+from stagerun.tasks.generate import GREEDY
 
 _Listed = BeforeValidator(lambda it: [it] if isinstance(it, int | str) else it)
 _Tokens = Annotated[list[NonNegativeInt], _Listed]
@@ -97,6 +98,8 @@ def stated_fields(config: Any, ignored: Collection[str]) -> dict[str, Any]:
     if "eos_token_id" in ignored:
         raise JobError("infer.generation_config_ignore cannot take eos_token_id: an end token ends a reply.")
     fields = vars(config) if config else {}
+    if "*" in ignored:
+        fields = {name: it for name, it in fields.items() if name == "do_sample" or name in GREEDY}
     return {
         name: value
         for name, value in fields.items()

@@ -37,7 +37,7 @@ class GenerateKeys(ScoreKeys):
     generation_config: Annotated[bool, FIXED_IN_INFERENCE] = False
     """Take the defaults of the five keys above from the model's generation_config.json."""
     generation_config_ignore: Annotated[str | None, FIXED_IN_INFERENCE, COMMA_LIST] = None
-    """Fields of that file to generate without, such as num_beams,suppress_tokens."""
+    """Fields of that file to generate without, such as num_beams. * leaves those five and the end tokens."""
     seed: Annotated[int | None, FIXED_IN_INFERENCE] = Field(default=None, ge=0, lt=2**32)
     """With the row's number, it decides the draws. Default: train.seed."""
     stop: Annotated[list[Annotated[str, Field(min_length=1)]] | None, FIXED_IN_INFERENCE] = None

@@ -54,7 +54,7 @@ class ReplyEvaluator:
         ]
         if not self._prompts:
             raise JobError(
-                "No held-out row has a prompt that fits a pack, to reply to. Raise data.micro_tokens."
+                "No held-out row has a prompt to reply to that is within the limit for a row. See data.overlong."
             )
 
     def evaluate(
@@ -89,7 +89,7 @@ class ReplyEvaluator:
         if not keys.eval_metric_rows and len(prompts) < scored:
             self._setup.console.say(
                 f"Warning: train.eval_metric leaves out {scored - len(prompts):,} of {scored:,} held-out "
-                "rows, which have no reply, or a prompt that is longer than a pack."
+                f"rows, which have no reply, or a prompt over the limit of {limit:,} tokens."
             )
         return prompts
 

@@ -177,6 +177,8 @@ def test_rules_always_hold_and_the_makers_defaults_only_when_asked_for():
     keys = {"generation_config": True, "generation_config_ignore": "num_beams,suppress_tokens"}
     assert Sampling.of(Infer(**keys), config) == Sampling(repetition_penalty=1.1, max_new_tokens=9)
     assert Sampling.of(Infer(**keys, max_new_tokens=30), config).longest_reply(30, 5) == 30
+    every = Infer(generation_config=True, generation_config_ignore="*")
+    assert Sampling.of(every, config) == Sampling(repetition_penalty=1.1)
     config.sequence_bias, config.stop_strings = [[[1, 2], -math.inf], [[3], 0.5]], "Q:"
     stated = {name: it for name, it in sampling_of(job, "infer", config)._asdict().items() if it}
     assert json.loads(json.dumps(stated, allow_nan=False)) == stated

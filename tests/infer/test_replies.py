@@ -194,6 +194,7 @@ def test_the_choices_of_a_question_share_its_prompt(model, tmp_path, out, ranks,
     rows = [{"prompt": prompt, "completion": it["completion"]} for prompt in PROMPTS for it in tiny.rows(4)]
     rows[5] = {"prompt": "x" * 99, "completion": "too long"}
     keys = {"parallel__pp": pp, "data__micro_tokens": 96, "infer__token_logprobs": True}
+    keys |= {"data__overlong": "drop"}
     outcome = infer(ranks, model, tiny.save_rows(tmp_path / "rows.jsonl", rows), out, **keys).succeeded()
     assert "Shared prefixes spared" in outcome.output
     lines, reference = read_lines(out / "results.jsonl"), Reference(model)
