@@ -30,9 +30,9 @@ class EmbedKeys(PoolingKeys):
     normalize: Annotated[bool | None, FIXED_IN_INFERENCE] = None
     """For embed: scale each embedding to length 1. Default: as the model's modules.json says, or else no."""
     prompt_name: Annotated[str | None, FIXED_IN_INFERENCE] = None
-    """For embed: which of the model's prompts goes before each text, such as query. Default: its default."""
+    """For embed: the model's prompt to put before each text, such as query, or none. Default: its own."""
     prompt: Annotated[str | None, FIXED_IN_INFERENCE] = None
-    """For embed: a text to put before each text, in the place of the model's prompt. "" is none."""
+    """For embed: a text to put before each text, in the place of the model's prompt."""
     max_seq_length: Annotated[PositiveInt | None, FIXED_IN_INFERENCE] = None
     """For embed: truncate each row to so many tokens. Default: a sentence-transformers model's own limit."""
     dimensions: Annotated[PositiveInt | None, FIXED_IN_INFERENCE] = None
@@ -46,7 +46,7 @@ class Embed(BuiltinTask):
     """The workers set it."""
 
     def check(self, changed: Collection[str]) -> list[str]:
-        if self.job.infer.prompt is not None and self.job.infer.prompt_name:
+        if self.job.infer.prompt and self.job.infer.prompt_name:
             raise JobError("infer.prompt and infer.prompt_name both choose the prompt. Remove one.")
         return []
 

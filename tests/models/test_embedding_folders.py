@@ -72,9 +72,13 @@ def test_the_folder_decides_and_keys_win(old_layout, texts, tmp_path):
 
     found = embedded(old_layout, texts, tmp_path / "usual")
     assert_close(found, torch.nn.functional.normalize(wanted("q: ", 24, "last")))
-    keys = {"infer__pooling": "mean", "infer__normalize": False, "infer__prompt": '""'}
+    keys = {"infer__pooling": "mean", "infer__normalize": False, "infer__prompt": "own: "}
     keys |= {"infer__max_seq_length": 30, "infer__dimensions": 5}
-    assert_close(embedded(old_layout, texts, tmp_path / "own", **keys), wanted("", 30, "mean")[:, :5])
+    assert_close(embedded(old_layout, texts, tmp_path / "own", **keys), wanted("own: ", 30, "mean")[:, :5])
+    found = embedded(
+        old_layout, texts, tmp_path / "bare", 1, infer__prompt_name="none", infer__normalize=False
+    )
+    assert_close(found, wanted("", 24, "last"))
 
 
 def job_on(folder, texts, **keys):
@@ -147,12 +151,15 @@ def test_what_is_not_implemented_is_refused(old_layout, texts, tmp_path, file, o
 def save_encoder(folder, family):
     torch.manual_seed(0)
     config = tiny.config(family, intermediate_size=48, pad_token_id=1, max_position_embeddings=64)
+    config.embedding_size = 32
     transformers.AutoModel.from_config(config).save_pretrained(folder)
     tiny.tokenizer().save_pretrained(folder)
     return folder
 
 
-@pytest.mark.parametrize("family", ["bert", pytest.param("xlm-roberta", marks=slow)])
+@pytest.mark.parametrize(
+    "family", ["bert", *(pytest.param(it, marks=slow) for it in ("xlm-roberta", "electra"))]
+)
 def test_an_encoder_embeds_as_the_pipeline_does_and_predicts_no_tokens(tmp_path, texts, family):
     model = save_encoder(tmp_path / "model", family)
     states = transformers.pipeline("feature-extraction", str(model), device="cpu")(TEXTS, return_tensors=True)

@@ -90,15 +90,15 @@ class Embedder:
 
     def _prompt(self) -> str:
         keys, prompts = self._keys, self._folder.prompts
-        if keys.prompt is not None:
+        if keys.prompt:
             return keys.prompt
         name = keys.prompt_name or self._folder.default_prompt_name
-        if name and name not in prompts:
+        if name not in (*prompts, None, "none"):
             raise JobError(
                 f"The model has no prompt named {name!r}. It has {', '.join(prompts) or 'none'}. "
-                "Set infer.prompt_name to one of those, or give the text as infer.prompt."
+                "Set infer.prompt_name to one of those or to none, or give the text as infer.prompt."
             )
-        return prompts[name] if name else ""
+        return prompts.get(name, "") if name else ""
 
     def _loaded(self, layer: Layer) -> nn.Module:
         if layer.kind == "Normalize":

@@ -170,18 +170,21 @@ def _fp8(settings: Mapping[str, Any], config: Mapping[str, Any]) -> list[Scheme]
 
 
 def _modelopt(settings: Mapping[str, Any], _: Mapping[str, Any]) -> list[Scheme]:
-    targets: dict[str, list[str]] = {}
+    targets: dict[str, set[str]] = {}
     if algorithm := settings.get("moe_quant_algo"):
-        targets[algorithm] = ["experts"]
+        targets[algorithm] = {"experts"}
     for name, layer in (settings.get("quantized_layers") or {}).items():
         _require_known(layer, ("quant_algo", "group_size"))
-        targets.setdefault(layer["quant_algo"], []).append(name)
+        # Estimates ask only about a layer's first expert, and there can be 50,000 names.
+        targets.setdefault(layer["quant_algo"], set()).add(re.sub(r"(?<=\.experts\.)\d+", "0", name))
     if not targets:
-        targets[settings["quant_algo"]] = []
+        targets[settings["quant_algo"]] = set()
     for algorithm in {*targets, settings.get("quant_algo") or "MIXED_PRECISION"} - {"MIXED_PRECISION"}:
         if algorithm.upper() not in _MODELOPT_SCHEMES:
             raise _Unsupported(f"the {algorithm} algorithm")
-    return [replace(_MODELOPT_SCHEMES[it.upper()], targets=tuple(names)) for it, names in targets.items()]
+    return [
+        replace(_MODELOPT_SCHEMES[it.upper()], targets=(*sorted(names),)) for it, names in targets.items()
+    ]
 
 
 def _mxfp4(_: Mapping[str, Any], __: Mapping[str, Any]) -> list[Scheme]:

@@ -75,7 +75,7 @@ class Heads:
             raise JobError(
                 f"{job.model.name} is a classifier, and cannot {job.infer.task}. Set infer.task=classify."
             )
-        elif source.is_encoder:
+        elif source.is_encoder and not self._own_task:
             raise JobError(
                 f"{job.model.name} is an encoder: each token sees those after it, so it cannot predict them. "
                 "It runs with infer.task=embed."
