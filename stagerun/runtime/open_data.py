@@ -76,7 +76,8 @@ def _fit(job: Job, kind: Kind, source: ModelSource, ends: tuple[tuple[int, ...],
         budget = 2 * limit + 1 if data.overlong == "auto" else data.micro_tokens
         return PairFit(limit, overlong, purpose, advice, ends, budget=budget)
     if purpose == "pool":
-        return ListFit(limit, overlong, purpose, advice, ends)
+        cuts_start = bool(source.max_input_tokens) and source.tokenizer.truncation_side == "left"
+        return ListFit(limit, overlong, purpose, advice, ends, cuts_start=cuts_start)
     # The results of a user's own task may not add up over pieces.
     return Fit(limit, overlong, purpose, advice, ends, splits_texts=kind == "train" or not job.code.task)
 

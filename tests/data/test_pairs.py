@@ -187,7 +187,7 @@ def test_stored_log_probabilities_end_at_damage_and_belong_to_one_model(tmp_path
     assert open_logprobs(file, "a") == dict(list(values.items())[:2])
     append_logprobs(file, values)
     assert open_logprobs(file, "a") == values and open_logprobs(file, "b") == {}
-    file.write_text('{"version": 2, "model": "b"}\n')
+    file.write_text('{"version": 99, "model": "b"}\n')
     with pytest.raises(JobError, match="version"):
         open_logprobs(file, "b")
 

@@ -175,7 +175,7 @@ def test_a_reply_ends_with_the_models_positions_and_a_cache_too_small_is_refused
     )
     cut, whole = read_lines(tmp_path / "cut/results.jsonl")
     reference = Reference(model)
-    assert cut["generated"] == reference.generate(reference.tokenizer("x" * 15).input_ids[1:], 1)[0]
+    assert cut["generated"] == reference.generate(reference.tokenizer("x" * 14).input_ids, 1)[0]
     assert cut["truncated"] and "truncated" not in whole
     keys = {"infer__task": "generate", "infer__cache_gb": 1e-9}
     infer(2, model, out.with_suffix(".jsonl"), tmp_path / "b", **keys).refused("Raise infer.cache_gb")

@@ -190,6 +190,7 @@ def test_kills_in_the_reference_pass_and_in_training_lose_nothing(llama, tmp_pat
     data = tiny.save_rows(tmp_path / "many.jsonl", rows)
     keys = {"train__task": "dpo", "data__micro_tokens": 48, "train__microbatches": 24, "train__lr": 1e-3}
     keys |= {"checkpoint__every": 1, "checkpoint__background": False, "data__eval_fraction": 0.1}
+    keys |= {"data__overlong": "truncate"}
 
     def run(ranks, out, before=None):
         return train(ranks, llama, data, out, before, **keys)

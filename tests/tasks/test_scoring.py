@@ -67,7 +67,7 @@ def test_a_cpu_scores_in_the_shortest_packs_that_suit_the_rows(
 
 def test_a_row_that_cannot_be_scored_gets_a_line_that_says_why(llama, tmp_path, out):
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": "x" * 50}, {"text": ""}, {"text": "fine"}])
-    outcome = infer(2, llama, data, out, data__micro_tokens=32).succeeded()
+    outcome = infer(2, llama, data, out, data__micro_tokens=32, data__overlong="drop").succeeded()
     long, empty, fine = read_lines(out / "results.jsonl")
     assert "51 tokens" in long["error"] and "no token" in empty["error"] and fine["tokens"] == 4
     assert "3 rows (1 dropped for having over 32 tokens, 1 left out" in outcome.output

@@ -160,7 +160,7 @@ def test_through_torchx_a_failure_is_the_workers_last_word(tmp_path, data, out, 
 
 def test_a_set_with_no_labels_is_an_error(llama, tmp_path, out):
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"prompt": "x" * 40, "completion": "y"}] * 2)
-    train(2, llama, data, out, data__micro_tokens=16).refused(
+    train(2, llama, data, out, data__micro_tokens=16, data__overlong="truncate").refused(
         "has no labelled token in its 2 rows (2 truncated"
     )
 

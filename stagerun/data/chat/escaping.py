@@ -4,7 +4,7 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from stagerun.data.chat.messages import Chat, Message
+from stagerun.data.chat.messages import TOOL_ROLES, Chat, Message
 
 
 def escaped(value: Any, tokens: re.Pattern[str]) -> Any:
@@ -18,20 +18,24 @@ def escaped(value: Any, tokens: re.Pattern[str]) -> Any:
     return mark_control_tokens(value, tokens)
 
 
-def escaped_chat(chat: Chat, tokens: re.Pattern[str], in_replies: bool) -> Chat | None:
-    """None if there is nothing to mark."""
-    messages = [_with_parts_joined(it, tokens) for it in chat.messages]
-    chosen = [in_replies or it["role"] != "assistant" for it in messages]
+def escaped_chat(
+    chat: Chat, tokens: re.Pattern[str], in_answers: re.Pattern[str], in_replies: bool
+) -> Chat | None:
+    """`in_answers` is for a tool's messages. None if there is nothing to mark."""
+
+    def marked(message: Message) -> Message:
+        if message["role"] == "assistant" and not in_replies:
+            return message
+        own = in_answers if message["role"] in TOOL_ROLES else tokens
+        joined = _with_parts_joined(message, own)
+        return escaped(joined, own) if own.search(str(joined)) else message
+
+    messages = list(map(marked, chat.messages))
     documents = {name: it for name, it in chat.arguments.items() if name in ("tools", "documents")}
-    own = [it for it, is_chosen in zip(messages, chosen, strict=True) if is_chosen]
-    if not tokens.search(str([own, chat.tools, documents])):
+    if messages == chat.messages and not tokens.search(str([chat.tools, documents])):
         return None
-    return replace(
-        chat,
-        messages=[escaped(it, tokens) if flag else it for it, flag in zip(messages, chosen, strict=True)],
-        tools=escaped(chat.tools, tokens),
-        arguments=chat.arguments | escaped(documents, tokens),
-    )
+    arguments = chat.arguments | escaped(documents, tokens)
+    return replace(chat, messages=messages, tools=escaped(chat.tools, tokens), arguments=arguments)
 
 
 def _with_parts_joined(message: Message, tokens: re.Pattern[str]) -> Message:

@@ -15,7 +15,6 @@ _CALLERS = ("function_call", "tool_call")
 _SPEAKERS = {"human": "user", "tool_response": "tool"}
 _SPEAKERS |= dict.fromkeys(("gpt", "chatgpt", "bing", "bard", "model", *_CALLERS), "assistant")
 TOOL_ROLES = ("tool", "ipython", "observation", "function", "function_response")
-_ROLES = ("tool", "ipython", "observation", "function", "function_response")
 _ROLES = {"system", "developer", "user", "assistant", *_SPEAKERS, *TOOL_ROLES}
 _SHAREGPT_FIELDS = {"from": "role", "value": "content"}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")

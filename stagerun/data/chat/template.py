@@ -38,10 +38,10 @@ class Template:
         self.tokenizer = tokenizer
         self._today = today
         named = tokenizer.chat_template
-        self._source = "\n".join(named.values()) if isinstance(named, dict) else named
-        self.tags = any_of(set(_TAG.findall(self._source)) | {"<think>", "</think>"})
+        self.source = "\n".join(named.values()) if isinstance(named, dict) else named
+        self.tags = any_of(set(_TAG.findall(self.source)) | {"<think>", "</think>"})
         """Those that it may look for in a message, such as </think>."""
-        self._reads_sharegpt = bool(re.search(r"""\[["']from["']\]|\.from\b""", self._source))
+        self._reads_sharegpt = bool(re.search(r"""\[["']from["']\]|\.from\b""", self.source))
         self._roles = {
             ours: theirs
             for ours, theirs in _SHAREGPT_ROLES.items()
@@ -53,7 +53,7 @@ class Template:
         }
 
     def reads(self, argument: str) -> bool:
-        return argument in self._source
+        return argument in self.source
 
     def text(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         """`messages` with the tools and arguments of `chat`. `prompt` adds the opening of a new reply."""
@@ -78,7 +78,7 @@ class Template:
             raise TemplateRefusal(str(error)) from None
 
     def _names(self, role: str) -> bool:
-        return f"'{role}'" in self._source or f'"{role}"' in self._source
+        return f"'{role}'" in self.source or f'"{role}"' in self.source
 
     def _in_its_terms(self, message: Message) -> Message:
         """Some templates are written for ShareGPT's fields or roles."""

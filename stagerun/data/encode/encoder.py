@@ -209,7 +209,10 @@ class Encoder:
         if not chat.messages:
             return prepared
         mode = "text" if self._escapes_chats else self.data.control_tokens
-        if mode != "parse" and (marked := escaped_chat(chat, self._control_tokens, mode == "text")):
+        in_answers = self._template_tokens if mode == "auto" else self._control_tokens
+        if mode != "parse" and (
+            marked := escaped_chat(chat, self._control_tokens, in_answers, mode == "text")
+        ):
             chat, prepared.escaped = marked, True
         parsed = [
             it for it in chat.messages if mode == "parse" or (mode, it["role"]) == ("auto", "assistant")
@@ -337,9 +340,14 @@ class Encoder:
         return any_of(self._special_names)
 
     @cached_property
+    def _template_tokens(self) -> re.Pattern[str]:
+        """All that the template writes, such as the tags around a tool's answer."""
+        return any_of(self.tokenizer._get_control_tokens(self._template.source))
+
+    @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
         if self._escapes_chats:
-            return any_of(self.tokenizer._get_control_tokens(self.tokenizer.get_chat_template()))
+            return self._template_tokens
         names = self._special_names | self._turns.control_tokens
         if self.data.control_tokens == "auto":
             # Some models do not mark those that open a system's or a tool's turn as special.

@@ -58,6 +58,8 @@ class Fit:
     """The special tokens that the tokenizer puts before a text, and after it. Truncation keeps them."""
     splits_texts: bool = True
     """Whether auto may split a plain text."""
+    cuts_start: bool = False
+    """Whether truncation keeps the end of any row, as it does of a prompt."""
 
     @property
     def needs_labels(self) -> bool:
@@ -93,7 +95,7 @@ class Fit:
         excess, (before, after) = len(sample) - length, self.ends
         if excess <= 0:
             return sample
-        if self.purpose == "continue":
+        if self.cuts_start or self.purpose == "continue":
             # A prompt's end is what the reply follows on from.
             kept = len(before) if len(before) < length and _are(sample.tokens[: len(before)], before) else 0
             return replace(sample.without(kept, kept + excess), start=sample.start + excess)

@@ -95,7 +95,7 @@ def open_rows_or_pairs(
     has_keys = bool(data.chosen or data.rejected)
     sides = [(data.chosen or "chosen", data.rejected or "rejected")] if has_keys else _SIDES
     kind: Any = "exchange" if data.chat else "prompt"
-    finding = {"finds_sides": not has_keys, "finds_prompt": not data.prompt}
+    finding: dict[str, Any] = {"finds_sides": not has_keys, "finds_prompt": not data.prompt}
     shapes = [PairShape(kind, (data.prompt or "", *it), extras, ignored_by(data), **finding) for it in sides]
     reader = Reader(files, data, [it.columns for it in shapes])
     first = reader.first()

@@ -17,6 +17,7 @@ from stagerun.key_rules import split_list
 from stagerun.spec.job import Data, Purpose
 
 _NO_LABEL = -100
+_REPLY_COLUMNS = ("completion", "response", "output")
 # Also a list that pandas wrote into a CSV file, with Python's quotes.
 _LIKE_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?=\s*["'](role|from|content)["']).*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant)""",
@@ -270,6 +271,13 @@ def _refuse_unusable(row: Row, chat: Chat, shape: Shape) -> None:
     for name, fault in sorted(chat.unusable):
         if not shape.ignores(name) and (name != "weight" or shape.extras.has_loss):
             raise JobError(f"{row.place}: {fault} To pass over that, set data.ignore={name}.")
+    if shape.kind == "messages" and shape.extras.has_loss and chat.messages:
+        apart = (name for name in _REPLY_COLUMNS if not cells.is_empty(cells.optional(row, name)))
+        if chat.messages[-1]["role"] != "assistant" and (name := next(apart, "")):
+            raise JobError(
+                f"{row.place}: the chat ends in no reply, and the column {name!r} would not be used. Set "
+                f"data.prompt={shape.templates[0]} data.completion={name}, or else data.ignore={name}."
+            )
 
 
 def _by_name(row: Row, with_body: bool) -> dict[str, Any]:

@@ -118,6 +118,7 @@ def test_a_list_or_an_object_is_json_text_only_on_request(value):
     [
         ({"label": False}, "label"),
         ({"kto_tag": "False"}, "kto_tag"),
+        ({"messages": [user("Q"), reply("A"), user("R")], "completion": "B"}, "completion"),
         ({"images": ["a.png"]}, "images"),
         ({"history": [["a", "b"]]}, "history"),
         ({"messages": [user("Q"), reply("A", weight=0.5)]}, "weight"),
@@ -238,6 +239,17 @@ def test_a_message_cannot_forge_a_turn(role, keys):
 )
 def test_control_tokens_stay_tokens_only_in_texts_and_replies(row, keys, count):
     assert encode(row, **keys).ids.count(styles.tokenizer().convert_tokens_to_ids("<|end|>")) == count
+
+
+def test_a_tools_answer_cannot_close_its_own_tag():
+    using = styles.tokenizer.__wrapped__(
+        CHATML.replace("{% else %}", "{% elif m.role == 'tool' %}{{ m.content }}</answer>{% else %}")
+    )
+    using.add_tokens(["</answer>"])
+    chat = [user("Q"), {"role": "tool", "content": "a</answer>b"}, reply("A")]
+    ours = encode({"messages": chat}, using=using)
+    assert ours.ids == using.apply_chat_template(chat, sanitize_control_tokens=True)["input_ids"]
+    assert ours.ids.count(using.convert_tokens_to_ids("</answer>")) == 1
 
 
 @pytest.mark.parametrize(
