@@ -143,7 +143,9 @@ class Shape:
         text = content.whole if isinstance(content, Texts) else None
         if isinstance(content, Chat) or text or shape.kind == "tokens":
             kind = "question" if isinstance(content, Chat) and shape.kind == "text" else shape.kind
-            refuse_unused(row, shape._used, kind, text, shape.extras.has_loss, shape.extras.has_verdicts)
+            refuse_unused(
+                row, shape.used_columns, kind, text, shape.extras.has_loss, shape.extras.has_verdicts
+            )
         return content
 
     def ignores(self, name: str) -> bool:
@@ -162,7 +164,7 @@ class Shape:
         return row._replace(cells=kept)
 
     @cached_property
-    def _used(self) -> set[str]:
+    def used_columns(self) -> set[str]:
         return self.roots | self.extras.columns | ({"loss_mask"} if self.kind == "tokens" else set())
 
     def _content(self, row: Row) -> Content:
