@@ -64,9 +64,13 @@ class Classifier:
         return list(map(json.loads, self.labels)) if typed else list(self.labels)
 
     @property
+    def is_multi_label(self) -> bool:
+        return self.problem_type == MULTI_LABEL
+
+    @property
     def has_separate_outputs(self) -> bool:
         """Whether each output gets a sigmoid, or is one of several values of a regression."""
-        return self.problem_type == MULTI_LABEL or (self.problem_type == REGRESSION and len(self.labels) > 1)
+        return self.is_multi_label or (self.problem_type == REGRESSION and len(self.labels) > 1)
 
     def has_classes(self, names: tuple[str, ...]) -> bool:
         """transformers calls a class that has no name LABEL_0, and so on."""

@@ -67,14 +67,12 @@ class Classify(BuiltinTask):
         return self.job.infer.pooling
 
     def results(self, outputs: Tensor, batch: Pack) -> Any:
-        from stagerun.models.classifier import MULTI_LABEL, REGRESSION
-
         assert self.classifier
-        if self.classifier.problem_type == MULTI_LABEL:
+        if self.classifier.is_multi_label:
             return Pending(outputs.sigmoid(), self._label_sets)
         if outputs.shape[1] == 1:
             return Pending(outputs[:, 0], self._values)
-        if self.classifier.problem_type == REGRESSION:
+        if self.classifier.has_separate_outputs:
             return Pending(outputs, self._scores)
         return Pending(outputs.softmax(1), self._predictions)
 

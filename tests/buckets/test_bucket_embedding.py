@@ -10,7 +10,7 @@ def test_its_modules_are_read_and_exported(url, tmp_path, out):
     from sentence_transformers import SentenceTransformer
     from sentence_transformers.sentence_transformer import modules
 
-    base = modules.Transformer(str(tiny.save_model(tmp_path / "base")))
+    base = modules.Transformer(str(tiny.save_model(tmp_path / "base", tie_word_embeddings=True)))
     peer = SentenceTransformer(modules=[base, modules.Pooling(32, "max"), modules.Dense(32, 8)], device="cpu")
     peer.save(str(tmp_path / "model"), create_model_card=False)
     texts, model = ["abc", "a longer text"], s3.upload(tmp_path / "model", f"{url}/model")
