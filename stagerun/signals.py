@@ -42,10 +42,14 @@ class StopSignals:
         # A pool ends its workers with SIGTERM, and would wait for them for ever.
         BaseProcess.terminate = BaseProcess.kill  # type: ignore[method-assign]
         own, listener = os.getpid(), self._listener.ident
-        assert listener
+
+        def pass_on(number: int, _: object) -> None:
+            if listener and os.getpid() == own:
+                signal.pthread_kill(listener, number)
+
         # In Python 3.11, the first pool that spawns lifts the block on these two in its own thread.
         for number in (signal.SIGTERM, signal.SIGINT):
-            signal.signal(number, lambda it, _: os.getpid() == own and signal.pthread_kill(listener, it))
+            signal.signal(number, pass_on)
 
     def _listen(self) -> None:
         first_interrupt = None

@@ -49,7 +49,8 @@ class Sampling(NamedTuple):
         """`published` is the model's generation config, or None. `temperature` is the job's default."""
         ignored = split_list(keys.generation_config_ignore)
         fields = followed_fields(stated_fields(published, ignored), keys.generation_config, ignored)
-        values = {"temperature": temperature} | _rules(fields, keys) | _length_limit(fields, keys)
+        values: dict[str, Any] = _rules(fields, keys) | _length_limit(fields, keys)
+        values["temperature"] = temperature
         values |= {name: fields[name] for name in (*GREEDY, *_RARE_FILTERS) if name in fields}
         if fields.get("do_sample"):
             values |= {name: it for name, it in _TRANSFORMERS_DEFAULTS.items() if name not in fields}

@@ -54,7 +54,7 @@ class ReplyEvaluator:
         ]
         if not self._prompts:
             raise JobError(
-                "No held-out row has a prompt to reply to that is within the limit for a row. See data.overlong."
+                "No held-out row has a prompt to reply to, within the limit for a row. See data.overlong."
             )
 
     def evaluate(

@@ -137,3 +137,14 @@ def test_after_the_rewards_change_the_best_is_among_the_later_steps(llama, data,
     output = train(1, llama, data, out, **keys | {"train__steps": 3}).succeeded().output
     assert "Notice: infer.temperature" in output and "counts only the steps from here on" in output
     assert "Exporting step 3" in train(1, llama, data, out, **keys | {"train__steps": 4}).succeeded().output
+
+
+@pytest.mark.slow
+def test_a_row_that_a_mix_repeats_in_a_step_gets_other_replies(llama, tmp_path, out):
+    keys = KEYS | {"train__steps": 1, "rl__prompts": 6}
+    for name, rows, weight in (("few", ROWS[:1], 3), ("many", ROWS * 3, 1)):
+        keys |= {f"data__mix__{name}__path": tiny.save_rows(tmp_path / f"{name}.jsonl", rows)}
+        keys |= {f"data__mix__{name}__weight": weight}
+    train(1, llama, "", out, **keys).succeeded()
+    repeated = [tuple(it["token_ids"]) for it in rollouts(out, 1) if it["file"].endswith("few.jsonl")]
+    assert len(set(repeated)) == len(repeated) > 4
