@@ -116,7 +116,7 @@ def _keep_on_loopback(arguments: argparse.Namespace, nodes: int, port: int) -> N
                 _stores.append(loopback.serve_store(port))
         arguments.rdzv_conf = f"{arguments.rdzv_conf},is_host={len(_stores)}".lstrip(",")
         # The workers get a second store.
-        DynamicRendezvousHandler._create_tcp_store_server = lambda *_: loopback.serve_store()  # type: ignore[method-assign, assignment]
+        DynamicRendezvousHandler._create_tcp_store_server = lambda *_: loopback.serve_store()  # type: ignore[method-assign]
     elif arguments.rdzv_backend == "static" and arguments.node_rank == 0:
         _stores.append(loopback.serve_store(port))
         port = _stores[0].port

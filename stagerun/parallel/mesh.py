@@ -40,10 +40,12 @@ class World:
             loopback.confine_collectives()
             return cls(dist.HashStore(), 0, 1)
         server = None
-        if os.environ.get("MASTER_ADDR") == loopback.ADDRESS:
+        meets_here = os.environ.get("MASTER_ADDR") in ("localhost", loopback.ADDRESS)
+        if meets_here or os.environ.get("LOCAL_WORLD_SIZE") == os.environ["WORLD_SIZE"]:
             loopback.confine_collectives()
-            if os.environ.get("RANK") == "0" and os.environ.get("TORCHELASTIC_USE_AGENT_STORE") != "True":
-                server = loopback.serve_store(int(os.environ["MASTER_PORT"]))
+        has_agent_store = os.environ.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+        if meets_here and os.environ.get("RANK") == "0" and not has_agent_store:
+            server = loopback.serve_store(int(os.environ["MASTER_PORT"]))
         store, rank, size = next(dist.rendezvous("env://"))
         # From here on, `store` keeps the server alive.
         del server

@@ -48,7 +48,7 @@ def _flatten(value: Any, arrays: bytearray) -> Any:
     cls = type(value)
     if cls in _SCALARS:
         return value
-    if cls.__module__.startswith(_TRUSTED_MODULES) and (state := _state_of(value)) is not None:
+    if cls.__module__.startswith(_TRUSTED_MODULES) and (state := _state_of(value, cls)) is not None:
         return ["record", cls.__module__, cls.__qualname__, _flatten(state, arrays)]
     if isinstance(value, dict):
         return ["dict", *[_flatten(it, arrays) for pair in value.items() for it in pair]]
@@ -77,6 +77,8 @@ def _flatten(value: Any, arrays: bytearray) -> Any:
         return ["path", str(value)]
     if cls in _TIMES.values():
         return [cls.__name__, value.isoformat()]
+    if isinstance(value, datetime.timedelta):
+        return ["timedelta", value.days, value.seconds, value.microseconds]
     if isinstance(value, OSError) and value.errno:
         return ["os error", value.errno, value.strerror, value.filename and str(value.filename)]
     if isinstance(value, Exception):
@@ -90,10 +92,10 @@ def _flatten(value: Any, arrays: bytearray) -> Any:
         ) from None
 
 
-def _state_of(value: Any) -> Any:
+def _state_of(value: Any, cls: Any) -> Any:
     """None for what is no record."""
-    if dataclasses.is_dataclass(value):
-        return [getattr(value, name) for name in _field_names(type(value))]
+    if _is_dataclass(cls):
+        return [getattr(value, name) for name in _field_names(cls)]
     if isinstance(value, tuple):
         return list(value)
     if isinstance(value, BaseModel):
@@ -129,6 +131,8 @@ def _rebuild(node: Any, arrays: memoryview) -> Any:
             return Path(parts[0])
         case _ if kind in _TIMES:
             return _TIMES[kind].fromisoformat(parts[0])
+        case "timedelta":
+            return datetime.timedelta(*parts)
         case "os error":
             return OSError(*parts)
         case "error":
@@ -148,8 +152,8 @@ def _array(kind: str, dtype: Any, shape: list[int], data: Any) -> Any:
 
 def _record(cls: Any, state: Any) -> Any:
     """No constructor runs, so a message cannot make a record do anything."""
-    if dataclasses.is_dataclass(cls):
-        record = object.__new__(cls)  # type: ignore[arg-type]
+    if _is_dataclass(cls):
+        record = object.__new__(cls)
         for name, value in zip(_field_names(cls), state, strict=True):
             object.__setattr__(record, name, value)
         return record
@@ -180,6 +184,11 @@ def _trusted_class(module: str, name: str) -> type:
         if not isinstance(found, type) or found.__module__ != module:
             raise _foreign(f"{module}.{name}")
     return found
+
+
+@functools.cache
+def _is_dataclass(cls: Any) -> bool:
+    return dataclasses.is_dataclass(cls)
 
 
 @functools.cache

@@ -166,12 +166,12 @@ class Saver:
         writer.set_up_storage_writer(mesh.leads, rank=mesh.rank)
         plan = self._together(lambda: writer.prepare_local_plan(planner.create_local_plan()))
         plans = mesh.to_leader(plan, self._group)
-        changes = self._together(lambda: plans and _changes_to(plans, planner, writer))
+        changes = self._together(lambda: _changes_to(plans, planner, writer) if mesh.leads else None)
         prefix, left_out = self._gather(changes)[0][mesh.rank]
         items = [item for item in plan.items if item.index not in left_out]
         plan = planner.finish_plan(replace(plan, items=items, storage_data=prefix))
         written = mesh.to_leader(self._together(lambda: writer.write_data(plan, planner).wait()), self._group)
-        self._together(lambda: written and writer.finish(planner.metadata, written))
+        self._together(lambda: writer.finish(planner.metadata, written) if mesh.leads else None)
 
     def _together(self, step: Callable[[], Any]) -> Any:
         """If it fails on any rank, it fails on all, and only once all have ended it."""

@@ -22,7 +22,16 @@ from stagerun.parallel.messages import decode, encode
 from stagerun.store.attempts import Attempt, Rank
 from stagerun.store.checkpoint import Checkpoint
 
-SCALARS = st.none() | st.booleans() | st.integers() | st.floats() | st.text() | st.binary() | st.dates()
+SCALARS = (
+    st.none()
+    | st.booleans()
+    | st.integers()
+    | st.floats()
+    | st.text()
+    | st.binary()
+    | st.dates()
+    | st.timedeltas()
+)
 KEYS = st.text() | st.integers() | st.tuples(st.text(), st.booleans())
 VALUES = st.recursive(
     SCALARS | st.lists(st.floats(), min_size=20),

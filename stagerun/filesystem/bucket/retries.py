@@ -16,9 +16,9 @@ COMMAND_SECONDS, STARTUP_SECONDS, JOB_SECONDS = 5.0, 60.0, 900.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _SILENT_SECONDS, _SECONDS_BETWEEN_WARNINGS = 10, 60
 _PASSING_STATUSES = (408, 409, 429)
-_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "InvalidPart")
 # What a delete may say of one key, in a reply whose status is 200.
-_PASSING_CODES += ("InternalError", "ServiceUnavailable", "SlowDown", "OperationAborted")
+_PASSING_FOR_A_KEY = ("InternalError", "ServiceUnavailable", "SlowDown", "OperationAborted")
+_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "InvalidPart", *_PASSING_FOR_A_KEY)
 _EXPIRED_CODES = ("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired")
 
 _patience = COMMAND_SECONDS
