@@ -6,7 +6,7 @@ import json
 import numpy as np
 import pytest
 import tiny
-from feeding import feed, feeds
+from feeding import feed, feeds, in_mode
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -73,7 +73,7 @@ def contents(batches):
 def test_each_piece_of_a_row_has_its_own_fields(llama, tmp_path_factory, mode, groups, keys, budget):
     data = tiny.save_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", numbered(groups))
     opened = feed(
-        llama, data, data__micro_tokens=budget, data__overlong="split", **FIELDS | keys | MODES[mode]
+        llama, data, data__micro_tokens=budget, data__overlong="split", **FIELDS | in_mode(keys, MODES[mode])
     )
     batches = list(opened.batches(2, epochs=2))
     for pack in (pack for batch in batches for pack in batch.packs if len(pack)):
@@ -92,7 +92,9 @@ def test_each_piece_of_a_row_has_its_own_fields(llama, tmp_path_factory, mode, g
 def test_a_group_comes_once_an_epoch_whole_and_in_order(llama, tmp_path_factory, mode, groups, keys, budget):
     rows = numbered(groups)
     data = tiny.save_rows(tmp_path_factory.mktemp("rows") / "rows.jsonl", rows)
-    opened = feed(llama, data, data__micro_tokens=budget, data__group="pair", **FIELDS | keys | MODES[mode])
+    opened = feed(
+        llama, data, data__micro_tokens=budget, data__group="pair", **FIELDS | in_mode(keys, MODES[mode])
+    )
     batches = list(opened.batches(2))
     found = []
     for pack in (pack for batch in batches for pack in batch.packs):

@@ -62,7 +62,7 @@ def test_every_stretch_has_the_shares_and_a_large_set_is_seen_whole_over_the_epo
 )
 def test_it_carries_on_from_any_step(llama, mix, pairs, texts, more):
     keys = {"data__micro_tokens": 72, "data__buffer_rows": 4, "data__shuffle_rows": 3, "train__steps": 9}
-    feed = feeding.feed(llama, "", **mix | weighted(pairs, texts) | keys | more)
+    feed = feeding.feed(llama, "", **mix | weighted(pairs, texts) | feeding.in_mode(keys, more))
     batches = list(itertools.islice(feed.batches(2, epochs=None), 9))
     for step, batch in enumerate(batches, 1):
         start = Position.from_json(json.loads(json.dumps(batch.position.to_json())))

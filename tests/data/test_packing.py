@@ -11,7 +11,7 @@ import pytest
 import shell
 import tiny
 from faults import KILL, at_step, send
-from feeding import feed, listed
+from feeding import feed, in_mode, listed
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import metrics
@@ -67,7 +67,7 @@ def test_each_label_comes_once_an_epoch_and_no_pack_is_over_budget(
     llama, tmp_path_factory, mode, lengths, keys, size
 ):
     data, rows = numbered_files(tmp_path_factory.mktemp("rows"), lengths)
-    opened = feed(llama, data, **keys | MODES[mode])
+    opened = feed(llama, data, **in_mode(keys, MODES[mode]))
     batches = list(opened.batches(size, epochs=2))
     assert opened.count_batches(size, None, 2) == len(batches)
     for epoch in range(2):
@@ -85,7 +85,7 @@ def test_saving_and_restoring_anywhere_gives_the_unbroken_sequence(
     llama, tmp_path_factory, mode, lengths, keys, stretches
 ):
     data, _ = numbered_files(tmp_path_factory.mktemp("rows"), lengths)
-    opened = feed(llama, data, **keys | MODES[mode])
+    opened = feed(llama, data, **in_mode(keys, MODES[mode]))
     broken, position = [], None
     for stretch in stretches:
         # One more than is used, as when the next step's packs are already made.

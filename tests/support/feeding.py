@@ -24,6 +24,12 @@ def feed(*args, **keys):
     return feeds(*args, **keys)[0]
 
 
+def in_mode(keys, mode):
+    """Only a stream has a shuffle buffer."""
+    both = keys | mode
+    return {key: it for key, it in both.items() if key != "data__shuffle_rows" or both.get("data__streaming")}
+
+
 def samples(opened):
     """In the order of the files."""
     epoch = opened.rows.epoch(0, None)
