@@ -143,7 +143,7 @@ def rank_model(folder, dtype=torch.float32, cut=None, own=0):
     stage = TransformersRankModel(
         skeleton, cut or [range(len(skeleton.layers))], [own], torch.device("cpu"), 8
     )
-    for _ in filled_units(stage, packed_from_source(source, False, False), None):
+    for _ in filled_units(stage, packed_from_source(source, False), None):
         pass
     return stage
 
