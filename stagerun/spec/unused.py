@@ -65,6 +65,8 @@ def _of_other_kind(job: Job, kind: Kind, key: str) -> str | None:
 
 def _why(job: Job, kind: Kind, key: str) -> str | None:
     owners, task = tasks_with_key(kind, key), job.task_name(kind)
+    if key in job.task(kind).borrowed_keys:
+        return None
     if owners and task not in owners:
         return f"It has no meaning for {task}. It is for {kind}.task={' or '.join(owners)}."
     train, infer = job.train, job.infer

@@ -41,7 +41,7 @@ class BuiltinTask(Task):
     keys: ClassVar[Mapping[str, type[Section]]] = {}
     """Its own keys, by the section that they join: train, infer or data."""
     borrowed_keys: ClassVar[tuple[str, ...]] = ()
-    """For a training task: the keys of inference that it reads too."""
+    """Those of another task that it reads too."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """The names of those that `loss` gives, so that train.best can be checked before the queue."""
 

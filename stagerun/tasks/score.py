@@ -24,6 +24,8 @@ class ScoreKeys(Section):
 class Score(BuiltinTask):
     head = "token losses"
     keys = {"infer": ScoreKeys}
+    # Rows that share prefixes are scored through the cache.
+    borrowed_keys = ("infer.rows_in_flight", "infer.cache_gb")
 
     def chunks_head(self) -> bool:
         return True

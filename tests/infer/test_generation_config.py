@@ -219,7 +219,9 @@ def test_a_job_follows_the_models_rules_under_default_keys(lively, tmp_path, out
     fields |= {"bad_words_ids": [plain[2][:2]], "no_repeat_ngram_size": 2, "forced_eos_token_id": 1}
     model = published_as(lively, tmp_path / "model", **fields, eos_token_id=[1, plain[3][1]])
     # The cache is so small that rows give way to each other, and are read again.
-    generate(2, model, out, infer__max_new_tokens=24, infer__cache_gb=4e-5, infer__samples=2).succeeded()
+    generate(
+        2, model, out, infer__max_new_tokens=24, infer__cache_gb=4e-5, infer__samples=2, infer__temperature=0
+    ).succeeded()
     lines, wanted = read_lines(out / "results.jsonl"), replies(Reference(model))
     assert [[it["token_ids"] for it in line["samples"]] for line in lines] == [[it, it] for it in wanted]
     assert all(ours != theirs for ours, theirs in zip(wanted, plain, strict=True))

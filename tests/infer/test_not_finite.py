@@ -69,7 +69,9 @@ def test_a_row_that_fails_spoils_none_that_share_its_prefix(poisoned, tmp_path, 
     """In plain torch's attention, the NaN reaches the prompt's earlier tokens too."""
     ends = [POISON, "a", "b" + POISON, "c", "d"]
     rows = [{"prompt": "abcdefgh " * 3 + end + "e", "completion": "fg"} for end in ends]
-    keys = {"infer__task": task, "infer__max_new_tokens": 3, "infer__rows_in_flight": 2}
+    keys = {"infer__task": task, "infer__rows_in_flight": 2}
+    if task == "generate":
+        keys["infer__max_new_tokens"] = 3
     outcome = infer(
         1, poisoned, tiny.save_rows(tmp_path / "rows.jsonl", rows), out, before, **keys
     ).succeeded()

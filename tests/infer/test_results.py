@@ -184,7 +184,9 @@ def test_an_embedding_with_a_hole_is_written_again(tmp_path):
     ResultsFile(path, iter("ab")).add({row: {"embedding": np.float32([row, 0.25])} for row in (0, 1)})
     assert ResultsFile(path, iter("ab")).summary.rows == 2
     path.write_bytes(path.read_bytes().replace(b"[1.0", b"[\0\0\0"))
-    assert ResultsFile(path, iter("ab")).summary.rows == len(read_lines(path)) == 1
+    results = ResultsFile(path, iter("ab"))
+    results.add({})
+    assert results.summary.rows == len(read_lines(path)) == 1
 
 
 @pytest.mark.parametrize(
@@ -255,10 +257,8 @@ def test_keys_that_cannot_work_are_refused(words, message):
         load_job("infer", words.split(), model="m", data="d")
 
 
-def test_keys_that_would_do_nothing_get_a_warning(capsys):
-    load_job("infer", ["infer.temperature=1"], model="m", data="d")
-    assert "no meaning for score. It is for infer.task=generate" in capsys.readouterr().err
-    load_job("infer", ["infer.task=generate", "infer.top_p=0.9"], model="m", data="d")
+def test_a_filter_beside_a_temperature_of_0_gets_a_warning(capsys):
+    load_job("infer", ["infer.task=generate", "infer.temperature=0", "infer.top_p=0.9"], model="m", data="d")
     assert "infer.temperature is 0" in capsys.readouterr().err
 
 

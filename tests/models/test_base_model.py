@@ -101,7 +101,10 @@ def test_the_digest_covers_each_tensor_of_each_file_that_the_index_names(llama, 
 def test_merged_is_never_of_an_earlier_step(gpt2, data, tmp_path, out):
     train(1, gpt2, data, out, **LORA, train__steps=1, model__lora__merge=True).succeeded()
     stale = shutil.copytree(out / "merged", tmp_path / "stale")
-    assert "is removed" in train(1, gpt2, data, out, **LORA, train__steps=3).succeeded().output
+    assert (
+        "is removed"
+        in train(1, gpt2, data, out, **LORA, train__steps=3, model__lora__merge=False).succeeded().output
+    )
     assert not (out / "merged").exists()
     # As the first release left such a folder.
     stale.rename(out / "merged")

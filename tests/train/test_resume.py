@@ -284,7 +284,7 @@ def test_finished_inference_does_nothing_and_a_stopped_one_runs_again(llama, dat
     infer(2, llama, data, out).succeeded()
     assert "already finished" in infer(1, llama, data, out).succeeded().output
     infer(2, llama, tiny.save_rows(tmp_path / "other.jsonl", tiny.rows(3)), out).refused("content differs")
-    infer(1, llama, data, out, data__micro_tokens=12).refused("data.micro_tokens was 2048")
+    infer(1, llama, data, out, data__overlong="drop").refused("data.overlong was 'auto'")
     noted = tiny.save_rows(tmp_path / "noted.jsonl", [row | {"note": 1} for row in tiny.rows(13)])
     infer(1, llama, noted, out).refused("content differs")
 
