@@ -56,6 +56,7 @@ NAMES = [
     "transformers:PreTrainedModel._from_config",
     "transformers:PreTrainedModel._get_dtype_plan",
     "transformers:PreTrainedModel._init_weights",
+    "transformers:PreTrainedModel._keys_to_ignore_on_load_unexpected",
     "transformers:PreTrainedTokenizerBase._get_control_tokens",
 ]
 # Each has a test of its own below.
