@@ -141,7 +141,7 @@ def test_a_wrappers_adapter_is_scored_and_merges_into_the_whole_model(
 def test_a_wrapper_refuses_a_chat_with_an_image(model_of, tmp_path, row):
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"messages": [{"role": "user", "content": "Hi"}]}, row])
     template = "data.chat_template={% for m in messages %}{{ m.content }}{% endfor %}"
-    with pytest.raises(SystemExit, match="line 2: .*image.*Only text reaches the model"):
+    with pytest.raises(SystemExit, match=r"line 2: .*image.*Only text reaches the model"):
         stagerun(["data", "--model", str(model_of("qwen2_5_vl")), "--data", str(data), template])
 
 

@@ -39,7 +39,7 @@ class CustomBackend(ModelBackend):
 
     def pin_weights(self) -> str | None:
         """Of what no checkpoint holds: in inference every tensor, and in training the frozen parameters."""
-        own = {}
+        own: dict[str, str] = {}
         for module in self._stages.values():
             frozen = {name: it for name, it in module.named_parameters() if not it.requires_grad}
             tensors = frozen if self.training else module.state_dict()
