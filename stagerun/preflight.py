@@ -54,6 +54,11 @@ def as_resumed(command: Command) -> Job:
     return job
 
 
+def as_resumed_on_disk(command: Command) -> Job:
+    """For a caller that does not yet know whether it can reach a bucket."""
+    return command.job if in_bucket(command.job.out) else as_resumed(command)
+
+
 def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = lambda path: True) -> None:
     """`sees` tells whether a path means the same here as it will to the workers."""
     for count in ranks:

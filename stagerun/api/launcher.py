@@ -23,9 +23,9 @@ from stagerun.filesystem.places import AnyPlace, Place, in_bucket, place
 from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.job_paths import JobPaths
 from stagerun.launch.names import slug, unique
-from stagerun.preflight import as_resumed
+from stagerun.preflight import as_resumed, as_resumed_on_disk
 from stagerun.spec.job import Data, Job, Kind
-from stagerun.spec.load import load_command, load_job
+from stagerun.spec.load import load_command
 from stagerun.spec.paths import require_place
 from stagerun.store.folder import PAYLOADS, RunFolder
 
@@ -133,7 +133,7 @@ class Launcher:
         workspace, files = copy_workspace(here)
         file = None if config is None else files.get(os.fspath(config), os.fspath(config))
         words, objects = as_words(keys, files)
-        command = load_command(kind, words, file)
+        command = load_command(kind, words, file, as_resumed=as_resumed_on_disk)
         job = command.job
         folder = self._folder or (place(job.out) / PAYLOADS if in_bucket(job.out) else here)
         if workspace and folder != here:
@@ -141,7 +141,7 @@ class Launcher:
                 RunFolder(job.out).check(as_resumed(command), kind)
             workspace, sent = copy_workspace(folder)
             words, objects = as_words(keys, files, sent)
-            job = load_job(kind, words, file)
+            job = load_command(kind, words, file, as_resumed=as_resumed_on_disk).job
         unsent = new_payload(folder, kind) if objects and not payload else None
         payload = str(unsent.folder) if unsent else payload
         with self._as_torchx_run():

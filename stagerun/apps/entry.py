@@ -3,7 +3,7 @@
 import argparse
 import json
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 from stagerun.cgroups import usable_cores
@@ -42,17 +42,23 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
         print("Importing torch and transformers.", flush=True)
 
     from stagerun.apps.worker import run_worker
+    from stagerun.preflight import as_resumed_on_disk
 
     def read_command() -> Command:
         if not arguments.resolved:
-            return command_from(arguments, kind)
+            return command_from(arguments, kind, as_resumed=as_resumed_on_disk)
         job = Job.model_validate(json.loads(arguments.resolved))
         return Command(job, frozenset(arguments.given.split(",")))
 
     run_worker(kind, read_command, signals, code)
 
 
-def command_from(arguments: argparse.Namespace, kind: Kind, needs_data: bool = True) -> Command:
+def command_from(
+    arguments: argparse.Namespace,
+    kind: Kind,
+    needs_data: bool = True,
+    as_resumed: Callable[[Command], Job] = lambda command: command.job,
+) -> Command:
     return load_command(
         kind,
         arguments.overrides,
@@ -61,6 +67,7 @@ def command_from(arguments: argparse.Namespace, kind: Kind, needs_data: bool = T
         arguments.data,
         arguments.out,
         needs_data,
+        as_resumed,
     )
 
 

@@ -26,7 +26,7 @@ from stagerun.launch.names_in_model import check_names
 from stagerun.launch.resources import Demand
 from stagerun.launch.torchrun import layout, rank_counts, torchrun_app
 from stagerun.masking import mask_logs
-from stagerun.preflight import as_resumed, check_job
+from stagerun.preflight import as_resumed, as_resumed_on_disk, check_job
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.load import load_command
 from stagerun.spec.origin import (
@@ -51,7 +51,10 @@ def pipeline_app(
     if late_flags:
         options = component_args_from_str(component, late_flags, config=options).kwargs
     job, given = command = load_command(
-        kind, overrides, **{flag: options.pop(flag) for flag in ("config", "model", "data", "out")}
+        kind,
+        overrides,
+        as_resumed=as_resumed_on_disk,
+        **{flag: options.pop(flag) for flag in ("config", "model", "data", "out")},
     )
     words = ["--given", ",".join(sorted(given)), "--resolved", json.dumps(job.model_dump())]
     if options["name"].endswith("/") or not options["name"]:

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from stagerun.errors import JobError
+from stagerun.filesystem.digests import short_hash
 from stagerun.key_rules import Change
 from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import changes, on_resume
@@ -15,7 +16,7 @@ from stagerun.store.record import RunRecord
 from stagerun.telemetry.console import Console
 
 # Scores from before and after a change to one of these do not compare.
-_SCORING_KEYS = {"rl.rewards", "rl.weights", "rl.regex", "rl.answer"}
+_SCORING_KEYS = ("rl.rewards", "rl.weights", "rl.regex", "rl.answer", "train.eval_metric_rows")
 _SCORING_CODE = ("rl.rewards:", "train.eval_metric:")
 _READ_OTHERWISE = "this release of stagerun gives the same data other tokens. CHANGELOG.md says why"
 
@@ -140,10 +141,16 @@ class History:
         """For train.best. Where scores no longer compare, it starts anew, and the former best is kept."""
         earlier, record = self.earlier, self.record
         former = earlier and self.mesh.from_leader(lambda: Best.kept_in(self.folder, earlier, step))
+        scorings = [it for it in record.scorings if it[0] <= step + 1] or [(0, "")]
         if step and (cause := self._why_scores_differ()):
-            record.best_from = step + 1
+            record.scorings = [*scorings, (step + 1, self._scoring)]
             if record.keys["train.best"]:
-                self.console.say(f"Notice: {cause}, so train.best counts only the steps from here on.")
+                self.console.say(
+                    f"Notice: {cause}, so train.best counts only the steps from here on, and any that were "
+                    "scored in this way before."
+                )
+        else:
+            record.scorings = [*scorings[:-1], (scorings[-1][0], self._scoring)]
         best = self.mesh.from_leader(lambda: Best.kept_in(self.folder, record, step))
         if former and former.step and not (best and best.step == former.step):
             record.former_bests = sorted({*record.former_bests, former.step})
@@ -166,14 +173,21 @@ class History:
         before = self.earlier.resolved.code if self.earlier else {}
         return [name for name, now in self.record.resolved.code.items() if before.get(name, now) != now]
 
+    @property
+    def _scoring(self) -> str:
+        record = self.record
+        code = {name: it for name, it in record.resolved.code.items() if name.startswith(_SCORING_CODE)}
+        return short_hash([record.digests.get("held_out"), [record.keys[it] for it in _SCORING_KEYS], code])
+
     def _why_scores_differ(self) -> str | None:
         if not self.earlier:
             return None
-        if changes(self.earlier.keys, self.record.keys).keys() & _SCORING_KEYS:
+        changed = changes(self.earlier.keys, self.record.keys).keys() & _SCORING_KEYS
+        if changed - {"train.eval_metric_rows"}:
             return "the rewards differ"
         if any(name.startswith(_SCORING_CODE) for name in self._changed_code):
             return "the code that scores the replies differs"
-        return "the held-out rows differ" if "held_out" in self._unlike else None
+        return "the held-out rows differ" if changed or "held_out" in self._unlike else None
 
     def _notices(self) -> Iterator[str]:
         """Of what has changed, and does not show in the keys."""

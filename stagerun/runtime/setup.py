@@ -108,7 +108,7 @@ class Setup:
         record.resolved.code = mesh.from_leader(self._code_digests)
         if earlier:
             earlier.require_same(record, folder.path)
-            record.id, record.best_from = earlier.id, earlier.best_from
+            record.id, record.scorings = earlier.id, earlier.scorings
             record.former_bests = earlier.former_bests
             if "input" in record.digests.keys() - earlier.digests.keys():
                 if self.kind == "infer":

@@ -6,7 +6,7 @@ import os
 import re
 import reprlib
 import sys
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -76,8 +76,12 @@ def load_command(
     data: str | None = None,
     out: str | None = None,
     needs_data: bool = True,
+    as_resumed: Callable[[Command], Job] = lambda command: command.job,
 ) -> Command:
-    """Overrides beat flags, which beat the YAML. Paths come back absolute."""
+    """Overrides beat flags, which beat the YAML. Paths come back absolute.
+
+    `as_resumed` adds the keys that a run in the job's folder keeps, since those are checked together.
+    """
     refuse_url("--config", config)
     flags = {"model.name": model, "data.path": data, "out": out}
     typed = list(map(_parse_override, overrides))
@@ -94,8 +98,11 @@ def load_command(
         held_out = _Setting("data.eval_path", str(_DEMO / "eval.jsonl"))
         settings = [*_read_yaml(str(_DEMO / "job.yaml")), rows, held_out, *settings]
     with_values = [_whole_key(setting.key) for setting in typed if setting.value is not None]
-    job = _resolve(_validate(settings, kind), kind, needs_data, with_values)
-    return Command(job, frozenset(_whole_key(setting.key) for setting in settings))
+    given = frozenset(_whole_key(setting.key) for setting in settings)
+    job = _located(_validate(settings, kind), kind, needs_data)
+    whole = as_resumed(Command(job, given))
+    check_combinations(with_keys_of_local_adapter(whole) if kind == "train" else whole, kind, with_values)
+    return Command(_with_files_read(job, kind), given)
 
 
 def _whole_key(key: str) -> str:
@@ -275,7 +282,7 @@ def _shown(value: Any) -> str:
     return reprlib.repr(value) if isinstance(value, list) else f"{value!r:.200}"
 
 
-def _resolve(job: Job, kind: Kind, needs_data: bool, typed: list[str]) -> Job:
+def _located(job: Job, kind: Kind, needs_data: bool) -> Job:
     refuse_urls(job)
     if not (job.model.name or job.code.model):
         raise JobError("No model was given. Add --model NAME_OR_FOLDER, or model.name in the job file.")
@@ -283,8 +290,10 @@ def _resolve(job: Job, kind: Kind, needs_data: bool, typed: list[str]) -> Job:
     if needs_data and not (data.path or data.mix or job.code.data):
         raise JobError("No data was given. Add --data FILE, or data.path in the job file.")
     model = job.model.model_copy(update={"name": job.model.name and _model_name(job.model.name)})
-    job = job.model_copy(update={"model": model, "data": data})
-    check_combinations(with_keys_of_local_adapter(job) if kind == "train" else job, kind, typed)
+    return job.model_copy(update={"model": model, "data": data, "out": absolute(job.out or f"runs/{kind}")})
+
+
+def _with_files_read(job: Job, kind: Kind) -> Job:
     changed = {
         "cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
         "chat_template": job.data.chat_template and _template_text(job.data.chat_template),
@@ -292,8 +301,7 @@ def _resolve(job: Job, kind: Kind, needs_data: bool, typed: list[str]) -> Job:
     }
     return job.model_copy(
         update={
-            "out": absolute(job.out or f"runs/{kind}"),
-            "data": data.model_copy(update=changed),
+            "data": job.data.model_copy(update=changed),
             "train": job.train.model_copy(
                 update={"reference": job.train.reference and _model_name(job.train.reference)}
             ),

@@ -25,8 +25,17 @@ _OF_ONE_START = (
     "infer.cache_gb",
     *(key for key in KEYS if key.startswith("parallel.") and key != "parallel.compress"),
 )
-# Every command says what it runs, and on what.
-_OF_EVERY_COMMAND = ("version", "out", "model.name", "code.model", "data.path", "data.mix", "code.data")
+# Every command says what it runs, and on what. A trial's limit must not hold for the real job.
+_OF_EVERY_COMMAND = (
+    "version",
+    "out",
+    "model.name",
+    "code.model",
+    "data.path",
+    "data.mix",
+    "data.limit",
+    "code.data",
+)
 # To set one of these is to replace the others.
 _ALTERNATIVES = (
     {"train.steps", "train.epochs"},

@@ -13,7 +13,6 @@ from stagerun.store.record import RunRecord
 @dataclass
 class Best:
     goal: Goal
-    first_step: int = 0
     step: int = 0
     """0 until a trained step has been evaluated."""
     value: float = math.nan
@@ -33,16 +32,20 @@ class Best:
         """For train.best. A step from before that key was set counts only if it has a checkpoint."""
         if not (key := record.keys.get("train.best")):
             return None
-        best = cls(Goal.of(key), record.best_from)
+        best = cls(Goal.of(key))
         saved = set(checkpoints_in(folder.checkpoints))
         for line in read_lines(folder.metrics):
-            if best.goal.metric in line and line["step"] <= last_step:
+            if (
+                best.goal.metric in line
+                and line["step"] <= last_step
+                and record.is_scored_as_now(line["step"])
+            ):
                 best.consider(line["step"], line, folder.checkpoint(line["step"]) in saved)
         return best
 
     def consider(self, step: int, figures: Mapping[str, Any], can_be_kept: bool = True) -> None:
         """A tie goes to the earlier step."""
-        if self.goal.metric not in figures or step < self.first_step:
+        if self.goal.metric not in figures:
             return
         value = figures[self.goal.metric]
         is_number = value is not None and math.isfinite(value)

@@ -42,6 +42,8 @@ def _from_version_1(record: dict[str, Any], folder: Place) -> dict[str, Any]:
         resolved["quantized"] = ["linear"]
 
     upgraded = record | {"version": 2, "digests": digests, "resolved": resolved}
+    if first := record.get("best_from"):
+        upgraded["scorings"] = [(0, "other rewards"), (first, "")]
     if "infer.parquet" not in keys and (results := folder / "results.jsonl").exists():
         # These releases wrote the results whole, or not at all.
         upgraded["results_bytes"] = results.stat().st_size

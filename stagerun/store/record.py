@@ -64,8 +64,8 @@ class RunRecord(BaseModel):
     exported_step: int | None = None
     """The step that model/ holds, if that is known. Otherwise it is the last."""
     ran_out_of_patience: bool = False
-    best_from: int = 0
-    """The first step that counts for train.best. Those before it were scored in another way."""
+    scorings: list[tuple[int, str]] = []
+    """From which step on which held-out rows and rewards scored it, as a digest. Only like scores compare."""
     former_bests: list[int] = []
     """Steps that were the best by another measure. No later step compares with them, so they are kept."""
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
@@ -86,6 +86,10 @@ class RunRecord(BaseModel):
             return cls.model_validate(migrations.upgraded_record(stored, path.parent))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise JobError(f"{path} is not the record of a stagerun run. Choose another --out.") from None
+
+    def is_scored_as_now(self, step: int) -> bool:
+        then = [digest for first, digest in self.scorings if first <= step]
+        return not then or then[-1] == self.scorings[-1][1]
 
     def unlike(self, new: "RunRecord") -> set[str]:
         """The digests that both have, and that differ."""

@@ -72,6 +72,17 @@ def test_a_resume_that_fails_before_a_step_changes_nothing(job, out):
     assert {path: it for path, it in contents(out).items() if path.name != ".lock"} == before
 
 
+def test_a_command_is_checked_with_the_keys_that_its_run_keeps(job, out):
+    job.run(out, stop_at(1), count=1).stopped()
+    train(1, job.model, job.data, out, train__steps=2, train__best="eval_loss").succeeded()
+    assert "eval_loss" in metrics(out)[-1]
+
+
+def test_a_trials_limit_is_not_kept_for_the_real_job(llama, data, out):
+    infer(1, llama, data, out, data__limit=3).succeeded()
+    infer(1, llama, data, out).refused("data.limit was 3")
+
+
 def test_failed_inference_changes_nothing(llama, data, out):
     keys = {"infer__task": "generate", "infer__max_new_tokens": 2, "infer__rows_in_flight": 1}
     infer(1, llama, data, out, time__budget_minutes=1e-5, **keys).stopped()
@@ -107,6 +118,8 @@ def test_the_best_checkpoint_outlives_a_change_of_measure(job, tmp_path, out, ch
         other = tiny.save_rows(tmp_path / "other.jsonl", tiny.rows(4, 7))
         assert "held-out rows differ" in job.run(out, data__eval_path=other, **keys).succeeded().output
         assert json.loads((out / "run.json").read_text())["exported_step"] > 5
+        job.run(out, train__steps=13, **keys).succeeded()
+        assert json.loads((out / "run.json").read_text())["exported_step"] == 2
     assert "step-2" in checkpoints(out)
 
 
