@@ -5,15 +5,19 @@ import functools
 import itertools
 import os
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
 
+from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import holds_list
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pairs import sides
+from stagerun.data.read.answers import require_answers
 from stagerun.data.read.provided import with_provided_rows
+from stagerun.data.read.rows import Row
 from stagerun.data.samples import Sample
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
@@ -49,6 +53,8 @@ def describe(job: Job, training: bool, shown: int) -> None:
     feed = heads.labelled(feed)
     if held_out:
         heads.labelled(held_out, held_out=True)
+    if training and job.reinforces("train") and "final_number" in job.rl.reward_paths:
+        require_answers(_rows_in_use(feed, held_out), job.rl.answer, bool(job.data.mix))
     for name, own in feed.sets().items():
         if name:
             print(f"\nThe set {name}:")
@@ -57,6 +63,13 @@ def describe(job: Job, training: bool, shown: int) -> None:
         _describe_packs(feed, job, training)
     elif training:
         print(f"Steps in an epoch: {feed.count_batches(1, None, 1):,}, of {job.rl.prompts} prompts each")
+
+
+def _rows_in_use(*feeds: Feed | None) -> Iterator[Row]:
+    for own in (it for feed in feeds if feed for it in feed.sets().values()):
+        assert isinstance(own.rows, Corpus)
+        used = set(own.rows.rows().tolist())
+        yield from (row for number, row in enumerate(own.rows.reader.rows()) if number in used)
 
 
 def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, shown: int) -> None:

@@ -2,12 +2,13 @@
 
 import dataclasses
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any, NamedTuple
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Batch, Feed
-from stagerun.data.read.answers import expected_number
+from stagerun.data.read.answers import require_answers
+from stagerun.data.read.rows import Row
 from stagerun.data.rollouts import packed, rollout
 from stagerun.data.samples import Pack, Sample, split
 from stagerun.errors import AgreedError, JobError
@@ -116,22 +117,19 @@ class RolloutMaker:
                 self._questions[id(feed)] = Questions(feed, self._tokenizer, job.data.cache_folder())
                 columns[kind] = list(self._questions[id(feed)].columns)
         if "final_number" in self._keys.reward_paths:
-            self._check_answers([feed for feed in feeds.values() if feed])
+            # All of them, since the check before the queue reads only the first rows.
+            rows = self._rows_in_use([feed for feed in feeds.values() if feed])
+            require_answers(rows, self._keys.answer, bool(job.data.mix))
         self._rewards = Rewards(job, columns, self._watchdog)
         return self._rewards.names
 
-    def _check_answers(self, feeds: list[Feed]) -> None:
-        """All of them, since the check before the queue reads only the first rows."""
-        column, may_lack, has_any = self._keys.answer, bool(self._setup.job.data.mix), False
+    def _rows_in_use(self, feeds: list[Feed]) -> Iterator[Row]:
         for feed in feeds:
             sets = feed.sets()
             for index, own in enumerate(sets.values()):
                 assert isinstance(own.rows, Corpus)
                 for number in own.rows.rows().tolist():
-                    row = self._questions[id(feed)][number * len(sets) + index].row
-                    has_any |= expected_number(row, column, may_lack) is not None
-        if not has_any:
-            raise JobError(f"No set has the column {column!r}, for the reward final_number. Set rl.answer.")
+                    yield self._questions[id(feed)][number * len(sets) + index].row
 
     def _draw(
         self, asked: list[Sample], samples: int, step: int, policy: Policy, feed: Feed

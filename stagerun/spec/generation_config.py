@@ -77,11 +77,13 @@ _HARMLESS = {
     *("return_dict_in_generate", "return_legacy_cache", "output_router_logits"),
     # A row whose logits are not finite gets an error.
     "remove_invalid_values",
+    # Only the chat method in the first Qwen's own code reads these.
+    *("chat_format", "max_window_size"),
     # Notes of the tool that wrote the file.
     *("transformers_version", "unsloth_version", "_from_model_config", "_original_object_hash"),
     *("_commit_hash", "_from_pipeline", "_from_auto", "_name_or_path"),
 }
-# The values at which a field does nothing, besides null.
+# The values at which a field does nothing, besides null and an empty list or object.
 _OFF = {
     **dict.fromkeys(("num_beams", "num_beam_groups", "num_return_sequences", "guidance_scale"), 1),
     **dict.fromkeys(("encoder_repetition_penalty", "repetition_penalty", "typical_p"), 1),
@@ -103,7 +105,7 @@ def stated_fields(config: Any, ignored: Collection[str]) -> dict[str, Any]:
     return {
         name: value
         for name, value in fields.items()
-        if value is not None and value != _OFF.get(name) and name not in _HARMLESS and name not in ignored
+        if value not in (None, [], {}, _OFF.get(name)) and name not in _HARMLESS and name not in ignored
     }
 
 

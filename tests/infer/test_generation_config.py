@@ -3,6 +3,7 @@
 import json
 import math
 import shutil
+from types import SimpleNamespace
 
 import pytest
 import tiny
@@ -18,6 +19,7 @@ from stagerun.errors import JobError
 from stagerun.infer.generation.plan import DecodePlan, Entrant, Step
 from stagerun.infer.generation.sampling import NO_MATCH, NOT_FINITE, Draws, Sampler, choose
 from stagerun.infer.generation.token_rules import TokenRules
+from stagerun.spec.generation_config import stated_fields
 from stagerun.spec.job import Infer, Job
 from stagerun.spec.sampling import Sampling, sampling_of
 
@@ -267,3 +269,8 @@ def test_replies_are_those_of_the_text_generation_pipeline(tmp_path):
         theirs = [peer(it, max_new_tokens=16, do_sample=False, return_full_text=False)[0] for it in inputs]
         ours = [line["generated"] for line in read_lines(out / "results.jsonl")]
         assert ours == [it["generated_text"] for it in theirs] and " Paris" not in "".join(ours)
+
+
+def test_empty_lists_and_qwens_chat_fields_change_no_reply():
+    fields = {"forced_decoder_ids": [], "bad_words_ids": [], "chat_format": "chatml", "max_window_size": 512}
+    assert stated_fields(SimpleNamespace(**fields, suppress_tokens=[3]), ()) == {"suppress_tokens": [3]}

@@ -14,6 +14,8 @@ from reference import Reference
 from safetensors.torch import save_file
 
 from stagerun.errors import JobError
+from stagerun.hub import Repo
+from stagerun.models.embedding.folder import read_folder
 from stagerun.models.weights.opening import open_source
 from stagerun.preflight import check_job
 from stagerun.runtime.backends.heads import Heads
@@ -79,6 +81,13 @@ def test_the_folder_decides_and_keys_win(old_layout, texts, tmp_path):
         old_layout, texts, tmp_path / "bare", 1, infer__prompt_name="none", infer__normalize=False
     )
     assert_close(found, wanted("", 24, "last"))
+
+
+@pytest.mark.parametrize("name", ["tokenizer_args", "processor_kwargs"])
+def test_the_tokenizers_own_limit_wins(old_layout, tmp_path, name):
+    folder = shutil.copytree(old_layout, tmp_path / "model")
+    put(folder / "sentence_bert_config.json", {"max_seq_length": 24, name: {"model_max_length": 9}})
+    assert read_folder(Repo(str(folder))).max_seq_length == 9
 
 
 def job_on(folder, texts, **keys):

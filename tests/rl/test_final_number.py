@@ -16,6 +16,15 @@ IN_BOTH = {
     "3/4": [r"\frac{3}{4}", r"\dfrac34", r"\tfrac{3}4", r"\frac 3{4}", "3/4", "3 / 4", "¾", "about .75"],
     "-5/2": ["It costs -$2.50!", r"-\frac{5}{2}", r"\frac{-5}{2}", "\u22122.5", r"-2\frac{1}{2}", "-2 1/2"],
     "-3": [r"\boxed{- 3}", "x = -3", r"\boxed{\text{-3}}", r"$\boxed -3$", "from 2 to zero, then to -3"],
+    "-18": [
+        "答案是-18。",
+        "答えは-18です",
+        r"\boxed{-18\text{m}}",
+        "-18°C",
+        "-18cm",
+        r"\boxed{\textbf{(B)}\ -18}",
+    ],
+    "5": ["It's 5!", "5 m", "5 p.m.", "on the 5th day", "(5)", "Answer: 5", "a total of 5 (five)", "共5个"],
     "12": [
         r"So \boxed{12}, as 3 times 4 is.",
         r"Not \boxed{1} but \boxed{\frac{24}{2}}. It is in \boxed{}.",
@@ -27,6 +36,19 @@ FORMULAS = [r"\sqrt{2}", r"2\pi", r"\frac{\pi}{2}", r"\frac{1}{x}", "2^{10}", "x
 FORMULAS += [r"\frac{\sqrt{3}}{2}", r"\frac{1}{\sqrt{2}}", r"3\sqrt2", r"\pi/2", r"\boxed{1, 2}", "none", ""]
 SEVERAL = ["(1, 2)", "1,2,3", "3 or 4", "5-3", "3:45", "1/2/2020", "1.2.3", "x < 5", "2n", r"[2, \infty)"]
 SEVERAL += ["9 500", "1.234,5", r"0.\overline{3}", "101_2"]
+SEVERAL += [
+    r"(-\infty, 0]",
+    "[0,100]",
+    "(1,100)",
+    r"2\sqrt[3]{2}",
+    "2a",
+    r"\pm 3",
+    "1 - a",
+    "5!",
+    "2ab",
+    "2 x",
+]
+SEVERAL += ["2(a+b)", r"x \neq 3", "x >= 3", "x = 1 or x = 2", "5²", "|a| - 3", r"\binom{n}{2}", "3或4"]
 
 
 def expected(value):
@@ -46,6 +68,7 @@ def test_an_answer_that_is_not_one_number_is_refused(value):
 
 def test_a_reply_that_ends_on_a_formula_has_no_number_and_a_list_has_its_last():
     assert [text for text in FORMULAS if final_number(text)] == []
+    assert [text for text in SEVERAL if final_number(rf"So \boxed{{{text}}}.")] == []
     assert final_number("1,2,3").value == final_number("pages 5-3").value == 3
 
 

@@ -87,6 +87,8 @@ class Markers:
             marked["content"] = self._data(content, index, "text")
         if message.get("tool_calls"):
             marked["tool_calls"] = [self._call(call, index) for call in message["tool_calls"]]
+        else:
+            marked = self._field(marked, "function_calls", index, "arguments")
         if isinstance(answers := message.get("tool_responses"), list):
             marked["tool_responses"] = [self._field(it, "response", index, "answer") for it in answers]
         return marked

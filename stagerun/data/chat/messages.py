@@ -1,6 +1,7 @@
 """Reads chats as people store them. A message keeps its fields, since a template may read any of them."""
 
 import json
+import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
@@ -18,7 +19,12 @@ TOOL_ROLES = ("tool", "ipython", "observation", "function", "function_response")
 _ROLES = {"system", "developer", "user", "assistant", *_SPEAKERS, *TOOL_ROLES}
 _SHAREGPT_FIELDS = {"from": "role", "value": "content"}
 REASONING_FIELDS = ("reasoning_content", "thinking", "reasoning")
-_SAID_IN = ("content", "tool_calls", "tool_responses", *REASONING_FIELDS)
+# OLMo 3 has its calls as text, in function_calls.
+_CALL_FIELDS = ("tool_calls", "function_calls")
+_SAID_IN = ("content", *_CALL_FIELDS, "tool_responses", *REASONING_FIELDS)
+_SYSTEM_ALIASES = ("system_prompt", "system_message")
+SYSTEM_COLUMNS = ("system", *_SYSTEM_ALIASES)
+_THOUGHT = re.compile(r"\s*(<think>.*?</think>)(.*)", re.DOTALL)
 # What other trainers call the share of the loss that a message has.
 _WEIGHT_FIELDS = (
     "weight",
@@ -30,6 +36,10 @@ _WEIGHT_FIELDS = (
     "train",
     "training",
 )
+# Axolotl's, for ranges of characters.
+_DETAIL_FIELDS = ("train_detail", "training_detail", "reasoning_train_detail", "reasoning_training_detail")
+_WHOLE = "and only whole replies of the assistant have labels."
+_OFF, _ON = ("0", "0.0", "false"), ("1", "1.0", "true")
 _ENDINGS = ("continue_final_message", "add_generation_prompt")
 _ABOUT_A_MESSAGE = ("role", "name", "id", "tool_call_id", "masked", *_WEIGHT_FIELDS)
 
@@ -47,6 +57,8 @@ class Chat:
     warnings: frozenset[str] = frozenset()
     unusable: frozenset[tuple[str, str]] = frozenset()
     """What a job would have to pass over: its name for data.ignore, and the reason."""
+    unusable_masks: frozenset[tuple[str, str]] = frozenset()
+    """More of those, which matter only to a job that has a loss."""
     is_prompt: bool = False
     """If not, a last message of the assistant's is the reference reply."""
     continues: str | bool | None = None
@@ -76,6 +88,7 @@ class Chat:
 class _Findings:
     warnings: set[str] = field(default_factory=set)
     unusable: set[tuple[str, str]] = field(default_factory=set)
+    masks: set[tuple[str, str]] = field(default_factory=set)
 
 
 def read_chat(row: Row, context: list[Any], turns: list[Any]) -> Chat:
@@ -84,12 +97,7 @@ def read_chat(row: Row, context: list[Any], turns: list[Any]) -> Chat:
     if len(given) > _MOST_MESSAGES:
         raise JobError(f"{row.place}: the chat has over {_MOST_MESSAGES:,} messages. Divide it into several.")
     found = _Findings()
-    messages = [_message(turn, f"{row.place}, message {n}", found) for n, turn in enumerate(given, 1)]
-    replies = [
-        index
-        for index in range(len(context), len(messages))
-        if messages[index]["role"] == "assistant" and _has_loss(messages[index], found)
-    ]
+    messages, replies = _messages_and_replies(row, given, len(context), found)
     tools = _list_in(row, "tools")
     if tools and any(map(_is_sharegpt, given)):
         tools = list(map(wrapped, tools))
@@ -99,14 +107,18 @@ def read_chat(row: Row, context: list[Any], turns: list[Any]) -> Chat:
     continues, opens_reply = (arguments.pop(name, None) for name in _ENDINGS)
     if continues and opens_reply:
         raise JobError(f"{row.place}: {' and '.join(_ENDINGS)} cannot both be true. Set one to false.")
-    findings = frozenset(found.warnings), frozenset(found.unusable)
+    findings = frozenset(found.warnings), frozenset(found.unusable), frozenset(found.masks)
     chat = Chat(messages, replies, tools, arguments, *findings, continues=continues, opens_reply=opens_reply)
-    system = cells.optional(row, "system")
-    if isinstance(system, list) and all(isinstance(it, dict) and "text" in it for it in system):
-        system = "".join(str(it["text"]) for it in system)
-    if isinstance(system, list | dict):
-        raise JobError(f"{row.place}: the column 'system' must hold a text. Or set data.ignore=system.")
-    return chat.with_system(system if isinstance(system, str) else None)
+    return chat.with_system(_system_in(row, messages))
+
+
+def extends_reply(previous: Any, turn: Any) -> bool:
+    """ms-swift gives each call a message of its own, though a reply's text and calls are one turn."""
+    return plain(_renamed(turn)["role"]) in _CALLERS and said_by(previous)[0] == "assistant"
+
+
+def calls_a_tool(message: Message) -> bool:
+    return any(message.get(name) for name in (*_CALL_FIELDS, "function_call"))
 
 
 def as_messages(value: Any) -> list[Any] | None:
@@ -151,16 +163,58 @@ def is_opaque(content: Any) -> bool:
     return isinstance(content, dict)
 
 
+def _messages_and_replies(
+    row: Row, given: list[Any], first_reply: int, found: _Findings
+) -> tuple[list[Message], list[int]]:
+    messages: list[Message] = []
+    has_loss: dict[int, bool] = {}
+    for index, turn in enumerate(given):
+        message = _message(turn, f"{row.place}, message {index + 1}", found)
+        if index and extends_reply(given[index - 1], turn):
+            start = messages[-1]
+            start["tool_calls"] = [*(start.get("tool_calls") or ()), *message["tool_calls"]]
+            if thought := message["content"]:
+                start["content"] = _followed_by(start.get("content") or "", thought)
+        else:
+            messages.append(message)
+        if index >= first_reply:
+            own = _has_loss(message, found)
+            _check_inner_masks(message, own, found)
+            if has_loss.setdefault(len(messages) - 1, own) != own:
+                found.masks.add(("weight", f"a reply's text and calls differ in weight, {_WHOLE}"))
+                has_loss[len(messages) - 1] = True
+    return messages, [index for index, it in has_loss.items() if it]
+
+
+def _followed_by(content: Any, text: str) -> Any:
+    return [*content, {"type": "text", "text": text}] if isinstance(content, list) else f"{content}{text}"
+
+
+def _system_in(row: Row, messages: list[Message]) -> str | None:
+    system = cells.optional(row, "system")
+    if isinstance(system, list) and all(isinstance(it, dict) and "text" in it for it in system):
+        system = "".join(str(it["text"]) for it in system)
+    if isinstance(system, list | dict):
+        raise JobError(f"{row.place}: the column 'system' must hold a text. Or set data.ignore=system.")
+    if isinstance(system, str):
+        return system
+    for text in (cells.optional(row, name) for name in _SYSTEM_ALIASES):
+        # data.prompt may have put it into the question already.
+        if isinstance(text, str) and not any(text in str(it.get("content")) for it in messages[:1]):
+            return text
+    return None
+
+
 def _prefill_in(message: Message, is_prompt: bool) -> str | bool:
     """The field to continue. DeepSeek and Mistral mark such a message with prefix, and Kimi with partial."""
     is_marked = message.get("prefix") is True or message.get("partial") is True
-    if message["role"] != "assistant" or message.get("tool_calls") or not (is_prompt or is_marked):
+    if message["role"] != "assistant" or calls_a_tool(message) or not (is_prompt or is_marked):
         return False
     return next((name for name in ("content", *REASONING_FIELDS) if message.get(name)), False)
 
 
 def _parsed(value: Any) -> Any:
-    if isinstance(value, str) and value.lstrip().startswith(("[", "{")):
+    if isinstance(value, str) and (value == "null" or value.lstrip().startswith(("[", "{"))):
         try:
             return json.loads(value)
         except (ValueError, RecursionError):
@@ -208,11 +262,15 @@ def _message(turn: Any, place: str, found: _Findings) -> Message:
     else:
         message["role"] = _SPEAKERS.get(role, role)
     if role in _CALLERS:
-        calls = _parsed(message.get("content"))
-        calls = calls if isinstance(calls, list) else [calls]
-        message |= {"content": "", "tool_calls": list(map(wrapped, calls))}
+        thought, calls = "", message.get("content")
+        if isinstance(calls, str) and (both := _THOUGHT.match(calls)):
+            thought, calls = both.groups()
+        calls = calls if isinstance(calls := _parsed(calls), list) else [calls]
+        message |= {"content": thought, "tool_calls": list(map(wrapped, calls))}
     elif isinstance(message.get("function_call"), dict) and not message.get("tool_calls"):
         message["tool_calls"] = [wrapped(message["function_call"])]
+    if message.get("tool_calls") == "null":
+        del message["tool_calls"]
     if message.get("tool_calls"):
         message["tool_calls"] = calls = _parsed(message["tool_calls"])
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
@@ -241,18 +299,38 @@ def _part(part: Any, found: _Findings) -> Any:
 
 
 def _has_loss(message: Message, found: _Findings) -> bool:
-    if not any(name in message for name in _SAID_IN):
+    if message["role"] != "assistant" or not any(name in message for name in _SAID_IN):
         return False
     weights = [str(message[name]).lower() for name in _WEIGHT_FIELDS if name in message]
-    if message.get("masked") is True or any(weight in ("0", "0.0", "false") for weight in weights):
+    if message.get("masked") is True or any(weight in _OFF for weight in weights):
         return False
-    if any(weight not in ("1", "1.0", "true") for weight in weights):
-        found.unusable.add(("weight", "a reply has a weight other than 0 or 1, and would count as 1."))
+    if any(weight not in _ON for weight in weights):
+        found.masks.add(("weight", "a reply has a weight other than 0 or 1, and would count as 1."))
     return True
 
 
+def _check_inner_masks(message: Message, has_loss: bool, found: _Findings) -> None:
+    """Those that ask for labels on only a part of a reply, or on a message that gets none."""
+    agreeing = _ON if has_loss else _OFF
+    # Data sets give weights to all of their messages, and trainers read only those of replies.
+    names = _WEIGHT_FIELDS if message["role"] == "assistant" else ("train", "training")
+    for holder in _objects_in(message.get("content")) + ([] if message["role"] == "assistant" else [message]):
+        for name in names:
+            if holder.get(name) is not None and str(holder[name]).lower() not in agreeing:
+                what = f"a {message['role']:.40} message" if holder is message else "a part of a message"
+                found.masks.add((name, f"{what} has {name}={holder[name]!r:.20}, {_WHOLE}"))
+    for name in _DETAIL_FIELDS:
+        ranges = _objects_in(_parsed(message.get(name)))
+        if ranges and (has_loss or any(it.get("train") for it in ranges)):
+            found.masks.add((name, f"a message has {name!r}, {_WHOLE}"))
+
+
+def _objects_in(value: Any) -> list[dict[str, Any]]:
+    return [it for it in value if isinstance(it, dict)] if isinstance(value, list) else []
+
+
 def _list_in(row: Row, column: str) -> list[Any] | None:
-    value = cells.optional(row, column)
+    value = _parsed(cells.optional(row, column))
     return None if value is None else list(map(_parsed, cells.as_list(value, row, column)))
 
 
@@ -280,5 +358,7 @@ def _template_arguments(row: Row) -> dict[str, Any]:
         raise JobError(
             f'{row.place}: chat_template_kwargs must be an object, such as {{"enable_thinking": false}}.'
         )
-    flags = {name: _flag(cells.optional(row, name)) for name in (*_ENDINGS, "enable_thinking")}
+    flags = {
+        name: _flag(cells.optional(row, name)) for name in (*_ENDINGS, "enable_thinking", "reasoning_effort")
+    }
     return {name: value for own in (flags, given) for name, value in own.items() if value is not None}

@@ -86,7 +86,7 @@ class Rendering:
                 name = None if is_earlier or message.get("tool_calls") else plain(role)
             # A search may miss a piece that the template has rewritten.
             yield Omission(f"the chat template drops {text}", name if self._markers_hold else None)
-        if chat.tools and self._is_same_without_tools():
+        if self._drops_tools():
             yield Omission(
                 "the chat template drops the tools. Set data.chat_template to one that renders them.", "tools"
             )
@@ -97,7 +97,11 @@ class Rendering:
                 f"the chat template does not use {name!r}. Check its spelling in chat_template_kwargs.", None
             )
 
-    def _is_same_without_tools(self) -> bool:
+    def _drops_tools(self) -> bool:
+        if not self.chat.tools:
+            # OLMo 3 has them as text, in a message.
+            own = (it.get("functions") for it in self.chat.messages)
+            return any(it.strip() not in self.text for it in own if isinstance(it, str) and it != "[]")
         try:
             return self.text == self.template.text(
                 replace(self.chat, tools=None), self.chat.messages, self.prompt

@@ -55,6 +55,13 @@ class Template:
     def reads(self, argument: str) -> bool:
         return argument in self.source
 
+    def writes(self, tag: str, chat: Chat) -> bool:
+        """A model may have a second template for chats with tools."""
+        try:
+            return tag in self.tokenizer.get_chat_template(tools=chat.arguments.get("tools", chat.tools))
+        except ValueError:
+            return False
+
     def text(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
         """`messages` with the tools and arguments of `chat`. `prompt` adds the opening of a new reply."""
         if reserved := self._reserved & chat.arguments.keys():

@@ -17,6 +17,7 @@ from stagerun.data.chat.rendering import Rendering, render
 from stagerun.data.chat.replies import ReplyFinder, Span
 from stagerun.data.chat.template import Template, TemplateRefusal, any_of
 from stagerun.data.chat.turns import Turns
+from stagerun.data.chat.written_out import without_repeats
 from stagerun.data.encode.notes import PAIR_OF_MESSAGES, PAIR_OF_TEXTS, Notes
 from stagerun.data.encode.tokenizing import Tokenized, Tokenizing
 from stagerun.data.read import cells
@@ -27,7 +28,7 @@ from stagerun.data.samples import SEPARATOR
 from stagerun.errors import JobError
 from stagerun.spec.job import Data, Purpose
 
-VERSION = 3
+VERSION = 4
 """It is part of the token cache's key. Raise it whenever a row's tokens change."""
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**20
 _LIKE_A_ROLE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
@@ -208,6 +209,7 @@ class Encoder:
         prepared = _Prepared(row, chat, remarks=list(chat.warnings))
         if not chat.messages:
             return prepared
+        chat = without_repeats(chat, self._template)
         mode = "text" if self._escapes_chats else self.data.control_tokens
         in_answers = self._template_tokens if mode == "auto" else self._control_tokens
         if mode != "parse" and (

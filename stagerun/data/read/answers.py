@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections.abc import Iterable
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
@@ -11,11 +12,15 @@ from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.errors import JobError
 
+# Japanese, Chinese, Korean and Thai put no space between a word and a number.
+_UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\u0e01-\u0e4f"
 # In this order, these turn LaTeX and typography into plain text.
 _REWRITES = [
     (re.compile(pattern), replacement)
     for pattern, replacement in {
-        r"[\u2212\u2013]": "-",
+        r"[\u2212\u2013\uff0d]": "-",
+        f"[{_UNSPACED}]+": r" \g<0> ",
+        r"(?<=\d)(?=\\(?:text|mathrm|mbox)\s?\{[a-zA-Z])": " ",
         r"\{([,.])\}": r"\1",
         r",\\! ?": ",",
         r"(?<=\d)(?:\\[,;: ]|[~\u00a0\u2009\u202f])(?=\d{3}(?!\d))": ",",
@@ -32,7 +37,7 @@ _REWRITES = [
     }.items()
 ]
 _VULGAR_FRACTION = re.compile("[¼-¾⅐-⅞]")
-_DIGITS = r"(?:(?:\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
+_DIGITS = r"(?:(?:(?!0)\d{1,3}(?:,\d{3})+(?!\d)|\d+)(?:\.\d+)?|(?<![\w.])\.\d+)"
 # A dash after a number or a word is no sign, as in 5-3.
 _NUMBER = re.compile(
     rf"""(?P<sign>(?<![\w)}}])-|\A\s*-\s|(?<==\s)-\s)?
@@ -54,9 +59,23 @@ _FORMULA_AFTER = re.compile(r" ?(?:[\^√π]|\\(?:sqrt|pi|log|ln|sin|cos|tan)|\}
 # What shows that it is the last of several, as in a list, a range, a ratio or a date.
 _SEVERAL_BEFORE = re.compile(
     r"(?:[\d)}%] ?(?:[-,;:&*/\u00d7]|\\times|\\cdot|,? (?:or|and|to))"
-    r"|\d[. ]|\b[a-z] ?-|[<>≤≥]|\\[lg]eq?)[ (]*\Z"
+    r"|\d[. ]|\d ?(?:,|,? +(?:or|and)) +[a-z] ?=|\d +[或和到至]|\b(?:sqrt|log|ln|sin|cos|tan))[ (]*\Z"
 )
-_SEVERAL_AFTER = re.compile(r"(?: ?[-+*/,<>] ?)?[b-df-kn-ru-z]\b|[ ,+-]*\\(?!end)")
+_WORD = rf"(?<![\\\w])(?:[^\W\d_]{{2,}}(?:['\u2019][a-z]+)?|[{_UNSPACED}])"
+# A number stands alone if only these lie between it and the words, or the equals sign, before it.
+_CLAUSE_END = re.compile(rf"{_WORD}(?: a )?|(?<![<>!])=|≈|\\approx|\n|[.:!?]\s|[。\uff1a]")
+_LEAD = re.compile(r"""(?:[\s:,"'*#+({\[₹₩\uff0c]|[A-E]\)|\\(?:bf|boldsymbol|[lL]arge)\b)*""")
+# And these between it and the words after it. A letter that is no unit is a variable.
+_TAIL = re.compile(
+    rf"""(?:st|nd|rd|th|[ap]m|[kcm]m|[km]g|m[lLs]|ft|in|lbs?|oz|mph|hrs?|min|sec|°\ ?[CF]?)?
+    (?:
+        [\s.,;:"'*)\]}}¢。\uff0c\uff01]*(?:\Z|\\end)
+      | [.,;:"'*)\]}}]*[\s。\uff0c]+\(?
+        (?:{_WORD}|[aAI]\ [a-z]{{2}}|[A-E]\)|[ap]\.m|[ghlmstACFJKLNVW]\b)
+      | [-/][a-z]{{3}}
+    )""",
+    re.VERBOSE,
+)
 _CONTEXT = 16
 _BOX = re.compile(r"\\(?:boxed|fbox)\s*(\{?)")
 _MARKED_LINE = re.compile(r"(?<!#)####(.*)")
@@ -95,6 +114,11 @@ def expected_number(row: Row, column: str, may_lack: bool) -> Number | None:
             f"{value!r:.80}. Mend the row, write a reward function of your own, or set rl.answer.{path}"
         )
     return number
+
+
+def require_answers(rows: Iterable[Row], column: str, may_lack: bool) -> None:
+    if not sum(expected_number(row, column, may_lack) is not None for row in rows):
+        raise JobError(f"No set has the column {column!r}, for the reward final_number. Set rl.answer.")
 
 
 def _number_in(value: Any) -> Number | None:
@@ -138,7 +162,7 @@ def _last_number(text: str, must_stand_alone: bool) -> Number | None:
     before = text[max(0, found.start() - _CONTEXT) : found.start()]
     if _FORMULA_BEFORE.search(before) or _FORMULA_AFTER.match(text, found.end()):
         return None
-    if must_stand_alone and (_SEVERAL_BEFORE.search(before) or _SEVERAL_AFTER.match(text, found.end())):
+    if must_stand_alone and (_SEVERAL_BEFORE.search(before) or not _stands_alone(text, found)):
         return None
     if found["digits"]:
         value = _value(found["digits"]) * Fraction(10) ** int(found["exponent"] or 0)
@@ -151,6 +175,18 @@ def _last_number(text: str, must_stand_alone: bool) -> Number | None:
     else:
         return None
     return Number(-value if found["sign"] else value, bool(found["percent"]))
+
+
+def _stands_alone(text: str, number: re.Match[str]) -> bool:
+    before, after = text[: number.start()], text[number.end() :]
+    lead = _CLAUSE_END.split(before)[-1]
+    # (1,100) is a point or an interval.
+    if not _LEAD.fullmatch(lead) or ("," in number[0] and lead.rstrip().endswith(("(", "["))):
+        return False
+    # Only in a sentence is it no factorial.
+    if after.startswith("!") and re.search(_WORD, before):
+        after = after.lstrip("!")
+    return bool(_TAIL.match(after))
 
 
 def _value(digits: str) -> Fraction:

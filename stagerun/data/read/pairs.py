@@ -5,7 +5,15 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stagerun.data.chat.messages import history_of, read_chat, said_by
+from stagerun.data.chat.messages import (
+    SYSTEM_COLUMNS,
+    as_messages,
+    calls_a_tool,
+    extends_reply,
+    history_of,
+    read_chat,
+    said_by,
+)
 from stagerun.data.read import cells
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.formats.base import plain, roots
@@ -28,7 +36,9 @@ _EARLIER_TURNS = ("conversations", "messages")
 _UNSPACED = (
     "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff\u0e00-\u109f\u1780-\u17ff"
 )
-_LIKE_PROMPTS = ("question", "instruction", "input", "query", "context")
+_LIKE_PROMPTS = ("question", "instruction", "input", "query", "context", "problem", "conversation")
+_LIKE_PROSE = re.compile(rf"[^\W\d]\S*\s+\S*[^\W\d]|[{_UNSPACED}]")
+_OPENS_A_REPLY = re.compile(r"assistant\s*(?:[:|\n])|\[/INST\]|### Response", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -129,14 +139,32 @@ def _prompt_column(row: Row, sides: list[str], of_first_row: str) -> str:
         return "input.messages"
     if any(plain(name) == "prompt" and value == "" for name, value in row.cells.items()):
         return "prompt"
-    for name, value in row.cells.items():
-        is_candidate = plain(name) in _LIKE_PROMPTS and not any(plain(name) in roots(it) for it in used)
-        if is_candidate and value and str(value) not in str(both[0]):
-            raise JobError(
-                f"{row.place}: there is no column prompt. If {name!r} is that, set data.prompt={name}."
-            )
+    others = {name: it for name, it in row.cells.items() if not any(plain(name) in roots(u) for u in used)}
+    if others and all(map(_says_something, both)) and both[0] != both[1]:
+        shared = both[0][: _common_length(*both)] if all(isinstance(it, str) for it in both) else ""
+        for name in sorted(others, key=lambda it: plain(it) not in _LIKE_PROMPTS):
+            if _could_be_prompt(plain(name), others[name], shared):
+                raise JobError(
+                    f"{row.place}: there is no column prompt. If {name!r} is that, set data.prompt={name}. "
+                    f"If both sides begin with their prompt, set data.ignore={plain(name)}."
+                )
     # Bare replies cannot be told from whole texts, so a prompt that other rows have is missed.
     return "prompt" if cells.has(row, "prompt") else of_first_row
+
+
+def _could_be_prompt(column: str, value: Any, shared: str) -> bool:
+    """`shared` is what both sides begin with, and would be taken for the prompt."""
+    if not value or (text := str(value).strip()) in shared:
+        return False
+    if column in _LIKE_PROMPTS:
+        return True
+    if column in SYSTEM_COLUMNS or re.search("chosen|rejected", column) or _OPENS_A_REPLY.search(shared):
+        return False
+    if as_messages(value):
+        return True
+    # Replies often begin with the same few words, so those are no proof of a prompt.
+    is_prose = isinstance(cells.parsed(value), str) and _LIKE_PROSE.search(text)
+    return text.endswith("?") or bool(is_prose and len(text) > len(shared))
 
 
 def _end_of_prompt(shared: str) -> int:
@@ -151,7 +179,10 @@ def _in_place_of_reply(side: Any, other: Any) -> Any:
     if _is_whole_chat(side) or not _is_whole_chat(other) or said_by(other[-1])[0] != "assistant":
         return side
     if isinstance(side, str):
-        return [*other[:-1], {"role": "assistant", "content": side}]
+        start = len(other) - 1
+        while extends_reply(other[start - 1], other[start]):
+            start -= 1
+        return [*other[:start], {"role": "assistant", "content": side}]
     asked = max((n for n, it in enumerate(other) if said_by(it)[0] == "user"), default=len(other) - 2)
     return other[: asked + 1] + side
 
@@ -178,8 +209,7 @@ def _says_something(side: Any) -> bool:
     if not side:
         return False
     _, content = said_by(side[-1])
-    calls_a_tool = side[-1].get("tool_calls") or side[-1].get("function_call")
-    return bool(calls_a_tool or (content.strip() if isinstance(content, str) else content))
+    return bool(calls_a_tool(side[-1]) or (content.strip() if isinstance(content, str) else content))
 
 
 def _is_whole_chat(side: Any) -> bool:

@@ -1,10 +1,11 @@
-"""The lines of an OpenAI batch file. Each must agree with the job's settings, which hold for all rows."""
+"""Requests, as in a batch file. Each must agree with the job's settings, which hold for all rows."""
 
 import json
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 from stagerun.data.read import cells
+from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.errors import JobError
 from stagerun.spec.job import Job
@@ -20,13 +21,14 @@ _READ = {
     "functions",
     "chat_template_kwargs",
 }
-_READ |= {"continue_final_message", "add_generation_prompt", "enable_thinking"}
+_READ |= {"continue_final_message", "add_generation_prompt", "enable_thinking", "reasoning_effort"}
 # They route, bill or transport a request, and leave its answer as it is.
 _HARMLESS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "priority"}
 _HARMLESS |= {"safety_identifier", "prompt_cache_key", "prompt_cache_retention", "cache_salt", "request_id"}
 _HARMLESS |= {"encoding_format", "prediction"}
-_KEYS = dict.fromkeys(("max_tokens", "max_completion_tokens", "max_output_tokens"), "max_new_tokens")
-_KEYS |= {"n": "samples", "response_format": "schema", "logprobs": "token_logprobs"}
+_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_KEYS = dict.fromkeys(_LIMITS, "max_new_tokens")
+_KEYS |= {"stop_sequences": "stop", "n": "samples", "response_format": "schema", "logprobs": "token_logprobs"}
 _KEYS |= {name: name for name in (*GREEDY, "seed", "stop")}
 _ONLY_IF_SAMPLING = ("top_k", "top_p", "min_p", "seed")
 # Settings of generation that have no key, each with the value at which it does nothing.
@@ -34,6 +36,8 @@ _OFF: dict[str, Any] = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bi
 _OFF |= {"echo": False, "best_of": 1, "min_tokens": 0, "ignore_eos": False, "use_beam_search": False}
 _OFF |= {"tool_choice": "auto", "function_call": "auto", "parallel_tool_calls": True, "modalities": ["text"]}
 _OFF |= {"skip_special_tokens": True, "stop_token_ids": []}
+# Data sets have such columns too, so they count only beside a model's name or another setting.
+_AMBIGUOUS = {"n", "seed", "echo", "logprobs", "modalities", "function_call"}
 
 
 def settings_of(job: Job) -> dict[str, Any]:
@@ -52,10 +56,29 @@ def body_of(row: Row) -> dict[str, Any]:
     return body if isinstance(body, dict) else {}
 
 
-def check_settings(row: Row, settings: Mapping[str, Any]) -> None:
+def settings_beside(row: Row, column: str) -> dict[str, Any]:
+    """Those of a request that has no body: a flat one, or Anthropic's, whose column is params.messages."""
+    beside = {plain(name): it for name, it in cells.with_neighbours(row, column).cells.items()}
+    found = {
+        name: value if name == "stop" and not str(value).startswith("[") else cells.parsed(value)
+        for name, value in beside.items()
+        if (name in _KEYS or name in _OFF or (name == "thinking" and isinstance(value, dict)))
+        and not cells.is_empty(value)
+    }
+    return found if "model" in beside or found.keys() - _AMBIGUOUS else {}
+
+
+def awaits_reply(row: Row, column: str) -> bool:
+    """A chat with a limit for its reply is a request, so the assistant's last message is a prefill."""
+    return not settings_beside(row, column).keys().isdisjoint(_LIMITS)
+
+
+def check_settings(
+    row: Row, request: Mapping[str, Any], settings: Mapping[str, Any], ignored: Sequence[str]
+) -> None:
     generates = "max_new_tokens" in settings
-    for name, value in body_of(row).items():
-        if value is None or name in _READ or name in _HARMLESS:
+    for name, value in request.items():
+        if value is None or name in _READ or name in _HARMLESS or name in ignored:
             continue
         if not generates and (name in _KEYS or name in _OFF):
             continue
@@ -64,22 +87,23 @@ def check_settings(row: Row, settings: Mapping[str, Any]) -> None:
             continue
         if name in _ONLY_IF_SAMPLING and settings["temperature"] == 0:
             continue
+        ignoring = f"data.ignore={','.join([*ignored, name])}"
         if key not in settings:
-            cause = "which stagerun has no setting for. To pass over it"
+            advice = f"which stagerun has no setting for. To pass over it, set {ignoring}."
         elif asked == _as_key(key, settings[key]):
             continue
         else:
             typed = f"'{json.dumps(asked)}'" if isinstance(asked, list | dict) else json.dumps(asked)
-            cause = f"and the job's keys hold for all rows. Set infer.{key}={typed:.200}. To overrule it"
-        raise JobError(
-            f"{row.place}: the request has {name}={json.dumps(value, default=str):.80}, {cause}, "
-            f"set data.ignore={name}."
-        )
+            advice = (
+                f"and the job's keys hold for all rows. To give every request that value, set "
+                f"infer.{key}={typed:.200} {ignoring}. If they all have it, the first key is enough."
+            )
+        raise JobError(f"{row.place}: the request has {name}={json.dumps(value, default=str):.80}, {advice}")
 
 
 def _as_key(name: str, value: Any) -> Any:
     """In a form in which a request's value and a key's can be compared. None asks for nothing."""
-    if name == "stop":
+    if name in ("stop", "stop_sequences"):
         return sorted(map(str, value if isinstance(value, list) else [value])) if value else None
     if name == "top_k" and value == -1:
         return 0

@@ -116,6 +116,11 @@ class Shape:
     def is_request(self) -> bool:
         return self.templates[0].startswith("body.")
 
+    @cached_property
+    def may_be_request(self) -> bool:
+        """One whose settings stand beside its messages or its prompt."""
+        return not self.is_request and self.templates[0].rpartition(".")[2] in ("messages", "prompt")
+
     def of(self, row: Row) -> "Shape":
         """The row's own. One that has none gets the first row's, whose reading names what is missing."""
         if not self.others:
@@ -131,13 +136,16 @@ class Shape:
         return own
 
     def read(self, row: Row) -> Content:
-        row = self.cleaned(row)
+        given, row = row, self.cleaned(row)
         shape = self.of(row)
-        if shape.ignores("*"):
-            return shape._content(row)
-        if shape.is_request and shape.extras.settings is not None:
-            requests.check_settings(row, shape.extras.settings)
+        if not shape.ignores("*"):
+            shape._check_settings(row)
         content = shape._content(row)
+        if isinstance(content, Chat) and shape.may_be_request and not shape.extras.has_loss:
+            is_prompt = content.is_prompt or requests.awaits_reply(given, shape.templates[0])
+            content = replace(content, is_prompt=is_prompt)
+        if shape.ignores("*"):
+            return content
         if isinstance(content, Chat):
             _refuse_unusable(row, content, shape)
         text = content.whole if isinstance(content, Texts) else None
@@ -147,6 +155,15 @@ class Shape:
                 row, shape.used_columns, kind, text, shape.extras.has_loss, shape.extras.has_verdicts
             )
         return content
+
+    def _check_settings(self, row: Row) -> None:
+        if (settings := self.extras.settings) is None:
+            return
+        if self.is_request:
+            requests.check_settings(row, requests.body_of(row), settings, self.ignored)
+        elif self.may_be_request:
+            beside = requests.settings_beside(row, self.templates[0])
+            requests.check_settings(row, beside, settings, self.ignored)
 
     def ignores(self, name: str) -> bool:
         return name in self.ignored or "*" in self.ignored
@@ -270,8 +287,10 @@ def _why_no_text(value: Any, column: str, stands_alone: bool) -> str | None:
 
 
 def _refuse_unusable(row: Row, chat: Chat, shape: Shape) -> None:
-    for name, fault in sorted(chat.unusable):
-        if not shape.ignores(name) and (name != "weight" or shape.extras.has_loss):
+    for name, fault in sorted(
+        chat.unusable | chat.unusable_masks if shape.extras.has_loss else chat.unusable
+    ):
+        if not shape.ignores(name):
             raise JobError(f"{row.place}: {fault} To pass over that, set data.ignore={name}.")
     if shape.kind == "messages" and shape.extras.has_loss and chat.messages:
         apart = (name for name in _REPLY_COLUMNS if not cells.is_empty(cells.optional(row, name)))
@@ -299,8 +318,9 @@ def open_rows(
     first = reader.first()
     for shape in shapes:
         if len(shapes) == 1 or all(cells.has(first, column) for column in shape.columns):
-            # Only a batch file's cache depends on the settings.
-            extras = extras if shape.is_request else replace(extras, settings=None)
+            # The cache depends on the settings only where a row could contradict them.
+            if not (shape.is_request or (purpose == "continue" and shape.may_be_request)):
+                extras = replace(extras, settings=None)
             alike = [replace(it, extras=extras) for it in shapes if it.is_request == shape.is_request]
             return reader, replace(shape, extras=extras, others=tuple(alike) if len(shapes) > 1 else ())
     if purpose != "predict":

@@ -3,19 +3,20 @@
 from collections.abc import Collection
 from typing import Any
 
-from stagerun.data.chat.messages import history_of
+from stagerun.data.chat.messages import SYSTEM_COLUMNS, history_of
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.errors import JobError
 
-_FOR_CHATS = ("system", "tools", "functions", "chat_template_kwargs")
+_FOR_CHATS = (*SYSTEM_COLUMNS, "tools", "functions", "chat_template_kwargs")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos", "rejected_images")
 _WEIGHTS = ("loss_weight", "loss_scale", "loss_mask", "sample_weight")
 # Columns of these names often hold a measurement, so only zero counts.
 _SWITCHES = ("weight", "loss")
 # In KTO's unpaired preferences, false marks a reply to avoid.
 _VERDICTS = ("label", "kto_tag")
+_JUDGED = ("messages", "completion", "response")
 
 
 def refuse_unused(
@@ -24,9 +25,11 @@ def refuse_unused(
     """`kind` is the shape's. `text` is all that the model gets of a row that is no chat."""
     for name, value in row.cells.items():
         column = plain(name)
-        if column in used or cells.is_empty(value):
+        if column in used or cells.is_empty(value) or value == "null":
             continue
-        why = _changes_the_loss(column, value, has_verdicts and kind != "text") if has_loss else None
+        why = _changes_the_loss(column, value) if has_loss else None
+        if has_loss and has_verdicts and kind != "text" and _marks_as_bad(column, value, used, kind):
+            why = "It marks a reply to avoid, and this task would teach that reply."
         # Beside a finished text or tokens, such columns are what those were made from.
         if not why and kind not in ("text", "tokens"):
             why = _changes_the_input(row, column, value, used, kind, text)
@@ -48,15 +51,23 @@ def _changes_the_input(
         return "Only chats have one: set data.chat=true."
     if column == "history" and (kind == "messages" or text is not None) and history_of(row):
         return "It goes with data.prompt and data.chat=true."
+    if column == "rejected_tools" and any(it.startswith("rejected") for it in used):
+        is_same = cells.parsed(value) == cells.parsed(cells.optional(row, "tools"))
+        return None if is_same else "Both sides of a pair have the same tools."
     if column == "input" and "instruction" in used and str(value).strip():
         return "Add {input} to data.prompt."
     return None
 
 
-def _changes_the_loss(column: str, value: Any, has_verdicts: bool) -> str | None:
-    if column in _VERDICTS and has_verdicts:
-        is_bad = str(value).lower() == "false" or (column == "kto_tag" and str(value) == "0")
-        return "It marks a reply to avoid, and this task would teach that reply." if is_bad else None
+def _marks_as_bad(column: str, value: Any, used: Collection[str], kind: str) -> bool:
+    if column not in _VERDICTS:
+        return False
+    # Beside other columns than KTO's, a label of 0 is a class.
+    is_kto = column == "kto_tag" or kind == "messages" or any(it in used for it in _JUDGED)
+    return str(value).lower() in (("false", "0", "0.0") if is_kto else ("false",))
+
+
+def _changes_the_loss(column: str, value: Any) -> str | None:
     if column in _WEIGHTS:
         values = value if isinstance(value, list) else [value]
         counts_fully = all(str(it).lower() in ("1", "1.0", "true") for it in values)

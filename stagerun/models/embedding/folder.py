@@ -175,8 +175,12 @@ class _Reader:
     def _transformer(self) -> dict[str, Any]:
         file = next(filter(self.repo.find, _TRANSFORMER_CONFIGS), _TRANSFORMER_CONFIGS[0])
         config = self._config(file, (*_TRANSFORMER_FIELDS, *_USUAL_TRANSFORMER, *_ARGUMENTS))
+        length = config.get("max_seq_length")
         for name in _ARGUMENTS:
-            self._require_known(file, config.get(name) or {}, _HARMLESS_ARGUMENTS)
+            arguments = dict(config.get(name) or {})
+            if name in ("tokenizer_args", "processor_kwargs"):
+                length = arguments.pop("model_max_length", length)
+            self._require_known(file, arguments, _HARMLESS_ARGUMENTS)
         modalities = config.get("modality_config") or {"text": _USUAL_CALL}
         # With a message modality, sentence-transformers makes every text a user's message.
         call = modalities.get("message") or modalities["text"]
@@ -185,7 +189,8 @@ class _Reader:
             for name in (name for name in usual if given.get(name, usual[name]) != usual[name]):
                 raise self._refusal(file, f"{name}={given[name]}")
         return {
-            "max_seq_length": config.get("max_seq_length"),
+            # A tokenizer with no limit states 1e30.
+            "max_seq_length": length if length and length < 2**31 else None,
             "do_lower_case": bool(config.get("do_lower_case")),
             "uses_chat_template": "message" in modalities,
         }
