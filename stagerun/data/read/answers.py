@@ -64,14 +64,14 @@ _SEVERAL_BEFORE = re.compile(
 _WORD = rf"(?<![\\\w])(?:[^\W\d_]{{2,}}(?:['\u2019][a-z]+)?|[{_UNSPACED}])"
 # A number stands alone if only these lie between it and the words, or the equals sign, before it.
 _CLAUSE_END = re.compile(rf"{_WORD}(?: a )?|(?<![<>!])=|≈|\\approx|\n|[.:!?]\s|[。\uff1a]")
-_LEAD = re.compile(r"""(?:[\s:,"'*#+({\[₹₩\uff0c]|[A-E]\)|\\(?:bf|boldsymbol|[lL]arge)\b)*""")
+_LEAD = re.compile(r"""(?:[\s:,"'`*#+({\[₹₩\uff0c]|[A-E]\)|A:|\\(?:bf|boldsymbol|[lL]arge)\b)*""")
 # And these between it and the words after it. A letter that is no unit is a variable.
 _TAIL = re.compile(
     rf"""(?:st|nd|rd|th|[ap]m|[kcm]m|[km]g|m[lLs]|ft|in|lbs?|oz|mph|hrs?|min|sec|°\ ?[CF]?)?
     (?:
-        [\s.,;:"'*)\]}}¢。\uff0c\uff01]*(?:\Z|\\end)
+        [\s.,;:?"'`*)\]}}¢。✅\uff0c\uff01]*(?:\Z|\\end|</\w+>)
       | [.,;:"'*)\]}}]*[\s。\uff0c]+\(?
-        (?:{_WORD}|[aAI]\ [a-z]{{2}}|[A-E]\)|[ap]\.m|[ghlmstACFJKLNVW]\b)
+        (?:{_WORD}|[aAI]\ [a-z]{{2}}|[A-E]\)|[ap]\.m|o'clock|[ghlmstACFJKLNVW]\b)
       | [-/][a-z]{{3}}
     )""",
     re.VERBOSE,
