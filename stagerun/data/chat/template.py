@@ -55,6 +55,12 @@ class Template:
     def reads(self, argument: str) -> bool:
         return argument in self.source
 
+    def control_tokens(self) -> re.Pattern[str]:
+        try:
+            return any_of(self.tokenizer._get_control_tokens(self.source))
+        except TemplateSyntaxError as error:
+            raise _malformed(error) from None
+
     def writes(self, tag: str, chat: Chat) -> bool:
         """A model may have a second template for chats with tools."""
         try:
@@ -78,9 +84,7 @@ class Template:
                 **arguments,
             )
         except TemplateSyntaxError as error:
-            raise JobError(
-                f"The chat template is malformed at its line {error.lineno}: {error.message}"
-            ) from None
+            raise _malformed(error) from None
         except _FAULTS as error:
             raise TemplateRefusal(str(error)) from None
 
@@ -95,6 +99,10 @@ class Template:
         elif role in self._roles:
             message = message | {"role": self._roles[role]}
         return message
+
+
+def _malformed(error: TemplateSyntaxError) -> JobError:
+    return JobError(f"The chat template is malformed at its line {error.lineno}: {error.message}")
 
 
 @functools.cache

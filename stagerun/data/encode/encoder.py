@@ -344,7 +344,7 @@ class Encoder:
     @cached_property
     def _template_tokens(self) -> re.Pattern[str]:
         """All that the template writes, such as the tags around a tool's answer."""
-        return any_of(self.tokenizer._get_control_tokens(self._template.source))
+        return self._template.control_tokens()
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:

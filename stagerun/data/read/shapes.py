@@ -139,7 +139,7 @@ class Shape:
         given, row = row, self.cleaned(row)
         shape = self.of(row)
         if not shape.ignores("*"):
-            shape._check_settings(row)
+            shape.check_request(row)
         content = shape._content(row)
         if isinstance(content, Chat) and shape.may_be_request and not shape.extras.has_loss:
             is_prompt = content.is_prompt or requests.awaits_reply(given, shape.templates[0])
@@ -156,7 +156,7 @@ class Shape:
             )
         return content
 
-    def _check_settings(self, row: Row) -> None:
+    def check_request(self, row: Row) -> None:
         if (settings := self.extras.settings) is None:
             return
         if self.is_request:
