@@ -6,13 +6,11 @@ import shutil
 from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
-from typing import Any
 
 import torch
 from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
-from transformers.dynamic_module_utils import custom_object_save
 
 from stagerun.errors import JobError
 from stagerun.models.adapters.tuning import Tuning
@@ -20,6 +18,7 @@ from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, in_fp32, 
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.quantization.stored import StoredWeight
+from stagerun.models.weights.config_file import save_config
 from stagerun.models.weights.loading import assign, empty_units, from_source
 from stagerun.models.weights.names import StoredNames
 from stagerun.models.weights.side_files import save_side_files
@@ -124,7 +123,7 @@ class Exporter:
             for number, shard in enumerate(_in_shards(rest, 4 * _LEAST_SHARD_BYTES)):
                 shards = shards | _write(shard, folder / f"source-{number:05d}.safetensors")
                 shard.clear()
-        self._save_config(folder, declared or self.dtype)
+        save_config(self._source, self._model, folder, declared or self.dtype, self.copies_the_rest)
         files: dict[str, str] = {}
         names: dict[str, str] = {}
         for number, (file, sizes) in enumerate(sorted(shards.items()), 1):
@@ -186,32 +185,6 @@ class Exporter:
             tensor = stored[...]
             casts = self._casts_copies or isinstance(stored, StoredWeight)
             yield key, tensor.to(self.dtype) if casts and tensor.is_floating_point() else tensor
-
-    def _save_config(self, folder: Path, dtype: torch.dtype) -> None:
-        model = self._model
-        if self.copies_the_rest:
-            config = _changed(_dequantized(self._source.stored_config(), dtype), self._source.config_changes)
-            (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-            return
-        model.config.architectures, model.config.dtype = [type(model).__name__], dtype
-        if model._auto_class:
-            custom_object_save(model, folder, model.config)
-        model.config.save_pretrained(folder)
-
-
-def _dequantized(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """A wrapper's config.json, for plain weights of this dtype."""
-    plain = {key: value for key, value in config.items() if key != "quantization_config"}
-    if isinstance(plain.get("text_config"), dict):
-        plain["text_config"] = _dequantized(plain["text_config"], dtype)
-    keys = plain.keys() & {"dtype", "torch_dtype"} or {"dtype"}
-    return plain | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
-
-
-def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
-    """A wrapper may have such a key beside its text model's config too."""
-    outer = {key: value for key, value in changes.items() if key in config or key == "tie_word_embeddings"}
-    return config | outer | ({"text_config": config.get("text_config", {}) | changes} if changes else {})
 
 
 def _in_shards(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[dict[str, Tensor]]:
