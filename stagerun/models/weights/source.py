@@ -24,6 +24,7 @@ from stagerun.models.families.base import family_of
 from stagerun.models.quantization.formats import as_plain
 from stagerun.models.quantization.settings import MODELOPT_FILE, Quantization, quantization_of
 from stagerun.models.weights.mistral_regex import fix_mistral_regex
+from stagerun.models.weights.training import Training
 from stagerun.spec.origin import ADAPTER_CONFIG, holds_adapter
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -151,6 +152,8 @@ class ModelSource:
         """Tensors that take the place of stored ones. `[...]` reads one."""
         self.config_changes: dict[str, Any] = {}
         self.new_tokens: list[int] = []
+        self.training: Training | None = None
+        """For an export's model card: the run that it comes from."""
         self.input_prefix = ""
         """An embedding model's prompt, which goes before each row's text."""
         self.max_input_tokens: int | None = None
@@ -183,7 +186,7 @@ class ModelSource:
     @property
     def embedding_repo(self) -> Repo:
         """Where sentence-transformers' files would be. An adapter without them follows its base."""
-        return self._given_repo if self._given_repo.find(MODULES) else self.repo
+        return self.repo_with(MODULES)
 
     @property
     def is_encoder(self) -> bool:
@@ -199,9 +202,13 @@ class ModelSource:
         """Whether an export needs stored tensors that no job holds."""
         return wrappers.is_wrapper(self.config) and not self.classifier
 
-    @cached_property
-    def tokenizer(self) -> Any:
-        repo = self._given_repo if self._given_repo.find("tokenizer_config.json") else self.repo
+    def repo_with(self, file: str) -> Repo:
+        """The adapter's, if it has that file, and otherwise the model's."""
+        return self._given_repo if self._given_repo.find(file) else self.repo
+
+    def stored_tokenizer(self) -> Any:
+        """As its files have it, with none of a job's changes."""
+        repo = self.repo_with("tokenizer_config.json")
         with _reading("the tokenizer", repo):
             # Where mistral-common is installed, the default is a class with no template, offsets or backend.
             tokenizer = AutoTokenizer.from_pretrained(
@@ -209,6 +216,11 @@ class ModelSource:
             )
         if len(tokenizer) <= len(tokenizer.all_special_ids):
             raise repo.lacks("tokenizer files", "Add them with tokenizer.save_pretrained.")
+        return tokenizer
+
+    @cached_property
+    def tokenizer(self) -> Any:
+        tokenizer = self.stored_tokenizer()
         fix_mistral_regex(tokenizer, json.loads(self.repo.get("config.json").read_bytes()))
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         return tokenizer
