@@ -5,7 +5,7 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from typing import Any
 
 import numpy as np
@@ -25,9 +25,11 @@ from stagerun.models.classifier import Classifier
 from stagerun.models.weights.opening import open_source
 from stagerun.runtime.backends.heads import Heads
 from stagerun.runtime.backends.outline import with_keys_of
+from stagerun.runtime.default_keys import chosen_keys, describe_chosen, feed_with, with_keys
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Job
 from stagerun.spec.origin import with_model_behind_checkpoint
+from stagerun.spec.resuming import keys_with_values
 from stagerun.telemetry.console import Console, printable
 from stagerun.user_code import find
 
@@ -37,7 +39,7 @@ _TEXTS_SHOWN = 5
 _CHARACTERS_SHOWN = 600
 
 
-def describe(job: Job, training: bool, shown: int) -> None:
+def describe(job: Job, training: bool, shown: int, given: Collection[str] = ()) -> None:
     if job.code.model:
         raise JobError("stagerun data shows tokens, and code.model takes rows as they are.")
     # The workers find a user's parts of packing in the current folder.
@@ -59,6 +61,9 @@ def describe(job: Job, training: bool, shown: int) -> None:
         if name:
             print(f"\nThe set {name}:")
         _describe_rows(own, source.tokenizer, heads.classifier, shown)
+    if training and (chosen := chosen_keys(job, feed, keys_with_values(given))):
+        print(describe_chosen(chosen))
+        job, feed = with_keys(job, chosen), feed_with(feed, chosen)
     if feed.purpose != "continue":
         _describe_packs(feed, job, training)
     elif training:

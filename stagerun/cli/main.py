@@ -44,11 +44,11 @@ def _data(words: Sequence[str]) -> None:
     parser.add_argument("--rows", type=int, default=3, help="how many rows to print")
     parser.add_argument("--infer", action="store_true", help="read the data as pipeline_infer does")
     arguments = parser.parse_intermixed_args(words)
-    job = command_from(arguments, "infer" if arguments.infer else "train").job
+    job, given = command_from(arguments, "infer" if arguments.infer else "train")
 
     from stagerun.cli.data import describe
 
-    describe(job, not arguments.infer, max(0, arguments.rows))
+    describe(job, not arguments.infer, max(0, arguments.rows), given)
 
 
 def _plan(words: Sequence[str]) -> None:

@@ -26,11 +26,12 @@ from stagerun.runtime.backends.base import AnyFeed, ModelBackend, UserCode
 from stagerun.runtime.backends.custom_model import CustomBackend
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.runtime.default_keys import chosen_keys, describe_chosen, feed_with, with_keys
 from stagerun.runtime.initial_model import with_initial_model
 from stagerun.runtime.resume import History
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.reference_model import reference_job
-from stagerun.spec.resuming import describe_kept, with_kept_keys
+from stagerun.spec.resuming import describe_kept, keys_with_values, with_kept_keys
 from stagerun.spec.schema import grammar_of
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
@@ -102,9 +103,13 @@ class Setup:
         mesh.from_leader(folder.remove_drafts)
         began = earlier.began if earlier else mesh.from_leader(datetime.date.today)
         feed, held_out = self.backend.feeds(began)
+        if self.kind == "train":
+            chosen = self._choose_keys(feed)
+            feed, held_out = feed_with(feed, chosen), held_out and feed_with(held_out, chosen)
         record = RunRecord.of(self.job, self.kind)
         record.began, record.commits = began, self._commits.used
         record.digests, record.resolved = self._digests(feed, held_out), self.backend.resolved
+        record.keys = record.resolved.filled(record.keys)
         record.resolved.code = mesh.from_leader(self._code_digests)
         if earlier:
             earlier.require_same(record, folder.path)
@@ -153,6 +158,15 @@ class Setup:
             other.backend.keep_plain(self.backend.kept_plain)
         other.backend.pin_weights()
         return other
+
+    def _choose_keys(self, feed: AnyFeed) -> dict[str, Any]:
+        """From here on the job has a value for each, which its run records and keeps."""
+        has_value = keys_with_values(self.given, self._earlier.keys if self._earlier else ())
+        if chosen := chosen_keys(self.backend.job, feed, has_value):
+            self.console.say(describe_chosen(chosen))
+            self.job, self.backend.job = with_keys(self.job, chosen), with_keys(self.backend.job, chosen)
+            self.attempt_log.job = self.job
+        return chosen
 
     def _began_with(self) -> Resolved:
         if not self._earlier:

@@ -147,8 +147,8 @@ def _check_optimizer(job: Job) -> None:
     keys = job.train
     if keys.warmup_steps and keys.warmup_ratio:
         raise JobError("Set either train.warmup_steps or train.warmup_ratio, but not both.")
-    if keys.min_lr > keys.lr:
-        raise JobError(f"train.min_lr={keys.min_lr:g} is above the peak, train.lr={keys.lr:g}. Lower it.")
+    if keys.min_lr > (peak := job.task("train").learning_rate()):
+        raise JobError(f"train.min_lr={keys.min_lr:g} is above the peak, train.lr={peak:g}. Lower it.")
     if keys.momentum is not None and keys.optimizer.startswith("adamw"):
         raise JobError("train.momentum is for sgd and muon. AdamW's is the first of train.betas.")
 
@@ -164,8 +164,8 @@ def _check_evaluation(job: Job, changed: list[str]) -> None:
             )
     if keys.patience and not keys.best:
         raise JobError("train.patience needs a metric to watch. Set train.best, such as to eval_loss.")
-    if keys.best and not keys.eval_every:
-        raise JobError("train.best chooses among evaluations, so it needs train.eval_every.")
+    if keys.eval_every == "epoch" and job.data.streaming and job.data.mix:
+        raise JobError("A mix of streams has no epochs. Set train.eval_every to a number of steps.")
     if keys.best:
         _check_best(job, Goal.of(keys.best).metric)
     if keys.eval_metric_rows and not keys.eval_metric:

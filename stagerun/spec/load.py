@@ -1,6 +1,7 @@
 """Builds a job from YAML, flags and key=value overrides."""
 
 import glob
+import itertools
 import json
 import os
 import re
@@ -60,7 +61,7 @@ class _Setting(NamedTuple):
 class Command(NamedTuple):
     job: Job
     given: frozenset[str]
-    """The keys that it sets, in its job file or on the command line."""
+    """The keys that it sets, in its job file or on the command line. Each that it empties is also KEY=."""
 
 
 def load_job(*args: Any, **kwargs: Any) -> Job:
@@ -99,6 +100,7 @@ def load_command(
         settings = [*_read_yaml(str(_DEMO / "job.yaml")), rows, held_out, *settings]
     with_values = [_whole_key(setting.key) for setting in typed if setting.value is not None]
     given = frozenset(_whole_key(setting.key) for setting in settings)
+    given |= {f"{key}=" for key, value in {it.key: it.value for it in settings}.items() if value is None}
     job = _located(_validate(settings, kind), kind, needs_data)
     whole = as_resumed(Command(job, given))
     check_combinations(with_keys_of_local_adapter(whole) if kind == "train" else whole, kind, with_values)
@@ -271,7 +273,9 @@ def _validate(settings: list[_Setting], kind: Kind) -> Job:
     except ValidationError as error:
         problems = []
         for problem in error.errors():
-            key, value, origin = latest[".".join(part for part in problem["loc"] if isinstance(part, str))]
+            # After the key comes an item's index, or the member of a union.
+            paths = itertools.accumulate(map(str, problem["loc"]), "{}.{}".format)
+            key, value, origin = next(latest[path] for path in paths if path in KEYS)
             problems.append(
                 f"{origin}{key} cannot be {_shown(value)}. {problem['msg']}.{_HINTS.get(key, '')}"
             )

@@ -64,6 +64,11 @@ def with_kept_keys(job: Job, given: Collection[str], earlier: Mapping[str, Any])
     return unflatten(keys | kept)
 
 
+def keys_with_values(given: Collection[str], earlier: Collection[str] = ()) -> set[str]:
+    """Those that the command or its run has set. For one that the command empties, `given` has KEY= too."""
+    return {key for key in (*given, *earlier) if f"{key}=" not in given}
+
+
 def describe_kept(asked: Job, resumed: Job) -> str:
     usual = flatten(asked)
     kept = [f"{key}={it!s:.60}" for key, it in flatten(resumed).items() if it != usual[key]]

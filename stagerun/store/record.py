@@ -29,6 +29,12 @@ class Resolved(BaseModel):
     """Each setting of generation that has an effect."""
     code: dict[str, str] = {}
     """The digest of each file of the user's code, by its key and the function's name."""
+    adapter_keys: dict[str, Any] = {}
+    """The keys model.lora.* that come from the adapter which the run trains further."""
+
+    def filled(self, keys: dict[str, Any]) -> dict[str, Any]:
+        """With the adapter's value for each of those that is not set."""
+        return keys | {key: value for key, value in self.adapter_keys.items() if not keys.get(key)}
 
     def sampling_changes(self, new: "Resolved") -> list[str]:
         old, now = self.sampling, new.sampling
@@ -106,7 +112,8 @@ class RunRecord(BaseModel):
             )
 
     def _differences(self, new: "RunRecord") -> Iterator[str]:
-        changed, unlike = changes(self.keys, new.keys), self.unlike(new)
+        resolved = self.resolved if self.resolved.adapter_keys else new.resolved
+        changed, unlike = changes(resolved.filled(self.keys), resolved.filled(new.keys)), self.unlike(new)
 
         def clues(section: str) -> str:
             found = "; ".join(text for key, text in changed.items() if key.startswith(section))

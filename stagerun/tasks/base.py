@@ -26,6 +26,11 @@ NOT_FINITE = {"error": "The model's output is not finite."}
 _PURPOSES: dict[Head, Purpose] = {"pooled": "pool", "classifier": "pool", "sampler": "continue"}
 
 
+class Rates(NamedTuple):
+    full: float
+    lora: float
+
+
 class BuiltinTask(Task):
     """A training task defines `loss`, and an inference task `results`. Their batch is a `Pack`."""
 
@@ -44,6 +49,8 @@ class BuiltinTask(Task):
     """Those of another task that it reads too."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """The names of those that `loss` gives, so that train.best can be checked before the queue."""
+    rates: ClassVar[Rates] = Rates(full=2e-5, lora=2e-4)
+    """The defaults of train.lr. They must suit a model of 8B parameters."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -58,6 +65,11 @@ class BuiltinTask(Task):
     def pools(cls) -> bool:
         """Whether it has no use for the language model's head."""
         return cls.head in ("pooled", "classifier")
+
+    def learning_rate(self) -> float:
+        if self.job.train.lr is not None:
+            return self.job.train.lr
+        return self.rates.lora if self.job.model.lora.rank else self.rates.full
 
     def chunks_head(self) -> bool:
         """Whether the head may run in chunks, so that all the logits never exist at once."""

@@ -7,7 +7,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from stagerun.errors import JobError
-from stagerun.tasks.base import Averaged, BuiltinTask, Purpose, on_device_of
+from stagerun.tasks.base import Averaged, BuiltinTask, Purpose, Rates, on_device_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -37,6 +37,7 @@ class Grpo(BuiltinTask):
 
     head = "token losses"
     metrics = ("reward", "reply_tokens", "cut_off_share", "entropy")
+    rates = Rates(full=1e-6, lora=1e-5)
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)

@@ -9,7 +9,7 @@ from pydantic import PositiveFloat
 
 from stagerun.errors import JobError
 from stagerun.key_rules import NOTICE, SAME_CONTENT, Section
-from stagerun.tasks.base import Averaged, BuiltinTask, Purpose, on_device_of
+from stagerun.tasks.base import Averaged, BuiltinTask, Purpose, Rates, on_device_of
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -44,6 +44,7 @@ class PreferenceTask(BuiltinTask):
     """Its batch is `Pairs`, and the step's loss is the mean over pairs."""
 
     metrics = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
+    rates = Rates(full=1e-6, lora=1e-5)
 
     @classmethod
     def purpose(cls) -> Purpose:

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
-from stagerun.tasks.base import on_device_of
+from stagerun.tasks.base import Rates, on_device_of
 from stagerun.tasks.preference import PairKeys, PreferenceTask, reward_metrics
 
 if TYPE_CHECKING:
@@ -17,6 +17,7 @@ if TYPE_CHECKING:
 class Reward(PreferenceTask):
     head = "classifier"
     keys = {"data": PairKeys}
+    rates = Rates(full=1e-5, lora=1e-4)
 
     def optional_fields(self) -> list[str]:
         return ["margin"]

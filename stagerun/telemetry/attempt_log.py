@@ -21,7 +21,7 @@ _MOST_ERROR_CHARACTERS = 2000
 
 class AttemptLog:
     def __init__(self, job: Job, mesh: Mesh, console: Console) -> None:
-        self._job, self._mesh, self._console = job, mesh, console
+        self.job, self._mesh, self._console = job, mesh, console
         self._folder = RunFolder(job.out)
         self._attempts: list[Attempt] = []
         self._written = -float("inf")
@@ -36,7 +36,7 @@ class AttemptLog:
         trainable: int | None = None,
     ) -> None:
         """A collective. Only training has a schedule, and parameters that train."""
-        job, (holds, parameters) = self._job, holding
+        job, (holds, parameters) = self.job, holding
         ranks = self._mesh.gather(Rank(host=socket.gethostname(), holds=holds, parameters=parameters))
         if self._mesh.leads:
             size = job.data.micro_rows if job.code.model else job.data.micro_tokens
@@ -82,7 +82,7 @@ class AttemptLog:
             if ending == "stopped":
                 # So a copy of a stopped run's folder has its metrics, wherever it resumes.
                 self._folder.storage.seal(self._folder.metrics)
-            if self._job.report.html:
+            if self.job.report.html:
                 # Importing matplotlib takes time and memory, which only one rank need spend.
                 from stagerun.report.page import write_report
 

@@ -40,7 +40,9 @@ def warnings_about(keys: Train, total: int) -> Iterator[str]:
             f"Warning: train.warmup_steps={keys.warmup_steps} is longer than the run's {total} steps, so the "
             f"rate reaches only {total / keys.warmup_steps:.0%} of train.lr."
         )
-    if keys.patience and keys.eval_every and (keys.patience + 1) * keys.eval_every >= total:
+    epochs = math.inf if keys.steps else keys.epochs
+    evaluations = epochs if keys.eval_every == "epoch" else total / (keys.eval_every or 1)
+    if keys.patience and keys.patience + 1 >= evaluations:
         yield (
             f"Warning: train.patience={keys.patience} cannot end a run of {total} steps early, with "
             f"train.eval_every={keys.eval_every}."

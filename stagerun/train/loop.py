@@ -19,7 +19,7 @@ from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import NotFinite
 from stagerun.runtime.watchdog import Watchdog
-from stagerun.spec.job import Checkpoints, flatten
+from stagerun.spec.job import Checkpoints, flatten, unflatten
 from stagerun.store.checkpoint import Checkpoint, State
 from stagerun.store.finalizing import finalize
 from stagerun.store.rollouts import rewind_rollouts
@@ -125,12 +125,12 @@ class Trainer:
                 self._open_folder()
             if reported < self.step or (self.job.train.eval_first and not self.step):
                 self.metrics_logger.earlier = self._measured
-                self._report()
+                self._report(self._resumes_at_end_of_epoch())
             while not self._is_over:
                 self.watchdog.allow_step(f"Step {self.step + 1}")
-                self._advance(self._next(batches))
+                self._advance(batch := self._next(batches))
                 self._open_folder()
-                self._report()
+                self._report(batch.ends_epoch)
                 profile(self.step)
                 collect_garbage(self.step)
                 if not self._is_over:
@@ -243,11 +243,17 @@ class Trainer:
             )
         raise JobError(f"{problem} It was not applied. {advice}")
 
-    def _report(self) -> None:
+    def _resumes_at_end_of_epoch(self) -> bool:
+        keys, position = self.job.train, self.position
+        if keys.eval_every != "epoch" or not position:
+            return False
+        return not next(self.feed.batches(keys.microbatches, position, position.epoch + 1), None)
+
+    def _report(self, ends_epoch: bool) -> None:
         every = self.job.train.eval_every
         figures = dict(self.figures)
-        is_due = self.step in (0, self.total) or (every and self.step % every == 0)
-        if self.evaluator and is_due:
+        is_due = ends_epoch if every == "epoch" else every and self.step % every == 0
+        if self.evaluator and (is_due or self.step in (0, self.total)):
             figures |= self._evaluate(self.evaluator)
         self._open_folder()
         self.metrics_logger.record(self.step, figures)
@@ -310,7 +316,7 @@ class Trainer:
         if self.mesh.leads:
             self._history.set_damaged_aside()
             self.folder.write_record(self.record)
-            self.folder.write_config(self.job)
+            self.folder.write_config(unflatten(self.record.keys))
             rewind_rollouts(self.folder, self.step)
             self.folder.storage.truncate(self.folder.metrics, size)
         schedule = self.layout.schedule.name

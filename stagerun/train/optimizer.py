@@ -26,6 +26,7 @@ def learning_rate(train: Train, step: int, total: int, side_losses: Iterable[Sid
         if step <= side.warmup_steps:
             return side.warmup_lr
         step, total = step - side.warmup_steps, total - side.warmup_steps
+    assert train.lr is not None
     warmup = train.warmup_steps or math.ceil(round(train.warmup_ratio * total, 6))
     if step <= warmup:
         return train.lr * step / warmup

@@ -117,7 +117,22 @@ def on_ranks(count, work, *args, timeout=120):
     return Outcome(statuses, output)
 
 
-def app(kind, words, before):
+def _pin_default_keys():
+    """Most tests count their steps, so the rate and the steps follow neither their task nor their data."""
+    from stagerun.runtime import setup
+
+    chosen_keys = setup.chosen_keys
+
+    def pinned(job, feed, has_value):
+        chosen = chosen_keys(job, feed, {*has_value, "train.microbatches", "data.micro_tokens"})
+        return chosen | ({"train.lr": 2e-5} if "train.lr" in chosen else {})
+
+    setup.chosen_keys = pinned
+
+
+def app(kind, words, before, pinned=True):
+    if pinned:
+        _pin_default_keys()
     if before:
         before()
     sys.exit(importlib.import_module(f"stagerun.apps.{kind}").main(words))
@@ -128,8 +143,8 @@ def overrides(keys):
     return [f"{key.replace('__', '.')}={value}" for key, value in keys.items()]
 
 
-def run_app(kind, ranks, model, data, out, before=None, timeout=120, **keys):
-    """`before` runs first in each rank, to plant a fault or a spy."""
+def run_app(kind, ranks, model, data, out, before=None, timeout=120, pinned=True, **keys):
+    """`before` runs first in each rank, to plant a fault or a spy. `pinned=False` gives a user's defaults."""
     defaults = {"model__precision": "fp32", "device": "cpu"}
     # Drawing would take longer than most of these jobs.
     defaults["report__html"] = False
@@ -139,7 +154,7 @@ def run_app(kind, ranks, model, data, out, before=None, timeout=120, **keys):
     else:
         defaults["model__export_dtype"] = "fp32"
     words = overrides(defaults | {"model__name": model, "data__path": data, "out": out} | keys)
-    return on_ranks(ranks, app, kind, words, before, timeout=timeout)
+    return on_ranks(ranks, app, kind, words, before, pinned, timeout=timeout)
 
 
 def train(*args, **keys):

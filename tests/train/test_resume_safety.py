@@ -45,7 +45,7 @@ def pairs(tmp_path_factory):
     ("first", "second", "wanted"),
     [
         ("train.lr=1 checkpoint.keep=9", "", {"train.lr": 1, "checkpoint.keep": 9}),
-        ("train.lr=1", "train.lr=", {"train.lr": 2e-5}),
+        ("train.lr=1", "train.lr=", {"train.lr": None}),
         ("parallel.pp=2 time.budget_minutes=1", "", {"parallel.pp": None, "time.budget_minutes": None}),
         ("train.steps=4", "train.epochs=2", {"train.steps": None, "train.epochs": 2}),
         ("data.eval_path=e train.eval_every=2", "data.eval_split=test", {"train.eval_every": 2}),

@@ -66,6 +66,8 @@ class Batch:
     packs: list[Pack]
     position: Position
     """Where the data stands after this batch, however far ahead the packer has run."""
+    ends_epoch: bool = False
+    """Known only with train.eval_every=epoch, since a stream must read on to tell."""
 
     @property
     def token_count(self) -> int:
@@ -122,7 +124,10 @@ class Feed:
     def batches(self, size: int, start: Position | None = None, epochs: int | None = 1) -> Iterator[Batch]:
         """Batches of `size` packs. With no count of epochs they never end."""
         for epoch, packer, chosen in self._selections(size, start, epochs):
-            yield Batch(self._packs(chosen), Position(epoch, packer.state()))
+            position = Position(epoch, packer.state())
+            yield Batch(
+                self._packs(chosen), position, self.job.train.eval_every == "epoch" and packer.drained
+            )
 
     def stretches(self, size: int, rows: range) -> Iterator[tuple[range, list[Batch]]]:
         """Consecutive rows that nearly always fit into one batch, each time with their batches.

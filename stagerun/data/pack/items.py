@@ -56,7 +56,8 @@ class ItemFeed:
                         Pack(rows, np.zeros(len(rows), bool), (1,) * len(rows), tuple(rows.tolist()))
                     )
                     read += len(rows)
-                yield Batch(packs + [EMPTY] * (size - len(packs)), Position(epoch, {"read": read}))
+                position = Position(epoch, {"read": read})
+                yield Batch(packs + [EMPTY] * (size - len(packs)), position, read == len(order))
 
     def stretches(self, size: int, rows: range) -> Iterator[tuple[range, list[Batch]]]:
         for batch in self.batches(size, Position(0, {"read": rows.start})):

@@ -31,15 +31,15 @@ class _TrainKeys(Section):
     task: Annotated[_TrainTask, FIXED_IN_TRAINING] = "causal_lm"
     """What to learn. causal_lm is next tokens, classify labels and grpo rewards. The others take pairs."""
     microbatches: Annotated[int, REPACKS] = Field(default=8, ge=1, le=2**16)
-    """Packs in one optimizer step, over all replicas. At most 65,536."""
+    """Packs in one optimizer step, over all replicas. At most 65,536. Unset, a small set gets fewer."""
     steps: Annotated[PositiveInt | None, NOTICE] = None
     """Optimizer steps in all. Where given, it wins over train.epochs."""
     epochs: Annotated[_Epochs, NOTICE] = 1
-    """Passes over the data, such as 3 or 0.5."""
+    """Passes over the data, such as 3 or 0.5. A small set whose batch keys are unset gets up to 3."""
     seed: Annotated[int, OnResume(train="fixed", infer="notice")] = Field(default=0, ge=0, lt=2**32)
     """Seeds the order of rows, dropout and random weights."""
-    eval_every: Annotated[NonNegativeInt, NOTICE] = 0
-    """Steps between evaluations. The last step is always evaluated."""
+    eval_every: Annotated[NonNegativeInt | Literal["epoch"], NOTICE] = 0
+    """Steps between evaluations, or epoch. 0: only the last step, or about ten with train.best."""
     eval_first: Annotated[bool, NOTICE] = False
     """Also evaluate before the first step, as step 0."""
     eval_samples: Annotated[NonNegativeInt, NOTICE] = 0
@@ -60,8 +60,8 @@ class _TrainKeys(Section):
     """What AdamW adds to its denominator."""
     momentum: Annotated[float | None, FIXED_IN_TRAINING] = Field(default=None, ge=0, lt=1)
     """Default: 0 for sgd, and 0.95 for muon."""
-    lr: Annotated[NonNegativeFloat, NOTICE] = 2e-5
-    """Peak learning rate."""
+    lr: Annotated[NonNegativeFloat | None, NOTICE] = None
+    """Peak learning rate. Default: the task's own, such as 2e-5 for causal_lm, or 2e-4 with LoRA."""
     lr_schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], NOTICE] = "cosine"
     """How the rate falls after warm-up. wsd holds it, then falls linearly over the last fifth."""
     min_lr: Annotated[NonNegativeFloat, NOTICE] = 0.0
