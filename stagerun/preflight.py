@@ -29,6 +29,7 @@ from stagerun.spec.job import Data, Job, Kind, Purpose, changes, flatten, unflat
 from stagerun.spec.keys.data import SHAPE_KEYS
 from stagerun.spec.lists import numbers
 from stagerun.spec.load import Command
+from stagerun.spec.model_format import with_model_format
 from stagerun.spec.origin import holds_adapter, is_checkpoint, with_model_behind_checkpoint
 from stagerun.spec.reference_model import reference_job
 from stagerun.spec.resuming import with_kept_keys
@@ -57,6 +58,23 @@ def as_resumed(command: Command) -> Job:
 def as_resumed_on_disk(command: Command) -> Job:
     """For a caller that does not yet know whether it can reach a bucket."""
     return command.job if in_bucket(command.job.out) else as_resumed(command)
+
+
+def as_run(command: Command, kind: Kind, sees: Callable[[str], bool] = lambda path: True) -> Job:
+    """With the keys that it keeps from its run, or else with those that it takes from its model."""
+    job, given = command
+    with contextlib.suppress(OSError):
+        if sees(job.out) and RunFolder(job.out).earlier_run():
+            return as_resumed(command)
+    if not (job.model.name and sees(job.model.name)):
+        return job
+
+    def find(name: str, revision: str | None, file: str) -> Place | None:
+        if not (os.path.isabs(name) or in_bucket(name)):
+            return _quickly_from_hub(name, revision, file)
+        return path if sees(name) and (path := place(name) / file).is_file() else None
+
+    return with_model_format(job, kind, given, find)
 
 
 def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = lambda path: True) -> None:
@@ -327,6 +345,20 @@ def hub_config(name: str, revision: str | None = None) -> Path | None:
         denial = f"The hub has no model {name!r} with model.revision={revision}."
     file = ask_the_hub(fetch, denial, name)
     return Path(file) if file else None
+
+
+def _quickly_from_hub(name: str, revision: str | None, file: str) -> Path | None:
+    """Whatever is wrong with the model, its own check reports."""
+    from huggingface_hub import hf_hub_download, try_to_load_from_cache
+
+    def fetch() -> object:
+        # The cache also knows which files are absent.
+        cached = try_to_load_from_cache(name, file, revision=revision)
+        return hf_hub_download(name, file, revision=revision) if cached is None else cached
+
+    with contextlib.suppress(JobError):
+        return Path(found) if isinstance(found := ask_the_hub(fetch, ""), str) else None
+    return None
 
 
 def ask_the_hub(question: Callable[[], T], denial: str, name: str = "", type: RepoType = "model") -> T | None:

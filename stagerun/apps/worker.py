@@ -13,7 +13,7 @@ from stagerun.filesystem import lock
 from stagerun.filesystem.bucket import downloads, retries
 from stagerun.infer.loop import infer
 from stagerun.parallel.mesh import Mesh, World
-from stagerun.preflight import as_resumed, check_job
+from stagerun.preflight import as_run, check_job
 from stagerun.runtime.backends.base import UserCode
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Shutdown, Stopped
@@ -38,7 +38,7 @@ def run_worker(
         watchdog = Watchdog(world, shutdown, signals, job.time)
         downloads.keep_in(job.data.cache_folder())
         retries.keep_trying_for(retries.STARTUP_SECONDS)
-        check_job(as_resumed(command), kind, range(world.size, world.size + 1))
+        check_job(as_run(command, kind), kind, range(world.size, world.size + 1))
         retries.keep_trying_for(retries.JOB_SECONDS)
         folder = RunFolder(job.out)
         holding = (

@@ -1,8 +1,10 @@
 """Opens a job's data, and says what is in it."""
 
+import itertools
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
+from stagerun.data.chat.messages import Chat
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.cache import Progress, tokenized
 from stagerun.data.encode.encoder import Encoder, unused_key
@@ -15,12 +17,13 @@ from stagerun.data.pack.prompts import PromptFeed
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files
 from stagerun.data.read.pairs import open_rows_or_pairs
-from stagerun.data.read.shapes import Texts
+from stagerun.data.read.shapes import Texts, Tokens
 from stagerun.data.stream import Stream
 from stagerun.errors import JobError
 from stagerun.spec.job import Data, Job
+from stagerun.spec.model_format import ModelFormat
 
-_FILES_NAMED = 5
+_FILES_NAMED, _ROWS_SAMPLED = 5, 20
 
 
 @dataclass(frozen=True)
@@ -32,6 +35,10 @@ class Opener:
     packing: Packing
     say: Callable[[str], None]
     progress: Progress
+    recorded: ModelFormat | None = None
+    """The model's."""
+    are_chats: list[bool] = field(default_factory=list)
+    """Filled in training, for the first rows of each set."""
 
     def feeds(self, training: bool) -> tuple[Feed, Feed | None]:
         """The job's rows, and those that it evaluates on."""
@@ -56,7 +63,7 @@ class Opener:
         return kind(rows, self.job, self.packing, seed, self.fit.purpose, held_out=evaluated), evaluated
 
     def _open_set(self, data: Data, training: bool) -> tuple[Corpus | Stream, Corpus | Stream | None]:
-        rows = self._open(data, data.path, held_out=False)
+        rows = self._open(data, data.path, held_out=False, trains=training)
         held_out: Corpus | Stream | None = None
         if training and data.eval_fraction and isinstance(rows, Corpus):
             rows, held_out = rows.divide(data.eval_fraction)
@@ -67,7 +74,7 @@ class Opener:
             self._report(data.eval_path or "Held out", held_out)
         return rows, held_out
 
-    def _open(self, data: Data, path: str, held_out: bool) -> Corpus | Stream:
+    def _open(self, data: Data, path: str, held_out: bool, trains: bool = False) -> Corpus | Stream:
         encoder = replace(self.encoder, data=data)
         files = find_files(path, data, held_out)
         if others := files.passed_over:
@@ -76,24 +83,34 @@ class Opener:
                 f"{path}: not reading {', '.join(others[:_FILES_NAMED])}{more}. A glob chooses files exactly."
             )
         reader, shape = open_rows_or_pairs(files.paths, data, self.fit.purpose, self.extras)
+        if trains:
+            first = map(shape.read, itertools.islice(reader.rows(), _ROWS_SAMPLED))
+            self.are_chats.extend(isinstance(it, Chat) for it in first if not isinstance(it, Tokens))
         plain_prompts = self.fit.purpose == "continue" and shape.kind in ("opening", "text")
         plain_prompts = plain_prompts and not held_out and isinstance(shape.read(reader.first()), Texts)
-        if plain_prompts and self.encoder.tokenizer.chat_template:
+        if plain_prompts and not data.chat and self.encoder.tokenizer.chat_template:
             self.say("Notice: this model has a chat template. Plain prompts use it only with data.chat=true.")
         if data.streaming and not held_out:
             stream = Stream(reader, shape, encoder, self.fit, data.shuffle_rows)
-            self._warn(stream.head_notes)
+            self._warn(self._about_own_keys(stream.head_notes, data))
             return stream
         stored = tokenized(reader, shape, encoder, data, self.progress)
         for what, count in stored.skipped.items():
             self.say(f"{path}: {what}: {count:,}")
-        plain_rows, *_ = stored.notes.get(unused_key("system"), (0,))
+        notes = self._about_own_keys(Notes(files.paths, stored.notes), data)
+        plain_rows, *_ = notes.counts.get(unused_key("system"), (0,))
         if plain_rows == len(stored.index) > 0 and not (held_out or self.job.data.mix or shape.ignores("*")):
             raise JobError(f"{path} has no chat, so {unused_key('system')} Or remove it.")
-        self._warn(Notes(files.paths, stored.notes))
+        self._warn(notes)
         corpus = Corpus(reader, stored, self.fit)
         corpus.check_groups(data.micro_tokens)
         return corpus
+
+    def _about_own_keys(self, notes: Notes, data: Data) -> Notes:
+        """That plain rows do not use what the job took from its model is no slip of the user's."""
+        keys = ("system", "chat_template_kwargs") if self.recorded else ()
+        taken = [unused_key(key) for key in keys if getattr(data, key) == getattr(self.recorded, key)]
+        return Notes(notes.files, {remark: it for remark, it in notes.counts.items() if remark not in taken})
 
     def _warn(self, notes: Notes) -> None:
         for warning in notes.warnings():

@@ -26,7 +26,7 @@ from stagerun.launch.names_in_model import check_names
 from stagerun.launch.resources import Demand
 from stagerun.launch.torchrun import layout, rank_counts, torchrun_app
 from stagerun.masking import mask_logs
-from stagerun.preflight import as_resumed, as_resumed_on_disk, check_job
+from stagerun.preflight import as_resumed_on_disk, as_run, check_job
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.load import load_command
 from stagerun.spec.origin import (
@@ -67,8 +67,7 @@ def pipeline_app(
     least, most, processes = layout(options["j"], options["h"])
     ranks = rank_counts(options["j"], options["h"])
     sees = functools.partial(_same_for_workers, role=role, buckets=Reach(role))
-    if sees(job.out):
-        job = as_resumed(command)
+    job = as_run(command, kind, sees)
     check_job(job, kind, ranks, sees)
     check_code(job, kind, sees, _has_our_modules(role))
     is_out_of_reach = in_bucket(job.model.name) and not sees(job.model.name)

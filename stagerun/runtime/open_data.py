@@ -14,13 +14,13 @@ from stagerun.data.pack.hooks import Packing
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.model_format import ModelFormat
 from stagerun.telemetry.console import Console
 
 Parts = Mapping[str, Callable[..., Any]]
 _BAR_WIDTH = 20
 _ANY_LENGTH = 2**29
-# A reward model learns to read the end token. One that another trainer saved may also be a plain regression.
-_OUR_REWARD, _UNNAMED_REWARD = ("reward",), ("LABEL_0",)
+_NAMED_REWARD, _UNNAMED_REWARD = ("reward",), ("LABEL_0",)
 
 
 def open_feeds(
@@ -36,11 +36,12 @@ def open_feeds(
     kind: Kind = "train" if training else "infer"
     purpose = job.purpose(kind)
     end_token = source.end_token if training and purpose in ("predict", "compare") else None
-    labels = source.classifier.labels if source.classifier and not training else ()
-    if labels in (_OUR_REWARD, _UNNAMED_REWARD) and purpose == "pool":
-        end_token = source.tokenizer.eos_token_id
+    ends_plain_texts = True
+    if source.classifier and not training and purpose == "pool":
+        ends_completions, ends_plain_texts = _ends_for_head(source.classifier.labels, source.format)
+        end_token = source.tokenizer.eos_token_id if ends_completions else None
     common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, data)
-    encoder = Encoder(*common, purpose, source.input_prefix, ends_plain_texts=labels != _UNNAMED_REWARD)
+    encoder = Encoder(*common, purpose, source.input_prefix, ends_plain_texts)
     if purpose == "compare":
         encoder = PairEncoder(*common, "predict")
     fit = _fit(job, kind, source, encoder.special_ends)
@@ -53,7 +54,19 @@ def open_feeds(
         own_console.progress(f"tokenizing [{bar}] {rows:,} rows", left)
 
     packing, extras = Packing.of(job.packing, parts), ExtraColumns.of(job, kind)
-    return Opener(job, encoder, extras, fit, packing, console.say, progress).feeds(training)
+    opener = Opener(job, encoder, extras, fit, packing, console.say, progress, source.format)
+    feeds = opener.feeds(training)
+    if training:
+        source.exported_format = ModelFormat.of(job, opener.are_chats)
+    return feeds
+
+
+def _ends_for_head(labels: tuple[str, ...], recorded: ModelFormat | None) -> tuple[bool, bool]:
+    """Whether completions get an end token, as they do in a reward model's training, and plain texts too."""
+    if recorded and recorded.head_input:
+        return recorded.head_input == "with_end_token", True
+    # A model with one unnamed output may also be a plain regression.
+    return labels in (_NAMED_REWARD, _UNNAMED_REWARD), labels != _UNNAMED_REWARD
 
 
 def _fit(job: Job, kind: Kind, source: ModelSource, ends: tuple[tuple[int, ...], tuple[int, ...]]) -> Fit:

@@ -49,6 +49,8 @@ class PairShape(Shape):
     finds_sides: bool = False
     finds_prompt: bool = False
     """Where no key names them, each row's own columns do."""
+    needs_prompt: bool = True
+    """If not, a pair of whole texts stays plain among chats."""
 
     def of(self, row: Row) -> "PairShape":
         prompt, *sides = self.templates
@@ -76,7 +78,8 @@ class PairShape(Shape):
                 return Tokens([], [])
             own = both[self.side]
             return read_chat(row, history_of(row) + own[:common], own[common:])
-        if self.kind == "exchange" or any(isinstance(part, list) for part in (prompt, *both)):
+        is_exchange = self.kind == "exchange" and (prompt or self.needs_prompt)
+        if is_exchange or any(isinstance(part, list) for part in (prompt, *both)):
             if not prompt:
                 raise JobError(
                     f"{row.place}: these replies have no prompt, which a chat needs. Set data.prompt."
@@ -106,6 +109,7 @@ def open_rows_or_pairs(
     sides = [(data.chosen or "chosen", data.rejected or "rejected")] if has_keys else _SIDES
     kind: Any = "exchange" if data.chat else "prompt"
     finding: dict[str, Any] = {"finds_sides": not has_keys, "finds_prompt": not data.prompt}
+    finding["needs_prompt"] = data.chat != "prompts"
     shapes = [PairShape(kind, (data.prompt or "", *it), extras, ignored_by(data), **finding) for it in sides]
     reader = Reader(files, data, [it.columns for it in shapes])
     first = reader.first()

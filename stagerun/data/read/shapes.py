@@ -91,9 +91,15 @@ class Shape:
         if not given:
             shapes += cls._of_batch_files(purpose)
         as_chat: dict[str, Any] = {"prompt": "exchange", "opening": "question"}
-        as_chat |= {} if purpose == "predict" else {"text": "question"}
-        kinds = as_chat if data.chat else {}
-        return [cls(kinds.get(it.kind, it.kind), it.templates, ignored=ignored_by(data)) for it in shapes]
+        if purpose == "continue" or (purpose != "predict" and data.chat is True):
+            as_chat["text"] = "question"
+
+        def kind(shape: Self) -> Any:
+            # A request's endpoint says whether it is a chat.
+            is_chat = data.chat is True or (data.chat and not shape.is_request)
+            return as_chat.get(shape.kind, shape.kind) if is_chat else shape.kind
+
+        return [cls(kind(it), it.templates, ignored=ignored_by(data)) for it in shapes]
 
     @classmethod
     def _of_batch_files(cls, purpose: Purpose) -> list[Self]:

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import json
+import sys
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
@@ -13,6 +14,7 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
+from stagerun.data.chat.defaults import renders_as_trained, with_defaults, without_defaults
 from stagerun.errors import JobError
 from stagerun.filesystem.digests import sampled_digest, short_hash
 from stagerun.hub import Commits, Repo, refusal
@@ -25,6 +27,7 @@ from stagerun.models.quantization.formats import as_plain
 from stagerun.models.quantization.settings import MODELOPT_FILE, Quantization, quantization_of
 from stagerun.models.weights.mistral_regex import fix_mistral_regex
 from stagerun.models.weights.training import Training
+from stagerun.spec.model_format import format_of
 from stagerun.spec.origin import ADAPTER_CONFIG, holds_adapter
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
@@ -139,6 +142,10 @@ class ModelSource:
                 self.repo = commits.open(self.name, None if base else self.adapter_config.get("revision"))
         with _reading("the config", self.repo):
             self.config = self._read_config()
+        self.format = format_of(name, revision, lambda of, _, file: self._repo_of(of).find(file))
+        """How it was prompted when it was tuned, if that is recorded."""
+        self.exported_format = self.format
+        """What an export records. Training replaces it."""
         self.classifier = Classifier.in_config(self.config)
         """What it is as a classifier, if it has a pooled head."""
         if self.adapter:
@@ -222,8 +229,31 @@ class ModelSource:
     def tokenizer(self) -> Any:
         tokenizer = self.stored_tokenizer()
         fix_mistral_regex(tokenizer, json.loads(self.repo.get("config.json").read_bytes()))
+        if self.format:
+            tokenizer.chat_template = without_defaults(tokenizer.chat_template, self.format)
         tokenizer.chat_template = self.chat_template or tokenizer.chat_template
         return tokenizer
+
+    @cached_property
+    def exported_template(self) -> Any:
+        """The chat template, with the system message and the arguments of training as its defaults."""
+        template, recorded = self.tokenizer.chat_template, self.exported_format
+        if not recorded or (changed := with_defaults(template, recorded)) == template:
+            return template
+        if renders_as_trained(self.tokenizer, recorded):
+            return changed
+        print(
+            "Warning: the exported chat template cannot hold data.system and data.chat_template_kwargs. "
+            "stagerun's jobs still take them. In other tools, send them with each request.",
+            file=sys.stderr,
+        )
+        return template
+
+    def save_format(self, folder: Path) -> None:
+        """A whole model's folder has its config.json already."""
+        if recorded := self.exported_format:
+            is_whole = (folder / "config.json").exists()
+            recorded.model_copy(update={"quantize": "none"} if is_whole else {}).save(folder)
 
     @cached_property
     def generation_config(self) -> Any:
@@ -357,6 +387,9 @@ class ModelSource:
     @cached_property
     def _shards(self) -> set[str]:
         return set(self._files_of_tensors.values()) - {_WEIGHTS}
+
+    def _repo_of(self, name: str) -> Repo:
+        return self._given_repo if name == (self.adapter or self.name) else self.repo
 
     def _modelopt_file(self) -> dict[str, Any]:
         with _reading(MODELOPT_FILE, self.repo):

@@ -4,7 +4,7 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field, PositiveInt
+from pydantic import Field, PlainValidator, PositiveInt, TypeAdapter
 
 from stagerun.environment import default_cache
 from stagerun.key_rules import (
@@ -24,6 +24,11 @@ EVAL_KEYS = ("eval_path", "eval_split", "eval_revision", "eval_fraction")
 _FILE_KEYS = ("path", "format", "quotes", "columns", "limit", "revision", "config", "split")
 SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", "ignore", *EVAL_KEYS)
 """What each set of data.mix may have of its own."""
+
+
+def _chat_mode(value: Any) -> Any:
+    """A plain union would report each of its members."""
+    return value if value == "prompts" else TypeAdapter(bool).validate_python(value)
 
 
 class _DataKeys(Section):
@@ -66,13 +71,13 @@ class _DataKeys(Section):
     chat_template_kwargs: Annotated[dict[str, Any] | None, FIXED] = None
     """Arguments for the chat template, each set like data.chat_template_kwargs.enable_thinking=false."""
     system: Annotated[str | None, FIXED] = None
-    """A system message, for each chat that has none."""
+    """A system message, for each chat that has none. Default: the one that the model was tuned with."""
     control_tokens: Annotated[Literal["auto", "parse", "text"], FIXED] = "auto"
     """How a control token inside a row is read. auto: as text in a user's, system's or tool's message."""
     ignore: Annotated[str | None, SAME_CONTENT, COMMA_LIST] = None
     """Columns, requests' settings or parts of chats that the job may pass over, such as loss_weight, or *."""
-    chat: Annotated[bool, SAME_CONTENT] = False
-    """Make each prompt a user's message, and each completion the reply, through the chat template."""
+    chat: Annotated[bool | Literal["prompts"], SAME_CONTENT, PlainValidator(_chat_mode)] = False
+    """Make each prompt a user's message, and each completion the reply. prompts leaves other texts plain."""
     tokens: Annotated[str | None, SAME_CONTENT] = None
     """Column of token ids. One named input_ids needs no key."""
     fields: Annotated[str | None, SAME_CONTENT, COMMA_LIST] = None
