@@ -25,7 +25,8 @@ from stagerun.filesystem.places import Place, in_bucket, place
 from stagerun.payload import Payload
 from stagerun.schedulers import auto
 from stagerun.schedulers.files import refresh
-from stagerun.store.folder import RunFolder, read_lines
+from stagerun.store.best import exported_metrics
+from stagerun.store.folder import RunFolder, last_lines, read_lines
 
 NOTHING_TO_DO = "finished://torchx/"
 _POLL_SECONDS = 0.3
@@ -92,7 +93,7 @@ class Handle:
         return _table(self._rows("metrics"), frame)
 
     def results(self, frame: bool = False, return_exceptions: bool = False) -> Any:
-        """Waits, and gives inference's rows, training's last metrics, or the functions' return values.
+        """Waits, and gives inference's rows, the exported step's metrics, or the functions' return values.
 
         With `return_exceptions`, a JobFailed stands in the place of each element that did not succeed.
         """
@@ -218,8 +219,10 @@ class Handle:
         if not part.out:
             raise JobError(f"{self.id} is no pipeline job or function, so it has logs but no results.")
         folder = RunFolder(part.out)
-        lines = read_lines(folder.results) if ticket.kind == "infer" else deque(read_lines(folder.metrics), 1)
-        return [part.point | line for line in lines]
+        if ticket.kind == "infer":
+            return [part.point | line for line in read_lines(folder.results)]
+        exported = exported_metrics(folder, folder.read_record())
+        return [part.point | line for line in ([exported] if exported else last_lines(folder.metrics, 1))]
 
     def _failure(self, status: specs.AppStatus) -> JobFailed:
         parts = zip(self._ticket.parts, self._states(status), strict=True)

@@ -31,12 +31,13 @@ def list_runs(folders: Sequence[Place]) -> None:
         if status.reward is not None:
             loss = f"reward {status.reward:.4f}"
         age, job = duration(time.time() - status.changed), status.attempt.job if status.attempt else None
-        rows.append(
-            (status.changed, [printable(str(path)), status.state, status.progress, loss, age, job or ""])
-        )
+        cells = [printable(str(path)), status.state, status.progress, loss, printable(status.exported)]
+        rows.append((status.changed, [*cells, age, job or ""]))
     if not rows:
         return print(f"There is no run folder in {', '.join(map(str, folders))}.")
-    print_table([["RUN", "STATE", "STEP", "LOSS", "AGE", "JOB"], *(row for _, row in sorted(rows))])
+    print_table(
+        [["RUN", "STATE", "STEP", "LOSS", "EXPORTED", "AGE", "JOB"], *(row for _, row in sorted(rows))]
+    )
 
 
 def show_status(path: Place) -> None:
@@ -84,6 +85,7 @@ def _facts(status: Status) -> Iterator[tuple[str, str | None]]:
         yield "Evaluation", f"{', '.join(figures)}, at step {line['step']}"
     if (best := Best.kept_in(folder, record)) and best.step:
         yield "Best", f"{best.goal.metric} {best.value:.4f}, at step {best.step}"
+    yield "Exported", status.exported
     yield "Checkpoints", ", ".join(it.name for it in checkpoints_in(folder.checkpoints))
     yield "Elapsed", duration(status.elapsed) if status.elapsed else None
     if (left := status.seconds_left) is not None:

@@ -56,7 +56,8 @@ class Run:
     def best(self) -> Best:
         """By train.best, or else by the evaluation's loss."""
         kept = Best.kept_in(self.folder, self.record)
-        return kept or Best.among(self.metrics, Goal.of("eval_loss"))
+        alike = (line for line in self.metrics if self.record.is_scored_as_now(line["step"]))
+        return kept or Best.among(alike, Goal.of("eval_loss"))
 
     @cached_property
     def replies(self) -> list[tuple[Reply, list[tuple[int, Reply]]]]:

@@ -6,7 +6,9 @@ from functools import cached_property
 
 from stagerun.errors import JobError
 from stagerun.filesystem.places import AnyPlace
+from stagerun.spec.keys.train import Goal
 from stagerun.store.attempts import read_attempts
+from stagerun.store.best import exported_metrics
 from stagerun.store.folder import RunFolder, last_lines
 
 _STEPS_AVERAGED = 50
@@ -65,6 +67,16 @@ class Status:
             return ""
         text = f"{self.done:,}/{self.total:,}" if self.total else f"{self.done:,}"
         return text if self.record.kind == "train" else f"{text} rows"
+
+    @property
+    def exported(self) -> str:
+        """The step that model/ holds, with the held-out metric that chose it, or else the usual one."""
+        if not (self.record and (line := exported_metrics(self.folder, self.record))):
+            return ""
+        key = self.record.keys.get("train.best")
+        names = [Goal.of(key).metric] if key else ["eval_reward", "eval_loss"]
+        scores = [f"{name} {line[name]:.4f}" for name in names if line.get(name) is not None]
+        return ", ".join([f"step {line['step']:,}", *scores[:1]])
 
     @cached_property
     def changed(self) -> float:

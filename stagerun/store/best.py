@@ -6,7 +6,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from stagerun.spec.keys.train import Goal
-from stagerun.store.folder import RunFolder, checkpoints_in, read_lines
+from stagerun.store.folder import RunFolder, checkpoints_in, last_lines, read_lines
 from stagerun.store.record import RunRecord
 
 
@@ -58,3 +58,12 @@ class Best:
 
     def beats(self, value: float, other: float) -> bool:
         return value < other if self.goal.minimizes else value > other
+
+
+def exported_metrics(folder: RunFolder, record: RunRecord | None) -> dict[str, Any] | None:
+    """The metrics of the step that model/ holds, once the run has finished."""
+    if not (record and record.finished_steps):
+        return None
+    step = record.exported_step or record.finished_steps
+    lines = last_lines(folder.metrics, 1) if step == record.finished_steps else read_lines(folder.metrics)
+    return next((line for line in lines if line["step"] == step), None)
