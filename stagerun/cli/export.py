@@ -12,6 +12,7 @@ from stagerun.filesystem import atomic
 from stagerun.filesystem.bucket import retries
 from stagerun.filesystem.places import Place, place
 from stagerun.filesystem.storage import storage_of
+from stagerun.models.weights.rounding import Rounding
 from stagerun.runtime.saved_model import SavedModel, write_merged_adapter
 from stagerun.spec.job import unflatten
 from stagerun.spec.origin import ADAPTER_CONFIG
@@ -29,9 +30,9 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
     if (given / ADAPTER_CONFIG).is_file():
         if not merge:
             raise JobError(f"{given} is an adapter already. To merge it into its base, add --merge.")
-        job = unflatten({"model.name": str(given.resolve()), "model.export_dtype": dtype or "source"})
+        job = unflatten({"model.name": str(given.resolve()), "model.export_dtype": dtype or "auto"})
         with _drafting(folder) as draft:
-            write_merged_adapter(job, model, draft)
+            _announce(write_merged_adapter(job, model, draft))
         return print(f"The merged model is in {folder}")
     checkpoint = _first_whole(given)
     try:
@@ -40,7 +41,7 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
             if saved.tuning.adapter and not merge:
                 saved.save_adapter(draft)
             else:
-                saved.exporter.finish(saved.exporter.write_shards(saved.tensors(), draft), draft)
+                _announce(saved.save_model(draft))
     except FileNotFoundError:
         if (checkpoint.path / MANIFEST).exists():
             raise
@@ -49,6 +50,11 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
             "Run the same command again."
         ) from None
     print(f"The model of step {step} is in {folder}")
+
+
+def _announce(rounding: Rounding | None) -> None:
+    if rounding:
+        print(rounding.describe())
 
 
 @contextlib.contextmanager

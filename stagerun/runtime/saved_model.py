@@ -13,6 +13,7 @@ from torch import Tensor
 from stagerun.errors import JobError
 from stagerun.filesystem.digests import full_digests
 from stagerun.hub import Commits
+from stagerun.models.adapters.base_digest import base_digests, require_its_base
 from stagerun.models.adapters.saving import save_adapter
 from stagerun.models.adapters.targets import adapted_in
 from stagerun.models.adapters.tuning import Tuning
@@ -20,13 +21,14 @@ from stagerun.models.classifier import Classifier
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.weights.export import Exporter
 from stagerun.models.weights.opening import open_source
+from stagerun.models.weights.rounding import Rounding
 from stagerun.runtime.backends.heads import make_classifier
 from stagerun.runtime.backends.outline import outline
 from stagerun.spec.job import Job, unflatten
 from stagerun.spec.origin import is_checkpoint
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
-from stagerun.store.record import Resolved
+from stagerun.store.record import Resolved, RunRecord
 
 
 class _Weights(Mapping[str, Tensor]):
@@ -56,6 +58,9 @@ class SavedModel:
     def __init__(self, checkpoint: Checkpoint, model: str | None = None, dtype: str | None = None) -> None:
         self._checkpoint, self._state = checkpoint, checkpoint.state()
         state, self._trained_job = self._state, self._job_of_run()
+        if not dtype and self._trained_job.model.export_dtype == "source":
+            # auto gives that dtype too, unless it would lose what was learnt.
+            dtype = "auto"
         keys: dict[str, Any] = {"export_dtype": dtype} if dtype else {}
         if model and model != self._trained_job.model.name:
             keys |= {"name": model, "revision": None}
@@ -81,7 +86,22 @@ class SavedModel:
                 f"{checkpoint.path} does not hold the tensors of {self.source.name}. Check --model."
             )
 
+    def save_model(self, folder: Path) -> Rounding | None:
+        """Returns what model.export_dtype=auto has chosen."""
+        tuning, weights = self.tuning, _Weights(self._checkpoint, self._stored)
+        if not tuning.trains_all:
+            self._require_same_base()
+        record = self._record()
+        precision = (record and record.resolved.precision) or self.job.model.precision
+        self.exporter = exporter = self.exporter.for_update(tuning, weights, _uncut(tuning), [0], precision)
+        exporter.finish(exporter.write_shards(self.tensors(), folder), folder)
+        return exporter.rounding
+
     def save_adapter(self, folder: Path) -> None:
+        assert self.tuning.adapter
+        if self.job.model.init == "pretrained":
+            self._require_same_base()
+            self.tuning.adapter.base_digests.update(base_digests(self.source, downloads_one=True))
         save_adapter(self.tuning, _Weights(self._checkpoint, self._stored), self.source, folder)
 
     def tensors(self, writer: int = 0, writers: int = 1) -> Iterator[tuple[str, Tensor]]:
@@ -100,6 +120,9 @@ class SavedModel:
         self._require_same_base()
         yield from _merged(self.exporter, self.tuning, weights, is_own)
         self._require_same_base()
+
+    def _record(self) -> RunRecord | None:
+        return RunFolder(self._checkpoint.path.resolve().parent.parent).read_record()
 
     def _job_of_run(self) -> Job:
         job = unflatten(self._state.keys)
@@ -150,7 +173,7 @@ class SavedModel:
             same = source.weights_digest(hash_files, download) == state.digests["weights"]
         else:
             # With no digest of the whole weights, run.json still has one of samples.
-            record = RunFolder(self._checkpoint.path.resolve().parent.parent).read_record()
+            record = self._record()
             sampled = record.digests.get("model") if record and not source.repo.commit else None
             same = not sampled or sampled.partition("/")[0] == source.digest
         if not same:
@@ -161,20 +184,28 @@ class SavedModel:
             )
 
 
-def write_merged_adapter(job: Job, base: str | None, folder: Path) -> None:
-    """`job` has the adapter as its model."""
+def write_merged_adapter(job: Job, base: str | None, folder: Path) -> Rounding | None:
+    """`job` has the adapter as its model. Returns what model.export_dtype=auto has chosen."""
     source = open_source(job, base=base)
+    require_its_base(source)
     if source.classifier:
         make_classifier(source, source.classifier)
-    tuning, exporter = outline(source, job, torch.float32, training=False), Exporter(source, job.model)
-    exporter.finish(exporter.write_shards(_merged(exporter, tuning, {}, lambda _: True), folder), folder)
+    tuning = outline(source, job, torch.float32, training=False)
+    exporter = Exporter(source, job.model).for_update(tuning, {}, _uncut(tuning), [0])
+    shards = exporter.write_shards(_merged(exporter, tuning, {}, lambda _: True), folder)
+    require_its_base(source)
+    exporter.finish(shards, folder)
+    return exporter.rounding
 
 
 def _merged(
     exporter: Exporter, tuning: Tuning, trained: Mapping[str, Tensor], reads: Any
 ) -> Iterator[tuple[str, Tensor]]:
-    layers = range(len(find_layers(tuning.model)[1]))
-    return exporter.merged_tensors(tuning, trained, [layers], [0], reads)
+    return exporter.merged_tensors(tuning, trained, _uncut(tuning), [0], reads)
+
+
+def _uncut(tuning: Tuning) -> list[range]:
+    return [range(len(find_layers(tuning.model)[1]))]
 
 
 def _with_model(job: Job, keys: dict[str, Any]) -> Job:

@@ -40,6 +40,8 @@ class Adapter:
     """Draws the values, where there are none."""
     ends: tuple[str, ...] = ()
     """The embedding or the head, where a stored adapter has matrices for them."""
+    base_digests: dict[str, str] = field(default_factory=dict)
+    """Of the weights that it trains on. They are filled in once those are at hand."""
 
     @classmethod
     def new(cls, keys: Lora, targets: frozenset[str], model: Any, base: ModelSource, seed: int) -> Self:

@@ -9,6 +9,7 @@ from typing import Any
 from safetensors.torch import save_file
 from torch import Tensor
 
+from stagerun.models.adapters.base_digest import save_base_digests
 from stagerun.models.adapters.lora import Adapter
 from stagerun.models.adapters.peft_folder import PREFIX, ROWS_KEY
 from stagerun.models.adapters.tuning import Tuning
@@ -24,6 +25,7 @@ def save_adapter(tuning: Tuning, trained: Mapping[str, Tensor], source: ModelSou
     save_side_files(source, folder, generates=not source.classifier)
     if source.classifier:
         source.classifier.save(folder)
+    save_base_digests(adapter.base_digests, folder)
     config = _config(tuning, adapter)
     config.save_pretrained(folder, auto_mapping_dict=config.auto_mapping)
     # safetensors refuses two names for the same memory, as a tied table has.

@@ -21,22 +21,26 @@ from stagerun.models.quantization.stored import StoredWeight
 from stagerun.models.weights.config_file import save_config
 from stagerun.models.weights.loading import assign, empty_units, from_source
 from stagerun.models.weights.names import StoredNames
+from stagerun.models.weights.rounding import NAMES, Gather, Rounding, choose_rounding, rounded_stochastically
 from stagerun.models.weights.side_files import save_side_files
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Model
+from stagerun.spec.origin import INITIAL_MODEL
 
 # A shard is held whole while it is written, so it is a small part of what its rank holds anyway.
 _SHARDS_FOR_EACH_WRITER, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 8, 2**27, 2**31
-_DTYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
+_DTYPES = {name: dtype for dtype, name in NAMES.items()}
 
 Shards = dict[str, dict[str, int]]
 """For each file, the size of each tensor in it."""
 
 
 class Exporter:
-    def __init__(self, source: ModelSource, keys: Model) -> None:
-        self._source = source
-        if keys.export_dtype != "source":
+    def __init__(self, source: ModelSource, keys: Model, rounding: Rounding | None = None) -> None:
+        self._source, self._keys, self.rounding = source, keys, rounding
+        if rounding:
+            self.dtype = rounding.dtype
+        elif keys.export_dtype in _DTYPES:
             self.dtype = _DTYPES[keys.export_dtype]
         else:
             self.dtype = (
@@ -45,7 +49,7 @@ class Exporter:
         self._model = meta_model(source.config, self.dtype)
         self.copies_the_rest = source.has_towers and keys.init == "pretrained"
         """Whether the stored tensors that it is not given, such as a vision tower's, come from the source."""
-        self._casts_copies = keys.export_dtype != "source"
+        self._casts_copies = keys.export_dtype in _DTYPES
         if self.copies_the_rest and (name := self._names.not_reversible()):
             raise JobError(
                 f"transformers cannot save {name} in the form that {source.name} stores it in. Load the "
@@ -57,6 +61,33 @@ class Exporter:
         """What a whole model holds, layer by layer, with a tied tensor under its first name."""
         distinct = dict(self._model.named_parameters()) | dict(self._model.named_buffers())
         return {name: tensor.shape for name, tensor in self._model.state_dict().items() if name in distinct}
+
+    def for_update(
+        self,
+        tuning: Tuning,
+        trained: Mapping[str, Tensor],
+        cut: list[range],
+        stages: list[int],
+        precision: str | None = None,
+        gather: Gather = lambda own: [own],
+    ) -> "Exporter":
+        """The one that keeps what was learnt, for model.export_dtype=auto. `precision` is the run's.
+
+        `trained` is this rank's share, and `stages` are those into which it would merge an adapter.
+        """
+        if self._keys.export_dtype != "auto":
+            return self
+        changed: Iterable[tuple[str, Tensor]] = ((name, trained[name]) for name in trained)
+        if tuning.adapter:
+            exact = Exporter(self._source, self._keys, Rounding(torch.float32))
+            changed = exact.merged_tensors(
+                tuning, trained, cut, stages, lambda name: tuning.changes(name) or name in tuning.replaced
+            )
+        narrowed = (it for name, it in changed if self._dtypes.get(name, self.dtype) == self.dtype)
+        # An adapter computes beside the weights, so no run has ever used their rounded sum.
+        computed_rounded = precision == "bf16" and not tuning.adapter
+        rounding = choose_rounding(self.dtype, narrowed, computed_rounded, gather)
+        return Exporter(self._source, self._keys, rounding)
 
     def merged_tensors(
         self,
@@ -76,6 +107,8 @@ class Exporter:
         skeleton = Skeleton(source.config, torch.float32, Route("eager"))
         stage = TransformersRankModel(skeleton, cut, stages, torch.device("cpu"), 1)
         fill = from_source(source, one_by_one=True)
+        # An initial model is stored in fp32, with an earlier run's update in it.
+        holds_update = self._is_stochastic and source.name.endswith(f"/{INITIAL_MODEL}")
         for prefix, _, aliases in empty_units(stage):
             for names in aliases:
                 name, is_changed = names[0], tuning.changes(names[0])
@@ -87,11 +120,12 @@ class Exporter:
                     path, _, leaf = name.rpartition(".")
                     module = stage.model.get_submodule(path)
                     empty = getattr(module, leaf)
-                    if isinstance(empty, nn.Parameter) and not is_changed:
+                    is_wide = is_changed or holds_update or name in tuning.replaced
+                    if isinstance(empty, nn.Parameter) and not is_wide:
                         empty.data = empty.data.to(self._dtypes[name])
                     fill(stage, [names])
                     tuning.merge_into(module, name, trained)
-                    merged = getattr(module, leaf).detach().to(self._dtypes[name])
+                    merged = self._rounded(name, getattr(module, leaf))
                     assign(stage.model, names, empty)
                     yield name, merged
 
@@ -157,7 +191,16 @@ class Exporter:
 
     def _cast(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            yield name, tensor.detach().to("cpu", self._dtypes[name])
+            yield name, self._rounded(name, tensor)
+
+    @property
+    def _is_stochastic(self) -> bool:
+        return bool(self.rounding and self.rounding.is_stochastic)
+
+    def _rounded(self, name: str, tensor: Tensor) -> Tensor:
+        if self._is_stochastic:
+            return rounded_stochastically(tensor.detach(), self._dtypes[name], name)
+        return tensor.detach().to("cpu", self._dtypes[name])
 
     def _as_stored(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
         """With the source's own names and layouts, which other tools expect too."""

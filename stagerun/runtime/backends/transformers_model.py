@@ -9,6 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
 
 from stagerun.data.corpus import Corpus
@@ -19,8 +20,10 @@ from stagerun.data.read.provided import with_provided_rows
 from stagerun.data.rollouts import with_largest_step
 from stagerun.errors import JobError
 from stagerun.filesystem.digests import full_digests
+from stagerun.filesystem.places import Place
 from stagerun.models import capture, rotary
 from stagerun.models.adapters import targets as lora_targets
+from stagerun.models.adapters.base_digest import base_digests, require_its_base
 from stagerun.models.adapters.switching import remove_dropout
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.selfcheck import find_route
@@ -83,6 +86,8 @@ class TransformersBackend(ModelBackend):
         self._tuning = outline(self.source, job, self._dtype, self.training, self.began_with)
         self._outline, self._adapter = self._tuning.model, self._tuning.adapter
         self._check_sharding()
+        if job.model.init == "pretrained":
+            require_its_base(self.source)
         self._captured = capture.matching(job.capture.patterns, self._heads.running_modules(self._outline))
         self.caches = False
         """Whether generation keeps keys and values. It is known once the model is built."""
@@ -246,24 +251,24 @@ class TransformersBackend(ModelBackend):
         )
         parallelizer.parallelize(resuming, self._job_flops(feed, steps, budget) / mesh.size, savings.offload)
         self._require_same_weights("while it was loading")
+        self._note_base()
         rank_model.capture(self._captured)
         if feed.purpose == "compare" or job.reinforces(self._kind):
             remove_dropout(rank_model)
         return rank_model
 
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
-        assert self._exporter
         mesh, tuning = self.mesh, self._tuning
         if tuning.trains_all:
-            return export_model(self._exporter, weights.items(), mesh, folder.model)
+            return export_model(self._exporter_for(weights, layout), weights.items(), mesh, folder.model)
         if not tuning.adapter:
             weights = weights | {
                 it.name: whole(weights[it.name], mesh) for it in tuning.rows if it.name in weights
             }
-            return export_model(self._exporter, self._merged(weights, layout), mesh, folder.model)
+            return self._export_merged(weights, layout, folder.model)
         values = export_adapter(tuning, self.source, weights, mesh, folder.model)
         if self.job.model.lora.merge:
-            export_model(self._exporter, self._merged(values, layout), mesh, folder.merged)
+            self._export_merged(values, layout, folder.merged)
 
     @property
     def _precision(self) -> str:
@@ -317,14 +322,44 @@ class TransformersBackend(ModelBackend):
                 parameter.data = parameter.new_empty(0)
         hardware.return_freed_memory()
 
-    def _merged(self, trained: dict[str, Tensor], layout: Layout) -> Iterator[tuple[str, Tensor]]:
-        """Only the first replica reads. The others give their shards of what has trained."""
+    def _note_base(self) -> None:
+        """A collective. Each rank has only the shards that it has just read."""
+        if not self._adapter or self.job.model.init == "random":
+            return
+        require_its_base(self.source)
+        for digests in self.mesh.gather(base_digests(self.source)) if self.training else ():
+            self._adapter.base_digests.update(digests)
+
+    def _exporter_for(self, trained: dict[str, Tensor], layout: Layout) -> Exporter:
+        """A collective, in which each trained value counts once."""
+        assert self._exporter
+        mesh, is_first = self.mesh, self.mesh.replica == 0
+        own = {
+            name: it.to_local() if isinstance(it, DTensor) else it
+            for name, it in trained.items()
+            if is_first or isinstance(it, DTensor)
+        }
+        stages = layout.stages_of(mesh.stage) if is_first else []
+        exporter = self._exporter.for_update(
+            self._tuning, own, layout.cut, stages, self._precision, mesh.gather
+        )
+        if exporter.rounding:
+            self.console.say(exporter.rounding.describe())
+        return exporter
+
+    def _export_merged(self, trained: dict[str, Tensor], layout: Layout, folder: Place) -> None:
         self._require_same_weights("since the run began to train, so the two are not merged")
         self._drop_frozen_weights()
-        assert self._exporter
+        exporter = self._exporter_for(trained, layout)
+        export_model(exporter, self._merged(exporter, trained, layout), self.mesh, folder)
+
+    def _merged(
+        self, exporter: Exporter, trained: dict[str, Tensor], layout: Layout
+    ) -> Iterator[tuple[str, Tensor]]:
+        """Only the first replica reads. The others give their shards of what has trained."""
         reads = self.mesh.replica == 0
         stages = layout.stages_of(self.mesh.stage) if reads or trained else []
-        yield from self._exporter.merged_tensors(self._tuning, trained, layout.cut, stages, lambda _: reads)
+        yield from exporter.merged_tensors(self._tuning, trained, layout.cut, stages, lambda _: reads)
         self._require_same_weights("during the merge")
 
     def hash_files(self, files: list[Path]) -> list[str]:

@@ -33,8 +33,8 @@ class Model(Section):
     """Load the model's weights, or draw new ones from train.seed."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], NOTICE] = "auto"
     """auto is bf16 where the hardware has it. Trained weights and gradient sums are always fp32."""
-    export_dtype: Annotated[Literal["source", "bf16", "fp16", "fp32"], FREE] = "source"
-    """The dtype of the weights in model/."""
+    export_dtype: Annotated[Literal["auto", "source", "bf16", "fp16", "fp32"], FREE] = "auto"
+    """auto keeps what was learnt: the source's dtype, rounded stochastically where need be, or else fp32."""
     lora: Lora = Lora()
     freeze: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
     """What does not train, and gets no adapter: patterns such as layers.0-15, or embeddings, head, norms."""

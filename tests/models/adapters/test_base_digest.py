@@ -1,0 +1,68 @@
+"""An adapter knows the weights that it was trained on."""
+
+import json
+import shutil
+
+import pytest
+import torch
+from plain_training import SGD
+from ranks import infer, train
+from reference import assert_close, load, weights
+
+from stagerun.cli.main import main as stagerun
+from stagerun.models.adapters.base_digest import FILE
+
+
+@pytest.fixture(scope="module")
+def run(tmp_path_factory, llama, data):
+    out = tmp_path_factory.mktemp("adapted") / "run"
+    train(2, llama, data, out, **SGD, model__lora__rank=2, model__lora__merge=True).succeeded()
+    return out
+
+
+def _copy(base, folder, change=None, **options):
+    shutil.copytree(base, folder, ignore=shutil.ignore_patterns("*.safetensors"))
+    model = load(base)
+    if change:
+        with torch.no_grad():
+            model.get_parameter(change).mul_(1.001)
+    model.save_pretrained(folder, **options)
+    return folder
+
+
+def _merge(adapter, base, folder):
+    stagerun(["export", "--merge", str(adapter), str(folder), "--model", str(base)])
+
+
+def test_the_same_weights_in_other_shards_and_another_place_are_its_base(tmp_path, llama, run):
+    _merge(run / "model", _copy(llama, tmp_path / "copy", max_shard_size="100KB"), tmp_path / "merged")
+    assert_close(weights(tmp_path / "merged"), weights(run / "merged"))
+    stagerun(["export", str(run), str(tmp_path / "adapter")])
+    assert (tmp_path / "adapter" / FILE).read_text() == (run / "model" / FILE).read_text()
+
+
+def test_a_merge_into_another_base_is_refused_unless_the_digest_is_gone(tmp_path, llama, run):
+    other = _copy(llama, tmp_path / "other", "model.layers.1.mlp.up_proj.weight")
+    for base in (other, run / "merged"):
+        with pytest.raises(SystemExit, match=r"is not the model that .* was trained on: its model\.layers"):
+            _merge(run / "model", base, tmp_path / "merged")
+    with pytest.raises(SystemExit, match="is not the model that this adapter was trained on"):
+        stagerun(["export", str(run), str(tmp_path / "merged"), "--model", str(other)])
+    assert not (tmp_path / "merged").exists()
+    adapter = shutil.copytree(run / "model", tmp_path / "adapter")
+    for text, message in (('{"version": 99}', "Upgrade stagerun"), ("[", "damaged")):
+        (adapter / FILE).write_text(text)
+        with pytest.raises(SystemExit, match=message):
+            _merge(adapter, other, tmp_path / "merged")
+    (adapter / FILE).unlink()
+    _merge(adapter, other, tmp_path / "merged")
+    assert weights(tmp_path / "merged").keys() == weights(other).keys()
+
+
+@pytest.mark.parametrize("job", [infer, train])
+def test_no_job_runs_it_on_another_base(tmp_path, data, run, out, job):
+    adapter = shutil.copytree(run / "model", tmp_path / "adapter")
+    config = json.loads((adapter / "adapter_config.json").read_text())
+    config["base_model_name_or_path"] = str(run / "merged")
+    (adapter / "adapter_config.json").write_text(json.dumps(config))
+    job(1, adapter, data, out).refused("is not the model that")
