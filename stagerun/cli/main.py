@@ -10,8 +10,11 @@ from pathlib import Path
 from stagerun.apps.entry import add_job_arguments, command_from
 from stagerun.errors import JobError
 from stagerun.filesystem.places import absolute, place
+from stagerun.hub import Commits
 from stagerun.masking import mask_logs, masked
-from stagerun.spec.job import KEYS, Data
+from stagerun.spec.job import KEYS, Data, Kind
+from stagerun.spec.load import Command
+from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.nodes import ranks_of_nodes
 from stagerun.spec.paths import refuse_url, require_place
 from stagerun.spec.reference import choices
@@ -38,13 +41,19 @@ def _export(words: Sequence[str]) -> None:
     export(arguments.checkpoint, arguments.out, arguments.model, arguments.dtype, arguments.merge)
 
 
+def _command(arguments: argparse.Namespace, needs_data: bool = True) -> Command:
+    kind: Kind = "infer" if arguments.infer else "train"
+    job, given = command_from(arguments, kind, needs_data)
+    return Command(with_model_format(job, kind, given, pinned_by(Commits()), print), given)
+
+
 def _data(words: Sequence[str]) -> None:
     parser = argparse.ArgumentParser(prog="stagerun data", description=_COMMANDS["data"][1])
     add_job_arguments(parser, "train")
     parser.add_argument("--rows", type=int, default=3, help="how many rows to print")
     parser.add_argument("--infer", action="store_true", help="read the data as pipeline_infer does")
     arguments = parser.parse_intermixed_args(words)
-    job, given = command_from(arguments, "infer" if arguments.infer else "train")
+    job, given = _command(arguments)
 
     from stagerun.cli.data import describe
 
@@ -60,7 +69,7 @@ def _plan(words: Sequence[str]) -> None:
     )
     parser.add_argument("--infer", action="store_true", help="plan pipeline_infer")
     arguments = parser.parse_intermixed_args(words)
-    job = command_from(arguments, "infer" if arguments.infer else "train", needs_data=False).job
+    job = _command(arguments, needs_data=False).job
     nodes = None if arguments.j is None else ranks_of_nodes(arguments.j)
 
     from stagerun.cli.plan import plan

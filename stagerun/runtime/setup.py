@@ -29,7 +29,8 @@ from stagerun.runtime.backends.transformers_model import TransformersBackend
 from stagerun.runtime.default_keys import chosen_keys, describe_chosen, feed_with, with_keys
 from stagerun.runtime.initial_model import with_initial_model
 from stagerun.runtime.resume import History
-from stagerun.spec.job import Job, Kind
+from stagerun.spec.job import KEYS, Job, Kind
+from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.reference_model import reference_job
 from stagerun.spec.resuming import describe_kept, keys_with_values, with_kept_keys
 from stagerun.spec.schema import grammar_of
@@ -78,6 +79,10 @@ class Setup:
         recorded = earlier.commits if earlier else {}
         self._commits = commits = Commits(recorded, self.mesh.from_leader, prefer_cached=recorded is None)
         self.console.say(f"Opening {job.model.name or job.code.model}, and the data.")
+        if not (earlier or code.model):
+            self.job = job = with_model_format(
+                job, self.kind, self.given, pinned_by(commits), self.console.say
+            )
         pinned = job.model_copy(update={"data": at_commits(job.data, commits, training)})
         pinned = with_initial_model(pinned, bool(earlier), self.mesh, self.console)
         began_with = self.mesh.from_leader(self._began_with)
@@ -147,6 +152,9 @@ class Setup:
     def for_reference(self) -> "Setup":
         """For scoring with DPO's reference model, on the same ranks."""
         job, other = reference_job(self.backend.job), copy.copy(self)
+        if self.job.train.reference not in (None, self.job.model.name):
+            # It scores this job's tokens, so of its own format only NF4 applies.
+            job = with_model_format(job, "infer", KEYS.keys() - {"model.quantize"}, pinned_by(self._commits))
         stages = job.parallel.model_copy(update={"pp": self.mesh.pipeline_size})
         other.job, other.kind = job.model_copy(update={"parallel": stages}), "infer"
         assert isinstance(self.backend, TransformersBackend)

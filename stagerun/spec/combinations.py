@@ -124,7 +124,7 @@ def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
 
 
 def _check_shape(data: Data, purpose: Purpose) -> None:
-    if data.chat and (data.tokens or (data.text and purpose == "predict")):
+    if data.chat is True and (data.tokens or (data.text and purpose == "predict")):
         raise JobError(
             "data.chat makes a chat of a prompt and its completion. Set data.prompt and data.completion."
         )

@@ -87,7 +87,7 @@ class _DataKeys(Section):
     group: Annotated[str | None, SAME_CONTENT] = None
     """A column. Neighbouring rows that have the same value in it always share a pack."""
     micro_tokens: Annotated[int, REPACKS] = Field(default=2048, ge=2)
-    """Token budget of one pack, which is one microbatch."""
+    """Token budget of one pack, which is one microbatch. Unset, a small training set gets less."""
     micro_rows: Annotated[PositiveInt, REPACKS] = 32
     """Rows in one microbatch, for code.model."""
     buffer_rows: Annotated[PositiveInt, REPACKS] = 300
