@@ -40,11 +40,12 @@ class ModelFormat(BaseModel):
         are_chats = are_chats or [it.chat is True for it in sets]
         has_head = job.task("train").head == "classifier"
         takes_texts = job.purpose("train") == "pool"
-        chat: Any = job.data.chat and "prompts"
-        if has_head and takes_texts and all(are_chats):
-            chat = True
-        elif all(are_chats) or (any(are_chats) and not has_head):
-            chat = "prompts"
+        chat: Any = bool(any(are_chats) or job.data.chat) and "prompts"
+        if has_head and all(are_chats):
+            chat = takes_texts or "prompts"
+        elif has_head:
+            # A head has learnt only from this job's rows, so the next job must read them as this one did.
+            chat = any(are_chats) and job.data.chat
         systems = {it.system for it in sets}
         return cls(
             version=VERSION,

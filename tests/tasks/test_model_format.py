@@ -84,6 +84,23 @@ def test_a_later_job_takes_the_format_where_it_applies(tuned, tmp_path, capsys, 
     assert "Warning" not in output
 
 
+def test_a_prompt_does_not_go_through_the_template_twice(tuned, tmp_path, capsys):
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"prompt": PROMPT}])
+    with pytest.raises(SystemExit, match="line 1: the prompt is written out"):
+        shown(capsys, tuned, rows, *GENERATE)
+    assert f"<s>{PROMPT}" in shown(capsys, tuned, rows, *GENERATE, "data.chat=false").splitlines()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("keys", "text"), [({}, "<s>Hi"), ({"data__chat": True}, PROMPT.removesuffix("[a]"))]
+)
+def test_a_classifier_gets_its_texts_as_in_training(tuned, tmp_path, out, capsys, keys, text):
+    rows = tiny.save_rows(tmp_path / "rows.jsonl", [{"text": "Hi", "label": it} for it in "aabb"])
+    train(1, tuned, rows, out, train__task="classify", train__steps=1, **keys).succeeded()
+    assert text in shown(capsys, out / "model", rows, "--infer", "infer.task=classify").splitlines()
+
+
 @pytest.mark.parametrize(
     ("text", "refusal"),
     [

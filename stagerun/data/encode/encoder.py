@@ -1,5 +1,6 @@
 """Turns rows of any shape into tokens and labels."""
 
+import contextlib
 import datetime
 import hashlib
 import json
@@ -32,6 +33,7 @@ VERSION = 4
 """It is part of the token cache's key. Raise it whenever a row's tokens change."""
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**20
 _LIKE_A_ROLE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
+_USERS_WORDS = "What a user asks"
 
 Encoded = tuple[np.ndarray, np.ndarray]
 """A row's tokens, and which of them have labels."""
@@ -193,6 +195,8 @@ class Encoder:
         return marked if mode == "text" or texts.prompt is None else Texts(marked.prompt, texts.completion)
 
     def _prepare_chat(self, row: Row, chat: Chat, shape: Shape) -> _Prepared:
+        if self.data.chat == "prompts" and shape.kind in ("exchange", "question"):
+            self._refuse_rendered_prompt(row, chat)
         chat = chat.with_system(self.data.system or self.input_prefix)
         chat = replace(chat, arguments=(self.data.chat_template_kwargs or {}) | chat.arguments)
         if self.purpose == "continue":
@@ -239,6 +243,25 @@ class Encoder:
         if self.end_token is not None:
             self._end_replies(prepared, chat)
         return prepared
+
+    def _refuse_rendered_prompt(self, row: Row, chat: Chat) -> None:
+        asked = [it.get("content") for it in chat.messages if it["role"] == "user"]
+        if any(isinstance(it, str) and it.rstrip().endswith(self._after_question) for it in asked):
+            raise JobError(
+                f"{row.place}: the prompt is written out in the chat template's form, and this job would put "
+                "it through the template again. Set data.chat=false, or true to make it a user's message."
+            )
+
+    @cached_property
+    def _after_question(self) -> tuple[str, ...]:
+        """What the template puts between a user's words and the reply, with the arguments and without."""
+        messages, endings = [{"role": "user", "content": _USERS_WORDS}], []
+        for arguments in ({}, self.data.chat_template_kwargs or {}):
+            with contextlib.suppress(TemplateRefusal):
+                text = self._template.text(Chat(messages, [], arguments=arguments), messages, prompt=True)
+                endings.append(text.partition(_USERS_WORDS)[2].strip())
+        # Without a tag, such an ending may be the user's own words.
+        return tuple(it for it in endings if self._template.tags.search(it))
 
     @property
     def _finds_replies(self) -> bool:
