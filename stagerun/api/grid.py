@@ -46,4 +46,4 @@ def has_finished(job: Job) -> bool:
     """With any key changed, the workers decide what is left to do."""
     record = RunFolder(job.out).earlier_run()
     finished = record and (record.finished_steps or record.results_bytes)
-    return bool(record and finished and not changes(record.keys, flatten(job)))
+    return bool(record and finished and not changes(record.keys, record.resolved.filled(flatten(job))))

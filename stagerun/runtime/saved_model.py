@@ -25,10 +25,12 @@ from stagerun.models.weights.rounding import Rounding
 from stagerun.runtime.backends.heads import make_classifier
 from stagerun.runtime.backends.outline import outline
 from stagerun.spec.job import Job, unflatten
+from stagerun.spec.model_format import format_in_state
 from stagerun.spec.origin import is_checkpoint
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
+from stagerun.store.exported_step import training_in
 from stagerun.store.folder import RunFolder
-from stagerun.store.record import Resolved, RunRecord
+from stagerun.store.record import Resolved
 
 
 class _Weights(Mapping[str, Tensor]):
@@ -57,6 +59,7 @@ class SavedModel:
 
     def __init__(self, checkpoint: Checkpoint, model: str | None = None, dtype: str | None = None) -> None:
         self._checkpoint, self._state = checkpoint, checkpoint.state()
+        self._run = RunFolder(checkpoint.path.resolve().parent.parent)
         state, self._trained_job = self._state, self._job_of_run()
         if not dtype and self._trained_job.model.export_dtype == "source":
             # auto gives that dtype too, unless it would lose what was learnt.
@@ -74,12 +77,15 @@ class SavedModel:
             )
         self._commits = Commits(state.commits, prefer_cached=state.commits is None)
         self.source = open_source(job, self._commits)
+        self.source.exported_format = format_in_state(state.format, self._trained_job)
         if state.classifier:
             make_classifier(self.source, Classifier.from_json(state.classifier))
         self._stored = checkpoint.meta_tensors(WEIGHTS)
-        self.tuning = outline(
-            self.source, job, torch.float32, True, Resolved(adapted=adapted_in(self._stored))
-        )
+        resolved = record.resolved if (record := self._run.read_record()) else Resolved()
+        self._precision = resolved.precision or job.model.precision
+        began_with = Resolved(adapted=adapted_in(self._stored), quantized=resolved.quantized)
+        self.tuning = outline(self.source, job, torch.float32, True, began_with)
+        self.source.training = training_in(self._run, self._trained_job, self.tuning, state.step)
         self.exporter = Exporter(self.source, job.model)
         if not self._fits():
             raise JobError(
@@ -91,9 +97,8 @@ class SavedModel:
         tuning, weights = self.tuning, _Weights(self._checkpoint, self._stored)
         if not tuning.trains_all:
             self._require_same_base()
-        record = self._record()
-        precision = (record and record.resolved.precision) or self.job.model.precision
-        self.exporter = exporter = self.exporter.for_update(tuning, weights, _uncut(tuning), [0], precision)
+        exporter = self.exporter.for_update(tuning, weights, _uncut(tuning), [0], self._precision)
+        self.exporter = exporter
         exporter.finish(exporter.write_shards(self.tensors(), folder), folder)
         return exporter.rounding
 
@@ -121,14 +126,11 @@ class SavedModel:
         yield from _merged(self.exporter, self.tuning, weights, is_own)
         self._require_same_base()
 
-    def _record(self) -> RunRecord | None:
-        return RunFolder(self._checkpoint.path.resolve().parent.parent).read_record()
-
     def _job_of_run(self) -> Job:
         job = unflatten(self._state.keys)
         if not is_checkpoint(job.model.name):
             return job
-        beside = RunFolder(self._checkpoint.path.resolve().parent.parent).initial_model
+        beside = self._run.initial_model
         return _with_model(
             job, {"name": str(beside if beside.is_dir() else RunFolder(job.out).initial_model)}
         )
@@ -173,7 +175,7 @@ class SavedModel:
             same = source.weights_digest(hash_files, download) == state.digests["weights"]
         else:
             # With no digest of the whole weights, run.json still has one of samples.
-            record = self._record()
+            record = self._run.read_record()
             sampled = record.digests.get("model") if record and not source.repo.commit else None
             same = not sampled or sampled.partition("/")[0] == source.digest
         if not same:

@@ -57,6 +57,8 @@ class State(BaseModel):
     """The step's seconds and peak_mb so far, for that same line."""
     task: Any = None
     classifier: dict[str, Any] | None = None
+    format: dict[str, Any] | None = None
+    """How the run prompts its model."""
     digests: dict[str, str] = {}
     commits: dict[str, str] | None = None
     """These two are as in run.json, so that a checkpoint that was copied away still knows its base model."""

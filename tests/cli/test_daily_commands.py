@@ -13,6 +13,8 @@ import pytest
 import tiny
 from ranks import infer, metrics
 
+from stagerun.api.handle import NOTHING_TO_DO, Handle
+from stagerun.api.ticket import Element, Ticket
 from stagerun.cli.main import main as stagerun
 from stagerun.store.folder import last_lines, read_lines
 
@@ -67,6 +69,17 @@ def test_runs_and_status_say_where_each_run_stands(job, llama, data, tmp_path, p
     assert "ZeroDivisionError: the cause" in printed("status", runs / "sweep/failed")
     with pytest.raises(SystemExit, match="is no run folder"):
         printed("status", runs)
+
+
+@pytest.mark.slow
+def test_runs_and_results_give_the_exported_step_and_not_the_last(job, out, printed):
+    job.run(out, count=1, train__steps=4, train__eval_every=1, train__best="max:eval_loss").succeeded()
+    best = max(metrics(out), key=lambda line: line["eval_loss"])
+    assert best["step"] < 4
+    shown = f"step {best['step']}, eval_loss {best['eval_loss']:.4f}"
+    assert shown in printed("runs", out) and re.search(f"Exported: +{shown}", printed("status", out))
+    part = Element(element=None, out=str(out), point={"train.lr": 1})
+    assert Handle(NOTHING_TO_DO, Ticket(kind="train", parts=[part])).results() == [{"train.lr": 1} | best]
 
 
 def _name_the_job():

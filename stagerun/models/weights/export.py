@@ -18,6 +18,7 @@ from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, in_fp32, 
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.quantization.stored import StoredWeight
+from stagerun.models.weights import packing
 from stagerun.models.weights.config_file import save_config
 from stagerun.models.weights.loading import assign, empty_units, from_source
 from stagerun.models.weights.names import StoredNames
@@ -29,6 +30,7 @@ from stagerun.spec.origin import INITIAL_MODEL
 
 # A shard is held whole while it is written, so it is a small part of what its rank holds anyway.
 _SHARDS_FOR_EACH_WRITER, _LEAST_SHARD_BYTES, _MOST_SHARD_BYTES = 8, 2**27, 2**31
+_CPU = torch.device("cpu")
 _DTYPES = {name: dtype for dtype, name in NAMES.items()}
 
 Shards = dict[str, dict[str, int]]
@@ -36,8 +38,11 @@ Shards = dict[str, dict[str, int]]
 
 
 class Exporter:
-    def __init__(self, source: ModelSource, keys: Model, rounding: Rounding | None = None) -> None:
-        self._source, self._keys, self.rounding = source, keys, rounding
+    def __init__(
+        self, source: ModelSource, keys: Model, device: torch.device = _CPU, rounding: Rounding | None = None
+    ) -> None:
+        """`device` quantizes, for a merge of an adapter that has trained on NF4."""
+        self._source, self._keys, self._device, self.rounding = source, keys, device, rounding
         if rounding:
             self.dtype = rounding.dtype
         elif keys.export_dtype in _DTYPES:
@@ -79,7 +84,7 @@ class Exporter:
             return self
         changed: Iterable[tuple[str, Tensor]] = ((name, trained[name]) for name in trained)
         if tuning.adapter:
-            exact = Exporter(self._source, self._keys, Rounding(torch.float32))
+            exact = Exporter(self._source, self._keys, self._device, Rounding(torch.float32))
             changed = exact.merged_tensors(
                 tuning, trained, cut, stages, lambda name: tuning.changes(name) or name in tuning.replaced
             )
@@ -87,7 +92,7 @@ class Exporter:
         # An adapter computes beside the weights, so no run has ever used their rounded sum.
         computed_rounded = precision == "bf16" and not tuning.adapter
         rounding = choose_rounding(self.dtype, narrowed, computed_rounded, gather)
-        return Exporter(self._source, self._keys, rounding)
+        return Exporter(self._source, self._keys, self._device, rounding)
 
     def merged_tensors(
         self,
@@ -105,7 +110,7 @@ class Exporter:
         if not stages:
             return
         skeleton = Skeleton(source.config, torch.float32, Route("eager"))
-        stage = TransformersRankModel(skeleton, cut, stages, torch.device("cpu"), 1)
+        stage = TransformersRankModel(skeleton, cut, stages, _CPU, 1)
         fill = from_source(source, one_by_one=True)
         # An initial model is stored in fp32, with an earlier run's update in it.
         holds_update = self._is_stochastic and source.name.endswith(f"/{INITIAL_MODEL}")
@@ -120,10 +125,14 @@ class Exporter:
                     path, _, leaf = name.rpartition(".")
                     module = stage.model.get_submodule(path)
                     empty = getattr(module, leaf)
-                    is_wide = is_changed or holds_update or name in tuning.replaced
+                    was_nf4 = prefix and self._trained_on_nf4 and name not in tuning.kept_plain
+                    was_nf4 = was_nf4 and leaf in packing.nf4_leaves(module)
+                    is_wide = is_changed or was_nf4 or holds_update or name in tuning.replaced
                     if isinstance(empty, nn.Parameter) and not is_wide:
                         empty.data = empty.data.to(self._dtypes[name])
                     fill(stage, [names])
+                    if was_nf4 and not self._is_stored_in_4_bits(names):
+                        packing.round_to_nf4(module, leaf, self._device)
                     tuning.merge_into(module, name, trained)
                     merged = self._rounded(name, getattr(module, leaf))
                     assign(stage.model, names, empty)
@@ -192,6 +201,19 @@ class Exporter:
     def _cast(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
             yield name, self._rounded(name, tensor)
+
+    @property
+    def _trained_on_nf4(self) -> bool:
+        """Then an adapter has learnt to correct those values, and not the original ones."""
+        recorded = self._source.exported_format
+        return bool(recorded and recorded.quantize == "nf4")
+
+    def _is_stored_in_4_bits(self, names: list[str]) -> bool:
+        """model.quantize leaves such a weight as it is."""
+        quantization, tensors = self._source.quantization, self._source.tensors
+        if not quantization or quantization.bits > 4:
+            return False
+        return all(isinstance(tensors[key], StoredWeight) for key in self._names.keys_for(names))
 
     @property
     def _is_stochastic(self) -> bool:

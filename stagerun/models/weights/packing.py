@@ -50,6 +50,14 @@ def nf4_of(weight: torch.Tensor, input_by_output: bool, device: torch.device) ->
     return bnb.to_nf4(weight.mT if input_by_output else weight, device).transposed(input_by_output)
 
 
+@torch.no_grad()
+def round_to_nf4(module: nn.Module, leaf: str, device: torch.device) -> None:
+    """Gives a plain weight the values that it has in NF4."""
+    weight = getattr(module, leaf)
+    for matrix in weight if weight.ndim == 3 else [weight]:
+        matrix.copy_(nf4_of(matrix, _is_input_by_output(module), device).unpack_slowly(matrix.dtype))
+
+
 def nf4_leaves(module: nn.Module) -> list[str]:
     """The module's own weights that `model.quantize` applies to."""
     if holding.is_linear(module):

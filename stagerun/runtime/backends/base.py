@@ -59,6 +59,11 @@ class ModelBackend:
         return None
 
     @property
+    def format(self) -> dict[str, Any] | None:
+        """How the run prompts its model, for a checkpoint's state."""
+        return None
+
+    @property
     def parameter_count(self) -> int | None:
         """Of the whole model, without an adapter, if that is known."""
         return None

@@ -50,6 +50,7 @@ from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Kind
 from stagerun.spec.sampling import sampling_of
 from stagerun.store.checkpoint import State
+from stagerun.store.exported_step import training_in
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_adapter, export_model
 from stagerun.store.record import Resolved
@@ -92,7 +93,7 @@ class TransformersBackend(ModelBackend):
         self.caches = False
         """Whether generation keeps keys and values. It is known once the model is built."""
         check_depth(self.mesh.pipeline_size, len(find_layers(self._outline)[1]), self.source.name)
-        self._exporter = Exporter(self.source, job.model) if self.training else None
+        self._exporter = Exporter(self.source, job.model, self.mesh.device) if self.training else None
 
     @property
     def digest(self) -> str:
@@ -104,6 +105,10 @@ class TransformersBackend(ModelBackend):
         found = Resolved(precision=self._precision, quantized=self.began_with.quantized)
         if self.training and self._adapter:
             found.adapted = sorted(self._adapter.targets)
+        if self.training and self.source.adapter:
+            form = {name: getattr(self.job.model.lora, name) for name in ("rank", "alpha", "rslora", "dora")}
+            # peft allows a fractional alpha, and the key does not.
+            found.adapter_keys = {f"model.lora.{name}": it for name, it in form.items() if it and it % 1 == 0}
         if sampling := self._sampling:
             usual = sampling._field_defaults
             settings = {name: it for name, it in sampling._asdict().items() if it != usual[name]}
@@ -128,6 +133,10 @@ class TransformersBackend(ModelBackend):
     @property
     def classifier(self) -> Classifier | None:
         return self._heads.classifier
+
+    @property
+    def format(self) -> dict[str, Any] | None:
+        return recorded.model_dump() if (recorded := self.source.exported_format) else None
 
     @property
     def parameter_count(self) -> int:
@@ -259,6 +268,8 @@ class TransformersBackend(ModelBackend):
 
     def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
         mesh, tuning = self.mesh, self._tuning
+        if mesh.leads:
+            self.source.training = training_in(folder, self.job, tuning)
         if tuning.trains_all:
             return export_model(self._exporter_for(weights, layout), weights.items(), mesh, folder.model)
         if not tuning.adapter:

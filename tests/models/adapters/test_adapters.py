@@ -111,8 +111,12 @@ def rounded_to_nf4(model):
 )
 def test_nf4_trains_and_scores_as_its_dequantized_model(tmp_path, rows, data, out, family, ranks, keys):
     model = tiny.save_model(tmp_path / "model", family)
-    keys = LORA | keys | {"model__quantize": "nf4", "train__steps": 1}
+    keys = LORA | keys | {"model__quantize": "nf4", "train__steps": 1, "model__lora__merge": True}
     train(ranks, model, data, out, **keys, data__eval_path=data).succeeded()
+    stagerun(["export", "--merge", str(out), str(tmp_path / "of-checkpoint")])
+    stagerun(["export", "--merge", str(out / "model"), str(tmp_path / "of-folder")])
+    for merged in (out / "merged", tmp_path / "of-checkpoint", tmp_path / "of-folder"):
+        assert Reference(merged).loss(rows).item() == pytest.approx(metrics(out)[0]["eval_loss"], rel=1e-5)
     start = rounded_to_nf4(model)
     assert metrics(out)[0]["loss"] == pytest.approx(start.loss(rows).item(), rel=1e-5)
     assert metrics(out)[0]["loss"] != pytest.approx(Reference(model).loss(rows).item(), rel=1e-5)

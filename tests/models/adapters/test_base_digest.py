@@ -5,6 +5,7 @@ import shutil
 
 import pytest
 import torch
+import yaml
 from plain_training import SGD
 from ranks import infer, train
 from reference import assert_close, load, weights
@@ -66,3 +67,14 @@ def test_no_job_runs_it_on_another_base(tmp_path, data, run, out, job):
     config["base_model_name_or_path"] = str(run / "merged")
     (adapter / "adapter_config.json").write_text(json.dumps(config))
     job(1, adapter, data, out).refused("is not the model that")
+
+
+@pytest.mark.slow
+def test_a_run_that_continues_it_reports_its_rank_and_resumes_with_or_without_that(data, run, out):
+    train(1, run / "model", data, out, train__steps=1).succeeded()
+    assert json.loads((out / "run.json").read_text())["keys"]["model.lora.rank"] == 2
+    lora = yaml.safe_load((out / "config.yaml").read_text())["model"]["lora"]
+    assert (lora["rank"], lora["alpha"]) == (2, 4)
+    assert (out / "model" / FILE).read_text() == (run / "model" / FILE).read_text()
+    for keys in ({}, {"model__lora__rank": 0}, {"model__lora__rank": 2}):
+        assert "already finished" in train(1, run / "model", data, out, **keys).succeeded().output
