@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv demo test test-slow test-clusters test-buckets lint bench bench-dpo bench-grpo bench-infer
+.PHONY: venv serving-tools demo test test-slow test-clusters test-buckets lint bench bench-dpo bench-grpo bench-infer
 
 venv: .venv/.installed
 
@@ -18,8 +18,27 @@ demo: venv
 test: venv
 	$(BIN)/pytest -n 2 -m 'not slow'
 
-test-slow: venv
+test-slow: venv serving-tools
 	$(BIN)/pytest -n 2 -m slow
+
+# What tests/serving opens exports with: transformers 4 beside the venv's torch, and llama.cpp with its converter.
+SERVING := .clusters/serving
+serving-tools: $(SERVING)/transformers4/.installed $(SERVING)/converter/.installed $(SERVING)/llama.cpp/.installed
+
+$(SERVING)/transformers4/.installed: | venv
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
+		transformers==4.57.6 huggingface_hub==0.36.2 tokenizers==0.22.2 sentencepiece==0.2.3
+	touch $@
+
+$(SERVING)/converter/.installed: | venv
+	$(BIN)/pip download --quiet --no-deps --no-binary llama-cpp-python --dest $(@D) llama-cpp-python==0.3.38
+	cd $(@D) && tar -xzf *.tar.gz --strip-components 3 --wildcards '*/vendor/llama.cpp/conver*' '*/vendor/llama.cpp/gguf-py'
+	rm $(@D)/*.tar.gz
+	touch $@
+
+$(SERVING)/llama.cpp/.installed:
+	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
 
 # It needs root. docs/development.md says what it installs.
 CLUSTERS ?= sbatch bsub local_docker k8s

@@ -17,4 +17,4 @@ def training_in(folder: RunFolder, job: Job, tuning: Tuning, step: int | None = 
         if step in (None, found["step"]):
             line = found
     method = "lora" if tuning.adapter else "full" if tuning.trains_all else "partial"
-    return Training.of(job, method, line["step"], line)
+    return Training.of(job, "from-scratch" if job.model.init == "random" else method, line["step"], line)

@@ -1,39 +1,68 @@
-"""Writes an export's config.json."""
+"""Writes an export's config.json: the source's, with only what training changed.
 
-import json
+transformers would save it in its own release's terms, which older releases misread without a warning.
+"""
+
+import shutil
 from pathlib import Path
 from typing import Any
 
 import torch
 from transformers import PreTrainedModel
-from transformers.dynamic_module_utils import custom_object_save
 
+from stagerun.models.weights.copying import editing
 from stagerun.models.weights.source import ModelSource
+from stagerun.models.weights.unused import MTP_COUNTS
+
+_OF_QUANTIZATION = ("quantization_config", "expert_dtype")
 
 
 def save_config(
     source: ModelSource, model: PreTrainedModel, folder: Path, dtype: torch.dtype, copies_the_rest: bool
 ) -> None:
-    if copies_the_rest:
-        config = _changed(_dequantized(source.stored_config(), dtype), source.config_changes)
-        (folder / "config.json").write_text(json.dumps(config, indent=2) + "\n")
-        return
-    model.config.architectures, model.config.dtype = [type(model).__name__], dtype
-    if model._auto_class:
-        custom_object_save(model, folder, model.config)
-    model.config.save_pretrained(folder)
+    if not copies_the_rest and type(model.config) is not type(source.config):
+        # Only a wrapper's text model is exported, and the source has no file for that.
+        model.config.save_pretrained(folder)
+    else:
+        shutil.copyfile(source.repo.get("config.json"), folder / "config.json")
+    with editing(folder / "config.json") as config:
+        text = config.get("text_config") or config
+        _apply_changes(config, text, source)
+        if source.classifier:
+            _make_classifier(config, text, source)
+        if not copies_the_rest:
+            config["architectures"] = [type(model).__name__]
+            # The export has no layers for multi-token prediction, and llama.cpp looks for those counted.
+            counts = vars(source.config.get_text_config()) | config | text
+            for key in filter(counts.get, MTP_COUNTS):
+                _set(config, text, key, 0)
+        for part in (config, text):
+            for key in _OF_QUANTIZATION if source.quantization else ():
+                part.pop(key, None)
+            keys = sorted(part.keys() & {"dtype", "torch_dtype"}) or ["dtype"]
+            part |= dict.fromkeys(keys, str(dtype).removeprefix("torch."))
 
 
-def _dequantized(config: dict[str, Any], dtype: torch.dtype) -> dict[str, Any]:
-    """A wrapper's config.json, for plain weights of this dtype."""
-    plain = {key: value for key, value in config.items() if key != "quantization_config"}
-    if isinstance(plain.get("text_config"), dict):
-        plain["text_config"] = _dequantized(plain["text_config"], dtype)
-    keys = plain.keys() & {"dtype", "torch_dtype"} or {"dtype"}
-    return plain | dict.fromkeys(keys, str(dtype).removeprefix("torch."))
-
-
-def _changed(config: dict[str, Any], changes: dict[str, Any]) -> dict[str, Any]:
+def _set(config: dict[str, Any], text: dict[str, Any], key: str, value: Any) -> None:
     """A wrapper may have such a key beside its text model's config too."""
-    outer = {key: value for key, value in changes.items() if key in config or key == "tie_word_embeddings"}
-    return config | outer | ({"text_config": config.get("text_config", {}) | changes} if changes else {})
+    text[key] = value
+    if key in config or key == "tie_word_embeddings":
+        config[key] = value
+
+
+def _apply_changes(config: dict[str, Any], text: dict[str, Any], source: ModelSource) -> None:
+    aliases = source.config.get_text_config().attribute_map
+    for key, value in source.config_changes.items():
+        _set(config, text, key if key in text else aliases.get(key, key), value)
+
+
+def _make_classifier(config: dict[str, Any], text: dict[str, Any], source: ModelSource) -> None:
+    before, after = vars(source.language_config), vars(source.config)
+    for key, value in after.items():
+        if key not in source.config.sub_configs and (key not in before or before[key] != value):
+            config[key] = value
+    config["id2label"] = {str(number): label for number, label in source.config.id2label.items()}
+    config["label2id"] = source.config.label2id
+    if "num_labels" in config:
+        config["num_labels"] = source.config.num_labels
+    _set(config, text, "pad_token_id", source.config.get_text_config().pad_token_id)

@@ -15,7 +15,7 @@ _METRIC = re.compile(r"loss|eval_(?!.*second)[-\w]+(/[-\w]+)?")
 class Training:
     task: str
     method: str
-    """lora, partial or full."""
+    """lora, partial, full or from-scratch."""
     step: int
     metrics: dict[str, float]
 

@@ -31,7 +31,7 @@ _ALWAYS_HARMLESS = (
 )
 _CLASSIFIER_HEAD, _LANGUAGE_HEAD = r"^(score|classifier)\.", r"(^|\.)lm_head\."
 _JOINS_A_TOWER = r"(^|\.)(multi_modal_projector|mm_projector|connector)\."
-_MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
+MTP_COUNTS = ("num_nextn_predict_layers", "num_mtp_layers", "mtp_num_hidden_layers", "num_mtp_modules")
 
 
 class UnusedTensors:
@@ -88,7 +88,7 @@ class UnusedTensors:
             patterns += [wrappers.TOWER.pattern, _JOINS_A_TOWER]
         # DeepSeek and GLM number their layers for multi-token prediction on from the last layer.
         config, depth = source.config.get_text_config(), len(find_layers(model)[1])
-        extra = max(getattr(config, key, None) or 0 for key in _MTP_COUNTS)
+        extra = max(getattr(config, key, None) or 0 for key in MTP_COUNTS)
         return patterns + [rf"(^|\.)layers\.{index}\." for index in range(depth, depth + extra)]
 
     def _if_bias_is_zero(self, weight: StoredWeight, bias: str) -> StoredWeight:

@@ -59,10 +59,11 @@ def test_a_tuned_base_model_stops_here_and_in_plain_generate(tmp_path, out, styl
 def test_an_export_carries_the_sources_other_files_and_none_about_its_weights(tmp_path, data, out):
     model = tiny.save_model(tmp_path / "model", shard="20KB")
     carried = ["tokenizer.model", "preprocessor_config.json", "processor_config.json", "LICENSE", "NOTICE.md"]
-    left = ["pytorch_model.bin", "trainer_state.json", "README.md", "rows.jsonl"]
-    for name in carried + left:
+    left = ["pytorch_model.bin", "trainer_state.json", "rows.jsonl"]
+    for name in [*carried, *left, "README.md"]:
         (model / name).write_text(json.dumps({"name": name}))
     train(1, model, data, out, train__steps=1).succeeded()
     for name in carried:
         assert (out / "model" / name).read_bytes() == (model / name).read_bytes()
     assert not any((out / "model" / name).exists() for name in [*left, "model.safetensors.index.json"])
+    assert "README.md" not in (out / "model/README.md").read_text()

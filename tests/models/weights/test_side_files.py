@@ -23,7 +23,7 @@ def test_only_listed_files_and_the_code_that_they_name_are_copied(tmp_path):
     for name, text in (dict.fromkeys([*NEEDED, *PRIVATE, "../outside.py"], "") | code).items():
         (model / name).write_text(text)
     save_side_files(ModelSource(str(model)), export, generates=True)
-    own = {"tokenizer.json", "tokenizer_config.json", "generation_config.json"}
+    own = {"tokenizer.json", "tokenizer_config.json", "generation_config.json", "README.md"}
     assert {file.name for file in export.iterdir()} == {*own, *NEEDED, *code}
 
 
