@@ -7,12 +7,12 @@ import tiny
 import torch
 from huggingface_hub import ModelCard
 from ranks import infer, metrics, read_lines, train
-from stagerun.spec.model_format import ModelFormat
 from transformers import AutoTokenizer
 
 from stagerun.cli.main import main as stagerun
 from stagerun.models.weights.model_card import save_card
 from stagerun.models.weights.source import ModelSource
+from stagerun.spec.model_format import ModelFormat
 
 TEMPLATE = "{% for m in messages %}{{ m.role }}: {{ m.content }}</s>{% endfor %}"
 TEMPLATE += "{% if add_generation_prompt %}assistant: {% endif %}"

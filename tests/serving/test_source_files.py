@@ -128,7 +128,8 @@ def test_the_config_counts_no_layer_for_multi_token_prediction(tmp_path, is_stat
 @pytest.mark.slow
 def test_sentence_transformers_opens_an_export_with_its_modules(tmp_path, data, out):
     from ranks import train
-    from sentence_transformers import SentenceTransformer, models
+    from sentence_transformers import SentenceTransformer
+    from sentence_transformers.sentence_transformer import modules as models
 
     body = models.Transformer(str(tiny.save_model(tmp_path / "body")))
     dense = models.Dense(32, 8)

@@ -32,6 +32,10 @@ def save_config(
             _make_classifier(config, text, source)
         if not copies_the_rest:
             config["architectures"] = [type(model).__name__]
+            if config.get("model_type") != model.config.model_type:
+                # It ran as one of transformers' own architectures, as Kimi-K2 does.
+                config["model_type"] = model.config.model_type
+                config.pop("auto_map", None)
             # The export has no layers for multi-token prediction, and llama.cpp looks for those counted.
             counts = vars(source.config.get_text_config()) | config | text
             for key in filter(counts.get, MTP_COUNTS):
