@@ -28,7 +28,9 @@ def _export(words: Sequence[str]) -> None:
     parser.add_argument("out", help="a new or empty folder")
     parser.add_argument("--model", help="where the run's model or the adapter's base is, if it has moved")
     parser.add_argument(
-        "--dtype", choices=choices(KEYS["model.export_dtype"].annotation), help="default: the run's"
+        "--dtype",
+        choices=choices(KEYS["model.export_dtype"].annotation),
+        help="default: auto, or the dtype that the run named",
     )
     parser.add_argument("--merge", action="store_true", help="for LoRA, the merged model and not the adapter")
     arguments = parser.parse_args(words)

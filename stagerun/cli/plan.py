@@ -24,7 +24,7 @@ from stagerun.runtime import hardware
 from stagerun.runtime.backends.heads import Heads, make_classifier
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
 from stagerun.runtime.open_data import open_feeds
-from stagerun.spec.job import Job
+from stagerun.spec.job import KEYS, Job, flatten
 from stagerun.spec.origin import with_model_behind_checkpoint
 from stagerun.telemetry.console import Console
 
@@ -110,6 +110,8 @@ class JobPlan:
                 f"Among the first rows, the longest takes {self._work.long_packs[0]:,} tokens, in a pack of "
                 "its own. The job goes by the longest of all, and so may need more memory."
             )
+        if self._training and not self._reinforces and self._job.data.path and self._has_usual_step:
+            yield "With the batch keys unset, a small set gets smaller steps, which `stagerun data` shows."
         if self._reinforces:
             yield "This is a step in which every reply reaches infer.max_new_tokens. Generating is not timed."
         knows_memory = all(device.capacity for device in self._cluster.devices)
@@ -197,6 +199,11 @@ class JobPlan:
         devices = self._cluster.devices
         fewest = self._adviser.fewest_ranks(len(devices))
         return f"This fits in {(devices[0].capacity or 0) / GB:.4g} GB a rank. {fewest}".rstrip()
+
+    @property
+    def _has_usual_step(self) -> bool:
+        keys = flatten(self._job)
+        return any(keys[it] == KEYS[it].default for it in ("train.microbatches", "data.micro_tokens"))
 
     @property
     def _has_unlike_devices(self) -> bool:

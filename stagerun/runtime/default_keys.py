@@ -18,7 +18,7 @@ from stagerun.spec.job import Job
 
 AnyFeed = TypeVar("AnyFeed", bound=Feed | ItemFeed)
 
-_STEPS_IN_AN_EPOCH = 100
+_USUAL_STEPS = 100
 # The batch that TRL's and Axolotl's rates are meant for.
 _LEAST_ROWS = 8
 # A smaller pack leaves a device idle. Above it, more packs keep a pipeline's stages busy.
@@ -29,19 +29,23 @@ _EVALUATIONS, _MOST_STEPS_BETWEEN_EVALUATIONS = 10, 500
 
 def chosen_keys(job: Job, feed: Feed | ItemFeed, has_value: Collection[str]) -> dict[str, Any]:
     """`has_value` are the keys that the command or the run so far has set."""
-    train, chosen = job.train, dict[str, Any]()
-    if train.lr is None:
-        chosen["train.lr"] = job.task("train").learning_rate()
+    train, task, chosen, boost = job.train, job.task("train"), dict[str, Any](), 1
     # A stream's length is unknown, and the steps of the other feeds count rows already.
     if isinstance(feed, Feed) and not (job.data.streaming or job.reinforces("train")):
-        chosen |= (sizes := _step_size(job, feed, has_value))
-        if sizes and not train.steps and "train.epochs" not in has_value:
-            chosen["train.epochs"] = _epochs(with_keys(job, sizes), feed)
+        chosen |= _step_size(job, feed, has_value)
+    if chosen and not train.steps:
+        assert isinstance(feed, Feed)
+        steps, epochs = _steps_in_an_epoch(with_keys(job, chosen), feed), train.epochs
+        if "train.epochs" not in has_value:
+            chosen["train.epochs"] = epochs = _between(1, math.ceil(_LEAST_STEPS / steps), _MOST_EPOCHS)
+        # The weights then move about as far as in a run of the usual length at the usual rate.
+        boost = _between(1, round(_USUAL_STEPS / (steps * epochs)), task.rates.most_boost)
+    if train.lr is None:
+        chosen = {"train.lr": float(f"{task.learning_rate() * boost:g}")} | chosen
     if train.best and not train.eval_every:
         train = with_keys(job, chosen).train
-        total = train.steps or train.epochs * feed_with(feed, chosen).count_batches(
-            train.microbatches, None, 1
-        )
+        sized = feed_with(feed, chosen)
+        total = train.steps or train.epochs * sized.count_batches(train.microbatches, None, 1)
         chosen["train.eval_every"] = _between(1, int(total / _EVALUATIONS), _MOST_STEPS_BETWEEN_EVALUATIONS)
     return chosen
 
@@ -68,7 +72,7 @@ def feed_with(feed: AnyFeed, keys: Mapping[str, Any]) -> AnyFeed:
 def _step_size(job: Job, feed: Feed, has_value: Collection[str]) -> dict[str, int]:
     """The keys' usual values are the most that they become."""
     tally, packs, budget = feed.rows.tally, job.train.microbatches, job.data.micro_tokens
-    step = tally.tokens * max(1 / _STEPS_IN_AN_EPOCH, _LEAST_ROWS / tally.rows)
+    step = tally.tokens * max(1 / _USUAL_STEPS, _LEAST_ROWS / tally.rows)
     chosen = {}
     # The user's own packing may count on the budget.
     is_free = "data.micro_tokens" not in has_value and feed.packing == Packing()
@@ -96,11 +100,12 @@ def _least_budgets(feed: Feed, budget: int) -> Iterator[int]:
             yield int(np.bincount(groups, rows.stored.index["length"]).max())
 
 
-def _epochs(job: Job, feed: Feed) -> int:
+def _steps_in_an_epoch(job: Job, feed: Feed) -> int:
+    """Roughly, with no pass over the rows."""
     budget = job.data.micro_tokens
     long = feed.rows.lengths_over(budget)
     packs = len(long) + max(0, feed.rows.tally.tokens - int(long.sum())) / budget
-    return _between(1, math.ceil(_LEAST_STEPS * job.train.microbatches / packs), _MOST_EPOCHS)
+    return math.ceil(packs / job.train.microbatches)
 
 
 def _between(least: int, value: int, most: int) -> int:

@@ -29,6 +29,8 @@ _PURPOSES: dict[Head, Purpose] = {"pooled": "pool", "classifier": "pool", "sampl
 class Rates(NamedTuple):
     full: float
     lora: float
+    most_boost: int = 1
+    """How many times higher they may be on a small set, whose few steps would barely move the model."""
 
 
 class BuiltinTask(Task):

@@ -44,7 +44,7 @@ class PreferenceTask(BuiltinTask):
     """Its batch is `Pairs`, and the step's loss is the mean over pairs."""
 
     metrics = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
-    rates = Rates(full=1e-6, lora=1e-5)
+    rates = Rates(full=1e-6, lora=1e-5, most_boost=10)
 
     @classmethod
     def purpose(cls) -> Purpose:

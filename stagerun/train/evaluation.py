@@ -13,6 +13,7 @@ from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.keys.train import Goal, Train
 from stagerun.store.best import Best
 from stagerun.store.folder import RunFolder, read_lines
+from stagerun.store.record import RunRecord
 from stagerun.train.replies import ReplyEvaluator, keep_and_show
 from stagerun.train.step import TrainStep
 
@@ -72,11 +73,12 @@ class Evaluator:
 
 
 def closing_remarks(
-    keys: Train, best: Best | None, folder: RunFolder, step: int, total: int
+    keys: Train, best: Best | None, folder: RunFolder, record: RunRecord, step: int, total: int
 ) -> Iterator[str]:
     """About which step is exported, where that may come as a surprise."""
     if not best:
-        lowest = Best.among(read_lines(folder.metrics), Goal.of("eval_loss"))
+        lines = [it for it in read_lines(folder.metrics) if record.is_scored_as_now(it["step"])]
+        lowest = Best.among(lines, Goal.of("eval_loss"))
         if lowest.step not in (0, step):
             yield (
                 f"Notice: eval_loss was lowest at step {lowest.step}, with {lowest.value:.4f}, and the "

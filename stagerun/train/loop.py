@@ -327,7 +327,9 @@ class Trainer:
         """Returns the step whose weights the model now has."""
         best, mesh = self.best, self.mesh
         if mesh.leads:
-            for remark in closing_remarks(self.job.train, best, self.folder, self.step, self.total):
+            for remark in closing_remarks(
+                self.job.train, best, self.folder, self.record, self.step, self.total
+            ):
                 self.console.say(remark)
         if not best or best.step in (0, self.step):
             return self.step

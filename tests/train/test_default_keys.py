@@ -68,6 +68,23 @@ def test_a_smaller_pack_cuts_and_drops_nothing_more(llama, tmp_path, overlong, l
     assert usual == smaller and chosen["data.micro_tokens"] < 2048 + (longest > 2048)
 
 
+@pytest.mark.parametrize(
+    ("count", "words", "rate"),
+    [
+        (8, "train.task=dpo", 1e-5),
+        (1600, "train.task=dpo", 1e-6),
+        (8, "train.task=orpo model.lora.rank=2", 1e-4),
+        (8, "train.task=dpo train.steps=900", 1e-6),
+        (8, "train.task=dpo train.epochs=200", 1e-6),
+        (8, "train.task=dpo train.lr=3e-7", None),
+        (8, "train.task=reward", 1e-5),
+    ],
+)
+def test_a_short_run_on_preferences_has_a_higher_rate(llama, tmp_path, count, words, rate):
+    rows = [{"prompt": "abc " * 4, "chosen": "de", "rejected": "fg"}] * count
+    assert choose(llama, tiny.save_rows(tmp_path / "pairs.jsonl", rows), words)[1].get("train.lr") == rate
+
+
 def test_a_pack_holds_the_largest_group(llama, tmp_path):
     data = rows_of(tmp_path / "rows.jsonl", [10] * 60, topic=[0] * 30 + list(range(1, 31)))
     assert choose(llama, data, "data.group=topic")[1]["data.micro_tokens"] == 320
