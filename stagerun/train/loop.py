@@ -300,6 +300,7 @@ class Trainer:
             classifier=self.backend.classifier.to_json() if self.backend.classifier else None,
             digests=self.record.digests,
             commits=self.record.commits,
+            format=self.backend.format,
         )
         return self.train_step.tensors_to_save(), state
 
