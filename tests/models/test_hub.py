@@ -21,8 +21,9 @@ from stagerun.hub import Commits
 from stagerun.models.cut.skeleton import meta_model
 from stagerun.models.weights.opening import open_source
 from stagerun.models.weights.source import ModelSource
-from stagerun.preflight import check_job
-from stagerun.spec.load import load_job
+from stagerun.preflight import as_run, check_job
+from stagerun.spec.load import load_command, load_job
+from stagerun.spec.model_format import pinned_by, with_model_format
 
 
 @pytest.fixture
@@ -218,3 +219,14 @@ def test_data_in_an_unknown_format_is_refused_before_its_download(hub, base):
     with pytest.raises(JobError, match="does not tell a format"):
         texts(base, "org/rows")
     assert not [request for request in hub.requests if request.endswith(".lz4")]
+
+
+def test_a_model_on_the_hub_and_an_adapter_of_it_give_their_format(hub, base, data, out):
+    hub.push(
+        "team/tuned", files_of(base) | {"stagerun_format.json": b'{"version": 1, "system": "Be brief."}'}
+    )
+    hub.push("team/adapter", {"adapter_config.json": b'{"base_model_name_or_path": "team/tuned"}'})
+    for name in ("team/tuned", "team/adapter"):
+        job, given = command = load_command("infer", model=name, data=str(data), out=str(out))
+        on_workers = with_model_format(job, "infer", given, pinned_by(Commits()))
+        assert on_workers.data.system == as_run(command, "infer").data.system == "Be brief."
