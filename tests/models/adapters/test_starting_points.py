@@ -75,7 +75,8 @@ def test_an_adapter_that_peft_made_is_merged_scored_and_trained_further(
     reference = with_peft(base, adapter)
     capfd.readouterr()
     stagerun(["export", str(adapter), str(tmp_path / "merged"), "--merge"])
-    assert "".join(capfd.readouterr()) == f"The merged model is in {tmp_path / 'merged'}\n"
+    dtype, where = "".join(capfd.readouterr()).splitlines()
+    assert "exported in fp32" in dtype and where == f"The merged model is in {tmp_path / 'merged'}"
     assert Reference(tmp_path / "merged").loss(rows).item() == pytest.approx(
         reference.loss(rows).item(), rel=1e-5
     )

@@ -1,7 +1,5 @@
 """By default an export keeps what was learnt, although the source's dtype is coarser than the update."""
 
-import json
-
 import pytest
 import tiny
 import torch
@@ -10,6 +8,7 @@ from hypothesis import strategies as st
 from ranks import metrics, train
 from reference import Reference
 from safetensors.torch import load_file
+from transformers import AutoModelForCausalLM
 
 from stagerun.cli.main import main as stagerun
 from stagerun.models.weights import rounding
@@ -42,7 +41,7 @@ def _assert_same(folder, other, dtype):
     ours, theirs = _tensors(folder), _tensors(other)
     assert ours.keys() == theirs.keys() and all(torch.equal(it, theirs[name]) for name, it in ours.items())
     assert {it.dtype for it in ours.values()} == {dtype}
-    assert f"torch.{json.loads((folder / 'config.json').read_text())['dtype']}" == str(dtype)
+    assert AutoModelForCausalLM.from_pretrained(folder).dtype == dtype
 
 
 @settings(max_examples=30, derandomize=True, deadline=None)
