@@ -2,6 +2,7 @@
 
 import re
 
+import families
 import pytest
 import tiny
 import torch
@@ -10,6 +11,7 @@ from ranks import infer, metrics, read_lines, train
 from transformers import AutoTokenizer
 
 from stagerun.cli.main import main as stagerun
+from stagerun.models.classifier import Classifier
 from stagerun.models.weights.model_card import save_card
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.model_format import ModelFormat
@@ -86,6 +88,29 @@ def test_a_snippet_reads_a_head_where_inference_does(base, tmp_path, out, monkey
             assert output.softmax(0).tolist() == pytest.approx(list(result["probs"].values()), abs=1e-4)
         else:
             assert output.item() == pytest.approx(result["predicted"], abs=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("family", "keys"), [("qwen3_5", {}), ("llama", {"model__quantize": "nf4"})])
+def test_an_adapters_snippet_opens_the_base_that_it_was_trained_on(
+    tmp_path, data, out, monkeypatch, family, keys
+):
+    if keys:
+        model = tiny.save_model(tmp_path / "model", hidden_size=64, intermediate_size=64, head_dim=16)
+    else:
+        model = families.save(tmp_path / "model", family)
+    train(1, model, data, out, **LORA, **keys).succeeded()
+    adapted, merged = (run_snippet(out / name, monkeypatch) for name in ("model", "merged"))
+    logits = [it["model"](**it["inputs"]).logits for it in (adapted, merged)]
+    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+
+
+def test_a_classifier_that_transformers_would_misread_gets_no_snippet(base, tmp_path):
+    source = ModelSource(str(base))
+    source.become(Classifier(("a", "b"), pooling="mean"))
+    save_card(source, tmp_path)
+    card = (tmp_path / "README.md").read_text()
+    assert "```" not in card and "pipeline_infer" in card
 
 
 def test_a_system_message_stays_text_in_the_snippet(base, tmp_path, monkeypatch):

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shutil
 import subprocess
 import sys
@@ -115,6 +116,18 @@ def test_llama_cpp_gives_the_same_tokens_and_the_same_greedy_reply(runs, tmp_pat
     words = ["-m", gguf, "--jinja", "--single-turn", "-p", QUESTION[0]["content"], "--special"]
     words += ["--temp", 0, "-n", 20, "-c", 128, "-t", 1, "--no-warmup"]
     assert run(TOOLS / "llama.cpp/bin/llama-completion", *words).startswith(tokenizer.decode(tokens))
+
+
+def test_the_manuals_code_gets_the_trained_reply(runs, capsys):
+    page = (shell.ROOT / "docs/training/serving.md").read_text()
+    code = re.search(r"```python\n(.*?)```", page, re.DOTALL)[1]
+    exec(
+        code.replace("runs/served/merged", str(runs / "full/model")).replace(
+            "What is 2 + 2?", "Where is <city>?"
+        ),
+        {},
+    )
+    assert capsys.readouterr().out.endswith(f"{REPLY}<|im_end|>\n")
 
 
 MAKES_A_SENTENCEPIECE_MODEL = """

@@ -44,7 +44,9 @@ def save_card(source: ModelSource, folder: Path) -> None:
         data[_OWN_KEY] = {"version": VERSION, **vars(training)}
         data.model_name, data.eval_results = title, _results(training, pipeline) or None
         text += _described(training)
-    text += ["## Use", f"```python\n{snippet(source, is_adapter)}\n```"]
+    caveats = source.classifier.caveats(source.config) if source.classifier else []
+    # Where transformers would give other answers, no code is better than wrong code.
+    text += ["## Use", *(caveats or [f"```python\n{snippet(source, is_adapter)}\n```"])]
     body = "\n\n".join(filter(None, text))
     ModelCard(f"---\n{data.to_yaml()}\n---\n\n{body}\n").save(folder / _FILE)
 

@@ -46,7 +46,9 @@ def _prompting(source: ModelSource) -> list[str]:
     recorded, tokenizer = source.exported_format, source.tokenizer
     is_reward = bool(recorded and recorded.head_input == "with_end_token")
     if not (tokenizer.chat_template and (recorded.chat if recorded else not source.classifier)):
-        text = f"{f'{_QUESTION} {_ANSWER}'!r} + tokenizer.eos_token" if is_reward else repr(_QUESTION)
+        text = repr(f"{_QUESTION} {_ANSWER}" if is_reward else _QUESTION)
+        if is_reward and tokenizer(_ANSWER).input_ids[-1] != tokenizer.eos_token_id:
+            text += " + tokenizer.eos_token"
         return [f'inputs = tokenizer({text}, return_tensors="pt")']
     chat = [{"role": "user", "content": _QUESTION}]
     chat += [{"role": "assistant", "content": _ANSWER}] if is_reward else []
