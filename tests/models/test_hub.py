@@ -20,7 +20,9 @@ from stagerun.errors import JobError
 from stagerun.hub import Commits
 from stagerun.models.cut.skeleton import meta_model
 from stagerun.models.weights.opening import open_source
+from stagerun.models.weights.side_files import save_side_files
 from stagerun.models.weights.source import ModelSource
+from stagerun.models.weights.training import Training
 from stagerun.preflight import as_run, check_job
 from stagerun.spec.load import load_command, load_job
 from stagerun.spec.model_format import pinned_by, with_model_format
@@ -200,6 +202,17 @@ def test_without_the_hub_the_cache_serves_and_what_it_lacks_is_blamed_on_the_hub
         with pytest.raises(JobError, match="out of reach") as caught:
             read()
         assert "Save it again" not in str(caught.value)
+
+
+def test_a_card_names_its_base_on_the_hub_through_later_exports(hub, base, tmp_path):
+    hub.push("org/model", files_of(base) | {"README.md": b"---\nlicense: mit\nbase_model: org/older\n---\n"})
+    name = "org/model"
+    for folder in (tmp_path / "first", tmp_path / "second"):
+        source = ModelSource(name)
+        source.training = Training("dpo", "full", 1, {})
+        save_side_files(source, shutil.copytree(base, folder), generates=True)
+        card, name = huggingface_hub.ModelCard.load(folder / "README.md").data, str(folder)
+        assert (card.base_model, card.license) == ("org/model", "mit")
 
 
 def test_a_gated_repository_is_refused_with_its_link(hub, base, data):
