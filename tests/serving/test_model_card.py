@@ -7,6 +7,7 @@ import pytest
 import tiny
 import torch
 from huggingface_hub import ModelCard
+from peft import AutoPeftModelForCausalLM
 from ranks import infer, metrics, read_lines, train
 from transformers import AutoTokenizer
 
@@ -102,7 +103,12 @@ def test_an_adapters_snippet_opens_the_base_that_it_was_trained_on(
     train(1, model, data, out, **LORA, **keys).succeeded()
     adapted, merged = (run_snippet(out / name, monkeypatch) for name in ("model", "merged"))
     logits = [it["model"](**it["inputs"]).logits for it in (adapted, merged)]
-    torch.testing.assert_close(*logits, atol=1e-4, rtol=1e-4)
+    tolerance = 1e-4
+    if keys:
+        # bitsandbytes may compute in bf16. It must still be far nearer than the base that was never rounded.
+        plain = AutoPeftModelForCausalLM.from_pretrained(out / "model")(**merged["inputs"]).logits
+        tolerance = (plain - logits[1]).abs().max().item() / 4
+    torch.testing.assert_close(*logits, atol=tolerance, rtol=0)
 
 
 def test_a_classifier_that_transformers_would_misread_gets_no_snippet(base, tmp_path):
