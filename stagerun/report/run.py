@@ -56,7 +56,7 @@ class Run:
     def best(self) -> Best:
         """By train.best, or else by the evaluation's loss."""
         kept = Best.kept_in(self.folder, self.record)
-        alike = (line for line in self.metrics if self.record.is_scored_as_now(line["step"]))
+        alike = (line for line in self.metrics if self.record.is_scored_as_now(int(line["step"])))
         return kept or Best.among(alike, Goal.of("eval_loss"))
 
     @cached_property

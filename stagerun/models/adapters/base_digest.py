@@ -4,6 +4,7 @@ The digests are of values and not of files, so a copy counts as the same whereve
 sharded. Quantized tensors are left out, so that an adapter of a 4-bit copy merges into the original.
 """
 
+import contextlib
 import hashlib
 import json
 import zlib
@@ -11,7 +12,7 @@ from collections import defaultdict
 from collections.abc import Iterable
 from pathlib import Path
 
-from safetensors import safe_open
+from safetensors import SafetensorError, safe_open
 
 from stagerun.errors import JobError, require_version
 from stagerun.models.weights.source import ModelSource, StoredTensor
@@ -69,10 +70,11 @@ def _digests(source: ModelSource, keys: Iterable[str]) -> dict[str, str]:
     for name, own in in_file.items():
         if not (path := source.repo.at_hand(name)):
             continue
-        with safe_open(path, framework="pt") as file:
+        # Loading names a damaged shard.
+        with contextlib.suppress(SafetensorError), safe_open(path, framework="pt") as file:
             for key in own:
                 stored = file.get_slice(key)
-                if shape := stored.get_shape():
+                if (shape := stored.get_shape()) and stored.get_dtype() in ("F32", "BF16", "F16"):
                     values = stored[_corner(shape)].float().contiguous()
                     digests[key] = hashlib.sha256(values.numpy().tobytes()).hexdigest()[:16]
     return digests
