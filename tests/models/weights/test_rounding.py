@@ -111,3 +111,16 @@ def test_a_run_in_bf16_exports_the_weights_that_it_computed_with(tmp_path, data,
     stagerun(["export", str(out), str(tmp_path / "nearest"), "--dtype=bf16"])
     _assert_same(out / "model", tmp_path / "nearest", torch.bfloat16)
     _assert_same(out / "model", tmp_path / "again", torch.bfloat16)
+
+
+@slow
+@pytest.mark.parametrize("family", ["qwen3_moe", "gpt_oss"])
+def test_an_adapter_of_nf4_experts_merges_into_the_model_that_was_evaluated(
+    tmp_path, rows, data, out, family
+):
+    base = tiny.save_model(tmp_path / "base", family)
+    keys = {"model__lora__rank": 2, "model__lora__targets": "all", "model__lora__merge": True}
+    train(1, base, data, out, **keys, model__quantize="nf4", train__steps=1, data__eval_path=data).succeeded()
+    assert Reference(out / "merged").loss(rows).item() == pytest.approx(
+        metrics(out)[-1]["eval_loss"], rel=1e-5
+    )

@@ -3,9 +3,11 @@
 import json
 import shutil
 
+import huggingface_hub
 import pytest
 import torch
 import yaml
+from mock_hub import Hub
 from plain_training import SGD
 from ranks import infer, train
 from reference import assert_close, load, weights
@@ -78,3 +80,18 @@ def test_a_run_that_continues_it_reports_its_rank_and_resumes_with_or_without_th
     assert (out / "model" / FILE).read_text() == (run / "model" / FILE).read_text()
     for keys in ({}, {"model__lora__rank": 0}, {"model__lora__rank": 2}):
         assert "already finished" in train(1, run / "model", data, out, **keys).succeeded().output
+
+
+def test_a_hub_model_is_checked_once_it_is_downloaded(tmp_path, monkeypatch, llama, run):
+    hub = Hub(tmp_path / "hf")
+    hub.connect(monkeypatch.setattr)
+    try:
+        hub.push("team/same", _copy(llama, tmp_path / "same", max_shard_size="100KB"))
+        hub.push("team/other", _copy(llama, tmp_path / "other", "model.norm.weight", max_shard_size="100KB"))
+        with pytest.raises(SystemExit, match=r"its model\.norm\.weight differs"):
+            _merge(run / "model", "team/other", tmp_path / "merged")
+        _merge(run / "model", "team/same", tmp_path / "merged")
+    finally:
+        hub.close()
+        huggingface_hub.close_session()
+    assert_close(weights(tmp_path / "merged"), weights(run / "merged"))
