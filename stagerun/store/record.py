@@ -120,7 +120,8 @@ class RunRecord(BaseModel):
 
         if unlike & {"model", "weights"}:
             yield "the model differs" + clues("model.")
-        if unlike & {"reference", "reference_weights"}:
+        has_lost_or_gained = bool(self.keys.get("train.reference")) != bool(new.keys["train.reference"])
+        if has_lost_or_gained or unlike & {"reference", "reference_weights"}:
             yield "the model of train.reference differs"
         if self._has_other_data(new, changed, unlike):
             yield "the data's content differs" + clues("data.")

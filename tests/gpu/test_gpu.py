@@ -66,7 +66,7 @@ def measured():
 
 def run(kind, count, model, data, out, *hooks, link=over_nccl, **keys):
     before = functools.partial(runs.plant, [link, faults.in_small_pieces, *hooks])
-    keys = {"device": DEVICE, "report__tensorboard": False} | keys
+    keys = {"device": DEVICE} | ({"report__tensorboard": False} if kind == "train" else {}) | keys
     outcome = ranks.run_app(kind, count, model, data, out, before, 240, **keys)
     assert "failed its trial" not in outcome.output and "uncompiled" not in outcome.output, outcome.output
     assert (THROUGH_HOST in outcome.output) == (link is on_one_gpu and DEVICE == "cuda"), outcome.output

@@ -50,7 +50,7 @@ def models(tmp_path_factory):
 
 def run(models, task, count, out, *planted, rows=ROWS, **keys):
     data = tiny.save_rows(out.with_suffix(".jsonl"), rows)
-    keys = {"infer__task": task, "data__micro_tokens": 24} | TASKS[task] | keys
+    keys = {"infer__task": task, "data__micro_tokens": 24, "data__overlong": "drop"} | TASKS[task] | keys
     return infer(count, models[task], data, out, before=functools.partial(runs.plant, planted), **keys)
 
 

@@ -92,7 +92,8 @@ def test_an_adapter_with_dropout_trains_as_it_does_uncompiled_and_resumes_exactl
 
 
 def test_scores(llama, rows, data, out):
-    assert "ran compiled" in infer(2, llama, data, out, before=strict, **COMPILED).succeeded().output
+    keys = {"model__compile": "always", "data__micro_tokens": 32}
+    assert "ran compiled" in infer(2, llama, data, out, before=strict, **keys).succeeded().output
     reference = Reference(llama)
     expected = [reference.logprobs(row).sum().item() for row in rows]
     assert [line["logprob"] for line in read_lines(out / "results.jsonl")] == pytest.approx(

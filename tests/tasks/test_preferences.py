@@ -106,7 +106,10 @@ def test_the_layers_get_the_prompt_once(llama, tmp_path, out):
 def test_dropout_is_off(gpt2, rows, data, tmp_path, out, way):
     reference = started_as_the_job(gpt2, tmp_path, way)
     reference.model.eval()
-    train(2, gpt2, data, out, **DPO | way, data__eval_path=data).succeeded()
+    # Only a job file may set a key that the job does not use.
+    keys, file = dict(way), tmp_path / "job.yaml"
+    file.write_text(f"model.lora.dropout: {keys.pop('model__lora__dropout', '')}")
+    train(2, gpt2, data, out, **DPO | keys | {"--config": file}, data__eval_path=data).succeeded()
     assert_lines(out, two_steps(reference, rows, dpo))
     assert way or json.loads((out / "model/config.json").read_text())["resid_pdrop"] == 0.2
 
@@ -127,7 +130,9 @@ def test_another_model_is_the_reference(llama, rows, data, tmp_path, out, ranks,
     keys = DPO | layout | {"train__reference": other, "data__eval_path": data}
     train(ranks, llama, data, out, _require_the_reference_freed, **keys).succeeded()
     assert_lines(out, two_steps(Reference(llama), rows, dpo, start))
-    train(1, llama, data, out, **DPO | {"train__steps": 3}).refused("the model of train.reference differs")
+    for changed in (llama, ""):
+        again = DPO | {"train__steps": 3, "train__reference": changed}
+        train(1, llama, data, out, **again).refused("the model of train.reference differs")
     tokenizer = tiny.tokenizer()
     tokenizer.add_tokens(["more"])
     tokenizer.save_pretrained(other)

@@ -132,6 +132,7 @@ def test_replies_are_those_of_the_plain_model_at_that_step(llama, data, held, tm
     )
     asking = {"train__eval_samples": 2, "train__eval_metric": f"{held.parent}/metric.py:length"}
     asking |= {"train__eval_first": True, "infer__max_new_tokens": 6}
+    asking |= {key: keys.pop(key) for key in list(keys) if key.startswith("infer")}
     if count > 1:
         in_generation = on_call("stagerun.infer.generation.engine.Engine.lap", send(signal.SIGTERM))
         train(count, llama, data, out, at_step(2, in_generation), **keys | asking).stopped()
