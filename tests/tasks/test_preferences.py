@@ -104,11 +104,11 @@ def test_the_layers_get_the_prompt_once(llama, tmp_path, out):
 @slow
 @pytest.mark.parametrize("way", [{}, LORA | {"model__lora__dropout": 0.5}])
 def test_dropout_is_off(gpt2, rows, data, tmp_path, out, way):
-    reference = started_as_the_job(gpt2, tmp_path, way)
-    reference.model.eval()
     # Only a job file may set a key that the job does not use.
     keys, file = dict(way), tmp_path / "job.yaml"
     file.write_text(f"model.lora.dropout: {keys.pop('model__lora__dropout', '')}")
+    reference = started_as_the_job(gpt2, tmp_path, keys)
+    reference.model.eval()
     train(2, gpt2, data, out, **DPO | keys | {"--config": file}, data__eval_path=data).succeeded()
     assert_lines(out, two_steps(reference, rows, dpo))
     assert way or json.loads((out / "model/config.json").read_text())["resid_pdrop"] == 0.2
