@@ -128,7 +128,7 @@ def test_a_damaged_checkpoint_is_set_aside(job, url, out, harm):
     data[len(data) // 2] ^= 1
     s3.write(shard, bytes(data)) if harm == "flipped" else s3.remove(shard)
     output = job.run(url).succeeded().output
-    assert "It is now damaged-step-4" in output and "Resuming after step 3" in output
+    assert "is now damaged-step-4" in output and "Resuming after step 3" in output
     assert "damaged-step-4" in steps_in(url)
     job.assert_identical(s3.download(url, out))
 
