@@ -22,7 +22,7 @@ SHAPES = {
 }
 HEAD_WIDTH = {"cuda": 64, "cpu": 16}
 WARM_UP_STEPS = 3
-# That of stagerun's default keys, which every contestant keeps.
+# That of stagerun's default keys on a large set, which every contestant keeps.
 STEP_TOKENS = 8 * 2048
 
 
@@ -89,7 +89,7 @@ def main():
     options = parser.parse_args()
     options.steps = options.steps or (20 if options.device == "cuda" else 1)
     settings = {
-        "stagerun, default keys": {},
+        "stagerun, default keys": {"data.micro_tokens": 2048, "train.microbatches": 8},
         "stagerun, 2 packs of 8,192": {"data.micro_tokens": 8192, "train.microbatches": 2},
     }
     with tempfile.TemporaryDirectory() as scratch:
