@@ -38,9 +38,10 @@ _NOT_FOR_OWN_MODELS = (
 )
 
 
-def check_combinations(job: Job, kind: Kind, typed: Collection[str] = ()) -> None:
-    """`typed` are the keys that the command line gives a value."""
-    changed = [key for key, value in flatten(job).items() if value != KEYS[key].default]
+def check_combinations(job: Job, kind: Kind, given: Collection[str], typed: Collection[str]) -> None:
+    """`given` are the keys that the command sets, and `typed` those with a value on the command line."""
+    # A value that a run keeps may differ from the default only because the default has changed since.
+    changed = [key for key, value in flatten(job).items() if key in given and value != KEYS[key].default]
     if job.code.model and not job.code.task:
         raise JobError("code.model needs code.task, which says what its inputs and its loss are.")
     for key in changed:

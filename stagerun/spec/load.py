@@ -101,7 +101,9 @@ def load_command(
     given = frozenset(_whole_key(setting.key) for setting in settings)
     job = _located(_validate(settings, kind), kind, needs_data)
     whole = as_resumed(Command(job, given))
-    check_combinations(with_keys_of_local_adapter(whole) if kind == "train" else whole, kind, with_values)
+    check_combinations(
+        with_keys_of_local_adapter(whole) if kind == "train" else whole, kind, given, with_values
+    )
     return Command(_with_files_read(job, kind), given)
 
 

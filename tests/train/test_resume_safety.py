@@ -78,6 +78,18 @@ def test_a_command_is_checked_with_the_keys_that_its_run_keeps(job, out):
     assert "eval_loss" in metrics(out)[-1]
 
 
+@pytest.mark.parametrize("kind", ["train", "infer"])
+def test_a_former_default_that_a_run_keeps_is_not_taken_for_an_unused_key(kind, capsys):
+    former = {
+        "data.control_tokens": "parse",
+        "model.lora.dropout": 0.0,
+        "infer.generation_config_ignore": "*",
+    }
+    words = ["code.model=a:b", "code.task=a:c"]
+    load_command(kind, words, data="d", as_resumed=lambda command: with_kept_keys(*command, former))
+    assert not capsys.readouterr().err
+
+
 def test_a_trials_limit_is_not_kept_for_the_real_job(llama, data, out):
     infer(1, llama, data, out, data__limit=3).succeeded()
     infer(1, llama, data, out).refused("data.limit was 3")
