@@ -10,7 +10,7 @@ import numpy as np
 
 from stagerun.errors import JobError
 from stagerun.key_rules import COMMA_LIST, SAME_CONTENT, Section, split_list
-from stagerun.tasks.base import NOT_FINITE, Averaged, BuiltinTask, Pending, on_device_of, short_floats
+from stagerun.tasks.base import NOT_FINITE, Averaged, BuiltinTask, Pending, Rates, on_device_of, short_floats
 from stagerun.tasks.embed import Pooling, PoolingKeys
 
 if TYPE_CHECKING:
@@ -36,6 +36,7 @@ class TrainClassifier(BuiltinTask):
     keys = {"data": LabelKeys, "train": ClassifierKeys}
     borrowed_keys = ("infer.pooling",)
     metrics = ("accuracy",)
+    rates = Rates(full=2e-5, lora=2e-4, most_boost=5)
 
     def reads_classes(self) -> bool:
         """A head with one output is for a task of the user's own, such as a regression."""

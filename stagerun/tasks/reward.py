@@ -17,7 +17,7 @@ if TYPE_CHECKING:
 class Reward(PreferenceTask):
     head = "classifier"
     keys = {"data": PairKeys}
-    rates = Rates(full=1e-5, lora=1e-4)
+    rates = Rates(full=1e-5, lora=1e-4, most_boost=10)
 
     def optional_fields(self) -> list[str]:
         return ["margin"]

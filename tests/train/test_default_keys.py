@@ -77,7 +77,7 @@ def test_a_smaller_pack_cuts_and_drops_nothing_more(llama, tmp_path, overlong, l
         (8, "train.task=dpo train.steps=900", 1e-6),
         (8, "train.task=dpo train.epochs=200", 1e-6),
         (8, "train.task=dpo train.lr=3e-7", None),
-        (8, "train.task=reward", 1e-5),
+        (8, "train.task=reward", 1e-4),
     ],
 )
 def test_a_short_run_on_preferences_has_a_higher_rate(llama, tmp_path, count, words, rate):
