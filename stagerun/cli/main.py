@@ -71,12 +71,12 @@ def _plan(words: Sequence[str]) -> None:
     )
     parser.add_argument("--infer", action="store_true", help="plan pipeline_infer")
     arguments = parser.parse_intermixed_args(words)
-    job = _command(arguments, needs_data=False).job
+    job, given = _command(arguments, needs_data=False)
     nodes = None if arguments.j is None else ranks_of_nodes(arguments.j)
 
     from stagerun.cli.plan import plan
 
-    plan(job, not arguments.infer, nodes, arguments.gpus)
+    plan(job, not arguments.infer, nodes, arguments.gpus, given)
 
 
 def _report(words: Sequence[str]) -> None:

@@ -1,7 +1,7 @@
 """`stagerun plan`: how a job would be laid out, and what it would need, from the model's config alone."""
 
 import datetime
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
 
 import torch
@@ -23,16 +23,21 @@ from stagerun.preflight import check_depth, check_ranks
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.heads import Heads, make_classifier
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
+from stagerun.runtime.default_keys import chosen_keys
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import KEYS, Job, flatten
 from stagerun.spec.origin import with_model_behind_checkpoint
+from stagerun.spec.resuming import keys_with_values
 from stagerun.telemetry.console import Console
 
 _MB = 2**20
 
 
 class JobPlan:
-    def __init__(self, job: Job, training: bool, cluster: Cluster, has_bf16: bool) -> None:
+    def __init__(
+        self, job: Job, training: bool, cluster: Cluster, has_bf16: bool, given: Collection[str] = ()
+    ) -> None:
+        self._given = given
         job = with_model_behind_checkpoint(job)
         self._source = source = open_source(job)
         job = with_keys_of(source, job, training)
@@ -216,7 +221,11 @@ class JobPlan:
             return job.train.steps * step_tokens
         if not (job.data.path or job.data.mix):
             return None
-        return round(self._feed(job).rows.tally.tokens * (job.train.epochs if self._training else 1))
+        feed = self._feed(job)
+        if not self._training:
+            return feed.rows.tally.tokens
+        chosen = chosen_keys(job, feed, keys_with_values(self._given))
+        return round(feed.rows.tally.tokens * chosen.get("train.epochs", job.train.epochs))
 
     def _first_rows(self) -> Feed:
         """As a stream, so that nothing waits for the whole set to be tokenized."""
@@ -231,7 +240,9 @@ class JobPlan:
         )[0]
 
 
-def plan(job: Job, training: bool, nodes: list[int] | None, gpus: str | None) -> None:
+def plan(
+    job: Job, training: bool, nodes: list[int] | None, gpus: str | None, given: Collection[str] = ()
+) -> None:
     """`nodes` has the ranks of each node, and `gpus` names the cards."""
     if job.code.model:
         raise JobError("stagerun plan works from a transformers config, which code.model lacks.")
@@ -257,7 +268,7 @@ def plan(job: Job, training: bool, nodes: list[int] | None, gpus: str | None) ->
         if on_gpu
         else hardware.has_bf16(torch.device("cpu"))
     )
-    JobPlan(job, training, cluster, has_bf16).show()
+    JobPlan(job, training, cluster, has_bf16, given).show()
 
 
 def _longest_prompt(job: Job, first_rows: Feed | None) -> int:

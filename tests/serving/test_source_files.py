@@ -5,6 +5,7 @@ import json
 import pytest
 import tiny
 import torch
+from ranks import train
 from transformers import AutoConfig, AutoTokenizer
 
 from stagerun.models.classifier import Classifier
@@ -140,3 +141,19 @@ def test_sentence_transformers_opens_an_export_with_its_modules(tmp_path, data, 
     opened = SentenceTransformer(str(out / "model"), device="cpu")
     assert list(map(type, opened)) == list(map(type, modules))
     assert torch.equal(opened[2].linear.weight, dense.linear.weight)
+
+
+def test_the_token_that_ends_a_reply_in_the_jobs_template_becomes_the_end_token(tmp_path, data, out):
+    template = "{% for m in messages %}{{ m.role }}:{{ m.content }}<|end|>{% endfor %}"
+    template += "{% if add_generation_prompt %}assistant:{% endif %}"
+    keys = {"data__chat": True, "data__chat_template": template, "model__new_special_tokens": "<|end|>"}
+    train(1, tiny.save_model(tmp_path / "base"), data, out, train__steps=1, **keys).succeeded()
+    tokenizer = AutoTokenizer.from_pretrained(out / "model")
+    assert tokenizer.eos_token == "<|end|>" and tokenizer.pad_token == "</s>"
+    assert read(out / "model/generation_config.json")["eos_token_id"] == [1, tokenizer.eos_token_id]
+
+
+@pytest.mark.parametrize("name", ["preprocessor_config.json", "modules.json"])
+def test_a_malformed_file_that_training_never_read_costs_no_export(model, name):
+    (model / name).write_text("[,")
+    assert (export(model) / "config.json").exists()

@@ -5,12 +5,14 @@ import contextlib
 import datetime
 import json
 import re
+import sys
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from stagerun.data.chat.template import Template
 from stagerun.data.chat.turns import Turns
+from stagerun.errors import JobError
 from stagerun.hub import Repo
 from stagerun.models.embedding import folder as embedding_folder
 from stagerun.models.weights.copying import PROCESSOR_CONFIGS, copy_file, editing, file_names
@@ -29,25 +31,39 @@ def save_side_files(source: ModelSource, folder: Path, generates: bool) -> None:
     """The folder has its config.json already, if it is to have one."""
     folder.mkdir(parents=True, exist_ok=True)
     source.save_format(folder)
-    save_tokenizer(source, folder)
+    tokenizer, turns = source.tokenizer, None
+    if generates and tokenizer.chat_template:
+        turns = Turns.of(Template(tokenizer, datetime.date.today()), source.end_tokens)
+    save_tokenizer(source, folder, _new_end_token(source, turns))
     if generates:
-        _save_generation_config(source, folder)
+        _save_generation_config(source, folder, turns)
     for name in file_names(source.repo):
         if name in PROCESSOR_CONFIGS or _LICENCE.fullmatch(name):
             copy_file(source.repo, name, folder)
-    _copy_code(source.repo, folder)
-    if not source.classifier:
-        for name in embedding_folder.file_names(source.embedding_repo):
+    # Training never read these files, and the weights are worth more than they are.
+    try:
+        _copy_code(source.repo, folder)
+        for name in () if source.classifier else embedding_folder.file_names(source.embedding_repo):
             copy_file(source.embedding_repo, name, folder)
+    except JobError as error:
+        print(f"Warning: the export lacks some of the source's files. {error}", file=sys.stderr)
     save_card(source, folder)
+
+
+def _new_end_token(source: ModelSource, turns: Turns | None) -> str | None:
+    """What the job's own template ends a reply with, if new. llama.cpp stops on the tokenizer's end token."""
+    token = turns.after_reply if turns and source.chat_template else None
+    return token if token and source.tokenizer.convert_tokens_to_ids(token) not in source.end_tokens else None
 
 
 def _copy_code(repo: Repo, folder: Path) -> None:
     """The modules that the export's configs name in their auto_map, and those that these import."""
     configs = [folder / name for name in ("config.json", "tokenizer_config.json", *PROCESSOR_CONFIGS)]
-    waiting = [
-        it for file in configs if file.exists() for it in _mapped_modules(json.loads(file.read_bytes()))
-    ]
+    waiting: list[str] = []
+    for config in filter(Path.exists, configs):
+        # No tool can read a malformed one, so it names no module.
+        with contextlib.suppress(ValueError):
+            waiting += _mapped_modules(json.loads(config.read_bytes()))
     seen = set()
     while waiting:
         # A name with -- in it is in another repository.
@@ -77,16 +93,16 @@ def _relative_imports(file: Path) -> Iterator[str]:
                 yield from [node.module] if node.module else (alias.name for alias in node.names)
 
 
-def _save_generation_config(source: ModelSource, folder: Path) -> None:
+def _save_generation_config(source: ModelSource, folder: Path, turns: Turns | None) -> None:
     """The source's, which also stops on each token that ends a text or a reply in training."""
     copy_file(source.repo_with(_GENERATION), _GENERATION, folder)
     if not (folder / _GENERATION).exists():
         # save_pretrained refuses settings that it finds inconsistent, as many published ones are.
         source.generation_config.to_json_file(folder / _GENERATION)
-    tokenizer, stops = source.tokenizer, set(source.end_tokens)
-    if tokenizer.chat_template:
-        turns = Turns.of(Template(tokenizer, datetime.date.today()), source.end_tokens)
-        stops.update(tokenizer.convert_tokens_to_ids(sorted(turns.stops)))
+    stops = {
+        *source.end_tokens,
+        *source.tokenizer.convert_tokens_to_ids(sorted(turns.stops if turns else ())),
+    }
     with editing(folder / _GENERATION) as config:
         listed = ends if isinstance(ends := config.get("eos_token_id"), list) else [ends]
         if missing := sorted(stops - set(listed)):

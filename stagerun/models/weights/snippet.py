@@ -11,6 +11,8 @@ def snippet(source: ModelSource, is_adapter: bool) -> str:
     lines = ["import transformers", "", 'folder = "."  # Or its name on the hub.']
     lines += _opening(source, is_adapter) + _prompting(source)
     if source.classifier:
+        if len(labels := source.classifier.labels) > 1:
+            lines.append(f"labels = {list(labels)!r}  # In the order of the logits.")
         lines.append("output = model(**inputs).logits[0].tolist()")
     else:
         lines.append("tokens = model.generate(**inputs, max_new_tokens=64)[0, inputs.input_ids.shape[1] :]")
@@ -39,6 +41,9 @@ def _opening(source: ModelSource, is_adapter: bool) -> list[str]:
         lines.append(f"base.resize_token_embeddings({size})")
     if source.classifier:
         lines.append(f"base.config.get_text_config().pad_token_id = {source.classifier.pad_token}")
+    else:
+        # peft keeps the base's, which may lack the token that ends a reply.
+        lines.append("base.generation_config = transformers.GenerationConfig.from_pretrained(folder)")
     return [*lines, "model = peft.PeftModel.from_pretrained(base, folder)"]
 
 

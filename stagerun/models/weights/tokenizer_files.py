@@ -21,7 +21,8 @@ _VOCABULARY = re.compile(
 _OF_MISTRAL = re.compile(r"tekken\.json|tokenizer(\.mm)?\.model\.v\d\w*")
 
 
-def save_tokenizer(source: ModelSource, folder: Path) -> None:
+def save_tokenizer(source: ModelSource, folder: Path, end_token: str | None = None) -> None:
+    """`end_token` takes the place of the tokenizer's."""
     tokenizer, stored, template = source.tokenizer, source.stored_tokenizer(), source.exported_template
     known, has_own_template = stored.added_tokens_decoder, template != stored.chat_template
     new = {number: it for number, it in tokenizer.added_tokens_decoder.items() if number not in known}
@@ -41,6 +42,8 @@ def save_tokenizer(source: ModelSource, folder: Path) -> None:
         with editing(folder / _ADDED) as added:
             added |= {it.content: number for number, it in new.items()}
     named = {key: it for key, it in tokenizer.special_tokens_map.items() if it != getattr(stored, key, None)}
+    if end_token:
+        named["eos_token"] = end_token
     if named and (folder / _SPECIAL).exists():
         with editing(folder / _SPECIAL) as special:
             special |= named
