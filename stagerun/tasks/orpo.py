@@ -5,6 +5,7 @@ from __future__ import annotations
 from collections.abc import Mapping
 from typing import TYPE_CHECKING, Any
 
+from stagerun.tasks.base import Rates
 from stagerun.tasks.preference import (
     BetaKeys,
     PairKeys,
@@ -26,6 +27,8 @@ _MOST_LOGPROB = -1e-10
 class Orpo(PreferenceTask):
     head = "token losses"
     keys = {"data": PairKeys, "train": BetaKeys}
+    # Most of its loss is plain fine-tuning, so it needs more than DPO does.
+    rates = Rates(full=8e-6, lora=8e-5, most_boost=2)
 
     def loss(self, outputs: Tensor, batch: Pairs) -> tuple[Tensor, Mapping[str, Any]]:
         from torch.nn.functional import logsigmoid

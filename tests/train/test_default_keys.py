@@ -73,7 +73,7 @@ def test_a_smaller_pack_cuts_and_drops_nothing_more(llama, tmp_path, overlong, l
     [
         (8, "train.task=dpo", 1e-5),
         (1600, "train.task=dpo", 1e-6),
-        (8, "train.task=orpo model.lora.rank=2", 1e-4),
+        (8, "train.task=orpo model.lora.rank=2", 1.6e-4),
         (8, "train.task=dpo train.steps=900", 1e-6),
         (8, "train.task=dpo train.epochs=200", 1e-6),
         (8, "train.task=dpo train.lr=3e-7", None),
