@@ -18,6 +18,8 @@ from stagerun.models.cut import transformers_model as stage_module
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.embedding.embedder import Embedder
+from stagerun.models.embedding.folder import Folder
 from stagerun.models.experts.routers import Routers
 from stagerun.models.kernels import trial, varlen
 from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
@@ -86,8 +88,10 @@ def train(family, documents):
 @torch.no_grad()
 def infer(family, documents, pooling=None):
     stage, pack = stage_of(family, pooling).eval(), pack_of(documents)
+    task = (Embed if pooling else Score)(Job(infer=Infer(normalize=True)))
+    task.embedder = Embedder(Folder(), task.job.infer, None, tiny.config(family))
     with Counting() as counting:
-        (Embed if pooling else Score)(Job(infer=Infer(normalize=True))).results(stage(0, Work(pack)), pack)
+        task.results(stage(0, Work(pack)), pack)
     return counting.operations
 
 

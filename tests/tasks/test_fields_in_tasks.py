@@ -36,7 +36,7 @@ def test_a_weight_for_each_row_gives_the_plain_models_step(llama, rated, out):
 
 
 def test_a_field_that_the_job_does_not_carry_names_the_key(llama, rated, out):
-    outcome = train(1, llama, rated, out, code__task=f"{EXAMPLE}:Weighted", **ONE_STEP)
+    outcome = train(1, llama, rated, out, code__task=f"{EXAMPLE}:Weighted", data__ignore="weight", **ONE_STEP)
     outcome.refused("no field 'weight'. Add that column to data.fields")
 
 

@@ -73,4 +73,6 @@ def _changes_the_loss(column: str, value: Any) -> str | None:
         counts_fully = all(str(it).lower() in ("1", "1.0", "true") for it in values)
     else:
         counts_fully = column not in _SWITCHES or str(value).lower() not in ("0", "0.0", "false")
-    return None if counts_fully else "Every row counts the same."
+    return (
+        None if counts_fully else "Every row counts the same, unless your own task reads it from data.fields."
+    )
