@@ -22,7 +22,7 @@ def offloaded(value: str | None) -> frozenset[str]:
 
 
 def _positive_numbers(value: Any) -> float | str | None:
-    """One number stays a number, as the first release stored it."""
+    """One number stays a number, and several become text."""
     if value is None:
         return None
     try:

@@ -42,7 +42,7 @@ class Attempts(BaseModel):
 
 
 def read_attempts(path: Place) -> list[Attempt]:
-    """Runs of earlier releases have none, and no run should fail for want of them."""
+    """No run should fail for want of them."""
     try:
         return Attempts.model_validate_json(path.read_bytes()).attempts
     except (FileNotFoundError, ValidationError):

@@ -9,7 +9,7 @@ from stagerun.spec.lists import Betas
 from stagerun.tasks.registry import TASKS, task_keys
 
 _TrainTask: Any = Literal[tuple(TASKS["train"])]
-# A whole number stays an integer, as earlier releases stored it.
+# A whole number stays an integer, so that it is shown and stored as it was typed.
 _Epochs = Annotated[PositiveInt | PositiveFloat, AfterValidator(lambda it: int(it) if it == int(it) else it)]
 
 
