@@ -24,8 +24,8 @@ from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.job_paths import JobPaths
 from stagerun.launch.names import slug, unique
 from stagerun.preflight import as_resumed, as_resumed_on_disk
-from stagerun.spec.job import Data, Job, Kind
-from stagerun.spec.load import load_command
+from stagerun.spec.job import Data, Kind
+from stagerun.spec.load import Command, load_command
 from stagerun.spec.paths import require_place
 from stagerun.store.folder import PAYLOADS, RunFolder
 
@@ -94,9 +94,11 @@ class Launcher:
         parts, payload = [], None
         for point in points(grid):
             folder = _absolute(out) / folder_name(point)
-            app, job = self._job_app(kind, config, dict(flattened(keys)) | point | {"out": folder}, payload)
+            app, command = self._job_app(
+                kind, config, dict(flattened(keys)) | point | {"out": folder}, payload
+            )
             payload = app.roles[0].env.get(PARCEL)
-            done = has_finished(job)
+            done = has_finished(as_resumed(command))
             parts.append(Element(element=None if done else len(apps), out=str(folder), point=point))
             apps += [] if done else [app]
         ticket = Ticket(kind=kind, parts=parts, is_array=True)
@@ -122,12 +124,12 @@ class Launcher:
         return self._submit_calls(function, calls, is_array=True, at_once=at_once)
 
     def _submit_job(self, kind: Kind, config: _Path | None, keys: Mapping[str, Any]) -> Handle:
-        app, job = self._job_app(kind, config, dict(flattened(keys)))
-        return self._submit(app, Ticket(kind=kind, parts=[Element(out=job.out)]))
+        app, command = self._job_app(kind, config, dict(flattened(keys)))
+        return self._submit(app, Ticket(kind=kind, parts=[Element(out=command.job.out)]))
 
     def _job_app(
         self, kind: Kind, config: _Path | None, keys: Mapping[str, Any], payload: str | None = None
-    ) -> tuple[specs.AppDef, Job]:
+    ) -> tuple[specs.AppDef, Command]:
         # The job file may be in the workspace, and only the job says whether its folder is in a bucket.
         here = self._folder if isinstance(self._folder, Path) else self._here
         workspace, files = copy_workspace(here)
@@ -141,7 +143,7 @@ class Launcher:
                 RunFolder(job.out).check(as_resumed(command), kind)
             workspace, sent = copy_workspace(folder)
             words, objects = as_words(keys, files, sent)
-            job = load_command(kind, words, file, as_resumed=as_resumed_on_disk).job
+            command = load_command(kind, words, file, as_resumed=as_resumed_on_disk)
         unsent = new_payload(folder, kind) if objects and not payload else None
         payload = str(unsent.folder) if unsent else payload
         with self._as_torchx_run():
@@ -153,7 +155,7 @@ class Launcher:
         assert job_paths
         job_paths.inputs.extend(str(it) for it in (payload, workspace) if it and not in_bucket(it))
         job_paths.note_in(app.roles[0])
-        return app, job
+        return app, command
 
     def _submit_calls(
         self, function: Callable[..., Any], calls: list[Any], is_array: bool, at_once: int | None = None
