@@ -236,3 +236,11 @@ def test_links_are_measured_in_few_rounds_with_no_rank_twice(sizes):
 
 def test_rates_within_the_noise_count_as_equal():
     assert survey.evened([100, 50, 94, 52]) == [97, 51, 97, 51]
+
+
+def test_the_plan_counts_the_epochs_that_the_job_would_choose(llama, data, capsys):
+    def tokens(*words):
+        stagerun(["plan", f"--model={llama}", f"--data={data}", "-j1x1", "parallel.tflops=1", *words])
+        return int(re.search(r"the job's ([\d,]+) tokens", capsys.readouterr().out)[1].replace(",", ""))
+
+    assert tokens() == 3 * tokens("train.epochs=1")
