@@ -29,7 +29,7 @@ from transformers.models.auto.modeling_auto import (  # noqa: E402
     MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES,
 )
 
-from stagerun.errors import JobError  # noqa: E402
+from stagerun.common.errors import JobError  # noqa: E402
 from stagerun.models import wrappers  # noqa: E402
 from stagerun.models.cut import shrink  # noqa: E402
 from stagerun.models.cut.refused import check_architecture  # noqa: E402

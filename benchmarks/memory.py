@@ -13,7 +13,7 @@ from pathlib import Path
 import torch
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from stagerun.environment import NO_MALLOC_CACHE, TUNABLES
+from stagerun.common.environment import NO_MALLOC_CACHE, TUNABLES
 
 SMALL = "HuggingFaceTB/SmolLM2-135M"
 PEAK = "import os, resource; os.write(1, f'<peak {resource.getrusage(0).ru_maxrss // 1024}>'.encode())"

@@ -9,10 +9,10 @@ from typing import Any
 from safetensors import safe_open
 from torch import Tensor
 
-from stagerun.errors import suggestion
-from stagerun.filesystem.places import AnyPlace
-from stagerun.filesystem.storage import storage_of
+from stagerun.common.errors import suggestion
 from stagerun.models.capture import context, save
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import AnyPlace
 from stagerun.store.activations import PHASES, Version, joined
 from stagerun.store.folder import RunFolder
 

@@ -11,11 +11,11 @@ from torchx.components.structured_arg import StructuredNameArgument
 from torchx.specs.finder import ComponentValidationException
 
 from stagerun.launch.builtin_schedulers import fitted
-from stagerun.launch.pairs import check_mounts, read_pairs
+from stagerun.launch.env_flags import check_mounts, read_pairs
 from stagerun.launch.pipeline import pipeline_app
 from stagerun.launch.refusal import refusing
 from stagerun.launch.torchrun import literal, torchrun_app
-from stagerun.spec.reference import key_help
+from stagerun.spec.key_docs import key_help
 
 __all__ = ["ddp", "pipeline_infer", "pipeline_train", "sh", "spmd"]
 

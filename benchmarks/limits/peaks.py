@@ -13,7 +13,7 @@ import torch
 from safetensors.torch import save_file
 from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
 
-from stagerun.environment import NO_MALLOC_CACHE, TUNABLES
+from stagerun.common.environment import NO_MALLOC_CACHE, TUNABLES
 
 GB = 2**30
 _WORKER = """

@@ -3,6 +3,6 @@
 from stagerun.api.failure import JobFailed
 from stagerun.api.handle import Handle, attach
 from stagerun.api.launcher import Launcher
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 __all__ = ["Handle", "JobError", "JobFailed", "Launcher", "attach"]

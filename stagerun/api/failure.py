@@ -4,8 +4,8 @@ import contextlib
 import pickle
 from collections.abc import Iterator
 
-from stagerun.payload import Payload
 from stagerun.schedulers.ending import cause_in, tail
+from stagerun.user_code.payload import Payload
 
 _LINES_SHOWN = 20
 

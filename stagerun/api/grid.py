@@ -8,9 +8,9 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 from stagerun.api.keywords import flattened
-from stagerun.errors import JobError
-from stagerun.filesystem.bucket.path import BucketPath
+from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, changes, flatten
+from stagerun.storage.bucket.path import BucketPath
 from stagerun.store.folder import RunFolder
 
 

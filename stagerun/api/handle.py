@@ -20,13 +20,13 @@ from torchx.specs import AppState
 from stagerun.api import progress
 from stagerun.api.failure import JobFailed, logged_in, raised_in
 from stagerun.api.ticket import Element, Ticket
-from stagerun.errors import JobError
-from stagerun.filesystem.places import Place, in_bucket, place
-from stagerun.payload import Payload
+from stagerun.common.errors import JobError
 from stagerun.schedulers import auto
 from stagerun.schedulers.files import refresh
+from stagerun.storage.places import Place, in_bucket, place
 from stagerun.store.best import exported_metrics
 from stagerun.store.folder import RunFolder, last_lines, read_lines
+from stagerun.user_code.payload import Payload
 
 NOTHING_TO_DO = "finished://torchx/"
 _POLL_SECONDS = 0.3

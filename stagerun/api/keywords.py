@@ -6,10 +6,10 @@ import os
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from stagerun.errors import JobError
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.payload import PREFIX
+from stagerun.common.errors import JobError
 from stagerun.spec.mix import listed_as
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.user_code.payload import PREFIX
 
 _TAKE_CODE = ("code.", "packing.", "report.tracker", "train.eval_metric")
 _FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}

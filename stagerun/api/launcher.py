@@ -17,16 +17,16 @@ from stagerun.api.handle import NOTHING_TO_DO, Handle, runner
 from stagerun.api.keywords import as_words, flattened
 from stagerun.api.shipping import copy_workspace, new_payload, send
 from stagerun.api.ticket import Element, Ticket
-from stagerun.environment import PARCEL, WORKSPACE
-from stagerun.errors import JobError, suggestion
-from stagerun.filesystem.places import AnyPlace, Place, in_bucket, place
+from stagerun.common.environment import PARCEL, WORKSPACE
+from stagerun.common.errors import JobError, suggestion
 from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.job_paths import JobPaths
 from stagerun.launch.names import slug, unique
-from stagerun.preflight import as_resumed, as_resumed_on_disk
+from stagerun.preflight.checks import as_resumed, as_resumed_on_disk
 from stagerun.spec.job import Data, Kind
 from stagerun.spec.load import Command, load_command
 from stagerun.spec.paths import require_place
+from stagerun.storage.places import AnyPlace, Place, in_bucket, place
 from stagerun.store.folder import PAYLOADS, RunFolder
 
 _Path = str | os.PathLike[str]

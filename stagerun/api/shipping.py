@@ -8,11 +8,11 @@ from typing import Any
 
 import fsspec
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import storage_of
+from stagerun.common.errors import JobError
 from stagerun.launch.names import unique
-from stagerun.payload import Payload
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import Place
+from stagerun.user_code.payload import Payload
 
 # Where TorchX's %%workspacefile writes. Its own module can be imported only inside IPython.
 _WORKSPACE = "/torchx-workspace/"

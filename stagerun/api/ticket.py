@@ -9,9 +9,9 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel
 from torchx import specs
 
-from stagerun.errors import require_version
-from stagerun.filesystem import atomic
+from stagerun.common.errors import require_version
 from stagerun.schedulers.files import state_folder
+from stagerun.storage import atomic
 
 VERSION = 1
 

@@ -9,12 +9,12 @@ import traceback
 
 import cloudpickle
 
-from stagerun.environment import ARRAY_INDEX, PARCEL
-from stagerun.errors import JobError
-from stagerun.filesystem import places
-from stagerun.filesystem.bucket import retries
-from stagerun.masking import has_credentials, masked
-from stagerun.payload import Payload, received
+from stagerun.common.environment import ARRAY_INDEX, PARCEL
+from stagerun.common.errors import JobError
+from stagerun.common.masking import has_credentials, masked
+from stagerun.storage import places
+from stagerun.storage.bucket import retries
+from stagerun.user_code.payload import Payload, received
 
 
 def main() -> None:

@@ -5,8 +5,8 @@ import sys
 
 import torch
 
-from stagerun.environment import NAMES_REFUSED
-from stagerun.errors import JobError
+from stagerun.common.environment import NAMES_REFUSED
+from stagerun.common.errors import JobError
 from stagerun.models.adapters.choosing import tuning_for_training
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.skeleton import meta_model

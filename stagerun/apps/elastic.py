@@ -21,7 +21,7 @@ from torch.distributed.elastic.agent.server.local_elastic_agent import LocalElas
 from torch.distributed.elastic.multiprocessing.api import SignalException
 from torch.distributed.launcher import api as launching
 
-from stagerun.signals import STOP_MARKER
+from stagerun.common.signals import STOP_MARKER
 
 # What takes the count's place.
 _ENDED, _LEAVING, _RESTARTING = -1, -2, -3

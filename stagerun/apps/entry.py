@@ -6,12 +6,12 @@ import os
 from collections.abc import Callable, Sequence
 from typing import Any
 
-from stagerun.cgroups import usable_cores
-from stagerun.masking import mask_logs
-from stagerun.signals import StopSignals, die_with_launcher
+from stagerun.common.cgroups import usable_cores
+from stagerun.common.masking import mask_logs
+from stagerun.common.signals import StopSignals, die_with_launcher
 from stagerun.spec.job import KEYS, Job, Kind
+from stagerun.spec.key_docs import key_help
 from stagerun.spec.load import Command, load_command
-from stagerun.spec.reference import key_help
 from stagerun.spec.resuming import GIVEN_IN_PYTHON
 
 
@@ -42,7 +42,7 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
         print("Importing torch and transformers.", flush=True)
 
     from stagerun.apps.worker import run_worker
-    from stagerun.preflight import as_resumed_on_disk
+    from stagerun.preflight.checks import as_resumed_on_disk
 
     def read_command() -> Command:
         if not arguments.resolved:

@@ -14,8 +14,8 @@ from pathlib import Path
 
 import psutil
 
-from stagerun.environment import PYTHON_PREFIX
-from stagerun.signals import LAUNCHER_PID, RUN_ME_AGAIN, STOP_MARKER, StopSignals
+from stagerun.common.environment import PYTHON_PREFIX
+from stagerun.common.signals import LAUNCHER_PID, RUN_ME_AGAIN, STOP_MARKER, StopSignals
 
 # Other nodes learn of a stop through their workers, so a rendezvous that is under way may finish.
 _RENDEZVOUS_PATIENCE_SECONDS = 20

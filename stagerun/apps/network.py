@@ -11,7 +11,7 @@ from collections.abc import Mapping, Sequence
 
 import psutil
 
-from stagerun.environment import LAST_HOST
+from stagerun.common.environment import LAST_HOST
 
 
 def gloo_interface(environment: Mapping[str, str], rendezvous_host: str) -> str | None:

@@ -21,12 +21,12 @@ from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from stagerun.apps.elastic import NodeLeft, use_elastic_agent
 from stagerun.apps.network import gloo_interface
-from stagerun.cgroups import usable_cores
-from stagerun.environment import LOG_WORKERS, NEEDS_GPU, NODE_RANKS, PYTHON_PREFIX
-from stagerun.errors import NO_GPU_FOR_A_PROGRAM, OUT_OF_MEMORY_ADVICE
-from stagerun.masking import masked
+from stagerun.common.cgroups import usable_cores
+from stagerun.common.environment import LOG_WORKERS, NEEDS_GPU, NODE_RANKS, PYTHON_PREFIX
+from stagerun.common.errors import NO_GPU_FOR_A_PROGRAM, OUT_OF_MEMORY_ADVICE
+from stagerun.common.masking import masked
+from stagerun.common.signals import LOCAL_JOB, RUN_ME_AGAIN
 from stagerun.parallel import loopback
-from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN
 
 _DEFAULT_PORT = 29400
 _stores: list[torch.distributed.TCPStore] = []

@@ -8,19 +8,19 @@ from typing import Any
 import torch.distributed as dist
 import transformers
 
-from stagerun.errors import JobError
-from stagerun.filesystem import lock
-from stagerun.filesystem.bucket import downloads, retries
+from stagerun.common.errors import JobError
+from stagerun.common.signals import StopSignals
 from stagerun.infer.loop import infer
 from stagerun.parallel.mesh import Mesh, World
-from stagerun.preflight import as_run, check_job
+from stagerun.preflight.checks import as_run, check_job
 from stagerun.runtime.backends.base import UserCode
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Shutdown, Stopped
 from stagerun.runtime.watchdog import Watchdog
-from stagerun.signals import StopSignals
 from stagerun.spec.job import Kind
 from stagerun.spec.load import Command
+from stagerun.storage import lock
+from stagerun.storage.bucket import downloads, retries
 from stagerun.store.folder import RunFolder
 from stagerun.train.loop import train
 

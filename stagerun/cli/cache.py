@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import NamedTuple
 
 from stagerun.cli.runs import print_table
-from stagerun.filesystem import atomic
-from stagerun.filesystem.bucket import downloads
 from stagerun.report.status import duration
+from stagerun.storage import atomic
+from stagerun.storage.bucket import downloads
 from stagerun.telemetry.console import printable
 
 # An entry, a draft of one that a killed job left, or the rows that code.data gave.

@@ -10,17 +10,15 @@ from typing import Any
 
 import numpy as np
 
+from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import holds_list
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
-from stagerun.data.pairs import sides
-from stagerun.data.read.answers import require_answers
 from stagerun.data.read.provided import with_provided_rows
 from stagerun.data.read.rows import Row
 from stagerun.data.samples import Sample
 from stagerun.data.stream import Stream
-from stagerun.errors import JobError
 from stagerun.models.classifier import Classifier
 from stagerun.models.weights.opening import open_source
 from stagerun.runtime.backends.heads import Heads
@@ -30,8 +28,10 @@ from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Job
 from stagerun.spec.origin import with_model_behind_checkpoint
 from stagerun.spec.resuming import keys_with_values
+from stagerun.tasks.preference.packing import sides
+from stagerun.tasks.rl.answers import require_answers
 from stagerun.telemetry.console import Console, printable
-from stagerun.user_code import find
+from stagerun.user_code.lookup import find
 
 _PERCENTILES = {"least": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "most": 100}
 _STREAM_STEPS = 20

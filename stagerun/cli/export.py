@@ -7,15 +7,15 @@ from pathlib import Path
 
 import transformers
 
-from stagerun.errors import JobError
-from stagerun.filesystem import atomic
-from stagerun.filesystem.bucket import retries
-from stagerun.filesystem.places import Place, place
-from stagerun.filesystem.storage import storage_of
+from stagerun.common.errors import JobError
 from stagerun.models.weights.rounding import Rounding
 from stagerun.runtime.saved_model import SavedModel, write_merged_adapter
 from stagerun.spec.job import unflatten
 from stagerun.spec.origin import ADAPTER_CONFIG
+from stagerun.storage import atomic
+from stagerun.storage.bucket import retries
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import Place, place
 from stagerun.store.best import Best
 from stagerun.store.checkpoint import MANIFEST, Checkpoint
 from stagerun.store.folder import RunFolder

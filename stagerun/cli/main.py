@@ -8,16 +8,16 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from stagerun.apps.entry import add_job_arguments, command_from
-from stagerun.errors import JobError
-from stagerun.filesystem.places import absolute, place
-from stagerun.hub import Commits
-from stagerun.masking import mask_logs, masked
+from stagerun.common.errors import JobError
+from stagerun.common.masking import mask_logs, masked
 from stagerun.spec.job import KEYS, Data, Kind
+from stagerun.spec.key_docs import choices
 from stagerun.spec.load import Command
 from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.nodes import ranks_of_nodes
 from stagerun.spec.paths import refuse_url, require_place
-from stagerun.spec.reference import choices
+from stagerun.storage.hub import Commits
+from stagerun.storage.places import absolute, place
 
 
 def _export(words: Sequence[str]) -> None:

@@ -6,20 +6,19 @@ from dataclasses import replace
 
 import torch
 
+from stagerun.common.errors import JobError
 from stagerun.data.pack.batches import Feed
-from stagerun.data.rollouts import with_largest_step
 from stagerun.data.stream import Stream
-from stagerun.errors import JobError
 from stagerun.models.adapters import targets as lora_targets
 from stagerun.models.weights.opening import open_source
-from stagerun.parallel.planner import cards, timing
-from stagerun.parallel.planner.advice import Adviser
-from stagerun.parallel.planner.cluster import GB, Cluster, Device
-from stagerun.parallel.planner.layout import SLOW_GENERATION, Layout
-from stagerun.parallel.planner.replicas import with_fewest_stages
-from stagerun.parallel.planner.search import Planner
-from stagerun.parallel.planner.workload import Workload
-from stagerun.preflight import check_depth, check_ranks
+from stagerun.planner import cards, timing
+from stagerun.planner.advice import Adviser
+from stagerun.planner.cluster import GB, Cluster, Device
+from stagerun.planner.layout import SLOW_GENERATION, Layout
+from stagerun.planner.replicas import with_fewest_stages
+from stagerun.planner.search import Planner
+from stagerun.planner.workload import Workload
+from stagerun.preflight.checks import check_depth, check_ranks
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.heads import Heads, make_classifier
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
@@ -28,6 +27,7 @@ from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import KEYS, Job, flatten
 from stagerun.spec.origin import with_model_behind_checkpoint
 from stagerun.spec.resuming import keys_with_values
+from stagerun.tasks.rl.packing import with_largest_step
 from stagerun.telemetry.console import Console
 
 _MB = 2**20

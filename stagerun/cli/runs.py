@@ -6,9 +6,9 @@ import time
 from collections.abc import Iterator, Sequence
 from pathlib import Path
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import Place
+from stagerun.common.errors import JobError
 from stagerun.report.status import Status, duration
+from stagerun.storage.places import Place
 from stagerun.store.best import Best
 from stagerun.store.folder import RunFolder, checkpoints_in, is_evaluated, read_lines
 from stagerun.telemetry.console import printable

@@ -7,11 +7,11 @@ from typing import Any
 
 import numpy as np
 
+from stagerun.common.errors import JobError
 from stagerun.data.encode.cache import CacheEntry
 from stagerun.data.encode.fit import Fit, Tally
 from stagerun.data.read.rows import Reader
 from stagerun.data.samples import SEPARATOR, Sample
-from stagerun.errors import JobError
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import itertools
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 
+from stagerun.common.errors import JobError
 from stagerun.data.chat.messages import Chat
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.cache import Progress, tokenized
@@ -13,15 +14,14 @@ from stagerun.data.encode.notes import Notes
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed, Rows
 from stagerun.data.pack.hooks import Packing
-from stagerun.data.pack.prompts import PromptFeed
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files
-from stagerun.data.read.pairs import open_rows_or_pairs
 from stagerun.data.read.shapes import Texts, Tokens
 from stagerun.data.stream import Stream
-from stagerun.errors import JobError
 from stagerun.spec.job import Data, Job
 from stagerun.spec.model_format import ModelFormat
+from stagerun.tasks.preference.rows import open_rows_or_pairs
+from stagerun.tasks.rl.prompts import PromptFeed
 
 _FILES_NAMED, _ROWS_SAMPLED = 5, 20
 

@@ -9,11 +9,11 @@ from typing import Any
 
 import numpy as np
 
+from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import Tally
 from stagerun.data.samples import Sample
 from stagerun.data.stream import Stream
-from stagerun.errors import JobError
 
 
 @dataclass(frozen=True)

@@ -9,7 +9,7 @@ from typing import Any, Self
 
 import numpy as np
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 OPTIONAL_FIELDS = frozenset({"margin"})
 """A sample that lacks one of these has 0."""

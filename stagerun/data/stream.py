@@ -18,7 +18,7 @@ from stagerun.data.read.formats.base import FilePosition
 from stagerun.data.read.rows import Reader
 from stagerun.data.read.shapes import Shape
 from stagerun.data.samples import Sample, in_groups
-from stagerun.filesystem.digests import short_hash
+from stagerun.storage.digests import short_hash
 
 _HEAD_ROWS = 1000
 # A row's number is unknown without reading all before it. Its file and line identify it instead.

@@ -7,7 +7,7 @@ from collections.abc import Iterator
 
 from stagerun.data.pack.batches import Feed
 from stagerun.infer.batch_inference import Advance, forward_passes
-from stagerun.infer.generation.loop import generation
+from stagerun.infer.generation_loop import generation
 from stagerun.parallel.pipeline.timeline import Timeline
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed

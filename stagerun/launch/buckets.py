@@ -7,9 +7,9 @@ import re
 from torchx import specs
 from torchx.runner import config
 
-from stagerun.filesystem.bucket.connection import VARIABLE_PREFIXES, NoAccess
-from stagerun.filesystem.bucket.path import BucketPath
 from stagerun.launch.command_line import command_line
+from stagerun.storage.bucket.connection import VARIABLE_PREFIXES, NoAccess
+from stagerun.storage.bucket.path import BucketPath
 
 _LOCAL = ("local_durable", "local_cwd")
 _INHERITING = (*_LOCAL, "sbatch", "bsub", "auto", "slurm")

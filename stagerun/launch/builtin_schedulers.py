@@ -12,14 +12,14 @@ from typing import Any
 
 from torchx import specs
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import in_bucket
+from stagerun.common.errors import JobError
+from stagerun.common.masking import HIDDEN, masked
 from stagerun.launch.command_line import command_line
 from stagerun.launch.job_paths import JobPaths, image_problem, within
 from stagerun.launch.names import slug
 from stagerun.launch.resources import Demand
 from stagerun.launch.secrets import hidden, is_secret, marked
-from stagerun.masking import HIDDEN, masked
+from stagerun.storage.places import in_bucket
 
 _TORCHX_SCHEDULERS = ("docker", "kubernetes", "slurm", "local")
 _PATIENCE_SECONDS = 10

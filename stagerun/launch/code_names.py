@@ -9,11 +9,11 @@ import sys
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
-from stagerun.errors import JobError, suggestion
-from stagerun.payload import PREFIX
+from stagerun.common.errors import JobError, suggestion
 from stagerun.spec.job import Job, Kind
-from stagerun.spec.keys.rl import BUILTIN_REWARDS
-from stagerun.user_code import SERVICES, require_service
+from stagerun.tasks.rl.keys import BUILTIN_REWARDS
+from stagerun.user_code.lookup import SERVICES, require_service
+from stagerun.user_code.payload import PREFIX
 
 _WORDS = {
     "report.tracker": SERVICES,

@@ -12,7 +12,7 @@ from typing import Any
 from torchx.runner.config import get_config
 from torchx.schedulers import get_default_scheduler_name
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 _told: ContextVar[argparse.Namespace | None] = ContextVar("told in Python", default=None)
 

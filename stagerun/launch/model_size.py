@@ -8,10 +8,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import in_bucket
+from stagerun.common.errors import JobError
 from stagerun.models.quantization.settings import quantization_of
-from stagerun.preflight import ask_the_hub, hub_config
+from stagerun.preflight.checks import ask_the_hub, hub_config
+from stagerun.storage.places import in_bucket
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 _DTYPE_BYTES = {"bfloat16": 2, "float16": 2}

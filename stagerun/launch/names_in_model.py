@@ -13,11 +13,11 @@ import subprocess
 import sys
 from pathlib import Path
 
-from stagerun.environment import NAMES_REFUSED
-from stagerun.errors import JobError
-from stagerun.key_rules import split_list
-from stagerun.preflight import ask_the_hub
+from stagerun.common.environment import NAMES_REFUSED
+from stagerun.common.errors import JobError
+from stagerun.preflight.checks import ask_the_hub
 from stagerun.spec.job import Job, flatten
+from stagerun.spec.key_rules import split_list
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 # Experts are stored one by one, and run stacked. The others are no linear layers of the text model.

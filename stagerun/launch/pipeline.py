@@ -12,10 +12,9 @@ from torchx import specs
 from torchx.runner import config
 from torchx.specs.builders import component_args_from_str
 
+from stagerun.common.environment import NO_MALLOC_CACHE, TUNABLES
+from stagerun.common.masking import mask_logs
 from stagerun.data.read.files import is_hub_name
-from stagerun.environment import NO_MALLOC_CACHE, TUNABLES
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.places import in_bucket, place
 from stagerun.launch.buckets import Reach
 from stagerun.launch.builtin_schedulers import fitted
 from stagerun.launch.code_names import check_code
@@ -25,8 +24,7 @@ from stagerun.launch.names import slug
 from stagerun.launch.names_in_model import check_names
 from stagerun.launch.resources import Demand
 from stagerun.launch.torchrun import layout, rank_counts, torchrun_app
-from stagerun.masking import mask_logs
-from stagerun.preflight import as_resumed_on_disk, as_run, check_job
+from stagerun.preflight.checks import as_resumed_on_disk, as_run, check_job
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.load import load_command
 from stagerun.spec.origin import (
@@ -36,6 +34,8 @@ from stagerun.spec.origin import (
     with_model_behind_checkpoint,
 )
 from stagerun.spec.reference_model import reference_job
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.places import in_bucket, place
 
 _CHANGE_MODULES = ("setup", "env", "command_prefix", "command_template", "python_prefix", "dependency")
 

@@ -5,7 +5,7 @@ from collections.abc import Iterator
 
 from torchx.specs.finder import ComponentValidationException
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 
 @contextlib.contextmanager

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Mapping
 
-from stagerun.masking import HIDDEN, has_credentials, masked
+from stagerun.common.masking import HIDDEN, has_credentials, masked
 
 _SECRET_NAME = re.compile(
     r"(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|APIKEY|_KEY|_KEY_ID)$|(^|_)SECRET_", re.IGNORECASE

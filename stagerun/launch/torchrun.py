@@ -13,9 +13,9 @@ from torchx import specs
 from torchx.components import dist
 from torchx.components.structured_arg import StructuredJArgument
 
-from stagerun.environment import NEEDS_GPU, NODE_RANKS
-from stagerun.errors import NO_GPU_FOR_A_PROGRAM, JobError
-from stagerun.launch.pairs import check_mounts, read_pairs
+from stagerun.common.environment import NEEDS_GPU, NODE_RANKS
+from stagerun.common.errors import NO_GPU_FOR_A_PROGRAM, JobError
+from stagerun.launch.env_flags import check_mounts, read_pairs
 from stagerun.spec.nodes import ranks_of_nodes
 
 # For an image that may lack stagerun. Any other status, as when python3 lacks torch, proves nothing.

@@ -12,7 +12,7 @@ from typing import Any
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 Place = tuple[int, int]
 """A document's row, and where in that it begins."""

@@ -9,8 +9,8 @@ from typing import Any, Self
 from transformers import MODEL_FOR_SEQUENCE_CLASSIFICATION_MAPPING, PreTrainedModel
 from transformers.modeling_layers import GenericForSequenceClassification
 
+from stagerun.common.errors import JobError, require_version
 from stagerun.data.encode.labels import is_integer
-from stagerun.errors import JobError, require_version
 from stagerun.models.wrappers import language_class
 
 HEAD = "score.weight"

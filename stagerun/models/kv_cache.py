@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagerun.transfer import integers_on
+from stagerun.common.transfer import integers_on
 
 BLOCK = 16
 """The tokens in a block. attention.c has the same number."""

@@ -17,9 +17,9 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from stagerun.common.transfer import integers_on
 from stagerun.models import attention, capture
 from stagerun.models.kv_cache import DecodeBatch
-from stagerun.transfer import integers_on
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
 # A batch takes shorter documents until its padding passes both of these.

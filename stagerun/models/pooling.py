@@ -7,7 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagerun.transfer import integers_on
+from stagerun.common.transfer import integers_on
 
 
 def described(modes: Sequence[str], skipped: int = 0) -> str:

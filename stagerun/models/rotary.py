@@ -7,8 +7,8 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stagerun.common.transfer import integers_on
 from stagerun.models.attention import current_turn, document_lengths
-from stagerun.transfer import integers_on
 
 
 def scale_by_document(model: nn.Module) -> None:

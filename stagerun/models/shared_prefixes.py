@@ -12,7 +12,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from stagerun.transfer import integers_on
+from stagerun.common.transfer import integers_on
 
 
 @dataclass(frozen=True)

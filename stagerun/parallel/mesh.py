@@ -15,8 +15,8 @@ import torch.distributed as dist
 from torch import Tensor
 from torch.distributed.device_mesh import DeviceMesh
 
-from stagerun.environment import NEEDS_GPU
-from stagerun.errors import NO_GPU_ADVICE, JobError
+from stagerun.common.environment import NEEDS_GPU
+from stagerun.common.errors import NO_GPU_ADVICE, JobError
 from stagerun.parallel import loopback, messages
 from stagerun.spec.job import Job
 

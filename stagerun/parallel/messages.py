@@ -18,7 +18,7 @@ import torch
 from pydantic import BaseModel
 from pydantic_core import PydanticSerializationError, to_jsonable_python
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 _TRUSTED_MODULES = ("stagerun.", "torch.distributed.checkpoint.")
 _SCALARS = {type(None), bool, int, float, str}

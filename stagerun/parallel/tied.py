@@ -12,9 +12,9 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from stagerun.common.transfer import integers_on
 from stagerun.models.cut.rank_model import RankModel, Work
 from stagerun.parallel.mesh import Mesh
-from stagerun.transfer import integers_on
 
 
 class TiedTable:

@@ -7,10 +7,10 @@ from typing import Any
 
 import jinja2
 
-from stagerun.filesystem.places import AnyPlace, Place
-from stagerun.filesystem.storage import storage_of
 from stagerun.report import charts
 from stagerun.report.run import Run
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import AnyPlace, Place
 from stagerun.store.results import Summary
 
 _WITH_EVALUATION = ("reward", "loss")

@@ -8,11 +8,11 @@ from collections.abc import Iterable, Iterator
 from functools import cached_property
 from typing import Any
 
+from stagerun.common.errors import JobError
 from stagerun.data.chat.messages import as_messages, said_by
-from stagerun.errors import JobError
-from stagerun.filesystem.places import AnyPlace
 from stagerun.report.status import Status, duration
 from stagerun.spec.keys.train import Goal
+from stagerun.storage.places import AnyPlace
 from stagerun.store.best import Best
 from stagerun.store.folder import is_evaluated, read_lines
 from stagerun.store.profiles import read_lanes

@@ -4,9 +4,9 @@ import statistics
 import time
 from functools import cached_property
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import AnyPlace
+from stagerun.common.errors import JobError
 from stagerun.spec.keys.train import Goal
+from stagerun.storage.places import AnyPlace
 from stagerun.store.attempts import read_attempts
 from stagerun.store.best import exported_metrics
 from stagerun.store.folder import RunFolder, last_lines

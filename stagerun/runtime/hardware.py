@@ -8,7 +8,7 @@ import sys
 
 import torch
 
-from stagerun.environment import NO_MALLOC_CACHE, TUNABLES
+from stagerun.common.environment import NO_MALLOC_CACHE, TUNABLES
 
 _M_TRIM_THRESHOLD, _M_MMAP_THRESHOLD, _M_MMAP_MAX = -1, -3, -4
 _KEEP_EVERYTHING = {_M_MMAP_MAX: 0, _M_TRIM_THRESHOLD: -1}

@@ -3,9 +3,9 @@
 import json
 from typing import Any
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import in_bucket, place
+from stagerun.common.errors import JobError
 from stagerun.runtime.backends.base import AnyFeed
+from stagerun.storage.places import in_bucket, place
 from stagerun.store.attempts import read_attempts
 from stagerun.store.folder import RunFolder, read_lines
 from stagerun.store.results import as_stored

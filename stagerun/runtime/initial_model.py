@@ -6,14 +6,14 @@ So it can resume once that checkpoint is gone, and an adapter that it trains has
 import hashlib
 import json
 
-from stagerun.errors import JobError, require_version
-from stagerun.filesystem import lock
-from stagerun.filesystem.places import Place, place
+from stagerun.common.errors import JobError, require_version
 from stagerun.models.weights.export import Exporter
 from stagerun.parallel.mesh import Mesh
 from stagerun.runtime.saved_model import SavedModel
 from stagerun.spec.job import Job
 from stagerun.spec.origin import is_checkpoint
+from stagerun.storage import lock
+from stagerun.storage.places import Place, place
 from stagerun.store.checkpoint import MANIFEST, Checkpoint
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import Draft, drafting, write_model

@@ -5,7 +5,7 @@ import statistics
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
-from stagerun.errors import AgreedError
+from stagerun.common.errors import AgreedError
 
 LARGEST_VALUE = 1e30
 """Of a reward or a score. Their sums must stay finite in fp32, in which trackers keep them."""

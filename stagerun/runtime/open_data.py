@@ -7,7 +7,6 @@ from typing import Any
 
 from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit, ListFit
-from stagerun.data.encode.pairs import PairEncoder, PairFit
 from stagerun.data.feeds import Opener
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
@@ -15,6 +14,7 @@ from stagerun.data.read.extras import ExtraColumns
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.model_format import ModelFormat
+from stagerun.tasks.preference.encoding import PairEncoder, PairFit
 from stagerun.telemetry.console import Console
 
 Parts = Mapping[str, Callable[..., Any]]

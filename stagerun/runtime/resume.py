@@ -4,11 +4,11 @@ import itertools
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import short_hash
-from stagerun.key_rules import Change
+from stagerun.common.errors import JobError
 from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import changes, on_resume
+from stagerun.spec.key_rules import Change
+from stagerun.storage.digests import short_hash
 from stagerun.store.best import Best
 from stagerun.store.checkpoint import Checkpoint, State
 from stagerun.store.folder import RunFolder

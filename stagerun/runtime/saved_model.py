@@ -10,9 +10,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import full_digests
-from stagerun.hub import Commits
+from stagerun.common.errors import JobError
 from stagerun.models.adapters.base_digest import base_digests, require_its_base
 from stagerun.models.adapters.saving import save_adapter
 from stagerun.models.adapters.targets import adapted_in
@@ -27,6 +25,8 @@ from stagerun.runtime.backends.outline import outline
 from stagerun.spec.job import Job, unflatten
 from stagerun.spec.model_format import format_in_state
 from stagerun.spec.origin import is_checkpoint
+from stagerun.storage.digests import full_digests
+from stagerun.storage.hub import Commits
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
 from stagerun.store.exported_step import training_in
 from stagerun.store.folder import RunFolder

@@ -9,10 +9,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stagerun.common.errors import JobError
 from stagerun.data.read.files import at_commits
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import short_hash
-from stagerun.hub import Commits
 from stagerun.models.adapters.targets import adapted_in
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.kernels import code_cache
@@ -20,7 +18,7 @@ from stagerun.models.quantization.holding import Holder
 from stagerun.models.weights.opening import open_source
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.runner import Pipeline
-from stagerun.parallel.planner.layout import why_backward_stays_whole
+from stagerun.planner.layout import why_backward_stays_whole
 from stagerun.runtime import hardware, identity
 from stagerun.runtime.backends.base import AnyFeed, ModelBackend, UserCode
 from stagerun.runtime.backends.custom_model import CustomBackend
@@ -34,13 +32,15 @@ from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.reference_model import reference_job
 from stagerun.spec.resuming import describe_kept, keys_with_values, with_kept_keys
 from stagerun.spec.schema import grammar_of
+from stagerun.storage.digests import short_hash
+from stagerun.storage.hub import Commits
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import Resolved, RunRecord
 from stagerun.telemetry.activation_writer import ActivationWriter
 from stagerun.telemetry.attempt_log import AttemptLog
 from stagerun.telemetry.console import Console
-from stagerun.user_code import SERVICES, find, require_service, source_digest
+from stagerun.user_code.lookup import SERVICES, find, require_service, source_digest
 
 
 @dataclass

@@ -13,10 +13,10 @@ from typing import NoReturn
 
 import torch
 
-from stagerun.errors import OUT_OF_MEMORY_ADVICE, JobError
-from stagerun.masking import masked
+from stagerun.common.errors import OUT_OF_MEMORY_ADVICE, JobError
+from stagerun.common.masking import masked
+from stagerun.common.signals import RUN_ME_AGAIN, STOP_MARKER
 from stagerun.parallel.mesh import World
-from stagerun.signals import RUN_ME_AGAIN, STOP_MARKER
 
 _PATIENCE = datetime.timedelta(seconds=10)
 

@@ -10,9 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from stagerun.common.errors import JobError
 from stagerun.data.pack.batches import Batch
 from stagerun.data.samples import Pack
-from stagerun.errors import JobError
 from stagerun.models.capture import Place, Watch, watching
 from stagerun.models.cut.rank_model import Work
 from stagerun.parallel.mesh import Mesh

@@ -5,10 +5,10 @@ import faulthandler
 import threading
 import time
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
+from stagerun.common.signals import StopSignals
 from stagerun.parallel.mesh import World
 from stagerun.runtime.shutdown import Shutdown
-from stagerun.signals import StopSignals
 from stagerun.spec.job import Time
 
 _POLL_SECONDS = 0.25

@@ -16,11 +16,11 @@ from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream, filter_regex
 from torchx.specs import AppState
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
+from stagerun.common.masking import HIDDEN, masked
 from stagerun.launch.command_line import command_line, in_torchx_run, split_cfg
 from stagerun.launch.refusal import refusing
 from stagerun.launch.secrets import hidden
-from stagerun.masking import HIDDEN, masked
 from stagerun.schedulers.ending import reword_last_line
 from stagerun.schedulers.options import SYNONYMS, Options
 from stagerun.schedulers.submission import Submission

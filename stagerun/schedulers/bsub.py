@@ -10,13 +10,13 @@ from typing import ClassVar
 from torchx import specs
 from torchx.specs import AppState
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
+from stagerun.common.signals import RUN_ME_AGAIN
 from stagerun.launch.names import slug
 from stagerun.schedulers.base import Progress, log
 from stagerun.schedulers.batch.scheduler import BATCH_OPTIONS, BatchScheduler, Queue, call, mail_events
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
-from stagerun.signals import RUN_ME_AGAIN
 
 _STATES = {"DONE": AppState.SUCCEEDED, "EXIT": AppState.FAILED, "UNKWN": AppState.UNKNOWN}
 _STATES |= dict.fromkeys(("PEND", "PSUSP", "WAIT", "PROV"), AppState.PENDING)

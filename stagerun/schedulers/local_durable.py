@@ -16,7 +16,8 @@ from dataclasses import dataclass
 from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
+from stagerun.common.signals import RUN_ME_AGAIN, STOP_SIGNALS
 from stagerun.launch.command_line import in_torchx_run
 from stagerun.launch.names import unique
 from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, outline
@@ -24,7 +25,6 @@ from stagerun.schedulers.files import POLL_SECONDS, log_lines
 from stagerun.schedulers.local.job import LaunchPlan, LocalJob, Replica, Status, jobs_folder
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
-from stagerun.signals import RUN_ME_AGAIN, STOP_SIGNALS
 
 _GRACE_SECONDS = 600
 _LIVE = ("PENDING", "RUNNING")

@@ -17,7 +17,7 @@ from pydantic import (
     ValidationError,
 )
 
-from stagerun.errors import JobError, suggestion
+from stagerun.common.errors import JobError, suggestion
 from stagerun.spec.paths import refuse_url
 
 SYNONYMS = {

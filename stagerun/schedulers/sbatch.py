@@ -9,7 +9,7 @@ from collections.abc import Sequence
 from torchx import specs
 from torchx.specs import AppState
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.schedulers.base import Progress
 from stagerun.schedulers.batch.scheduler import (
     BATCH_OPTIONS,

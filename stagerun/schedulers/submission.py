@@ -7,8 +7,8 @@ from collections.abc import Sequence
 
 from torchx import specs
 
-from stagerun.environment import ARRAY_INDEX, LOG_WORKERS, NEEDS_GPU, PYTHON_PREFIX
-from stagerun.errors import JobError
+from stagerun.common.environment import ARRAY_INDEX, LOG_WORKERS, NEEDS_GPU, PYTHON_PREFIX
+from stagerun.common.errors import JobError
 from stagerun.launch.job_paths import JobPaths
 from stagerun.launch.secrets import is_secret
 from stagerun.schedulers.options import Options

@@ -7,7 +7,7 @@ from typing import IO
 
 import yaml
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 # Sizes are in characters. The allowance is for what aliases add, so a file without any may be of any size.
 _ALLOWANCE, _NODE_SIZE = 2**20, 32

@@ -4,9 +4,9 @@ import re
 import sys
 from collections.abc import Collection
 
-from stagerun.errors import JobError
-from stagerun.key_rules import split_list
+from stagerun.common.errors import JobError
 from stagerun.spec.job import KEYS, Data, Job, Kind, Purpose, flatten
+from stagerun.spec.key_rules import split_list
 from stagerun.spec.keys.train import Goal
 from stagerun.spec.lists import offloaded
 from stagerun.spec.unused import refuse_unused, warnings_of_unused

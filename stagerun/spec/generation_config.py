@@ -14,7 +14,7 @@ from pydantic import (
     ValidationError,
 )
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.tasks.generate import GREEDY
 
 _Listed = BeforeValidator(lambda it: [it] if isinstance(it, int | str) else it)

@@ -8,7 +8,7 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 from pydantic import BaseModel, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 from pydantic.fields import FieldInfo
 
-from stagerun.key_rules import (
+from stagerun.spec.key_rules import (
     COMMA_LIST,
     FIXED_IN_INFERENCE,
     FREE,
@@ -23,12 +23,12 @@ from stagerun.key_rules import (
 )
 from stagerun.spec.keys.data import Data
 from stagerun.spec.keys.model import Model
-from stagerun.spec.keys.rl import Rl
 from stagerun.spec.keys.train import Train
 from stagerun.spec.lists import Numbers, Offload
 from stagerun.tasks.base import BuiltinTask, Purpose
 from stagerun.tasks.generate import GREEDY
 from stagerun.tasks.registry import TASKS, task_keys
+from stagerun.tasks.rl.keys import Rl
 
 VERSION = 1
 _Schedule = Literal[

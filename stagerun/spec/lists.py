@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from pydantic import BeforeValidator
 from pydantic_core import PydanticCustomError
 
-from stagerun.key_rules import split_list
+from stagerun.spec.key_rules import split_list
 
 OFFLOADABLE = ("activations", "optimizer", "weights")
 

@@ -14,16 +14,16 @@ from typing import Any, NamedTuple
 import yaml
 from pydantic import ValidationError
 
-from stagerun.errors import JobError, require_version, suggestion
-from stagerun.filesystem.places import absolute, in_bucket
-from stagerun.key_rules import COMMA_LIST, join_list
+from stagerun.common.errors import JobError, require_version, suggestion
 from stagerun.spec import aliases, mix, other_tools
 from stagerun.spec.combinations import check_combinations
 from stagerun.spec.job import KEYS, VERSION, Data, Job, Kind, unflatten
+from stagerun.spec.key_docs import choices
+from stagerun.spec.key_rules import COMMA_LIST, join_list
 from stagerun.spec.origin import is_checkpoint, with_keys_of_local_adapter
 from stagerun.spec.paths import refuse_url, refuse_urls
-from stagerun.spec.reference import choices
 from stagerun.spec.schema import schema_text
+from stagerun.storage.places import absolute, in_bucket
 
 _DEMO = Path(__file__).resolve().parent.parent / "demo"
 _LISTS = [key for key, field in KEYS.items() if COMMA_LIST in field.metadata]

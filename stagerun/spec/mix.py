@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 from pydantic import Field, TypeAdapter, ValidationError
 
-from stagerun.errors import JobError, suggestion
-from stagerun.key_rules import Kind
+from stagerun.common.errors import JobError, suggestion
+from stagerun.spec.key_rules import Kind
 from stagerun.spec.keys.data import SET_KEYS, Data
 
 KEY = "data.mix"

@@ -7,11 +7,11 @@ from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, ValidationError
 
-from stagerun.errors import JobError, require_version
-from stagerun.filesystem.places import Place, place
-from stagerun.hub import Commits
+from stagerun.common.errors import JobError, require_version
 from stagerun.spec.job import Job, Kind, flatten, unflatten
 from stagerun.spec.origin import ADAPTER_CONFIG, INITIAL_MODEL, is_checkpoint, job_of_checkpoint
+from stagerun.storage.hub import Commits
+from stagerun.storage.places import Place, place
 
 FILE = "stagerun_format.json"
 VERSION = 1

@@ -2,7 +2,7 @@
 
 import re
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 _MOST_NODES = 4096
 

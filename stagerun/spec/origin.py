@@ -7,10 +7,10 @@ from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import in_bucket, place
-from stagerun.key_rules import join_list, split_list
+from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, unflatten
+from stagerun.spec.key_rules import join_list, split_list
+from stagerun.storage.places import in_bucket, place
 
 ADAPTER_CONFIG = "adapter_config.json"
 INITIAL_MODEL = "initial-model"

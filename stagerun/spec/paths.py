@@ -3,10 +3,10 @@
 import os
 import re
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import AnyPlace, in_bucket, place
-from stagerun.masking import has_password
+from stagerun.common.errors import JobError
+from stagerun.common.masking import has_password
 from stagerun.spec.job import Job, flatten
+from stagerun.storage.places import AnyPlace, in_bucket, place
 
 # One slash is enough, since pathlib makes s3:/bucket of s3://bucket. fsspec chains its schemes with ::.
 # A bucket's URL with its colon mistyped counts too.

@@ -6,9 +6,9 @@ So a later release can change a default without changing the runs that are under
 from collections.abc import Collection, Mapping
 from typing import Any
 
-from stagerun.payload import PREFIX
 from stagerun.spec.job import KEYS, Job, flatten, unflatten
 from stagerun.spec.keys.data import EVAL_KEYS, SHAPE_KEYS
+from stagerun.user_code.payload import PREFIX
 
 GIVEN_IN_PYTHON = "(given in Python)"
 """The value of a key code.* whose object was passed to the entry point."""

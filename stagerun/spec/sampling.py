@@ -4,12 +4,12 @@ import math
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-from stagerun.errors import JobError
-from stagerun.key_rules import split_list
+from stagerun.common.errors import JobError
 from stagerun.spec.generation_config import RULES, followed_fields, stated_fields, unused_defaults
 from stagerun.spec.job import Infer, Job, Kind
+from stagerun.spec.key_rules import split_list
 from stagerun.tasks.generate import GREEDY, MAX_NEW_TOKENS
-from stagerun.tasks.grpo import NEEDS_A_TEMPERATURE
+from stagerun.tasks.rl.grpo import NEEDS_A_TEMPERATURE
 
 # What transformers samples with, where a generation_config.json does not say.
 _TRANSFORMERS_DEFAULTS = {"temperature": 1.0, "top_k": 50}

@@ -4,7 +4,7 @@ import json
 from pathlib import Path
 from typing import Any
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.spec.paths import refuse_url
 
 # The job travels as one word of a command, and Linux takes 128 KB in one. A file may be indented too.

@@ -2,7 +2,7 @@
 
 from collections.abc import Collection, Iterable, Iterator
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, Kind
 from stagerun.tasks.registry import tasks_with_key
 

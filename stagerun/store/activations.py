@@ -15,10 +15,10 @@ from pydantic import BaseModel
 from safetensors.torch import save_file
 from torch import Tensor
 
-from stagerun.errors import require_version
-from stagerun.filesystem import atomic
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import storage_of, write_text
+from stagerun.common.errors import require_version
+from stagerun.storage import atomic
+from stagerun.storage.lookup import storage_of, write_text
+from stagerun.storage.places import Place
 
 VERSION = 1
 PHASES = ("train", "eval", "infer")

@@ -5,8 +5,8 @@ from typing import Literal
 
 from pydantic import BaseModel, Field, ValidationError
 
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import write_text
+from stagerun.storage.lookup import write_text
+from stagerun.storage.places import Place
 
 VERSION = 1
 

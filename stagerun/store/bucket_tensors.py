@@ -12,11 +12,11 @@ from typing import IO, Any
 import torch
 from torch.distributed.checkpoint.filesystem import FileSystem
 
-from stagerun.errors import JobError
-from stagerun.filesystem.bucket import downloads
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.bucket.reading import Piece, PieceReader
-from stagerun.filesystem.bucket.uploads import upload
+from stagerun.common.errors import JobError
+from stagerun.storage.bucket import downloads
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.bucket.reading import Piece, PieceReader
+from stagerun.storage.bucket.uploads import upload
 from stagerun.store.metadata import MetadataReader
 
 FILE_BYTES = 2**27

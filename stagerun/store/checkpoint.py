@@ -18,9 +18,9 @@ from pydantic import BaseModel, PositiveInt, ValidationError, field_serializer
 from pydantic_core import to_json
 from torch import Tensor
 
-from stagerun.errors import JobError, require_version
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.places import Place
+from stagerun.common.errors import JobError, require_version
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.places import Place
 from stagerun.store import bucket_tensors, migrations
 from stagerun.store.folder import MANIFEST, checkpoints_in
 from stagerun.store.metadata import MetadataReader

@@ -3,12 +3,12 @@
 import tempfile
 from pathlib import Path
 
-from stagerun.filesystem import lock
-from stagerun.filesystem.bucket import downloads
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.bucket.uploads import upload
-from stagerun.filesystem.digests import Stamp
 from stagerun.protocols import Task
+from stagerun.storage import lock
+from stagerun.storage.bucket import downloads
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.bucket.uploads import upload
+from stagerun.storage.digests import Stamp
 from stagerun.store.folder import RunFolder
 
 

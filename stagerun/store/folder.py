@@ -10,14 +10,14 @@ from typing import Any
 
 import yaml
 
-from stagerun.errors import JobError
-from stagerun.filesystem import atomic, lock
-from stagerun.filesystem.bucket.lease import LEASE
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.places import AnyPlace, Place, place
-from stagerun.filesystem.storage import storage_of, write_text
+from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.origin import INITIAL_MODEL
+from stagerun.storage import atomic, lock
+from stagerun.storage.bucket.lease import LEASE
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.lookup import storage_of, write_text
+from stagerun.storage.places import AnyPlace, Place, place
 from stagerun.store.record import RunRecord
 
 _STEP = re.compile(rb'\{"step": (\d+)')

@@ -8,8 +8,8 @@ from typing import Any
 import torch
 from torch.distributed.checkpoint import filesystem, metadata
 
-from stagerun.errors import JobError
-from stagerun.filesystem.places import Place
+from stagerun.common.errors import JobError
+from stagerun.storage.places import Place
 
 FILE = ".metadata"
 _CLASSES = {

@@ -5,7 +5,7 @@ A record of version 1 has no digest of its input's bytes. `runtime/identity.py` 
 
 from typing import Any
 
-from stagerun.filesystem.places import Place
+from stagerun.storage.places import Place
 
 # What a release did before it had the key, where that is not the key's default.
 _BEFORE_THE_KEY = {"data.control_tokens": "parse", "data.ignore": "*", "infer.generation_config_ignore": "*"}

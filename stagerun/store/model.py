@@ -9,15 +9,15 @@ import torch
 from safetensors.torch import load_file, save_file
 from torch import Tensor
 
-from stagerun.filesystem import atomic, lock
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import storage_of
 from stagerun.models.adapters.saving import save_adapter
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.weights.export import Exporter
 from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import whole
+from stagerun.storage import atomic, lock
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import Place
 
 
 class Draft(NamedTuple):

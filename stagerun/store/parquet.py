@@ -7,8 +7,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import storage_of
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import Place
 from stagerun.store import embeddings
 
 _BLOCK_BYTES = 2**24

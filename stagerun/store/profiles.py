@@ -7,8 +7,8 @@ from pathlib import Path
 
 from pydantic import BaseModel, Field
 
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import storage_of, write_text
+from stagerun.storage.lookup import storage_of, write_text
+from stagerun.storage.places import Place
 
 VERSION = 1
 Lane = list[tuple[str, float, float]]

@@ -8,9 +8,9 @@ from typing import Any, Self
 
 from pydantic import BaseModel, Field
 
-from stagerun.errors import JobError, require_version
-from stagerun.filesystem.places import Place
+from stagerun.common.errors import JobError, require_version
 from stagerun.spec.job import Job, Kind, changes, flatten, on_resume
+from stagerun.storage.places import Place
 from stagerun.store import migrations
 
 VERSION = 2

@@ -9,9 +9,9 @@ import struct
 import zlib
 from collections.abc import Mapping
 
-from stagerun.errors import require_version
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import storage_of
+from stagerun.common.errors import require_version
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import Place
 
 VERSION = 2
 _RECORD, _CHECK = struct.Struct("<16sdd"), struct.Struct("<I")

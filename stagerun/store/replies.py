@@ -2,7 +2,7 @@
 
 from pydantic import BaseModel, Field, ValidationError
 
-from stagerun.filesystem.storage import write_text
+from stagerun.storage.lookup import write_text
 from stagerun.store.folder import RunFolder
 
 VERSION = 1

@@ -10,8 +10,8 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
 
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import storage_of
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import Place
 from stagerun.store import embeddings
 
 Result = dict[str, Any]

@@ -5,9 +5,9 @@ import re
 from collections.abc import Iterable
 from typing import Any
 
-from stagerun.errors import require_version
-from stagerun.filesystem.places import Place
-from stagerun.filesystem.storage import storage_of, write_text
+from stagerun.common.errors import require_version
+from stagerun.storage.lookup import storage_of, write_text
+from stagerun.storage.places import Place
 from stagerun.store.folder import RunFolder, read_lines
 
 VERSION = 1

@@ -16,13 +16,13 @@ import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
-from stagerun.errors import JobError
-from stagerun.filesystem import atomic, lock
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.places import Place
+from stagerun.common.errors import JobError
 from stagerun.parallel.host_memory import room_on_host
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import local
+from stagerun.storage import atomic, lock
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.places import Place
 from stagerun.store import bucket_tensors
 from stagerun.store.checkpoint import (
     MANIFEST,

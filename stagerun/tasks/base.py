@@ -9,8 +9,8 @@ from __future__ import annotations
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
-from stagerun.key_rules import Section
 from stagerun.protocols import Task
+from stagerun.spec.key_rules import Section
 
 if TYPE_CHECKING:
     import numpy as np
@@ -130,7 +130,7 @@ def on_device_of(outputs: Tensor, values: np.ndarray) -> Tensor:
     """Integers as int64, and other numbers as fp32. The host does not wait for the copy."""
     import torch
 
-    from stagerun.transfer import integers_on
+    from stagerun.common.transfer import integers_on
 
     return integers_on(outputs.device, values, torch.long if values.dtype.kind == "i" else torch.float32)
 

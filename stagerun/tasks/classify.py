@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from stagerun.errors import JobError
-from stagerun.key_rules import COMMA_LIST, SAME_CONTENT, Section, split_list
+from stagerun.common.errors import JobError
+from stagerun.spec.key_rules import COMMA_LIST, SAME_CONTENT, Section, split_list
 from stagerun.tasks.base import NOT_FINITE, Averaged, BuiltinTask, Pending, Rates, on_device_of, short_floats
 from stagerun.tasks.embed import Pooling, PoolingKeys
 

@@ -8,8 +8,8 @@ from typing import TYPE_CHECKING, Annotated, Any, Literal
 import numpy as np
 from pydantic import PositiveInt
 
-from stagerun.errors import JobError
-from stagerun.key_rules import FIXED_IN_INFERENCE, Section
+from stagerun.common.errors import JobError
+from stagerun.spec.key_rules import FIXED_IN_INFERENCE, Section
 from stagerun.tasks.base import NOT_FINITE, BuiltinTask, Pending
 
 if TYPE_CHECKING:

@@ -1,4 +1,4 @@
-"""infer.task=generate: a reply to each row. It has a loop of its own, in `infer/generation/`."""
+"""infer.task=generate: a reply to each row. It has a loop of its own, in `generation/`."""
 
 import warnings
 from collections.abc import Collection
@@ -6,8 +6,8 @@ from typing import Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
-from stagerun.errors import JobError
-from stagerun.key_rules import COMMA_LIST, FIXED_IN_INFERENCE, FREE
+from stagerun.common.errors import JobError
+from stagerun.spec.key_rules import COMMA_LIST, FIXED_IN_INFERENCE, FREE
 from stagerun.tasks.base import BuiltinTask
 from stagerun.tasks.score import ScoreKeys
 

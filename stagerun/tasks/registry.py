@@ -1,8 +1,10 @@
 """The built-in tasks by name. A task's keys join the job's from here."""
 
-from stagerun.key_rules import Kind, Section
-from stagerun.tasks import causal_lm, classify, dpo, embed, generate, grpo, orpo, reward, score
+from stagerun.spec.key_rules import Kind, Section
+from stagerun.tasks import causal_lm, classify, embed, generate, score
 from stagerun.tasks.base import BuiltinTask
+from stagerun.tasks.preference import dpo, orpo, reward
+from stagerun.tasks.rl import grpo
 
 TASKS: dict[Kind, dict[str, type[BuiltinTask]]] = {
     "train": {

@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import numpy as np
 
-from stagerun.key_rules import FIXED_IN_INFERENCE, Section
+from stagerun.spec.key_rules import FIXED_IN_INFERENCE, Section
 from stagerun.tasks.base import NOT_FINITE, BuiltinTask, Pending, short_floats
 
 if TYPE_CHECKING:

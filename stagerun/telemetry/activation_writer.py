@@ -9,10 +9,10 @@ import torch
 from torch import Tensor
 
 from stagerun.data.samples import Pack
-from stagerun.filesystem.storage import storage_of
 from stagerun.models.capture import Place, Watch
 from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import Job
+from stagerun.storage.lookup import storage_of
 from stagerun.store.activations import About, Version, joined
 from stagerun.store.folder import RunFolder
 from stagerun.telemetry.console import Console

@@ -5,7 +5,7 @@ import shutil
 import sys
 import time
 
-from stagerun.masking import masked
+from stagerun.common.masking import masked
 
 _SECONDS_BETWEEN_LOG_LINES = 5
 

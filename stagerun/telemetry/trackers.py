@@ -7,10 +7,10 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from stagerun.filesystem.bucket import downloads
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.storage import storage_of
 from stagerun.protocols import Tracker
+from stagerun.storage.bucket import downloads
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.lookup import storage_of
 from stagerun.telemetry.console import Console
 
 _SECONDS_IN_A_FILE = 600

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Iterator
 
 from stagerun.data.pack.batches import Batch, Feed
-from stagerun.rl.rollouts import Policy, RolloutMaker
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.metric_names import Metric, MetricNames, metrics_of
@@ -14,6 +13,7 @@ from stagerun.spec.keys.train import Goal, Train
 from stagerun.store.best import Best
 from stagerun.store.folder import RunFolder, read_lines
 from stagerun.store.record import RunRecord
+from stagerun.tasks.rl.rollouts import Policy, RolloutMaker
 from stagerun.train.replies import ReplyEvaluator, keep_and_show
 from stagerun.train.step import TrainStep
 

@@ -3,8 +3,8 @@
 import math
 from collections.abc import Iterator
 
+from stagerun.common.errors import JobError
 from stagerun.data.pack.batches import Position
-from stagerun.errors import JobError
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.spec.job import BATCH_KEYS, Job, changes, flatten
 from stagerun.spec.keys.train import Train

@@ -8,11 +8,10 @@ from typing import Any
 
 from torch import Tensor
 
+from stagerun.common.errors import AgreedError, JobError
 from stagerun.data.pack.batches import Batch, Feed, Position, prepared_ahead
 from stagerun.data.read.formats.opening import ReadFailure
 from stagerun.data.stream import Stream
-from stagerun.errors import AgreedError, JobError
-from stagerun.rl.rollouts import Policy, RolloutMaker
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.resume import History
@@ -23,6 +22,7 @@ from stagerun.spec.job import Checkpoints, flatten, unflatten
 from stagerun.store.checkpoint import Checkpoint, State
 from stagerun.store.finalizing import finalize
 from stagerun.store.rollouts import rewind_rollouts
+from stagerun.tasks.rl.rollouts import Policy, RolloutMaker
 from stagerun.telemetry.profiler import profiling
 from stagerun.train.checkpointer import Checkpointer
 from stagerun.train.evaluation import Evaluator, closing_remarks

@@ -7,10 +7,10 @@ from collections import deque
 from collections.abc import Iterator
 from typing import Any, NamedTuple
 
-from stagerun.filesystem import lock
-from stagerun.filesystem.bucket.path import BucketPath
 from stagerun.runtime import hardware
 from stagerun.runtime.setup import Setup
+from stagerun.storage import lock
+from stagerun.storage.bucket.path import BucketPath
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import RunRecord
 from stagerun.telemetry.services import TRACKERS, ServiceTracker, TrackedRun

@@ -10,11 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagerun.common.errors import JobError
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Batch, Feed, Position
-from stagerun.data.pairs import Pairs
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import short_hash
 from stagerun.models.adapters.switching import adapter_off
 from stagerun.models.cut.rank_model import RankModel, Work
 from stagerun.parallel.pipeline.runner import Pipeline
@@ -23,9 +21,11 @@ from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Stopped
 from stagerun.runtime.watchdog import Watchdog
+from stagerun.storage.digests import short_hash
 from stagerun.store.reference import Logprobs, append_logprobs, open_logprobs
-from stagerun.tasks.dpo import Dpo
-from stagerun.tasks.preference import summed_logprobs
+from stagerun.tasks.preference.base import summed_logprobs
+from stagerun.tasks.preference.dpo import Dpo
+from stagerun.tasks.preference.packing import Pairs
 
 _CARRY_ON = "The reference's log-probabilities so far are saved. Run the same command to carry on."
 

@@ -11,13 +11,12 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagerun.common.errors import AgreedError, JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
-from stagerun.data.pairs import sides
 from stagerun.data.samples import Sample
-from stagerun.errors import AgreedError, JobError
-from stagerun.infer.generation.detokenizer import Detokenizer
-from stagerun.infer.generation.loop import replies_to
+from stagerun.generation.detokenizer import Detokenizer
+from stagerun.infer.generation_loop import replies_to
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
@@ -27,6 +26,7 @@ from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.folder import RunFolder
 from stagerun.store.replies import Reply, write_replies
 from stagerun.store.results import Result
+from stagerun.tasks.preference.packing import sides
 from stagerun.telemetry.console import printable
 from stagerun.train.step import TrainStep
 

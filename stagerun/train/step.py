@@ -10,16 +10,16 @@ from stagerun.data.pack.batches import Batch
 from stagerun.models.capture import Watch
 from stagerun.models.kernels import fast_linear
 from stagerun.parallel.gradients import BucketedGradients, Gradients, ShardedGradients
-from stagerun.parallel.planner.layout import Layout
 from stagerun.parallel.sharding import placed_like
-from stagerun.rl.starting_weights import StartingWeights
+from stagerun.planner.layout import Layout
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.metric_names import MetricNames, metrics_of
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Losses, Microbatches, NotFinite
 from stagerun.store.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, prefixed
-from stagerun.tasks.grpo import Grpo
+from stagerun.tasks.rl.grpo import Grpo
+from stagerun.tasks.rl.starting_weights import StartingWeights
 from stagerun.train.optimizer import Optimizer
 
 

@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.optim.adamw import adamw
 from torch.optim.sgd import sgd
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.spec.job import Train
 from stagerun.spec.lists import numbers
 

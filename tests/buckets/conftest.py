@@ -1,7 +1,7 @@
 import pytest
 import s3
 
-from stagerun.filesystem import lock
+from stagerun.storage import lock
 
 
 @pytest.fixture

@@ -15,8 +15,8 @@ import tiny
 from faults import KILL, after_rows, at_step, on_call, send
 from ranks import infer, read_lines
 
+from stagerun.common.errors import JobError
 from stagerun.data.read.files import find_files
-from stagerun.errors import JobError
 from stagerun.protocols import Task
 from stagerun.spec.job import Data
 
@@ -24,7 +24,7 @@ ROUNDS = {"data__micro_tokens": 40, "data__buffer_rows": 4}
 
 
 def _a_segment_each_round():
-    from stagerun.filesystem.bucket import segments
+    from stagerun.storage.bucket import segments
 
     segments._MOST_SECONDS = 0
 
@@ -37,7 +37,7 @@ def test_three_kills_leave_each_row_once(llama, url, out, tmp_path, proxy):
     for fault in (
         partial(after_rows, 30, KILL),
         partial(after_rows, 80, KILL),
-        on_call("stagerun.filesystem.bucket.segments.Segmenter.key_of_whole", KILL),
+        on_call("stagerun.storage.bucket.segments.Segmenter.key_of_whole", KILL),
     ):
         run(data, f"{url}/run", before=partial(runs.plant, [_a_segment_each_round, fault])).killed()
     assert "Resuming after 120 of 120" in run(data, f"{url}/run").succeeded().output

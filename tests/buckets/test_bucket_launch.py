@@ -11,11 +11,11 @@ from torchx.specs.finder import ComponentValidationException
 
 from stagerun import components
 from stagerun.api import JobFailed, Launcher, attach
-from stagerun.errors import JobError
-from stagerun.filesystem.bucket import retries
-from stagerun.filesystem.places import place
-from stagerun.filesystem.storage import storage_of
+from stagerun.common.errors import JobError
 from stagerun.launch.command_line import as_if_typed
+from stagerun.storage.bucket import retries
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import place
 
 READER = {"AWS_ACCESS_KEY_ID": "reader-id", "AWS_SECRET_ACCESS_KEY": "reader-secret"}
 NOBODY = {"AWS_ACCESS_KEY_ID": "", "AWS_SECRET_ACCESS_KEY": ""}

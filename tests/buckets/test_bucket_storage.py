@@ -9,10 +9,10 @@ import s3
 import storage_contract
 from storage_contract import as_a_job, logged
 
-from stagerun.errors import JobError
-from stagerun.filesystem.bucket import lease, retries
-from stagerun.filesystem.places import place
-from stagerun.filesystem.storage import storage_of
+from stagerun.common.errors import JobError
+from stagerun.storage.bucket import lease, retries
+from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import place
 
 
 @pytest.fixture(autouse=True)

@@ -83,7 +83,7 @@ def test_kills_in_every_part_of_a_save_and_the_export_behind_a_proxy_that_fails(
         on_call(UPLOAD, KILL, rank=1, mentioning="step-3"),
         on_call(UPLOAD, KILL, rank=0, mentioning="step-6/state.json", after=True),
         on_call(SAVED, KILL),
-        on_call("stagerun.filesystem.bucket.storage.BucketStorage.publish", KILL),
+        on_call("stagerun.storage.bucket.storage.BucketStorage.publish", KILL),
     ):
         job.run(url, fault).killed()
         assert "model/config.json" not in s3.names(url)
@@ -153,7 +153,7 @@ def test_steps_go_on_through_an_outage_that_outlasts_the_lease(job, url, out, pr
 
 
 def _short_lease():
-    from stagerun.filesystem.bucket import lease
+    from stagerun.storage.bucket import lease
 
     lease._LEASE_SECONDS, lease._RENEWAL_SECONDS = 1, 0.2
 
@@ -167,7 +167,7 @@ def _pause(note):
     "where",
     [partial(on_call, WRITE, mentioning="step-3")]
     + [
-        partial(on_call, "stagerun.filesystem.bucket.client.Bucket.put_if", mentioning=name)
+        partial(on_call, "stagerun.storage.bucket.client.Bucket.put_if", mentioning=name)
         for name in ("manifest", "model/")
     ],
 )

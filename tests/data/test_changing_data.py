@@ -17,12 +17,12 @@ from faults import at_step, on_call
 from feeding import feed, samples, texts
 from ranks import infer, metrics, read_lines, train
 
+from stagerun.common.errors import JobError
 from stagerun.data.read.files import find_files
 from stagerun.data.read.provided import with_provided_rows
 from stagerun.data.read.rows import Reader
-from stagerun.errors import JobError
-from stagerun.filesystem import digests
 from stagerun.spec.job import Data, Job
+from stagerun.storage import digests
 
 STREAM = {"data__streaming": True, "train__steps": 1}
 

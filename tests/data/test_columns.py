@@ -8,7 +8,7 @@ import pytest
 import tiny
 from ranks import infer, read_lines
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 NESTED = {
     "input": {"Question": "why", "a.b": 1.50},

@@ -10,8 +10,8 @@ from feeding import feed, feeds, in_mode
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from stagerun.common.errors import JobError
 from stagerun.data.pack.batches import Position
-from stagerun.errors import JobError
 from stagerun.packing import first_fit
 
 MODES = {

@@ -16,9 +16,9 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 from ranks import infer, read_lines
 
+from stagerun.common.errors import JobError
 from stagerun.data.read.formats import base
 from stagerun.data.read.rows import Reader
-from stagerun.errors import JobError
 from stagerun.spec.job import Data
 
 PAIRS = [

@@ -16,7 +16,7 @@ from reference import load
 from transformers import AutoTokenizer
 
 from stagerun.cli.main import main as stagerun
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 INSTRUCT = "HuggingFaceTB/SmolLM2-135M-Instruct"
 ASK = "{% if add_generation_prompt %}<s>assistant\n{% endif %}"

@@ -17,8 +17,8 @@ from reference import Reference, assert_close, weights
 from runs import figures
 
 from stagerun.cli.main import main as stagerun
+from stagerun.common.errors import JobError
 from stagerun.data.pack.batches import Position
-from stagerun.errors import JobError
 from stagerun.spec.load import load_job
 
 PAIRS, TEXTS = tiny.rows(9), [{"text": row["completion"]} for row in tiny.rows(3, 2)]

@@ -17,9 +17,9 @@ from hypothesis import strategies as st
 from ranks import metrics
 from runs import checkpoints, figures
 
+from stagerun.common.errors import JobError
 from stagerun.data.pack.batches import Position, prepared_ahead
 from stagerun.data.read.formats.opening import DataFile
-from stagerun.errors import JobError
 from stagerun.packing import first_fit, join, tightest
 
 MODES = {

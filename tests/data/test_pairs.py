@@ -11,15 +11,15 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from stagerun.cli.main import main as stagerun
-from stagerun.data.encode.pairs import PairFit
-from stagerun.data.pairs import Pairs, joined, sides
+from stagerun.common.errors import JobError
 from stagerun.data.samples import Sample, join, split
-from stagerun.errors import JobError
 from stagerun.models.weights.opening import open_source
-from stagerun.preflight import check_job
+from stagerun.preflight.checks import check_job
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.load import load_job
 from stagerun.store.reference import append_logprobs, open_logprobs
+from stagerun.tasks.preference.encoding import PairFit
+from stagerun.tasks.preference.packing import Pairs, joined, sides
 from stagerun.telemetry.console import Console
 
 DPO = "train.task=dpo"

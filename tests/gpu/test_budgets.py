@@ -13,7 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 
 from stagerun.data.samples import Sample, join
-from stagerun.infer.generation import sampling
+from stagerun.generation import sampling
 from stagerun.models.cut import transformers_model as stage_module
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.skeleton import Route, Skeleton

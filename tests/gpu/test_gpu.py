@@ -30,7 +30,7 @@ from stagerun.models.quantization import few_rows
 from stagerun.parallel.mesh import Mesh, World
 from stagerun.parallel.pipeline import runner
 from stagerun.parallel.pipeline.schedules import SCHEDULES
-from stagerun.parallel.planner.search import Planner
+from stagerun.planner.search import Planner
 from stagerun.runtime.backends import planning
 from stagerun.spec.job import Job
 

@@ -20,7 +20,7 @@ from stand_in_jobs import checked, run
 from steps import ONE_STEP, assert_reference_scores, assert_reference_step
 
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.parallel import survey
+from stagerun.planner import survey
 from stagerun.runtime.backends import planning
 
 pytestmark = pytest.mark.slow

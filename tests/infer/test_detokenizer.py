@@ -7,7 +7,7 @@ from hypothesis import strategies as st
 from ranks import infer, read_lines
 from transformers import LlamaTokenizer
 
-from stagerun.infer.generation.detokenizer import Detokenizer
+from stagerun.generation.detokenizer import Detokenizer
 
 TAG = "<|tag|>"
 

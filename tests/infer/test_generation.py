@@ -11,7 +11,7 @@ from transformers import (
     TopPLogitsWarper,
 )
 
-from stagerun.infer.generation.sampling import choose
+from stagerun.generation.sampling import choose
 from stagerun.models.seeds import hashed_uniform
 from stagerun.spec.sampling import Sampling
 

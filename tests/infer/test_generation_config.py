@@ -15,10 +15,10 @@ from ranks import infer, read_lines
 from reference import Reference
 from transformers import GenerationConfig
 
-from stagerun.errors import JobError
-from stagerun.infer.generation.plan import DecodePlan, Entrant, Step
-from stagerun.infer.generation.sampling import NO_MATCH, NOT_FINITE, Draws, Sampler, choose
-from stagerun.infer.generation.token_rules import TokenRules
+from stagerun.common.errors import JobError
+from stagerun.generation.plan import DecodePlan, Entrant, Step
+from stagerun.generation.sampling import NO_MATCH, NOT_FINITE, Draws, Sampler, choose
+from stagerun.generation.token_rules import TokenRules
 from stagerun.spec.generation_config import stated_fields
 from stagerun.spec.job import Infer, Job
 from stagerun.spec.sampling import Sampling, sampling_of

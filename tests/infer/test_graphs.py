@@ -12,7 +12,7 @@ import torch
 from ranks import infer, read_lines
 from reference import Reference
 
-from stagerun.infer.generation import graphs
+from stagerun.generation import graphs
 
 
 def with_mock_graphs(fails):

@@ -12,7 +12,7 @@ from reference import Reference
 from transformers import GenerationConfig
 
 from stagerun.api.keywords import as_words, flattened
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.report.run import Run
 from stagerun.spec.job import Infer, Job, changes, flatten
 from stagerun.spec.load import load_job

@@ -24,7 +24,7 @@ from ranks import infer, read_lines
 from reference import Reference
 from transformers import AutoModelForSequenceClassification
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.spec.load import load_job
 from stagerun.store.parquet import write_parquet
 from stagerun.store.results import ResultsFile, ResultsWriter

@@ -6,8 +6,8 @@ import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagerun.infer.generation.plan import NO_TARGET, DecodePlan
-from stagerun.infer.generation.scheduler import GenerationScheduler, Limits, Request
+from stagerun.generation.plan import NO_TARGET, DecodePlan
+from stagerun.generation.scheduler import GenerationScheduler, Limits, Request
 from stagerun.models.kv_cache import BLOCK, blocks_for
 
 

@@ -19,7 +19,7 @@ from torchx.util.types import to_dict
 
 from stagerun import components
 from stagerun.apps import network
-from stagerun.environment import NO_MALLOC_CACHE
+from stagerun.common.environment import NO_MALLOC_CACHE
 
 needs_no_gpu = pytest.mark.skipif(torch.accelerator.is_available(), reason="needs a machine without a GPU")
 

@@ -9,11 +9,12 @@ import tiny
 from ranks import train
 from torchx.specs.finder import ComponentValidationException
 
-from stagerun import cgroups, components
-from stagerun.errors import JobError
-from stagerun.key_rules import split_list
+from stagerun import components
+from stagerun.common import cgroups
+from stagerun.common.errors import JobError
 from stagerun.launch.command_line import as_if_typed
 from stagerun.spec.job import KEYS
+from stagerun.spec.key_rules import split_list
 from stagerun.spec.load import load_job
 from stagerun.spec.other_tools import OUR_KEYS
 

@@ -12,8 +12,8 @@ from steps import LR, ONE_STEP, assert_reference_step
 from transformers import AutoModelForCausalLM
 from transformers.models.mixtral.modeling_mixtral import load_balancing_loss_func
 
-from stagerun.errors import JobError
-from stagerun.preflight import check_job
+from stagerun.common.errors import JobError
+from stagerun.preflight.checks import check_job
 from stagerun.spec.job import unflatten
 
 DENSE = {"intermediate_size": 48, "num_key_value_heads": 2}

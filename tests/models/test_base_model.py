@@ -15,9 +15,9 @@ from reference import Reference, assert_close, weights
 from safetensors.torch import load_file, save_file
 
 from stagerun.cli.export import export
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import sampled_digest
+from stagerun.common.errors import JobError
 from stagerun.models.weights.source import ModelSource
+from stagerun.storage.digests import sampled_digest
 
 LORA = {"model__lora__rank": 2, "train__lr": 0.1, "data__micro_tokens": 48, "train__microbatches": 1}
 

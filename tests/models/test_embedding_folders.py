@@ -13,13 +13,13 @@ from ranks import infer, read_lines, train
 from reference import Reference
 from safetensors.torch import save_file
 
-from stagerun.errors import JobError
-from stagerun.hub import Repo
+from stagerun.common.errors import JobError
 from stagerun.models.embedding.folder import read_folder
 from stagerun.models.weights.opening import open_source
-from stagerun.preflight import check_job
+from stagerun.preflight.checks import check_job
 from stagerun.runtime.backends.heads import Heads
 from stagerun.spec.job import unflatten
+from stagerun.storage.hub import Repo
 from stagerun.telemetry.console import Console
 
 TEXTS = ["Abc de", "A longer row of TEXT, which a short limit cuts", "h", "one more, of middling length"]

@@ -21,7 +21,7 @@ from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.weights import export
 from stagerun.models.weights.loading import filled_units, from_seed, from_source
 from stagerun.models.weights.source import ModelSource, StoredTensor
-from stagerun.parallel.planner.partition import balance
+from stagerun.planner.partition import balance
 
 CPU = torch.device("cpu")
 

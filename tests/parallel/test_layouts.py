@@ -16,7 +16,7 @@ from steps import ONE_BATCH, ONE_STEP, assert_reference_step
 
 from stagerun.cli.main import main as stagerun
 from stagerun.parallel.pipeline.schedules import SCHEDULES
-from stagerun.parallel.planner.partition import balance, improve
+from stagerun.planner.partition import balance, improve
 from stagerun.train.optimizer import Optimizer
 
 SHARDED = {"parallel__shard": True}

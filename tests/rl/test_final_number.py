@@ -6,9 +6,9 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagerun.data.read.answers import expected_number, final_number
+from stagerun.common.errors import JobError
 from stagerun.data.read.rows import Row
-from stagerun.errors import JobError
+from stagerun.tasks.rl.answers import expected_number, final_number
 
 IN_BOTH = {
     "7": ["3 + 4 = 7.", "**7**", "It is 7 apples.", r"$x = 7$", r"7 \text{ cm}^2", r"7^\circ", r"\(7\)"],

@@ -13,9 +13,9 @@ from ranks import metrics, train
 from runs import checkpoints
 from steps import ONE_BATCH
 
-from stagerun.errors import AgreedError
+from stagerun.common.errors import AgreedError
 from stagerun.runtime.metric_names import Metric, MetricNames
-from stagerun.user_code import source_digest
+from stagerun.user_code.lookup import source_digest
 
 slow = pytest.mark.slow
 CODE = """

@@ -2,8 +2,8 @@ import numpy as np
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagerun.data.rollouts import packed, rollout
 from stagerun.data.samples import split
+from stagerun.tasks.rl.packing import packed, rollout
 
 TOKENS = st.lists(st.integers(0, 3), min_size=1, max_size=12)
 GROUPS = st.lists(st.tuples(TOKENS, st.lists(TOKENS, max_size=6)), max_size=6)

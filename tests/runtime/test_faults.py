@@ -16,8 +16,8 @@ from ranks import metrics, train
 from reference import weights
 from runs import checkpoints
 
-from stagerun.errors import JobError
-from stagerun.filesystem import lock
+from stagerun.common.errors import JobError
+from stagerun.storage import lock
 from stagerun.tasks.causal_lm import CausalLM
 
 
@@ -133,7 +133,7 @@ def test_a_job_that_loses_its_lock_ends(job, out):
 HOLDER = """
 import socket, sys
 socket.gethostname = lambda: "another-node"
-from stagerun.filesystem import lock
+from stagerun.storage import lock
 lock._LEASE_SECONDS = 3
 with lock.held(sys.argv[1], print):
     print(flush=True)

@@ -9,7 +9,7 @@ import shell
 import torch
 import torch.distributed.checkpoint as dcp
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
 from stagerun.store.metadata import MetadataReader
 

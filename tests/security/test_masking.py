@@ -10,8 +10,8 @@ import shell
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagerun.errors import JobError
-from stagerun.masking import masked
+from stagerun.common.errors import JobError
+from stagerun.common.masking import masked
 from stagerun.spec.load import load_job
 from stagerun.spec.paths import refuse_urls
 

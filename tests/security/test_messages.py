@@ -15,10 +15,10 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagerun.errors import AgreedError, JobError
-from stagerun.filesystem.bucket.client import Stat
-from stagerun.filesystem.places import place
+from stagerun.common.errors import AgreedError, JobError
 from stagerun.parallel.messages import decode, encode
+from stagerun.storage.bucket.client import Stat
+from stagerun.storage.places import place
 from stagerun.store.attempts import Attempt, Rank
 from stagerun.store.checkpoint import Checkpoint
 
@@ -84,9 +84,9 @@ def test_a_users_classes_go_as_a_checkpoint_stores_them():
     "node",
     [
         ["record", "subprocess", "Popen", ["list"]],
-        ["record", "stagerun.payload", "received", ["list"]],
-        ["record", "stagerun.payload", "Path", ["list"]],
-        ["record", "stagerun.payload", "os.terminal_size", ["list"]],
+        ["record", "stagerun.user_code.payload", "received", ["list"]],
+        ["record", "stagerun.user_code.payload", "Path", ["list"]],
+        ["record", "stagerun.user_code.payload", "os.terminal_size", ["list"]],
         ["record", "stagerun.store.saver", "Saver", ["list"]],
         ["torch", "load"],
         ["eval", "1"],

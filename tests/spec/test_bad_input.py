@@ -13,8 +13,8 @@ from torchx.specs.finder import ComponentValidationException
 from stagerun import components
 from stagerun.api import Launcher
 from stagerun.cli.main import main as stagerun
+from stagerun.common.errors import JobError
 from stagerun.data.read.files import find_files
-from stagerun.errors import JobError
 from stagerun.schedulers.k8s import manifests
 from stagerun.schedulers.options import Options
 from stagerun.spec.job import Data

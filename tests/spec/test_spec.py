@@ -4,10 +4,10 @@ import yaml
 from hypothesis import given
 from hypothesis import strategies as st
 
-from stagerun.errors import JobError
-from stagerun.key_rules import Section
+from stagerun.common.errors import JobError
+from stagerun.spec.key_docs import key_page
+from stagerun.spec.key_rules import Section
 from stagerun.spec.load import load_job
-from stagerun.spec.reference import key_page
 
 
 def load(tmp_path, text, *words, **flags):

@@ -2,7 +2,7 @@
 
 import pytest
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.spec.load import load_job
 
 GRPO = "train.task=grpo rl.rewards=length_penalty"

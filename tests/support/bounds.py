@@ -1,7 +1,7 @@
 """Memory bounds that bind on a tiny model."""
 
-from stagerun.parallel.planner import memory
-from stagerun.parallel.planner.cluster import GB, Device
+from stagerun.planner import memory
+from stagerun.planner.cluster import GB, Device
 
 
 def memory_gb(*kilobytes, on_gpu=False):

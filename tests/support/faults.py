@@ -79,7 +79,7 @@ def once(path, action):
 
 def _hold(step, path):
     made = []
-    _hook("stagerun.signals.StopSignals.__init__", None, None, made.append, False)
+    _hook("stagerun.common.signals.StopSignals.__init__", None, None, made.append, False)
 
     def wait():
         while not (os.path.exists(path) or made[0].arrived.wait(0.05)):
@@ -134,7 +134,7 @@ WRITE = "stagerun.store.saver._Writer.write_data"
 
 if __name__ == "__main__":
     from stagerun.apps import train
-    from stagerun.signals import STOP_SIGNALS
+    from stagerun.common.signals import STOP_SIGNALS
 
     # Planting imports torch, whose threads must start with the signals blocked, as they do in `main`.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)

@@ -18,7 +18,7 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from stagerun.filesystem import atomic
+from stagerun.storage import atomic
 
 ROUTES = "STAGERUN_TEST_ROUTES"
 _forks = multiprocessing.get_context("forkserver")

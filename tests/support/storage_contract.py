@@ -7,9 +7,9 @@ import pytest
 from hypothesis import HealthCheck, given, settings
 from hypothesis import strategies as st
 
-from stagerun.errors import JobError
-from stagerun.filesystem import lock
-from stagerun.filesystem.storage import storage_of
+from stagerun.common.errors import JobError
+from stagerun.storage import lock
+from stagerun.storage.lookup import storage_of
 
 _CHANGES = st.one_of(
     st.tuples(st.just("append"), st.binary(min_size=1, max_size=20)),

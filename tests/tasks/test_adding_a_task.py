@@ -17,7 +17,7 @@ from stagerun.tasks.registry import TASKS
 TASK = '''
 from typing import Annotated
 
-from stagerun.key_rules import FIXED, Section
+from stagerun.spec.key_rules import FIXED, Section
 from stagerun.tasks.base import BuiltinTask
 
 
@@ -75,4 +75,4 @@ def test_a_new_task_trains_and_its_key_is_documented_and_guarded(llama, data, ro
     assert losses.min() < 5.5 < losses.max()
     assert metrics(out)[0]["loss"] == pytest.approx(losses.clamp(max=5.5).mean().item(), rel=1e-5)
     assert "train.cap" in run("stagerun.apps.train", *words, "train.cap=6", status=1)
-    assert "| `train.cap` | 9.0 | The most that one token may cost" in run("stagerun.spec.reference")
+    assert "| `train.cap` | 9.0 | The most that one token may cost" in run("stagerun.spec.key_docs")

@@ -14,10 +14,10 @@ from rewards import named
 from transformers import AutoTokenizer
 
 from stagerun.cli.main import main
+from stagerun.common.errors import JobError
 from stagerun.data.chat.defaults import with_defaults, without_defaults
-from stagerun.errors import JobError
 from stagerun.models.weights.source import ModelSource
-from stagerun.preflight import as_run
+from stagerun.preflight.checks import as_run
 from stagerun.spec.load import load_command
 from stagerun.spec.model_format import FILE, ModelFormat
 

@@ -16,9 +16,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModelForSequenceClassification, AutoTokenizer
 
 from stagerun.cli.data import describe
+from stagerun.common.errors import JobError
 from stagerun.data.encode.labels import Labels
 from stagerun.data.read.shapes import open_rows
-from stagerun.errors import JobError
 from stagerun.spec.job import Data
 from stagerun.spec.load import load_job
 

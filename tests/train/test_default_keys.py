@@ -10,7 +10,7 @@ from faults import at_step, send
 from ranks import metrics, train
 
 from stagerun.cli.main import main as stagerun
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.weights.opening import open_source
 from stagerun.runtime.default_keys import chosen_keys, with_keys
 from stagerun.runtime.open_data import open_feeds

@@ -18,7 +18,7 @@ from runs import checkpoints, figures
 from safetensors.torch import load_file, save_file
 
 from stagerun.cli.main import main as stagerun
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.store.checkpoint import Checkpoint
 
 STEPS = 12
@@ -82,7 +82,7 @@ def test_a_checkpoint_resumes_on_another_layout(job, out, first, second):
 
 
 def _prefer_another_cut():
-    from stagerun.parallel.planner import search
+    from stagerun.planner import search
 
     search.improve = lambda *_: [range(1), range(1, 3)]
 
@@ -99,8 +99,8 @@ def test_a_resume_on_the_same_layout_reuses_the_cut(job, out):
     [
         on_call(WRITE, KILL, rank=1, mentioning="step-9"),
         on_call(WRITE, KILL, rank=0, mentioning="step-9", after=True),
-        on_call("stagerun.filesystem.atomic.publish", KILL, mentioning="step-9"),
-        on_call("stagerun.filesystem.atomic.discard", KILL, mentioning="step-3"),
+        on_call("stagerun.storage.atomic.publish", KILL, mentioning="step-9"),
+        on_call("stagerun.storage.atomic.discard", KILL, mentioning="step-3"),
         on_call("shutil.rmtree", KILL, mentioning="step-3.old", after=True),
         on_call("stagerun.models.weights.export.Exporter.write_shards", KILL, rank=1, after=True),
         on_call("stagerun.models.weights.export.Exporter.finish", KILL, after=True),

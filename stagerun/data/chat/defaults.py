@@ -5,10 +5,10 @@ import datetime
 import re
 from typing import Any
 
+from stagerun.common.errors import JobError
 from stagerun.data.chat.messages import Chat
 from stagerun.data.chat.rendering import render
 from stagerun.data.chat.template import Template, TemplateRefusal
-from stagerun.errors import JobError
 from stagerun.spec.model_format import ModelFormat
 
 # Only the escapes that llama.cpp's Jinja knows too.

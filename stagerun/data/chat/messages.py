@@ -5,10 +5,10 @@ import re
 from dataclasses import dataclass, field, replace
 from typing import Any, Self
 
+from stagerun.common.errors import JobError
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
-from stagerun.errors import JobError
 
 # Finding the replies takes time that grows with the square of this.
 _MOST_MESSAGES = 2000

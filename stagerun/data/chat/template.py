@@ -9,8 +9,8 @@ from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
 
+from stagerun.common.errors import JobError
 from stagerun.data.chat.messages import Chat, Message
-from stagerun.errors import JobError
 
 _CLOCK = re.compile(r"""strftime_now\(\s*(["'])(.*?)\1\s*\)""")
 _TAG = re.compile(r"<[^<>\s]{1,40}>|\[/?[A-Z_]{2,30}\]|/(?:no_?)?think")

@@ -12,15 +12,15 @@ from typing import Any
 
 import numpy as np
 
+from stagerun.common.errors import JobError
 from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.notes import Notes
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.rows import Reader, Row
 from stagerun.data.read.shapes import Shape
-from stagerun.errors import JobError
-from stagerun.filesystem import atomic
-from stagerun.filesystem.digests import compute_digest, full_digest, lease, short_hash
 from stagerun.spec.job import Data
+from stagerun.storage import atomic
+from stagerun.storage.digests import compute_digest, full_digest, lease, short_hash
 
 # It is part of the key, so raising it whenever a row's tokens would change is all the migration needed.
 VERSION = 1

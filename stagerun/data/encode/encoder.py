@@ -12,10 +12,11 @@ from typing import Any
 
 import numpy as np
 
+from stagerun.common.errors import JobError
+from stagerun.data.chat.assistant_spans import ReplyFinder, Span
 from stagerun.data.chat.escaping import escaped, escaped_chat
 from stagerun.data.chat.messages import TOOL_ROLES, Chat, is_opaque
 from stagerun.data.chat.rendering import Rendering, render
-from stagerun.data.chat.replies import ReplyFinder, Span
 from stagerun.data.chat.template import Template, TemplateRefusal, any_of
 from stagerun.data.chat.turns import Turns
 from stagerun.data.chat.written_out import without_repeats
@@ -26,7 +27,6 @@ from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Content, Several, Shape, Texts, Tokens
 from stagerun.data.samples import SEPARATOR
-from stagerun.errors import JobError
 from stagerun.spec.job import Data, Purpose
 
 VERSION = 4

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from stagerun.common.errors import JobError
 from stagerun.data.samples import SEPARATOR, Sample
-from stagerun.errors import JobError
 from stagerun.spec.job import Purpose
 
 

@@ -9,9 +9,9 @@ from decimal import Decimal
 
 import numpy as np
 
+from stagerun.common.errors import JobError, suggestion
 from stagerun.data.read import cells
 from stagerun.data.read.rows import Reader, Row
-from stagerun.errors import JobError, suggestion
 
 MOST_CLASSES = 10_000
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 # A tokenizer takes about 200 bytes for each character, so a longer text goes through it in windows.
 _WINDOW, _OVERLAP = 2**18, 2**12

@@ -12,17 +12,17 @@ from typing import Any, Self, TypeVar
 
 import numpy as np
 
+from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import holds_list
 from stagerun.data.mix import Mix
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
-from stagerun.data.pairs import Pairs, sides
 from stagerun.data.samples import EMPTY, Classified, Pack, Sample
 from stagerun.data.stream import Stream
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import short_hash
 from stagerun.spec.job import Job, Purpose
+from stagerun.storage.digests import short_hash
+from stagerun.tasks.preference.packing import Pairs, sides
 
 T = TypeVar("T")
 Rows = Corpus | Stream | Mix

@@ -7,11 +7,11 @@ from typing import Any, Self
 
 import numpy as np
 
+from stagerun.common.errors import JobError
 from stagerun.data.samples import EMPTY, Pack, Sample, join
 from stagerun.data.selectors import first_fit, tightest
-from stagerun.errors import JobError
 from stagerun.spec.job import PackingKeys
-from stagerun.user_code import find
+from stagerun.user_code.lookup import find
 
 _BUILT_IN = {"tightest": tightest, "first_fit": first_fit}
 

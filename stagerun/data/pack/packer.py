@@ -4,9 +4,9 @@ import itertools
 from collections.abc import Sequence
 from typing import Any, Literal, Protocol
 
+from stagerun.common.errors import JobError, require_version
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.samples import Sample, in_groups
-from stagerun.errors import JobError, require_version
 
 VERSION = 1
 # For how many packs a selector may pass over the oldest sample, before that is taken in spite of it.

@@ -5,11 +5,11 @@ import json
 import re
 from typing import Any
 
+from stagerun.common.errors import JobError, listed, suggestion
 from stagerun.data.read.files import format_of
 from stagerun.data.read.formats.base import MOST_CHARACTERS, plain, roots
 from stagerun.data.read.formats.json import DECODER
 from stagerun.data.read.rows import Row
-from stagerun.errors import JobError, listed, suggestion
 
 _FIELD = re.compile(r"\{\{|\}\}|\{([^{}]+)\}")
 _AS_JSON = ":json"

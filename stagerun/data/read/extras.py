@@ -7,13 +7,13 @@ from typing import Any, Self
 
 import numpy as np
 
+from stagerun.common.errors import JobError
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.requests import settings_of
 from stagerun.data.read.rows import Row
-from stagerun.errors import JobError
-from stagerun.key_rules import Kind, split_list
 from stagerun.spec.job import Job
+from stagerun.spec.key_rules import Kind, split_list
 
 _WORDS = {"true": 1.0, "false": 0.0}
 _LARGEST = float(np.finfo(np.float32).max)

@@ -10,12 +10,12 @@ from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
-from stagerun.errors import JobError, listed, suggestion
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.places import place
-from stagerun.hub import Commits, refusal
+from stagerun.common.errors import JobError, listed, suggestion
 from stagerun.spec.aliases import check_card
 from stagerun.spec.job import Data
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.hub import Commits, refusal
+from stagerun.storage.places import place
 
 FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "csv", "tsv": "csv", "tab": "csv"}
 FORMATS |= {"txt": "text", "text": "text", "parquet": "parquet", "arrow": "arrow"}

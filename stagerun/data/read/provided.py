@@ -8,10 +8,10 @@ from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import lease
+from stagerun.common.errors import JobError
 from stagerun.protocols import DataProvider
 from stagerun.spec.job import Job
+from stagerun.storage.digests import lease
 
 
 def with_provided_rows(job: Job, provider: DataProvider, training: bool) -> Job:

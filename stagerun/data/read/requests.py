@@ -4,10 +4,10 @@ import json
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from stagerun.common.errors import JobError
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
-from stagerun.errors import JobError
 from stagerun.spec.job import Job
 from stagerun.tasks.generate import GREEDY
 

@@ -6,13 +6,13 @@ from collections.abc import Callable, Iterator
 from functools import cached_property
 from typing import IO, Any, NamedTuple
 
+from stagerun.common.errors import JobError
 from stagerun.data.read.files import compression_of, readable_format
 from stagerun.data.read.formats import json, table, text
 from stagerun.data.read.formats.base import FilePosition, Input, RawRow
 from stagerun.data.read.formats.opening import data_file, unpacked
-from stagerun.errors import JobError
-from stagerun.key_rules import split_list
 from stagerun.spec.job import Data
+from stagerun.spec.key_rules import split_list
 
 
 class Row(NamedTuple):

@@ -6,15 +6,15 @@ from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any, Literal, NamedTuple, Self
 
+from stagerun.common.errors import JobError, listed
 from stagerun.data.chat.messages import Chat, as_messages, history_of, read_chat, said_by
 from stagerun.data.read import cells, requests
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.formats.base import MOST_CHARACTERS, plain, roots
 from stagerun.data.read.rows import Reader, Row
 from stagerun.data.read.unused import refuse_unused
-from stagerun.errors import JobError, listed
-from stagerun.key_rules import split_list
 from stagerun.spec.job import Data, Purpose
+from stagerun.spec.key_rules import split_list
 
 _NO_LABEL = -100
 _REPLY_COLUMNS = ("completion", "response", "output")

@@ -3,11 +3,11 @@
 from collections.abc import Collection
 from typing import Any
 
+from stagerun.common.errors import JobError
 from stagerun.data.chat.messages import SYSTEM_COLUMNS, history_of
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
-from stagerun.errors import JobError
 
 _FOR_CHATS = (*SYSTEM_COLUMNS, "tools", "functions", "chat_template_kwargs")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos", "rejected_images")

@@ -14,7 +14,7 @@ from pathlib import Path
 
 from safetensors import SafetensorError, safe_open
 
-from stagerun.errors import JobError, require_version
+from stagerun.common.errors import JobError, require_version
 from stagerun.models.weights.source import ModelSource, StoredTensor
 
 FILE = "base_digest.json"

@@ -3,8 +3,7 @@
 from collections.abc import Collection, Iterator
 from typing import Any
 
-from stagerun.errors import JobError
-from stagerun.key_rules import split_list
+from stagerun.common.errors import JobError
 from stagerun.models import wrappers
 from stagerun.models.adapters import targets as lora_targets
 from stagerun.models.adapters.lora import Adapter
@@ -15,6 +14,7 @@ from stagerun.models.classifier import HEAD, wants_head
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job
+from stagerun.spec.key_rules import split_list
 
 
 def tuning_for_inference(source: ModelSource, model: Any) -> Tuning:

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models import wrappers
 from stagerun.models.adapters import dora, ends
 from stagerun.models.adapters import targets as lora_targets

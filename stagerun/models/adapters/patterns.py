@@ -6,11 +6,11 @@ from typing import Any
 
 from torch import nn
 
-from stagerun.errors import JobError, suggestion
-from stagerun.key_rules import split_list
+from stagerun.common.errors import JobError, suggestion
 from stagerun.models import wrappers
 from stagerun.models.classifier import wants_head
 from stagerun.models.cut.skeleton import find_layers
+from stagerun.spec.key_rules import split_list
 
 
 def aliases(model: nn.Module) -> dict[str, list[str]]:

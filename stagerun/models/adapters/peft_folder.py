@@ -6,7 +6,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any, Self
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.adapters import targets
 from stagerun.models.adapters.patterns import aliases, end_names
 from stagerun.models.adapters.peft_config import why_unsupported

@@ -3,7 +3,7 @@
 from collections.abc import Collection, Iterable
 from typing import Any
 
-from stagerun.errors import JobError, suggestion
+from stagerun.common.errors import JobError, suggestion
 from stagerun.models import wrappers
 from stagerun.models.classifier import wants_head
 from stagerun.models.cut.skeleton import find_layers

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models import capture
 from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
 from stagerun.models.seeds import seed_by

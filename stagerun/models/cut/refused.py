@@ -6,7 +6,7 @@ benchmarks/architectures.py compares these lists with what the self-check finds.
 from collections.abc import Mapping
 from typing import Any
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, Kind
 
 _LOOPS = "it runs its layers in a loop"

@@ -13,9 +13,8 @@ import torch.nn.functional as F
 import transformers
 from torch import Tensor
 
-from stagerun.data.pairs import Pairs
+from stagerun.common.errors import JobError
 from stagerun.data.samples import Sample, join
-from stagerun.errors import JobError
 from stagerun.models import attention, mixers, wrappers
 from stagerun.models.cut import carried
 from stagerun.models.cut.rank_model import Work
@@ -25,6 +24,7 @@ from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
 from stagerun.models.weights.loading import filled_units, from_tensors
+from stagerun.tasks.preference.packing import Pairs
 
 _LENGTHS = (11, 5, 14)
 # Of each document but its last token.

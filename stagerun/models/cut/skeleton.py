@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 from transformers import PreTrainedModel
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models import attention, classifier, mixers, rotary, wrappers
 from stagerun.models.cut.carried import Carried
 from stagerun.models.families.base import family_of

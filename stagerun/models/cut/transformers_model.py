@@ -17,6 +17,7 @@ import torch
 from torch import Tensor, nn
 from torch.utils.checkpoint import checkpoint
 
+from stagerun.common.transfer import integers_on
 from stagerun.data.samples import EMPTY, Pack, SharingPack
 from stagerun.models import attention, capture, compiling
 from stagerun.models.cut import frozen
@@ -31,7 +32,6 @@ from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
 from stagerun.models.shared_prefixes import SharedPrefixes, without_repeats
 from stagerun.models.side_loss import SideLoss, with_gradient_of
-from stagerun.transfer import integers_on
 
 # Packs are computed at their own length, rounded up so that kernels see few shapes.
 LENGTH_STEP = 32

@@ -13,7 +13,7 @@ from safetensors.torch import load_file
 from tokenizers import normalizers
 from torch import Tensor, nn
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models import pooling
 from stagerun.models.embedding.folder import WEIGHT_FILES, Folder, Layer
 

@@ -6,9 +6,9 @@ from dataclasses import dataclass, field
 from pathlib import PurePosixPath
 from typing import Any
 
-from stagerun.errors import JobError
-from stagerun.hub import Repo
+from stagerun.common.errors import JobError
 from stagerun.models.config_fields import unknown_field
+from stagerun.storage.hub import Repo
 
 MODULES, _SETTINGS = "modules.json", "config_sentence_transformers.json"
 WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")

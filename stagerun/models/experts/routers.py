@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
+from stagerun.common.transfer import integers_on
 from stagerun.models.pooling import sum_by_document
 from stagerun.models.side_loss import SideLoss
-from stagerun.transfer import integers_on
 
 _TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 

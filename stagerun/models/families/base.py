@@ -7,7 +7,7 @@ from typing import Any
 
 from torch import nn
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.side_loss import SideLoss
 from stagerun.spec.job import Train
 

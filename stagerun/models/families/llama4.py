@@ -10,12 +10,12 @@ import torch
 from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextAttention, Llama4TextMoe
 
+from stagerun.common.transfer import integers_on
 from stagerun.models.attention import current_turn, document_lengths
 from stagerun.models.experts import stacked as experts
 from stagerun.models.families.base import Family
 from stagerun.models.quantization.packed import PackedWeight
 from stagerun.models.quantization.stored import StoredWeight, Tensors, UnlikeParts, joined, stacked
-from stagerun.transfer import integers_on
 
 _ONE_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 

@@ -12,7 +12,7 @@ import sys
 import tempfile
 from pathlib import Path
 
-from stagerun.environment import default_cache
+from stagerun.common.environment import default_cache
 
 _chosen: list[Path] = []
 

@@ -10,9 +10,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.nn.attention.flex_attention import AuxRequest, BlockMask, flex_attention
 
+from stagerun.common.transfer import integers_on
 from stagerun.models.kernels import trial
 from stagerun.models.kernels.masks import PackMask, Scoring
-from stagerun.transfer import integers_on
 
 _BLOCK, _NARROWEST = 128, 16
 # Each length is compiled, so a pack is padded to one of few. The mask skips the padding's blocks.

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
-from stagerun.transfer import integers_on
+from stagerun.common.transfer import integers_on
 
 NO_WINDOW = 0
 """As a window: a query sees every earlier key of its document. None means that only the rule can tell."""

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.quantization.packed import Encoding, PackedWeight
 from stagerun.models.quantization.settings import ADVICE, Quantization
 from stagerun.models.quantization.stored import StoredWeight, Tensors, take

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.quantization import awq, bnb, compressed_tensors, fp8, gptq, mxfp4
 from stagerun.models.quantization.settings import ADVICE, MODELOPT_FILE, Quantization
 from stagerun.models.quantization.stored import StoredWeight, Tensors

@@ -9,11 +9,11 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
+from stagerun.common.transfer import integers_on
 from stagerun.models.kernels import openblas_linear
 from stagerun.models.kernels.grouped import grouped_matmul
 from stagerun.models.quantization import few_rows
 from stagerun.models.quantization.packed import PackedWeight
-from stagerun.transfer import integers_on
 
 Fetch = Callable[[], PackedWeight]
 """Gives a weight, output by input. Each pass asks anew, since FSDP swaps a module's parameters."""

@@ -13,7 +13,7 @@ from typing import Any, Literal, NamedTuple, Self
 import torch
 from torch import Tensor
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 Code = Literal["uint2", "uint4", "uint8", "int8", "e4m3", "e5m2", "e2m1", "nf4", "fp4", "plain"]
 """What the bits of a value mean. nf4 and fp4 are bitsandbytes' tables, and have the first value on top.

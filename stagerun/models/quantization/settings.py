@@ -7,7 +7,7 @@ from collections.abc import Callable, Container, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.config_fields import unknown_field
 from stagerun.models.quantization.known_fields import FIELDS, GROUP_FIELDS, WEIGHT_FIELDS
 

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.quantization.packed import BY_COLUMN, PackedWeight
 from stagerun.models.quantization.settings import WHOLE
 

@@ -9,8 +9,8 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from stagerun.errors import JobError
-from stagerun.hub import Repo
+from stagerun.common.errors import JobError
+from stagerun.storage.hub import Repo
 
 PROCESSOR_CONFIGS = ("preprocessor_config.json", "processor_config.json", "video_preprocessor_config.json")
 _USUAL_NAMES = ("tokenizer.model", "LICENSE", *PROCESSOR_CONFIGS)

@@ -12,7 +12,7 @@ from safetensors.torch import save_file
 from torch import Tensor, nn
 from transformers.core_model_loading import revert_weight_conversion
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, in_fp32, meta_model
 from stagerun.models.cut.transformers_model import TransformersRankModel

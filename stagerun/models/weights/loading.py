@@ -12,7 +12,7 @@ from transformers.core_model_loading import convert_and_load_state_dict_in_model
 from transformers.modeling_utils import LoadStateDictConfig
 from transformers.pytorch_utils import Conv1D
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.cut.skeleton import in_fp32, initialize, meta_model
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization.packed import PackedWeight

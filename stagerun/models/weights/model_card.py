@@ -7,12 +7,12 @@ from typing import Any
 import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData, metadata_load
 
-from stagerun.errors import JobError
-from stagerun.hub import Repo
+from stagerun.common.errors import JobError
 from stagerun.models.weights.snippet import snippet
 from stagerun.models.weights.source import ModelSource
 from stagerun.models.weights.training import Training
 from stagerun.spec.origin import ADAPTER_CONFIG
+from stagerun.storage.hub import Repo
 
 _FILE, _OWN_KEY, VERSION = "README.md", "stagerun", 1
 _LICENCE_KEYS = ("license", "license_name", "license_link")

@@ -2,14 +2,14 @@
 
 import torch
 
-from stagerun.hub import Commits
-from stagerun.key_rules import split_list
 from stagerun.models.adapters.patterns import end_names
 from stagerun.models.adapters.peft_folder import PeftFolder
 from stagerun.models.cut.skeleton import checked_meta_model
 from stagerun.models.weights.source import ModelSource
 from stagerun.models.weights.vocabulary import BaseTensor, grow, shrink
 from stagerun.spec.job import Job, Model
+from stagerun.spec.key_rules import split_list
+from stagerun.storage.hub import Commits
 
 
 def open_source(job: Job, commits: Commits | None = None, base: str | None = None) -> ModelSource:

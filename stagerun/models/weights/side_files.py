@@ -10,15 +10,15 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from stagerun.common.errors import JobError
 from stagerun.data.chat.template import Template
 from stagerun.data.chat.turns import Turns
-from stagerun.errors import JobError
-from stagerun.hub import Repo
 from stagerun.models.embedding import folder as embedding_folder
 from stagerun.models.weights.copying import PROCESSOR_CONFIGS, copy_file, editing, file_names
 from stagerun.models.weights.model_card import save_card
 from stagerun.models.weights.source import ModelSource
 from stagerun.models.weights.tokenizer_files import save_tokenizer
+from stagerun.storage.hub import Repo
 
 _LICENCE = re.compile(
     r"((?i:(model_)?licen[cs]e|notice|copying|use_policy)|LICEN[CS]E[-_.](?!.*KEY)[A-Z0-9][-A-Z0-9.]*)"

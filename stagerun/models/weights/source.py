@@ -14,10 +14,8 @@ import torch
 from safetensors import SafetensorError, safe_open
 from transformers import MODEL_FOR_MASKED_LM_MAPPING, AutoConfig, AutoTokenizer, GenerationConfig
 
+from stagerun.common.errors import JobError
 from stagerun.data.chat.defaults import renders_as_trained, with_defaults, without_defaults
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import sampled_digest, short_hash
-from stagerun.hub import Commits, Repo, refusal
 from stagerun.models import classifier, wrappers
 from stagerun.models.classifier import Classifier
 from stagerun.models.embedding.embedder import Embedder
@@ -29,6 +27,8 @@ from stagerun.models.weights.mistral_regex import fix_mistral_regex
 from stagerun.models.weights.training import Training
 from stagerun.spec.model_format import format_of
 from stagerun.spec.origin import ADAPTER_CONFIG, holds_adapter
+from stagerun.storage.digests import sampled_digest, short_hash
+from stagerun.storage.hub import Commits, Repo, refusal
 
 ADAPTER_WEIGHTS = "adapter_model.safetensors"
 _ADAPTER_FILES = ("adapter_config.json", ADAPTER_WEIGHTS)

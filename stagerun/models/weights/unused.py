@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models import wrappers
 from stagerun.models.classifier import HEAD
 from stagerun.models.cut.skeleton import find_layers, meta_model

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.adapters.patterns import aliases, end_names
 from stagerun.models.cut.skeleton import meta_model
 from stagerun.models.weights.names import StoredNames

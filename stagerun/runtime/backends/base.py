@@ -10,15 +10,15 @@ from torch import Tensor
 
 from stagerun.data.pack.batches import Batch, Feed
 from stagerun.data.pack.items import ItemFeed
-from stagerun.hub import Commits
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.parallel.mesh import Mesh
-from stagerun.parallel.planner.layout import Layout
+from stagerun.planner.layout import Layout
 from stagerun.protocols import Task
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.task_runner import completed
 from stagerun.spec.job import Job
+from stagerun.storage.hub import Commits
 from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import Resolved

@@ -11,19 +11,19 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from stagerun.common.errors import JobError
 from stagerun.data.pack.items import ItemFeed
 from stagerun.data.read.files import find_files
 from stagerun.data.read.rows import Reader
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import short_hash
 from stagerun.models import capture
 from stagerun.models.cut.custom_model import CustomRankModel, provided_stage
 from stagerun.models.kernels.fast_linear import use_fast_linears
 from stagerun.parallel.pipeline.schedules import SCHEDULES
-from stagerun.parallel.planner.layout import Layout, named_schedule, why_backward_stays_whole
 from stagerun.parallel.sharding import place
+from stagerun.planner.layout import Layout, named_schedule, why_backward_stays_whole
 from stagerun.runtime.backends.base import ModelBackend
 from stagerun.runtime.backends.planning import Placement
+from stagerun.storage.digests import short_hash
 from stagerun.store.checkpoint import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_tensors

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.labels import Labels
 from stagerun.data.mix import interleaved
@@ -13,8 +14,6 @@ from stagerun.data.pack.batches import Feed
 from stagerun.data.read.files import find_files
 from stagerun.data.read.rows import Reader
 from stagerun.data.read.shapes import open_rows
-from stagerun.errors import JobError
-from stagerun.key_rules import split_list
 from stagerun.models.capture import callable_names
 from stagerun.models.classifier import HEAD, Classifier
 from stagerun.models.cut.skeleton import meta_model
@@ -23,6 +22,7 @@ from stagerun.models.embedding.folder import MODULES, module_types, read_folder
 from stagerun.models.seeds import seed_by
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.key_rules import split_list
 from stagerun.tasks.embed import Embed
 from stagerun.telemetry.console import Console
 

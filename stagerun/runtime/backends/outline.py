@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import torch
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.adapters import targets
 from stagerun.models.adapters.choosing import tuning_for_inference, tuning_for_training
 from stagerun.models.adapters.tuning import Tuning
@@ -12,7 +12,7 @@ from stagerun.models.cut.skeleton import checked_meta_model
 from stagerun.models.embedding.folder import read_folder
 from stagerun.models.quantization.settings import Quantization
 from stagerun.models.weights.source import ModelSource
-from stagerun.parallel.planner.cost_model import CostModel, profile
+from stagerun.planner.cost_model import CostModel, profile
 from stagerun.spec.job import Job
 from stagerun.spec.origin import with_keys_of_adapter
 from stagerun.store.record import Resolved

@@ -8,18 +8,18 @@ from typing import Any
 
 import torch
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.parallel.mesh import TAKES_ANY_ORDER, Mesh
-from stagerun.parallel.planner import memory
-from stagerun.parallel.planner.advice import Adviser
-from stagerun.parallel.planner.cluster import GB, MBIT, Cluster
-from stagerun.parallel.planner.cost_model import CostModel
-from stagerun.parallel.planner.layout import SLOW_GENERATION, Layout
-from stagerun.parallel.planner.orders import ascends
-from stagerun.parallel.planner.replicas import with_fewest_stages
-from stagerun.parallel.planner.search import Planner
-from stagerun.parallel.planner.workload import Workload
-from stagerun.parallel.survey import Survey
+from stagerun.planner import memory
+from stagerun.planner.advice import Adviser
+from stagerun.planner.cluster import GB, MBIT, Cluster
+from stagerun.planner.cost_model import CostModel
+from stagerun.planner.layout import SLOW_GENERATION, Layout
+from stagerun.planner.orders import ascends
+from stagerun.planner.replicas import with_fewest_stages
+from stagerun.planner.search import Planner
+from stagerun.planner.survey import Survey
+from stagerun.planner.workload import Workload
 from stagerun.spec.job import BATCH_KEYS, Job, changes, flatten
 from stagerun.spec.lists import offloaded
 from stagerun.store.checkpoint import State

@@ -12,15 +12,12 @@ from torch import Tensor
 from torch.distributed.tensor import DTensor
 from torch.torch_version import TorchVersion
 
+from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Batch, Feed
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.prefixes import shared_share
 from stagerun.data.read.provided import with_provided_rows
-from stagerun.data.rollouts import with_largest_step
-from stagerun.errors import JobError
-from stagerun.filesystem.digests import full_digests
-from stagerun.filesystem.places import Place
 from stagerun.models import capture, rotary
 from stagerun.models.adapters import targets as lora_targets
 from stagerun.models.adapters.base_digest import base_digests, require_its_base
@@ -35,10 +32,10 @@ from stagerun.models.quantization.packed import bitsandbytes_kernels
 from stagerun.models.side_loss import SideLoss
 from stagerun.models.weights.export import Exporter
 from stagerun.models.weights.opening import open_source
-from stagerun.parallel.planner.layout import Layout
-from stagerun.parallel.planner.workload import Workload
 from stagerun.parallel.sharding import whole
-from stagerun.preflight import check_depth
+from stagerun.planner.layout import Layout
+from stagerun.planner.workload import Workload
+from stagerun.preflight.checks import check_depth
 from stagerun.protocols import Task
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.base import ModelBackend
@@ -49,11 +46,14 @@ from stagerun.runtime.backends.planning import Placement, Planning
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Kind
 from stagerun.spec.sampling import sampling_of
+from stagerun.storage.digests import full_digests
+from stagerun.storage.places import Place
 from stagerun.store.checkpoint import State
 from stagerun.store.exported_step import training_in
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_adapter, export_model
 from stagerun.store.record import Resolved
+from stagerun.tasks.rl.packing import with_largest_step
 
 # In inference, a core is as fast on a pack this long. It takes less memory, and fills the pipeline sooner.
 _TOKENS_FOR_A_THREAD = 512

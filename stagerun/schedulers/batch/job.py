@@ -9,7 +9,7 @@ from typing import Self
 from pydantic import BaseModel
 from torchx.specs import AppState
 
-from stagerun.errors import require_version
+from stagerun.common.errors import require_version
 from stagerun.schedulers.base import Outline, Progress
 from stagerun.schedulers.files import open_shared
 

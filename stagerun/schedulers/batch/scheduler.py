@@ -19,9 +19,7 @@ from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse
 from torchx.specs import AppState
 
-from stagerun.errors import JobError
-from stagerun.filesystem import atomic
-from stagerun.filesystem.places import in_bucket
+from stagerun.common.errors import JobError
 from stagerun.launch.job_paths import within
 from stagerun.launch.names import unique
 from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, log, outline
@@ -30,6 +28,8 @@ from stagerun.schedulers.batch.job import BatchJob
 from stagerun.schedulers.files import POLL_SECONDS, log_lines, state_folder
 from stagerun.schedulers.options import Options, holds
 from stagerun.schedulers.submission import Submission
+from stagerun.storage import atomic
+from stagerun.storage.places import in_bucket
 
 BATCH_OPTIONS = EVERYWHERE | {"partition", "account", "qos", "constraint", "time", "nomem", "output", "error"}
 BATCH_OPTIONS |= {"job_dir", "mail_user", "mail_type", "signal", "requeue", "max_requeues", "dependency"}

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any
 from urllib.parse import quote
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 _TIMEOUT_SECONDS = 30
 _POD_NAMESPACE = Path("/var/run/secrets/kubernetes.io/serviceaccount/namespace")

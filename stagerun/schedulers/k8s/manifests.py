@@ -8,11 +8,11 @@ from typing import Any
 import yaml
 from torchx import specs
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
+from stagerun.common.signals import RUN_ME_AGAIN
 from stagerun.schedulers.base import outline
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
-from stagerun.signals import RUN_ME_AGAIN
 from stagerun.spec import aliases
 
 Manifest = dict[str, Any]

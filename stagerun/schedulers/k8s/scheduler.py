@@ -12,7 +12,7 @@ from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse
 from torchx.specs import AppState
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.launch.job_paths import image_problem
 from stagerun.launch.names import unique
 from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Request, log

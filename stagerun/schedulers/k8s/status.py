@@ -7,7 +7,7 @@ from typing import Any
 from torchx.schedulers.api import DescribeAppResponse
 from torchx.specs import AppState
 
-from stagerun.errors import require_version
+from stagerun.common.errors import require_version
 from stagerun.schedulers.base import Progress, description
 from stagerun.schedulers.k8s.manifests import INDEX, RECORD, VERSION, Manifest
 

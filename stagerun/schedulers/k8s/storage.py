@@ -3,10 +3,10 @@
 import os
 from collections.abc import Iterator
 
-from stagerun.filesystem.places import in_bucket
 from stagerun.launch.job_paths import JobPaths, within
 from stagerun.schedulers.base import log
 from stagerun.schedulers.k8s.manifests import CONTAINER, Manifest
+from stagerun.storage.places import in_bucket
 
 _VANISHING = {"emptyDir", "ephemeral"}
 

@@ -10,10 +10,10 @@ from typing import Any
 import psutil
 from pydantic import BaseModel, Field
 
-from stagerun.errors import require_version
-from stagerun.filesystem import atomic
+from stagerun.common.errors import require_version
+from stagerun.common.signals import LOCAL_JOB
 from stagerun.schedulers.files import state_folder
-from stagerun.signals import LOCAL_JOB
+from stagerun.storage import atomic
 
 VERSION = 1
 

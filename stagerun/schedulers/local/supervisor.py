@@ -12,9 +12,9 @@ from collections import Counter
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from stagerun.common.signals import LOCAL_JOB, RUN_ME_AGAIN, STOP_SIGNALS
 from stagerun.schedulers.local.job import LaunchPlan, LocalJob, Replica, jobs_folder
 from stagerun.schedulers.options import holds
-from stagerun.signals import LOCAL_JOB, RUN_ME_AGAIN, STOP_SIGNALS
 
 _POLL_SECONDS = 0.1
 # Once a peer has failed, the others can no longer save. They only need time to say what they saw.

@@ -6,8 +6,8 @@ from typing import Annotated, Any, Literal, Self
 
 from pydantic import Field, PlainValidator, PositiveInt, TypeAdapter
 
-from stagerun.environment import default_cache
-from stagerun.key_rules import (
+from stagerun.common.environment import default_cache
+from stagerun.spec.key_rules import (
     COMMA_LIST,
     FIXED,
     FIXED_IN_TRAINING,

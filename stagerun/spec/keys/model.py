@@ -4,7 +4,7 @@ from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from stagerun.key_rules import COMMA_LIST, FIXED, FIXED_IN_TRAINING, FREE, NOTICE, SAME_CONTENT, Section
+from stagerun.spec.key_rules import COMMA_LIST, FIXED, FIXED_IN_TRAINING, FREE, NOTICE, SAME_CONTENT, Section
 
 
 class Lora(Section):

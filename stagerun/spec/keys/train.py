@@ -4,7 +4,7 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
-from stagerun.key_rules import COMMA_LIST, FIXED_IN_TRAINING, NOTICE, REPACKS, OnResume, Section
+from stagerun.spec.key_rules import COMMA_LIST, FIXED_IN_TRAINING, NOTICE, REPACKS, OnResume, Section
 from stagerun.spec.lists import Betas
 from stagerun.tasks.registry import TASKS, task_keys
 

@@ -10,7 +10,7 @@ from plain_training import assert_lines
 from ranks import train
 from styles import CHATML, call, reply, user
 
-from stagerun.data.pairs import sides
+from stagerun.tasks.preference.packing import sides
 
 pytestmark = pytest.mark.slow
 KEYS = preferences.KEYS | {"data__micro_tokens": 64, "train__microbatches": 4}

@@ -11,11 +11,11 @@ import tiny
 from styles import CHATML, call, encode, reply, user
 
 from stagerun.cli.data import describe
+from stagerun.common.errors import JobError
 from stagerun.data.read.extras import ExtraColumns
-from stagerun.data.read.pairs import open_rows_or_pairs
-from stagerun.errors import JobError
 from stagerun.spec.job import Data
 from stagerun.spec.load import load_job
+from stagerun.tasks.preference.rows import open_rows_or_pairs
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The sea's height.\nIn métres"}}]
 CHAT = [user("Q"), reply("A")]

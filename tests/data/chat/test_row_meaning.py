@@ -18,12 +18,12 @@ from ranks import infer, metrics, read_lines, train
 from styles import CHATML, encode, reply, user
 from transformers import AutoModel
 
-from stagerun.data.pairs import sides
+from stagerun.common.errors import JobError
 from stagerun.data.read.extras import ExtraColumns
-from stagerun.data.read.pairs import PairShape, open_rows_or_pairs
-from stagerun.errors import JobError
-from stagerun.rl.questions import Questions
 from stagerun.spec.job import Data
+from stagerun.tasks.preference.packing import sides
+from stagerun.tasks.preference.rows import PairShape, open_rows_or_pairs
+from stagerun.tasks.rl.questions import Questions
 
 GENERATING = {"training": False, "purpose": "continue"}
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]

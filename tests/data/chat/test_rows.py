@@ -13,9 +13,9 @@ from transformers import AutoTokenizer, LlamaTokenizer
 
 from stagerun.api.keywords import as_words, flattened
 from stagerun.cli.main import main as stagerun
+from stagerun.common.errors import JobError
 from stagerun.data.encode import tokenizing
-from stagerun.errors import JobError
-from stagerun.preflight import check_job
+from stagerun.preflight.checks import check_job
 from stagerun.spec.load import load_job
 
 REAL = "HuggingFaceTB/SmolLM2-135M-Instruct"

@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 from styles import CHATML, call, encode, reply, tokenizer, user
 from transformers import ByT5Tokenizer
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 WORDS = ["Yes", " ", "no.", "\n", "assistant", "user:", "é谢", "4", '"', "<b>", "<|end|>", "</think>", "tide"]

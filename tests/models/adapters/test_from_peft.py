@@ -15,9 +15,9 @@ from safetensors.torch import load_file, save_file
 from transformers import AutoModel, AutoModelForCausalLM, AutoModelForSequenceClassification
 
 from stagerun.cli.main import main as stagerun
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.weights.opening import open_source
-from stagerun.preflight import check_job
+from stagerun.preflight.checks import check_job
 from stagerun.spec.job import unflatten
 
 TEXTS = ["abc de", "a longer row of text", "h"]

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 from steps import ONE_STEP, assert_reference_step
 
 from stagerun.cli.main import main as stagerun
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization import holding

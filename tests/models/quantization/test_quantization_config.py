@@ -7,9 +7,9 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.quantization.settings import quantization_of
-from stagerun.preflight import check_job
+from stagerun.preflight.checks import check_job
 from stagerun.spec.job import unflatten
 
 

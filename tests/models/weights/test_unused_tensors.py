@@ -14,7 +14,7 @@ from ranks import infer
 from safetensors.torch import load_file, save_file
 from steps import assert_reference_scores
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.weights.loading import filled_units, from_source

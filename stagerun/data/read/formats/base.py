@@ -7,7 +7,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import IO, Any, NamedTuple
 
-from stagerun.errors import JobError
+from stagerun.common.errors import JobError
 
 MOST_CHARACTERS = 2**24
 MOST_NESTING = 100

@@ -6,8 +6,8 @@ from typing import Any
 import pyarrow as pa
 import pyarrow.parquet as pq
 
+from stagerun.common.errors import JobError
 from stagerun.data.read.formats.base import FilePosition, Input, RawRow
-from stagerun.errors import JobError
 
 _ROWS_AT_ONCE = 256
 

@@ -13,14 +13,14 @@ from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from stagerun.errors import JobError
-from stagerun.filesystem import digests
-from stagerun.filesystem.bucket import downloads
-from stagerun.filesystem.bucket.client import Stat
-from stagerun.filesystem.bucket.path import BucketPath
-from stagerun.filesystem.bucket.retries import Changed, Denied, Unreachable
-from stagerun.filesystem.digests import Stamp
-from stagerun.filesystem.places import place
+from stagerun.common.errors import JobError
+from stagerun.storage import digests
+from stagerun.storage.bucket import downloads
+from stagerun.storage.bucket.client import Stat
+from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.bucket.retries import Changed, Denied, Unreachable
+from stagerun.storage.digests import Stamp
+from stagerun.storage.places import place
 
 _BUFFER_BYTES = 2**18
 # Large dumps are often made with `zstd --long=31`, whose window is refused by default.

@@ -11,8 +11,8 @@ from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
+from stagerun.common.errors import listed
 from stagerun.data.read.formats.base import MOST_CHARACTERS, FilePosition, Input, RawRow, plain, roots
-from stagerun.errors import listed
 
 _SEPARATORS = ",;\t|"
 # A file with one column has no separator, and any comma in it is text.

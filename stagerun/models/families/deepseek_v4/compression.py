@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import apply_rotary_pos_emb
 
-from stagerun.transfer import integers_on
+from stagerun.common.transfer import integers_on
 
 
 class EntrySpan(NamedTuple):

@@ -8,8 +8,8 @@ import subprocess
 import sys
 from pathlib import Path
 
-from stagerun.filesystem import atomic
 from stagerun.models.kernels import code_cache
+from stagerun.storage import atomic
 
 _HERE = Path(__file__).parent
 _FLAGS = ["-O3", "-march=native", "-ffp-contract=fast", "-Wno-psabi", "-fopenmp", "-shared", "-fPIC"]

@@ -1,0 +1,117 @@
+"""Runs batches on one of this rank's stages, with the cache of its own layers."""
+
+import numpy as np
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from stagerun.data.samples import Pack
+from stagerun.generation import graphs
+from stagerun.generation.graphs import Graphs, never_waits, padded_size
+from stagerun.generation.plan import NO_TARGET, DecodePlan
+from stagerun.models.cut.rank_model import Work
+from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
+from stagerun.telemetry.activation_writer import ActivationWriter
+
+_ZERO = np.zeros(1, np.int64)
+_ONE_TOKEN = BatchLayout([PromptChunk(0, 0, 1, 1)], _ZERO, _ZERO)
+
+
+class DecodeRunner:
+    """Without `use_cache`, each batch is one whole row."""
+
+    def __init__(self, model: TransformersRankModel, stage: int, activation_writer: ActivationWriter) -> None:
+        self._model, self._activation_writer = model.eval(), activation_writer
+        self.stage, self.is_last = stage, stage == model.count - 1
+        self._cache: KVCache | None = None
+        self._graphs: Graphs | None = None
+        self._pads = False
+
+    @torch.no_grad()
+    def trial_cache(self) -> KVCache:
+        """One that a single token has run through, which shows what the layers keep."""
+        cache = KVCache(1, 1, 0, self._model.device)
+        self._model(self.stage, Work(DecodeBatch(cache, _ONE_TOKEN)), *self._blanks())
+        return cache
+
+    def use_cache(self, cache: KVCache, trial: KVCache, most_tokens: int, is_static: bool) -> None:
+        """`is_static` says that the weights stay in place, and that no hook looks at a pass."""
+        model, self._cache = self._model, cache
+        if trial.has_shared_layers or trial.needs_pieces:
+            # Compiled, the first would hide that its keys are an earlier layer's, and the second would be
+            # compiled again for each length.
+            model.forget_compiled_layers()
+        if trial.needs_pieces:
+            return
+        # oneDNN keeps a kernel for each shape in bf16, and memory would creep up.
+        self._pads = model.device.type == "cpu" and model.skeleton.dtype == torch.bfloat16
+        if (
+            graphs.runs_on(model.device)
+            and is_static
+            and not model.gives_losses
+            and never_waits(self.trial_cache)
+        ):
+            most = padded_size(most_tokens)
+            self._graphs = Graphs(self._forward, model.device, most, cache.slots if self.is_last else most)
+
+    @property
+    def has_graphs(self) -> bool:
+        return self._graphs is not None
+
+    @torch.no_grad()
+    def run(self, plan: DecodePlan, received: list[Tensor]) -> list[Tensor]:
+        """What the next stage gets. On the last: the logits to draw from, or the targets' losses."""
+        model, cache = self._model, self._cache
+        if not plan.steps:
+            # Sharded replicas must all run their layers as often.
+            if model.sharded and cache:
+                self.trial_cache()
+            elif model.sharded:
+                self._run_whole(_ONE_TOKEN, 0, False, self._blanks())
+            return []
+        layout = _layout_of(plan)
+        if not cache or plan.recorded:
+            return self._run_whole(layout, plan.steps[0].row, plan.recorded, received)
+        cache.assign(plan.assigned)
+        cache.copy(plan.copies)
+        count, wanted = len(layout.tokens), len(layout.predictors)
+        if self._graphs:
+            size = padded_size(count)
+            outputs = self._graphs.run(layout.padded(size, min(size, cache.slots), cache.slots), received)
+            # A send may still be under way when the next batch runs.
+            return [outputs[0][:wanted]] if self.is_last else [it[:count].clone() for it in outputs]
+        if self._pads:
+            layout = layout.padded(size := padded_size(count), padded_size(wanted), cache.slots)
+            received = [F.pad(it.movedim(0, -1), (0, size - count)).movedim(-1, 0) for it in received]
+        return [it[: wanted if self.is_last else count] for it in self._forward(layout, None, received)]
+
+    def _forward(self, layout: BatchLayout, integers: Tensor | None, received: list[Tensor]) -> list[Tensor]:
+        assert self._cache
+        model = self._model
+        output = model(self.stage, Work(DecodeBatch(self._cache, layout, integers)), *received)
+        return [output] if self.is_last else list(output)
+
+    def _run_whole(
+        self, layout: BatchLayout, row: int, recorded: bool, received: list[Tensor]
+    ) -> list[Tensor]:
+        model, length = self._model, len(layout.tokens)
+        pack = Pack(layout.tokens, np.zeros(length, bool), (length,), (row,))
+        [watch] = self._activation_writer.watches("infer", row, [pack]) if recorded else [None]
+        output = model(self.stage, Work(pack, predictors=layout.predictors, watch=watch), *received)
+        self._activation_writer.flush()
+        return [output] if self.is_last else [it[:length] for it in output]
+
+    def _blanks(self) -> list[Tensor]:
+        model = self._model
+        likes = () if self.stage == 0 else model.boundary(self.stage - 1)
+        return [torch.zeros_like(like[:1], device=model.device) for like in likes]
+
+
+def _layout_of(plan: DecodePlan) -> BatchLayout:
+    pieces = [PromptChunk(*step[:4]) for step in plan.steps]
+    if len(plan.targets):
+        predictors = np.flatnonzero(plan.targets != NO_TARGET)
+        return BatchLayout(pieces, plan.tokens, predictors, plan.targets[predictors])
+    ends = np.cumsum([step.length for step in plan.steps]) - 1
+    return BatchLayout(pieces, plan.tokens, ends[[bool(step.draws) for step in plan.steps]])

@@ -1,0 +1,53 @@
+"""A job as the planner's estimates see it."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from stagerun.parallel.pipeline.schedules import ROUND_DEPTH
+from stagerun.planner.cost_model import CostModel, PartCost
+from stagerun.planner.layout import Layout
+from stagerun.spec.job import Job
+
+
+@dataclass(frozen=True)
+class Workload:
+    costs: CostModel
+    job: Job
+    training: bool
+    ranks: int
+    """In one pipeline."""
+    replicas: int
+    long_packs: Sequence[int] = ()
+    """The tokens of packs that hold one document of over data.micro_tokens, the largest first."""
+    long_held_out: Sequence[int] = ()
+    """The same for evaluation."""
+
+    def tokens_in(self, packs: float) -> float:
+        """The most that so many packs hold together."""
+        usual, whole = self.job.data.micro_tokens, math.ceil(packs)
+        return packs * usual + sum(max(0, tokens - usual) for tokens in self.long_packs[:whole])
+
+    @property
+    def packs(self) -> int:
+        """Of one replica, in a step or in a round of inference."""
+        return -(-self.job.train.microbatches // self.replicas) if self.training else ROUND_DEPTH * self.ranks
+
+    @property
+    def is_sharded(self) -> bool:
+        return self.job.parallel.shard and self.replicas > 1
+
+    @property
+    def generates(self) -> bool:
+        return not self.training and self.job.generates("infer")
+
+    def parts(self, layout: Layout, rank: int) -> tuple[list[PartCost], list[PartCost]]:
+        """Its layers, and the ends that it holds."""
+        stages, costs = layout.stages_of(rank), self.costs
+        first, last = 0 in stages, len(layout.cut) - 1 in stages
+        ends = [costs.entry] if first else []
+        if first and not (last and costs.tied):
+            ends.append(costs.embedding)
+        if last:
+            ends.append(costs.head)
+        return [costs.layers[index] for index in layout.layers_of(rank)], ends

@@ -1,0 +1,1 @@
+"""Tasks that learn from better and worse completions."""

@@ -1,0 +1,120 @@
+"""train.task=grpo: group relative policy optimization (Shao et al., 2024). `tasks/rl/` makes its batches."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Collection, Mapping
+from typing import TYPE_CHECKING, Any
+
+from stagerun.common.errors import JobError
+from stagerun.tasks.base import Averaged, BuiltinTask, Purpose, Rates, on_device_of
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from stagerun.data.samples import Pack
+    from stagerun.spec.job import Job
+    from stagerun.tasks.rl.packing import Rollouts
+
+_REFUSED = {
+    "code.task": "It has a loss of its own.",
+    "packing.": "Its packs are made of replies.",
+    "capture.": "It would hold several replies for each row.",
+    "data.group": "A row's replies are its group.",
+    "data.fields": "Reward functions get every column.",
+    "data.token_fields": "Reward functions get every column.",
+    "data.streaming": "To read only the start of a large set, use data.limit.",
+    "train.eval_metric": "Add the function to rl.rewards, with a weight of 0 in rl.weights.",
+}
+_MOST_LIKELY_EPSILON = 0.01
+NEEDS_A_TEMPERATURE = (
+    "grpo learns from replies that differ, and at a temperature of 0 none do. Set infer.temperature=1."
+)
+
+
+class Grpo(BuiltinTask):
+    """Its batch is `Rollouts`. Each step's replies are learnt from once, so there is no ratio to clip."""
+
+    head = "token losses"
+    metrics = ("reward", "reply_tokens", "cut_off_share", "entropy")
+    rates = Rates(full=1e-6, lora=1e-5)
+
+    def __init__(self, job: Job) -> None:
+        super().__init__(job)
+        self.reference: dict[Pack, Tensor] = {}
+        """With rl.kl: the starting model's log-probability of each label. The workers fill it."""
+
+    @classmethod
+    def purpose(cls) -> Purpose:
+        return "continue"
+
+    def compares_with_the_start(self) -> bool:
+        return bool(self.job.rl.kl)
+
+    def chunks_head(self) -> bool:
+        return True
+
+    def check(self, changed: Collection[str]) -> list[str]:
+        job, keys = self.job, self.job.infer
+        for key in changed:
+            for start, why in _REFUSED.items():
+                if key.startswith(start):
+                    raise JobError(f"{key} does not go with train.task=grpo. {why}")
+        if keys.temperature == 0:
+            raise JobError(NEEDS_A_TEMPERATURE)
+        if keys.max_new_tokens >= job.data.micro_tokens:
+            raise JobError(
+                f"A pack of data.micro_tokens={job.data.micro_tokens} must hold a prompt and a reply of "
+                f"infer.max_new_tokens={keys.max_new_tokens}. Raise the first, or lower the second."
+            )
+        self._check_rewards()
+        warnings = []
+        if "train.epsilon" in changed and job.train.epsilon > _MOST_LIKELY_EPSILON:
+            warnings.append("train.epsilon is the optimizer's, and not TRL's range for clipping.")
+        if keys.top_k == 1:
+            warnings.append("With infer.top_k=1 all replies to a row are the same, so nothing is learnt.")
+        return warnings
+
+    def unused(self) -> Mapping[str, str]:
+        return {
+            "model.lora.dropout": "Dropout is off, so that the model learns as it generated.",
+            "infer.samples": "grpo takes rl.samples.",
+            "train.beta": "For grpo, what TRL calls beta is rl.kl.",
+        }
+
+    def weight(self, batch: Rollouts) -> float:
+        return batch.label_count + batch.tokens_passed_over
+
+    def loss(self, outputs: Tensor, batch: Rollouts) -> tuple[Tensor, Mapping[str, Any]]:
+        loss = (on_device_of(outputs, batch.advantages_of_labels) * outputs).sum()
+        if not self.job.rl.kl:
+            return loss, {}
+        logprobs = -outputs
+        gaps = self.reference.pop(batch) - logprobs
+        divergences = gaps.expm1() - gaps
+        # The ratio is 1. Its gradient accounts for the tokens' being drawn from the model that trains.
+        ratios = (logprobs - logprobs.detach()).exp()
+        kl = (divergences * ratios).sum()
+        return loss + self.job.rl.kl * kl, {"kl": Averaged(kl.detach())}
+
+    def _check_rewards(self) -> None:
+        keys = self.job.rl
+        paths = keys.reward_paths
+        if not paths:
+            raise JobError(
+                "grpo needs rl.rewards: a function as FILE.py:name or module:name, or any of final_number, "
+                "regex and length_penalty."
+            )
+        if len(keys.reward_weights) != len(paths):
+            raise JobError(
+                f"rl.weights has {len(keys.reward_weights)} numbers, and rl.rewards names {len(paths)}. "
+                "Give one for each."
+            )
+        if not any(keys.reward_weights):
+            raise JobError("rl.weights are all 0, so nothing would be learnt.")
+        if ("regex" in paths) != bool(keys.regex):
+            raise JobError("rl.regex is the pattern of the reward named regex in rl.rewards. Set both.")
+        try:
+            re.compile(keys.regex or "")
+        except (re.error, OverflowError, RecursionError) as error:
+            raise JobError(f"rl.regex is no regular expression: {error}.") from None

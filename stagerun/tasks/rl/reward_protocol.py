@@ -1,0 +1,47 @@
+"""What goes between the leading rank and the process that runs the reward functions."""
+
+import json
+import math
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+from stagerun.runtime.metric_names import LARGEST_VALUE
+from stagerun.tasks.rl.questions import Question
+
+
+class Answer(NamedTuple):
+    question: Question
+    text: str
+    ids: list[int]
+
+    @property
+    def completion(self) -> str | list[dict[str, str]]:
+        """In the form of its prompt."""
+        is_chat = isinstance(self.question.prompt, list)
+        return [{"role": "assistant", "content": self.text}] if is_chat else self.text
+
+
+@dataclass
+class Scores:
+    """Of one function. The methods are those that TRL hands to it."""
+
+    values: list[float | None] = field(default_factory=list)
+    metrics: dict[str, list[float]] = field(default_factory=dict)
+    extras: dict[str, list[Any]] = field(default_factory=dict)
+
+    def log_metric(self, name: str, value: float) -> None:
+        number = float(value)
+        self.metrics.setdefault(str(name), []).append(
+            number * math.inf if abs(number) > LARGEST_VALUE else number
+        )
+
+    def log_extra(self, column: str, values: list[Any]) -> None:
+        text = json.dumps(list(values), default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))
+        self.extras.setdefault(str(column), []).extend(json.loads(text))
+
+
+class Failure(NamedTuple):
+    what: str
+    """It goes on from the function's name."""
+    reply: int | None = None
+    """Its index, where that is known."""

@@ -1,0 +1,119 @@
+"""Scores replies on the leading rank, through a process that runs the reward functions."""
+
+import contextlib
+import itertools
+import multiprocessing
+import os
+import signal
+import subprocess
+import sys
+import time
+from typing import Any
+
+from stagerun.common.errors import JobError
+from stagerun.runtime.watchdog import Watchdog
+from stagerun.spec.job import Job
+from stagerun.tasks.rl.reward_protocol import Answer, Failure, Scores
+
+# For the process to print where it hangs.
+_SPARE_SECONDS = 0.5
+_POLL_SECONDS = 0.5
+_ROWS_NAMED = 8
+
+
+class Rewards:
+    def __init__(self, job: Job, columns: dict[str, list[str]], watchdog: Watchdog) -> None:
+        """`columns` has those of the training rows and of the held-out ones, under these words."""
+        self._job, self._columns, self._watchdog = job, columns, watchdog
+        self.names = _made_unique(self._start())
+
+    def score(self, answers: list[Answer], state: dict[str, Any]) -> dict[str, Scores]:
+        """By function. Each gets all the replies in one call."""
+        found = {}
+        for index, name in enumerate(self.names):
+            self._watchdog.allow_long(f"The reward {name}")
+            outcome = self._call(index, answers, state)
+            if isinstance(outcome, Failure):
+                suspects, failure = self._narrow_down(index, answers, state, outcome)
+                raise JobError(f"rl.rewards: {name}, on {_places(suspects)}, {failure.what}")
+            found[name] = outcome
+        return found
+
+    def close(self) -> None:
+        """With whatever the functions have started."""
+        self._connection.close()
+        if self._process.returncode is None:
+            with contextlib.suppress(ProcessLookupError):
+                os.killpg(self._process.pid, signal.SIGKILL)
+            self._process.wait()
+
+    def _start(self) -> list[str]:
+        self._connection, theirs = multiprocessing.Pipe()
+        module, descriptor = "stagerun.tasks.rl.reward_worker", theirs.fileno()
+        command = [sys.executable, "-u", "-m", module, str(descriptor), str(os.getpid())]
+        self._process = subprocess.Popen(command, pass_fds=[descriptor], process_group=0)
+        theirs.close()
+        answer = self._ask((sys.path, self._job, self._columns), 60 * self._job.time.startup_minutes)
+        if isinstance(answer, Failure):
+            answer = JobError(f"rl.rewards: importing a function {answer.what}")
+        if isinstance(answer, JobError):
+            self.close()
+            raise answer
+        return answer
+
+    def _call(self, index: int, answers: list[Answer], state: dict[str, Any]) -> Scores | Failure:
+        return self._ask((index, answers, state), self._job.rl.reward_seconds)
+
+    def _ask(self, message: Any, seconds: float) -> Any:
+        deadline = time.monotonic() + seconds + _SPARE_SECONDS
+        with contextlib.suppress(EOFError, ConnectionError):
+            self._connection.send(message)
+            # A child of the process may keep the connection open after it has died.
+            while self._process.poll() is None or self._connection.poll():
+                if self._connection.poll(_POLL_SECONDS):
+                    return self._connection.recv()
+                if time.monotonic() > deadline:
+                    self.close()
+                    return Failure(
+                        f"took over {seconds:g} s. Its stack is above. If it was only slow, raise "
+                        "rl.reward_seconds."
+                    )
+        self.close()
+        return Failure(f"ended its process, with status {self._process.returncode}.")
+
+    def _narrow_down(
+        self, index: int, answers: list[Answer], state: dict[str, Any], failure: Failure
+    ) -> tuple[list[Answer], Failure]:
+        """Tries a row at a time, for the first that fails by itself."""
+        if failure.reply is not None:
+            return [answers[failure.reply]], failure
+        rows = [list(own) for _, own in itertools.groupby(answers, lambda it: it.question.row.place)]
+        deadline = time.monotonic() + self._job.rl.reward_seconds
+        for own in rows if len(rows) > 1 else ():
+            began = time.monotonic()
+            if began > deadline:
+                break
+            if self._connection.closed:
+                self._start()
+                deadline += time.monotonic() - began
+            if isinstance(outcome := self._call(index, own, state), Failure):
+                return own, outcome
+        return answers, failure
+
+
+def _made_unique(names: list[str]) -> list[str]:
+    """reward_std is a metric of its own."""
+    unique = ["std"]
+    for name in names:
+        numbered = (f"{name}_{number}" for number in itertools.count(2))
+        free = itertools.chain([name], (it for it in numbered if it not in names))
+        unique.append(next(it for it in free if it not in unique))
+    return unique[1:]
+
+
+def _places(answers: list[Answer]) -> str:
+    places = list(dict.fromkeys(it.question.row.place for it in answers))
+    if len(places) == 1:
+        return places[0]
+    more = f" and {len(places) - _ROWS_NAMED} more" if len(places) > _ROWS_NAMED else ""
+    return f"one of {len(places)} rows ({'; '.join(places[:_ROWS_NAMED])}{more})"
