@@ -6,7 +6,7 @@ import torch
 from peft import LoraConfig, get_peft_model
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from stagerun.models.weights.rounding import NAMES, choose_rounding, rounded_stochastically
+from stagerun.models.weights.export.rounding import NAMES, choose_rounding, rounded_stochastically
 
 STEPS, SEEDS = 20, 3
 TRAINED, HELD_OUT = [(12, "kettle"), (47, "lamp"), (83, "chair")], [(25, "rug"), (61, "clock"), (39, "desk")]

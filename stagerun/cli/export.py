@@ -8,7 +8,7 @@ from pathlib import Path
 import transformers
 
 from stagerun.common.errors import JobError
-from stagerun.models.weights.rounding import Rounding
+from stagerun.models.weights.export.rounding import Rounding
 from stagerun.runtime.saved_model import SavedModel, write_merged_adapter
 from stagerun.spec.job import unflatten
 from stagerun.spec.origin import ADAPTER_CONFIG

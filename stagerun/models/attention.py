@@ -44,7 +44,7 @@ def document_lengths() -> tuple[int, ...]:
     return _lengths.get()
 
 
-def current_turn() -> DecodeBatch | None:
+def current_decode_batch() -> DecodeBatch | None:
     return _decode_batch.get()
 
 

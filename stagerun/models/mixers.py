@@ -85,7 +85,7 @@ def _apart(kind: Any, cache_name: str) -> type:
             other_outputs[0] = len(output) - 1
             return output[0]
 
-        if decode_batch := attention.current_turn():
+        if decode_batch := attention.current_decode_batch():
             output = _with_states(module, run, decode_batch)
         else:
             output = _in_batches(module, run, lengths)

@@ -7,7 +7,7 @@ from torch import Tensor
 
 
 class SideLoss:
-    """Its sums are a vector: the loss, and then whatever else its figures are made of."""
+    """Its sums are a vector: the loss, and then whatever else its metrics are made of."""
 
     def __init__(self, weight: float, warmup_steps: int = 0, warmup_lr: float = 0.0) -> None:
         self.weight = weight
@@ -28,7 +28,7 @@ class SideLoss:
         """Over the tokens of these documents, which any padding follows."""
         raise NotImplementedError
 
-    def figures(self, sums: Tensor) -> dict[str, float]:
+    def metrics(self, sums: Tensor) -> dict[str, float]:
         """For the metrics, from the whole step's sums divided by its tokens."""
         raise NotImplementedError
 

@@ -164,4 +164,4 @@ def _typed(keys: Keys) -> str:
 
 
 def _offloads(layout: Layout) -> bool:
-    return any(it.offload for it in layout.savings)
+    return any(it.offload for it in layout.memory_options)

@@ -12,7 +12,7 @@ SLOW_GENERATION = (
 )
 
 
-class Savings(NamedTuple):
+class MemoryOptions(NamedTuple):
     recomputed: int = 0
     """So many of the rank's layers, from its first."""
     offload: frozenset[str] = frozenset()
@@ -35,7 +35,7 @@ class Layout:
     reason: str = ""
     stays_gathered: bool = False
     """Whether FSDP keeps a rank's layers whole for all of a step."""
-    savings: tuple[Savings, ...] = ()
+    memory_options: tuple[MemoryOptions, ...] = ()
     order: tuple[int, ...] = ()
     """The replicas of the first stage, then those of the second, and so on. Empty if they simply ascend."""
     through_host: bool = False
@@ -51,15 +51,15 @@ class Layout:
     def layers_of(self, rank: int) -> list[int]:
         return [index for stage in self.stages_of(rank) for index in self.cut[stage]]
 
-    def savings_of(self, rank: int) -> Savings:
-        return self.savings[rank] if self.savings else Savings()
+    def memory_options_of(self, rank: int) -> MemoryOptions:
+        return self.memory_options[rank] if self.memory_options else MemoryOptions()
 
     def replicas_of(self, rank: int, replicas: int) -> tuple[int, ...]:
         order = self.order or range(self.ranks * replicas)
         return tuple(order[rank * replicas : (rank + 1) * replicas])
 
     def offloads(self, kind: str) -> bool:
-        return any(kind in it.offload for it in self.savings)
+        return any(kind in it.offload for it in self.memory_options)
 
     def describe(self, rank: int) -> str:
         parts = []
@@ -71,16 +71,16 @@ class Layout:
             parts.append(layers)
             if stage == len(self.cut) - 1:
                 parts.append("head")
-        savings = self.savings_of(rank).describe()
-        return " + ".join(parts) + (f" ({savings})" if savings else "")
+        options = self.memory_options_of(rank).describe()
+        return " + ".join(parts) + (f" ({options})" if options else "")
 
     def to_json(self) -> dict[str, Any]:
         """All but the cut, which a checkpoint has beside it."""
         return {
             "schedule": self.schedule.name,
             "stays_gathered": self.stays_gathered,
-            "recomputed": [it.recomputed for it in self.savings],
-            "offload": [sorted(it.offload) for it in self.savings],
+            "recomputed": [it.recomputed for it in self.memory_options],
+            "offload": [sorted(it.offload) for it in self.memory_options],
             "order": list(self.order),
             "through_host": self.through_host,
         }
@@ -91,7 +91,7 @@ class Layout:
             SCHEDULES[saved["schedule"]],
             cut,
             stays_gathered=saved["stays_gathered"],
-            savings=tuple(map(Savings, saved["recomputed"], map(frozenset, saved["offload"]))),
+            memory_options=tuple(map(MemoryOptions, saved["recomputed"], map(frozenset, saved["offload"]))),
             order=tuple(saved["order"]),
             through_host=saved["through_host"],
         )
@@ -100,7 +100,8 @@ class Layout:
 def why_backward_stays_whole(job: Job, layout: Layout | None = None) -> str | None:
     """Putting off the weights' gradients means keeping their inputs, and their weights, until later."""
     causes = {
-        "recomputation": job.parallel.recompute or (layout and any(it.recomputed for it in layout.savings)),
+        "recomputation": job.parallel.recompute
+        or (layout and any(it.recomputed for it in layout.memory_options)),
         "FSDP": job.parallel.shard,
         "LoRA": job.model.lora.rank,
     }

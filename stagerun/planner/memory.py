@@ -7,7 +7,7 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from stagerun.planner.cluster import GB, Device
-from stagerun.planner.layout import Layout, Savings
+from stagerun.planner.layout import Layout, MemoryOptions
 from stagerun.planner.workload import Workload
 from stagerun.spec.lists import OFFLOADABLE, offloaded
 
@@ -49,12 +49,12 @@ def overflow(memory: Memory, device: Device) -> float:
     return max(0, on_device) + max(0, on_host)
 
 
-def estimate(work: Workload, layout: Layout, rank: int, device: Device, savings: Savings) -> Memory:
-    state, state_on_host = _state(work, layout, rank, savings)
-    activations, activations_on_host = _activations(work, layout, rank, savings)
+def estimate(work: Workload, layout: Layout, rank: int, device: Device, options: MemoryOptions) -> Memory:
+    state, state_on_host = _state(work, layout, rank, options)
+    activations, activations_on_host = _activations(work, layout, rank, options)
     if work.long_held_out:
         evaluating = replace(work, training=False, long_packs=work.long_held_out)
-        activations = max(activations, _pass_activations(evaluating, layout, rank, savings)[0])
+        activations = max(activations, _pass_activations(evaluating, layout, rank, options)[0])
     if work.generates:
         room = room_for_tensors(device) - state - activations
         activations += _cache(work, len(layout.layers_of(rank)), room)
@@ -72,24 +72,28 @@ def saved_bytes(work: Workload, layout: Layout, rank: int) -> float:
     return learning * (4 + work.costs.moment_bytes) / work.replicas
 
 
-def least_savings(work: Workload, layout: Layout, rank: int, device: Device, may_recompute: bool) -> Savings:
+def cheapest_options(
+    work: Workload, layout: Layout, rank: int, device: Device, may_recompute: bool
+) -> MemoryOptions:
     """What the keys ask for, and where they are unset, no more than it takes. Or else the nearest."""
     asked, depth = work.job.parallel.recompute, len(layout.layers_of(rank))
     least = depth if asked and work.training else 0
     most = depth if asked is None and work.training and may_recompute else least
 
-    def over(savings: Savings) -> float:
-        return overflow(estimate(work, layout, rank, device, savings), device)
+    def over(options: MemoryOptions) -> float:
+        return overflow(estimate(work, layout, rank, device, options), device)
 
-    options = [Savings(most, offload) for offload in _offloads(work, device)]
-    best = next((it for it in options if not over(it)), None)
+    candidates = [MemoryOptions(most, offload) for offload in _offloads(work, device)]
+    best = next((it for it in candidates if not over(it)), None)
     if best is None:
-        return min(options, key=over)
+        return min(candidates, key=over)
     if "activations" in best.offload and work.job.parallel.offload is None:
         # A recomputed layer has only its input to move, which takes far less time and host memory.
         return best
-    count = bisect.bisect_left(range(most), True, least, key=lambda it: not over(Savings(it, best.offload)))
-    return Savings(count, best.offload)
+    count = bisect.bisect_left(
+        range(most), True, least, key=lambda it: not over(MemoryOptions(it, best.offload))
+    )
+    return MemoryOptions(count, best.offload)
 
 
 def _offloads(work: Workload, device: Device) -> list[frozenset[str]]:
@@ -103,15 +107,17 @@ def _offloads(work: Workload, device: Device) -> list[frozenset[str]]:
     if asked is not None:
         return [offloaded(asked) & can]
     kinds = [kind for kind in OFFLOADABLE if kind in can]
-    options = [set(some) for count in range(len(kinds) + 1) for some in itertools.combinations(kinds, count)]
-    return [frozenset(it) for it in sorted(options, key=lambda it: ("weights" in it, "optimizer" in it))]
+    candidates = [
+        set(some) for count in range(len(kinds) + 1) for some in itertools.combinations(kinds, count)
+    ]
+    return [frozenset(it) for it in sorted(candidates, key=lambda it: ("weights" in it, "optimizer" in it))]
 
 
 def room_for_cache(work: Workload, layout: Layout, rank: int, device: Device) -> float:
-    savings = layout.savings_of(rank)
-    used = _state(work, layout, rank, savings)[0]
+    options = layout.memory_options_of(rank)
+    used = _state(work, layout, rank, options)[0]
     # Training generates between its steps, when it holds no activations.
-    used += _activations(replace(work, training=False), layout, rank, savings)[0]
+    used += _activations(replace(work, training=False), layout, rank, options)[0]
     return room_for_tensors(device) - used
 
 
@@ -133,7 +139,7 @@ def _cache(work: Workload, layers: int, room: float) -> float:
     return min(largest, max(room - 1, least))
 
 
-def _state(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:
+def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) -> tuple[float, float]:
     """On the device, and on the host."""
     costs, (layers, ends) = work.costs, work.parts(layout, rank)
     shards = work.replicas if work.is_sharded else 1
@@ -146,28 +152,30 @@ def _state(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple
         # The starting weights. FSDP's shards are in fp32.
         size = 4 if work.is_sharded else costs.value_bytes
         host += sum(part.learning for part in layers + ends) * size / shards
-    if "optimizer" in savings.offload:
+    if "optimizer" in options.offload:
         moved = (
             sum(part.learning for part in layers + ends) * (costs.moment_bytes + costs.master_bytes) / shards
         )
         state, host = state - moved + min(moved / 2, _MOST_IN_AN_UPDATE), host + moved
-    if "weights" in savings.offload:
+    if "weights" in options.offload:
         frozen = sorted(part.frozen for part in layers)
         # One layer runs while the next arrives.
         state, host = state - sum(frozen[:-2]), host + sum(frozen)
     return state, host
 
 
-def _activations(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:
+def _activations(work: Workload, layout: Layout, rank: int, options: MemoryOptions) -> tuple[float, float]:
     """On the device, and on the host."""
     if not work.generates:
-        return _pass_activations(work, layout, rank, savings)
+        return _pass_activations(work, layout, rank, options)
     # A long prompt goes through the cache in pieces.
     largest = max(part.activations for part in work.parts(layout, rank)[0])
     return largest / 2 * work.job.data.micro_tokens, 0
 
 
-def _pass_activations(work: Workload, layout: Layout, rank: int, savings: Savings) -> tuple[float, float]:
+def _pass_activations(
+    work: Workload, layout: Layout, rank: int, options: MemoryOptions
+) -> tuple[float, float]:
     costs, schedule, one_pack = work.costs, layout.schedule, work.tokens_in(1)
     layers, _ = work.parts(layout, rank)
     microbatches = schedule.microbatches(work.packs, work.ranks)
@@ -175,11 +183,11 @@ def _pass_activations(work: Workload, layout: Layout, rank: int, savings: Saving
     total, on_host = largest / 2 * one_pack, 0.0
     if work.training:
         flying = schedule.in_flight(rank, work.ranks, work.packs) if work.ranks > 1 else 1
-        kept: float = savings.recomputed * costs.token_bytes
-        kept += sum(part.saved for part in layers[savings.recomputed :])
+        kept: float = options.recomputed * costs.token_bytes
+        kept += sum(part.saved for part in layers[options.recomputed :])
         kept *= work.tokens_in(flying / schedule.stages_per_rank)
-        if "activations" in savings.offload:
-            staying = 2 * (costs.token_bytes if savings.recomputed == len(layers) else largest)
+        if "activations" in options.offload:
+            staying = 2 * (costs.token_bytes if options.recomputed == len(layers) else largest)
             kept, on_host = min(kept, staying * one_pack), kept
         total = kept + 2 * largest * one_pack
     if len(layout.cut) - 1 in layout.stages_of(rank):

@@ -29,7 +29,7 @@ def with_fewest_stages(work: Workload, cluster: Cluster, takes_any_order: bool =
 
 def _has_room(planner: Planner, work: Workload) -> bool:
     layout = planner.choose()
-    if not planner.fits(layout) or any(savings.offload for savings in layout.savings):
+    if not planner.fits(layout) or any(options.offload for options in layout.memory_options):
         return False
     return not work.generates or all(
         memory.room_for_cache(work, layout, place, planner.device(layout, place))

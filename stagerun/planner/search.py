@@ -7,7 +7,7 @@ from stagerun.common.errors import JobError
 from stagerun.parallel.pipeline.schedules import SCHEDULES, Schedule
 from stagerun.planner import memory, timing
 from stagerun.planner.cluster import Cluster, Device
-from stagerun.planner.layout import Layout, Savings, named_schedule, why_backward_stays_whole
+from stagerun.planner.layout import Layout, MemoryOptions, named_schedule, why_backward_stays_whole
 from stagerun.planner.orders import ascends, orders
 from stagerun.planner.partition import balance, improve
 from stagerun.planner.workload import Workload
@@ -41,18 +41,20 @@ class Planner:
         return best
 
     def refitted(self, layout: Layout) -> Layout:
-        """The same stages on the same ranks, with the savings that they need now."""
-        savings = [
-            memory.least_savings(self.work, layout, rank, self.device(layout, rank), may_recompute=True)
+        """The same stages on the same ranks, with the memory options that they need now."""
+        options = [
+            memory.cheapest_options(self.work, layout, rank, self.device(layout, rank), may_recompute=True)
             for rank in range(self.work.ranks)
         ]
-        return replace(layout, savings=tuple(savings))
+        return replace(layout, memory_options=tuple(options))
 
     def device(self, layout: Layout, rank: int) -> Device:
         return self.cluster.weakest(layout.replicas_of(rank, self.work.replicas))
 
     def memory(self, layout: Layout, rank: int) -> memory.Memory:
-        return memory.estimate(self.work, layout, rank, self.device(layout, rank), layout.savings_of(rank))
+        return memory.estimate(
+            self.work, layout, rank, self.device(layout, rank), layout.memory_options_of(rank)
+        )
 
     def peak(self, layout: Layout, rank: int) -> float:
         return memory.peak(self.memory(layout, rank), self.device(layout, rank))
@@ -83,7 +85,9 @@ class Planner:
 
     def _busy(self, layout: Layout) -> list[float]:
         return [
-            timing.pack_seconds(self.work, layout, rank, self.device(layout, rank), layout.savings_of(rank))
+            timing.pack_seconds(
+                self.work, layout, rank, self.device(layout, rank), layout.memory_options_of(rank)
+            )
             for rank in range(self.work.ranks)
         ]
 
@@ -137,33 +141,35 @@ class Planner:
         places = Layout(schedule, [range(1)] * schedule.stages_per_rank * work.ranks, order=order)
         devices = tuple(replace(self.device(places, rank), name="", node=0) for rank in range(work.ranks))
         if (schedule, devices) not in self._found:
-            self._found[schedule, devices] = self._cut_and_savings(schedule, devices)
+            self._found[schedule, devices] = self._cut_and_options(schedule, devices)
         layout = replace(self._found[schedule, devices], order=order)
         if self.cluster.uses_nccl and self.cluster.links and work.ranks > 1 and not work.generates:
             return min(layout, replace(layout, through_host=True), key=self._score)
         return layout
 
-    def _cut_and_savings(self, schedule: Schedule, devices: tuple[Device, ...]) -> Layout:
+    def _cut_and_options(self, schedule: Schedule, devices: tuple[Device, ...]) -> Layout:
         work = self.work
         stages = [schedule.stages_of(rank, work.ranks) for rank in range(work.ranks)]
         may_recompute = bool(self._named) or not schedule.splits_backward
-        known: dict[tuple[object, ...], tuple[Savings, tuple[float, float]]] = {}
+        known: dict[tuple[object, ...], tuple[MemoryOptions, tuple[float, float]]] = {}
 
-        def holding(cut: list[range], rank: int) -> tuple[Savings, tuple[float, float]]:
-            """The rank's savings, and then its overflow and its time."""
+        def holding(cut: list[range], rank: int) -> tuple[MemoryOptions, tuple[float, float]]:
+            """The rank's memory options, and then its overflow and its time."""
             key = (rank, *(cut[stage] for stage in stages[rank]))
             if key not in known:
                 layout, device = Layout(schedule, cut), devices[rank]
-                savings = memory.least_savings(work, layout, rank, device, may_recompute)
-                over = memory.overflow(memory.estimate(work, layout, rank, device, savings), device)
-                seconds = work.packs * timing.pack_seconds(work, layout, rank, device, savings)
-                known[key] = savings, (over, seconds + timing.update_seconds(work, layout, rank, savings))
+                options = memory.cheapest_options(work, layout, rank, device, may_recompute)
+                over = memory.overflow(memory.estimate(work, layout, rank, device, options), device)
+                seconds = work.packs * timing.pack_seconds(work, layout, rank, device, options)
+                known[key] = options, (over, seconds + timing.update_seconds(work, layout, rank, options))
             return known[key]
 
         cut = self._by_hand() or improve(
             self._even_cut(sum(map(len, stages))), stages, lambda cut, rank: holding(cut, rank)[1]
         )
-        return Layout(schedule, cut, savings=tuple(holding(cut, rank)[0] for rank in range(work.ranks)))
+        return Layout(
+            schedule, cut, memory_options=tuple(holding(cut, rank)[0] for rank in range(work.ranks))
+        )
 
     def _even_cut(self, stages: int) -> list[range]:
         costs = self.work.costs
@@ -198,4 +204,6 @@ class Planner:
 
 
 def _saves(layout: Layout) -> tuple[int, int]:
-    return sum(len(it.offload) for it in layout.savings), sum(it.recomputed for it in layout.savings)
+    return sum(len(it.offload) for it in layout.memory_options), sum(
+        it.recomputed for it in layout.memory_options
+    )

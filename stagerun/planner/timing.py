@@ -6,7 +6,7 @@ from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
 from stagerun.planner.cluster import Cluster, Device, Link
-from stagerun.planner.layout import Layout, Savings, why_backward_stays_whole
+from stagerun.planner.layout import Layout, MemoryOptions, why_backward_stays_whole
 from stagerun.planner.workload import Workload
 
 # Bytes a second: between a GPU and pinned memory, and at most through gloo.
@@ -21,24 +21,24 @@ _INT8_BYTES = 1 + 2 / 32
 _DISTINCT_TOKENS = 0.25
 
 
-def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, savings: Savings) -> float:
+def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, options: MemoryOptions) -> float:
     """What this rank spends on one pack."""
     costs, tokens = work.costs, work.job.data.micro_tokens
     layers, ends = work.parts(layout, rank)
     multiplications = sum(part.passes * part.work for part in layers + ends)
-    multiplications += sum(part.work for part in layers[: savings.recomputed] if part.saved)
+    multiplications += sum(part.work for part in layers[: options.recomputed] if part.saved)
     moved = 0.0
-    if "weights" in savings.offload:
+    if "weights" in options.offload:
         moved += (2 if work.training else 1) * sum(part.frozen for part in layers)
-    if "activations" in savings.offload:
-        kept = savings.recomputed * costs.token_bytes + sum(it.saved for it in layers[savings.recomputed :])
+    if "activations" in options.offload:
+        kept = options.recomputed * costs.token_bytes + sum(it.saved for it in layers[options.recomputed :])
         moved += 2 * tokens * kept
     return 2 * tokens * multiplications / (device.flops or _ANY_FLOPS) + moved / _OFFLOAD_RATE
 
 
-def update_seconds(work: Workload, layout: Layout, rank: int, savings: Savings) -> float:
+def update_seconds(work: Workload, layout: Layout, rank: int, options: MemoryOptions) -> float:
     """What moving an offloaded optimizer's state, there and back, adds to a step."""
-    if "optimizer" not in savings.offload:
+    if "optimizer" not in options.offload:
         return 0
     learning = sum(part.learning for parts in work.parts(layout, rank) for part in parts)
     shards = work.replicas if work.is_sharded else 1
@@ -78,7 +78,9 @@ def step_seconds(work: Workload, layout: Layout, cluster: Cluster, busy: Sequenc
         sums.add(
             {_channel(cluster, *pair): pair for pair in ring}.values(), replica_bytes(work, layout, rank)
         )
-    update = max(update_seconds(work, layout, rank, layout.savings_of(rank)) for rank in range(work.ranks))
+    update = max(
+        update_seconds(work, layout, rank, layout.memory_options_of(rank)) for rank in range(work.ranks)
+    )
     return seconds + tied.seconds + sums.seconds + update
 
 

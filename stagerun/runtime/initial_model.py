@@ -7,7 +7,7 @@ import hashlib
 import json
 
 from stagerun.common.errors import JobError, require_version
-from stagerun.models.weights.export import Exporter
+from stagerun.models.weights.export.exporter import Exporter
 from stagerun.parallel.mesh import Mesh
 from stagerun.runtime.saved_model import SavedModel
 from stagerun.spec.job import Job

@@ -17,9 +17,9 @@ from stagerun.models.adapters.targets import adapted_in
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.skeleton import find_layers
-from stagerun.models.weights.export import Exporter
+from stagerun.models.weights.export.exporter import Exporter
+from stagerun.models.weights.export.rounding import Rounding
 from stagerun.models.weights.opening import open_source
-from stagerun.models.weights.rounding import Rounding
 from stagerun.runtime.backends.heads import make_classifier
 from stagerun.runtime.backends.outline import outline
 from stagerun.spec.job import Job, unflatten

@@ -231,6 +231,8 @@ class Setup:
 
     def tune_allocator(self, placement: Placement, rank_model: RankModel) -> None:
         """Once all is loaded."""
-        recomputes = self.job.parallel.recompute or placement.layout.savings_of(self.mesh.stage).recomputed
+        recomputes = (
+            self.job.parallel.recompute or placement.layout.memory_options_of(self.mesh.stage).recomputed
+        )
         unpacks = any(isinstance(module, Holder) for module in rank_model.modules())
         hardware.keep_freed_memory(bool(rank_model.sharded or recomputes), placement.is_tight, unpacks)

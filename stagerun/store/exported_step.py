@@ -1,7 +1,7 @@
 """Reads what a model card says of a run from its folder."""
 
 from stagerun.models.adapters.tuning import Tuning
-from stagerun.models.weights.training import Training
+from stagerun.models.weights.export.training import Training
 from stagerun.spec.job import Job
 from stagerun.store.best import Best
 from stagerun.store.folder import RunFolder, read_lines

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from stagerun.models.adapters.saving import save_adapter
 from stagerun.models.adapters.tuning import Tuning
-from stagerun.models.weights.export import Exporter
+from stagerun.models.weights.export.exporter import Exporter
 from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import whole

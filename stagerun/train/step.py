@@ -37,7 +37,7 @@ class TrainStep:
         self.rank_model, self.pipeline = setup.load(
             placement, feed, bool(checkpoint and not has_kl_term), steps
         )
-        offloads = "optimizer" in placement.layout.savings_of(self._mesh.stage).offload
+        offloads = "optimizer" in placement.layout.memory_options_of(self._mesh.stage).offload
         self._optimizer = Optimizer(self.rank_model, self._job.train, self._mesh, offloads)
         self._is_adapter = bool(setup.backend.job.model.lora.rank)
         self.before_batch: Callable[[Batch], None] = lambda _: None
@@ -74,7 +74,7 @@ class TrainStep:
         metrics = metrics_of("the task's", losses.figures(mesh) | {"grad_norm": norm})
         for side in self.rank_model.side_losses:
             sums = mesh.sum_by_name(dict(enumerate(side.take_sums().tolist())))
-            own = side.figures(torch.tensor([sums[place] for place in range(len(sums))]))
+            own = side.metrics(torch.tensor([sums[place] for place in range(len(sums))]))
             metrics += metrics_of("the model's", own)
         figures = MetricNames().values(metrics)
         if not (math.isfinite(figures["loss"]) and math.isfinite(norm)):

@@ -26,7 +26,7 @@ from stagerun.data.samples import Sample, join
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.models.weights.loading import filled_units, from_source
+from stagerun.models.weights.loading.fill import filled_units, from_source
 from stagerun.models.weights.source import ModelSource
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
 

@@ -19,7 +19,7 @@ from stagerun.models.cut.selfcheck import find_route
 from stagerun.models.cut.skeleton import Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.kernels import cross_entropy
-from stagerun.models.weights.loading import filled_units, from_seed
+from stagerun.models.weights.loading.fill import filled_units, from_seed
 
 SHARDED = {"parallel__shard": True}
 

@@ -18,10 +18,10 @@ from safetensors.torch import load, save
 from stagerun.cli.main import main as stagerun
 from stagerun.common.errors import JobError
 from stagerun.models.cut.skeleton import meta_model
+from stagerun.models.weights.export.side_files import save_side_files
+from stagerun.models.weights.export.training import Training
 from stagerun.models.weights.opening import open_source
-from stagerun.models.weights.side_files import save_side_files
 from stagerun.models.weights.source import ModelSource
-from stagerun.models.weights.training import Training
 from stagerun.preflight.checks import as_run, check_job
 from stagerun.spec.load import load_command, load_job
 from stagerun.spec.model_format import pinned_by, with_model_format

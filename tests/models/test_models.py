@@ -18,8 +18,8 @@ from stagerun.data.samples import Sample, join
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.models.weights import export
-from stagerun.models.weights.loading import filled_units, from_seed, from_source
+from stagerun.models.weights.export import exporter as export
+from stagerun.models.weights.loading.fill import filled_units, from_seed, from_source
 from stagerun.models.weights.source import ModelSource, StoredTensor
 from stagerun.planner.partition import balance
 

@@ -87,7 +87,7 @@ def test_drawing_a_random_layer_counts_only_where_it_is_the_peak(plan, precision
     assert "This fits" in output
 
 
-def test_savings_come_cheapest_first_and_no_more_than_it_takes(plan):
+def test_memory_options_come_cheapest_first_and_no_more_than_it_takes(plan):
     seen = []
     for size in (80, 20, 12, 6):
         output = plan("-j2", "device=cuda", LORA, f"parallel.memory_gb={size}")
@@ -216,12 +216,12 @@ def test_any_chosen_layout_is_whole_and_recomputes_no_layer_too_many(data, ranks
     assert all(layout.cut) and list(itertools.chain(*layout.cut)) == list(range(9))
     assert sorted(it for rank in range(ranks) for it in layout.replicas_of(rank, replicas)) == [*range(count)]
     assert Layout.from_json(layout.to_json(), layout.cut).to_json() == layout.to_json()
-    for rank, savings in enumerate(layout.savings if planner.fits(layout) else ()):
+    for rank, options in enumerate(layout.memory_options if planner.fits(layout) else ()):
         assert all(
             planner.peak(layout, rank) <= devices[it].capacity for it in layout.replicas_of(rank, replicas)
         )
-        if savings.recomputed and "activations" not in savings.offload:
-            device, fewer = planner.device(layout, rank), savings._replace(recomputed=savings.recomputed - 1)
+        if options.recomputed and "activations" not in options.offload:
+            device, fewer = planner.device(layout, rank), options._replace(recomputed=options.recomputed - 1)
             assert memory.overflow(memory.estimate(planner.work, layout, rank, device, fewer), device)
 
 

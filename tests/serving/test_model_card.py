@@ -13,7 +13,7 @@ from transformers import AutoTokenizer
 
 from stagerun.cli.main import main as stagerun
 from stagerun.models.classifier import Classifier
-from stagerun.models.weights.model_card import save_card
+from stagerun.models.weights.export.model_card import save_card
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.model_format import ModelFormat
 

@@ -9,7 +9,7 @@ from ranks import train
 from transformers import AutoConfig, AutoTokenizer
 
 from stagerun.models.classifier import Classifier
-from stagerun.models.weights.export import Exporter
+from stagerun.models.weights.export.exporter import Exporter
 from stagerun.models.weights.opening import open_source
 from stagerun.runtime.backends.heads import make_classifier
 from stagerun.spec.job import unflatten

@@ -14,7 +14,7 @@ from stagerun.models.adapters.lora import Adapter
 from stagerun.models.adapters.peft_folder import PREFIX, ROWS_KEY
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import wants_head
-from stagerun.models.weights.side_files import save_side_files
+from stagerun.models.weights.export.side_files import save_side_files
 from stagerun.models.weights.source import ADAPTER_WEIGHTS, ModelSource
 from stagerun.models.weights.vocabulary import BaseTensor
 

@@ -23,7 +23,7 @@ from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, meta_mode
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
-from stagerun.models.weights.loading import filled_units, from_tensors
+from stagerun.models.weights.loading.fill import filled_units, from_tensors
 from stagerun.tasks.preference.packing import Pairs
 
 _LENGTHS = (11, 5, 14)

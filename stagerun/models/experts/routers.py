@@ -49,7 +49,7 @@ class Routers(SideLoss):
     def forget(self) -> None:
         self._logits = []
 
-    def figures(self, sums: Tensor) -> dict[str, float]:
+    def metrics(self, sums: Tensor) -> dict[str, float]:
         return {"router_loss": sums.item()}
 
     def _note(self, index: int, router: nn.Module, _: Any, output: Any) -> None:

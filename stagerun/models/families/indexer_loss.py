@@ -26,9 +26,9 @@ class IndexerLoss(SideLoss):
     def start_step(self, step: int) -> None:
         self.alone = INDEXER if step <= self.warmup_steps else None
 
-    def add(self, figures: Tensor) -> None:
-        """`figures_by_token` of the next queries."""
-        self._by_token.append(figures)
+    def add(self, metrics: Tensor) -> None:
+        """`metrics_by_token` of the next queries."""
+        self._by_token.append(metrics)
 
     def forget(self) -> None:
         self._by_token = []
@@ -37,12 +37,12 @@ class IndexerLoss(SideLoss):
         parts, self._by_token = self._by_token, []
         return torch.cat(parts)[: sum(lengths)].sum(0) / self._layers if parts else None
 
-    def figures(self, sums: Tensor) -> dict[str, float]:
+    def metrics(self, sums: Tensor) -> dict[str, float]:
         loss, captured, choosing = sums.tolist()
         return {"indexer_loss": loss} | ({"indexer_share": captured / choosing} if choosing else {})
 
 
-def figures_by_token(scores: Tensor, attention: Tensor, seen: Tensor, selected: Tensor) -> Tensor:
+def metrics_by_token(scores: Tensor, attention: Tensor, seen: Tensor, selected: Tensor) -> Tensor:
     """`attention` is in logs, by query, head and entry. The rest lack heads."""
     # Finite, since a query that sees no entry yet must give 0 and not NaN.
     hidden = torch.finfo(torch.float32).min

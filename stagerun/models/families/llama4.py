@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextAttention, Llama4TextMoe
 
 from stagerun.common.transfer import integers_on
-from stagerun.models.attention import current_turn, document_lengths
+from stagerun.models.attention import current_decode_batch, document_lengths
 from stagerun.models.experts import stacked as experts
 from stagerun.models.families.base import Family
 from stagerun.models.quantization.packed import PackedWeight
@@ -97,6 +97,6 @@ class _Offsets:
 
 @torch.compiler.disable
 def _offsets(device: torch.device) -> Tensor:
-    lengths, decode_batch = document_lengths(), current_turn()
+    lengths, decode_batch = document_lengths(), current_decode_batch()
     starts = np.array([piece.start for piece in decode_batch.pieces]) if decode_batch else 0
     return integers_on(device, np.repeat(starts - np.cumsum([0, *lengths[:-1]]), lengths))

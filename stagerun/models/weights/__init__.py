@@ -1,1 +1,1 @@
-"""Reading a model's files, and writing its export."""
+"""A model's files. `source.py` opens them, `loading/` reads the weights, and `export/` writes them."""

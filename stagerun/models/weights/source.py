@@ -23,8 +23,8 @@ from stagerun.models.embedding.folder import MODULES
 from stagerun.models.families.base import family_of
 from stagerun.models.quantization.formats import as_plain
 from stagerun.models.quantization.settings import MODELOPT_FILE, Quantization, quantization_of
+from stagerun.models.weights.export.training import Training
 from stagerun.models.weights.mistral_regex import fix_mistral_regex
-from stagerun.models.weights.training import Training
 from stagerun.spec.model_format import format_of
 from stagerun.spec.origin import ADAPTER_CONFIG, holds_adapter
 from stagerun.storage.digests import sampled_digest, short_hash

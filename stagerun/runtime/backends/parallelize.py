@@ -31,8 +31,8 @@ from stagerun.models.families.base import family_of
 from stagerun.models.kernels import fast_linear
 from stagerun.models.kernels.inference import panels
 from stagerun.models.quantization import holding
-from stagerun.models.weights import packing
-from stagerun.models.weights.loading import (
+from stagerun.models.weights.loading import packing
+from stagerun.models.weights.loading.fill import (
     Fill,
     filled_units,
     from_seed,

@@ -154,9 +154,9 @@ class Planning:
     def _what_was_chosen(self, layout: Layout, cluster: Cluster) -> Iterator[str]:
         keys = self._work.job.parallel
         unasked = []
-        if keys.recompute is None and any(it.recomputed for it in layout.savings):
+        if keys.recompute is None and any(it.recomputed for it in layout.memory_options):
             unasked.append(("recomputation", "parallel.recompute=false"))
-        if keys.offload is None and any(it.offload for it in layout.savings):
+        if keys.offload is None and any(it.offload for it in layout.memory_options):
             unasked.append(("offloading", "parallel.offload=none"))
         for what, key in unasked:
             yield f"To fit the memory, {what} is on where it is needed. {key} forbids that."

@@ -30,7 +30,7 @@ from stagerun.models.experts.routers import Routers
 from stagerun.models.families.base import family_losses
 from stagerun.models.quantization.packed import bitsandbytes_kernels
 from stagerun.models.side_loss import SideLoss
-from stagerun.models.weights.export import Exporter
+from stagerun.models.weights.export.exporter import Exporter
 from stagerun.models.weights.opening import open_source
 from stagerun.parallel.sharding import whole
 from stagerun.planner.layout import Layout
@@ -229,7 +229,7 @@ class TransformersBackend(ModelBackend):
             self.caches = self._can_cache(route)
         elif shares and not (route.why_no_cache or route.mixers):
             self.runs_in_a_ring = self.caches = not rotary.rescales(skeleton.model, self.longest_row(feed))
-        savings = layout.savings_of(mesh.stage)
+        options = layout.memory_options_of(mesh.stage)
         self._rank_model = rank_model = TransformersRankModel(
             skeleton,
             layout.cut,
@@ -237,7 +237,7 @@ class TransformersBackend(ModelBackend):
             mesh.device,
             budget,
             sharded=job.parallel.shard and mesh.replicas > 1,
-            recomputed=set(layout.layers_of(mesh.stage)[: savings.recomputed]),
+            recomputed=set(layout.layers_of(mesh.stage)[: options.recomputed]),
             gives_losses=self._heads.task.head == "token losses" and not self.code.task,
             side_losses=self._side_losses(skeleton.model) if self.training else [],
         )
@@ -258,7 +258,7 @@ class TransformersBackend(ModelBackend):
             self.console,
             self._is_tight,
         )
-        parallelizer.parallelize(resuming, self._job_flops(feed, steps, budget) / mesh.size, savings.offload)
+        parallelizer.parallelize(resuming, self._job_flops(feed, steps, budget) / mesh.size, options.offload)
         self._require_same_weights("while it was loading")
         self._note_base()
         rank_model.capture(self._captured)

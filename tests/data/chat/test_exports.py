@@ -9,7 +9,7 @@ from ranks import infer, read_lines, train
 from styles import reply, user
 from transformers import AutoModelForCausalLM, AutoTokenizer, GenerationConfig
 
-from stagerun.models.weights.side_files import save_side_files
+from stagerun.models.weights.export.side_files import save_side_files
 from stagerun.models.weights.source import ModelSource
 
 STOPS = {

@@ -21,7 +21,7 @@ from stagerun.common.errors import JobError
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization import holding
-from stagerun.models.weights.loading import filled_units, packed_from_source
+from stagerun.models.weights.loading.fill import filled_units, packed_from_source
 from stagerun.models.weights.source import ModelSource, StoredTensor
 
 SHARDED = {"parallel__pp": 2, "parallel__shard": True}

@@ -11,8 +11,8 @@ from safetensors.torch import load_file
 from transformers import AutoModelForCausalLM
 
 from stagerun.cli.main import main as stagerun
-from stagerun.models.weights import rounding
-from stagerun.models.weights.rounding import choose_rounding, rounded_stochastically
+from stagerun.models.weights.export import rounding
+from stagerun.models.weights.export.rounding import choose_rounding, rounded_stochastically
 
 slow = pytest.mark.slow
 NARROW = [torch.bfloat16, torch.float16]

@@ -7,7 +7,7 @@ import tiny
 from tokenizers import Regex, Tokenizer, models, pre_tokenizers
 from transformers import AutoTokenizer, PreTrainedTokenizerFast
 
-from stagerun.models.weights.side_files import save_side_files
+from stagerun.models.weights.export.side_files import save_side_files
 from stagerun.models.weights.source import ModelSource
 
 NEEDED = ["LICENSE", "LICENSE-MODEL", "Notice.txt", "USE_POLICY.md", "tokenizer.model.v3", "merges.txt"]

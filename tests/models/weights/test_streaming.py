@@ -14,7 +14,8 @@ from torch.utils._pytree import tree_leaves
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization import bnb
-from stagerun.models.weights import loading, source
+from stagerun.models.weights import source
+from stagerun.models.weights.loading import fill as loading
 from stagerun.models.weights.source import ModelSource
 
 CPU = torch.device("cpu")

@@ -17,7 +17,7 @@ from steps import assert_reference_scores
 from stagerun.common.errors import JobError
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.models.weights.loading import filled_units, from_source
+from stagerun.models.weights.loading.fill import filled_units, from_source
 from stagerun.models.weights.source import ModelSource
 
 

@@ -8,9 +8,9 @@ import torch.nn.functional as F
 from torch import Tensor
 from transformers.models.deepseek_v4.modeling_deepseek_v4 import DeepseekV4Attention, apply_rotary_pos_emb
 
-from stagerun.models.attention import current_turn, document_lengths
+from stagerun.models.attention import current_decode_batch, document_lengths
 from stagerun.models.families.deepseek_v4.compression import EntrySpan, compress
-from stagerun.models.families.indexer_loss import IndexerLoss, figures_by_token
+from stagerun.models.families.indexer_loss import IndexerLoss, metrics_by_token
 
 # Queries go in blocks, each with the keys that its windows reach, so that no score matrix is a square.
 _BLOCK = 128
@@ -34,7 +34,7 @@ class PackedAttention(DeepseekV4Attention):
     def forward(
         self, hidden_states: Tensor, position_embeddings: dict[str, tuple[Tensor, Tensor]], **_: Any
     ) -> tuple[Tensor, None]:
-        hidden, decode_batch, lengths = hidden_states, current_turn(), list(document_lengths())
+        hidden, decode_batch, lengths = hidden_states, current_decode_batch(), list(document_lengths())
         starts = [piece.start for piece in decode_batch.pieces] if decode_batch else [0] * len(lengths)
         spans = tuple(map(EntrySpan, starts, lengths))
         pasts = decode_batch.pasts(self, *self._cache_bytes(hidden.dtype)) if decode_batch else []
@@ -106,7 +106,7 @@ class PackedAttention(DeepseekV4Attention):
             logits = torch.cat([logits, self.sinks.float()[:, None].expand(len(own), -1, 1)], -1)
             if index and loss:
                 loss.add(
-                    figures_by_token(scores, logits.detach().log_softmax(-1)[..., :complete], seen, selected)
+                    metrics_by_token(scores, logits.detach().log_softmax(-1)[..., :complete], seen, selected)
                 )
             weights = F.dropout(logits.softmax(-1)[..., :-1], self.attention_dropout, self.training)
             yield weights.to(keys.dtype) @ keys

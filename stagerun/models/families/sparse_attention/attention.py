@@ -15,7 +15,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 from stagerun.models import attention
-from stagerun.models.families.indexer_loss import IndexerLoss, figures_by_token
+from stagerun.models.families.indexer_loss import IndexerLoss, metrics_by_token
 from stagerun.models.kernels.masks import PackMask, Scoring
 from stagerun.models.kernels.tiled import attend_tile
 from stagerun.models.kv_cache import DecodeBatch
@@ -59,7 +59,7 @@ class PackedSparseAttention(nn.Module):
         # The indexer's inputs are detached, so that its loss trains nothing else.
         index = self._index(hidden_states.detach(), latent_queries.detach(), position_embeddings)
         earlier = None if index else prev_topk_indices[0]  # type: ignore[index]
-        if decode_batch := attention.current_turn():
+        if decode_batch := attention.current_decode_batch():
             keys = torch.cat([latent, key_tails], -1)
             output, chosen = self._attend_to_cache(decode_batch, queries, keys, index, earlier)
         else:
@@ -110,7 +110,7 @@ class PackedSparseAttention(nn.Module):
                 if own and loss:
                     seen = causal if loss.warms_up else selected
                     loss.add(
-                        _again(_indexer_figures, *own, q.detach(), k.detach(), self.scaling, seen, selected)
+                        _again(_indexer_metrics, *own, q.detach(), k.detach(), self.scaling, seen, selected)
                     )
                 if not dense:
                     outputs.append(_again(attend_tile, q, k, v, selected, scoring)[0].transpose(0, 1))
@@ -193,7 +193,7 @@ def _as_mask(chosen: Tensor, keys: int) -> Tensor:
     return mask.scatter_(1, chosen.long() + 1, True)[:, 1:]
 
 
-def _indexer_figures(
+def _indexer_metrics(
     index_queries: Tensor,
     head_weights: Tensor,
     index_keys: Tensor,
@@ -205,7 +205,7 @@ def _indexer_figures(
 ) -> Tensor:
     logits = (queries[0] @ keys[0].mT).float().transpose(0, 1) * scale
     shares = logits.masked_fill(~seen[:, None], -torch.inf).log_softmax(-1)
-    return figures_by_token(_scores(_Index(index_queries, head_weights, index_keys)), shares, seen, selected)
+    return metrics_by_token(_scores(_Index(index_queries, head_weights, index_keys)), shares, seen, selected)
 
 
 class _Deepseek(PackedSparseAttention, deepseek.DeepseekV32Attention):

@@ -8,9 +8,9 @@ import yaml
 from huggingface_hub import EvalResult, ModelCard, ModelCardData, metadata_load
 
 from stagerun.common.errors import JobError
-from stagerun.models.weights.snippet import snippet
+from stagerun.models.weights.export.snippet import snippet
+from stagerun.models.weights.export.training import Training
 from stagerun.models.weights.source import ModelSource
-from stagerun.models.weights.training import Training
 from stagerun.spec.origin import ADAPTER_CONFIG
 from stagerun.storage.hub import Repo
 

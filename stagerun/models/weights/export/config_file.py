@@ -10,9 +10,9 @@ from typing import Any
 import torch
 from transformers import PreTrainedModel
 
-from stagerun.models.weights.copying import editing
+from stagerun.models.weights.export.copying import editing
+from stagerun.models.weights.loading.unused import MTP_COUNTS
 from stagerun.models.weights.source import ModelSource
-from stagerun.models.weights.unused import MTP_COUNTS
 
 _OF_QUANTIZATION = ("quantization_config", "expert_dtype")
 

@@ -14,10 +14,10 @@ from stagerun.common.errors import JobError
 from stagerun.data.chat.template import Template
 from stagerun.data.chat.turns import Turns
 from stagerun.models.embedding import folder as embedding_folder
-from stagerun.models.weights.copying import PROCESSOR_CONFIGS, copy_file, editing, file_names
-from stagerun.models.weights.model_card import save_card
+from stagerun.models.weights.export.copying import PROCESSOR_CONFIGS, copy_file, editing, file_names
+from stagerun.models.weights.export.model_card import save_card
+from stagerun.models.weights.export.tokenizer_files import save_tokenizer
 from stagerun.models.weights.source import ModelSource
-from stagerun.models.weights.tokenizer_files import save_tokenizer
 from stagerun.storage.hub import Repo
 
 _LICENCE = re.compile(

@@ -9,7 +9,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from stagerun.models.weights.copying import copy_file, editing, file_names
+from stagerun.models.weights.export.copying import copy_file, editing, file_names
 from stagerun.models.weights.source import ModelSource
 
 _CONFIG, _WHOLE = "tokenizer_config.json", "tokenizer.json"

@@ -17,10 +17,10 @@ from stagerun.models.cut.skeleton import in_fp32, initialize, meta_model
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization.packed import PackedWeight
 from stagerun.models.quantization.stored import StoredWeight
-from stagerun.models.weights import packing, streaming
+from stagerun.models.weights.loading import packing, streaming
+from stagerun.models.weights.loading.unused import UnusedTensors
 from stagerun.models.weights.names import StoredNames
 from stagerun.models.weights.source import ModelSource
-from stagerun.models.weights.unused import UnusedTensors
 
 Fill = Callable[[TransformersRankModel, list[list[str]]], None]
 """Gives memory and values to the tensors of these names. A tied tensor has several."""

@@ -18,12 +18,18 @@ from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, in_fp32, 
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.quantization.stored import StoredWeight
-from stagerun.models.weights import packing
-from stagerun.models.weights.config_file import save_config
-from stagerun.models.weights.loading import assign, empty_units, from_source
+from stagerun.models.weights.export.config_file import save_config
+from stagerun.models.weights.export.rounding import (
+    NAMES,
+    Gather,
+    Rounding,
+    choose_rounding,
+    rounded_stochastically,
+)
+from stagerun.models.weights.export.side_files import save_side_files
+from stagerun.models.weights.loading import packing
+from stagerun.models.weights.loading.fill import assign, empty_units, from_source
 from stagerun.models.weights.names import StoredNames
-from stagerun.models.weights.rounding import NAMES, Gather, Rounding, choose_rounding, rounded_stochastically
-from stagerun.models.weights.side_files import save_side_files
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Model
 from stagerun.spec.origin import INITIAL_MODEL

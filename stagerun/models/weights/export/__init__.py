@@ -1,0 +1,1 @@
+"""Writing an export: its weights, config, tokenizer and model card."""

@@ -1,0 +1,1 @@
+"""Loading a stage's weights, one layer at a time."""
