@@ -5,18 +5,16 @@ import functools
 import itertools
 import os
 import sys
-from collections.abc import Collection, Iterator
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
 
 from stagerun.common.errors import JobError
-from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import holds_list
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read.provided import with_provided_rows
-from stagerun.data.read.rows import Row
 from stagerun.data.samples import Sample
 from stagerun.data.stream import Stream
 from stagerun.models.classifier import Classifier
@@ -28,8 +26,6 @@ from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Job
 from stagerun.spec.origin import with_model_behind_checkpoint
 from stagerun.spec.resuming import keys_with_values
-from stagerun.tasks.preference.packing import sides
-from stagerun.tasks.rl.answers import require_answers
 from stagerun.telemetry.console import Console, printable
 from stagerun.user_code.lookup import find
 
@@ -55,8 +51,7 @@ def describe(job: Job, training: bool, shown: int, given: Collection[str] = ()) 
     feed = heads.labelled(feed)
     if held_out:
         heads.labelled(held_out, held_out=True)
-    if training and job.reinforces("train") and "final_number" in job.rl.reward_paths:
-        require_answers(_rows_in_use(feed, held_out), job.rl.answer, bool(job.data.mix))
+    feed.format.check_feeds(filter(None, (feed, held_out)))
     for name, own in feed.sets().items():
         if name:
             print(f"\nThe set {name}:")
@@ -64,21 +59,14 @@ def describe(job: Job, training: bool, shown: int, given: Collection[str] = ()) 
     if training and (chosen := chosen_keys(job, feed, keys_with_values(given))):
         print(describe_chosen(chosen))
         job, feed = with_keys(job, chosen), feed_with(feed, chosen)
-    if feed.purpose != "continue":
+    if feed.rows_per_step:
+        print(f"Steps in an epoch: {feed.count_batches(1, None, 1):,}, of {feed.rows_per_step} prompts each")
+    elif feed.format.needs != "prompt":
         _describe_packs(feed, job, training)
-    elif training:
-        print(f"Steps in an epoch: {feed.count_batches(1, None, 1):,}, of {job.rl.prompts} prompts each")
-
-
-def _rows_in_use(*feeds: Feed | None) -> Iterator[Row]:
-    for own in (it for feed in feeds if feed for it in feed.sets().values()):
-        assert isinstance(own.rows, Corpus)
-        used = set(own.rows.rows().tolist())
-        yield from (row for number, row in enumerate(own.rows.reader.rows()) if number in used)
 
 
 def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, shown: int) -> None:
-    rows, has_labels = feed.rows, feed.purpose in ("predict", "compare")
+    rows, has_labels = feed.rows, feed.format.needs == "labels"
     assert not isinstance(rows, Mix)
     if isinstance(rows, Stream):
         first, lengths = rows.head[:shown], np.array(list(map(len, rows.head)))
@@ -91,10 +79,7 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
         print("\n{}, line {}:".format(*rows.place(sample.row)), f"{len(sample):,} tokens")
         is_list = holds_list(sample)
         fitted = rows.fit.pieces(sample)[: _TEXTS_SHOWN if is_list else 2]
-        if feed.purpose == "compare":
-            pieces = [_marked_pair(pair, tokenizer) for pair in fitted]
-        else:
-            pieces = [_marked(piece, tokenizer, has_labels) for piece in fitted]
+        pieces = [feed.format.show(it, lambda doc: _marked(doc, tokenizer, has_labels)) for it in fitted]
         between = "\n(next text)\n" if is_list else "\n(next piece)\n"
         print(between.join(pieces) or f"(left out: {rows.fit.why_left_out(sample)})")
         for name, value in sample.fields.items():
@@ -121,11 +106,6 @@ def _describe_packs(feed: Feed, job: Job, training: bool) -> None:
         print(f"Those are of the first {steps} steps. A stream's length is unknown until it ends.")
     elif training:
         print(f"Steps in an epoch: {steps:,}, of {size} packs each")
-
-
-def _marked_pair(pair: Sample, tokenizer: Any) -> str:
-    chosen, rejected = (_marked(side, tokenizer, True) for side in sides(pair))
-    return f"Chosen:\n{chosen}\nRejected:\n{rejected}"
 
 
 def _marked(sample: Sample, tokenizer: Any, has_labels: bool) -> str:

@@ -81,8 +81,9 @@ class JobPlan:
 
     def _heading(self) -> str:
         job, work = self._job, self._work
-        purpose = job.purpose("train" if self._training else "infer")
-        labelled = f", {self._labelled:.0%} of the tokens labelled" if purpose == "predict" else ""
+        rows = job.task("train" if self._training else "infer").row_format()
+        has_share = rows.needs == "labels" and not rows.shares_prompts
+        labelled = f", {self._labelled:.0%} of the tokens labelled" if has_share else ""
         sharded = " (sharded)" if job.parallel.shard else ""
         each = f"{work.packs} packs of {job.data.micro_tokens:,} tokens"
         if self._work.generates:

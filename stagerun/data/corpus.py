@@ -102,9 +102,8 @@ class Corpus:
         rows = self.rows()
         rows = rows[self.stored.index["length"][rows] > budget]
         index = self.stored.index[rows]
-        as_stored = index["length"] <= self.fit.limit
-        if self.fit.purpose == "pool":
-            as_stored &= self.stored.tokens[index["start"] + index["length"] - 1] != SEPARATOR
+        is_list = self.stored.tokens[index["start"] + index["length"] - 1] == SEPARATOR
+        as_stored = (index["length"] <= self.fit.limit) & ~is_list
         pieces = (len(piece) for row in rows[~as_stored] for piece in self.fit.pieces(self[int(row)]))
         found = np.append(index["length"][as_stored & (index["labels"] > 0)], list(pieces))
         return found[found > budget].astype(np.int64)
@@ -187,9 +186,4 @@ class _CorpusEpoch:
         self._read = state
 
     def replay(self, row: int, start: int, length: int) -> Sample:
-        whole, fit = self._corpus[row], self._corpus.fit
-        was_truncated = (
-            fit.truncates(whole) and length >= fit.limit and (not start or fit.purpose == "continue")
-        )
-        # What is truncated is no one stretch of its row. `refit` cuts it again.
-        return whole if was_truncated or fit.purpose == "compare" else whole.part(start, length)
+        return self._corpus.fit.replayed(self._corpus[row], start, length)

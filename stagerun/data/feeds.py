@@ -17,11 +17,10 @@ from stagerun.data.pack.hooks import Packing
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files
 from stagerun.data.read.shapes import Texts, Tokens
+from stagerun.data.row_format import RowFormat
 from stagerun.data.stream import Stream
 from stagerun.spec.job import Data, Job
 from stagerun.spec.model_format import ModelFormat
-from stagerun.tasks.preference.rows import open_rows_or_pairs
-from stagerun.tasks.rl.prompts import PromptFeed
 
 _FILES_NAMED, _ROWS_SAMPLED = 5, 20
 
@@ -29,6 +28,7 @@ _FILES_NAMED, _ROWS_SAMPLED = 5, 20
 @dataclass(frozen=True)
 class Opener:
     job: Job
+    format: RowFormat
     encoder: Encoder
     extras: ExtraColumns
     fit: Fit
@@ -58,9 +58,9 @@ class Opener:
         else:
             rows, held_out = opened[""]
         seed = self.job.train.seed if training and data.shuffle else None
-        kind = PromptFeed if training and self.job.reinforces("train") else Feed
-        evaluated = kind(held_out, self.job, self.packing, None, self.fit.purpose) if held_out else None
-        return kind(rows, self.job, self.packing, seed, self.fit.purpose, held_out=evaluated), evaluated
+        feed = self.format.feed
+        evaluated = feed(held_out, self.job, self.packing, None, self.format) if held_out else None
+        return feed(rows, self.job, self.packing, seed, self.format, held_out=evaluated), evaluated
 
     def _open_set(self, data: Data, training: bool) -> tuple[Corpus | Stream, Corpus | Stream | None]:
         rows = self._open(data, data.path, held_out=False, trains=training)
@@ -82,11 +82,11 @@ class Opener:
             self.say(
                 f"{path}: not reading {', '.join(others[:_FILES_NAMED])}{more}. A glob chooses files exactly."
             )
-        reader, shape = open_rows_or_pairs(files.paths, data, self.fit.purpose, self.extras)
+        reader, shape = self.format.open(files.paths, data, self.extras)
         if trains:
             first = map(shape.read, itertools.islice(reader.rows(), _ROWS_SAMPLED))
             self.are_chats.extend(isinstance(it, Chat) for it in first if not isinstance(it, Tokens))
-        plain_prompts = self.fit.purpose == "continue" and shape.kind in ("opening", "text")
+        plain_prompts = self.format.needs == "prompt" and shape.kind in ("opening", "text")
         plain_prompts = plain_prompts and not held_out and isinstance(shape.read(reader.first()), Texts)
         if plain_prompts and not data.chat and self.encoder.tokenizer.chat_template:
             self.say("Notice: this model has a chat template. Plain prompts use it only with data.chat=true.")
@@ -126,13 +126,13 @@ class Opener:
                 f"{name} has nothing to run in its {counts}. Check the columns, or {self.fit.advice}."
             )
         if not tally.labels and self.fit.needs_labels:
-            lacks = "usable pair" if self.fit.purpose == "compare" else "labelled token"
+            lacks = self.format.usable_row
             raise JobError(f"{name} has no {lacks} in its {counts}. Check the columns, or {self.fit.advice}.")
         self.say(f"{name}: {counts}, {tally.tokens:,} tokens")
-        if len(long := rows.lengths_over(self.job.data.micro_tokens)) and self.fit.purpose != "continue":
+        if len(long := rows.lengths_over(self.job.data.micro_tokens)) and self.format.needs != "prompt":
             self.say(
                 f"{name}: {len(long):,} over data.micro_tokens, with up to {long.max():,} tokens. "
                 "Each has a pack of its own."
             )
-        if tally.outcomes["drop"] and (self.job.reinforces("train") or self.job.data.overlong == "auto"):
+        if tally.outcomes["drop"] and (self.format.warns_of_dropped_rows or self.job.data.overlong == "auto"):
             self.say(f"Warning: to keep the rows that were dropped, {self.fit.advice}.")

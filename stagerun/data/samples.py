@@ -11,8 +11,6 @@ import numpy as np
 
 from stagerun.common.errors import JobError
 
-OPTIONAL_FIELDS = frozenset({"margin"})
-"""A sample that lacks one of these has 0."""
 SEPARATOR = -1
 """No token. It stands between the documents of one row, until they are packed."""
 
@@ -147,11 +145,10 @@ class _Fields(dict[str, np.ndarray]):
 
 
 def join(samples: Sequence[Sample]) -> Pack:
-    if len({(frozenset(it.fields) - OPTIONAL_FIELDS, frozenset(it.token_fields)) for it in samples}) > 1:
+    if len({(frozenset(it.fields), frozenset(it.token_fields)) for it in samples}) > 1:
         raise JobError("The samples of a pack must all have the same fields. Check packing.encoder.")
-    names = dict.fromkeys(name for it in samples for name in it.fields)
-    token_names = samples[0].token_fields if samples else ()
-    fields = {name: np.array([it.fields.get(name, 0.0) for it in samples]) for name in names}
+    names, token_names = (samples[0].fields, samples[0].token_fields) if samples else ((), ())
+    fields = {name: np.array([it.fields[name] for it in samples]) for name in names}
     token_fields = {name: np.concatenate([it.token_fields[name] for it in samples]) for name in token_names}
     return Pack(
         tokens=np.concatenate([np.empty(0, np.int64), *(sample.tokens for sample in samples)]),

@@ -13,15 +13,13 @@ from pathlib import Path
 from typing import Any, TypeVar
 
 from stagerun.common.errors import JobError, suggestion
-from stagerun.data.encode.labels import label_of
-from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files, is_hub_name
-from stagerun.data.read.rows import Reader
+from stagerun.data.row_format import RowFormat
 from stagerun.models.adapters.peft_config import why_unsupported
 from stagerun.models.cut.refused import check_architecture
 from stagerun.models.embedding.folder import read_folder
 from stagerun.models.quantization.settings import MODELOPT_FILE, quantization_of
-from stagerun.spec.job import Data, Job, Kind, Purpose, changes, flatten, unflatten
+from stagerun.spec.job import Data, Job, Kind, changes, flatten, unflatten
 from stagerun.spec.keys.data import SHAPE_KEYS
 from stagerun.spec.lists import numbers
 from stagerun.spec.load import Command
@@ -32,14 +30,12 @@ from stagerun.spec.resuming import with_kept_keys
 from stagerun.storage.hub import Repo, RepoType, commit_key, refusal
 from stagerun.storage.places import Place, in_bucket, place
 from stagerun.store.folder import RunFolder, checkpoints_in
-from stagerun.tasks.preference.rows import PairShape, open_rows_or_pairs
-from stagerun.tasks.rl.answers import expected_number
 
 T = TypeVar("T")
 
 # These bounds keep submission quick. The workers check the rest before they load weights.
 _ROWS_CHECKED, _ROWS_COMPARED = 2000, 20
-_READING_SECONDS, _SEARCHING_SECONDS = 0.5, 5
+_READING_SECONDS = 0.5
 _HUB_WAIT_SECONDS = 0.9
 _DENIED = (401, 403, 404)
 _REPLY_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
@@ -135,27 +131,14 @@ def _check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> 
     files = find_files(path, data, held_out).paths
     if job.code.model:
         return
-    reader, shape = open_rows_or_pairs(files, data, job.purpose(kind), ExtraColumns.of(job, kind))
-    reads_classes = job.task(kind).reads_classes()
-    reads_answers = job.reinforces(kind) and "final_number" in job.rl.reward_paths
+    row_format = job.task(kind).row_format()
+    reader, shape = row_format.open(files, data, row_format.extras(kind))
     deadline = time.monotonic() + _READING_SECONDS
     for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
-        shape.read(row)
-        shape.extras.check(row)
-        if reads_classes:
-            label_of(row, data.label)
-        if reads_answers:
-            expected_number(row, job.rl.answer, bool(job.data.mix))
+        row_format.check_row(row, shape)
         if time.monotonic() > deadline:
             break
-    if isinstance(shape, PairShape):
-        _require_a_pair(path, reader, shape)
-
-
-def _require_a_pair(path: str, reader: Reader, shape: PairShape) -> None:
-    deadline = time.monotonic() + _SEARCHING_SECONDS
-    if not any(shape.is_usable(row) or time.monotonic() > deadline for row in reader.rows()):
-        raise JobError(f"{path} has no usable pair: in each row the sides are equal, or one is empty.")
+    row_format.check_set(path, reader, shape)
 
 
 def _check_reference(job: Job, stages: int, sees: Callable[[str], bool]) -> None:
@@ -181,7 +164,7 @@ def _check_same_rows(job: Job, kind: Kind, sees: Callable[[str], bool]) -> None:
         if (
             name in before
             and sees(data.path)
-            and _give_other_rows(before[name], data, job.purpose(kind), began)
+            and _give_other_rows(before[name], data, job.task(kind).row_format(), began)
         ):
             raise JobError(
                 f"{folder.path} holds another run: the data's content differs ({'; '.join(clues)}). "
@@ -189,7 +172,7 @@ def _check_same_rows(job: Job, kind: Kind, sees: Callable[[str], bool]) -> None:
             )
 
 
-def _give_other_rows(before: Data, now: Data, purpose: Purpose, last_run: float) -> bool:
+def _give_other_rows(before: Data, now: Data, row_format: RowFormat, last_run: float) -> bool:
     """True only where that is certain. The workers compare the tokens."""
     if before.path != now.path:
         return False
@@ -201,7 +184,7 @@ def _give_other_rows(before: Data, now: Data, purpose: Purpose, last_run: float)
     if any(place(file).stat().st_mtime > last_run for file in files):
         return False
     with contextlib.suppress(JobError):
-        old_rows, new_rows = (_first_rows(files, data, purpose) for data in (before, now))
+        old_rows, new_rows = (_first_rows(files, data, row_format) for data in (before, now))
         return any(old != new for old, new in zip(old_rows, new_rows, strict=False))
     return False
 
@@ -212,9 +195,9 @@ def _templates(data: Data) -> dict[str, str]:
     return {key: re.sub(r"^\{([^{}]+)\}$", r"\1", text).lower() for key, text in given.items()}
 
 
-def _first_rows(files: list[str], data: Data, purpose: Purpose) -> list[Any]:
+def _first_rows(files: list[str], data: Data, row_format: RowFormat) -> list[Any]:
     """Tokens cannot be compared with texts, so they give none."""
-    reader, shape = open_rows_or_pairs(files, data, purpose, ExtraColumns())
+    reader, shape = row_format.open(files, data)
     return (
         []
         if shape.kind == "tokens"

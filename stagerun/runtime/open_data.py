@@ -5,16 +5,14 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from stagerun.data.encode.encoder import Encoder
-from stagerun.data.encode.fit import Fit, ListFit
+from stagerun.data.encode.fit import Fit
 from stagerun.data.feeds import Opener
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
-from stagerun.data.read.extras import ExtraColumns
+from stagerun.data.row_format import RowFormat
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.model_format import ModelFormat
-from stagerun.tasks.preference.encoding import PairEncoder, PairFit
 from stagerun.telemetry.console import Console
 
 Parts = Mapping[str, Callable[..., Any]]
@@ -34,17 +32,15 @@ def open_feeds(
     data = job.data
     vocabulary = source.config.get_text_config().vocab_size
     kind: Kind = "train" if training else "infer"
-    purpose = job.purpose(kind)
-    end_token = source.end_token if training and purpose in ("predict", "compare") else None
+    row_format = job.task(kind).row_format()
+    end_token = source.end_token if training and row_format.needs == "labels" else None
     ends_plain_texts = True
-    if source.classifier and not training and purpose == "pool":
+    if source.classifier and not training and row_format.needs == "text":
         ends_completions, ends_plain_texts = _ends_for_head(source.classifier.labels, source.format)
         end_token = source.tokenizer.eos_token_id if ends_completions else None
     common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, data)
-    encoder = Encoder(*common, purpose, source.input_prefix, ends_plain_texts)
-    if purpose == "compare":
-        encoder = PairEncoder(*common, "predict")
-    fit = _fit(job, kind, source, encoder.special_ends)
+    encoder = row_format.encoder(*common, row_format.needs, source.input_prefix, ends_plain_texts)
+    fit = _fit(row_format, training, source, encoder.special_ends)
     # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
     own_console, start = Console(speaks=True), time.monotonic()
 
@@ -53,8 +49,8 @@ def open_feeds(
         left = (time.monotonic() - start) * (1 - share) / max(share, 1e-6)
         own_console.progress(f"tokenizing [{bar}] {rows:,} rows", left)
 
-    packing, extras = Packing.of(job.packing, parts), ExtraColumns.of(job, kind)
-    opener = Opener(job, encoder, extras, fit, packing, console.say, progress, source.format)
+    packing, extras = Packing.of(job.packing, parts), row_format.extras(kind)
+    opener = Opener(job, row_format, encoder, extras, fit, packing, console.say, progress, source.format)
     feeds = opener.feeds(training)
     if training:
         source.exported_format = ModelFormat.of(job, opener.are_chats)
@@ -69,14 +65,13 @@ def _ends_for_head(labels: tuple[str, ...], recorded: ModelFormat | None) -> tup
     return labels in (_NAMED_REWARD, _UNNAMED_REWARD), labels != _UNNAMED_REWARD
 
 
-def _fit(job: Job, kind: Kind, source: ModelSource, ends: tuple[tuple[int, ...], tuple[int, ...]]) -> Fit:
-    data, purpose = job.data, job.purpose(kind)
-    overlong, limit, advice = data.overlong, data.micro_tokens, "raise data.micro_tokens"
-    if job.reinforces(kind):
-        limit -= job.infer.max_new_tokens
-        advice += ", which must hold a prompt and infer.max_new_tokens"
-    # A prompt must leave room for a reply.
-    room = int(purpose == "continue")
+def _fit(
+    row_format: RowFormat, training: bool, source: ModelSource, ends: tuple[tuple[int, ...], tuple[int, ...]]
+) -> Fit:
+    job = row_format.job
+    overlong, (limit, advice) = job.data.overlong, row_format.row_budget()
+    # A prompt must leave room for a completion.
+    room = int(row_format.needs == "prompt")
     if overlong == "auto":
         limit = max(limit, _context_length(source.config.get_text_config()) - room)
         advice += " beyond the positions that the model was made for"
@@ -85,14 +80,11 @@ def _fit(job: Job, kind: Kind, source: ModelSource, ends: tuple[tuple[int, ...],
     if most := source.max_input_tokens:
         limit = min(most, source.max_positions or most) if overlong == "auto" else min(most, limit)
         overlong = "truncate" if overlong == "auto" else overlong
-    if purpose == "compare":
-        budget = 2 * limit + 1 if data.overlong == "auto" else data.micro_tokens
-        return PairFit(limit, overlong, purpose, advice, ends, budget=budget)
-    if purpose == "pool":
-        cuts_start = bool(source.max_input_tokens) and source.tokenizer.truncation_side == "left"
-        return ListFit(limit, overlong, purpose, advice, ends, cuts_start=cuts_start)
     # The results of a user's own task may not add up over pieces.
-    return Fit(limit, overlong, purpose, advice, ends, splits_texts=kind == "train" or not job.code.task)
+    splits_texts = row_format.may_split and (training or not job.code.task)
+    cuts_start = bool(source.max_input_tokens) and source.tokenizer.truncation_side == "left"
+    needs_labels = row_format.needs == "labels"
+    return row_format.fit(Fit(limit, overlong, needs_labels, advice, ends, splits_texts, cuts_start))
 
 
 def _context_length(config: Any) -> int:

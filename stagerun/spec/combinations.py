@@ -5,11 +5,12 @@ import sys
 from collections.abc import Collection
 
 from stagerun.common.errors import JobError
-from stagerun.spec.job import KEYS, Data, Job, Kind, Purpose, flatten
+from stagerun.spec.job import KEYS, Data, Job, Kind, flatten
 from stagerun.spec.key_rules import split_list
 from stagerun.spec.keys.train import Goal
 from stagerun.spec.lists import offloaded
 from stagerun.spec.unused import refuse_unused, warnings_of_unused
+from stagerun.tasks.registry import OWN_ROWS, tasks_that_read
 
 _NOT_FOR_OWN_MODELS = (
     "model.",
@@ -57,7 +58,7 @@ def check_combinations(job: Job, kind: Kind, given: Collection[str], typed: Coll
     for warning in warnings_of_unused(job, kind, changed):
         _warn(warning)
     for data in job.data.sets().values():
-        _check_shape(data, job.purpose(kind))
+        _check_shape(data, job.task(kind).row_format().needs == "labels")
         _warn_of_typed_line_breaks(data)
     if kind == "infer":
         return
@@ -116,16 +117,18 @@ def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
             raise JobError(f"{key} is set, but profiling is off. Set profile.active.")
         if key.startswith("capture.") and not job.capture.on:
             raise JobError(f"{key} is set, but nothing is captured. Set capture.modules or capture.enabled.")
-    if job.data.overlong == "split" and job.purpose(kind) != "predict":
+    if job.data.overlong == "split" and not job.task(kind).row_format().may_split:
         raise JobError(f"{task} needs a row in one piece. Set data.overlong to truncate, drop or error.")
-    if kind == "train" and (job.data.chosen or job.data.rejected) and job.purpose(kind) != "compare":
-        raise JobError("data.chosen and data.rejected name pairs. Set train.task to dpo, orpo or reward.")
+    for rows in OWN_ROWS if kind == "train" else ():
+        if rows != job.task(kind).own_rows and any(getattr(job.data, name) for name in rows.columns):
+            keys = " and ".join(f"data.{name}" for name in rows.columns)
+            raise JobError(f"{keys} name {rows.name}. Set train.task to {tasks_that_read(rows)}.")
     for warning in job.task(kind).check(changed):
         _warn(warning)
 
 
-def _check_shape(data: Data, purpose: Purpose) -> None:
-    if data.chat is True and (data.tokens or (data.text and purpose == "predict")):
+def _check_shape(data: Data, needs_labels: bool) -> None:
+    if data.chat is True and (data.tokens or (data.text and needs_labels)):
         raise JobError(
             "data.chat makes a chat of a prompt and its completion. Set data.prompt and data.completion."
         )

@@ -25,7 +25,7 @@ from stagerun.spec.keys.data import Data
 from stagerun.spec.keys.model import Model
 from stagerun.spec.keys.train import Train
 from stagerun.spec.lists import Numbers, Offload
-from stagerun.tasks.base import BuiltinTask, Purpose
+from stagerun.tasks.base import BuiltinTask
 from stagerun.tasks.generate import GREEDY
 from stagerun.tasks.registry import TASKS, task_keys
 from stagerun.tasks.rl.keys import Rl
@@ -207,9 +207,6 @@ class Job(Section):
 
     def task(self, kind: Kind) -> BuiltinTask:
         return TASKS[kind][self.task_name(kind)](self)
-
-    def purpose(self, kind: Kind) -> Purpose:
-        return self.task(kind).purpose()
 
     def generates(self, kind: Kind) -> bool:
         return self.task(kind).head == "sampler"

@@ -39,7 +39,7 @@ class ModelFormat(BaseModel):
         sets = list(job.data.sets().values())
         are_chats = are_chats or [it.chat is True for it in sets]
         has_head = job.task("train").head == "classifier"
-        takes_texts = job.purpose("train") == "pool"
+        takes_texts = job.task("train").row_format().needs == "text"
         chat: Any = bool(any(are_chats) or job.data.chat) and "prompts"
         if has_head and all(are_chats):
             chat = takes_texts or "prompts"
@@ -75,7 +75,8 @@ class ModelFormat(BaseModel):
         (folder / FILE).write_text(json.dumps(self.model_dump(), indent=2) + "\n")
 
     def keys_for(self, job: Job, kind: Kind) -> dict[str, Any]:
-        classifies = job.task(kind).head == "classifier" and job.purpose(kind) == "pool"
+        task = job.task(kind)
+        classifies = task.head == "classifier" and task.row_format().needs == "text"
         return {
             # Only a classifier's plain texts were users' messages.
             "data.chat": self.chat if classifies else self.chat and "prompts",

@@ -16,14 +16,12 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
+    from stagerun.data.row_format import RowFormat
     from stagerun.models.classifier import Classifier
     from stagerun.spec.job import Job
 
 Head = Literal["token losses", "logits", "pooled", "classifier", "sampler"]
-Purpose = Literal["predict", "pool", "continue", "compare"]
-"""What a job does with a row's tokens, which decides the columns that it reads and their labels."""
 NOT_FINITE = {"error": "The model's output is not finite."}
-_PURPOSES: dict[Head, Purpose] = {"pooled": "pool", "classifier": "pool", "sampler": "continue"}
 
 
 class Rates(NamedTuple):
@@ -31,6 +29,14 @@ class Rates(NamedTuple):
     lora: float
     most_boost: int = 1
     """How many times higher they may be on a small set, whose few steps would barely move the model."""
+
+
+class OwnRows(NamedTuple):
+    """Rows that only some tasks read. A user who gives them to another task is pointed to those."""
+
+    name: str
+    columns: tuple[str, ...]
+    """They mark such a row. Each can be renamed by a key, data.COLUMN."""
 
 
 class BuiltinTask(Task):
@@ -53,15 +59,18 @@ class BuiltinTask(Task):
     """The names of those that `loss` gives, so that train.best can be checked before the queue."""
     rates: ClassVar[Rates] = Rates(full=2e-5, lora=2e-4)
     """The defaults of train.lr. They must suit a model of 8B parameters."""
+    own_rows: ClassVar[OwnRows | None] = None
 
     def __init__(self, job: Job) -> None:
         self.job = job
         self.classifier: Classifier | None = None
         """With a classifier head, the workers set it."""
 
-    @classmethod
-    def purpose(cls) -> Purpose:
-        return _PURPOSES.get(cls.head, "predict")
+    def row_format(self) -> RowFormat:
+        """What it needs of a row. The data layer imports the tasks' keys, so import the class only here."""
+        from stagerun.data.row_format import RowFormat, TextFormat
+
+        return TextFormat(self) if self.pools() else RowFormat(self)
 
     @classmethod
     def pools(cls) -> bool:
@@ -93,7 +102,7 @@ class BuiltinTask(Task):
         return []
 
     def optional_fields(self) -> list[str]:
-        """Such columns that a row may lack, and that are then 0. They need a line in `OPTIONAL_FIELDS`."""
+        """Such columns that a row may lack, and that are then 0."""
         return []
 
     def reads_classes(self) -> bool:

@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Collection
-from typing import Annotated
+from typing import TYPE_CHECKING, Annotated
 
 from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
@@ -10,6 +10,9 @@ from stagerun.common.errors import JobError
 from stagerun.spec.key_rules import COMMA_LIST, FIXED_IN_INFERENCE, FREE
 from stagerun.tasks.base import BuiltinTask
 from stagerun.tasks.score import ScoreKeys
+
+if TYPE_CHECKING:
+    from stagerun.data.row_format import RowFormat
 
 # pydantic's models have an obsolete method of that name.
 warnings.filterwarnings("ignore", 'Field name "schema" in "(GenerateKeys|Infer)" shadows', UserWarning)
@@ -55,6 +58,11 @@ class GenerateKeys(ScoreKeys):
 class Generate(BuiltinTask):
     head = "sampler"
     keys = {"infer": GenerateKeys}
+
+    def row_format(self) -> "RowFormat":
+        from stagerun.data.row_format import PromptFormat
+
+        return PromptFormat(self, GREEDY)
 
     def check(self, changed: Collection[str]) -> list[str]:
         if self.job.code.task:

@@ -1,8 +1,10 @@
 """The built-in tasks by name. A task's keys join the job's from here."""
 
+from collections.abc import Callable
+
 from stagerun.spec.key_rules import Kind, Section
 from stagerun.tasks import causal_lm, classify, embed, generate, score
-from stagerun.tasks.base import BuiltinTask
+from stagerun.tasks.base import BuiltinTask, OwnRows
 from stagerun.tasks.preference import dpo, orpo, reward
 from stagerun.tasks.rl import grpo
 
@@ -22,6 +24,17 @@ TASKS: dict[Kind, dict[str, type[BuiltinTask]]] = {
         "generate": generate.Generate,
     },
 }
+OWN_ROWS = list(dict.fromkeys(task.own_rows for task in TASKS["train"].values() if task.own_rows))
+
+
+def names_of_tasks(kind: Kind, suits: Callable[[type[BuiltinTask]], bool]) -> str:
+    """For a message, as "a, b or c"."""
+    *others, last = (name for name, task in TASKS[kind].items() if suits(task))
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def tasks_that_read(rows: OwnRows) -> str:
+    return names_of_tasks("train", lambda task: task.own_rows == rows)
 
 
 def task_keys(section: str) -> list[type[Section]]:

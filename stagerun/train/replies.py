@@ -26,7 +26,6 @@ from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.folder import RunFolder
 from stagerun.store.replies import Reply, write_replies
 from stagerun.store.results import Result
-from stagerun.tasks.preference.packing import sides
 from stagerun.telemetry.console import printable
 from stagerun.train.step import TrainStep
 
@@ -45,6 +44,7 @@ class ReplyEvaluator:
     def __init__(self, setup: Setup, held_out: Feed, watchdog: Watchdog) -> None:
         assert isinstance(setup.backend, TransformersBackend)
         self._setup, self._source, self._watchdog = setup, setup.backend.source, watchdog
+        self._format = held_out.format
         self._corpora = {name: it.rows for name, it in held_out.sets().items() if isinstance(it.rows, Corpus)}
         # The sets take turns, so that the first few replies show them all.
         turns = itertools.zip_longest(*map(self._prompts_of, self._corpora))
@@ -79,9 +79,7 @@ class ReplyEvaluator:
         scored = (keys.eval_metric_rows or len(corpus.rows())) if keys.eval_metric else 0
         # A prompt must leave room for a reply.
         limit = min(corpus.fit.limit, (self._source.max_positions or math.inf) - 1)
-        samples = (corpus[int(row)] for row in corpus.rows())
-        if corpus.fit.purpose == "compare":
-            samples = (sides(pair)[0] for pair in samples)
+        samples = (self._format.documents(corpus[int(row)])[0] for row in corpus.rows())
         parts = ((sample.row, *_divided(sample)) for sample in samples)
         usable = (it for it in parts if 0 < len(it[1]) <= limit)
         first = itertools.islice(usable, max(scored, keys.eval_samples))

@@ -165,7 +165,7 @@ replies = st.lists(st.integers(0, 2), min_size=1, max_size=12)
 def test_a_fitted_pair_fits_and_its_repeats_follow_the_same_tokens(prompt, chosen, rejected, limit, budget):
     whole = [np.array([9] * prompt + reply, np.int32) for reply in (chosen, rejected)]
     pair = Sample(*joined(*((it, np.arange(len(it)) >= prompt) for it in whole)), 0)
-    fit = PairFit(limit, "truncate", "compare", budget=budget)
+    fit = PairFit(limit, "truncate", budget=budget)
     for fitted in fit.pieces(pair):
         assert len(fitted) <= budget and fit.pieces(fitted) == [fitted]
         for side, tokens in zip(sides(fitted), whole, strict=True):

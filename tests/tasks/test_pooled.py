@@ -166,7 +166,7 @@ def test_a_language_model_and_a_classifier_are_not_taken_for_each_other(llama, c
 
 def labels_of(folder, values):
     file = tiny.save_rows(folder / "rows.jsonl", [{"text": "a", "label": value} for value in values])
-    return Labels.read(open_rows([str(file)], Data(), "pool")[0], "label")
+    return Labels.read(open_rows([str(file)], Data(), "text")[0], "label")
 
 
 @given(st.lists(st.integers(-2, 12), min_size=2).filter(lambda it: len(set(it)) > 1))

@@ -20,17 +20,19 @@ from stagerun.data.chat.rendering import Rendering, render
 from stagerun.data.chat.template import Template, TemplateRefusal, any_of
 from stagerun.data.chat.turns import Turns
 from stagerun.data.chat.written_out import without_repeats
-from stagerun.data.encode.notes import PAIR_OF_MESSAGES, PAIR_OF_TEXTS, Notes
+from stagerun.data.encode.notes import PROMPT_AS_MESSAGES, PROMPT_AS_TEXT, Notes
 from stagerun.data.encode.tokenizing import Tokenized, Tokenizing
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
-from stagerun.data.read.shapes import Content, Several, Shape, Texts, Tokens
+from stagerun.data.read.shapes import Content, Needs, Several, Shape, Texts, Tokens
 from stagerun.data.samples import SEPARATOR
-from stagerun.spec.job import Data, Purpose
+from stagerun.spec.job import Data
+from stagerun.tasks.registry import names_of_tasks
 
 VERSION = 4
 """It is part of the token cache's key. Raise it whenever a row's tokens change."""
+_NEEDS_IN_KEY = {"labels": "predict", "text": "pool", "prompt": "continue"}
 _ROWS_AT_ONCE, _CHARACTERS_AT_ONCE = 256, 2**20
 _LIKE_A_ROLE = re.compile(r"<[|\uff5c].+[|\uff5c]>")
 _USERS_WORDS = "What a user asks"
@@ -65,7 +67,7 @@ class Encoder:
     today: datetime.date
     """For chat templates that print the date. A run keeps the one that it began with."""
     data: Data
-    purpose: Purpose = "predict"
+    needs: Needs = "labels"
     input_prefix: str = ""
     """An embedding model's prompt. It goes before a text, and is a chat's system message."""
     ends_plain_texts: bool = True
@@ -93,7 +95,7 @@ class Encoder:
         data = self.data
         keys = [data.system, data.chat_template_kwargs, data.control_tokens, bool(data.chat_template)]
         date = str(self.today) if "strftime_now" in str(self.tokenizer.chat_template) else None
-        parts = [VERSION, self.tokenizer_digest, date, self.end_token, self.purpose, keys]
+        parts = [VERSION, self.tokenizer_digest, date, self.end_token, _NEEDS_IN_KEY[self.needs], keys]
         parts += [self.input_prefix, self.ends_plain_texts]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -109,7 +111,7 @@ class Encoder:
         for chunk in self._chunks(rows, shape):
             for prepared, (tokens, labelled) in zip(chunk, self._encoded(chunk, shape), strict=True):
                 row = prepared.row
-                if self.purpose != "predict":
+                if self.needs != "labels":
                     labelled = np.ones(len(tokens), bool)
                 labelled[:1] = False
                 if len(tokens) and tokens.max() >= self.vocabulary:
@@ -140,10 +142,11 @@ class Encoder:
         size = 0
         for row in rows:
             content = shape.read(row)
-            if isinstance(content, Several) and self.purpose != "pool":
+            if isinstance(content, Several) and self.needs != "text":
+                embedding = names_of_tasks("infer", lambda task: task.head == "pooled")
                 raise JobError(
                     f"{row.place}: the request's input is a list, as one for embeddings has. "
-                    "Set infer.task=embed, or give each text a line of its own."
+                    f"Set infer.task={embedding}, or give each text a line of its own."
                 )
             chunk.append(self._prepare(row, content, shape))
             size += len(content.ids if isinstance(content, Tokens) else chunk[-1].text)
@@ -161,7 +164,7 @@ class Encoder:
         else:
             prepared = self._prepare_chat(row, content, shape)
         if shape.kind == "prompt":
-            prepared.remarks.append(PAIR_OF_TEXTS if isinstance(content, Texts) else PAIR_OF_MESSAGES)
+            prepared.remarks.append(PROMPT_AS_TEXT if isinstance(content, Texts) else PROMPT_AS_MESSAGES)
         return prepared
 
     def _prepare_texts(self, row: Row, texts: Texts, shape: Shape) -> _Prepared:
@@ -199,7 +202,7 @@ class Encoder:
             self._refuse_rendered_prompt(row, chat)
         chat = chat.with_system(self.data.system or self.input_prefix)
         chat = replace(chat, arguments=(self.data.chat_template_kwargs or {}) | chat.arguments)
-        if self.purpose == "continue":
+        if self.needs == "prompt":
             chat = chat.for_generation()
         elif not self._finds_replies:
             chat = replace(chat, replies=[])
@@ -266,7 +269,7 @@ class Encoder:
     @property
     def _finds_replies(self) -> bool:
         """A reward model reads a reply as it did in training, though nothing has labels."""
-        return self.purpose == "predict" or self.end_token is not None
+        return self.needs == "labels" or self.end_token is not None
 
     def _end_replies(self, prepared: _Prepared, chat: Chat) -> None:
         """A model learns to stop only from replies that end in a stop token."""
@@ -292,7 +295,7 @@ class Encoder:
         return np.append(whole.ids, np.int32(prepared.stop)), np.append(labelled, True)
 
     def _text_tokens(self, texts: Texts, whole: Tokenized) -> Encoded:
-        if self.purpose != "predict" and not whole.text:
+        if self.needs != "labels" and not whole.text:
             return whole.ids, np.zeros(0, bool)
         tokenizing, ids, prompt_length = self._tokenizing, whole.ids, 0
         if texts.prompt:
@@ -312,7 +315,7 @@ class Encoder:
         before, after = self._tokenizing.around
         if self.end_token is not None and (self.ends_plain_texts or texts.prompt is not None):
             after = after if self.end_token in after else [*after, self.end_token]
-        elif self.purpose == "continue" or (self.purpose == "predict" and texts.prompt is not None):
+        elif self.needs == "prompt" or (self.needs == "labels" and texts.prompt is not None):
             after = []
         starts, ends = self._end_texts
         if text.lstrip().startswith(starts):

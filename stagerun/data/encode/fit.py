@@ -8,7 +8,6 @@ import numpy as np
 
 from stagerun.common.errors import JobError
 from stagerun.data.samples import SEPARATOR, Sample
-from stagerun.spec.job import Purpose
 
 
 @dataclass
@@ -18,6 +17,7 @@ class Tally:
     tokens: int = 0
     labels: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
+    """Rows by what became of them. A subclass of `Fit` names further outcomes by the words to print."""
 
     @property
     def overlong(self) -> int:
@@ -38,11 +38,9 @@ class Tally:
             "drop": f"dropped for having over {self.limit} tokens",
             "unlabelled": "left out for having no labelled token",
             "empty": "left out for being empty",
-            "equal sides": "left out for having equal sides",
-            "empty side": "left out for having an empty side",
-            "cut side": "left out since truncation leaves a side without labels, or the sides equal",
         }
-        notes = [f"{self.outcomes[name]:,} {text}" for name, text in words.items() if self.outcomes[name]]
+        counts = {words.get(name, name): self.outcomes[name] for name in [*words, *sorted(self.outcomes)]}
+        notes = [f"{count:,} {text}" for text, count in counts.items() if count and text != "whole"]
         return f"{self.rows:,} rows" + (f" ({', '.join(notes)})" if notes else "")
 
 
@@ -51,7 +49,8 @@ class Fit:
     limit: int
     """The most tokens in one sample."""
     overlong: str
-    purpose: Purpose = "predict"
+    needs_labels: bool = True
+    """If so, a sample without a labelled token is left out."""
     advice: str = "raise data.micro_tokens"
     """How to raise the limit."""
     ends: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
@@ -59,11 +58,7 @@ class Fit:
     splits_texts: bool = True
     """Whether auto may split a plain text."""
     cuts_start: bool = False
-    """Whether truncation keeps the end of any row, as it does of a prompt."""
-
-    @property
-    def needs_labels(self) -> bool:
-        return self.purpose in ("predict", "compare")
+    """Whether truncation keeps the end of a row, and not its start."""
 
     def outcome(self, sample: Sample) -> str:
         """whole, or what becomes of a sample that is over the limit."""
@@ -72,11 +67,13 @@ class Fit:
         if self.overlong != "auto":
             return self.overlong
         # A reply that is cut has no end token, and one that is split loses its prompt.
-        is_text = self.purpose == "predict" and sample.labelled[1:].all()
-        return "split" if is_text and self.splits_texts else "drop"
+        return "split" if self.splits_texts and sample.labelled[1:].all() else "drop"
 
-    def truncates(self, sample: Sample) -> bool:
-        return self.outcome(sample) == "truncate"
+    def replayed(self, row: Sample, start: int, length: int) -> Sample:
+        """The sample that a saved packer knew by its start and length. `pieces` then fits it again."""
+        # A truncated sample keeps its special tokens, so it is no one stretch of its row.
+        is_cut = self.outcome(row) == "truncate" and length >= self.limit and (self.cuts_start or not start)
+        return row if is_cut else row.part(start, length)
 
     def pieces(self, sample: Sample) -> list[Sample]:
         """A piece with no label would teach and score nothing."""
@@ -95,8 +92,7 @@ class Fit:
         excess, (before, after) = len(sample) - length, self.ends
         if excess <= 0:
             return sample
-        if self.cuts_start or self.purpose == "continue":
-            # A prompt's end is what the reply follows on from.
+        if self.cuts_start:
             kept = len(before) if len(before) < length and _are(sample.tokens[: len(before)], before) else 0
             return replace(sample.without(kept, kept + excess), start=sample.start + excess)
         tail = sample.tokens[len(sample) - len(after) :]

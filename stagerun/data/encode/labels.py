@@ -93,7 +93,7 @@ class Labels:
         if all(re.fullmatch(r"-?\d+(\.\d+)?", label) for label in self.places):
             if fraction := next((label for label in self.places if "." in label), None):
                 raise JobError(
-                    f"{self.places[fraction]}: the label {fraction} is a fraction, and classify does no "
+                    f"{self.places[fraction]}: the label {fraction} is a fraction, and a classifier does no "
                     "regression. If these are classes, list them in train.labels."
                 )
             return tuple(sorted(self.places, key=int))

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from stagerun.data.read.rows import Row
 
 # A file of prompts and completions may hold either kind of row. Only a mixture deserves a warning.
-PAIR_OF_MESSAGES = "the prompt or the completion holds messages."
-PAIR_OF_TEXTS = (
+PROMPT_AS_MESSAGES = "the prompt or the completion holds messages."
+PROMPT_AS_TEXT = (
     "the prompt and the completion are plain text and get no chat template, though other rows hold messages. "
     "To make every row a chat, set data.chat=true."
 )
@@ -26,8 +26,8 @@ class Notes:
 
     def warnings(self) -> Iterator[str]:
         for remark, (rows, file, line) in list(self.counts.items()):
-            if remark == PAIR_OF_MESSAGES or (
-                remark == PAIR_OF_TEXTS and PAIR_OF_MESSAGES not in self.counts
+            if remark == PROMPT_AS_MESSAGES or (
+                remark == PROMPT_AS_TEXT and PROMPT_AS_MESSAGES not in self.counts
             ):
                 continue
             place = f"{self.files[file]}, line {line}"

@@ -8,7 +8,7 @@ import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, fields, replace
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
 
@@ -18,11 +18,14 @@ from stagerun.data.encode.fit import holds_list
 from stagerun.data.mix import Mix
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
+from stagerun.data.read.rows import Row
 from stagerun.data.samples import EMPTY, Classified, Pack, Sample
 from stagerun.data.stream import Stream
-from stagerun.spec.job import Job, Purpose
+from stagerun.spec.job import Job
 from stagerun.storage.digests import short_hash
-from stagerun.tasks.preference.packing import Pairs, sides
+
+if TYPE_CHECKING:
+    from stagerun.data.row_format import RowFormat
 
 T = TypeVar("T")
 Rows = Corpus | Stream | Mix
@@ -85,7 +88,7 @@ class Feed:
     packing: Packing
     seed: int | None
     """With no seed, the rows keep their order."""
-    purpose: Purpose = "predict"
+    format: "RowFormat"
     classes: np.ndarray | None = None
     """For training a classifier: each row's."""
     short_budget: int | None = None
@@ -93,13 +96,18 @@ class Feed:
     held_out: "Feed | None" = None
     """The rows that the same ranks evaluate on, for which the planner must leave room."""
 
+    @property
+    def rows_per_step(self) -> int | None:
+        """For a subclass whose steps take a number of rows, and not of packs."""
+        return None
+
     def long_packs(self) -> list[int]:
         """The tokens of each sample that is over data.micro_tokens, the largest first."""
         return largest_first(self.rows.lengths_over(self.job.data.micro_tokens))
 
     def long_held_out(self) -> list[int]:
         """Prompts are only replied to, which takes no packs."""
-        return self.held_out.long_packs() if self.held_out and self.purpose != "continue" else []
+        return self.held_out.long_packs() if self.held_out and self.format.needs != "prompt" else []
 
     def sets(self) -> dict[str, Self]:
         """Each set of a mix by itself. Any other data is one set, which has no name."""
@@ -185,7 +193,7 @@ class Feed:
     def labelled_share(self) -> float:
         """Of the tokens, those that need the output head. Replies are taken to reach half their limit."""
         tally = self.rows.tally
-        if self.purpose != "continue":
+        if self.format.needs != "prompt":
             return tally.labels / tally.tokens
         new = tally.rows * self.job.infer.max_new_tokens / 2
         return new / (new + tally.tokens)
@@ -195,10 +203,8 @@ class Feed:
 
     def contents(self, pack: Pack) -> Pack:
         """What a task gets."""
-        if self.purpose == "compare":
-            return Pairs.of(pack)
         if self.classes is None:
-            return pack
+            return self.format.contents(pack)
         return Classified(
             **{it.name: getattr(pack, it.name) for it in fields(Pack)}, classes=self.classes[list(pack.rows)]
         )
@@ -206,6 +212,13 @@ class Feed:
     def inputs(self) -> Iterator[dict[str, Any]]:
         assert isinstance(self.rows, Corpus)
         return (row.cells for row in self.rows.reader.rows())
+
+    def rows_in_use(self) -> Iterator[Row]:
+        """As their files have them, without those that are held out."""
+        for corpus in self._sources:
+            assert isinstance(corpus, Corpus)
+            rows = corpus.reader.rows()
+            yield from rows if corpus.chosen is None else itertools.compress(rows, corpus.chosen)
 
     def marks(self, row: int) -> dict[str, Any]:
         """Further fields of a row's result."""
@@ -218,7 +231,7 @@ class Feed:
 
     def holds_list(self, row: int) -> bool:
         """Whether the row has a result for each of several texts."""
-        return self.purpose == "pool" and isinstance(self.rows, Corpus) and holds_list(self.rows[row])
+        return self.format.needs == "text" and isinstance(self.rows, Corpus) and holds_list(self.rows[row])
 
     def why_left_out(self, row: int) -> str:
         assert isinstance(self.rows, Corpus)
@@ -241,10 +254,15 @@ class Feed:
         usual = self.job.data.micro_tokens
         long = [it for samples in chosen for it in samples[:1] if len(it) > usual]
         budget = max([usual, *map(len, long), *map(self.packing.cost, long)])
-        if self.purpose == "compare":
-            chosen = [[side for pair in pairs for side in sides(pair)] for pairs in chosen]
-        packs = [self.packing.pack(samples) if samples else EMPTY for samples in chosen]
+        packs = [self.packing.pack(self._documents(samples)) if samples else EMPTY for samples in chosen]
         return self.packing.finish(packs, budget)
+
+    def _documents(self, samples: list[Sample]) -> list[Sample]:
+        documents = [document for sample in samples for document in self.format.documents(sample)]
+        # A sample leaves out an optional field that is 0, and a pack needs a value for each document.
+        optional = self.format.task.optional_fields()
+        zeros = {name: 0.0 for name in optional if any(name in it.fields for it in documents)}
+        return [replace(it, fields={**zeros, **it.fields}) for it in documents] if zeros else documents
 
     def _selections(
         self, size: int, start: Position | None, epochs: int | None

@@ -3,17 +3,14 @@
 import hashlib
 import math
 from dataclasses import dataclass, field
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 
 from stagerun.common.errors import JobError
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
-from stagerun.data.read.requests import settings_of
 from stagerun.data.read.rows import Row
-from stagerun.spec.job import Job
-from stagerun.spec.key_rules import Kind, split_list
 
 _WORDS = {"true": 1.0, "false": 0.0}
 _LARGEST = float(np.finfo(np.float32).max)
@@ -27,31 +24,13 @@ class ExtraColumns:
     task_fields: tuple[str, ...] = field(default=(), repr=False)
     """Those of `fields` that the task asked for, which messages must not blame on a key."""
     optional_fields: tuple[str, ...] = ()
-    """The task reads them where a row has them. They are among `samples.OPTIONAL_FIELDS`."""
+    """The task reads them where a row has them."""
     has_loss: bool = False
     """Whether the job learns from the rows' tokens, so that a column of weights would have a meaning."""
     has_verdicts: bool = False
     """Whether it would learn a reply that a column marks as bad."""
     settings: dict[str, Any] | None = None
     """In inference, what a batch file's requests must agree with."""
-
-    @classmethod
-    def of(cls, job: Job, kind: Kind) -> Self:
-        task_fields = tuple(job.task(kind).fields())
-        fields = sorted({*split_list(job.data.fields), *task_fields})
-        token_fields = sorted(set(split_list(job.data.token_fields)))
-        unwanted = {*fields, *map(plain, split_list(job.data.ignore))}
-        trained = job.purpose(kind) if kind == "train" else None
-        return cls(
-            tuple(fields),
-            tuple(token_fields),
-            job.data.group,
-            task_fields,
-            tuple(name for name in job.task(kind).optional_fields() if name not in unwanted),
-            has_loss=trained in ("predict", "compare"),
-            has_verdicts=trained == "predict",
-            settings=settings_of(job) if kind == "infer" else None,
-        )
 
     @property
     def columns(self) -> set[str]:
@@ -103,6 +82,9 @@ class ExtraColumns:
             raise JobError(f"{row.place}: the column {self.group!r} is empty. Fill it, or remove the row.")
         digest = hashlib.blake2b(ascii((row.file, value)).encode(), digest_size=8).digest()
         return int.from_bytes(digest, "little")
+
+
+NO_EXTRAS = ExtraColumns()
 
 
 def _numbers(row: Row, column: str) -> np.ndarray:

@@ -9,7 +9,6 @@ from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.spec.job import Job
-from stagerun.tasks.generate import GREEDY
 
 _READ = {
     "messages",
@@ -29,7 +28,8 @@ _HARMLESS |= {"encoding_format", "prediction"}
 _LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
 _KEYS = dict.fromkeys(_LIMITS, "max_new_tokens")
 _KEYS |= {"stop_sequences": "stop", "n": "samples", "response_format": "schema", "logprobs": "token_logprobs"}
-_KEYS |= {name: name for name in (*GREEDY, "seed", "stop")}
+_KEYS |= {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")}
+_KEYS |= {"stop": "stop"}
 _ONLY_IF_SAMPLING = ("top_k", "top_p", "min_p", "seed")
 # Settings of generation that have no key, each with the value at which it does nothing.
 _OFF: dict[str, Any] = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "top_logprobs": 0}
@@ -40,14 +40,12 @@ _OFF |= {"skip_special_tokens": True, "stop_token_ids": []}
 _AMBIGUOUS = {"n", "seed", "echo", "logprobs", "modalities", "function_call"}
 
 
-def settings_of(job: Job) -> dict[str, Any]:
-    """The infer.* keys that a request can contradict. An unknown value is None."""
+def generation_settings(job: Job, defaults: Mapping[str, Any]) -> dict[str, Any]:
+    """`defaults` are what the sampling keys mean when they are unset, unless the model's own are taken."""
     keys = job.infer
-    if not job.generates("infer"):
-        return {"dimensions": keys.dimensions} if hasattr(keys, "dimensions") else {}
     found = {key: getattr(keys, key) for key in _KEYS.values()}
     if not keys.generation_config:
-        found |= {key: usual for key, usual in GREEDY.items() if found[key] is None}
+        found |= {key: usual for key, usual in defaults.items() if found[key] is None}
     return found | {"seed": job.train.seed if keys.seed is None else keys.seed}
 
 

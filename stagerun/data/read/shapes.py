@@ -9,12 +9,13 @@ from typing import Any, Literal, NamedTuple, Self
 from stagerun.common.errors import JobError, listed
 from stagerun.data.chat.messages import Chat, as_messages, history_of, read_chat, said_by
 from stagerun.data.read import cells, requests
-from stagerun.data.read.extras import ExtraColumns
+from stagerun.data.read.extras import NO_EXTRAS, ExtraColumns
 from stagerun.data.read.formats.base import MOST_CHARACTERS, plain, roots
 from stagerun.data.read.rows import Reader, Row
 from stagerun.data.read.unused import refuse_unused
-from stagerun.spec.job import Data, Purpose
+from stagerun.spec.job import Data
 from stagerun.spec.key_rules import split_list
+from stagerun.tasks.registry import OWN_ROWS, names_of_tasks, tasks_that_read
 
 _NO_LABEL = -100
 _REPLY_COLUMNS = ("completion", "response", "output")
@@ -23,7 +24,9 @@ _LIKE_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?=\s*["'](role|from|content)["']).*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant)""",
     re.DOTALL,
 )
-_NO_EXTRAS = ExtraColumns()
+
+Needs = Literal["labels", "text", "prompt"]
+"""What a task needs of a row: tokens of which some have labels, its whole text, or a prompt to continue."""
 
 
 class Texts(NamedTuple):
@@ -60,14 +63,14 @@ class Shape:
     kind: Literal["tokens", "messages", "prompt", "text", "exchange", "opening", "question"]
     """An opening is a prompt alone. As chats, a prompt becomes an exchange, and an opening a question."""
     templates: tuple[str, ...]
-    extras: ExtraColumns = field(default=_NO_EXTRAS, repr=False)
+    extras: ExtraColumns = field(default=NO_EXTRAS, repr=False)
     ignored: tuple[str, ...] = ()
     """As data.ignore has them."""
     others: tuple["Shape", ...] = ()
     """With no key: all that a row may have, in order of preference. This one is the first row's."""
 
     @classmethod
-    def candidates(cls, data: Data, purpose: Purpose) -> list[Self]:
+    def candidates(cls, data: Data, needs: Needs) -> list[Self]:
         """The shape that the keys give, or else those that need no key, in order of preference."""
         given = [cls("tokens", (data.tokens,))] if data.tokens else []
         given += [cls("messages", (data.messages,))] if data.messages else []
@@ -82,16 +85,16 @@ class Shape:
             cls("messages", ("conversations",)),
         ]
         shapes = given or [*usual, pair, cls("text", ("text",))]
-        if pair in shapes and purpose != "predict":
+        if pair in shapes and needs != "labels":
             opening, at = cls("opening", pair.templates[:1]), shapes.index(pair)
-            if purpose == "continue" or (data.prompt and not data.completion):
+            if needs == "prompt" or (data.prompt and not data.completion):
                 shapes[at] = opening
             elif not given:
                 shapes.append(opening)
         if not given:
-            shapes += cls._of_batch_files(purpose)
+            shapes += cls._of_batch_files(needs)
         as_chat: dict[str, Any] = {"prompt": "exchange", "opening": "question"}
-        if purpose == "continue" or (purpose != "predict" and data.chat is True):
+        if needs == "prompt" or (needs != "labels" and data.chat is True):
             as_chat["text"] = "question"
 
         def kind(shape: Self) -> Any:
@@ -102,10 +105,10 @@ class Shape:
         return [cls(kind(it), it.templates, ignored=ignored_by(data)) for it in shapes]
 
     @classmethod
-    def _of_batch_files(cls, purpose: Purpose) -> list[Self]:
+    def _of_batch_files(cls, needs: Needs) -> list[Self]:
         """OpenAI's: of requests for chats, for completions and for embeddings."""
         shapes = [cls("messages", ("body.messages",))]
-        if purpose != "predict":
+        if needs != "labels":
             shapes += [cls("opening", ("body.prompt",)), cls("text", ("body.input",))]
         return shapes
 
@@ -201,10 +204,12 @@ class Shape:
         if self.templates in (("body.input",), ("body.prompt",)) and (found := self._of_request(row)):
             return found
         if self.templates[1:] == ("completion",) and not cells.has(row, "completion"):
-            _refuse_pairs(row)
+            _refuse_rows_of_other_tasks(row)
+            generating = names_of_tasks("infer", lambda task: task.head == "sampler")
             raise JobError(
                 f"{row.place}: there is no column 'completion' to go with the prompt. The columns are "
-                f"{listed(row.cells)}. Set data.completion, or run prompts alone with infer.task=generate."
+                f"{listed(row.cells)}. Set data.completion, or run prompts alone with "
+                f"infer.task={generating}."
             )
         keys = ("data.text",) if self.kind == "text" else ("data.prompt", "data.completion")
         parts = [
@@ -315,27 +320,27 @@ def _by_name(row: Row, with_body: bool) -> dict[str, Any]:
 
 
 def open_rows(
-    files: list[str], data: Data, purpose: Purpose = "predict", extras: ExtraColumns = _NO_EXTRAS
+    files: list[str], data: Data, needs: Needs = "labels", extras: ExtraColumns = NO_EXTRAS
 ) -> tuple[Reader, Shape]:
     """The shape is the first row's. It reads every other row by that row's own columns."""
-    shapes = Shape.candidates(data, purpose)
+    shapes = Shape.candidates(data, needs)
     # A batch file is JSON, and a table's column named body is no sign of one.
     reader = Reader(files, data, [it.columns for it in shapes if len(shapes) == 1 or not it.is_request])
     first = reader.first()
     for shape in shapes:
         if len(shapes) == 1 or all(cells.has(first, column) for column in shape.columns):
             # The cache depends on the settings only where a row could contradict them.
-            if not (shape.is_request or (purpose == "continue" and shape.may_be_request)):
+            if not (shape.is_request or (needs == "prompt" and shape.may_be_request)):
                 extras = replace(extras, settings=None)
             alike = [replace(it, extras=extras) for it in shapes if it.is_request == shape.is_request]
             return reader, replace(shape, extras=extras, others=tuple(alike) if len(shapes) > 1 else ())
-    if purpose != "predict":
+    if needs != "labels":
         raise JobError(
             f"{first.place}: there is no column text, prompt, messages, conversations or input_ids. "
             f"The columns are {listed(first.cells)}. Name yours with data.text, data.prompt or data.messages."
             + cells.header_advice(first)
         )
-    _refuse_pairs(first)
+    _refuse_rows_of_other_tasks(first)
     raise JobError(
         f"{first.place}: there is no column text, messages, conversations or input_ids, nor prompt and "
         f"completion. The columns are {listed(first.cells)}. Name yours with data.text, with data.messages, "
@@ -343,12 +348,13 @@ def open_rows(
     )
 
 
-def _refuse_pairs(row: Row) -> None:
-    if cells.has(row, "chosen") and cells.has(row, "rejected"):
-        raise JobError(
-            f"{row.place}: these rows are preference pairs. Set train.task to dpo, orpo or reward. "
-            "Or name one side with data.completion or data.messages."
-        )
+def _refuse_rows_of_other_tasks(row: Row) -> None:
+    for rows in OWN_ROWS:
+        if all(cells.has(row, column) for column in rows.columns):
+            raise JobError(
+                f"{row.place}: these rows are {rows.name}. Set train.task to {tasks_that_read(rows)}. "
+                "Or name one of their columns with data.completion or data.messages."
+            )
 
 
 def read_tokens(row: Row, column: str) -> Tokens:

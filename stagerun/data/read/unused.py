@@ -14,7 +14,7 @@ _MEDIA = ("image", "images", "audio", "audios", "video", "videos", "rejected_ima
 _WEIGHTS = ("loss_weight", "loss_scale", "loss_mask", "sample_weight")
 # Columns of these names often hold a measurement, so only zero counts.
 _SWITCHES = ("weight", "loss")
-# In KTO's unpaired preferences, false marks a reply to avoid.
+# In rows with a thumbs-up or thumbs-down, false marks a completion to avoid.
 _VERDICTS = ("label", "kto_tag")
 _JUDGED = ("messages", "completion", "response")
 
@@ -53,7 +53,7 @@ def _changes_the_input(
         return "It goes with data.prompt and data.chat=true."
     if column == "rejected_tools" and any(it.startswith("rejected") for it in used):
         is_same = cells.parsed(value) == cells.parsed(cells.optional(row, "tools"))
-        return None if is_same else "Both sides of a pair have the same tools."
+        return None if is_same else "Only the column 'tools' is read."
     if column == "input" and "instruction" in used and str(value).strip():
         return "Add {input} to data.prompt."
     return None
@@ -62,9 +62,9 @@ def _changes_the_input(
 def _marks_as_bad(column: str, value: Any, used: Collection[str], kind: str) -> bool:
     if column not in _VERDICTS:
         return False
-    # Beside other columns than KTO's, a label of 0 is a class.
-    is_kto = column == "kto_tag" or kind == "messages" or any(it in used for it in _JUDGED)
-    return str(value).lower() in (("false", "0", "0.0") if is_kto else ("false",))
+    # Beside other columns than those of a rated completion, a label of 0 is a class.
+    is_rated = column == "kto_tag" or kind == "messages" or any(it in used for it in _JUDGED)
+    return str(value).lower() in (("false", "0", "0.0") if is_rated else ("false",))
 
 
 def _changes_the_loss(column: str, value: Any) -> str | None:

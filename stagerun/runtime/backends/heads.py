@@ -146,14 +146,14 @@ class Heads:
 
     def _class_names(self) -> tuple[str, ...]:
         job, earlier = self._job, self._source.classifier
-        if self.task.purpose() == "compare":
+        if self.task.row_format().needs == "labels":
             return earlier.labels if earlier and len(earlier.labels) == 1 else ("reward",)
         if self._own_task and not self.task.reads_classes():
             return tuple(split_list(job.train.labels))
         listed = tuple(name.strip() for name in job.train.labels.split(",")) if job.train.labels else ()
         if listed and len(set(listed) - {""}) < max(2, len(listed)):
             raise JobError("train.labels must list two or more different classes, with commas between them.")
-        readers = [open_rows(find_files(it.path, it).paths, it, "pool")[0] for it in job.data.sets().values()]
+        readers = [open_rows(find_files(it.path, it).paths, it, "text")[0] for it in job.data.sets().values()]
         labels = Labels.joined(list(map(self._labels_in, readers)))
         if listed:
             return listed

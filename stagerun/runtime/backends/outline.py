@@ -41,7 +41,7 @@ def with_keys_of(source: ModelSource, job: Job, training: bool) -> Job:
     if not (source.adapter and training):
         return job
     job = with_keys_of_adapter(job, source.adapter_config)
-    if job.purpose("train") != "compare" and not job.reinforces("train"):
+    if not job.task("train").row_format().shares_prompts:
         return job
     if job.train.task == "dpo" and job.data.streaming:
         raise JobError(

@@ -180,7 +180,7 @@ class TransformersBackend(ModelBackend):
                 "They are for a code.task or a packing function that reads them."
             )
         # The user's own task may count on the budget, and generation makes no packs.
-        keeps_budget = self.training or self.code.task or feed.purpose == "continue"
+        keeps_budget = self.training or self.code.task or feed.format.needs == "prompt"
         if not keeps_budget and (short := self._short_pack()):
             feed = feed.in_short_packs(short, LENGTH_STEP)
         return self._heads.labelled(feed), held_out and self._heads.labelled(held_out, held_out=True)
@@ -262,7 +262,7 @@ class TransformersBackend(ModelBackend):
         self._require_same_weights("while it was loading")
         self._note_base()
         rank_model.capture(self._captured)
-        if feed.purpose == "compare" or job.reinforces(self._kind):
+        if feed.format.shares_prompts:
             remove_dropout(rank_model)
         return rank_model
 
@@ -295,7 +295,7 @@ class TransformersBackend(ModelBackend):
         if (
             self.training
             or job.infer.task != "score"
-            or feed.purpose == "compare"
+            or feed.format.shares_prompts
             or self.code.task
             or job.capture.on
         ):
@@ -310,7 +310,7 @@ class TransformersBackend(ModelBackend):
         budget = feed.short_budget or self.job.data.micro_tokens
         if not isinstance(feed.rows, Corpus) or feed.packing != Packing():
             return budget
-        most = feed.rows.longest if feed.purpose == "continue" else feed.rows.tally.tokens
+        most = feed.rows.longest if feed.format.needs == "prompt" else feed.rows.tally.tokens
         return min(budget, max(LENGTH_STEP, most))
 
     def _announce_weights(self) -> None:
@@ -423,7 +423,7 @@ class TransformersBackend(ModelBackend):
             tally, keys = feed.rows.tally, self.job.infer
             # Replies are taken to reach half their limit.
             replies = (
-                tally.rows * keys.samples * keys.max_new_tokens // 2 if feed.purpose == "continue" else 0
+                tally.rows * keys.samples * keys.max_new_tokens // 2 if feed.format.needs == "prompt" else 0
             )
             return tally.tokens + replies
         if self.job.reinforces(self._kind):
@@ -446,10 +446,10 @@ class TransformersBackend(ModelBackend):
         keeps_all = (
             job.capture.on or job.model.compile == "always" or (self.training and job.train.router_loss)
         )
-        repeats = feed.purpose == "compare" or job.reinforces(self._kind)
+        repeats = feed.format.shares_prompts
         shares = repeats and not keeps_all
         route, why_not_packed = find_route(config, layout.cut, self._dtype, checks_cache, shares)
-        if feed.purpose == "compare":
+        if repeats and feed.format.needs == "labels":
             times = "once" if route.shares_prefixes else "twice"
             self.console.say(f"Each pair's prompt is computed {times}.")
         elif repeats:

@@ -17,9 +17,10 @@ from stagerun.spec.key_rules import (
     OnResume,
     Section,
 )
-from stagerun.tasks.registry import task_keys
+from stagerun.tasks.registry import OWN_ROWS, task_keys
 
-SHAPE_KEYS = ("text", "prompt", "completion", "messages", "tokens", "chosen", "rejected")
+_TASK_COLUMNS = tuple(column for rows in OWN_ROWS for column in rows.columns)
+SHAPE_KEYS = ("text", "prompt", "completion", "messages", "tokens", *dict.fromkeys(_TASK_COLUMNS))
 EVAL_KEYS = ("eval_path", "eval_split", "eval_revision", "eval_fraction")
 _FILE_KEYS = ("path", "format", "quotes", "columns", "limit", "revision", "config", "split")
 SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", "ignore", *EVAL_KEYS)

@@ -9,11 +9,12 @@ from pydantic import PositiveFloat
 
 from stagerun.common.errors import JobError
 from stagerun.spec.key_rules import NOTICE, SAME_CONTENT, Section
-from stagerun.tasks.base import Averaged, BuiltinTask, Purpose, Rates, on_device_of
+from stagerun.tasks.base import Averaged, BuiltinTask, OwnRows, Rates, on_device_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from stagerun.data.row_format import RowFormat
     from stagerun.tasks.preference.packing import Pairs
 
 _NOT_FOR_PAIRS = (
@@ -45,10 +46,12 @@ class PreferenceTask(BuiltinTask):
 
     metrics = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
     rates = Rates(full=1e-6, lora=1e-5, most_boost=10)
+    own_rows = OwnRows("preference pairs", ("chosen", "rejected"))
 
-    @classmethod
-    def purpose(cls) -> Purpose:
-        return "compare"
+    def row_format(self) -> RowFormat:
+        from stagerun.tasks.preference.row_format import PairFormat
+
+        return PairFormat(self)
 
     def chunks_head(self) -> bool:
         return True

@@ -16,11 +16,14 @@ from stagerun.data.samples import Sample
 from stagerun.tasks.preference.packing import joined, sides, with_sides
 from stagerun.tasks.preference.rows import PairShape
 
+# Outcomes of a pair's own, as a tally prints them.
+_EQUAL = "left out for having equal sides"
+_EMPTY = "left out for having an empty side"
+_CUT = "left out since truncation leaves a side without labels, or the sides equal"
 _REASONS = {
-    "equal sides": "Its sides are equal.",
-    "empty side": "A side is empty.",
-    "cut side": "Truncation leaves a side without labels, or the sides equal.",
-    "drop": "It is too long.",
+    _EQUAL: "Its sides are equal.",
+    _EMPTY: "A side is empty.",
+    _CUT: "Truncation leaves a side without labels, or the sides equal.",
 }
 
 
@@ -76,13 +79,16 @@ class PairFit(Fit):
         return pieces
 
     def why_left_out(self, sample: Sample) -> str:
-        return _REASONS.get(self._fitted(sample)[1], _REASONS["drop"])
+        return _REASONS.get(self._fitted(sample)[1], "It is too long.")
+
+    def replayed(self, row: Sample, start: int, length: int) -> Sample:
+        return row
 
     def _fitted(self, pair: Sample) -> tuple[list[Sample], str]:
         """Both sides are cut at one length, the longest at which they fit."""
         chosen, rejected = sides(pair)
         if not pair.labelled.any():
-            return [], "equal sides" if len(chosen) and _are_equal(chosen, rejected) else "empty side"
+            return [], _EQUAL if len(chosen) and _are_equal(chosen, rejected) else _EMPTY
         if len(pair) <= self.budget and max(len(chosen), len(rejected)) <= self.limit:
             return [pair], "whole"
         if self.overlong != "truncate":
@@ -91,7 +97,7 @@ class PairFit(Fit):
         length = min(self.limit, max(room // 2, room - min(len(chosen), len(rejected))))
         chosen, rejected = self.truncated(chosen, length), self.truncated(rejected, length)
         if _are_equal(chosen, rejected) or not (chosen.labelled.any() and rejected.labelled.any()):
-            return [], "cut side"
+            return [], _CUT
         return [with_sides(pair, chosen, rejected)], "truncate"
 
 

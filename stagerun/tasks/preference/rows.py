@@ -19,8 +19,8 @@ from stagerun.data.read import cells
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.formats.base import plain, roots
 from stagerun.data.read.rows import Reader, Row
-from stagerun.data.read.shapes import Content, Shape, Texts, Tokens, ignored_by, open_rows, text_or_messages
-from stagerun.spec.job import Data, Purpose
+from stagerun.data.read.shapes import Content, Shape, Texts, Tokens, ignored_by, text_or_messages
+from stagerun.spec.job import Data
 
 _KEYS = ("data.prompt", "data.chosen", "data.rejected")
 # As TRL, ms-swift and OpenAI name them.
@@ -100,11 +100,7 @@ class PairShape(Shape):
         return self.read(row) != replace(self, side=1).read(row)
 
 
-def open_rows_or_pairs(
-    files: list[str], data: Data, purpose: Purpose, extras: ExtraColumns
-) -> tuple[Reader, Shape]:
-    if purpose != "compare":
-        return open_rows(files, data, purpose, extras)
+def open_pairs(files: list[str], data: Data, extras: ExtraColumns) -> tuple[Reader, Shape]:
     has_keys = bool(data.chosen or data.rejected)
     sides = [(data.chosen or "chosen", data.rejected or "rejected")] if has_keys else _SIDES
     kind: Any = "exchange" if data.chat else "prompt"

@@ -7,11 +7,12 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from stagerun.common.errors import JobError
-from stagerun.tasks.base import Averaged, BuiltinTask, Purpose, Rates, on_device_of
+from stagerun.tasks.base import Averaged, BuiltinTask, Rates, on_device_of
 
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from stagerun.data.row_format import RowFormat
     from stagerun.data.samples import Pack
     from stagerun.spec.job import Job
     from stagerun.tasks.rl.packing import Rollouts
@@ -44,9 +45,10 @@ class Grpo(BuiltinTask):
         self.reference: dict[Pack, Tensor] = {}
         """With rl.kl: the starting model's log-probability of each label. The workers fill it."""
 
-    @classmethod
-    def purpose(cls) -> Purpose:
-        return "continue"
+    def row_format(self) -> RowFormat:
+        from stagerun.tasks.rl.prompts import RolloutPromptFormat
+
+        return RolloutPromptFormat(self)
 
     def compares_with_the_start(self) -> bool:
         return bool(self.job.rl.kl)

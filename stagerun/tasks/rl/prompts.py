@@ -1,14 +1,18 @@
-"""The steps of reinforcement learning, which count rows and not tokens."""
+"""The rows of reinforcement learning. They are prompts, and a step takes a number of them."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from stagerun.data.pack.batches import Feed, Position, largest_first
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
+from stagerun.data.read.rows import Row
+from stagerun.data.read.shapes import Shape
+from stagerun.data.row_format import PromptFormat
 from stagerun.data.samples import Pack, Sample, join
 from stagerun.data.selectors import first_fit
+from stagerun.tasks.rl.answers import expected_number, require_answers
 
 _BY_ROWS = Packing(cost=lambda _: 1, selector=first_fit)
 
@@ -18,13 +22,17 @@ class PromptFeed(Feed):
     """A batch is one pack of rl.prompts prompts, however long they are, and whatever size is asked for."""
 
     @property
+    def rows_per_step(self) -> int:
+        return self.job.rl.prompts
+
+    @property
     def labelled_share(self) -> float:
         tally = self.rows.tally
         new = tally.rows * self.job.rl.samples * self.job.infer.max_new_tokens
         return new / (new + tally.tokens)
 
     def long_packs(self) -> list[int]:
-        """A prompt that leaves its reply no room in a pack has one for each reply."""
+        """If a prompt leaves its completion no room in a pack, each completion gets a pack of its own."""
         new = self.job.infer.max_new_tokens
         prompts = largest_first(self.rows.lengths_over(self.job.data.micro_tokens - new))
         return [prompt + new for prompt in prompts[: self.job.rl.prompts] for _ in range(self.job.rl.samples)]
@@ -43,3 +51,28 @@ class PromptFeed(Feed):
         self, size: int, start: Position | None, epochs: int | None
     ) -> Iterator[tuple[int, Packer, list[list[Sample]]]]:
         return super()._selections(1, start, epochs)
+
+
+class RolloutPromptFormat(PromptFormat):
+    shares_prompts = True
+    warns_of_dropped_rows = True
+    feed = PromptFeed
+
+    def row_budget(self) -> tuple[int, str]:
+        tokens, advice = super().row_budget()
+        advice += ", which must hold a prompt and infer.max_new_tokens"
+        return tokens - self.job.infer.max_new_tokens, advice
+
+    def check_row(self, row: Row, shape: Shape) -> None:
+        super().check_row(row, shape)
+        if self._reads_answers:
+            expected_number(row, self.job.rl.answer, bool(self.job.data.mix))
+
+    def check_feeds(self, feeds: Iterable[Feed]) -> None:
+        if self._reads_answers:
+            rows = (row for feed in feeds for row in feed.rows_in_use())
+            require_answers(rows, self.job.rl.answer, bool(self.job.data.mix))
+
+    @property
+    def _reads_answers(self) -> bool:
+        return "final_number" in self.job.rl.reward_paths

@@ -11,7 +11,7 @@ from stagerun.data.chat.messages import Chat
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read.rows import Row
-from stagerun.data.read.shapes import Texts, Tokens, open_rows
+from stagerun.data.read.shapes import Texts, Tokens
 
 
 class Question(NamedTuple):
@@ -32,7 +32,7 @@ class Questions:
         for own in feed.sets().values():
             corpus = own.rows
             assert isinstance(corpus, Corpus)
-            shape = open_rows(corpus.reader.files, corpus.reader.data, feed.purpose)[1]
+            shape = feed.format.open(corpus.reader.files, corpus.reader.data)[1]
             self._sets.append((corpus.reader.data.system, shape, self._store(corpus)))
 
     def __getitem__(self, number: int) -> Question:

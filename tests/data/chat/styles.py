@@ -121,13 +121,13 @@ class Encoded(NamedTuple):
     warnings: str
 
 
-def encode(cells, template=CHATML, training=True, purpose="predict", using=None, **keys):
+def encode(cells, template=CHATML, training=True, needs="labels", using=None, **keys):
     using, data = using or tokenizer(template), Data(**keys)
     end = using.eos_token_id
     encoder = Encoder(
-        using, 10**6, end if training else None, frozenset([end]), datetime.date.today(), data, purpose
+        using, 10**6, end if training else None, frozenset([end]), datetime.date.today(), data, needs
     )
-    shapes = Shape.candidates(data, purpose)
+    shapes = Shape.candidates(data, needs)
     shape = next(shape for shape in shapes if shape.columns <= cells.keys())
     shape = replace(shape, extras=ExtraColumns(has_loss=training, has_verdicts=training))
     notes = Notes(["rows"])

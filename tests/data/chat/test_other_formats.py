@@ -15,7 +15,7 @@ from stagerun.common.errors import JobError
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.spec.job import Data
 from stagerun.spec.load import load_job
-from stagerun.tasks.preference.rows import open_rows_or_pairs
+from stagerun.tasks.preference.rows import open_pairs
 
 TOOLS = [{"type": "function", "function": {"name": "tide", "description": "The sea's height.\nIn métres"}}]
 CHAT = [user("Q"), reply("A")]
@@ -39,7 +39,7 @@ def calling(at, role="tool_call", before="", **fields):
 
 def chosen(folder, row, **keys):
     file = tiny.save_rows(folder / "pairs.jsonl", [row])
-    reader, shape = open_rows_or_pairs([str(file)], Data(**keys), "compare", ExtraColumns())
+    reader, shape = open_pairs([str(file)], Data(**keys), ExtraColumns())
     return shape.read(reader.first())
 
 
@@ -71,7 +71,7 @@ def test_a_mask_inside_a_turn_is_refused_where_there_is_a_loss(messages, name):
     with pytest.raises(JobError, match=rf"whole replies.*data\.ignore={name}\."):
         encode({"messages": messages})
     assert encode({"messages": messages}, ignore=name).replies[0].startswith("A")
-    assert encode({"messages": messages}, training=False, purpose="pool").ids
+    assert encode({"messages": messages}, training=False, needs="text").ids
 
 
 def test_masks_and_nulls_that_change_nothing_pass():

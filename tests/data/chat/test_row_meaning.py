@@ -19,27 +19,26 @@ from styles import CHATML, encode, reply, user
 from transformers import AutoModel
 
 from stagerun.common.errors import JobError
-from stagerun.data.read.extras import ExtraColumns
-from stagerun.spec.job import Data
+from stagerun.spec.job import Data, Job
 from stagerun.tasks.preference.packing import sides
-from stagerun.tasks.preference.rows import PairShape, open_rows_or_pairs
+from stagerun.tasks.preference.rows import PairShape
 from stagerun.tasks.rl.questions import Questions
 
-GENERATING = {"training": False, "purpose": "continue"}
+GENERATING = {"training": False, "needs": "prompt"}
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
 WHOLE_ROWS = {
-    "predict": [
+    "causal_lm": [
         {"messages": [user("Q"), reply("A")], "system": "S", "tools": TOOLS},
         {"prompt": "Q", "completion": "A", "text": "T"},
         {"input_ids": [5, 6], "labels": [-100, 6], "text": "T"},
         {"conversations": [user("Q"), reply("B")], "prompt": "P", "completion": "C"},
     ],
-    "pool": [{"prompt": "Q", "completion": "A"}, {"messages": [user("Q")], "text": "T"}],
-    "continue": [
+    "classify": [{"prompt": "Q", "completion": "A"}, {"messages": [user("Q")], "text": "T"}],
+    "grpo": [
         {"prompt": [user("Q")], "system": "S"},
         {"messages": [user("R")], "prompt": "P", "text": "T"},
     ],
-    "compare": [
+    "dpo": [
         {"prompt": "Q", "chosen": "X a", "rejected": "X b"},
         {"conversations": [user("Q")], "chosen": "a", "rejected": "b", "system": "S"},
         {"messages": [user("Q"), reply("a")], "rejected_response": "b", "tools": TOOLS},
@@ -69,23 +68,23 @@ def save(file, rows):
     return file
 
 
-def last_row(file, rows, purpose):
-    reader, shape = open_rows_or_pairs([str(save(file, rows))], Data(), purpose, ExtraColumns())
+def last_row(file, rows, task):
+    reader, shape = Job(train={"task": task}).task("train").row_format().open([str(save(file, rows))], Data())
     return [shape.read(row) for row in reader.rows()][-1]
 
 
 @settings(derandomize=True, deadline=None, max_examples=300)
 @given(st.sampled_from(list(WHOLE_ROWS)), st.sampled_from(["jsonl", "csv"]), st.data())
-def test_a_gap_in_the_first_row_changes_no_other_or_is_refused(purpose, suffix, draw):
-    first, later = (draw.draw(st.sampled_from(WHOLE_ROWS[purpose])) for _ in range(2))
+def test_a_gap_in_the_first_row_changes_no_other_or_is_refused(task, suffix, draw):
+    first, later = (draw.draw(st.sampled_from(WHOLE_ROWS[task])) for _ in range(2))
     gaps = draw.draw(st.sets(st.sampled_from(sorted(first)), max_size=len(first) - 1))
     first = {name: it for name, it in first.items() if name not in gaps}
     if suffix == "jsonl" and draw.draw(st.booleans()):
         first |= dict.fromkeys(gaps)
     with tempfile.TemporaryDirectory() as folder:
-        alone = last_row(Path(folder) / "alone.jsonl", [later], purpose)
+        alone = last_row(Path(folder) / "alone.jsonl", [later], task)
         try:
-            assert last_row(Path(folder) / f"both.{suffix}", [first, later], purpose) == alone
+            assert last_row(Path(folder) / f"both.{suffix}", [first, later], task) == alone
         except JobError as error:
             assert ", line " in str(error) and "column" in str(error)
             assert gaps or first != later

@@ -107,7 +107,7 @@ def test_template_arguments_and_the_system_message_come_from_keys_or_from_the_ro
     template = "{{ effort }}{{ enable_thinking is false }}" + CHATML
     keys = {"chat_template_kwargs": {"effort": "low", "enable_thinking": True}, "system": "Be brief."}
     row = {"messages": [user("Q")], "chat_template_kwargs": '{"enable_thinking": false}'}
-    ours = encode(row, template, training=False, purpose="continue", **keys)
+    ours = encode(row, template, training=False, needs="prompt", **keys)
     assert ours.text == "lowTrue<|open|>system:Be brief.<|end|>\n<|open|>user:Q<|end|>\n<|open|>assistant:"
     assert "system:Own." in encode(row | {"system": "Own."}, template, **keys).text
     assert "does not use 'enable_thinking'" in encode(row).warnings
@@ -181,7 +181,7 @@ def test_a_text_has_one_start_token_and_one_end_token(row, text, adds_end):
         both = processors.TemplateProcessing(single="<s> $A </s>", special_tokens=[("<s>", 0), ("</s>", 1)])
         using.backend_tokenizer.post_processor = both
     assert encode(row, using=using).text == text
-    assert encode({"prompt": "<s>a"}, using=using, training=False, purpose="continue").text == "<s>a"
+    assert encode({"prompt": "<s>a"}, using=using, training=False, needs="prompt").text == "<s>a"
 
 
 def sentencepiece():
