@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from stagerun.models.kernels import openblas_linear
+from stagerun.models.kernels import onednn_linear
 
 SECONDS = 2
 dtype = torch.bfloat16 if sys.argv[1] == "bf16" else torch.float32
@@ -28,7 +28,7 @@ def rate(linear):
 
 
 dist.init_process_group("gloo")
-rates = {"torch": rate(F.linear), "ours": rate(openblas_linear.linear)}
+rates = {"torch": rate(F.linear), "ours": rate(onednn_linear.linear)}
 if dist.get_rank() == 0:
     print(json.dumps(rates | {"best": max(rates.values())}), flush=True)
 dist.barrier()

@@ -41,6 +41,7 @@ NAMES = [
     "torch:ops.aten._flash_attention_forward",
     "torch:ops.aten._softmax_backward_data",
     "torch:ops.mkldnn._is_mkldnn_bf16_supported",
+    "torch:ops.mkldnn._linear_pointwise",
     "torch.utils._pytree:tree_leaves",
     "torch.utils._pytree:tree_map_only",
     "torchx.components.dist:_TORCH_DEBUG_FLAGS",

@@ -15,7 +15,7 @@ import torch
 import torch.distributed as dist
 
 from stagerun.common import cgroups
-from stagerun.models.kernels import openblas_linear
+from stagerun.models.kernels import onednn_linear
 from stagerun.parallel.mesh import Mesh, card_of
 from stagerun.planner.cluster import GB, Cluster, Device, Link
 from stagerun.planner.memory import CPU_BASE
@@ -164,7 +164,7 @@ def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
         start, count = time.perf_counter(), 0
         while (seconds := time.perf_counter() - start) < _WINDOW_SECONDS:
             for _ in range(at_once):
-                openblas_linear.linear(weight[:rows], weight)
+                onednn_linear.linear(weight[:rows], weight)
             _finish(device)
             count += at_once
         rates.append(2 * rows * side * side * count / seconds)

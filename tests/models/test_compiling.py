@@ -62,11 +62,11 @@ def test_real_kernels_give_the_reference_step_on_a_zero_bubble_schedule(llama, r
 
 
 @pytest.mark.parametrize(("schedule", "backend"), [("zero_bubble_v", "inductor"), ("1f1b", "aot_eager")])
-def test_matmuls_through_numpy_stay_inside_the_graphs(llama, rows, data, out, schedule, backend):
+def test_matmuls_through_onednn_stay_inside_the_graphs(llama, rows, data, out, schedule, backend):
     keys = ONE_STEP | COMPILED | {"parallel__schedule": schedule}
-    before = functools.partial(runs.plant, [faults.through_numpy, functools.partial(strict, backend)])
+    before = functools.partial(runs.plant, [faults.through_onednn, functools.partial(strict, backend)])
     output = train(2, llama, data, out, before=before, timeout=400, **keys).succeeded().output
-    assert "ran compiled" in output and faults.THROUGH_NUMPY in output
+    assert "ran compiled" in output and faults.THROUGH_ONEDNN in output
     assert_reference_step(llama, rows, out)
 
 

@@ -118,11 +118,11 @@ def _measure(slow_rank):
     usual = survey._matmul_rate
 
     def paused(*args):
-        linear, survey.openblas_linear.linear = survey.openblas_linear.linear, lambda *_: time.sleep(pause)
+        linear, survey.onednn_linear.linear = survey.onednn_linear.linear, lambda *_: time.sleep(pause)
         try:
             return usual(*args)
         finally:
-            survey.openblas_linear.linear = linear
+            survey.onednn_linear.linear = linear
 
     pause = 0.08 if int(os.environ["RANK"]) == slow_rank else 0.02
     survey._matmul_rate = paused

@@ -101,16 +101,15 @@ def with_no_c_compiler():
     os.environ["CC"] = "no-such-compiler"
 
 
-def through_numpy(change=setattr):
+def through_onednn(change=setattr):
     """As on an AMD core with a large model. A rank says so at its first such matmul."""
-    from stagerun.models.kernels import openblas_linear
+    from stagerun.models.kernels import onednn_linear
 
-    limits = {"_LEAST_WEIGHTS": 1, "_LEAST_MULTIPLICATIONS": 0, "_LEAST_ROWS": 7, "_BLOCK_VALUES": 1}
+    limits = {"_LEAST_WEIGHTS": 1, "_LEAST_MULTIPLICATIONS": 1, "_LEAST_ROWS": 7, "_BLOCK_VALUES": 1}
     for name, value in limits.items():
-        change(openblas_linear, name, value)
-    say, array = functools.cache(partial(print, THROUGH_NUMPY, flush=True)), openblas_linear._array
-    change(openblas_linear, "_array", lambda matrix: say() or array(matrix))
-    change(openblas_linear, "suits_machine", _always)
+        change(onednn_linear, name, value)
+    change(onednn_linear, "_limit_kernel_cache", functools.cache(partial(print, THROUGH_ONEDNN, flush=True)))
+    change(onednn_linear, "suits_machine", _always)
 
 
 def in_small_pieces():
@@ -127,7 +126,7 @@ def in_small_pieces():
     swapped_linear._LEAST_WEIGHTS = 1
 
 
-THROUGH_NUMPY = "multiplied through numpy"
+THROUGH_ONEDNN = "multiplied through oneDNN"
 KILL = send(signal.SIGKILL)
 WRITE = "stagerun.store.saver._Writer.write_data"
 

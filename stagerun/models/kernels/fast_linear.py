@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from stagerun.models.kernels import openblas_linear, weight_gradients
+from stagerun.models.kernels import onednn_linear, weight_gradients
 from stagerun.models.kernels.inference import swapped_linear
 
 
@@ -20,8 +20,8 @@ class FastLinear(nn.Linear):
             output = weight_gradients.linear(input, self.weight, total)
         elif self.generates and swapped_linear.gains(input, self.weight):
             output = swapped_linear.linear(input, self.weight)
-        elif openblas_linear.gains(self.weight):
-            output = openblas_linear.differentiable_linear(input, self.weight)
+        elif onednn_linear.gains(self.weight):
+            output = onednn_linear.linear(input, self.weight)
         else:
             return F.linear(input, self.weight, self.bias)
         return output if self.bias is None else output + self.bias

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagerun.models.kernels import openblas_linear
+from stagerun.models.kernels import onednn_linear
 
 # What has been put off, while a backward pass defers. A compiled graph can reach no object of ours.
 _deferred: list[Callable[[], None]] | None = None
@@ -65,7 +65,7 @@ def in_turn(work: Callable[[], None]) -> None:
 def _add(total: Tensor, gradient: Tensor, input: Tensor) -> None:
     left, right = gradient.flatten(0, -2).T, input.flatten(0, -2)
     if left.dtype == torch.float32:
-        openblas_linear.add_product(total, left, right)
+        onednn_linear.add_product(total, left, right)
     elif total.is_cuda and _multiplies_into_fp32(total.device):
         torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
     else:
@@ -82,7 +82,7 @@ class _Product(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, input: Tensor, weight: Tensor, total: Tensor) -> Tensor:
         ctx.save_for_backward(input, weight, total)
-        return openblas_linear.linear(input, weight)
+        return onednn_linear.linear(input, weight)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
@@ -98,7 +98,7 @@ torch.library.define(
 
 @torch.library.impl("stagerun::linear_backward", "default")
 def _linear_backward(gradient: Tensor, input: Tensor, weight: Tensor, total: Tensor) -> Tensor:
-    to_input = openblas_linear.linear(gradient, weight.T).contiguous()
+    to_input = onednn_linear.linear(gradient, weight.T).contiguous()
     in_turn(functools.partial(_add, total.data, gradient.data, input.data))
     return to_input
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from torch.utils.checkpoint import checkpoint
 
 from stagerun.common.transfer import integers_on
-from stagerun.models.kernels import openblas_linear
+from stagerun.models.kernels import onednn_linear
 from stagerun.models.kernels.grouped import grouped_matmul
 from stagerun.models.quantization import few_rows
 from stagerun.models.quantization.packed import PackedWeight
@@ -51,11 +51,11 @@ def _multiply(input: Tensor, weight: PackedWeight, counts: list[int] | None) -> 
         return _joined(_by_matrix(input, weight, counts), input.new_empty(len(input), weight.shape[1]), 0)
     blocks = (block.unpack(input.dtype) for block in weight.blocks_of_rows())
     if not weight.encoding.transposed:
-        outputs = (openblas_linear.linear(input, block) for block in blocks)
+        outputs = (onednn_linear.linear(input, block) for block in blocks)
         return _joined(outputs, input.new_empty(*input.shape[:-1], weight.shape[0]), -1)
     total, start = None, 0
     for block in blocks:
-        product = openblas_linear.linear(input[..., start : (start := start + len(block))], block.T)
+        product = onednn_linear.linear(input[..., start : (start := start + len(block))], block.T)
         total = product if total is None else total.float().add_(product)
     assert total is not None
     return total.to(input.dtype)

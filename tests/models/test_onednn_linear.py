@@ -1,8 +1,6 @@
-"""Matmuls through numpy, forced on here whatever the processor, and however small the model."""
+"""Matmuls through oneDNN, forced on here whatever the processor, and however small the model."""
 
 import functools
-import os
-import sys
 
 import faults
 import pytest
@@ -17,15 +15,15 @@ from safetensors.torch import load_file
 from steps import ONE_STEP, assert_reference_scores, assert_reference_step
 from torch import nn
 
-from stagerun.models.kernels import openblas_linear
+from stagerun.models.kernels import onednn_linear
 from stagerun.models.kernels.fast_linear import use_fast_linears
-from stagerun.models.kernels.openblas_linear import suits_machine
+from stagerun.models.kernels.onednn_linear import suits_machine
 
 
 @pytest.fixture(scope="module", autouse=True)
 def forced():
     with pytest.MonkeyPatch.context() as patch:
-        faults.through_numpy(patch.setattr)
+        faults.through_onednn(patch.setattr)
         yield
 
 
@@ -43,36 +41,36 @@ def test_a_layer_equals_torchs_in_both_directions(batch, widths, bias, trains, s
     plain, ours = nn.Linear(*widths, bias), nn.Linear(*widths, bias)
     ours.load_state_dict(plain.state_dict())
     use_fast_linears(ours)
-    assert openblas_linear.gains(ours.weight)
+    assert onednn_linear.gains(ours.weight)
     values = torch.randn(*batch, widths[0] * (1 + strided))[..., :: 1 + strided].requires_grad_()
     # The gradient of a plain sum is one number, with strides of zero.
     weights = torch.ones(()).expand(*batch, widths[1]) if summed else torch.randn(*batch, widths[1])
 
     def both_directions(layer):
         learning = list(layer.requires_grad_(trains).parameters()) * trains
-        return (output := layer(values)), torch.autograd.grad(output, [values, *learning], weights)
+        return (output := layer(values).mul_(2)), torch.autograd.grad(output, [values, *learning], weights)
 
     torch.testing.assert_close(both_directions(ours), both_directions(plain))
 
 
 @pytest.mark.filterwarnings("error")
 def test_an_overflow_gives_infinity_in_silence_as_in_torch():
-    assert openblas_linear.linear(torch.full((4, 4), 1e30), torch.full((4, 4), 1e30)).isinf().all()
+    assert onednn_linear.linear(torch.full((4, 4), 1e30), torch.full((4, 4), 1e30)).isinf().all()
 
 
-@pytest.mark.parametrize(("rows", "through_numpy"), [(3, False), (4, True)])
-def test_few_rows_stay_with_torch(monkeypatch, rows, through_numpy):
-    monkeypatch.setattr(openblas_linear, "_LEAST_MULTIPLICATIONS", 4 * 5 * 6)
+@pytest.mark.parametrize(("rows", "through_onednn"), [(3, False), (4, True)])
+def test_few_rows_stay_with_torch(monkeypatch, rows, through_onednn):
+    monkeypatch.setattr(onednn_linear, "_LEAST_MULTIPLICATIONS", 4 * 5 * 6)
     input, weight = torch.randn(1, rows, 5), torch.randn(6, 5)
     with torch.profiler.profile() as traced:
-        output = openblas_linear.linear(input, weight)
-    assert ("openblas_matmul" in {event.name for event in traced.events()}) == through_numpy
+        output = onednn_linear.linear(input, weight)
+    assert ("mkldnn::_linear_pointwise" in {event.name for event in traced.events()}) == through_onednn
     torch.testing.assert_close(output, input @ weight.T)
 
 
 def test_autocast_keeps_its_say():
     with torch.autocast("cpu"):
-        assert openblas_linear.linear(torch.ones(2, 2), torch.ones(2, 2)).dtype == torch.bfloat16
+        assert onednn_linear.linear(torch.ones(2, 2), torch.ones(2, 2)).dtype == torch.bfloat16
 
 
 @pytest.mark.parametrize(
@@ -86,14 +84,14 @@ def test_autocast_keeps_its_say():
 )
 def test_a_step_is_the_reference_step(tmp_path, rows, data, out, layout):
     model = tiny.save_model(tmp_path / "model", "opt", num_hidden_layers=4)
-    outcome = train(2, model, data, out, before=faults.through_numpy, **ONE_STEP | layout).succeeded()
-    assert outcome.output.count(faults.THROUGH_NUMPY) == 2
+    outcome = train(2, model, data, out, before=faults.through_onednn, **ONE_STEP | layout).succeeded()
+    assert outcome.output.count(faults.THROUGH_ONEDNN) == 2
     assert_reference_step(model, rows, out)
 
 
 def test_scores_are_the_references(llama, rows, data, out):
-    before = functools.partial(runs.plant, [faults.with_no_c_compiler, faults.through_numpy])
-    assert faults.THROUGH_NUMPY in infer(2, llama, data, out, before=before).succeeded().output
+    before = functools.partial(runs.plant, [faults.with_no_c_compiler, faults.through_onednn])
+    assert faults.THROUGH_ONEDNN in infer(2, llama, data, out, before=before).succeeded().output
     assert_reference_scores(llama, rows, out)
 
 
@@ -111,38 +109,21 @@ def test_an_adapter_trains_as_in_torch(llama, data, tmp_path, out):
     # AdamW would turn the rounding of a gradient near its epsilon into a hundredth of a step.
     run = functools.partial(train_adapter, llama, data, train__optimizer="sgd", train__lr=1)
     run(tmp_path / "plain").succeeded()
-    assert faults.THROUGH_NUMPY in run(out, faults.through_numpy).succeeded().output
+    assert faults.THROUGH_ONEDNN in run(out, faults.through_onednn).succeeded().output
     assert_close(adapter(out), adapter(tmp_path / "plain"))
 
 
 @pytest.mark.slow
 def test_an_adapter_resumes_exactly(llama, data, tmp_path, out):
     run = functools.partial(train_adapter, llama, data)
-    assert faults.THROUGH_NUMPY in run(tmp_path / "unbroken", faults.through_numpy).succeeded().output
-    run(out, faults.through_numpy, faults.at_step(2, faults.send())).stopped()
-    run(out, faults.through_numpy).succeeded()
+    assert faults.THROUGH_ONEDNN in run(tmp_path / "unbroken", faults.through_onednn).succeeded().output
+    run(out, faults.through_onednn, faults.at_step(2, faults.send())).stopped()
+    run(out, faults.through_onednn).succeeded()
     assert runs.figures(out) == runs.figures(tmp_path / "unbroken")
     torch.testing.assert_close(adapter(out), adapter(tmp_path / "unbroken"), rtol=0, atol=0)
 
 
-SLEEPING = {"OMP_WAIT_POLICY": "PASSIVE", "OPENBLAS_THREAD_TIMEOUT": "4"}
-
-
-@pytest.mark.skipif(sys.platform != "linux" or not torch.backends.mkl.is_available(), reason="It needs MKL.")
-@pytest.mark.parametrize(
-    ("vendor", "threads", "more", "expected"),
-    [
-        ("AuthenticAMD", "1", {}, True),
-        ("AuthenticAMD", "2", {}, False),
-        ("AuthenticAMD", "2", SLEEPING, True),
-        ("GenuineIntel", "1", {}, False),
-    ],
-)
-def test_it_is_chosen_on_amd_cores_unless_two_sets_of_threads_would_spin(
-    tmp_path, monkeypatch, vendor, threads, more, expected
-):
-    # A made-up /proc/cpuinfo, so that any host tests both vendors.
-    (cpuinfo := tmp_path / "cpuinfo").write_text(f"vendor_id : {vendor}\n")
-    monkeypatch.setattr(openblas_linear, "Path", lambda _: cpuinfo)
-    monkeypatch.setattr(os, "environ", {"OMP_NUM_THREADS": threads} | more)
+@pytest.mark.parametrize(("vendor", "expected"), [("AuthenticAMD", True), ("GenuineIntel", False)])
+def test_it_is_chosen_on_amd_cores(monkeypatch, vendor, expected):
+    monkeypatch.setattr(onednn_linear, "cpu_description", lambda: f"vendor_id : {vendor}")
     assert suits_machine.__wrapped__() == expected
