@@ -8,12 +8,12 @@ import torchx
 from torchx import specs
 from torchx.components import dist, utils
 from torchx.components.structured_arg import StructuredNameArgument
-from torchx.specs.finder import ComponentValidationException
 
+from stagerun.common.errors import JobError
 from stagerun.launch.builtin_schedulers import fitted
-from stagerun.launch.env_flags import check_mounts, read_pairs
+from stagerun.launch.command_line import refusing
+from stagerun.launch.env_flags import check_mounts, read_pairs, torchx_checks
 from stagerun.launch.pipeline import pipeline_app
-from stagerun.launch.refusal import refusing
 from stagerun.launch.torchrun import literal, torchrun_app
 from stagerun.spec.key_docs import key_help
 
@@ -223,40 +223,36 @@ def sh(
 
     For pipes or variables, ask for a shell with `sh -- bash -c 'echo $HOME | wc -c'`.
     """
-    if not args and entrypoint is None:
-        raise ComponentValidationException("sh was given no command. Name one, as in `sh -- echo hello`.")
-    if num_replicas < 1:
-        raise ComponentValidationException(f"--num_replicas is {num_replicas}. Ask for 1 or more.")
     with refusing():
+        if not args and entrypoint is None:
+            raise JobError("sh was given no command. Name one, as in `sh -- echo hello`.")
+        if num_replicas < 1:
+            raise JobError(f"--num_replicas is {num_replicas}. Ask for 1 or more.")
         check_mounts(mounts)
-        env, metadata = read_pairs("--env", env), read_pairs("--metadata", metadata)
-    names = StructuredNameArgument.parse_from(name, m="sh")
-    tracking = {
-        "TORCHX_TRACKING_EXPERIMENT_NAME": names.experiment_name,
-        "TORCHX_TRACKING_RUN_NAME": names.run_name,
-    }
-    variables = {**env, **tracking, **(dist._TORCH_DEBUG_FLAGS if debug else {})}
-    try:
-        app = utils.sh(
-            *args,
-            image=image,
-            num_replicas=num_replicas,
-            cpu=cpu,
-            gpu=gpu,
-            memMB=memMB,
-            h=h,
-            env={key: literal(value) for key, value in variables.items()},
-            max_retries=max_retries,
-            mounts=mounts,
-            entrypoint=entrypoint,
-        )
-    except (ValueError, KeyError) as error:
-        raise ComponentValidationException(str(error.args[0])) from None
-    role = app.roles[0]
-    # TorchX quotes an entrypoint's arguments for a shell, although none reads them.
-    role.args = [literal(arg) for arg in (role.args if entrypoint is None else args)]
-    app.name, app.metadata = names.run_name, metadata
-    with refusing():
+        names = StructuredNameArgument.parse_from(name, m="sh")
+        env = read_pairs("--env", env) | {
+            "TORCHX_TRACKING_EXPERIMENT_NAME": names.experiment_name,
+            "TORCHX_TRACKING_RUN_NAME": names.run_name,
+            **(dist._TORCH_DEBUG_FLAGS if debug else {}),
+        }
+        with torchx_checks():
+            app = utils.sh(
+                *args,
+                image=image,
+                num_replicas=num_replicas,
+                cpu=cpu,
+                gpu=gpu,
+                memMB=memMB,
+                h=h,
+                env={key: literal(value) for key, value in env.items()},
+                max_retries=max_retries,
+                mounts=mounts,
+                entrypoint=entrypoint,
+            )
+        role = app.roles[0]
+        # TorchX quotes an entrypoint's arguments for a shell, although no shell reads them.
+        role.args = [literal(arg) for arg in (role.args if entrypoint is None else args)]
+        app.name, app.metadata = names.run_name, read_pairs("--metadata", metadata)
         return fitted(app)
 
 

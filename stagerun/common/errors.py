@@ -1,6 +1,7 @@
-"""The error that users see without a traceback."""
+"""The errors that users see without a traceback, and helpers for their messages."""
 
 import difflib
+import logging
 from collections.abc import Iterable
 
 from stagerun.common.masking import masked
@@ -27,7 +28,12 @@ class JobError(Exception):
 
 
 class AgreedError(JobError):
-    """One that all ranks raise at the same point, so that they can still save together."""
+    """An error that all ranks raise at the same point, so that they can still save together."""
+
+
+def warn(text: str) -> None:
+    """For the launch side. Workers speak through their console."""
+    logging.getLogger("stagerun").warning("Warning: %s", text)
 
 
 def listed(names: Iterable[str]) -> str:

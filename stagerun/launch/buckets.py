@@ -5,7 +5,6 @@ import os
 import re
 
 from torchx import specs
-from torchx.runner import config
 
 from stagerun.launch.command_line import command_line
 from stagerun.storage.bucket.connection import VARIABLE_PREFIXES, NoAccess
@@ -19,10 +18,7 @@ _MAY_CHANGE_THEM = ("setup", "command_prefix", "command_template")
 class Reach:
     def __init__(self, role: specs.Role) -> None:
         command = command_line()
-        self._scheduler = command.scheduler if command else ""
-        options = dict(command.cfg) if command else {}
-        if command:
-            config.apply(command.scheduler, options)
+        self._scheduler, options = command.scheduler, command.options()
         self._has_our_settings = self._passes_ours_on(options) and not _sets_others(role, options)
         self._answers: dict[tuple[str, str], bool] = {}
 

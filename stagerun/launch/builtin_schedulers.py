@@ -1,21 +1,18 @@
 """Fits our AppDefs to TorchX's own schedulers, above all `local_docker`, through a role's `pre_proc` hook."""
 
 import contextlib
-import dataclasses
 import getpass
 import glob
-import logging
 import os
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from torchx import specs
 
-from stagerun.common.errors import JobError
+from stagerun.common.errors import JobError, warn
 from stagerun.common.masking import HIDDEN, masked
 from stagerun.launch.command_line import command_line
-from stagerun.launch.job_paths import JobPaths, image_problem, within
+from stagerun.launch.job_paths import JobPaths, image_problem, mount_of, within
 from stagerun.launch.names import slug
 from stagerun.launch.resources import Demand
 from stagerun.launch.secrets import hidden, is_secret, marked
@@ -29,24 +26,19 @@ class _Role(specs.Role):
     demand: Demand | None = None
 
     def pre_proc(self, scheduler: str, dryrun_info: specs.AppDryRunInfo) -> specs.AppDryRunInfo:
-        # A sweep has a role for each job, and all of them get the same dry run. Each warning comes once.
-        warned: set[str] = getattr(dryrun_info, "warned", set())
+        # A sweep has a role for each job, and they share `dryrun_info`. Each warning is given once.
+        warned: set[str] = vars(dryrun_info).setdefault("warned", set())
         for warning in self.demand.warnings(self, scheduler) if self.demand else ():
             if warning not in warned:
                 warned.add(warning)
-                logging.getLogger("stagerun").warning("Warning: %s", warning)
-        dryrun_info = self._fit(scheduler, dryrun_info)
-        dryrun_info.warned = warned
-        return dryrun_info
-
-    def _fit(self, scheduler: str, dryrun_info: specs.AppDryRunInfo) -> specs.AppDryRunInfo:
+                warn(warning)
+        if scheduler not in _TORCHX_SCHEDULERS:
+            return dryrun_info
         if scheduler == "docker":
             _fit_containers(self, dryrun_info.request)
         if scheduler == "kubernetes" and (problem := image_problem(self)):
-            logging.getLogger("stagerun").warning("Warning: %s", problem)
+            warn(problem)
         secrets = [value for name, value in self.env.items() if is_secret(name, value) and value]
-        if scheduler not in _TORCHX_SCHEDULERS:
-            return dryrun_info
 
         def shown(_: object) -> str:
             text = repr(dryrun_info)
@@ -58,31 +50,30 @@ class _Role(specs.Role):
 
 
 def fitted(app: specs.AppDef, demand: Demand | None = None) -> specs.AppDef:
+    """`app`, with its secrets marked and its roles given our `pre_proc` hook."""
     app.metadata = {name: masked(value) for name, value in app.metadata.items()}
-    app.roles = [
-        _Role(**{field.name: getattr(role, field.name) for field in dataclasses.fields(role)})
-        for role in app.roles
-    ]
+    app.roles = [_Role(**vars(role)) for role in app.roles]
     command = command_line()
     for role in app.roles:
-        if command and command.dryrun:
+        if command.dryrun:
             # TorchX prints all of the AppDef, and with --json all of the request.
             role.env, role.args = hidden(role.env), list(map(masked, role.args))
         role.env = marked(role.env)
         role.demand = demand
     # `torchx run` builds an image before any hook runs, and so would fail before the hook could check.
-    if command and command.scheduler == "local_docker" and not command.dryrun:
-        _check(app.roles[0], builds_own=os.path.exists("Dockerfile.torchx"))
+    if command.scheduler == "local_docker" and not command.dryrun:
+        _check_docker(app.roles[0])
     return app
 
 
-def _check(role: specs.Role, builds_own: bool) -> None:
+def _check_docker(role: specs.Role) -> None:
     if not (daemon := _daemon()):
         raise JobError(
             f"No Docker daemon answers at {os.environ.get('DOCKER_HOST', 'its usual socket')}. "
             "Start it, and join the docker group; or run without Docker, with -s local_durable."
         )
-    if not builds_own and (problem := image_problem(role)):
+    # From that file, TorchX builds an image of the user's own.
+    if not os.path.exists("Dockerfile.torchx") and (problem := image_problem(role)):
         raise JobError(problem)
     if role.image.startswith("stagerun:") and not _has_image(role.image):
         raise JobError(f"Docker has no image {role.image}. Build it from schedulers/local_docker/Dockerfile.")
@@ -91,7 +82,7 @@ def _check(role: specs.Role, builds_own: bool) -> None:
     if (job_paths := JobPaths.of(role)) and (mount := _mount_of(job_paths.out, role)) and mount.read_only:
         raise JobError(f"{job_paths.out} is on a read-only mount. Choose another --out.")
     for path in job_paths.missing_inputs() if job_paths else ():
-        # Such a folder is this machine's, and none of the image's.
+        # A path below the current folder cannot be in the image.
         if within(path, os.getcwd()) and not _mount_of(path, role):
             raise JobError(f"{path} does not exist. Check the path.")
 
@@ -111,8 +102,7 @@ def _has_image(name: str) -> bool:
 
 
 def _mount_of(path: str, role: specs.Role) -> Any:
-    around = [mount for mount in role.mounts if within(path, mount.dst_path)]
-    return max(around, key=lambda mount: len(mount.dst_path), default=None)
+    return mount_of(path, {mount.dst_path: mount for mount in role.mounts})
 
 
 def _fit_containers(role: specs.Role, job: Any) -> None:
@@ -123,12 +113,9 @@ def _fit_containers(role: specs.Role, job: Any) -> None:
     job.app_id = job.app_id if job.app_id.isprintable() else f"{slug(name)}-{suffix}"
     host = f"{slug(name)[:20].rstrip('-')}-{suffix}-{slug(role.name)[:20].rstrip('-')}"
     job_paths = JobPaths.of(role)
-    binds = (
-        [Mount(path, path, "bind", read_only) for path, read_only in _binds(job_paths, role).items()]
-        if job_paths
-        else []
-    )
-    # So that the files in the run folder are the user's. Rootless Docker sees to that itself.
+    paths = _binds(job_paths, role) if job_paths else {}
+    binds = [Mount(path, path, "bind", read_only) for path, read_only in paths.items()]
+    # Containers run as the user, who then owns the run folder's files. Rootless Docker does so itself.
     own = job_paths and not _mount_of(job_paths.out, role) and os.getuid()
     user = own and "name=rootless" not in (_daemon() or {}).get("SecurityOptions", [])
     for container in job.containers:
@@ -144,9 +131,8 @@ def _fit_containers(role: specs.Role, job: Any) -> None:
         # TorchX asks for a count, which gives every container the same first GPUs.
         if 0 < (gpus := role.resource.gpu) * role.num_replicas <= len(glob.glob("/dev/nvidia[0-9]*")):
             first = int(labels[LABEL_REPLICA_ID]) * gpus
-            options["device_requests"][0].update(
-                Count=0, DeviceIDs=[str(n) for n in range(first, first + gpus)]
-            )
+            devices = [str(number) for number in range(first, first + gpus)]
+            options["device_requests"][0].update(Count=0, DeviceIDs=devices)
         defaults = {"PYTHONUNBUFFERED": "1"}
         if role.resource.cpu > 0:
             defaults["STAGERUN_CORES"] = str(role.resource.cpu)
@@ -167,21 +153,18 @@ def _hub_home() -> str:
 
 def _binds(job_paths: JobPaths, role: specs.Role) -> dict[str, bool]:
     """Paths of this machine that the container gets under the same name, and whether each is read-only."""
-    written = [
-        path
-        for path in (job_paths.out, job_paths.token_cache, _hub_home())
-        if not (in_bucket(path) or _mount_of(path, role))
-    ]
-    command = command_line()
-    for path in [] if command and command.dryrun else written:
+    outputs = (job_paths.out, job_paths.token_cache, _hub_home())
+    written = [path for path in outputs if not (in_bucket(path) or _mount_of(path, role))]
+    for path in [] if command_line().dryrun else written:
         os.makedirs(path, exist_ok=True)
-    read = [path for pattern in job_paths.inputs for path in _holders(pattern) if not _mount_of(path, role)]
+    read = [path for path in map(_source_of, job_paths.inputs) if path and not _mount_of(path, role)]
     binds = dict.fromkeys((path for path in read if not any(within(path, each) for each in written)), True)
     return binds | dict.fromkeys(written, False)
 
 
-def _holders(pattern: str) -> Iterator[str]:
+def _source_of(pattern: str) -> str | None:
+    """What to mount for an input. For a glob, that is the folder that holds all its matches."""
     if os.path.exists(pattern):
-        yield pattern
-    elif matches := glob.glob(pattern, recursive=True):
-        yield os.path.commonpath([Path(match).parent for match in matches])
+        return pattern
+    matches = glob.glob(pattern, recursive=True)
+    return os.path.commonpath([Path(match).parent for match in matches]) if matches else None

@@ -1,4 +1,7 @@
-"""What `torchx run`, or the Python API, was told. TorchX gives a component none of it, and checks need it."""
+"""The scheduler and options that a job is submitted with, and refusing a job without a traceback.
+
+TorchX tells a component nothing about the submission, but the checks before the queue depend on it.
+"""
 
 import argparse
 import contextlib
@@ -7,27 +10,60 @@ import re
 import sys
 from collections.abc import Container, Iterator, Mapping
 from contextvars import ContextVar
-from typing import Any
+from typing import Any, NamedTuple
 
-from torchx.runner.config import get_config
+from torchx.runner import config
 from torchx.schedulers import get_default_scheduler_name
+from torchx.specs.finder import ComponentValidationException
 
 from stagerun.common.errors import JobError
+from stagerun.launch.env_flags import unquoted
 
-_told: ContextVar[argparse.Namespace | None] = ContextVar("told in Python", default=None)
+
+class CommandLine(NamedTuple):
+    scheduler: str = ""
+    """Empty when a program calls a component directly."""
+    cfg: Mapping[str, Any] = {}
+    dryrun: bool = False
+
+    def options(self) -> dict[str, Any]:
+        """`cfg`, completed from .torchxconfig."""
+        options = dict(self.cfg)
+        if self.scheduler:
+            config.apply(self.scheduler, options)
+        return options
+
+
+_from_python: ContextVar[CommandLine] = ContextVar("the Python API's submission")
 
 
 @contextlib.contextmanager
 def as_if_typed(scheduler: str, cfg: Mapping[str, Any]) -> Iterator[None]:
-    token = _told.set(argparse.Namespace(scheduler=scheduler, cfg=cfg, dryrun=False))
+    """For the Python API, which has no command line."""
+    token = _from_python.set(CommandLine(scheduler, cfg))
     try:
         yield
     finally:
-        _told.reset(token)
+        _from_python.reset(token)
 
 
 def in_torchx_run() -> bool:
     return os.environ.get("TORCHX_CONTEXT_NAME") == "cli_run" and "torchx.cli.cmd_run" in sys.modules
+
+
+def command_line() -> CommandLine:
+    if not in_torchx_run() or "run" not in sys.argv or "--stdin" in sys.argv:
+        return _from_python.get(CommandLine())
+    parser = argparse.ArgumentParser(add_help=False)
+    default = config.get_config("cli", "run", "scheduler") or get_default_scheduler_name()
+    parser.add_argument("-s", "--scheduler", default=default)
+    parser.add_argument("-cfg", "--scheduler_args", type=split_cfg, default={})
+    parser.add_argument("--dryrun", action="store_true")
+    parser.add_argument("--workspace")
+    parser.add_argument("--parent_run_id")
+    parser.add_argument("component", nargs=argparse.REMAINDER)
+    flags, _ = parser.parse_known_args(sys.argv[sys.argv.index("run") + 1 :])
+    return CommandLine(flags.scheduler, flags.scheduler_args, flags.dryrun)
 
 
 def split_cfg(text: str, options: Container[str] = ()) -> dict[str, str]:
@@ -40,19 +76,13 @@ def split_cfg(text: str, options: Container[str] = ()) -> dict[str, str]:
     if text.strip() and (not starts or starts[0].start()):
         raise JobError(f"-cfg {text} does not start with NAME=VALUE.")
     ends = [found.start() for found in starts[1:]] + [len(text)]
-    values = {found[2]: text[found.end() : end].strip() for found, end in zip(starts, ends, strict=False)}
-    return {name: re.sub(r"""(?s)^(['"])(.*)\1$""", r"\2", value) for name, value in values.items()}
+    return {found[2]: unquoted(text[found.end() : end]) for found, end in zip(starts, ends, strict=False)}
 
 
-def command_line() -> argparse.Namespace | None:
-    if not in_torchx_run() or "run" not in sys.argv or "--stdin" in sys.argv:
-        return _told.get()
-    parser = argparse.ArgumentParser(add_help=False)
-    default = get_config("cli", "run", "scheduler") or get_default_scheduler_name()
-    parser.add_argument("-s", "--scheduler", default=default)
-    parser.add_argument("-cfg", "--scheduler_args", dest="cfg", type=split_cfg, default={})
-    parser.add_argument("--dryrun", action="store_true")
-    parser.add_argument("--workspace")
-    parser.add_argument("--parent_run_id")
-    parser.add_argument("component", nargs=argparse.REMAINDER)
-    return parser.parse_known_args(sys.argv[sys.argv.index("run") + 1 :])[0]
+@contextlib.contextmanager
+def refusing() -> Iterator[None]:
+    """Turns a JobError into the one exception that `torchx run` prints without a traceback."""
+    try:
+        yield
+    except JobError as error:
+        raise ComponentValidationException(str(error)) from None

@@ -1,7 +1,8 @@
-"""The NAME=VALUE pairs of --env, --metadata and --mounts."""
+"""Reads the components' --env, --metadata and --mounts, and reports the flags that TorchX rejects."""
 
+import contextlib
 import re
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 
 from torchx import specs
 
@@ -20,12 +21,16 @@ def read_pairs(flag: str, given: Mapping[str, str] | str | None) -> dict[str, st
     cuts = [found.start() for found in _TOKENS.finditer(given) if found["separator"]]
     pairs = {}
     for before, end in zip([-1, *cuts], [*cuts, len(given)], strict=True):
-        name, equals, value = (part.strip() for part in given[before + 1 : end].partition("="))
-        if not name or not equals or re.search("[,;]", name):
+        name, equals, value = given[before + 1 : end].partition("=")
+        if not name.strip() or not equals or re.search("[,;]", name):
             # The text is not shown, since it may hold a secret.
             raise JobError(f"{flag} takes NAME=VALUE pairs, as in {flag} A=1,B=2.")
-        pairs[name] = re.sub(r"""(?s)^(['"])(.*)\1$""", r"\2", value)
+        pairs[name.strip()] = unquoted(value)
     return pairs
+
+
+def unquoted(value: str) -> str:
+    return re.sub(r"""(?s)^(['"])(.*)\1$""", r"\2", value.strip())
 
 
 def check_mounts(mounts: list[str] | None) -> None:
@@ -37,3 +42,12 @@ def check_mounts(mounts: list[str] | None) -> None:
         if " " not in reason:
             reason = f"a mount lacks {reason}"
         raise JobError(f"--mounts: {reason}. Write type=bind,src=/host,dst=/job.") from None
+
+
+@contextlib.contextmanager
+def torchx_checks() -> Iterator[None]:
+    """Around a call of TorchX's that raises ValueError or KeyError for a bad flag."""
+    try:
+        yield
+    except (ValueError, KeyError) as error:
+        raise JobError(str(error.args[0])) from None

@@ -1,14 +1,17 @@
-"""What a pipeline job needs of the place where it runs. A component notes it, and a scheduler checks it."""
+"""The paths that a job's nodes need. A component notes them in the role, and a scheduler checks them."""
 
 import dataclasses
 import glob
 import os
+from collections.abc import Mapping
 from pathlib import PurePath
+from typing import TypeVar
 
 import torchx
 from torchx import specs
 
 _KEY = "stagerun"
+_Mount = TypeVar("_Mount")
 
 
 @dataclasses.dataclass(frozen=True)
@@ -28,11 +31,7 @@ class JobPaths:
         return cls(**role.metadata[_KEY]) if _KEY in role.metadata else None
 
     def missing_inputs(self) -> list[str]:
-        return [
-            path
-            for path in self.inputs
-            if not os.path.exists(path) and not any(glob.iglob(path, recursive=True))
-        ]
+        return [it for it in self.inputs if not (os.path.exists(it) or any(glob.iglob(it, recursive=True)))]
 
 
 def image_problem(role: specs.Role) -> str | None:
@@ -46,3 +45,9 @@ def image_problem(role: specs.Role) -> str | None:
 
 def within(path: str, folder: str) -> bool:
     return PurePath(path).is_relative_to(folder)
+
+
+def mount_of(path: str, mounts: Mapping[str, _Mount]) -> _Mount | None:
+    """The innermost mount that holds `path`. The keys of `mounts` are their mount points."""
+    points = [point for point in mounts if within(path, point)]
+    return mounts[max(points, key=len)] if points else None

@@ -1,7 +1,7 @@
 """Checks before the queue that LoRA's targets, and the patterns of what trains, name parts of the model.
 
-The names of the stored tensors settle nearly every job at once. They are not always the modules' names, so
-they can refuse none. For a job that they leave in doubt, another process builds the model without weights.
+The names of the stored tensors confirm nearly every job at once. They cannot refuse a job, because they are
+not always the modules' names. When they do not confirm it, another process builds the model without weights.
 """
 
 import contextlib
@@ -30,9 +30,7 @@ def check_names(job: Job) -> None:
     words = set(split_list(keys.lora.targets)) - {"all", "all-linear"}
     has_patterns = keys.freeze or keys.unfreeze or (keys.lora.dora and keys.lora.targets)
     if has_patterns or (words and not words <= _linear_layers(keys.name)):
-        asked = {
-            key: value for key, value in flatten(job).items() if key.startswith(("model.", "train.task"))
-        }
+        asked = {key: it for key, it in flatten(job).items() if key.startswith(("model.", "train.task"))}
         if refusal := _ask_the_model(json.dumps(asked)):
             raise JobError(refusal)
 
@@ -69,7 +67,7 @@ def _tensors_on_hub(name: str) -> list[str]:
 
 @functools.cache
 def _ask_the_model(keys: str) -> str | None:
-    """Any other failure than a refusal proves nothing, since the workers may have what this host lacks."""
+    """Returns the refusal, if any. Other failures are ignored: the workers may have what this host lacks."""
     with contextlib.suppress(subprocess.TimeoutExpired):
         command = [sys.executable, "-P", "-m", "stagerun.apps.check_names"]
         done = subprocess.run(command, input=keys, capture_output=True, text=True, timeout=_PATIENCE_SECONDS)

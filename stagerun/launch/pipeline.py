@@ -1,4 +1,4 @@
-"""Validates a pipeline job and seals it into an AppDef."""
+"""Checks a pipeline job before the queue, and puts it, resolved, into an AppDef."""
 
 import functools
 import json
@@ -9,7 +9,6 @@ from typing import Any
 
 import torchx
 from torchx import specs
-from torchx.runner import config
 from torchx.specs.builders import component_args_from_str
 
 from stagerun.common.environment import NO_MALLOC_CACHE, TUNABLES
@@ -23,7 +22,7 @@ from stagerun.launch.job_paths import JobPaths, within
 from stagerun.launch.names import slug
 from stagerun.launch.names_in_model import check_names
 from stagerun.launch.resources import Demand
-from stagerun.launch.torchrun import layout, rank_counts, torchrun_app
+from stagerun.launch.torchrun import Nodes, torchrun_app
 from stagerun.preflight.checks import as_resumed_on_disk, as_run, check_job
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.load import load_command
@@ -37,6 +36,7 @@ from stagerun.spec.reference_model import reference_job
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.places import in_bucket, place
 
+# With any of these options, the workers may be able to import other modules than this process can.
 _CHANGE_MODULES = ("setup", "env", "command_prefix", "command_template", "python_prefix", "dependency")
 
 
@@ -50,12 +50,8 @@ def pipeline_app(
     overrides, late_flags = _separate(options.pop("overrides"))
     if late_flags:
         options = component_args_from_str(component, late_flags, config=options).kwargs
-    job, given = command = load_command(
-        kind,
-        overrides,
-        as_resumed=as_resumed_on_disk,
-        **{flag: options.pop(flag) for flag in ("config", "model", "data", "out")},
-    )
+    flags = {flag: options.pop(flag) for flag in ("config", "model", "data", "out")}
+    job, given = command = load_command(kind, overrides, as_resumed=as_resumed_on_disk, **flags)
     words = ["--given", ",".join(sorted(given)), "--resolved", json.dumps(job.model_dump())]
     if options["name"].endswith("/") or not options["name"]:
         options["name"] += slug(os.path.basename(job.out))
@@ -64,44 +60,30 @@ def pipeline_app(
     on_gpus = job.device == "cuda" or (job.device == "auto" and role.resource.gpu > 0)
     if (job.parallel.shard or job.parallel.recompute or job.parallel.memory_gb) and not on_gpus:
         role.env.setdefault(TUNABLES, NO_MALLOC_CACHE)
-    least, most, processes = layout(options["j"], options["h"])
-    ranks = rank_counts(options["j"], options["h"])
+    nodes = Nodes.parse(options["j"], options["h"])
     sees = functools.partial(_same_for_workers, role=role, buckets=Reach(role))
     job = as_run(command, kind, sees)
-    check_job(job, kind, ranks, sees)
+    check_job(job, kind, nodes.rank_counts, sees)
     check_code(job, kind, sees, _has_our_modules(role))
     is_out_of_reach = in_bucket(job.model.name) and not sees(job.model.name)
     behind = job if is_out_of_reach else with_model_behind_checkpoint(job)
-    if (
-        kind == "train"
-        and job.model.name
-        and sees(behind.model.name)
-        and not is_checkpoint(behind.model.name)
-    ):
+    name = behind.model.name
+    if kind == "train" and job.model.name and sees(name) and not is_checkpoint(name):
         check_names(behind)
-    paths = list(
-        dict.fromkeys(
-            path
-            for _, path, _ in job.data.sources(kind == "train")
-            if not (is_hub_name(path) or in_bucket(path))
-        )
-    )
+    JobPaths(job.out, _input_paths(job, kind), str(job.data.cache_folder())).note_in(role)
+    sized = with_keys_of_local_adapter(behind) if kind == "train" else behind
+    demand = Demand(sized, kind, nodes.least, nodes.most, nodes.processes, options["h"], nodes.rank_counts)
+    return fitted(app, demand)
+
+
+def _input_paths(job: Job, kind: Kind) -> list[str]:
+    """The files and folders that the nodes must be able to read."""
+    sources = dict.fromkeys(path for _, path, _ in job.data.sources(kind == "train"))
+    paths = [path for path in sources if not (is_hub_name(path) or in_bucket(path))]
     paths += _model_folders(job)
     if job.has_another_reference(kind):
         paths += _model_folders(reference_job(job))
-    JobPaths(job.out, paths, str(job.data.cache_folder())).note_in(role)
-    return fitted(
-        app,
-        Demand(
-            with_keys_of_local_adapter(behind) if kind == "train" else behind,
-            kind,
-            least,
-            most,
-            processes,
-            options["h"],
-            ranks,
-        ),
-    )
+    return paths
 
 
 def _model_folders(job: Job) -> list[str]:
@@ -116,14 +98,12 @@ def _model_folders(job: Job) -> list[str]:
 
 
 def _has_our_modules(role: specs.Role) -> bool:
-    """An image, a script or the environment may give the workers others."""
+    """Whether the workers can import exactly what this process can."""
     command = command_line()
-    if not command or role.image != torchx.IMAGE or "PYTHONPATH" in role.env:
+    is_local = command.scheduler in ("local_durable", "local_cwd")
+    if not is_local or role.image != torchx.IMAGE or "PYTHONPATH" in role.env:
         return False
-    options = dict(command.cfg)
-    config.apply(command.scheduler, options)
-    changes = any(options.get(name) for name in _CHANGE_MODULES)
-    return command.scheduler in ("local_durable", "local_cwd") and not changes
+    return not any(map(command.options().get, _CHANGE_MODULES))
 
 
 def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
@@ -141,15 +121,12 @@ def _separate(words: Sequence[str]) -> tuple[list[str], list[str]]:
 
 
 def _same_for_workers(path: str, role: specs.Role, buckets: Reach) -> bool:
-    """A path that a mount, a volume, an image or an earlier job may bring can only be checked there."""
+    """Whether `path` can be checked here. Not if a mount, an image or an earlier job may yet provide it."""
+    command = command_line()
+    waits = "dependency" in command.cfg
     if isinstance(url := place(path), BucketPath):
-        command = command_line()
-        # An earlier job may yet make it.
-        return buckets.sees(url) and not (command and "dependency" in command.cfg and not url.exists())
+        return buckets.sees(url) and (not waits or url.exists())
     if any(within(path, mount.dst_path) for mount in role.mounts):
         return False
-    command = command_line()
-    elsewhere = (
-        command and ("dependency" in command.cfg or command.scheduler == "k8s") and not is_hub_name(path)
-    )
+    elsewhere = (waits or command.scheduler == "k8s") and not is_hub_name(path)
     return (role.image == torchx.IMAGE and not elsewhere) or os.path.exists(path)

@@ -217,10 +217,10 @@ def _scheduler_options(scheduler: str) -> dict[str, object]:
     command = command_line()
     options: dict[str, object] = {}
     # `auto` has a section of its own, which beats that of the scheduler that it chose.
-    for section in (scheduler, command.scheduler if command else scheduler):
+    for section in (scheduler, command.scheduler):
         if files.has_section(section):
             options |= files[section]
-    return options | dict(command.cfg if command else {})
+    return options | dict(command.cfg)
 
 
 def _local_gpu_count(role: specs.Role) -> int:

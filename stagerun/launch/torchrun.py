@@ -7,7 +7,7 @@ import socket
 import sys
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from torchx import specs
 from torchx.components import dist
@@ -15,16 +15,17 @@ from torchx.components.structured_arg import StructuredJArgument
 
 from stagerun.common.environment import NEEDS_GPU, NODE_RANKS
 from stagerun.common.errors import NO_GPU_FOR_A_PROGRAM, JobError
-from stagerun.launch.env_flags import check_mounts, read_pairs
+from stagerun.launch.env_flags import check_mounts, read_pairs, torchx_checks
 from stagerun.spec.nodes import ranks_of_nodes
 
-# For an image that may lack stagerun. Any other status, as when python3 lacks torch, proves nothing.
+# These one-line programs run in an image that may lack stagerun, in place of apps/torchrun.py.
+# Only this exit status means "no GPU". Any other may just mean that python3 lacks torch.
 _NO_GPU_STATUS = 3
 _FIND_GPU = (
     "import sys, torch; "
     f"sys.exit(0 if getattr(torch, 'accelerator', torch.cuda).is_available() else {_NO_GPU_STATUS})"
 )
-# What apps/torchrun.py does for one node. Before 2.1, torch's store takes no socket.
+# Succeeds if torchrun belongs to python3, and torch is 2.1 or later, whose store accepts an open socket.
 _OWNS_TORCHRUN = (
     "import importlib.metadata as m, shutil, sysconfig; "
     "assert shutil.which('torchrun') == sysconfig.get_path('scripts') + '/torchrun'; "
@@ -46,64 +47,54 @@ def literal(text: str) -> str:
     return text.replace("$", "$$")
 
 
-def layout(j: str, h: str | None) -> tuple[int, int, int]:
-    """The least and most nodes, and the processes on each, or on the largest."""
-    if "," in j:
-        sizes = ranks_of_nodes(j)
-        return len(sizes), len(sizes), max(sizes)
-    j = j.strip().lower()
-    nodes, colon, most = j.partition(":")
-    try:
-        if h is not None and (most if colon else nodes).isdigit():
-            j = f"{j}x{StructuredJArgument.parse_from(h, most if colon else nodes).nproc_per_node}"
-        least_nodes, most_nodes, processes, _ = dist.parse_nnodes(j)
-    except (ValueError, KeyError) as error:
-        raise JobError(str(error.args[0])) from None
-    if not (1 <= least_nodes <= most_nodes and processes >= 1):
-        raise JobError(f"-j {j} asks for no ranks. Write NODESxPROCS, such as 1x2, or MIN:MAXxPROCS.")
-    return least_nodes, most_nodes, processes
+class Nodes(NamedTuple):
+    """What -j asks for."""
+
+    least: int
+    most: int
+    processes: int
+    """On each node, or on the largest."""
+    sizes: list[int]
+    """Each node's processes, if -j is a list such as 1x4,1x2. Otherwise it is empty."""
+
+    @classmethod
+    def parse(cls, j: str, h: str | None) -> "Nodes":
+        if "," in j:
+            sizes = ranks_of_nodes(j)
+            return cls(len(sizes), len(sizes), max(sizes), sizes)
+        j = j.strip().lower()
+        with torchx_checks():
+            if h is not None and (count := j.split(":", 1)[-1]).isdigit():
+                j = f"{j}x{StructuredJArgument.parse_from(h, count).nproc_per_node}"
+            least, most, processes, _ = dist.parse_nnodes(j)
+        if not (1 <= least <= most and processes >= 1):
+            raise JobError(f"-j {j} asks for no ranks. Write NODESxPROCS, such as 1x2, or MIN:MAXxPROCS.")
+        return cls(least, most, processes, [])
+
+    @property
+    def rank_counts(self) -> range:
+        """The numbers of ranks that the job may have. Only an elastic job has several."""
+        if self.sizes:
+            return range(sum(self.sizes), sum(self.sizes) + 1)
+        return range(self.least * self.processes, self.most * self.processes + 1, self.processes)
 
 
-def rank_counts(j: str, h: str | None) -> range:
-    """An elastic job may have any of these."""
-    if "," in j:
-        return range(total := sum(ranks_of_nodes(j)), total + 1)
-    least, most, processes = layout(j, h)
-    return range(least * processes, most * processes + 1, processes)
-
-
-def torchrun_app(
-    args: Sequence[str],
-    *,
-    j: str,
-    h: str | None,
-    script: str | None = None,
-    m: str | None = None,
-    rdzv_port: int = 0,
-    needs_stagerun: bool = False,
-    **options: Any,
-) -> specs.AppDef:
-    least, most, processes = layout(j, h)
+def torchrun_app(args: Sequence[str], *, needs_stagerun: bool = False, **options: Any) -> specs.AppDef:
+    """`options` are a component's flags, with `script` or `m`."""
+    least, most, processes, sizes = Nodes.parse(options["j"], options["h"])
+    options["j"] = f"{most}x{processes}" if least == most else f"{least}:{most}x{processes}"
     for name in ("env", "metadata"):
-        options[name] = read_pairs(f"--{name}", options.get(name))
-    check_mounts(options.get("mounts"))
-    if (conf := options.get("rdzv_conf")) and not all("=" in setting for setting in conf.split(",")):
+        options[name] = read_pairs(f"--{name}", options[name])
+    check_mounts(options["mounts"])
+    if (conf := options["rdzv_conf"]) and not all("=" in setting for setting in conf.split(",")):
         raise JobError(f"--rdzv_conf is {conf}. Write NAME=VALUE pairs, as in join_timeout=600,timeout=600.")
-    if options.get("tee", 0) not in range(4):
+    if options["tee"] not in range(4):
         raise JobError(f"--tee is {options['tee']}. Use 0, 1, 2 or 3.")
-    try:
-        app = dist.torchrun(
-            script=script,
-            m=m,
-            h=h,
-            j=f"{most}x{processes}" if least == most else f"{least}:{most}x{processes}",
-            rdzv_port=rdzv_port or (_free_port() if most > 1 else 29500),
-            **options,
-        )
-    except (ValueError, KeyError) as error:
-        raise JobError(str(error.args[0])) from None
+    options["rdzv_port"] = options["rdzv_port"] or (_free_port() if most > 1 else 29500)
+    with torchx_checks():
+        app = dist.torchrun(**options)
     role = app.roles[0]
-    program = str(script or m)
+    program = str(options.get("script") or options["m"])
     # Without the `--`, torchrun takes an argument such as `--r` for an abbreviation of one of its own.
     words = shlex.join(["--", *map(literal, [program, *args])])
     command = role.args[1].removesuffix(shlex.quote(program)) + literal(words)
@@ -113,12 +104,12 @@ def torchrun_app(
         # The variable holds a scheduler's time-outs. torchrun would let the flag replace them all.
         both = f'${{PET_RDZV_CONF:+--rdzv_conf "$PET_RDZV_CONF",{shlex.quote(conf)}}}'
         command = command.replace(" --rdzv_endpoint ", f" {literal(both)} --rdzv_endpoint ", 1)
-    if "," in j:
-        role.env[NODE_RANKS] = ",".join(map(str, ranks_of_nodes(j)))
+    if sizes:
+        role.env[NODE_RANKS] = ",".join(map(str, sizes))
         # All of a role's nodes get one command, so each picks its own count.
         own = literal('--nproc_per_node "${node_ranks[$STAGERUN_NODE]}"')
         command = command.replace(f"--nproc_per_node {processes}", own, 1)
-        command = f"node_ranks=({role.env[NODE_RANKS].replace(',', ' ')}); {command}"
+        command = f"node_ranks=({' '.join(map(str, sizes))}); {command}"
     role.args[1] = _use_launcher(needs_stagerun, most) + command
     role.env = {key: literal(value) for key, value in role.env.items()}
     role.env |= {"STAGERUN_NODE": specs.macros.replica_id, "STAGERUN_APP_ID": specs.macros.app_id}

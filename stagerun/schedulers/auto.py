@@ -1,5 +1,6 @@
 """Whichever scheduler this host has."""
 
+import logging
 import shutil
 from collections.abc import Mapping
 from typing import Any
@@ -7,7 +8,7 @@ from typing import Any
 from torchx import specs
 from torchx.runner import config
 
-from stagerun.schedulers.base import BaseScheduler, log
+from stagerun.schedulers.base import BaseScheduler
 from stagerun.schedulers.bsub import BsubScheduler
 from stagerun.schedulers.local_durable import LocalDurableScheduler
 from stagerun.schedulers.sbatch import SbatchScheduler
@@ -24,7 +25,7 @@ def create_scheduler(session_name: str, **_: object) -> BaseScheduler:
     class AutoScheduler(base):
         def submit_dryrun(self, app: specs.AppDef, cfg: Mapping[str, Any]) -> specs.AppDryRunInfo:
             why = "has neither bsub nor sbatch" if name == "local_durable" else f"has {name}"
-            log.warning("This host %s, so the scheduler is %s.", why, name)
+            logging.getLogger("stagerun").warning("This host %s, so the scheduler is %s.", why, name)
             options = dict(cfg)
             config.apply(name, options)
             if name == "local_durable":
@@ -32,4 +33,4 @@ def create_scheduler(session_name: str, **_: object) -> BaseScheduler:
                 options.setdefault("detach", True)
             return super().submit_dryrun(app, options)
 
-    return AutoScheduler(name, session_name)
+    return AutoScheduler(session_name)

@@ -3,7 +3,6 @@
 import abc
 import contextlib
 import copy
-import logging
 import re
 import sys
 import threading
@@ -16,19 +15,18 @@ from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse, Scheduler, Stream, filter_regex
 from torchx.specs import AppState
 
-from stagerun.common.errors import JobError
+from stagerun.common.errors import JobError, warn
 from stagerun.common.masking import HIDDEN, masked
-from stagerun.launch.command_line import command_line, in_torchx_run, split_cfg
-from stagerun.launch.refusal import refusing
+from stagerun.launch.command_line import command_line, in_torchx_run, refusing, split_cfg
 from stagerun.launch.secrets import hidden
 from stagerun.schedulers.ending import reword_last_line
 from stagerun.schedulers.options import SYNONYMS, Options
 from stagerun.schedulers.submission import Submission
 
-log = logging.getLogger("stagerun")
 EVERYWHERE = {"job_name", "setup", "env", "secret_env", "command_prefix", "command_template"}
 EVERYWHERE |= {"grace_seconds", "array", "array_limit", "array_variable", "python_prefix", "log_workers"}
-_TELLING_FIRST = (AppState.RUNNING, AppState.PENDING, AppState.UNKNOWN, AppState.FAILED, AppState.CANCELLED)
+# An array has the first of these states that any of its elements has.
+_STATE_ORDER = (AppState.RUNNING, AppState.PENDING, AppState.UNKNOWN, AppState.FAILED, AppState.CANCELLED)
 
 Outline = dict[str, Any]
 """What `torchx describe` shows of a job's first role."""
@@ -36,40 +34,61 @@ Outline = dict[str, Any]
 
 @dataclass(kw_only=True)
 class Request:
-    """`secrets` is no field, since `torchx run --dryrun --json` prints every field."""
+    """What a scheduler will submit. Its `str` is what a dry run shows."""
 
     problems: list[str] = field(default_factory=list)
     """Why a real submission is refused. A dry run only warns, so that it works anywhere."""
 
     def __post_init__(self) -> None:
+        # Not a field, because `torchx run --dryrun --json` prints every field.
         self.secrets: dict[str, str] = {}
 
 
 @dataclass(frozen=True)
 class Progress:
-    """Of one job, or one element of an array."""
+    """The state of one job, or of one element of an array."""
 
     state: AppState
     message: str = ""
     restarts: int = 0
 
 
+@contextlib.contextmanager
+def _without_traceback() -> Iterator[None]:
+    """Outside a component, the `torchx` command prints a traceback for every exception but SystemExit."""
+    try:
+        yield
+    except JobError as error:
+        if "torchx.cli.main" in sys.modules and threading.current_thread() is threading.main_thread():
+            raise SystemExit(f"Error: {error}") from None
+        raise
+
+
 class _RunOptions(specs.runopts):
+    @_without_traceback()
     def cfg_from_str(self, cfg_str: str | None) -> dict[str, Any]:
-        with _plainly():
-            return self.resolve(split_cfg(cfg_str or "", dict(self)))
+        return self.resolve(split_cfg(cfg_str or "", dict(self)))
 
     def resolve(self, cfg: Mapping[str, Any], *, ignore_unknown: bool = False) -> dict[str, Any]:
-        """`Options` checks them, and takes more forms than TorchX would."""
+        """Checks nothing. `Options` does, and accepts more forms of a value than TorchX would."""
         return {self.canonical_key(key) or key: value for key, value in cfg.items() if value is not None}
 
 
 class BaseScheduler(Scheduler):
+    """A subclass is its own factory for TorchX. It also has `_cancel_existing` and `_delete_existing`."""
+
+    backend: str
     supported: ClassVar[set[str]]
+    """The options that it has."""
+
+    def __init__(self, session_name: str, **_: object) -> None:
+        super().__init__(self.backend, session_name)
+
+    cancel = _without_traceback()(Scheduler.cancel)
+    delete = _without_traceback()(Scheduler.delete)
 
     @abc.abstractmethod
-    def _request(self, submission: Submission) -> Request:
-        """Its `str` is what a dry run shows."""
+    def _request(self, submission: Submission) -> Request: ...
 
     @abc.abstractmethod
     def _submit(self, request: Any) -> str: ...
@@ -81,16 +100,10 @@ class BaseScheduler(Scheduler):
     def _log_lines(self, app_id: str, role: str, node: int, follow: bool) -> Iterator[str]: ...
 
     @abc.abstractmethod
-    def _cancel(self, app_id: str) -> None: ...
-
-    @abc.abstractmethod
-    def _delete(self, app_id: str) -> None: ...
-
-    @abc.abstractmethod
     def _list(self, options: Options) -> list[ListAppResponse]: ...
 
     def _asks_for_gpus(self, options: Options) -> bool:
-        """In the scheduler's raw options."""
+        """Whether the scheduler's raw options, such as sbatch_options, ask for GPUs."""
         return False
 
     def _run_opts(self) -> specs.runopts:
@@ -104,21 +117,23 @@ class BaseScheduler(Scheduler):
     def _validate(self, app: specs.AppDef, scheduler: str, cfg: Mapping[str, Any]) -> None:
         """A role may lack resources, and then asks for none."""
 
+    @refusing()
     def _submit_dryrun(self, app: specs.AppDef, cfg: Mapping[str, Any]) -> specs.AppDryRunInfo:
-        with refusing():
-            options = Options.read(_without_overruled(cfg))
-            for name in options.lacking(self.supported):
-                log.warning("Warning: %s has no option %s, so it is ignored.", self.backend, name)
-            for other in re.findall(r"(\w+)://", str(cfg.get("dependency"))):
-                if other not in (self.backend, "auto"):
-                    raise JobError(f"dependency names a job of {other}, and this one goes to {self.backend}.")
-            request = self._request(Submission(app, options, self._asks_for_gpus(options)))
+        options = Options.read(_without_overruled(cfg))
+        for name in sorted(options.model_fields_set - self.supported):
+            warn(f"{self.backend} has no option {name}, so it is ignored.")
+        for other in re.findall(r"(\w+)://", str(cfg.get("dependency"))):
+            if other not in (self.backend, "auto"):
+                raise JobError(f"dependency names a job of {other}, and this one goes to {self.backend}.")
+        submission = Submission(app, options, self._asks_for_gpus(options))
+        request = self._request(submission)
+        request.secrets = submission.secrets()
         return specs.AppDryRunInfo(request, _shown)
 
     def submit_dryrun(self, app: specs.AppDef, cfg: Mapping[str, Any]) -> specs.AppDryRunInfo:
-        # With --json, a dry run prints each field of the request.
-        is_only_shown = (command := command_line()) and command.dryrun
-        info = super().submit_dryrun(app, _masked_options(cfg) if is_only_shown else cfg)
+        """Hides the secrets in the app and the options, which a dry run prints beside the request."""
+        # With --json, it also prints each field of the request, so that must be made from masked options.
+        info = super().submit_dryrun(app, _masked_options(cfg) if command_line().dryrun else cfg)
         info.app = copy.copy(app)
         info.app.roles = [copy.copy(role) for role in app.roles]
         for role in info.app.roles:
@@ -128,11 +143,11 @@ class BaseScheduler(Scheduler):
             info.cfg = dict(info.cfg, env=hidden(Options.read({"env": info.cfg["env"]}).env))
         return info
 
+    @refusing()
     def schedule(self, dryrun_info: specs.AppDryRunInfo) -> str:
-        with refusing():
-            if problems := dryrun_info.request.problems:
-                raise JobError("\n ".join(problems))
-            app_id = self._submit(dryrun_info.request)
+        if problems := dryrun_info.request.problems:
+            raise JobError("\n ".join(problems))
+        app_id = self._submit(dryrun_info.request)
         if in_torchx_run():
             reword_last_line(lambda: self._all_logs(app_id))
         return app_id
@@ -142,13 +157,13 @@ class BaseScheduler(Scheduler):
         for role in found.roles if found else ():
             yield from (self._log_lines(app_id, role.name, node, False) for node in range(role.num_replicas))
 
+    @_without_traceback()
     def describe(self, app_id: str) -> DescribeAppResponse | None:
-        with _plainly():
-            found = self._describe(app_id)
-            # TorchX would end these commands without a word, as if they had worked.
-            if not found and "torchx.cli.main" in sys.modules and {"cancel", "delete"} & set(sys.argv[1:4]):
-                raise JobError(f"{self.backend} knows no job {app_id}. `torchx list` shows its jobs.")
-            return found
+        found = self._describe(app_id)
+        # For an unknown job, TorchX would end these commands silently, as if they had worked.
+        if not found and "torchx.cli.main" in sys.modules and {"cancel", "delete"} & set(sys.argv[1:4]):
+            raise JobError(f"{self.backend} knows no job {app_id}. `torchx list` shows its jobs.")
+        return found
 
     def log_iter(
         self,
@@ -162,32 +177,19 @@ class BaseScheduler(Scheduler):
         streams: Stream | None = None,
     ) -> Iterable[str]:
         if streams not in (None, Stream.COMBINED) or since or until:
-            log.warning("Warning: %s keeps one log for each node, without times or streams.", self.backend)
+            warn(f"{self.backend} keeps one log for each node, without times or streams.")
         found = self._describe(app_id)
         elements = [each.role for each in found.roles_statuses] if found else []
-        lines = (
-            self._log_lines(app_id, role_name, k, should_tail)
-            if not elements or role_name in elements
-            else (
-                # Under the role's own name, as `torchx run` asks, an array gives its elements in turn.
-                f"[{element}] {line}"
-                for element in elements
-                for line in self._log_lines(app_id, element, k, should_tail)
-            )
-        )
+        if not elements or role_name in elements:
+            lines = self._log_lines(app_id, role_name, k, should_tail)
+        else:
+            # `torchx run` asks for an array by its role's name, and gets the elements one after another.
+            lines = (f"[{n}] {line}" for n in elements for line in self._log_lines(app_id, n, k, should_tail))
         return filter_regex(regex, lines) if regex else lines
 
-    def _cancel_existing(self, app_id: str) -> None:
-        with _plainly():
-            self._cancel(app_id)
-
-    def _delete_existing(self, app_id: str) -> None:
-        with _plainly():
-            self._delete(app_id)
-
+    @_without_traceback()
     def list(self, cfg: Mapping[str, Any] | None = None) -> Any:
-        with _plainly():
-            return self._list(Options.read(cfg or {}))
+        return self._list(Options.read(cfg or {}))
 
 
 def description(
@@ -200,7 +202,7 @@ def description(
 ) -> DescribeAppResponse:
     """An array shows each element as a role, named by its index."""
     states = [element.state for element in elements]
-    state = next((state for state in _TELLING_FIRST if state in states), AppState.SUCCEEDED)
+    state = next((state for state in _STATE_ORDER if state in states), AppState.SUCCEEDED)
     message, statuses = elements[0].message, []
     if is_array:
         message = ", ".join(f"{states.count(each)} {each}" for each in sorted(set(states)))
@@ -233,11 +235,9 @@ def _role(name: str, count: int, known: Outline) -> specs.Role:
 
 def _without_overruled(cfg: Mapping[str, Any]) -> Mapping[str, Any]:
     """TorchX lets -cfg beat .torchxconfig, but does not know our synonyms."""
-    typed = command.cfg if (command := command_line()) else {}
+    typed = command_line().cfg
     meant = {SYNONYMS.get(name, name) for name in typed}
-    return {
-        name: value for name, value in cfg.items() if name in typed or SYNONYMS.get(name, name) not in meant
-    }
+    return {name: it for name, it in cfg.items() if name in typed or SYNONYMS.get(name, name) not in meant}
 
 
 def _masked_options(cfg: Mapping[str, Any]) -> dict[str, Any]:
@@ -249,14 +249,3 @@ def _shown(request: Request) -> str:
     lines += [f"{name}={HIDDEN} is passed on apart from this." for name in request.secrets]
     lines += [f"Warning: a real submission would be refused. {problem}" for problem in request.problems]
     return masked("\n".join(lines))
-
-
-@contextlib.contextmanager
-def _plainly() -> Iterator[None]:
-    """TorchX's other commands print every exception but SystemExit with a traceback."""
-    try:
-        yield
-    except JobError as error:
-        if "torchx.cli.main" in sys.modules and threading.current_thread() is threading.main_thread():
-            raise SystemExit(f"Error: {error}") from None
-        raise

@@ -10,11 +10,11 @@ from typing import ClassVar
 from torchx import specs
 from torchx.specs import AppState
 
-from stagerun.common.errors import JobError
+from stagerun.common.errors import JobError, warn
 from stagerun.common.signals import RUN_ME_AGAIN
 from stagerun.launch.names import slug
-from stagerun.schedulers.base import Progress, log
-from stagerun.schedulers.batch.scheduler import BATCH_OPTIONS, BatchScheduler, Queue, call, mail_events
+from stagerun.schedulers.base import Progress
+from stagerun.schedulers.batch.scheduler import BatchScheduler, Queue, call, mail_events
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
 
@@ -64,7 +64,8 @@ lost_host() {
 
 
 class BsubScheduler(BatchScheduler):
-    supported = BATCH_OPTIONS | {"bsub_options"}
+    backend = "bsub"
+    supported = BatchScheduler.supported | {"bsub_options"}
     functions = _FUNCTIONS
     submitted = r"Job <(?P<number>\d+)> is submitted"
     # By default LSF ends a job that loses any host but its first, and does not rerun it.
@@ -79,11 +80,11 @@ class BsubScheduler(BatchScheduler):
         options, resource = submission.options, role.resource
         cores, events = max(resource.cpu, 1), set(mail_events(options))
         if "requeue" in events:
-            log.warning("Warning: bsub sends no e-mail on a requeue.")
+            warn("bsub sends no e-mail on a requeue.")
         least = role.min_replicas or role.num_replicas
         limit = f"%{options.array_limit}" if options.array_limit else ""
         lead = max(1, math.ceil(submission.grace_seconds / 60))
-        # In whole minutes the warning could come at the very start. The limit's own SIGUSR2 must then do.
+        # Rounded up to minutes, the warning could come at the start. Then we rely on the limit's own SIGUSR2.
         warns = not options.time or lead < math.ceil(options.time / 60)
         flags: list[tuple[str, object]] = [
             # LSF reads brackets, wild cards and more in a name. `torchx list` shows it as it was given.
@@ -168,7 +169,3 @@ def _lsf_id(app_id: str) -> str:
 
 def _pattern(file: str) -> str:
     return file.replace("%j", "%J").replace("%a", "%I")
-
-
-def create_scheduler(session_name: str, **_: object) -> BsubScheduler:
-    return BsubScheduler("bsub", session_name)

@@ -20,10 +20,10 @@ def tail(log: Iterable[str]) -> list[str]:
 
 
 def cause_in(tails: Iterable[list[str]]) -> str | None:
-    """The workers' own words for why they failed."""
+    """The workers' error message, from the last lines of each node's log."""
     texts = map("\n".join, tails)
     causes = [text[found[-1].start(1) :] for text in texts if (found := list(_CAUSE.finditer(text)))]
-    # A node that only lost its peers has the least to say.
+    # A node that only lost its peers does not know the cause.
     causes.sort(key=lambda cause: "lost its connection" in cause or "another rank failed" in cause)
     return causes[0] if causes else None
 
@@ -43,7 +43,7 @@ def reword_last_line(logs: Logs) -> None:
 
 def _failure(status: AppStatus, logs: Logs) -> str:
     cause = None
-    # The logs may be gone, or out of reach. The status must be told all the same.
+    # The logs may be gone, or out of reach. The status is still shown.
     with contextlib.suppress(Exception):
         cause = cause_in(map(tail, logs()))
     if not cause:

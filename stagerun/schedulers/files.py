@@ -39,7 +39,7 @@ def _open_if_there(path: Path) -> BinaryIO:
 
 
 def log_lines(path: Path, may_grow: Callable[[], bool], shared: bool = False) -> Iterator[str]:
-    """Opens the file anew each time, since only then must NFS show what another host wrote."""
+    """Reopens the file for each read, because NFS need only show another host's writes to a new open."""
     offset, growing = 0, True
     while growing:
         growing = may_grow()

@@ -11,7 +11,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse
@@ -22,12 +22,11 @@ from stagerun.launch.command_line import in_torchx_run
 from stagerun.launch.names import unique
 from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, outline
 from stagerun.schedulers.files import POLL_SECONDS, log_lines
-from stagerun.schedulers.local.job import LaunchPlan, LocalJob, Replica, Status, jobs_folder
+from stagerun.schedulers.local.job import LIVE, LaunchPlan, LocalJob, Replica, Status, jobs_folder
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
 
 _GRACE_SECONDS = 600
-_LIVE = ("PENDING", "RUNNING")
 
 
 @dataclass(kw_only=True)
@@ -41,25 +40,20 @@ class LocalRequest(Request):
 class LocalDurableScheduler(BaseScheduler):
     """Runs each replica as a process on this machine, in the current folder."""
 
+    backend = "local_durable"
     supported = EVERYWHERE | {"signal", "dependency", "detach"}
 
-    def __init__(self, backend: str, session_name: str) -> None:
-        super().__init__(backend, session_name)
+    def __init__(self, session_name: str, **_: object) -> None:
+        super().__init__(session_name)
         self._attached: dict[LocalJob, subprocess.Popen[str]] = {}
 
     def _request(self, submission: Submission) -> LocalRequest:
-        if submission.options.grace_seconds is None:
-            submission = Submission(
-                submission.app, submission.options.model_copy(update={"grace_seconds": _GRACE_SECONDS})
-            )
         app_id, options, roles = unique(submission.name), submission.options, submission.app.roles
+        if options.grace_seconds is None:
+            options = options.model_copy(update={"grace_seconds": _GRACE_SECONDS})
+            submission = replace(submission, options=options)
         elements = {
-            f"{app_id}_{n}": _replicas(
-                submission,
-                f"{app_id}_{n}",
-                [roles[n % len(roles)]],
-                dict.fromkeys(submission.index_variables, str(n)),
-            )
+            f"{app_id}_{n}": _replicas(submission, f"{app_id}_{n}", [roles[n % len(roles)]], n)
             for n in range(options.array or 0)
         }
         plan = LaunchPlan(
@@ -67,7 +61,7 @@ class LocalDurableScheduler(BaseScheduler):
             name=submission.name,
             cwd=os.getcwd(),
             outline=outline(roles[0]),
-            elements=elements or {app_id: _replicas(submission, app_id, roles, {})},
+            elements=elements or {app_id: _replicas(submission, app_id, roles, 0)},
             at_once=options.array_limit or os.cpu_count() or 1,
             least_replicas={role.name: role.min_replicas or role.num_replicas for role in roles},
             max_retries=max(role.max_retries for role in roles),
@@ -76,14 +70,12 @@ class LocalDurableScheduler(BaseScheduler):
             dependency=options.dependency,
             detach=options.detach,
         )
-        unknown = [job for _, job in options.dependency if not _job(job).exists()]
+        unknown = [job for _, job in options.dependency if not LocalJob.of(job).exists()]
         problems = [f"dependency names {job}, which is no local job." for job in unknown]
-        request = LocalRequest(plan=plan, problems=problems)
-        request.secrets = submission.secrets()
-        return request
+        return LocalRequest(plan=plan, problems=problems)
 
     def _submit(self, request: LocalRequest) -> str:
-        plan, job = request.plan, _job(request.plan.app_id)
+        plan, job = request.plan, LocalJob.of(request.plan.app_id)
         job.folder.mkdir(mode=0o700, parents=True)
         with job.supervisor_log.open("w") as log:
             # The supervisor inherits the lock, so there is no moment at which the job looks dead.
@@ -106,40 +98,34 @@ class LocalDurableScheduler(BaseScheduler):
         return plan.app_id
 
     def _describe(self, app_id: str) -> DescribeAppResponse | None:
-        job = _job(app_id)
+        job = LocalJob.of(app_id)
         if not job.exists():
             return None
         statuses = [element.settled() for element in job.elements()]
         elements = [Progress(specs.AppState[each.state], each.message, each.restarts) for each in statuses]
-        return description(
-            app_id,
-            elements,
-            statuses[0].replicas,
-            bool(job.read().array),
-            statuses[0].outline,
-            job.folder.as_uri(),
-        )
+        first, is_array = statuses[0], bool(job.read().array)
+        return description(app_id, elements, first.replicas, is_array, first.outline, job.folder.as_uri())
 
     def _log_lines(self, app_id: str, role: str, node: int, follow: bool) -> Iterator[str]:
-        job = _job(app_id)
+        job = LocalJob.of(app_id)
         if job.read().array:
             job = job.elements()[int(role)]
             [role] = job.read().replicas
-        return log_lines(job.log(role, node), lambda: follow and job.settled().state in _LIVE)
+        return log_lines(job.log(role, node), lambda: follow and job.settled().state in LIVE)
 
-    def _cancel(self, app_id: str) -> None:
-        job = _job(app_id)
+    def _cancel_existing(self, app_id: str) -> None:
+        job = LocalJob.of(app_id)
         job.stop_request.touch()
-        # An element that waits for its turn will see the request then.
-        ends = _LIVE if len(job.elements()) > 1 or not job.supervisor_log.is_symlink() else ("RUNNING",)
-        while any(element.settled().state in ends for element in job.elements()):
+        # One element of an array that has yet to start is not waited for. It sees the request when it does.
+        awaited = ("RUNNING",) if job.is_element else LIVE
+        while any(element.settled().state in awaited for element in job.elements()):
             time.sleep(POLL_SECONDS)
 
-    def _delete(self, app_id: str) -> None:
-        job = _job(app_id)
-        if job.supervisor_log.is_symlink():
+    def _delete_existing(self, app_id: str) -> None:
+        job = LocalJob.of(app_id)
+        if job.is_element:
             raise JobError(f"{app_id} is one element of an array. Delete the whole array.")
-        self._cancel(app_id)
+        self._cancel_existing(app_id)
         for each in {job, *job.elements()}:
             shutil.rmtree(each.folder)
 
@@ -153,37 +139,22 @@ class LocalDurableScheduler(BaseScheduler):
             raise SystemExit(RUN_ME_AGAIN)
 
     def _list(self, options: Options) -> list[ListAppResponse]:
-        jobs = [
-            LocalJob(file.parent)
-            for file in sorted(jobs_folder().glob("*/status.json"), key=os.path.getmtime)
-        ]
+        files = sorted(jobs_folder().glob("*/status.json"), key=os.path.getmtime)
+        jobs = [LocalJob(file.parent) for file in files]
         return [
             ListAppResponse(job.folder.name, found.state, name=job.read().name)
             for job in jobs
-            if not job.supervisor_log.is_symlink() and (found := self._describe(job.folder.name))
+            if not job.is_element and (found := self._describe(job.folder.name))
         ]
 
 
-def create_scheduler(session_name: str, **_: object) -> LocalDurableScheduler:
-    return LocalDurableScheduler("local_durable", session_name)
-
-
-def _job(app_id: str) -> LocalJob:
-    return LocalJob(jobs_folder() / app_id)
-
-
-def _replicas(
-    submission: Submission, app_id: str, roles: list[specs.Role], more: dict[str, str]
-) -> list[Replica]:
+def _replicas(submission: Submission, app_id: str, roles: list[specs.Role], element: int) -> list[Replica]:
     replicas, cwd = [], os.getcwd()
     for role in roles:
         for number in range(role.num_replicas):
             own = specs.macros.Values(cwd, app_id, str(number), "TORCHX_RANK0_HOST").apply(role)
-            env = {
-                "PET_LOG_DIR": str(_job(app_id).folder / "torchrun"),
-                **submission.environment(own),
-                **more,
-            }
+            env = {"PET_LOG_DIR": str(LocalJob.of(app_id).folder / "torchrun"), **submission.environment(own)}
+            env |= dict.fromkeys(submission.index_variables, str(element))
             path = os.pathsep.join(filter(None, [env.get("PATH"), os.environ.get("PATH"), cwd]))
             env |= {"PATH": path, "TORCHX_RANK0_HOST": "localhost"}
             command = submission.wrapped([own.entrypoint, *own.args])
@@ -192,9 +163,9 @@ def _replicas(
 
 
 def _make_folders(plan: LaunchPlan) -> None:
-    whole = _job(plan.app_id)
+    whole = LocalJob.of(plan.app_id)
     for app_id, replicas in plan.elements.items():
-        job = _job(app_id)
+        job = LocalJob.of(app_id)
         if job != whole:
             job.folder.mkdir(mode=0o700)
             job.supervisor_log.symlink_to(whole.supervisor_log)
@@ -202,20 +173,14 @@ def _make_folders(plan: LaunchPlan) -> None:
             job.log(replica.role, replica.number).parent.mkdir(parents=True, exist_ok=True)
             job.log(replica.role, replica.number).touch()
         state = "PENDING" if plan.dependency or job != whole else "RUNNING"
-        job.write(
-            Status(
-                name=plan.name,
-                replicas={r.role: r.number + 1 for r in replicas},
-                state=state,
-                outline=plan.outline,
-            )
-        )
+        counts = {replica.role: replica.number + 1 for replica in replicas}
+        job.write(Status(name=plan.name, replicas=counts, state=state, outline=plan.outline))
     if plan.app_id not in plan.elements:
         whole.write(Status(name=plan.name, replicas={}, array=len(plan.elements)))
 
 
 def _owns_process() -> bool:
-    """Only there are the process's signals and exit status ours to use."""
+    """Whether we may set this process's signal handlers and exit status."""
     return in_torchx_run() and threading.current_thread() is threading.main_thread()
 
 

@@ -1,9 +1,8 @@
 """The options of all our schedulers. Each scheduler takes every one, and warns of those that it lacks."""
 
-import os
 import re
 import shlex
-from collections.abc import Collection, Mapping
+from collections.abc import Mapping
 from typing import Annotated, Any, Literal
 
 from pydantic import (
@@ -34,11 +33,9 @@ _UNIT_SECONDS = {"d": 86400, "h": 3600, "m": 60, "s": 1}
 
 
 def _items(value: Any) -> Any:
-    return (
-        [item.strip() for item in re.split(r"[,;\n]", value) if item.strip()]
-        if isinstance(value, str)
-        else value
-    )
+    if not isinstance(value, str):
+        return value
+    return [item.strip() for item in re.split(r"[,;\n]", value) if item.strip()]
 
 
 def _lower_items(value: Any) -> Any:
@@ -86,18 +83,18 @@ def _dependencies(value: Any) -> list[tuple[str, str]]:
         ids = [jobs.rpartition("/")[2]] if "://" in jobs else jobs.split(":")
         found += [(condition.lower(), job) for job in ids]
     if not all(re.fullmatch(r"[\w.:-]+", job) for _, job in found):
-        raise ValueError(
-            f"Write a job's id or handle, perhaps after one of {', '.join(CONDITIONS)} and a colon"
-        )
+        conditions = ", ".join(CONDITIONS)
+        raise ValueError(f"Write a job's id or handle, perhaps after one of {conditions} and a colon")
     return found
 
 
 def holds(condition: str, succeeded: bool) -> bool:
-    """Of a dependency on a job that has ended."""
+    """Whether a dependency is met by a job that has ended."""
     return condition == "afterany" or succeeded == (condition == "afterok")
 
 
 def _short_time(value: Any) -> int:
+    """Here a bare number is seconds, and not minutes."""
     return int(value) if str(value).strip().isdigit() else _seconds(value)
 
 
@@ -226,14 +223,6 @@ class Options(BaseModel):
                 )
             spellings[name] = (spelling, value)
         return cls.model_construct(**values)
-
-    def lacking(self, supported: Collection[str]) -> list[str]:
-        return sorted(self.model_fields_set - set(supported))
-
-    def secret_values(self) -> dict[str, str]:
-        if unset := [name for name in self.secret_env if name not in os.environ]:
-            raise JobError(f"secret_env names {unset[0]}, which is not set here. Export it, or remove it.")
-        return {name: os.environ[name] for name in self.secret_env}
 
 
 def _validated(name: str, spelling: str, value: Any) -> Options:

@@ -11,14 +11,7 @@ from torchx.specs import AppState
 
 from stagerun.common.errors import JobError
 from stagerun.schedulers.base import Progress
-from stagerun.schedulers.batch.scheduler import (
-    BATCH_OPTIONS,
-    BatchScheduler,
-    Queue,
-    call,
-    mail_events,
-    split_id,
-)
+from stagerun.schedulers.batch.scheduler import BatchScheduler, Queue, call, mail_events, split_id
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
 
@@ -30,7 +23,7 @@ _STATES |= dict.fromkeys(
     ("PENDING", "CONFIGURING", "REQUEUED", "REQUEUE_FED", "REQUEUE_HOLD", "RESV_DEL_HOLD", "SPECIAL_EXIT"),
     AppState.PENDING,
 )
-# A later flag beats an earlier one of its name. These pairs are refused together instead.
+# sbatch refuses our flag together with any of these, so ours is left out when the user gives one.
 _REPLACED_BY = {"--mem": ("--mem-per-",), "--gres": ("--gpus", "-G"), "--cpus-per-task": ("--cpus-per-gpu",)}
 _GPU_FLAG = re.compile(r"(^| )(-G ?|--gpus[\w-]*[= ]|--(gres|tres-per-task)[= ]\S*gpu)(?!\S*\b0( |$))")
 # sbatch takes --cluster too, as an abbreviation.
@@ -69,7 +62,8 @@ lost_host() { false; }
 
 
 class SbatchScheduler(BatchScheduler):
-    supported = BATCH_OPTIONS | {"sbatch_options"}
+    backend = "sbatch"
+    supported = BatchScheduler.supported | {"sbatch_options"}
     functions = _FUNCTIONS
     submitted = r"^(?P<number>\d+)(?:;(?P<cluster>[\w.-]*))?\s*$"
 
@@ -142,7 +136,7 @@ class SbatchScheduler(BatchScheduler):
         return queue
 
     def _on_cluster(self, job_id: str, cluster: str) -> str:
-        """Slurm would wait for whichever job has that number on the new job's cluster."""
+        """Refuses a job of another cluster. Slurm would wait for the job of that number on its own."""
         theirs, _ = split_id(job_id)
         if theirs == cluster:
             return job_id
@@ -151,11 +145,10 @@ class SbatchScheduler(BatchScheduler):
             # As for Slurm, a bare number is a job of that cluster, unless we know that it went elsewhere.
             if not found and "," not in cluster:
                 return f"{cluster}.{job_id}"
-            if found and found[1].cluster is None:
+            if found and found.job.cluster is None:
                 return job_id
-        own = re.findall(r"^ClusterName\s*= (\S+)", _call_on("", "scontrol", "show", "config"), re.MULTILINE)[
-            0
-        ]
+        settings = _call_on("", "scontrol", "show", "config")
+        own = re.findall(r"^ClusterName\s*= (\S+)", settings, re.MULTILINE)[0]
         if (theirs or own) != (cluster or own):
             raise JobError(
                 f"dependency names {job_id}, a job of the cluster {theirs or own}, and this one goes to "
@@ -165,36 +158,27 @@ class SbatchScheduler(BatchScheduler):
 
     def _require_known(self, job_id: str) -> None:
         cluster, number = split_id(job_id)
+        command = ["squeue", "--noheader", "--states=all", "--format=%i|", f"--jobs={number}"]
         with contextlib.suppress(JobError):
-            if "|" in _call_on(
-                cluster, "squeue", "--noheader", "--states=all", "--format=%i|", f"--jobs={number}"
-            ):
+            if "|" in _call_on(cluster, *command):
                 return
         raise JobError(
             f"dependency names {job_id}, a job that Slurm does not know. Check the id, or remove it."
         )
 
     def _kill(self, cluster: str | None, number: str, elements: Sequence[int] | None) -> None:
-        _call_on(
-            cluster, "scancel", *([f"{number}_{element}" for element in elements] if elements else [number])
-        )
+        _call_on(cluster, "scancel", *([f"{number}_{n}" for n in elements] if elements else [number]))
 
 
 def _call_on(cluster: str | None, *command: str) -> str:
-    """Without the user's defaults, such as SQUEUE_PARTITION, which would hide jobs."""
-    environment = {
-        name: value for name, value in os.environ.items() if not name.startswith(("SQUEUE_", "SCANCEL_"))
-    }
+    """Leaves out the user's defaults, such as SQUEUE_PARTITION, which would hide jobs."""
+    environment = {k: it for k, it in os.environ.items() if not k.startswith(("SQUEUE_", "SCANCEL_"))}
     if cluster:
         environment["SLURM_CLUSTERS"] = cluster
     elif cluster is not None:
         environment.pop("SLURM_CLUSTERS", None)
-    return call(command, environment=environment)
+    return call(command, env=environment)
 
 
 def _pattern(file: str, array: int | None) -> str:
     return "%%".join(part.replace("%j", "%A") for part in file.split("%%")) if array else file
-
-
-def create_scheduler(session_name: str, **_: object) -> SbatchScheduler:
-    return SbatchScheduler("sbatch", session_name)

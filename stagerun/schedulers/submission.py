@@ -1,6 +1,7 @@
 """An AppDef with its options, and the shell that starts one of its nodes."""
 
 import dataclasses
+import os
 import re
 import shlex
 from collections.abc import Sequence
@@ -14,7 +15,7 @@ from stagerun.launch.secrets import is_secret
 from stagerun.schedulers.options import Options
 
 DEFAULT_GRACE_SECONDS = 300
-# In a function, so that it cannot disturb the arguments.
+# The option setup runs in a function, so that it cannot change the script's arguments.
 _SET_UP = """\
 set_up() {{ eval {commands}; }}
 trap 'echo "Error: the commands of the option setup failed, or exited." >&2; exit 1' EXIT
@@ -42,15 +43,10 @@ class Submission:
             raise JobError("array_limit is set, and array is not. Add array=N, or remove the limit.")
         if array and len(roles) not in (1, array):
             raise JobError(f"An array of {array} needs one role or {array}, and the app has {len(roles)}.")
-        if array and len({job_paths.out for job_paths in self.job_paths if not job_paths.shares_out}) not in (
-            0,
-            array,
-        ):
+        outs = {paths.out for paths in self.job_paths if not paths.shares_out}
+        if array and outs and len(outs) != array:
             raise JobError("The array's elements would all use one run folder. Submit a job for each --out.")
-        for name in {name for role in roles for name in role.env} | {
-            *self.options.env,
-            *self.options.secret_env,
-        }:
+        for name in [*self.options.env, *self.options.secret_env, *(it for role in roles for it in role.env)]:
             if not name or "=" in name:
                 raise JobError(f"{name!r} cannot be the name of an environment variable.")
 
@@ -67,16 +63,15 @@ class Submission:
         """By default, a short job keeps at least three quarters of its time for work."""
         if self.options.grace_seconds is not None:
             return self.options.grace_seconds
-        return (
-            min(DEFAULT_GRACE_SECONDS, self.options.time // 4) if self.options.time else DEFAULT_GRACE_SECONDS
-        )
+        time = self.options.time
+        return min(DEFAULT_GRACE_SECONDS, time // 4) if time else DEFAULT_GRACE_SECONDS
 
     @property
     def index_variables(self) -> list[str]:
         return list(filter(None, (ARRAY_INDEX, self.options.array_variable))) if self.options.array else []
 
     def uniform_role(self, scheduler: str) -> specs.Role:
-        """The shape of the job, for a scheduler that gives every node the same."""
+        """The role that stands for all, on a scheduler that gives every node the same resources."""
         first, *others = self.app.roles
         if others and not self.options.array:
             raise JobError(f"{scheduler} runs one role, and {self.app.name} has {len(self.app.roles)}.")
@@ -84,27 +79,15 @@ class Submission:
             raise JobError("The elements of an array must have the same nodes, resources, image and retries.")
         return first
 
-    def missing_paths(self) -> list[str]:
-        """With --image, the component took these for part of the image. An earlier job may yet make them."""
-        return [
-            f"{path} does not exist, and this scheduler uses no image. Check the path."
-            for job_paths in self.job_paths
-            for path in job_paths.missing_inputs()
-            if not self.options.dependency
-        ]
-
     def environment(self, role: specs.Role) -> dict[str, str]:
-        """Without the secrets. `role` has had its macros replaced."""
+        """A node's variables, without the secrets. The macros in `role` must have been replaced."""
         defaults = {"PYTHONUNBUFFERED": "1", "TORCH_ELASTIC_SHUTDOWN_TIMEOUT": str(self.grace_seconds)}
         defaults |= {PYTHON_PREFIX: shlex.join(prefix)} if (prefix := self.options.python_prefix) else {}
         defaults |= {LOG_WORKERS: "1"} if self.options.log_workers else {}
         defaults |= {NEEDS_GPU: "1"} if self.raw_gpus else {}
         variables = defaults | self.options.env | role.env
-        return {
-            name: value
-            for name, value in variables.items()
-            if not is_secret(name, value) and name not in self.options.secret_env
-        }
+        secret_env = self.options.secret_env
+        return {name: it for name, it in variables.items() if not (is_secret(name, it) or name in secret_env)}
 
     def secrets(self) -> dict[str, str]:
         found = []
@@ -113,7 +96,9 @@ class Submission:
             found.append({name: str(value) for name, value in variables.items() if is_secret(name, value)})
         if any(secrets != found[0] for secrets in found):
             raise JobError("The roles of one job must have the same secrets.")
-        return found[0] | self.options.secret_values()
+        if unset := [name for name in self.options.secret_env if name not in os.environ]:
+            raise JobError(f"secret_env names {unset[0]}, which is not set here. Export it, or remove it.")
+        return found[0] | {name: os.environ[name] for name in self.options.secret_env}
 
     def wrapped(self, command: Sequence[str]) -> list[str]:
         """The command, inside the set-up, prefix and template if there are any."""
@@ -123,7 +108,7 @@ class Submission:
         return ["bash", "-c", "\n".join(self._run('"$@"')), "stagerun", *command]
 
     def node_script(self, root: str, after_variables: Sequence[str] = ()) -> str:
-        """Shell that becomes one node. It reads $job_id, $node and $element."""
+        """Shell that sets one node's variables and runs its command. It reads $job_id, $node and $element."""
         values = specs.macros.Values(root, "\0job_id\0", "\0node\0", "TORCHX_RANK0_HOST")
         branches = []
         for number, role in enumerate(map(values.apply, self.app.roles)):
@@ -159,8 +144,6 @@ def _export(name: str, value: str) -> str:
 
 
 def _word(text: str) -> str:
-    """No argument holds a NUL, so a pair of them can mark the name of a shell variable."""
-    parts = text.split("\0")
-    return (
-        "".join(f'"${part}"' if n % 2 else shlex.quote(part) for n, part in enumerate(parts) if part) or "''"
-    )
+    """Quotes text for the shell. A name between two NULs, which no argument can hold, is a variable."""
+    parts = [f'"${it}"' if n % 2 else shlex.quote(it) for n, it in enumerate(text.split("\0")) if it]
+    return "".join(parts) or "''"

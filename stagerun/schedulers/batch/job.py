@@ -55,7 +55,7 @@ class BatchJob(BaseModel):
     def progress(self, element: int, queued: Progress | None) -> Progress:
         """`queued` is what the scheduler says, if it still knows the job."""
         journal = f"{element}.journal"
-        # Reading makes the file, which the waiting elements of a large array can do without.
+        # Reading the journal creates it. A large array's pending elements should not each get a file.
         if queued and queued.state == AppState.PENDING and not (self.folder / journal).exists():
             return queued
         lines = self._lines(journal)

@@ -12,17 +12,18 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from importlib import resources
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, NamedTuple
 
 import psutil
 from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse
 from torchx.specs import AppState
+from torchx.util.types import none_throws
 
-from stagerun.common.errors import JobError
-from stagerun.launch.job_paths import within
+from stagerun.common.errors import JobError, warn
+from stagerun.launch.job_paths import mount_of, within
 from stagerun.launch.names import unique
-from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, log, outline
+from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, outline
 from stagerun.schedulers.batch.allocation import submission_environment
 from stagerun.schedulers.batch.job import BatchJob
 from stagerun.schedulers.files import POLL_SECONDS, log_lines, state_folder
@@ -31,8 +32,6 @@ from stagerun.schedulers.submission import Submission
 from stagerun.storage import atomic
 from stagerun.storage.places import in_bucket
 
-BATCH_OPTIONS = EVERYWHERE | {"partition", "account", "qos", "constraint", "time", "nomem", "output", "error"}
-BATCH_OPTIONS |= {"job_dir", "mail_user", "mail_type", "signal", "requeue", "max_requeues", "dependency"}
 # TorchX asks for the status every second, from several threads, and a site's controller serves everyone.
 _QUEUE_SECONDS = 2
 _SECONDS_TO_WIND_UP = 15
@@ -57,8 +56,18 @@ class BatchRequest(Request):
         return f"{shlex.join(self.command)}\n\n# It runs {self.job.script}:\n{self.script}"
 
 
+class _Found(NamedTuple):
+    job_id: str
+    job: BatchJob
+    element: int | None
+    """Set if the id named one element of an array, as ID_N."""
+
+
 class BatchScheduler(BaseScheduler):
     """`backend` is also the name of the command that submits."""
+
+    supported = EVERYWHERE | {"partition", "account", "qos", "constraint", "time", "nomem", "output", "error"}
+    supported |= {"job_dir", "mail_user", "mail_type", "signal", "requeue", "max_requeues", "dependency"}
 
     functions: ClassVar[str]
     """Shell that sets $job_id and $element, and defines the functions that job.sh calls but lacks."""
@@ -67,9 +76,9 @@ class BatchScheduler(BaseScheduler):
     variables: ClassVar[dict[str, str]] = {}
     """For the command that submits, unless the user has set them."""
 
-    def __init__(self, backend: str, session_name: str) -> None:
-        super().__init__(backend, session_name)
-        self._records = state_folder() / backend
+    def __init__(self, session_name: str, **_: object) -> None:
+        super().__init__(session_name)
+        self._records = state_folder() / self.backend
         self._asking = threading.Lock()
         self._answers: dict[str | None, tuple[float, Queue | Progress]] = {}
 
@@ -87,7 +96,7 @@ class BatchScheduler(BaseScheduler):
 
     @abc.abstractmethod
     def _literal_path(self, path: str) -> str:
-        """As an output file's name, which the scheduler takes for a pattern."""
+        """Escapes `path`, because the scheduler reads an output file's name as a pattern."""
 
     def _cluster(self, options: Options) -> str:
         return ""
@@ -95,7 +104,7 @@ class BatchScheduler(BaseScheduler):
     def _request(self, submission: Submission) -> BatchRequest:
         options, role = submission.options, submission.uniform_role(self.backend)
         if role.mounts:
-            log.warning("Warning: %s runs no container, so --mounts is ignored.", self.backend)
+            warn(f"{self.backend} runs no container, so --mounts is ignored.")
         if options.time and submission.grace_seconds >= options.time:
             raise JobError(
                 "With grace_seconds as long as the time limit, the job could do no work. Lower it."
@@ -103,9 +112,10 @@ class BatchScheduler(BaseScheduler):
         for _, other in options.dependency:
             if not _ID.fullmatch(other):
                 raise JobError(f"dependency names {other}, which is not the id of a {self.backend} job.")
+        job_dir = os.path.abspath(os.path.expanduser(options.job_dir or self._records))
         job = BatchJob(
             name=submission.name,
-            folder=Path(_absolute(options.job_dir or str(self._records))) / unique(submission.name),
+            folder=Path(job_dir, unique(submission.name)),
             role=role.name,
             outline=outline(role),
             nodes=role.num_replicas,
@@ -114,24 +124,27 @@ class BatchScheduler(BaseScheduler):
         )
         output, error = (file and os.path.expanduser(file) for file in (options.output, options.error))
         own_output = self._literal_path(str(job.folder / "scheduler.log"))
-        request = BatchRequest(
+        outputs = [file for file in (output, error) if file]
+        return BatchRequest(
             command=[self.backend, *self._arguments(submission, role, output or own_output, error)],
             script=self._script(submission, role, job),
             job=job,
-            outputs=[file for file in (output, error) if file],
+            outputs=outputs,
             dependency=options.dependency,
             cluster=self._cluster(options),
-            problems=submission.missing_paths() + _unshared(submission),
+            problems=list(self._problems(submission, outputs)),
         )
-        request.problems += [
-            f"{file} is a folder. Give output and error a file's name."
-            for file in request.outputs
-            if os.path.isdir(file)
-        ]
+
+    def _problems(self, submission: Submission, outputs: list[str]) -> Iterator[str]:
         if not shutil.which(self.backend):
-            request.problems.insert(0, _missing(self.backend))
-        request.secrets = submission.secrets()
-        return request
+            yield _missing(self.backend)
+        # With --image, the component took these for part of the image. A dependency may yet make them.
+        for paths in [] if submission.options.dependency else submission.job_paths:
+            for path in paths.missing_inputs():
+                yield f"{path} does not exist, and this scheduler uses no image. Check the path."
+        yield from _unshared(submission)
+        for file in filter(os.path.isdir, outputs):
+            yield f"{file} is a folder. Give output and error a file's name."
 
     def _script(self, submission: Submission, role: specs.Role, job: BatchJob) -> str:
         options = submission.options
@@ -160,7 +173,7 @@ class BatchScheduler(BaseScheduler):
         try:
             self._records.mkdir(parents=True, exist_ok=True)
             for folder in (os.path.dirname(file) for file in request.outputs):
-                # The scheduler would fail the job without a word.
+                # Without the folder, the scheduler would fail the job and give no reason.
                 if folder and "%" not in folder:
                     os.makedirs(folder, exist_ok=True)
             job.create(request.script)
@@ -168,7 +181,7 @@ class BatchScheduler(BaseScheduler):
             raise JobError(
                 f"Cannot write the job's files: {error}. Check job_dir, output and error."
             ) from None
-        # The path goes by the environment, where no scheduler can take a part of it for a directive.
+        # The path is passed in a variable, so that the scheduler cannot read a part of it as a directive.
         variables = self.variables | submission_environment() | request.secrets
         variables["STAGERUN_SCRIPT"] = str(job.script)
         try:
@@ -185,7 +198,7 @@ class BatchScheduler(BaseScheduler):
         return job_id
 
     def _check_dependencies(self, request: BatchRequest) -> None:
-        """Slurm takes a job that it does not know, or has forgotten, for one that ended as was wished."""
+        """Slurm counts a dependency as met if it does not know the job, or has forgotten it."""
         for condition, app_id in request.dependency:
             app_id = self._on_cluster(app_id, request.cluster)
             if not (found := self._describe(app_id)):
@@ -207,39 +220,28 @@ class BatchScheduler(BaseScheduler):
     def _describe(self, app_id: str) -> DescribeAppResponse | None:
         if not (found := self._find(app_id)):
             return None
-        job_id, job, element = found
-        elements = list(self._progress(job_id, job, element).values())
-        is_array = bool(job.array) and element is None
-        return description(
-            app_id, elements, {job.role: job.nodes}, is_array, job.outline, job.folder.as_uri()
-        )
+        job, elements = found.job, list(self._progress(found).values())
+        is_array, url = bool(job.array) and found.element is None, job.folder.as_uri()
+        return description(app_id, elements, {job.role: job.nodes}, is_array, job.outline, url)
 
     def _log_lines(self, app_id: str, role: str, node: int, follow: bool) -> Iterator[str]:
-        found = self._find(app_id)
-        assert found
-        job_id, job, element = found
+        job_id, job, element = none_throws(self._find(app_id))
         index = element if element is not None else int(role) if job.array else 0
 
         def may_grow() -> bool:
-            return follow and not specs.is_terminal(self._progress(job_id, job, index)[index].state)
+            return follow and not specs.is_terminal(self._progress(_Found(job_id, job, index))[index].state)
 
         return log_lines(job.log(index, node), may_grow, shared=True)
 
-    def _cancel(self, app_id: str) -> None:
-        """The scheduler's own cancel would leave a running job only seconds to save in."""
-        found = self._find(app_id)
-        assert found
-        job_id, job, element = found
+    def _cancel_existing(self, app_id: str) -> None:
+        """Asks a running job to stop. The scheduler's own cancel would leave it only seconds to save."""
+        job_id, job, element = found = none_throws(self._find(app_id))
         job.cancel(element)
         deadline = time.monotonic() + job.grace_seconds + _SECONDS_TO_WIND_UP
         killed: set[int] = set()
         self._answers = {}
         while True:
-            live = {
-                n: p
-                for n, p in self._progress(job_id, job, element).items()
-                if not specs.is_terminal(p.state)
-            }
+            live = {n: it for n, it in self._progress(found).items() if not specs.is_terminal(it.state)}
             late = time.monotonic() > deadline
             doomed = [n for n, p in live.items() if late or (p.state == AppState.PENDING and n not in killed)]
             if doomed:
@@ -249,11 +251,11 @@ class BatchScheduler(BaseScheduler):
                 return
             time.sleep(POLL_SECONDS)
 
-    def _delete(self, app_id: str) -> None:
-        if not (found := self._find(app_id)) or found[2] is not None:
+    def _delete_existing(self, app_id: str) -> None:
+        if not (found := self._find(app_id)) or found.element is not None:
             raise JobError(f"{app_id} is one element of an array. Delete the whole array.")
-        self._cancel(app_id)
-        shutil.rmtree(found[1].folder, ignore_errors=True)
+        self._cancel_existing(app_id)
+        shutil.rmtree(found.job.folder, ignore_errors=True)
         (self._records / f"{app_id}.json").unlink()
 
     def _list(self, options: Options) -> list[ListAppResponse]:
@@ -264,17 +266,17 @@ class BatchScheduler(BaseScheduler):
             if (found := self._describe(record.stem))
         ]
 
-    def _find(self, app_id: str) -> tuple[str, BatchJob, int | None] | None:
-        """ID_N is one element of an array."""
+    def _find(self, app_id: str) -> _Found | None:
         if not (parts := _ID.fullmatch(app_id)):
             return None
         job_id = app_id[: parts.end("number")]
         if not (record := self._records / f"{job_id}.json").exists():
             return None
         job, element = BatchJob.read(record), int(parts["element"]) if parts["element"] else None
-        return (job_id, job, element) if element is None or element < (job.array or 0) else None
+        return _Found(job_id, job, element) if element is None or element < (job.array or 0) else None
 
-    def _progress(self, job_id: str, job: BatchJob, element: int | None) -> dict[int, Progress]:
+    def _progress(self, found: _Found) -> dict[int, Progress]:
+        job_id, job, element = found
         submitted = (self._records / f"{job_id}.json").stat().st_mtime
         queue, number = self._queue(job.cluster, since=submitted), split_id(job_id)[1]
         return {
@@ -283,7 +285,7 @@ class BatchScheduler(BaseScheduler):
         }
 
     def _queue(self, cluster: str | None, since: float) -> Queue | Progress:
-        """A controller that is briefly away must not end a wait, so that gives one UNKNOWN for all jobs."""
+        """If the controller does not answer, all jobs are UNKNOWN. A short outage must not end a wait."""
         with self._asking:
             now, answer = time.time(), self._answers.get(cluster)
             if not answer or answer[0] < max(since, now - _QUEUE_SECONDS):
@@ -301,18 +303,11 @@ def split_id(app_id: str) -> tuple[str, str]:
     return cluster, own
 
 
-def call(command: Sequence[str], text: str = "", environment: Mapping[str, str] | None = None) -> str:
+def call(command: Sequence[str], text: str = "", env: Mapping[str, str] | None = None) -> str:
     """Returns what the command printed."""
     if not shutil.which(command[0]):
         raise JobError(_missing(command[0]))
-    done = subprocess.run(
-        command,
-        input=text,
-        env=environment,
-        capture_output=True,
-        text=True,
-        errors="replace",
-    )
+    done = subprocess.run(command, input=text, env=env, capture_output=True, text=True, errors="replace")
     if done.returncode:
         raise JobError(f"{command[0]} failed: {(done.stderr or done.stdout).strip()}")
     return done.stdout
@@ -326,25 +321,12 @@ def _missing(program: str) -> str:
     return f"There is no {program} on PATH. Use a login node, load the scheduler's module, or choose -s auto."
 
 
-def _absolute(path: str) -> str:
-    return os.path.abspath(os.path.expanduser(path))
-
-
-def _unshared(submission: Submission) -> list[str]:
-    """Only memory is surely private to this host. The workers check the rest when they start."""
-    problems = []
-    mounts = sorted(psutil.disk_partitions(all=True), key=lambda mount: len(mount.mountpoint))
-    for out in {
-        os.path.realpath(job_paths.out) for job_paths in submission.job_paths if not in_bucket(job_paths.out)
-    }:
-        kind = [mount.fstype for mount in mounts if within(out, mount.mountpoint)][-1:]
-        if kind in (["tmpfs"], ["ramfs"]):
-            problems.append(
-                f"{out} is in this host's memory, which the nodes do not share. "
-                "Put --out on a shared file system."
-            )
+def _unshared(submission: Submission) -> Iterator[str]:
+    """Only a folder in memory is surely private to this host. The workers check others when they start."""
+    file_systems = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
+    for out in {os.path.realpath(paths.out) for paths in submission.job_paths if not in_bucket(paths.out)}:
+        if mount_of(out, file_systems) in ("tmpfs", "ramfs"):
+            advice = "Put --out on a shared file system."
+            yield f"{out} is in this host's memory, which the nodes do not share. {advice}"
         elif within(out, "/tmp") or within(out, "/var/tmp"):
-            log.warning(
-                "Warning: nodes seldom share %s. If these do not, put --out on a shared file system.", out
-            )
-    return problems
+            warn(f"nodes seldom share {out}. If these do not, put --out on a shared file system.")

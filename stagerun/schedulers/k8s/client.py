@@ -1,4 +1,4 @@
-"""The Kubernetes API, with objects as plain dictionaries and faults as advice."""
+"""The Kubernetes API, with objects as plain dictionaries, and errors that say what to do."""
 
 import contextlib
 import json
@@ -28,7 +28,7 @@ class Unreachable(JobError):
 
 
 class Cluster:
-    """The client library takes a second to import, so that waits until it is needed."""
+    """The client library takes a second to import, so each method imports it when it is needed."""
 
     def default_namespace(self) -> str:
         from kubernetes import config
@@ -44,6 +44,7 @@ class Cluster:
         return "default"
 
     def problem(self) -> str | None:
+        """Why there can be no client, if so. It makes no request."""
         try:
             self._client  # noqa: B018
         except JobError as error:
@@ -54,38 +55,23 @@ class Cluster:
         self, verb: str, namespace: str, kind: str, name: str = "", body: Any = None, **query: str
     ) -> Any:
         """`kind` is as in the API's paths, such as jobs. With none, it is the namespace itself."""
-        with self._faults():
-            return json.loads(self._open(verb, namespace, kind, name, query, body, _TIMEOUT_SECONDS).data)
+        path = _path(namespace, kind, name)
+        with self._errors():
+            response = self._open(verb, path, query, body=body, _request_timeout=_TIMEOUT_SECONDS)
+            return json.loads(response.data)
 
     def log_lines(self, namespace: str, pod: str, container: str, follow: bool) -> Iterator[str]:
         query = {"container": container, "follow": str(follow).lower()}
-        with self._faults():
-            for line in self._open("get", namespace, "pods", f"{pod}/log", query):
+        with self._errors():
+            for line in self._open("get", _path(namespace, "pods", f"{pod}/log"), query):
                 yield line.decode(errors="replace").removesuffix("\n") + "\n"
 
-    def _open(
-        self,
-        verb: str,
-        namespace: str,
-        kind: str,
-        name: str,
-        query: dict[str, str],
-        body: Any = None,
-        seconds: int | None = None,
-    ) -> Any:
-        """Not the typed calls, which would refuse or drop a field that is newer than the library."""
+    def _open(self, verb: str, path: str, query: dict[str, str], **options: Any) -> Any:
+        """The library's typed calls would refuse or drop a field that is newer than the library."""
         from kubernetes.dynamic import DynamicClient
 
-        api = "apis/batch" if kind == "jobs" else "api"
-        path = f"/{api}/v1/namespaces/{namespace}/{kind}/{name}".rstrip("/")
-        return DynamicClient(self._client, discoverer=lambda *_: None).request(
-            verb,
-            quote(path),
-            body,
-            query_params=list(query.items()),
-            serialize=False,
-            _request_timeout=seconds,
-        )
+        client = DynamicClient(self._client, discoverer=lambda *_: None)
+        return client.request(verb, path, query_params=list(query.items()), serialize=False, **options)
 
     @cached_property
     def _client(self) -> Any:
@@ -105,7 +91,7 @@ class Cluster:
         return client.ApiClient(settings)
 
     @contextlib.contextmanager
-    def _faults(self) -> Iterator[None]:
+    def _errors(self) -> Iterator[None]:
         from kubernetes.client import ApiException
         from urllib3.exceptions import HTTPError
 
@@ -122,6 +108,11 @@ class Cluster:
                 f"Cannot reach Kubernetes at {self._client.configuration.host}: "
                 f"{getattr(error, 'reason', error)}. Check your kubeconfig's context, and the network."
             ) from None
+
+
+def _path(namespace: str, kind: str, name: str) -> str:
+    api = "apis/batch" if kind == "jobs" else "api"
+    return quote(f"/{api}/v1/namespaces/{namespace}/{kind}/{name}".rstrip("/"))
 
 
 def _uses_service_account() -> bool:

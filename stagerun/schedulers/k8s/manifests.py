@@ -43,7 +43,7 @@ def job(submission: Submission, role: specs.Role, name: str, namespace: str) -> 
     labels = {MANAGED: "stagerun", JOB_LABEL: name}
     record = {"version": VERSION, "name": submission.name, "role": role.name, "array": bool(options.array)}
     record["outline"] = outline(role)
-    unharmed = [
+    free_restarts = [
         {"action": "Ignore", "onPodConditions": [{"type": "DisruptionTarget"}]},
         {"action": "Ignore", "onExitCodes": {"operator": "In", "values": [RUN_ME_AGAIN]}},
     ]
@@ -54,7 +54,7 @@ def job(submission: Submission, role: specs.Role, name: str, namespace: str) -> 
         "parallelism": options.array_limit or options.array or nodes,
         # One failure ends the pods of all nodes, and Kubernetes counts each.
         "backoffLimitPerIndex" if options.array else "backoffLimit": role.max_retries * nodes,
-        "podFailurePolicy": {"rules": unharmed} if options.requeue else None,
+        "podFailurePolicy": {"rules": free_restarts} if options.requeue else None,
         # The first pod is always part of the job. Another may never have found a node.
         "successPolicy": {"rules": [{"succeededIndexes": "0"}]} if is_elastic else None,
         # A replacement must not start while the pod that it replaces is still saving.
@@ -70,9 +70,17 @@ def job(submission: Submission, role: specs.Role, name: str, namespace: str) -> 
     return restricted(made, options.run_as_user) if options.run_as_user else made
 
 
+def pod_spec(job: Manifest) -> Manifest:
+    return job["spec"]["template"]["spec"]
+
+
+def main_container(job: Manifest) -> Manifest:
+    return next(each for each in pod_spec(job)["containers"] if each["name"] == CONTAINER)
+
+
 def restricted(job: Manifest, user: int = _USER) -> Manifest:
-    """With what the `restricted` Pod Security level asks for, wherever k8s_options has not set it."""
-    pod = job["spec"]["template"]["spec"]
+    """Adds what the `restricted` Pod Security level asks for, wherever k8s_options has not set it."""
+    pod, main = pod_spec(job), main_container(job)
     context: Manifest = {"runAsNonRoot": True, "seccompProfile": {"type": "RuntimeDefault"}}
     confined = {"securityContext": {"allowPrivilegeEscalation": False, "capabilities": {"drop": ["ALL"]}}}
     ours: Manifest = {
@@ -80,9 +88,8 @@ def restricted(job: Manifest, user: int = _USER) -> Manifest:
         for kind in ("containers", "initContainers")
         if kind in pod
     }
-    main = next(each for each in pod["containers"] if each["name"] == CONTAINER)
     if not any({"runAsUser", "runAsNonRoot"} & it.get("securityContext", {}).keys() for it in (pod, main)):
-        # The image's user may be root. The group lets another write to a new volume.
+        # The image's user may be root. fsGroup lets another user write to a new volume.
         context |= {"runAsUser": user, "runAsGroup": user, "fsGroup": user}
         context |= {"fsGroupChangePolicy": "OnRootMismatch"}
         # The image does not know this user, who then has no name, and no home for the caches.
@@ -96,25 +103,18 @@ def service(name: str) -> Manifest:
     return {"apiVersion": "v1", "kind": "Service", "metadata": {"name": name}, "spec": spec}
 
 
-def secret(name: str, values: dict[str, str]) -> Manifest:
-    return {"apiVersion": "v1", "kind": "Secret", "metadata": {"name": name}, "stringData": values}
-
-
 def asks_for_gpus(options: Options) -> bool:
-    """In k8s_options."""
+    """Whether k8s_options do."""
     try:
-        containers = _raw(options.k8s_options)["spec"]["template"]["spec"]["containers"]
-        limits = next(each for each in containers if each["name"] == CONTAINER)["resources"]["limits"]
-        return any(
-            re.search("gpu|/mig-", key) and amount not in (None, 0, "0") for key, amount in limits.items()
-        )
+        limits = main_container(_raw(options.k8s_options))["resources"]["limits"]
+        return any(re.search("gpu|/mig-", key) and it not in (None, 0, "0") for key, it in limits.items())
     except (KeyError, TypeError, AttributeError, StopIteration):
         return False
 
 
 def _pod(submission: Submission, role: specs.Role, name: str, namespace: str) -> Manifest:
     options, resource = submission.options, role.resource
-    volumes, mounts = zip(*_volumes(options, role), strict=True)
+    volumes, mounts = _volumes(options, role)
     amounts = {
         "cpu": resource.cpu > 0 and str(resource.cpu),
         "memory": resource.memMB > 0 and not options.nomem and f"{resource.memMB}Mi",
@@ -126,38 +126,34 @@ def _pod(submission: Submission, role: specs.Role, name: str, namespace: str) ->
         {"name": key, "valueFrom": {"secretKeyRef": {"name": name, "key": key}}}
         for key in submission.secrets()
     ]
+    # Kubernetes expands $(NAME) in a command, and turns $$ into $.
+    script = _script(submission, name, namespace).replace("$", "$$")
     container = {
         "name": CONTAINER,
         "image": role.image,
         "imagePullPolicy": _pull_policy(role.image),
-        # Kubernetes expands $(NAME) in a command, and turns $$ into $.
-        "command": [
-            "bash" if role.entrypoint == "bash" else "sh",
-            "-c",
-            _script(submission, name, namespace).replace("$", "$$"),
-        ],
+        "command": ["bash" if role.entrypoint == "bash" else "sh", "-c", script],
         "env": own_secrets,
         "envFrom": [{"secretRef": {"name": each}} for each in options.secrets],
         "resources": {"requests": limits, "limits": dict(limits)},
-        "volumeMounts": list(mounts),
+        "volumeMounts": mounts,
     }
     instance = resource.capabilities.get(key := "node.kubernetes.io/instance-type")
-    return _set(
-        {
-            "restartPolicy": "Never",
-            "subdomain": name,
-            # As PID 1, a command without a handler would ignore SIGTERM.
-            "shareProcessNamespace": True,
-            "terminationGracePeriodSeconds": submission.grace_seconds,
-            "serviceAccountName": options.service_account,
-            "priorityClassName": options.priority_class,
-            "imagePullSecrets": [{"name": each} for each in options.pull_secrets],
-            "nodeSelector": ({key: instance} if instance else {}) | options.node_selector,
-            "tolerations": [_toleration(text) for text in options.tolerations],
-            "containers": [_set(container)],
-            "volumes": list({volume["name"]: volume for volume in volumes}.values()),
-        }
-    )
+    pod = {
+        "restartPolicy": "Never",
+        "subdomain": name,
+        # As PID 1, a command without a handler would ignore SIGTERM.
+        "shareProcessNamespace": True,
+        "terminationGracePeriodSeconds": submission.grace_seconds,
+        "serviceAccountName": options.service_account,
+        "priorityClassName": options.priority_class,
+        "imagePullSecrets": [{"name": each} for each in options.pull_secrets],
+        "nodeSelector": ({key: instance} if instance else {}) | options.node_selector,
+        "tolerations": [_toleration(text) for text in options.tolerations],
+        "containers": [_set(container)],
+        "volumes": volumes,
+    }
+    return _set(pod)
 
 
 def _pull_policy(image: str) -> str | None:
@@ -172,7 +168,7 @@ def _script(submission: Submission, name: str, namespace: str) -> str:
     if submission.options.array:
         place = ["node=0 element=$JOB_COMPLETION_INDEX", "export TORCHX_RANK0_HOST=localhost"]
     else:
-        # The first pod must know itself for the host at once, and its DNS name takes a moment to appear.
+        # The first pod uses its short name. It must see at once that it is the host, and DNS takes a moment.
         place = [
             "node=$JOB_COMPLETION_INDEX",
             f"export TORCHX_RANK0_HOST={name}-0.{name}",
@@ -183,36 +179,31 @@ def _script(submission: Submission, name: str, namespace: str) -> str:
     return "\n".join([f"job_id={namespace}:{name}", *place, _FIND_DRIVER, submission.node_script("", [ours])])
 
 
-def _volumes(options: Options, role: specs.Role) -> list[tuple[Manifest, Manifest]]:
-    """Each volume, with its mount."""
-    wanted: list[tuple[Manifest, str, bool]] = [({"emptyDir": {"medium": "Memory"}}, "/dev/shm", False)]
+def _volumes(options: Options, role: specs.Role) -> tuple[list[Manifest], list[Manifest]]:
+    """The pod's volumes, and the container's mounts of them."""
+    sources: list[Manifest] = [{"emptyDir": {"medium": "Memory"}}]
+    mounts: list[Manifest] = [{"name": "volume-0", "mountPath": "/dev/shm"}]
     for mount in [*map(_mount, options.volumes), *role.mounts]:
         if isinstance(mount, specs.DeviceMount):
             raise JobError(
                 f"k8s mounts no devices, such as {mount.src_path}. Use a device plugin's resource."
             )
-        source: Manifest = (
-            {"persistentVolumeClaim": {"claimName": mount.src}}
-            if isinstance(mount, specs.VolumeMount)
-            else {"hostPath": {"path": mount.src_path}}
-        )
-        wanted.append((source, mount.dst_path, mount.read_only))
-    # A pod that has one claim as two volumes never starts.
-    sources = [source for source, _, _ in wanted]
-    names = [f"volume-{sources.index(source)}" for source in sources]
-    return [
-        ({"name": name, **source}, _set({"name": name, "mountPath": path, "readOnly": read_only or None}))
-        for name, (source, path, read_only) in zip(names, wanted, strict=True)
-    ]
+        if isinstance(mount, specs.VolumeMount):
+            sources.append({"persistentVolumeClaim": {"claimName": mount.src}})
+        else:
+            sources.append({"hostPath": {"path": mount.src_path}})
+        # A pod that has one claim as two volumes never starts, so equal sources share the first's name.
+        name = f"volume-{sources.index(sources[-1])}"
+        mounts.append(_set({"name": name, "mountPath": mount.dst_path, "readOnly": mount.read_only or None}))
+    return [{"name": f"volume-{n}", **it} for n, it in enumerate(sources) if sources.index(it) == n], mounts
 
 
 def _mount(text: str) -> specs.BindMount | specs.VolumeMount:
     source, _, path = text.removesuffix(":ro").partition(":")
     if not (source and path.startswith("/")):
         raise JobError(f"volumes cannot hold {text!r}. Write CLAIM:/path or /host/path:/path.")
-    return (specs.BindMount if source.startswith("/") else specs.VolumeMount)(
-        source, path, text.endswith(":ro")
-    )
+    kind = specs.BindMount if source.startswith("/") else specs.VolumeMount
+    return kind(source, path, text.endswith(":ro"))
 
 
 def _toleration(text: str) -> Manifest:
@@ -220,10 +211,8 @@ def _toleration(text: str) -> Manifest:
     key, equals, value = taint.partition("=")
     if effect and effect.lower() not in _EFFECTS:
         raise JobError(f"The toleration {text!r} has no known effect. Use {', '.join(_EFFECTS.values())}.")
-    operator = "Equal" if equals else "Exists"
-    return _set(
-        {"key": key, "operator": operator, "value": value or None, "effect": _EFFECTS.get(effect.lower())}
-    )
+    fields = {"key": key, "operator": "Equal" if equals else "Exists", "value": value or None}
+    return _set(fields | {"effect": _EFFECTS.get(effect.lower())})
 
 
 def _raw(given: str | Manifest | None) -> Manifest:
@@ -249,11 +238,11 @@ def _merged(ours: Any, raw: Any) -> Any:
     if isinstance(ours, list) and isinstance(raw, list) and all(isinstance(i, dict) for i in ours + raw):
         named = {item["name"]: item for item in raw if "name" in item}
         kept = [_merged(item, named.get(item.get("name"), {})) for item in ours]
-        return kept + [
-            item for item in raw if item.get("name", object()) not in [i.get("name") for i in ours]
-        ]
+        our_names = [item.get("name") for item in ours]
+        return kept + [item for item in raw if "name" not in item or item["name"] not in our_names]
     return raw
 
 
 def _set(fields: Manifest) -> Manifest:
+    """Only the fields that are set."""
     return {key: value for key, value in fields.items() if value not in (None, [], {})}

@@ -12,22 +12,14 @@ from torchx import specs
 from torchx.schedulers.api import DescribeAppResponse, ListAppResponse
 from torchx.specs import AppState
 
-from stagerun.common.errors import JobError
+from stagerun.common.errors import JobError, warn
 from stagerun.launch.job_paths import image_problem
 from stagerun.launch.names import unique
-from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Request, log
+from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Request
 from stagerun.schedulers.files import state_folder
-from stagerun.schedulers.k8s import manifests as manifests
+from stagerun.schedulers.k8s import manifests, status
 from stagerun.schedulers.k8s.client import Cluster, NotFound, Unreachable
 from stagerun.schedulers.k8s.manifests import Manifest
-from stagerun.schedulers.k8s.status import (
-    described,
-    index_of,
-    lacks_pods,
-    lost_pods_advice,
-    record_of,
-    refusal_of_pods,
-)
 from stagerun.schedulers.k8s.storage import storage_problems, volume_of
 from stagerun.schedulers.options import Options
 from stagerun.schedulers.submission import Submission
@@ -50,32 +42,24 @@ class K8sRequest(Request):
     job: Manifest
     service: Manifest
     out_claims: list[str]
-    """The claims that several pods, or a pod and its replacement, will write to."""
+    """The claims that several pods will write to."""
 
     def __str__(self) -> str:
-        objects = [self.job, self.service]
-        return f"# In the namespace {self.namespace}:\n" + yaml.dump_all(
-            objects, Dumper=_Dumper, sort_keys=False
-        )
+        objects = yaml.dump_all([self.job, self.service], Dumper=_Dumper, sort_keys=False)
+        return f"# In the namespace {self.namespace}:\n{objects}"
 
 
 class K8sScheduler(BaseScheduler):
-    supported = EVERYWHERE | {
-        "partition",
-        "time",
-        "nomem",
-        "requeue",
-        "namespace",
-        "service_account",
-        "volumes",
-    }
-    supported |= {"secrets", "pull_secrets", "gpu_resource", "tolerations", "node_selector", "priority_class"}
-    supported |= {"k8s_options", "run_as_user"}
+    backend = "k8s"
+    supported = EVERYWHERE | {"partition", "time", "nomem", "requeue", "namespace", "service_account"}
+    supported |= {"volumes", "secrets", "pull_secrets", "gpu_resource", "tolerations", "node_selector"}
+    supported |= {"priority_class", "k8s_options", "run_as_user"}
 
-    def __init__(self, backend: str, session_name: str) -> None:
-        super().__init__(backend, session_name)
+    def __init__(self, session_name: str, **_: object) -> None:
+        super().__init__(session_name)
         self._cluster = Cluster()
         self._advised: dict[str, str] = {}
+        """By job, the advice that its status last had."""
 
     def _asks_for_gpus(self, options: Options) -> bool:
         return manifests.asks_for_gpus(options)
@@ -88,26 +72,13 @@ class K8sScheduler(BaseScheduler):
         job = manifests.job(submission, role, name, namespace)
         if job["metadata"]["name"] != name:
             raise JobError("k8s_options must not rename the Job, whose name its pods meet by. Set job_name.")
-        problems = [self._cluster.problem(), image_problem(role)]
-        problems += [
-            text
-            for job_paths in submission.job_paths
-            for text in storage_problems(job_paths, job, role.num_replicas)
-        ]
-        outs = [
-            volume_of(job_paths.out, job) or {} for job_paths in submission.job_paths if role.num_replicas > 1
-        ]
-        request = K8sRequest(
-            namespace=namespace,
-            job=job,
-            service=manifests.service(name),
-            out_claims=[
-                out["persistentVolumeClaim"]["claimName"] for out in outs if "persistentVolumeClaim" in out
-            ],
-            problems=list(filter(None, problems)),
-        )
-        request.secrets = submission.secrets()
-        return request
+        problems, claims = list(filter(None, [self._cluster.problem(), image_problem(role)])), []
+        for paths in submission.job_paths:
+            problems += storage_problems(paths, job, role.num_replicas)
+            if role.num_replicas > 1 and (claim := volume_of(paths.out, job).get("persistentVolumeClaim")):
+                claims.append(claim["claimName"])
+        service = manifests.service(name)
+        return K8sRequest(namespace=namespace, job=job, service=service, out_claims=claims, problems=problems)
 
     def _submit(self, request: K8sRequest) -> str:
         call, namespace, name = self._cluster.call, request.namespace, request.job["metadata"]["name"]
@@ -119,7 +90,7 @@ class K8sScheduler(BaseScheduler):
         metadata = {"name": name, "ownerReferences": [owner | {"blockOwnerDeletion": True}]}
         try:
             if request.secrets:
-                secret = manifests.secret(name, request.secrets)
+                secret = {"apiVersion": "v1", "kind": "Secret", "stringData": request.secrets}
                 call("post", namespace, "secrets", body=secret | {"metadata": metadata})
             call("post", namespace, "services", body=request.service | {"metadata": metadata})
         except BaseException:
@@ -129,7 +100,7 @@ class K8sScheduler(BaseScheduler):
         return f"{namespace}:{name}"
 
     def _is_restricted(self, namespace: str) -> bool:
-        """Elsewhere a pod keeps its image's user, who may own the files on its volumes."""
+        """In other namespaces a pod keeps its image's user, who may own the files on its volumes."""
         try:
             metadata = self._cluster.call("get", namespace, "")["metadata"]
         except JobError:
@@ -141,7 +112,7 @@ class K8sScheduler(BaseScheduler):
 
     def _check_references(self, request: K8sRequest) -> None:
         """Kubernetes takes a Job that names what does not exist, and then keeps it waiting for ever."""
-        pod = request.job["spec"]["template"]["spec"]
+        pod, namespace = manifests.pod_spec(request.job), request.namespace
         claims = [volume.get("persistentVolumeClaim", {}).get("claimName") for volume in pod["volumes"]]
         sources = [source for container in pod["containers"] for source in container.get("envFrom", [])]
         references = [("persistent volume claim", claim) for claim in claims]
@@ -149,17 +120,14 @@ class K8sScheduler(BaseScheduler):
         references += [("service account", pod.get("serviceAccountName"))]
         for kind, name in references:
             try:
-                found = name and self._cluster.call(
-                    "get", request.namespace, kind.replace(" ", "") + "s", name
-                )
+                found = name and self._cluster.call("get", namespace, kind.replace(" ", "") + "s", name)
             except NotFound:
-                raise JobError(
-                    f"The namespace {request.namespace} has no {kind} {name}. Create it, or check the name."
-                ) from None
+                advice = "Create it, or check the name."
+                raise JobError(f"The namespace {namespace} has no {kind} {name}. {advice}") from None
             except Unreachable:
                 raise
             except JobError:
-                # One may be allowed to use what one may not read.
+                # The user may have the right to use it, but not to read it.
                 continue
             if kind == "persistent volume claim" and name in request.out_claims:
                 modes = found["spec"]["accessModes"]
@@ -175,81 +143,73 @@ class K8sScheduler(BaseScheduler):
                 return _remembered(app_id)
             pods = self._pods(app_id)
         except Unreachable as error:
-            # A server that is briefly away must not end a wait.
+            # A short outage of the server must not end a wait.
             return DescribeAppResponse(app_id, AppState.UNKNOWN, msg=str(error))
-        # Whoever follows a job sees no status, and would not learn why its log has stopped.
-        refusal = refusal_of_pods(self._failures_to_create(job), pods) if lacks_pods(job, pods) else ""
-        advice = lost_pods_advice(pods) or refusal
+        refusal = self._refusal_of_pods(job, pods) if status.lacks_pods(job, pods) else ""
+        advice = status.lost_pods_advice(pods) or refusal
+        # A user who follows the log sees no status, and would not learn why the log has stopped.
         if advice and advice != self._advised.get(app_id, advice):
-            log.warning("Warning: %s", advice)
+            warn(advice)
         self._advised[app_id] = advice
-        return described(app_id, job, pods, refusal)
+        return status.described(app_id, job, pods, refusal)
 
-    def _failures_to_create(self, job: Manifest) -> list[Manifest]:
+    def _refusal_of_pods(self, job: Manifest, pods: list[Manifest]) -> str:
         """Only a Job's events say why a pod of it was not admitted."""
-        namespace, selector = job["metadata"]["namespace"], f"involvedObject.uid={job['metadata']['uid']}"
+        selector = f"involvedObject.uid={job['metadata']['uid']},reason=FailedCreate"
         with contextlib.suppress(JobError):
-            found = self._cluster.call(
-                "get", namespace, "events", fieldSelector=f"{selector},reason=FailedCreate"
-            )
-            return found["items"]
-        return []
+            events = self._cluster.call("get", job["metadata"]["namespace"], "events", fieldSelector=selector)
+            return status.refusal_of_pods(events["items"], pods)
+        return ""
 
     def _log_lines(self, app_id: str, role: str, node: int, follow: bool) -> Iterator[str]:
-        """Of the node's pods, one after another, as far as Kubernetes still has them."""
-        job, shown = self._job(app_id), set()
-        index = role if job and record_of(job)["array"] else str(node)
+        """The logs of the node's pods, one after another, as far as Kubernetes still has them."""
+        job, namespace, shown = self._job(app_id), _split(app_id)[0], set()
+        index = role if job and status.record_of(job)["array"] else str(node)
         while True:
             found = self._describe(app_id)
             ended = not found or specs.is_terminal(found.state)
             for pod in self._pods(app_id):
-                name = pod["metadata"]["name"]
-                if index_of(pod) == index and name not in shown and pod["status"]["phase"] != "Pending":
+                name, has_started = pod["metadata"]["name"], pod["status"]["phase"] != "Pending"
+                if status.index_of(pod) == index and has_started and name not in shown:
                     shown.add(name)
                     try:
-                        yield from self._cluster.log_lines(
-                            _split(app_id)[0], name, manifests.CONTAINER, follow
-                        )
+                        yield from self._cluster.log_lines(namespace, name, manifests.CONTAINER, follow)
                     except JobError as error:
-                        log.warning("The log of %s ends here. %s", name, error)
+                        warn(f"the log of {name} ends here. {error}")
             if ended or not follow:
                 return
             time.sleep(_POLL_SECONDS)
 
-    def _cancel(self, app_id: str) -> None:
+    def _cancel_existing(self, app_id: str) -> None:
         if not (job := self._job(app_id)):
             return
         namespace, name = _split(app_id)
         _tombstone(app_id).parent.mkdir(parents=True, exist_ok=True)
         _tombstone(app_id).touch()
         self._cluster.call("delete", namespace, "jobs", name, propagationPolicy="Foreground")
-        grace = job["spec"]["template"]["spec"]["terminationGracePeriodSeconds"]
+        grace = manifests.pod_spec(job)["terminationGracePeriodSeconds"]
         deadline = time.monotonic() + grace + _SECONDS_TO_WIND_UP
         while self._job(app_id):
             if time.monotonic() > deadline:
-                advice = lost_pods_advice(self._pods(app_id))
+                advice = status.lost_pods_advice(self._pods(app_id))
                 raise JobError(f"{name} is being deleted, and still has pods. {advice}".strip())
             time.sleep(_POLL_SECONDS)
 
-    def _delete(self, app_id: str) -> None:
-        self._cancel(app_id)
+    def _delete_existing(self, app_id: str) -> None:
+        self._cancel_existing(app_id)
         _tombstone(app_id).unlink(missing_ok=True)
 
     def _list(self, options: Options) -> list[ListAppResponse]:
-        namespace, ours = (
-            options.namespace or self._cluster.default_namespace(),
-            f"{manifests.MANAGED}=stagerun",
-        )
-        jobs, pods = (
-            self._cluster.call("get", namespace, kind, labelSelector=ours)["items"]
-            for kind in ("jobs", "pods")
-        )
+        namespace = options.namespace or self._cluster.default_namespace()
+        ours = f"{manifests.MANAGED}=stagerun"
+        jobs = self._cluster.call("get", namespace, "jobs", labelSelector=ours)["items"]
+        pods = self._cluster.call("get", namespace, "pods", labelSelector=ours)["items"]
         listed = []
         for job in sorted(jobs, key=lambda job: job["metadata"]["creationTimestamp"]):
             name = job["metadata"]["name"]
             own = [pod for pod in pods if pod["metadata"]["labels"].get(manifests.JOB_LABEL) == name]
-            state = described(name, job, own).state
-            listed.append(ListAppResponse(f"{namespace}:{name}", state, name=record_of(job)["name"]))
+            state = status.described(name, job, own).state
+            listed.append(ListAppResponse(f"{namespace}:{name}", state, name=status.record_of(job)["name"]))
         return listed
 
     def _job(self, app_id: str) -> Manifest | None:
@@ -263,10 +223,6 @@ class K8sScheduler(BaseScheduler):
         namespace, name = _split(app_id)
         found = self._cluster.call("get", namespace, "pods", labelSelector=f"{manifests.JOB_LABEL}={name}")
         return sorted(found["items"], key=lambda pod: pod["metadata"]["creationTimestamp"])
-
-
-def create_scheduler(session_name: str, **_: object) -> K8sScheduler:
-    return K8sScheduler("k8s", session_name)
 
 
 def _split(app_id: str) -> tuple[str, str]:

@@ -1,4 +1,4 @@
-"""What a Job and its pods say of how it is going."""
+"""Works out a job's state, and why it waits or has failed, from its Job and its pods."""
 
 import json
 from datetime import UTC, datetime, timedelta
@@ -11,7 +11,7 @@ from stagerun.common.errors import require_version
 from stagerun.schedulers.base import Progress, description
 from stagerun.schedulers.k8s.manifests import INDEX, RECORD, VERSION, Manifest
 
-# For a kubelet to kill a pod whose grace has run out and to say so, and for clocks that differ.
+# Time for a kubelet to kill a pod whose grace period has ended and to report that, and for clock skew.
 _OVERDUE = timedelta(seconds=10)
 
 
@@ -28,9 +28,8 @@ def index_of(pod: Manifest) -> str:
 def described(app_id: str, job: Manifest, pods: list[Manifest], refusal: str = "") -> DescribeAppResponse:
     record, count = record_of(job), job["spec"]["completions"]
     if not record["array"]:
-        return description(
-            app_id, [_progress(job, pods, refusal)], {record["role"]: count}, False, record["outline"]
-        )
+        progress = _progress(job, pods, refusal)
+        return description(app_id, [progress], {record["role"]: count}, False, record["outline"])
     ended = dict.fromkeys(_indexes(job["status"].get("completedIndexes")), Progress(AppState.SUCCEEDED))
     ended |= dict.fromkeys(_indexes(job["status"].get("failedIndexes")), Progress(AppState.FAILED))
     elements = [
@@ -45,14 +44,14 @@ def described(app_id: str, job: Manifest, pods: list[Manifest], refusal: str = "
 
 def lacks_pods(job: Manifest, pods: list[Manifest]) -> bool:
     spec, status = job["spec"], job["status"]
-    if any(each["status"] == "True" for each in status.get("conditions", [])):
+    if _conditions(job, "True"):
         return False
     wanted = min(spec["parallelism"], spec["completions"] - status.get("succeeded", 0))
-    return sum(pod["status"]["phase"] in ("Pending", "Running") for pod in pods) < wanted
+    return len(_in_phase(pods, "Pending", "Running")) < wanted
 
 
 def refusal_of_pods(failures: list[Manifest], pods: list[Manifest]) -> str:
-    """From the last of a Job's FailedCreate events, unless a pod has been made since."""
+    """Why pods are not admitted, from the last FailedCreate event. Empty if a pod has been made since."""
     last = max(failures, key=lambda event: event.get("lastTimestamp") or "", default=None)
     newest = max((pod["metadata"]["creationTimestamp"] for pod in pods), default="")
     if not last or (last.get("lastTimestamp") or "") < newest:
@@ -91,23 +90,20 @@ def _is_lost(pod: Manifest) -> bool:
     if deadline and datetime.now(UTC) > datetime.fromisoformat(deadline) + _OVERDUE:
         return True
     # When a node stops reporting, Kubernetes changes Ready alone. A kubelet would change both.
-    conditions = {each["type"]: each["status"] for each in pod["status"].get("conditions", [])}
-    is_silent = conditions.get("Ready") == "False" and conditions.get("ContainersReady") == "True"
+    is_silent = "Ready" in _conditions(pod, "False") and "ContainersReady" in _conditions(pod, "True")
     return is_silent and not pod["spec"].get("readinessGates")
 
 
 def _progress(job: Manifest, pods: list[Manifest], refusal: str = "") -> Progress:
     indexes = [index_of(pod) for pod in pods]
     restarts = max((indexes.count(index) - 1 for index in indexes), default=0)
-    conditions = {
-        each["type"]: each for each in job["status"].get("conditions", []) if each["status"] == "True"
-    }
+    conditions = _conditions(job, "True")
     if "deletionTimestamp" in job["metadata"]:
         return Progress(AppState.CANCELLED, "Cancelled.", restarts)
     if "Complete" in conditions:
         return Progress(AppState.SUCCEEDED, "", restarts)
     failure, advice = conditions.get("Failed"), lost_pods_advice(pods)
-    if advice and all(_is_lost(pod) for pod in pods if pod["status"]["phase"] in ("Pending", "Running")):
+    if advice and all(map(_is_lost, _in_phase(pods, "Pending", "Running"))):
         # A Job that has failed says so only when all its pods have ended.
         failure = failure or conditions.get("FailureTarget")
     if failure:
@@ -123,37 +119,36 @@ def _progress(job: Manifest, pods: list[Manifest], refusal: str = "") -> Progres
         return Progress(AppState.FAILED, " ".join(dict.fromkeys([*causes, advice])).strip(), restarts)
     if advice:
         return Progress(AppState.UNKNOWN, advice, restarts)
-    waits = [text for pod in pods if pod["status"]["phase"] == "Pending" for text in _why_waiting(pod)]
+    waits = [text for pod in _in_phase(pods, "Pending") for text in _why_waiting(pod)]
     if "Suspended" in conditions:
         waits.append("It is suspended until its queue admits it.")
     elif refusal:
         waits.append(refusal)
     elif not pods:
         waits.append("It has no pod yet. If that lasts, `kubectl describe job` says why.")
-    started = any(pod["status"]["phase"] in ("Running", "Succeeded") for pod in pods)
-    if not started and not waits and any(pod["status"]["phase"] == "Failed" for pod in pods):
+    started = _in_phase(pods, "Running", "Succeeded")
+    if not started and not waits and _in_phase(pods, "Failed"):
         waits.append("Its pods have ended, and Kubernetes waits before it makes new ones.")
-    return Progress(
-        AppState.RUNNING if started else AppState.PENDING, " ".join(dict.fromkeys(waits)), restarts
-    )
+    state = AppState.RUNNING if started else AppState.PENDING
+    return Progress(state, " ".join(dict.fromkeys(waits)), restarts)
 
 
 def _why_waiting(pod: Manifest) -> list[str]:
-    unplaced = [
-        each
-        for each in pod["status"].get("conditions", [])
-        if (each["type"], each["status"]) == ("PodScheduled", "False")
-    ]
-    return [
-        f"{each.get('reason')}: {each.get('message', '')}".removesuffix(": ")
-        for each in [*unplaced, *_container_states(pod, "waiting")]
-    ]
+    causes = [_conditions(pod, "False").get("PodScheduled"), *_container_states(pod, "waiting")]
+    return [f"{it.get('reason')}: {it.get('message', '')}".removesuffix(": ") for it in causes if it]
+
+
+def _conditions(resource: Manifest, status: str) -> dict[str, Manifest]:
+    """The conditions of a Job or a pod that have this status, by their type."""
+    return {it["type"]: it for it in resource["status"].get("conditions", []) if it["status"] == status}
+
+
+def _in_phase(pods: list[Manifest], *phases: str) -> list[Manifest]:
+    return [pod for pod in pods if pod["status"]["phase"] in phases]
 
 
 def _container_states(pod: Manifest, kind: str) -> list[Manifest]:
-    return [
-        each["state"][kind] for each in pod["status"].get("containerStatuses", []) if kind in each["state"]
-    ]
+    return [it["state"][kind] for it in pod["status"].get("containerStatuses", []) if kind in it["state"]]
 
 
 def _indexes(text: str | None) -> list[int]:

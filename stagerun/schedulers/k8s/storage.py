@@ -3,22 +3,20 @@
 import os
 from collections.abc import Iterator
 
-from stagerun.launch.job_paths import JobPaths, within
-from stagerun.schedulers.base import log
-from stagerun.schedulers.k8s.manifests import CONTAINER, Manifest
+from stagerun.common.errors import warn
+from stagerun.launch.job_paths import JobPaths, mount_of
+from stagerun.schedulers.k8s.manifests import Manifest, main_container, pod_spec
 from stagerun.storage.places import in_bucket
 
 _VANISHING = {"emptyDir", "ephemeral"}
 
 
-def volume_of(path: str, job: Manifest) -> Manifest | None:
-    """The volume, with its mount's fields."""
-    pod = job["spec"]["template"]["spec"]
-    mounts = next(each for each in pod["containers"] if each["name"] == CONTAINER).get("volumeMounts", [])
-    around = [mount for mount in mounts if within(path, mount["mountPath"])]
-    if not (mount := max(around, key=lambda mount: len(mount["mountPath"]), default=None)):
-        return None
-    return next((volume | mount for volume in pod["volumes"] if volume["name"] == mount["name"]), None)
+def volume_of(path: str, job: Manifest) -> Manifest:
+    """The volume that holds `path`, with its mount's fields. It is empty if there is none."""
+    mount = mount_of(path, {it["mountPath"]: it for it in main_container(job).get("volumeMounts", [])})
+    if not mount:
+        return {}
+    return next((it | mount for it in pod_spec(job)["volumes"] if it["name"] == mount["name"]), {})
 
 
 def _problems_of_out(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator[str]:
@@ -31,11 +29,8 @@ def _problems_of_out(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator
     elif volume.get("readOnly"):
         yield f"{job_paths.out} is on a read-only volume. Choose another --out."
     elif "hostPath" in volume:
-        log.warning(
-            "Warning: %s is on a host path, which %s must find the same on every node.",
-            job_paths.out,
-            "the pods" if nodes > 1 else "a replacement pod",
-        )
+        who = "the pods" if nodes > 1 else "a replacement pod"
+        warn(f"{job_paths.out} is on a host path, which {who} must find the same on every node.")
 
 
 def storage_problems(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator[str]:
@@ -44,6 +39,4 @@ def storage_problems(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator
     for path in job_paths.inputs:
         if not volume_of(path, job):
             here = "is on this machine, but on" if os.path.exists(path) else "is on"
-            log.warning(
-                "Warning: %s %s no volume of the pods. The job fails unless its image has it.", path, here
-            )
+            warn(f"{path} {here} no volume of the pods. The job fails unless its image has it.")

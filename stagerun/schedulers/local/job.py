@@ -16,6 +16,7 @@ from stagerun.schedulers.files import state_folder
 from stagerun.storage import atomic
 
 VERSION = 1
+LIVE = ("PENDING", "RUNNING")
 
 
 class Replica(BaseModel):
@@ -65,6 +66,15 @@ def jobs_folder() -> Path:
 class LocalJob:
     folder: Path
 
+    @classmethod
+    def of(cls, app_id: str) -> "LocalJob":
+        return cls(jobs_folder() / app_id)
+
+    @property
+    def is_element(self) -> bool:
+        """Whether it is one element of an array, whose supervisor it shares."""
+        return self.supervisor_log.is_symlink()
+
     @property
     def stop_request(self) -> Path:
         return self.folder / "stop"
@@ -86,10 +96,10 @@ class LocalJob:
         return [LocalJob(self.folder.with_name(f"{self.folder.name}_{n}")) for n in range(count)] or [self]
 
     def settled(self) -> Status:
-        """Its status, allowing for a supervisor that died."""
+        """Its status. If the supervisor has died, the job has failed, and its processes are killed."""
         supervised = self.supervised()
         status = self.read()
-        if status.state in ("PENDING", "RUNNING") and not supervised:
+        if status.state in LIVE and not supervised:
             self.kill_processes()
             status.state, status.message = "FAILED", "Its supervisor was killed, or the machine restarted."
         return status

@@ -13,7 +13,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from stagerun.common.signals import LOCAL_JOB, RUN_ME_AGAIN, STOP_SIGNALS
-from stagerun.schedulers.local.job import LaunchPlan, LocalJob, Replica, jobs_folder
+from stagerun.schedulers.local.job import LIVE, LaunchPlan, LocalJob, Replica
 from stagerun.schedulers.options import holds
 
 _POLL_SECONDS = 0.1
@@ -23,7 +23,7 @@ _SECONDS_AFTER_FAILURE = 10
 
 class Supervisor:
     def __init__(self, app_id: str, plan: LaunchPlan) -> None:
-        self._job, self._whole = (LocalJob(jobs_folder() / name) for name in (app_id, plan.app_id))
+        self._job, self._whole = LocalJob.of(app_id), LocalJob.of(plan.app_id)
         self._plan = plan
         self._replicas = plan.elements[app_id]
         self._status = self._job.read()
@@ -50,8 +50,8 @@ class Supervisor:
     def _wait_for_dependencies(self) -> str | None:
         """Returns why the job must not run, if so."""
         for condition, app_id in self._plan.dependency:
-            other = LocalJob(jobs_folder() / app_id)
-            while not self._stop_wanted() and (states := _states(other)) & {"PENDING", "RUNNING"}:
+            other = LocalJob.of(app_id)
+            while not self._stop_wanted() and (states := _states(other)) & set(LIVE):
                 time.sleep(_POLL_SECONDS)
             if self._stop_wanted():
                 break
@@ -95,7 +95,7 @@ class Supervisor:
             )
 
     def _failure(self, codes: list[int | None]) -> str | None:
-        """An elastic role may lose replicas, down to its least."""
+        """Why the job has failed, if it has. An elastic role may lose replicas down to its minimum."""
         left = Counter(replica.role for replica in self._replicas)
         for replica, code in zip(self._replicas, codes, strict=True):
             if code and code != RUN_ME_AGAIN:
