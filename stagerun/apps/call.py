@@ -12,8 +12,7 @@ import cloudpickle
 from stagerun.common.environment import ARRAY_INDEX, PARCEL
 from stagerun.common.errors import JobError
 from stagerun.common.masking import has_credentials, masked
-from stagerun.storage import places
-from stagerun.storage.bucket import retries
+from stagerun.storage import places, retries
 from stagerun.user_code.payload import Payload, received
 
 

@@ -19,8 +19,7 @@ from stagerun.runtime.shutdown import Shutdown, Stopped
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Kind
 from stagerun.spec.load import Command
-from stagerun.storage import lock
-from stagerun.storage.bucket import downloads, retries
+from stagerun.storage import downloads, lock, retries
 from stagerun.store.folder import RunFolder
 from stagerun.train.loop import train
 

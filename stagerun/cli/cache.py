@@ -11,8 +11,7 @@ from typing import NamedTuple
 
 from stagerun.cli.runs import print_table
 from stagerun.report.status import duration
-from stagerun.storage import atomic
-from stagerun.storage.bucket import downloads
+from stagerun.storage import atomic, downloads
 from stagerun.telemetry.console import printable
 
 # An entry, a draft of one that a killed job left, or the rows that code.data gave.

@@ -12,8 +12,7 @@ from stagerun.models.weights.export.rounding import Rounding
 from stagerun.runtime.saved_model import SavedModel, write_merged_adapter
 from stagerun.spec.job import unflatten
 from stagerun.spec.origin import ADAPTER_CONFIG
-from stagerun.storage import atomic
-from stagerun.storage.bucket import retries
+from stagerun.storage import atomic, retries
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place, place
 from stagerun.store.best import Best

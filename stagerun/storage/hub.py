@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from stagerun.common.errors import JobError
-from stagerun.storage.bucket import downloads
+from stagerun.storage import downloads
 from stagerun.storage.bucket.client import Stat
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.digests import short_hash

@@ -13,7 +13,7 @@ import torch
 from torch.distributed.checkpoint.filesystem import FileSystem
 
 from stagerun.common.errors import JobError
-from stagerun.storage.bucket import downloads
+from stagerun.storage import downloads
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.bucket.reading import Piece, PieceReader
 from stagerun.storage.bucket.uploads import upload

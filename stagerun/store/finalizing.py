@@ -4,8 +4,7 @@ import tempfile
 from pathlib import Path
 
 from stagerun.protocols import Task
-from stagerun.storage import lock
-from stagerun.storage.bucket import downloads
+from stagerun.storage import downloads, lock
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.bucket.uploads import upload
 from stagerun.storage.digests import Stamp

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from stagerun.protocols import Tracker
-from stagerun.storage.bucket import downloads
+from stagerun.storage import downloads
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.lookup import storage_of
 from stagerun.telemetry.console import Console

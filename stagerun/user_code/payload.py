@@ -12,7 +12,7 @@ import cloudpickle
 
 from stagerun.common.environment import PARCEL, WORKSPACE
 from stagerun.common.errors import JobError
-from stagerun.storage.bucket import downloads
+from stagerun.storage import downloads
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place, place

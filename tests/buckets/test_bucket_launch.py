@@ -13,7 +13,7 @@ from stagerun import components
 from stagerun.api import JobFailed, Launcher, attach
 from stagerun.common.errors import JobError
 from stagerun.launch.command_line import as_if_typed
-from stagerun.storage.bucket import retries
+from stagerun.storage import retries
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import place
 

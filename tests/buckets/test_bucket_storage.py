@@ -10,7 +10,8 @@ import storage_contract
 from storage_contract import as_a_job, logged
 
 from stagerun.common.errors import JobError
-from stagerun.storage.bucket import lease, retries
+from stagerun.storage import retries
+from stagerun.storage.bucket import lease
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import place
 

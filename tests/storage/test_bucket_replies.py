@@ -9,7 +9,7 @@ import urllib.parse
 import pytest
 
 from stagerun.common.errors import JobError
-from stagerun.storage.bucket import retries
+from stagerun.storage import retries
 from stagerun.storage.bucket.client import Bucket
 from stagerun.storage.bucket.connection import VARIABLE_PREFIXES, NoAccess
 

@@ -9,7 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from stagerun.storage.bucket import connection
-from stagerun.storage.bucket.retries import Changed, Unexplained, retried
+from stagerun.storage.retries import Changed, Unexplained, retried
 
 PART_BYTES = 2**23
 PARALLEL_REQUESTS = 8

@@ -16,9 +16,9 @@ from typing import Any
 from stagerun.common.errors import JobError, require_version
 from stagerun.storage import lock
 from stagerun.storage.bucket.client import Stat
-from stagerun.storage.bucket.downloads import is_alive, machine
 from stagerun.storage.bucket.path import BucketPath
-from stagerun.storage.bucket.retries import Changed
+from stagerun.storage.downloads import is_alive, machine
+from stagerun.storage.retries import Changed
 
 LEASE, VERSION = ".lease", 1
 # Every job that contends for a folder must use the same duration, so this is part of the stored format.

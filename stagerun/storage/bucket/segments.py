@@ -15,7 +15,7 @@ from typing import Any, NamedTuple
 from stagerun.common.errors import require_version
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.bucket.reading import Piece, PieceReader
-from stagerun.storage.bucket.retries import Changed
+from stagerun.storage.retries import Changed
 
 FOLDER, VERSION = ".segments", 1
 _NAME = re.compile(r"v(\d+)/([^/]+)/\d+-\d+-(\d+|whole)")

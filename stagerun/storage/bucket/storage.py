@@ -11,8 +11,8 @@ from pathlib import Path
 from typing import IO
 
 from stagerun.common.errors import JobError
-from stagerun.storage import lock
-from stagerun.storage.bucket import downloads, lease, retries
+from stagerun.storage import downloads, lock, retries
+from stagerun.storage.bucket import lease
 from stagerun.storage.bucket.client import Stat
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.bucket.segments import Segmenter, View, view_of

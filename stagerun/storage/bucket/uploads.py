@@ -11,7 +11,7 @@ from typing import IO
 from stagerun.storage import lock
 from stagerun.storage.bucket.client import PART_BYTES, Stat
 from stagerun.storage.bucket.path import BucketPath
-from stagerun.storage.bucket.retries import Changed
+from stagerun.storage.retries import Changed
 
 _MOST_WAITING_BYTES = 2**28
 

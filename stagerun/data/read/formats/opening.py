@@ -14,13 +14,12 @@ from pathlib import Path
 from typing import IO, Any
 
 from stagerun.common.errors import JobError
-from stagerun.storage import digests
-from stagerun.storage.bucket import downloads
+from stagerun.storage import digests, downloads
 from stagerun.storage.bucket.client import Stat
 from stagerun.storage.bucket.path import BucketPath
-from stagerun.storage.bucket.retries import Changed, Denied, Unreachable
 from stagerun.storage.digests import Stamp
 from stagerun.storage.places import place
+from stagerun.storage.retries import Changed, Denied, Unreachable
 
 _BUFFER_BYTES = 2**18
 # Large dumps are often made with `zstd --long=31`, whose window is refused by default.

@@ -15,8 +15,8 @@ from stagerun.common.errors import JobError
 from stagerun.storage import atomic
 from stagerun.storage.bucket.client import PARALLEL_REQUESTS, PART_BYTES, Stat
 from stagerun.storage.bucket.path import BucketPath
-from stagerun.storage.bucket.retries import Changed
 from stagerun.storage.digests import lease, short_hash
+from stagerun.storage.retries import Changed
 
 FOLDER, SOURCE = "buckets", ".source"
 """In the cache, and in each of its entries. The latter has the URL, and the time of the last use."""
