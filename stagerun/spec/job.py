@@ -47,78 +47,78 @@ _InferTask: Any = Literal[tuple(TASKS["infer"])]
 
 class Code(Section):
     model: Annotated[str | None, NOTICE] = None
-    """module:name or FILE.py:name of a model provider, in place of model.name."""
+    """Your own model provider, as module:name or FILE.py:name. It replaces model.name."""
     data: Annotated[str | None, NOTICE] = None
-    """The same for a data provider, in place of data.path."""
+    """Your own data provider, as module:name or FILE.py:name. It replaces data.path."""
     task: Annotated[str | None, OnResume(train="notice", infer="fixed")] = None
-    """The same for a task, in place of next-token prediction."""
+    """Your own task, as module:name or FILE.py:name. It replaces next-token prediction."""
 
 
 class PackingKeys(Section):
     cost: Annotated[str | None, REPACKS] = None
-    """module:function that gives a sample's share of the budget. Default: its tokens."""
+    """A module:function that gives how much of a pack a sample fills. Default: its number of tokens."""
     selector: Annotated[str, REPACKS] = "tightest"
-    """tightest, first_fit, or a module:function that chooses the samples of a pack."""
+    """How to choose the samples of a pack: tightest, first_fit, or your own module:function."""
     encoder: Annotated[str | None, REPACKS] = None
-    """module:function that changes a sample once it is chosen."""
+    """A module:function that transforms each sample after it is chosen for a pack."""
     packer: Annotated[str | None, REPACKS] = None
-    """module:function that joins the chosen samples into a pack."""
+    """A module:function that joins the chosen samples into a pack."""
     batch_encoder: Annotated[str | None, REPACKS] = None
-    """module:function that changes a step's packs."""
+    """A module:function that transforms the packs of a step."""
     state: Annotated[Literal["auto", "indices", "samples"], FREE] = "auto"
-    """How a checkpoint holds the samples that wait. auto is indices, or samples for a stream."""
+    """How a checkpoint stores samples that are not yet packed. auto is indices, or samples for a stream."""
 
 
 class Parallel(Section):
     pp: Annotated[PositiveInt | None, FREE] = None
-    """Ranks in one pipeline. The rest form replicas. Default: all, or in inference the fewest that fit."""
+    """Ranks per pipeline; the rest is data parallel. Default: all, or in inference the fewest that fit."""
     schedule: Annotated[_Schedule, FREE] = "auto"
-    """The order of forward and backward passes in training. auto takes the one that should idle least."""
+    """The pipeline schedule in training. auto chooses the one with the smallest estimated pipeline bubble."""
     shard: Annotated[bool, FREE] = False
-    """Divide weights, gradients and optimizer state among the replicas, with FSDP."""
+    """Use FSDP: shard the weights, gradients and optimizer state over the data-parallel replicas."""
     recompute: Annotated[bool | None, FREE] = None
-    """Keep only a layer's input, and run it again in the backward pass. Default: only as needed to fit."""
+    """Gradient checkpointing: recompute each layer in the backward pass. Default: only as needed to fit."""
     offload: Annotated[Offload, FREE, COMMA_LIST] = None
-    """What waits in host memory: any of optimizer,activations,weights, or none. Default: as needed to fit."""
+    """CPU offload: any of optimizer,activations,weights, or none. Default: only as needed to fit."""
     cut: Annotated[str | None, FREE, COMMA_LIST] = Field(
         default=None, pattern=r"^ *[1-9]\d* *(, *[1-9]\d* *)*$"
     )
-    """The layers of each stage, such as 17,13. Default: balanced by estimated cost."""
+    """The number of layers in each pipeline stage, such as 17,13. Default: balanced by estimated cost."""
     memory_gb: Annotated[Numbers, FREE, COMMA_LIST] = None
-    """All that a rank may use: one number, or one for each rank, such as 24,12,12. Default: what is free."""
+    """Each rank's memory limit in GB: one number, or a list such as 24,12,12. Default: its free memory."""
     tflops: Annotated[Numbers, FREE, COMMA_LIST] = None
-    """A rank's sustained matmul rate in TFLOP/s: one number, or one for each rank. Default: measured."""
+    """Each rank's sustained matmul rate in TFLOP/s: one number, or one for each rank. Default: measured."""
     link_mbit: Annotated[Numbers, FREE, COMMA_LIST] = None
-    """Mbit/s each way between nodes, or a list for the link from each rank to the next. Default: measured."""
+    """Bandwidth in Mbit/s each way, between nodes or as a list from rank to next rank. Default: measured."""
     compress: Annotated[Literal["none", "int8"], NOTICE] = "none"
-    """int8 sends activations and their gradients between ranks in 8 bits. It changes the results a little."""
+    """int8 sends activations and their gradients between stages in 8 bits. It slightly changes results."""
 
 
 class Checkpoints(Section):
     every: Annotated[NonNegativeInt, FREE] = 0
-    """Steps between checkpoints. 0 is off. A stop and the last step are always saved."""
+    """Save a checkpoint every this many steps. 0 is off. A job always saves when it stops or finishes."""
     minutes: Annotated[NonNegativeFloat, FREE] = 10
-    """Minutes between checkpoints. 0 is off."""
+    """Save a checkpoint every this many minutes. 0 is off."""
     keep: Annotated[PositiveInt, FREE] = 2
     """How many checkpoints to keep."""
     background: Annotated[bool, FREE] = True
-    """Write while training goes on, from a copy of the state in CPU memory, if there is room for one."""
+    """Save asynchronously while training continues, from a copy in host memory, if there is room for one."""
 
 
 class Time(Section):
     budget_minutes: Annotated[PositiveFloat | None, FREE] = None
-    """Save and stop at the first step, or round of inference, that ends this long after the workers start."""
+    """Once the workers have run this long, save and stop at the end of the step or round of inference."""
     startup_minutes: Annotated[float, FREE] = Field(default=120, gt=0, le=10**6)
-    """The job counts as hung if start-up, a save or the export takes longer."""
+    """The timeout for start-up, a save or the export. A job that takes longer counts as hung."""
     step_minutes: Annotated[float, FREE] = Field(default=20, gt=0, le=10**6)
-    """The job counts as hung if one step, or one batch of evaluation or inference, takes longer."""
+    """The timeout for one step, or one batch of evaluation or inference. After it the job counts as hung."""
 
 
 class _InferKeys(Section):
     task: Annotated[_InferTask, FIXED_IN_INFERENCE] = "score"
-    """score sums the log-probabilities of each row's text or completion."""
+    """What to compute for each row. score sums the log-probabilities of its text or completion."""
     parquet: Annotated[bool, FREE] = False
-    """Also write results.parquet, at the end."""
+    """Also write the results to results.parquet when the job finishes."""
 
 
 class Infer(*task_keys("infer"), _InferKeys):  # type: ignore[misc]
@@ -130,23 +130,23 @@ class Infer(*task_keys("infer"), _InferKeys):  # type: ignore[misc]
 
 class Capture(Section):
     modules: Annotated[str | None, FREE, COMMA_LIST] = None
-    """Glob patterns of the modules whose outputs are saved, such as model.layers.?.mlp,model.norm."""
+    """Save the outputs of the modules that match these globs, such as model.layers.?.mlp,model.norm."""
     enabled: Annotated[bool, FREE] = False
     """Save what your own code passes to stagerun.activations.save. capture.modules turns this on too."""
     phases: Annotated[str, FREE, COMMA_LIST] = Field(
         default="train,eval", pattern=r"^ *(train|eval) *(, *(train|eval) *)?$"
     )
-    """What a training job captures."""
+    """In a training job, whether to capture in training steps, in evaluations, or in both."""
     steps: Annotated[str | None, FREE, COMMA_LIST] = Field(
         default=None, pattern=r"^ *\d+(-\d+)? *(, *\d+(-\d+)? *)*$"
     )
-    """The steps of training to capture, with their evaluations, such as 1,100-110. Default: all."""
+    """The training steps to capture, along with their evaluations, such as 1,100-110. Default: all."""
     every: Annotated[PositiveInt, FREE] = 1
-    """Of those, only the multiples of this."""
+    """Capture only the steps whose number is a multiple of this."""
     rows: Annotated[PositiveInt | None, FREE] = None
-    """Only this many rows: the first of each step and evaluation, or in inference of the data."""
+    """Capture only the first this many rows of each step and evaluation, or of the data in inference."""
     max_gb: Annotated[PositiveFloat, FREE] = 10
-    """The most that one capture may hold. Each rank has an equal share."""
+    """The size limit of one capture, in GB. Each rank gets an equal share of it."""
 
     @property
     def on(self) -> bool:
@@ -163,31 +163,31 @@ class Capture(Section):
 
 class Report(Section):
     html: Annotated[bool, FREE] = True
-    """Write report.html when the run ends or stops."""
+    """Write report.html when the run finishes or stops."""
     tensorboard: Annotated[bool, FREE] = True
-    """Write the metrics of training as TensorBoard events too."""
+    """Also write the training metrics as TensorBoard events."""
     tracker: Annotated[str | None, FREE] = None
-    """wandb, mlflow, or the FILE.py:name or module:name of a function that gets each line of the metrics."""
+    """Where else to log the metrics: wandb, mlflow, or your own function as FILE.py:name or module:name."""
 
 
 class Profile(Section):
     active: Annotated[NonNegativeInt, FREE] = 0
-    """Steps, or rounds of inference, that torch.profiler traces in one cycle. 0 is off."""
+    """How many steps, or rounds of inference, torch.profiler traces in each cycle. 0 is off."""
     wait: Annotated[NonNegativeInt, FREE] = 1
-    """Steps at the start of a cycle, in which it does nothing."""
+    """How many steps the profiler skips at the start of each cycle."""
     warmup: Annotated[NonNegativeInt, FREE] = 1
-    """Steps after those, in which it runs and keeps nothing."""
+    """How many steps the profiler then warms up for, discarding what it records."""
     repeat: Annotated[NonNegativeInt, FREE] = 1
-    """Cycles in each start of the job. 0 is no limit."""
+    """How many cycles to profile each time the job starts. 0 is no limit."""
 
 
 class Job(Section):
     version: Annotated[int, FREE] = Field(VERSION, ge=1, le=VERSION)
-    """Format version of the job file."""
+    """The format version of the job file."""
     out: Annotated[str, FREE] = ""
-    """The run folder (--out), which may be in a bucket. Default: runs/train or runs/infer."""
+    """The run folder (--out), for all outputs. It may be in a bucket. Default: runs/train or runs/infer."""
     device: Annotated[Literal["auto", "cpu", "cuda"], FREE] = "auto"
-    """auto is cuda where there is a GPU."""
+    """The device to run on. auto is cuda if there is a GPU, and otherwise cpu."""
     model: Model = Model()
     data: Data = Data()
     code: Code = Code()

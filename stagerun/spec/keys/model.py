@@ -9,49 +9,49 @@ from stagerun.spec.key_rules import COMMA_LIST, FIXED, FIXED_IN_TRAINING, FREE, 
 
 class Lora(Section):
     rank: Annotated[NonNegativeInt, FIXED_IN_TRAINING] = 0
-    """Train a LoRA adapter of this rank on the frozen model. 0 is off, unless --model is an adapter."""
+    """Freeze the model and train a LoRA adapter of this rank. 0 is off, unless --model is an adapter."""
     alpha: Annotated[PositiveInt | None, FIXED_IN_TRAINING] = None
-    """The adapter's update is scaled by alpha over rank. Default: twice the rank."""
+    """LoRA's alpha. The adapter's update is scaled by alpha / rank. Default: twice the rank."""
     dropout: Annotated[float | None, NOTICE] = Field(default=None, ge=0, lt=1)
-    """On the adapter's inputs. Default: 0, or that of the adapter in --model."""
+    """Dropout on the adapter's inputs. Default: 0, or the dropout of the adapter in --model."""
     targets: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """Such as q_proj,v_proj. Default: all-linear. experts means stacked experts, and all both."""
+    """Target modules, such as q_proj,v_proj. Default: all-linear. For an MoE, experts, or all for both."""
     rslora: Annotated[bool, FIXED_IN_TRAINING] = False
-    """Scale by alpha over the square root of the rank (rank-stabilized LoRA)."""
+    """Rank-stabilized LoRA: scale the update by alpha / sqrt(rank)."""
     dora: Annotated[bool, FIXED_IN_TRAINING] = False
-    """Also train the length of each row of the adapted weights (DoRA)."""
+    """DoRA: also train the magnitude of each row of the adapted weights."""
     merge: Annotated[bool, FREE] = False
-    """Also export the model with the adapter merged in, to merged/."""
+    """Also export the whole model with the adapter merged in, to merged/."""
 
 
 class Model(Section):
     name: Annotated[str, SAME_CONTENT] = ""
-    """Hub name or folder of a decoder-only model or of a LoRA adapter, or a checkpoint (--model)."""
+    """The hub name or folder (--model) of a decoder-only model, a LoRA adapter or a checkpoint."""
     revision: Annotated[str | None, SAME_CONTENT] = None
-    """The branch, tag or commit of a hub model. Default: main. A run keeps the commit it began on."""
+    """The branch, tag or commit of a hub model. Default: main. A run keeps the commit that it began on."""
     init: Annotated[Literal["pretrained", "random"], FIXED] = "pretrained"
-    """Load the model's weights, or draw new ones from train.seed."""
+    """Load the pretrained weights, or train from scratch with random weights seeded by train.seed."""
     precision: Annotated[Literal["auto", "bf16", "fp32"], NOTICE] = "auto"
-    """auto is bf16 where the hardware has it. Trained weights and gradient sums are always fp32."""
+    """The compute dtype. auto is bf16 if the hardware has it. Trained weights and gradient sums stay fp32."""
     export_dtype: Annotated[Literal["auto", "source", "bf16", "fp16", "fp32"], FREE] = "auto"
-    """auto keeps what was learnt: the source's dtype, rounded stochastically where need be, or else fp32."""
+    """The export's dtype. auto: the source's, rounded stochastically if needed, or fp32 for tiny updates."""
     lora: Lora = Lora()
     freeze: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """What does not train, and gets no adapter: patterns such as layers.0-15, or embeddings, head, norms."""
+    """What to freeze, with no adapter either: patterns such as layers.0-15, embeddings, head or norms."""
     unfreeze: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """What trains in full beside LoRA, or in spite of model.freeze. It takes the same patterns."""
+    """What to train in full alongside LoRA, or despite model.freeze. It takes the same patterns."""
     new_tokens: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """Tokens to add to the tokenizer. The embeddings grow if need be, and these tokens' rows always train."""
+    """Tokens to add to the tokenizer. The embeddings are resized if needed, and the new rows always train."""
     new_special_tokens: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """The same for control tokens, such as <|im_end|>, which are left out of a generated text."""
+    """Like model.new_tokens, for special tokens such as <|im_end|>, which are left out of generated text."""
     quantize: Annotated[Literal["none", "nf4"], FIXED] = "none"
-    """nf4 holds frozen linear layers and experts in 4 bits, for LoRA or inference. It needs bitsandbytes."""
+    """nf4 holds frozen linear layers and experts in 4 bits, for QLoRA or inference. It needs bitsandbytes."""
     compile: Annotated[Literal["auto", "always", "never"], FREE] = "auto"
-    """Run the layers through torch.compile. auto does where the job is long enough to gain by it."""
+    """Compile the layers with torch.compile. auto compiles if the job is long enough to gain from it."""
     remote_code: Annotated[bool, FREE] = False
-    """Allow the Python code that comes with a model to run."""
+    """Allow the Python code that comes with a model to run, like trust_remote_code in transformers."""
     self_check: Annotated[bool, FREE] = True
-    """false runs an architecture that cannot be checked: uncut, and a document at a time."""
+    """false runs an architecture that cannot be checked, with no pipeline and one document at a time."""
 
     @property
     def trains_all(self) -> bool:

@@ -29,65 +29,65 @@ class Goal(NamedTuple):
 
 class _TrainKeys(Section):
     task: Annotated[_TrainTask, FIXED_IN_TRAINING] = "causal_lm"
-    """What to learn. causal_lm is next tokens, classify labels and grpo rewards. The others take pairs."""
+    """The training method. causal_lm is supervised fine-tuning (SFT), by next-token prediction."""
     microbatches: Annotated[int, REPACKS] = Field(default=8, ge=1, le=2**16)
-    """Packs in one optimizer step, over all replicas. At most 65,536. Unset, a small set gets fewer."""
+    """Packs per optimizer step, summed over replicas. At most 65,536. If unset, small data sets get fewer."""
     steps: Annotated[PositiveInt | None, NOTICE] = None
-    """Optimizer steps in all. Where given, it wins over train.epochs."""
+    """The total number of optimizer steps. If set, it overrides train.epochs."""
     epochs: Annotated[_Epochs, NOTICE] = 1
-    """Passes over the data, such as 3 or 0.5. A small set whose batch keys are unset gets up to 3."""
+    """Passes over the data, such as 3 or 0.5. If it and the batch size are unset, small data gets up to 3."""
     seed: Annotated[int, OnResume(train="fixed", infer="notice")] = Field(default=0, ge=0, lt=2**32)
-    """Seeds the order of rows, dropout and random weights."""
+    """The random seed for the order of the rows, dropout and random weights."""
     eval_every: Annotated[NonNegativeInt | Literal["epoch"], NOTICE] = 0
-    """Steps between evaluations, or epoch. 0: only the last step, or about ten with train.best."""
+    """Steps between evaluations, or epoch. 0 means only at the end, or about ten times with train.best."""
     eval_first: Annotated[bool, NOTICE] = False
     """Also evaluate before the first step, as step 0."""
     eval_samples: Annotated[NonNegativeInt, NOTICE] = 0
-    """At each evaluation, show the replies to this many held-out rows. The infer.* keys say how to draw."""
+    """At each evaluation, show completions of this many held-out rows. The infer.* keys control sampling."""
     eval_metric: Annotated[str | None, NOTICE] = None
-    """FILE.py:name or module:name of a function of a generated reply and its row, whose mean is logged."""
+    """A function that scores a completion and its row, as FILE.py:name or module:name. Its mean is logged."""
     eval_metric_rows: Annotated[PositiveInt | None, NOTICE] = None
-    """That metric takes only the first so many held-out rows of each set. Default: all."""
+    """Compute train.eval_metric on only the first this many rows of each held-out set. Default: all."""
     best: Annotated[str | None, NOTICE] = None
-    """Keep and export the checkpoint with the best of this metric, such as eval_loss or min:eval_errors."""
+    """Keep and export the checkpoint that is best by this metric, such as eval_loss or min:eval_errors."""
     patience: Annotated[PositiveInt | None, NOTICE] = None
-    """Finish early after so many evaluations in a row that do not beat the best."""
+    """Early stopping: finish after this many evaluations in a row that do not beat the best."""
     optimizer: Annotated[Literal["adamw", "adamw_8bit", "sgd", "muon"], FIXED_IN_TRAINING] = "adamw"
-    """adamw_8bit needs bitsandbytes. muon updates the layers' matrices, and leaves the rest to AdamW."""
+    """adamw_8bit needs bitsandbytes. muon updates the layers' matrices, and uses AdamW for the rest."""
     betas: Annotated[Betas, NOTICE, COMMA_LIST] = "0.9,0.999"
-    """AdamW's two rates of decay."""
+    """AdamW's beta1 and beta2, the decay rates of its two moments."""
     epsilon: Annotated[PositiveFloat, NOTICE] = 1e-8
-    """What AdamW adds to its denominator."""
+    """AdamW's epsilon, which it adds to its denominator."""
     momentum: Annotated[float | None, FIXED_IN_TRAINING] = Field(default=None, ge=0, lt=1)
-    """Default: 0 for sgd, and 0.95 for muon."""
+    """The momentum of sgd or muon. Default: 0 for sgd, and 0.95 for muon."""
     lr: Annotated[NonNegativeFloat | None, NOTICE] = None
-    """Peak learning rate. Default: the task's own, such as 2e-5 for causal_lm, or 2e-4 with LoRA."""
+    """The peak learning rate. The default depends on the task: 2e-5 for causal_lm, or 2e-4 with LoRA."""
     lr_schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], NOTICE] = "cosine"
-    """How the rate falls after warm-up. wsd holds it, then falls linearly over the last fifth."""
+    """How the learning rate decays after warm-up. wsd holds it, then decays linearly over the last fifth."""
     min_lr: Annotated[NonNegativeFloat, NOTICE] = 0.0
-    """The rate that the schedule falls towards."""
+    """The learning rate that the schedule decays towards."""
     warmup_steps: Annotated[NonNegativeInt, NOTICE] = 0
-    """Steps over which the rate rises to its peak."""
+    """The number of warm-up steps, over which the learning rate rises to its peak."""
     warmup_ratio: Annotated[float, NOTICE] = Field(default=0.0, ge=0, lt=1)
-    """The same as a share of all steps, rounded up."""
+    """The warm-up as a fraction of all steps, rounded up."""
     weight_decay: Annotated[NonNegativeFloat, NOTICE] = 0.0
-    """Applies to matrices, not to biases or norms."""
+    """Weight decay. It applies to matrices, and not to biases or norms."""
     clip: Annotated[NonNegativeFloat, NOTICE] = 1.0
-    """Limit on the whole model's gradient norm. 0 is off."""
+    """Gradient clipping: the maximum gradient norm of the whole model. 0 is off."""
     router_loss: Annotated[NonNegativeFloat, NOTICE] = 0.0
-    """The weight of the loss that balances a mixture of experts."""
+    """The weight of the auxiliary load-balancing loss for a mixture of experts."""
     indexer_loss: Annotated[NonNegativeFloat, NOTICE] = 1.0
     """The weight of the loss that trains the indexer of a model with sparse attention."""
     indexer_warmup_steps: Annotated[NonNegativeInt, NOTICE] = 0
-    """The first steps, in which attention is dense and only the indexer trains."""
+    """The number of initial steps in which attention is dense and only the indexer trains."""
     indexer_warmup_lr: Annotated[NonNegativeFloat, NOTICE] = 1e-3
-    """The constant learning rate of those steps. train.lr_schedule begins after them."""
+    """The constant learning rate of the indexer's warm-up. train.lr_schedule begins after it."""
     nonfinite: Annotated[Literal["stop", "skip"], NOTICE] = "stop"
-    """For a step whose loss or gradient is not finite. It never reaches the weights."""
+    """What to do when a step's loss or gradient is NaN or infinite. That step never updates the weights."""
     peak_tflops: Annotated[PositiveFloat | None, NOTICE] = None
     """A rank's peak TFLOP/s, for the metric mfu. Default: known for A100, H100, H200 and L40S in bf16."""
     deterministic: Annotated[bool, NOTICE] = False
-    """On GPUs, use only deterministic kernels, so that a resumed run is exact to the bit. It is slower."""
+    """On GPUs, use only deterministic kernels, so that a resumed run is bit-exact. It is slower."""
 
     @property
     def moment_bytes(self) -> float:
