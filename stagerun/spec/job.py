@@ -89,7 +89,7 @@ class Parallel(Section):
     tflops: Annotated[Numbers, FREE, COMMA_LIST] = None
     """Each rank's sustained matmul rate in TFLOP/s: one number, or one for each rank. Default: measured."""
     link_mbit: Annotated[Numbers, FREE, COMMA_LIST] = None
-    """Bandwidth in Mbit/s each way, between nodes or as a list from rank to next rank. Default: measured."""
+    """Mbit/s each way between nodes, or a list for the link from each rank to the next. Default: measured."""
     compress: Annotated[Literal["none", "int8"], NOTICE] = "none"
     """int8 sends activations and their gradients between stages in 8 bits. It slightly changes results."""
 

@@ -15,7 +15,7 @@ class Lora(Section):
     dropout: Annotated[float | None, NOTICE] = Field(default=None, ge=0, lt=1)
     """Dropout on the adapter's inputs. Default: 0, or the dropout of the adapter in --model."""
     targets: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """Target modules, such as q_proj,v_proj. Default: all-linear. For an MoE, experts, or all for both."""
+    """Target modules: names such as q_proj,v_proj, all-linear (the default), experts, or all (those two)."""
     rslora: Annotated[bool, FIXED_IN_TRAINING] = False
     """Rank-stabilized LoRA: scale the update by alpha / sqrt(rank)."""
     dora: Annotated[bool, FIXED_IN_TRAINING] = False
@@ -37,7 +37,7 @@ class Model(Section):
     """The export's dtype. auto: the source's, rounded stochastically if needed, or fp32 for tiny updates."""
     lora: Lora = Lora()
     freeze: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """What to freeze, with no adapter either: patterns such as layers.0-15, embeddings, head or norms."""
+    """What to freeze, and leave out of LoRA: patterns such as layers.0-15, embeddings, head or norms."""
     unfreeze: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
     """What to train in full alongside LoRA, or despite model.freeze. It takes the same patterns."""
     new_tokens: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
