@@ -86,7 +86,7 @@ def test_transformers_initialization_passes_over_a_marked_tensor():
 
 def test_the_configs_still_keep_their_private_notes():
     config = tiny.config("llama")
-    assert "_name_or_path" in config.to_dict(), "models/weights/source.py leaves it out of the digest."
+    assert "_name_or_path" in config.to_dict(), "models/weights/configs.py leaves it out of the digest."
     assert GenerationConfig.from_model_config(config)._from_model_config, "side_files.py clears it."
 
 

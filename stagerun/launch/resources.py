@@ -13,20 +13,21 @@ from torchx.runner.config import find_configs
 
 from stagerun.launch.command_line import command_line
 from stagerun.launch.model_size import ModelSize, model_size
+from stagerun.models.quantization.settings import NF4
+from stagerun.planner.sizes import CPU_BASE, GPU_HOST_BASE, TrainedBytes
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.lists import offloaded
 
 # These give a job the whole machine, whatever it asks for. "local" is local_cwd.
 _LOCAL_SCHEDULERS = ("local", "local_durable")
-# What in a scheduler's raw options may overrule each flag.
+# Raw scheduler options that may overrule --gpu, --cpu or --memMB.
 _RAW_GPUS = re.compile(r"gpu|gres|exclusive|(^|\s)-G", re.IGNORECASE)
 _RAW_CPUS = re.compile(r"cpu|ptile|(^|\s)-[cn]")
 _RAW_MEMORY = re.compile(r"mem|(^|\s)-M")
 
 _UNITS = {"--gpu": "GPU", "--cpu": "core"}
 _MB = 2**20
-# A rank with no model. The figure for CPUs is measured, and CUDA's libraries are guessed to add the rest.
-_CPU_RANK_BYTES, _GPU_RANK_BYTES = 345 * _MB, 1024 * _MB
+_COPY = "the background save's copy of the weights and optimizer state"
 _HEADROOM = 1.25
 # With more, a core trains on fewer than about 20 tokens a second.
 _PARAMETERS_FOR_A_CORE = 1e9
@@ -41,7 +42,7 @@ class Demand:
     least_nodes: int
     most_nodes: int
     processes: int
-    """On each node, or on the largest."""
+    """The ranks on each node, or on the largest."""
     host_type: str | None
     ranks: range
 
@@ -114,30 +115,19 @@ class Demand:
             )
 
     def _about_memory(self, megabytes: int, size: ModelSize | None, on_gpus: bool) -> Iterator[str]:
-        rank_bytes = _GPU_RANK_BYTES if on_gpus else _CPU_RANK_BYTES
-        parts = {f"starting {_count(self.processes, 'rank')}": float(self.processes * rank_bytes)}
-        without_copy = sum(parts.values())
+        ranks = self.processes * (GPU_HOST_BASE if on_gpus else CPU_BASE)
+        parts = {f"starting {_count(self.processes, 'rank')}": ranks}
         if size:
-            held = self._loading_bytes(size) if on_gpus else self._held_bytes(size)
-            if on_gpus and (offloaded_bytes := self._offloaded_bytes(size)):
-                parts["parallel.offload"] = offloaded_bytes
-                without_copy += offloaded_bytes
-            copy = self._copy_bytes(size)
-            without_copy += held
-            # On GPUs, loading is over before the first save.
-            if not on_gpus:
-                parts[f"a model of {_parameters(size)}"] = held
-            elif held > copy:
-                parts["weights on their way to the GPUs"] = held
-            if copy and (copy >= held or not on_gpus):
-                parts["the background save's copy of the weights and optimizer state"] = copy
+            held = "parallel.offload" if on_gpus else f"a model of {_parameters(size)}"
+            parts |= {held: self._held_bytes(size, on_gpus), _COPY: self._copy_bytes(size)}
         needed = sum(parts.values())
+        without_copy = needed - parts.get(_COPY, 0)
         if needed <= megabytes * _MB:
             return
         elastic = ""
         if self.least_nodes < self.most_nodes:
             elastic = f" if the job gets only {_count(self.least_nodes, 'node')}"
-        uses = "; ".join(f"{amount / _MB:,.0f} for {use}" for use, amount in parts.items())
+        uses = "; ".join(f"{amount / _MB:,.0f} for {use}" for use, amount in parts.items() if amount)
         fix = self._ask_for("--memMB", _with_headroom(needed)) + " or more"
         if without_copy <= megabytes * _MB:
             fix += ", or set checkpoint.background=false"
@@ -153,48 +143,28 @@ class Demand:
     def _trains_all(self) -> bool:
         return self.kind == "train" and self.job.model.trains_all
 
-    @property
-    def _replicas(self) -> int:
-        ranks = self.ranks[0]
-        return ranks // (self.job.parallel.pp or ranks)
-
-    def _held_bytes(self, size: ModelSize) -> float:
-        """The weights, gradients and optimizer state on an average node of a CPU job."""
-        keys = self.job.model
-        if self._trains_all:
-            plain = in_layers = 8.0 + self.job.train.moment_bytes
+    def _held_bytes(self, size: ModelSize, on_gpus: bool) -> float:
+        """The weights, gradients and optimizer state in the host memory of an average node."""
+        job, offloads = self.job, offloaded(self.job.parallel.offload)
+        if self._trains_all and on_gpus:
+            whole = size.parameters * TrainedBytes.of(job, 2).offloadable if "optimizer" in offloads else 0
+        elif self._trains_all:
+            whole = size.parameters * TrainedBytes.of(job, 4).resident
+        elif on_gpus and "weights" not in offloads:
+            whole = 0
+        elif job.model.quantize == "nf4":
+            whole = size.parameters * NF4.bits / 8
         else:
-            is_quantized = keys.quantize != "none" or size.quantized_bytes
-            plain = 4 if keys.precision == "fp32" and not is_quantized else 2
-            in_layers = 0.5 if keys.quantize == "nf4" else size.quantized_bytes or plain
-        head = 0 if self.job.task(self.kind).pools() else size.head
-        whole = in_layers * size.layers * size.layer + plain * (size.embedding + head)
-        copies = 1 if self.job.parallel.shard else self._replicas
-        return whole * copies / self.least_nodes
-
-    def _offloaded_bytes(self, size: ModelSize) -> float:
-        kinds = offloaded(self.job.parallel.offload)
-        if self._trains_all and "optimizer" in kinds:
-            # Each trained parameter's master and moments. Its gradient stays on the GPU.
-            moments = self.job.train.moment_bytes
-            return self._held_bytes(size) * (4 + moments) / (8 + moments)
-        return self._held_bytes(size) if "weights" in kinds else 0
-
-    def _loading_bytes(self, size: ModelSize) -> float:
-        """Each rank loads a layer at a time. The first stage's replicas load the embedding table too."""
-        keys = self.job.model
-        in_fp32 = self._trains_all or keys.precision == "fp32" or keys.init == "random"
-        plain = 4 if in_fp32 else 2
-        layer = size.layer * (plain if self._trains_all else size.quantized_bytes or plain)
-        first = min(self.processes, self._replicas)
-        return first * max(layer, plain * size.embedding) + (self.processes - first) * layer
+            whole = size.quantized_bytes or size.parameters * (4 if job.model.precision == "fp32" else 2)
+        replicas = 1 if job.parallel.shard else self.ranks[0] // (job.parallel.pp or self.ranks[0])
+        return whole * replicas / self.least_nodes
 
     def _copy_bytes(self, size: ModelSize) -> float:
         """Replicas share the saving, so the whole job holds one copy. An adapter's is too small to count."""
         keys = self.job.checkpoint
         if not (self._trains_all and keys.background and (keys.every or keys.minutes)):
             return 0
-        return (4 + self.job.train.moment_bytes) * size.parameters / self.least_nodes
+        return TrainedBytes.of(self.job, 4).in_checkpoint * size.parameters / self.least_nodes
 
     def _given(self, flag: str, amount: int) -> str:
         source = f"-h {self.host_type}" if self.host_type else flag
@@ -211,7 +181,7 @@ class Demand:
 
 
 def _scheduler_options(scheduler: str) -> dict[str, object]:
-    """TorchX does not give them to a role's hook."""
+    """Reads them from .torchxconfig and the command line, since TorchX gives a role's hook none."""
     files = configparser.ConfigParser(interpolation=None)
     files.read(reversed(find_configs()))
     command = command_line()
@@ -224,7 +194,7 @@ def _scheduler_options(scheduler: str) -> dict[str, object]:
 
 
 def _local_gpu_count(role: specs.Role) -> int:
-    """0 also where it cannot tell."""
+    """0 if there are none, or if that cannot be found out."""
     present = len(glob.glob("/dev/nvidia[0-9]*"))
     visible = role.env.get("CUDA_VISIBLE_DEVICES", os.environ.get("CUDA_VISIBLE_DEVICES"))
     if visible is None:

@@ -16,7 +16,8 @@ from stagerun.models.families.base import family_of
 from stagerun.models.head import chunk_rows
 from stagerun.models.quantization.holding import is_linear
 from stagerun.models.quantization.settings import NF4, Quantization, Scheme
-from stagerun.spec.job import Job, Train
+from stagerun.planner.sizes import TrainedBytes
+from stagerun.spec.job import Job
 
 # Beside its matmuls a layer has attention, norms and activations. The head has only a softmax.
 _LAYER_OVERHEAD, _HEAD_OVERHEAD = 1.35, 1.15
@@ -62,10 +63,7 @@ class CostModel:
     head_weights: int
     width: int
     value_bytes: int
-    moment_bytes: float
-    """Of the optimizer's state, for each parameter that trains."""
-    master_bytes: int
-    """The same for its fp32 master, where that is a tensor apart from the weight."""
+    trained: TrainedBytes
     loading_bytes: float
     """What loading a layer takes in host memory, beyond the layer itself."""
     head_tokens: float = math.inf
@@ -101,10 +99,7 @@ def profile(
     size = model.dtype.itemsize
     config = model.config.get_text_config()
     full = training and not adapter
-    moments = _moment_bytes(job.train, is_adapter=bool(adapter)) if training else 0
-    master = 4 if training and size < 4 and not job.parallel.shard else 0
-    # Bytes for each trained parameter: the weight, its master, an fp32 gradient, and the moments.
-    trained = (size if master else 4) + master + 4 + moments if training else 0
+    trained = TrainedBytes.of(job, size, is_adapter=bool(adapter))
     layers_name, layers = find_layers(model)
     table = model.get_input_embeddings().weight
     width, streams = table.shape[-1], family_of(config).streams(config)
@@ -130,7 +125,7 @@ def profile(
         return PartCost(
             work,
             plain + quantized,
-            frozen + learning * (trained or size),
+            frozen + learning * (trained.resident if training else size),
             frozen + learning * (size + (size + 4) * training),
             activations,
             added,
@@ -225,8 +220,7 @@ def profile(
         cache_bytes=2 * shared_heads * head_width * size,
         width=width,
         value_bytes=size,
-        moment_bytes=moments,
-        master_bytes=master,
+        trained=trained,
         loading_bytes=max(4 * it.parameters for it in parts)
         if draws_frozen and (is_quantized or size < 4)
         else 0,
@@ -236,13 +230,6 @@ def profile(
 def _without_backward_before_training(layers: list[PartCost]) -> list[PartCost]:
     first = next((index for index, layer in enumerate(layers) if layer.learning), len(layers))
     return [layer._replace(passes=1) for layer in layers[:first]] + layers[first:]
-
-
-def _moment_bytes(keys: Train, is_adapter: bool) -> float:
-    # Half of an adapter's values are in rows too short for 8 bits.
-    if keys.optimizer == "adamw_8bit" and is_adapter:
-        return 5
-    return keys.moment_bytes
 
 
 def _active_experts(config: Any) -> int:

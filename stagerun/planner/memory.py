@@ -8,13 +8,10 @@ from typing import NamedTuple
 
 from stagerun.planner.cluster import GB, Device
 from stagerun.planner.layout import Layout, MemoryOptions
+from stagerun.planner.sizes import CPU_BASE, GPU_BASE
 from stagerun.planner.workload import Workload
 from stagerun.spec.lists import OFFLOADABLE, offloaded
 
-# Python with torch, transformers, the model's code and its tokenizer.
-CPU_BASE = 0.55 * GB
-# The CUDA context, its libraries' workspaces and NCCL's buffers.
-_GPU_BASE = 1.5 * GB
 # What the allocator holds for each byte in use.
 _FRAGMENTATION = 1.05
 # The pieces of offloaded optimizer state that are on a GPU at once.
@@ -36,7 +33,7 @@ class Memory(NamedTuple):
 
 
 def peak(memory: Memory, device: Device) -> float:
-    return memory.total * _FRAGMENTATION + (_GPU_BASE if device.on_gpu else CPU_BASE)
+    return memory.total * _FRAGMENTATION + (GPU_BASE if device.on_gpu else CPU_BASE)
 
 
 def room_for_tensors(device: Device) -> float:
@@ -68,8 +65,7 @@ def estimate(work: Workload, layout: Layout, rank: int, device: Device, options:
 
 def saved_bytes(work: Workload, layout: Layout, rank: int) -> float:
     """The rank's part of a checkpoint."""
-    learning = sum(part.learning for parts in work.parts(layout, rank) for part in parts)
-    return learning * (4 + work.costs.moment_bytes) / work.replicas
+    return work.learning(layout, rank) * work.costs.trained.in_checkpoint / work.replicas
 
 
 def cheapest_options(
@@ -142,7 +138,7 @@ def _cache(work: Workload, layers: int, room: float) -> float:
 def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) -> tuple[float, float]:
     """On the device, and on the host."""
     costs, (layers, ends) = work.costs, work.parts(layout, rank)
-    shards = work.replicas if work.is_sharded else 1
+    shards, learning = work.shards, work.learning(layout, rank)
     state, host = sum(part.resident for part in layers + ends) / shards, 0.0
     if work.is_sharded:
         sizes = sorted(part.gathered for part in layers)
@@ -151,11 +147,9 @@ def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) ->
     if work.training and work.job.rl.kl:
         # The starting weights. FSDP's shards are in fp32.
         size = 4 if work.is_sharded else costs.value_bytes
-        host += sum(part.learning for part in layers + ends) * size / shards
+        host += learning * size / shards
     if "optimizer" in options.offload:
-        moved = (
-            sum(part.learning for part in layers + ends) * (costs.moment_bytes + costs.master_bytes) / shards
-        )
+        moved = learning * costs.trained.offloadable / shards
         state, host = state - moved + min(moved / 2, _MOST_IN_AN_UPDATE), host + moved
     if "weights" in options.offload:
         frozen = sorted(part.frozen for part in layers)

@@ -18,7 +18,7 @@ from stagerun.common import cgroups
 from stagerun.models.kernels import onednn_linear
 from stagerun.parallel.mesh import Mesh, card_of
 from stagerun.planner.cluster import GB, Cluster, Device, Link
-from stagerun.planner.memory import CPU_BASE
+from stagerun.planner.sizes import GPU_HOST_BASE
 
 # Rates this close count as equal, so that like ranks get the same cut in every run.
 _ALIKE = 1.15
@@ -68,7 +68,7 @@ class Survey:
                 free = (
                     report.free_on_gpu and report.free_on_gpu / on_processor[report.processor] + _CUDA_CONTEXT
                 )
-                devices.append(replace(device, capacity=free, host_room=max(1.0, share - 2 * CPU_BASE)))
+                devices.append(replace(device, capacity=free, host_room=max(1.0, share - GPU_HOST_BASE)))
             else:
                 devices.append(replace(device, capacity=share, is_pooled=True))
         self.cluster = Cluster(devices, uses_nccl=mesh.comm_device.type != "cpu")

@@ -40,9 +40,7 @@ def update_seconds(work: Workload, layout: Layout, rank: int, options: MemoryOpt
     """What moving an offloaded optimizer's state, there and back, adds to a step."""
     if "optimizer" not in options.offload:
         return 0
-    learning = sum(part.learning for parts in work.parts(layout, rank) for part in parts)
-    shards = work.replicas if work.is_sharded else 1
-    return 2 * learning * (work.costs.moment_bytes + work.costs.master_bytes) / shards / _OFFLOAD_RATE
+    return 2 * work.learning(layout, rank) * work.costs.trained.offloadable / work.shards / _OFFLOAD_RATE
 
 
 def pack_bytes(work: Workload) -> float:

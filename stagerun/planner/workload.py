@@ -38,8 +38,16 @@ class Workload:
         return self.job.parallel.shard and self.replicas > 1
 
     @property
+    def shards(self) -> int:
+        return self.replicas if self.is_sharded else 1
+
+    @property
     def generates(self) -> bool:
         return not self.training and self.job.generates("infer")
+
+    def learning(self, layout: Layout, rank: int) -> int:
+        """How many of the rank's parameters train."""
+        return sum(part.learning for parts in self.parts(layout, rank) for part in parts)
 
     def parts(self, layout: Layout, rank: int) -> tuple[list[PartCost], list[PartCost]]:
         """Its layers, and the ends that it holds."""

@@ -12,9 +12,9 @@ from torchx.runner import get_runner
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from stagerun import components
-from stagerun.launch import resources
 from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.model_size import model_size
+from stagerun.planner.sizes import CPU_BASE, GPU_HOST_BASE
 
 LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32, "vocab_size": 128256}
 LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "dtype": "bfloat16"}
@@ -114,6 +114,8 @@ def needed(warnings):
         ("train", "--gpu 2", 12),
         ("train", "--gpu 2 -j 2:4x2 parallel.pp=2", 6),
         ("train", "--gpu 2 train.optimizer=sgd", 4),
+        ("train", "--gpu 2 parallel.offload=optimizer", 12 + 12),
+        ("train", "--gpu 2 model.lora.rank=8 parallel.offload=weights", 2),
         ("train", "", 16 + 12),
         ("train", "parallel.pp=1 checkpoint.background=false", 32),
         ("train", "parallel.pp=1 parallel.shard=true checkpoint.minutes=0", 16),
@@ -123,7 +125,7 @@ def needed(warnings):
 )
 def test_memory_is_counted_and_the_advice_is_enough(warnings, large, kind, words, bytes_for_a_parameter):
     found = warnings(f"{words} --cpu 16", model=large, kind=kind)
-    ranks = 2 * (resources._GPU_RANK_BYTES if "--gpu" in words else resources._CPU_RANK_BYTES)
+    ranks = 2 * (GPU_HOST_BASE if "--gpu" in words else CPU_BASE)
     assert needed(found) - ranks == pytest.approx(bytes_for_a_parameter * PARAMETERS_8B, rel=1e-3)
     advice = re.search(r"Use (--memMB \d+)", found[0])[1]
     assert not warnings(f"{words} --cpu 16 {advice}", model=large, kind=kind)
@@ -133,8 +135,6 @@ def test_gpus_need_little_host_memory_without_the_background_save(warnings, larg
     assert "or set checkpoint.background=false" in warnings("--gpu 2", model=large)[0]
     words = "--gpu 2 checkpoint.background=false"
     assert not warnings(words, model=large) and not warnings("--gpu 2", model=large, kind="infer")
-    tables = needed(warnings(f"{words} parallel.pp=1 --memMB 4000", model=large))
-    assert tables - 2 * resources._GPU_RANK_BYTES == pytest.approx(2 * 4 * 128256 * 4096, rel=1e-3)
 
 
 def test_a_large_model_on_two_cores_is_pointed_to_gpus(warnings, large):
@@ -151,9 +151,18 @@ def test_the_size_is_that_of_the_real_model_also_behind_an_adapter(tmp_path, fam
     assert model_size(str(folder)).parameters == pytest.approx(real, rel=0.02)
 
 
-def test_a_config_alone_errs_low_and_an_odd_one_gives_no_size(tmp_path):
+def test_a_quantized_models_tables_count_as_plain(tmp_path):
+    config = AutoConfig.for_model("llama", **LLAMA_8B, quantization_config={"quant_method": "awq"})
+    config.save_pretrained(tmp_path)
+    tables = 2 * 128256 * 4096
+    with open(tmp_path / "model.safetensors", "wb") as file:
+        stored = file.truncate(2 * tables + (PARAMETERS_8B - tables) // 2)
+    assert model_size(str(tmp_path)) == (PARAMETERS_8B, stored)
+
+
+def test_a_config_alone_or_an_odd_one_gives_no_size(tmp_path):
     AutoConfig.for_model("llama", **LLAMA_8B).save_pretrained(tmp_path)
-    assert 0.95 < model_size(str(tmp_path)).parameters / PARAMETERS_8B < 1
+    assert model_size(str(tmp_path)) is None
     for text in ("{", "[1]", '{"hidden_size": null, "n_layer": 2}'):
         (tmp_path / "config.json").write_text(text)
         assert model_size(str(tmp_path)) is None

@@ -1,4 +1,4 @@
-"""An adapter knows the weights that it was trained on."""
+"""An adapter knows the weights and the config that it was trained on."""
 
 import json
 import shutil
@@ -60,6 +60,25 @@ def test_a_merge_into_another_base_is_refused_unless_the_digest_is_gone(tmp_path
     (adapter / FILE).unlink()
     _merge(adapter, other, tmp_path / "merged")
     assert weights(tmp_path / "merged").keys() == weights(other).keys()
+
+
+def test_a_base_with_another_config_is_refused(tmp_path, llama, run):
+    def edit(file, change):
+        file.write_text(json.dumps(change(json.loads(file.read_text()))))
+
+    base, adapter = _copy(llama, tmp_path / "base"), shutil.copytree(run / "model", tmp_path / "adapter")
+    theta = load(llama).config.rope_parameters["rope_theta"]
+    # As transformers 4 spells it, and with changes that leave the results alone.
+    same = {"rope_parameters": None, "rope_theta": int(theta), "use_cache": False, "note": "a copy"}
+    edit(base / "config.json", lambda it: it | same)
+    _merge(adapter, base, tmp_path / "same")
+    edit(base / "config.json", lambda it: it | {"rope_theta": 2 * theta})
+    with pytest.raises(SystemExit, match=rf"its config has rope_parameters\.rope_theta={2 * theta}"):
+        _merge(adapter, base, tmp_path / "merged")
+    # A stored adapter may have no record of the config.
+    edit(adapter / FILE, lambda it: {"version": 1, "tensors": it["tensors"]})
+    _merge(adapter, base, tmp_path / "merged")
+    assert_close(weights(tmp_path / "merged"), weights(run / "merged"))
 
 
 @pytest.mark.parametrize("job", [infer, train])

@@ -19,8 +19,9 @@ from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.weights.export import exporter as export
+from stagerun.models.weights.files import StoredTensor
 from stagerun.models.weights.loading.fill import filled_units, from_seed, from_source
-from stagerun.models.weights.source import ModelSource, StoredTensor
+from stagerun.models.weights.source import ModelSource
 from stagerun.planner.partition import balance
 
 CPU = torch.device("cpu")
@@ -160,6 +161,6 @@ def test_an_untrained_export_is_the_source_in_its_own_dtype_and_names(tmp_path, 
 
 
 def test_a_large_tensor_is_read_in_slices_into_aligned_memory(llama, monkeypatch):
-    monkeypatch.setattr("stagerun.models.weights.source.VALUES_AT_ONCE", 100)
+    monkeypatch.setattr("stagerun.models.weights.files.VALUES_AT_ONCE", 100)
     table = ModelSource(str(llama)).tensors["model.embed_tokens.weight"][...]
     assert torch.equal(table, weights(llama)["model.embed_tokens.weight"]) and not table.data_ptr() % 64

@@ -3,7 +3,6 @@
 import re
 from dataclasses import dataclass
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 from stagerun.common.errors import JobError
@@ -11,7 +10,8 @@ from stagerun.models.adapters import targets
 from stagerun.models.adapters.patterns import aliases, end_names
 from stagerun.models.adapters.peft_config import why_unsupported
 from stagerun.models.cut.skeleton import find_layers
-from stagerun.models.weights.source import ModelSource, StoredTensor
+from stagerun.models.weights.files import StoredTensor
+from stagerun.models.weights.source import ModelSource
 
 PREFIX = "base_model.model."
 ROWS_KEY = ".token_adapter.trainable_tokens_delta"
@@ -64,7 +64,7 @@ class PeftFolder:
         self._source, self._model = source, model
         if why := why_unsupported(source.adapter_config):
             raise self.refusal(why)
-        self.config = PeftConfig.from_pretrained(str(Path(source.adapter_file("adapter_config.json")).parent))
+        self.config = PeftConfig.from_pretrained(str(source.given_repo.get("adapter_config.json").parent))
         self.tensors = _without_copies(source.adapter_tensors())
         self.naming = Naming()
         layers, backbone = find_layers(model)[0], model.base_model_prefix

@@ -25,7 +25,7 @@ def save_adapter(tuning: Tuning, trained: Mapping[str, Tensor], source: ModelSou
     save_side_files(source, folder, generates=not source.classifier)
     if source.classifier:
         source.classifier.save(folder)
-    save_base_digests(adapter.base_digests, folder)
+    save_base_digests(adapter.base_digests, source, folder)
     config = _config(tuning, adapter)
     config.save_pretrained(folder, auto_mapping_dict=config.auto_mapping)
     # safetensors refuses two names for the same memory, as a tied table has.

@@ -14,7 +14,7 @@ import transformers
 from torch import Tensor
 
 from stagerun.common.errors import JobError
-from stagerun.data.samples import Sample, join
+from stagerun.data.samples import Sample, SharingPack, join
 from stagerun.models import attention, mixers, wrappers
 from stagerun.models.cut import carried
 from stagerun.models.cut.rank_model import Work
@@ -24,18 +24,22 @@ from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
 from stagerun.models.weights.loading.fill import filled_units, from_tensors
-from stagerun.tasks.preference.packing import Pairs
 
 _LENGTHS = (11, 5, 14)
 # Of each document but its last token.
 _PIECES = ((4, 1, 3), (1, 0, 1), (1, 2, 8), (4, 1, 1))
+_PREFIX = 6
 _MOST_PARAMETERS = 150e6
 _TOLERANCE = 2e-3
 _CPU = torch.device("cpu")
 
 
 def find_route(
-    config: Any, cut: list[range], dtype: torch.dtype, generates: bool = False, has_pairs: bool = False
+    config: Any,
+    cut: list[range],
+    dtype: torch.dtype,
+    generates: bool = False,
+    has_shared_prefixes: bool = False,
 ) -> tuple[Route, str | None]:
     """The fastest route that gives the plain model's logits and gradients, and why packing did not."""
     with _quietly(), torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -56,7 +60,7 @@ def find_route(
                     route = dataclasses.replace(
                         route, why_no_cache=why_not_packed or plain.cache_fault(route, cut)
                     )
-                if has_pairs and route.packed:
+                if has_shared_prefixes and route.packed:
                     route = dataclasses.replace(route, shares_prefixes=plain.shares_prefixes(route, cut))
                 wide = dtype != torch.float32 and plain.has_fp32_stream(dtype)
                 return dataclasses.replace(route, fp32_stream=wide), why_not_packed
@@ -91,12 +95,25 @@ def _plain_copy(config: Any, depth: int) -> "_Plain":
     )
 
 
+class _Forked(SharingPack):
+    """Every second document begins with the same tokens as the one before it."""
+
+    @property
+    def sources(self) -> np.ndarray:
+        sources, starts = np.arange(len(self)), np.cumsum([0, *self.lengths])
+        for first, second in zip(starts[:-1:2], starts[1::2], strict=True):
+            sources[second : second + _PREFIX] = range(first, first + _PREFIX)
+        return sources
+
+
 class _Plain:
+    """A small copy of the model with its results in plain transformers, which each route must match."""
+
     def __init__(self, config: Any) -> None:
         self._config = config
         self._model = model = noisy_model(config)
-        draw = np.random.RandomState(0)
-        self._samples = [Sample(draw.randint(10, 90, n), np.arange(n) > 0, 0) for n in _LENGTHS]
+        random = np.random.RandomState(0)
+        self._samples = [Sample(random.randint(10, 90, n), np.arange(n) > 0, 0) for n in _LENGTHS]
         self._pack = join(self._samples)
         outputs: list[Any] = []
         with find_layers(model)[1][0].register_forward_hook(lambda _, __, output: outputs.append(output)):
@@ -218,16 +235,18 @@ class _Plain:
 
     @torch.no_grad()
     def shares_prefixes(self, route: Route, cut: list[range]) -> bool:
-        """Runs two pairs, whose sides begin alike."""
+        """Whether the logits stay the same when a prefix of two documents is computed only once."""
         first, second, third = self._samples
-        forks = [np.concatenate([it.tokens[:6], second.tokens[:n]]) for it, n in ((first, 5), (third, 2))]
-        rejected = [Sample(tokens, np.arange(len(tokens)) > 0, 0) for tokens in forks]
-        documents = [first, rejected[0], third, rejected[1]]
+        forks = [
+            np.concatenate([it.tokens[:_PREFIX], second.tokens[:n]]) for it, n in ((first, 5), (third, 2))
+        ]
+        forked = [Sample(tokens, np.arange(len(tokens)) > 0, 0) for tokens in forks]
+        documents = [first, forked[0], third, forked[1]]
         stage = self._stage(dataclasses.replace(route, shares_prefixes=True), cut, list(range(len(cut))))
         output: Any = ()
         try:
             for index in stage.stages:
-                output = stage(index, Work(Pairs.of(join(documents))), *output)
+                output = stage(index, Work(_Forked.of(join(documents))), *output)
         except Exception:
             return False
         return _close(output, torch.cat([self._run(sample)[:-1] for sample in documents]))

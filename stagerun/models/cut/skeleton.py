@@ -73,6 +73,13 @@ def stand_in(like: Tensor, device: torch.device | str) -> Tensor:
     return tensor
 
 
+def drop_tensor(module: nn.Module, leaf: str, device: torch.device | str) -> None:
+    """Replaces a parameter or a buffer with a stand-in, which no state dict lists."""
+    like = getattr(module, leaf)
+    delattr(module, leaf)
+    setattr(module, leaf, stand_in(like, device))
+
+
 def model_inputs(tokens: Tensor, positions: Tensor | None = None) -> dict[str, Any]:
     """Only a pack needs positions. A single document gets the model's own."""
     if positions is None:
@@ -190,17 +197,17 @@ class Skeleton:
     def drop_towers(self, device: torch.device) -> None:
         for name in self.route.towers:
             for module in self.model.get_submodule(name.removesuffix(".")).modules():
-                own = [*module.named_parameters(recurse=False), *module.named_buffers(recurse=False)]
-                for leaf, tensor in own:
-                    delattr(module, leaf)
-                    setattr(module, leaf, stand_in(tensor, device))
+                for leaf, _ in [
+                    *module.named_parameters(recurse=False),
+                    *module.named_buffers(recurse=False),
+                ]:
+                    drop_tensor(module, leaf, device)
 
     def _drop_head(self) -> None:
         kept = {*self.backbone.modules(), *self.model.get_input_embeddings().modules()}
         for module in set(self.model.modules()) - kept:
-            for leaf, parameter in list(module.named_parameters(recurse=False)):
-                delattr(module, leaf)
-                setattr(module, leaf, stand_in(parameter, "cpu"))
+            for leaf, _ in list(module.named_parameters(recurse=False)):
+                drop_tensor(module, leaf, "cpu")
 
     def _refuse_shared_layers(self) -> None:
         if sum(len(list(layer.parameters())) for layer in self.layers) > len(list(self.layers.parameters())):

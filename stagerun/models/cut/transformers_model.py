@@ -9,56 +9,32 @@ import contextlib
 import functools
 from collections import Counter
 from collections.abc import Callable, Container, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils.checkpoint import checkpoint
 
 from stagerun.common.transfer import integers_on
-from stagerun.data.samples import EMPTY, Pack, SharingPack
-from stagerun.models import attention, capture, compiling
-from stagerun.models.cut import frozen
-from stagerun.models.cut.carried import Carrier, TokenForm, arguments_of, from_wire, to_wire
+from stagerun.data.samples import EMPTY, SharingPack
+from stagerun.models import attention, capture
+from stagerun.models.cut import calls, frozen
+from stagerun.models.cut.calls import LENGTH_STEP, Call
+from stagerun.models.cut.carried import Carrier, TokenForm, from_wire, to_wire
+from stagerun.models.cut.layer_runner import LayerRunner
 from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
-from stagerun.models.cut.skeleton import Reached, Skeleton, is_remote, layer_input, model_inputs, stand_in
+from stagerun.models.cut.skeleton import Reached, Skeleton, drop_tensor, is_remote, model_inputs
 from stagerun.models.cut.slots import Slot, Slots
 from stagerun.models.head import Head, chunk_rows
 from stagerun.models.kernels import fast_linear
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
-from stagerun.models.shared_prefixes import SharedPrefixes, without_repeats
-from stagerun.models.side_loss import SideLoss, with_gradient_of
+from stagerun.models.side_loss import SideLoss
 
-# Packs are computed at their own length, rounded up so that kernels see few shapes.
-LENGTH_STEP = 32
-# So are the head's rows in bf16. oneDNN keeps a kernel for each count, and memory would creep up.
+# In bf16 the head's rows are padded to a multiple of this. oneDNN keeps a kernel for each count of rows.
 _HEAD_STEP = 16
-
-
-@dataclass(frozen=True)
-class _Call:
-    """One call of the model's forward: for a pack, or for one document."""
-
-    span: range
-    received: Sequence[Tensor]
-    """The hidden state, and then what is carried with it. The first stage gets nothing."""
-    lengths: tuple[int, ...]
-    """Of its documents, and then of any padding."""
-    documents: int
-    key: tuple[int, ...]
-    step_tokens: int
-    step_weight: float
-    watch: capture.Watch | None
-    decode_batch: DecodeBatch | None = None
-    shared: SharedPrefixes | None = None
-    whole: Pack | None = None
-    """With `shared`: the pack with its repeats."""
-    is_first: bool = True
-    """Of its microbatch. The backward pass comes to that call last."""
 
 
 class _Pooling(Exception):
@@ -66,10 +42,6 @@ class _Pooling(Exception):
 
     def __init__(self, hidden: Tensor) -> None:
         self.hidden = hidden
-
-
-def _predictors(work: Work) -> np.ndarray:
-    return np.flatnonzero(work.inputs.labelled) - 1 if work.predictors is None else work.predictors
 
 
 def _end_at_hidden_states(_: nn.Module, __: Any, output: Any) -> None:
@@ -97,9 +69,6 @@ class TransformersRankModel(RankModel):
         side_losses: Sequence[SideLoss] = (),
     ) -> None:
         super().__init__(stages, len(cut), device, budget, sharded)
-        self._recomputed = recomputed
-        self.around_layer: Callable[[int, nn.Module, Callable[[], Any]], Any] = lambda _, __, run: run()
-        """It gets a layer's index, the layer, and the call to make."""
         self.side_losses = list(side_losses)
         self.model = skeleton.model
         self.skeleton = skeleton
@@ -108,8 +77,7 @@ class TransformersRankModel(RankModel):
         self.runs_layers_once = skeleton.route.packed
         self.layers = {index: skeleton.layers[index] for stage in stages for index in cut[stage]}
         self._cut = cut
-        self._compiled: dict[int, Callable[..., Any]] = {}
-        self._compiled_for_training = False
+        self.layer_runner = LayerRunner(self, self.layers, recomputed)
         self._slots = Slots(skeleton)
         self.gives_losses = gives_losses
         """If set, the last stage gives each label's loss in place of its logits."""
@@ -137,24 +105,19 @@ class TransformersRankModel(RankModel):
 
     def _forward(self, stage: int, work: Work, received: Sequence[Tensor]) -> Any:
         pack, span = work.inputs, self._cut[stage]
-        call = _Call(
-            span,
-            from_wire(received, self._forms(span.start)) if self._crossing(span.start) else received,
-            pack.lengths,
-            len(pack.lengths),
-            work.key,
-            work.step_tokens,
-            work.step_weight,
-            work.watch,
-        )
+        if self._crossing(span.start):
+            received = from_wire(received, self._forms(span.start))
         if isinstance(pack, DecodeBatch):
-            outputs = self._call(replace(call, decode_batch=pack), pack.tokens, pack.positions, None)
-        elif self._shares(pack):
-            outputs = self._run_shared(pack, call)
+            outputs = self._run(span, calls.decoding(work, received))
         elif self.skeleton.route.packed:
-            outputs = self._run_packed(pack, call, _predictors(work))
+            length, shares = self.rows_used(work), self._shares(pack)
+            outputs = self._run(span, calls.packed(work, received, length, shares, self.device))
         else:
-            outputs = self._run_apart(pack, call, _predictors(work), work.documents)
+            by_document = [
+                [it[:0] if call.is_filler else it for it in self._run(span, call)]
+                for call in calls.one_by_one(work, received)
+            ]
+            outputs = [torch.cat(parts) for parts in zip(*by_document, strict=True)]
         if self._crossing(span.stop):
             return to_wire(outputs)
         # FSDP hooks what a module returns, and a hook on a view can be lost.
@@ -189,14 +152,14 @@ class TransformersRankModel(RankModel):
     @contextlib.contextmanager
     def generating(self, positions: int) -> Iterator[None]:
         """In the midst of training: it gives logits, for rows of up to so many tokens."""
-        before = self.gives_losses, self.budget, self._compiled
-        self.gives_losses, self.budget, self._compiled = False, max(self.budget, positions), {}
+        before = self.gives_losses, self.budget, self.layer_runner.compiled
+        self.gives_losses, self.budget, self.layer_runner.compiled = False, max(self.budget, positions), {}
         fast_linear.set_generating(self, True)
         try:
             yield
         finally:
             fast_linear.set_generating(self, False)
-            self.gives_losses, self.budget, self._compiled = before
+            self.gives_losses, self.budget, self.layer_runner.compiled = before
 
     def capture(self, names: set[str]) -> None:
         capture.attach((it for it in self.model.named_modules() if not isinstance(it[1], Slot)), names)
@@ -207,15 +170,14 @@ class TransformersRankModel(RankModel):
         )
 
     def compile_layers(self, training: bool) -> None:
-        self._compiled = {index: compiling.compiled(layer) for index, layer in self.layers.items()}
-        self._compiled_for_training = training
+        self.layer_runner.compile(training)
         # On a CPU the loss gains nothing. And its kernels depend on the first pack that a job meets.
         self.head.compiles_loss = (
             self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
         )
 
     def forget_compiled_layers(self) -> None:
-        self._compiled = {}
+        self.layer_runner.compiled = {}
 
     def layer_of(self, name: str) -> int | None:
         if not self.skeleton.is_in_layer(name):
@@ -298,68 +260,22 @@ class TransformersRankModel(RankModel):
         hidden = TokenForm(like.shape[1:], torch.float32 if self.skeleton.route.fp32_stream else like.dtype)
         return [hidden, *(self.carried_forms[number] for number in self._crossing(first_layer))]
 
-    def _run_packed(self, pack: Pack, call: _Call, predictors: np.ndarray) -> list[Tensor]:
-        length = self.rows_used(Work(pack))
-        padding = length - len(pack)
-        positions = np.concatenate([*map(np.arange, pack.lengths), np.zeros(padding, int)])
-        received = [_with_length(tensor, length) for tensor in call.received]
-        call = replace(call, received=received, lengths=(*pack.lengths, padding) if padding else pack.lengths)
-        return self._call(call, np.pad(pack.tokens, (0, padding)), self._tensor(positions), predictors)
-
     def _shares(self, pack: Any) -> bool:
         return self.skeleton.route.shares_prefixes and isinstance(pack, SharingPack)
 
-    def _run_shared(self, pack: SharingPack, call: _Call) -> list[Tensor]:
-        computed, places, lengths = without_repeats(pack.sources, pack.lengths)
-        length = self.rows_used(Work(pack))
-        padding = length - len(computed)
-        call = replace(
-            call,
-            received=[_with_length(tensor, length) for tensor in call.received],
-            lengths=(*lengths, padding) if padding else tuple(lengths),
-            shared=SharedPrefixes.of(places, pack.lengths, padding, LENGTH_STEP, self.device),
-            whole=pack,
-        )
-        positions = np.concatenate([*map(np.arange, pack.lengths)])
-        tokens, positions = (np.pad(it[computed], (0, padding)) for it in (pack.tokens, positions))
-        return self._call(call, tokens, self._tensor(positions), places[_predictors(Work(pack))])
-
-    def _run_apart(self, pack: Pack, call: _Call, predictors: np.ndarray, least: int) -> list[Tensor]:
-        outputs, start = [], 0
-        for number in range(max(1, len(pack.lengths), least)):
-            real = number < len(pack.lengths)
-            # A document that only keeps the replicas in step must still be part of the graph.
-            part = slice(start, start + pack.lengths[number]) if real else slice(0, 1)
-            tokens = pack.tokens[part] if real else np.zeros(1)
-            own = replace(
-                call,
-                received=[tensor[part] for tensor in call.received],
-                lengths=(len(tokens),),
-                documents=real,
-                key=(*call.key, number),
-                watch=call.watch and call.watch.document(number),
-                is_first=not number,
-            )
-            inside = predictors[(part.start <= predictors) & (predictors < part.stop) & real] - part.start
-            outputs.append([it if real else it[:0] for it in self._call(own, tokens, None, inside)])
-            start = part.stop
-        return [torch.cat(parts) for parts in zip(*outputs, strict=True)]
-
-    def _call(self, call: _Call, tokens: Any, positions: Tensor | None, predictors: Any) -> list[Tensor]:
-        """The tokens of a decode batch are on the device already, as are its predictors."""
-        received = dict(zip(self._crossing(call.span.start), call.received[1:], strict=True))
-        carrier = Carrier(self.skeleton.route.carried, not call.span.start, received)
-        hidden = call.received[0] if call.received else None
-        slots = self._slots.for_call(
-            call.span, hidden, carrier, functools.partial(self._run_layer, call, carrier)
-        )
-        ids = tokens if call.decode_batch else self._tensor(tokens)
-        inputs = model_inputs(ids[None], None if positions is None else positions[None])
-        # Every stage runs what comes before the layers, and only the first has its weights.
-        muted = frozenset(self._entry_only if call.span.start else ())
-        watch = call.watch and replace(call.watch, padded=len(tokens), muted=muted)
+    def _run(self, span: range, call: Call) -> list[Tensor]:
+        """Calls the model's forward with only the layers of `span` in it."""
+        received = dict(zip(self._crossing(span.start), call.received[1:], strict=True))
+        carrier = Carrier(self.skeleton.route.carried, not span.start, received)
+        run_layer = functools.partial(self.layer_runner.run, call, carrier)
+        slots = self._slots.for_call(span, call.received[0] if call.received else None, carrier, run_layer)
+        ids = call.tokens if call.decode_batch else self._tensor(call.tokens)
+        inputs = model_inputs(ids[None], None if call.positions is None else call.positions[None])
+        # Every stage runs the modules before the layers, but only the first has their weights.
+        muted = frozenset(self._entry_only if span.start else ())
+        watch = call.work.watch and replace(call.work.watch, padded=len(call.tokens), muted=muted)
         if not call.decode_batch:
-            seed_by(self.device, *call.key)
+            seed_by(self.device, *call.work.key)
 
         def forward() -> Tensor:
             with (
@@ -370,116 +286,53 @@ class TransformersRankModel(RankModel):
                 return self._logits(inputs)
 
         try:
-            if call.span.stop < len(self.skeleton.layers) or self.skeleton.pooling:
+            if span.stop < len(self.skeleton.layers) or self.skeleton.pooling:
                 return [forward()]
-            return [self._through_head(forward, call, tokens, predictors)]
+            return [self._through_head(forward, call)]
         except Reached as reached:
-            sent = {number: carrier.values[number] for number in self._crossing(call.span.stop)}
+            sent = {number: carrier.values[number] for number in self._crossing(span.stop)}
             self.carried_forms |= {number: TokenForm(it.shape[1:], it.dtype) for number, it in sent.items()}
             return [reached.hidden.movedim(self.skeleton.token_axis, 0), *sent.values()]
         except _Pooling as last:
-            return [self._pooled(last.hidden[0], tokens, call)]
+            return [self._pooled(last.hidden[0], call)]
 
     def _logits(self, inputs: dict[str, Any]) -> Tensor:
         # Squeezing costs the backward pass nothing, and indexing costs it a copy of the logits.
         return self.model(**inputs).logits.squeeze(0)
 
-    def _through_head(
-        self, forward: Callable[[], Tensor], call: _Call, tokens: np.ndarray, predictors: np.ndarray
-    ) -> Tensor:
-        batch, spare = call.decode_batch, 0
-        if self.skeleton.dtype == torch.bfloat16 and not batch:
-            spare = -len(predictors) % _HEAD_STEP
-        positions = batch.predictors if batch else self._tensor(np.pad(predictors, (0, spare)))
-        captured = call.watch and self._captures_head
+    def _through_head(self, forward: Callable[[], Tensor], call: Call) -> Tensor:
+        is_padded = self.skeleton.dtype == torch.bfloat16 and not call.decode_batch
+        spare = -len(call.predictors) % _HEAD_STEP if is_padded else 0
 
-        def logits() -> Tensor:
-            return forward()[positions] if captured else self.head.logits(forward, positions)
+        def on_device(array: Any) -> Tensor:
+            return array if call.decode_batch else self._tensor(np.pad(array, (0, spare)))
 
-        if not self.gives_losses:
-            output = logits()
+        predictors, captured = on_device(call.predictors), call.work.watch and self._captures_head
+        if self.gives_losses and self.skeleton.route.chunks_head and not captured:
+            rows = chunk_rows(self.model.config.get_text_config().vocab_size, self.device.type != "cpu")
+            output = self.head.losses_in_chunks(
+                forward, self.without_layers, predictors, on_device(call.targets), rows, call.work.step_weight
+            )
         else:
-            if batch:
-                targets = batch.targets
-            else:
-                following = call.whole.tokens[call.whole.labelled] if call.whole else tokens[predictors + 1]
-                targets = self._tensor(np.pad(following, (0, spare)))
-            if captured or not self.skeleton.route.chunks_head:
-                output = self.head.losses(logits(), targets)
-            else:
-                rows = chunk_rows(self.model.config.get_text_config().vocab_size, self.device.type != "cpu")
-                output = self.head.losses_in_chunks(
-                    forward, self.without_layers, positions, targets, rows, call.step_weight
-                )
+            output = forward()[predictors] if captured else self.head.logits(forward, predictors)
+            if self.gives_losses:
+                output = self.head.losses(output, on_device(call.targets))
         return output[:-spare] if spare else output
 
-    def _pooled(self, hidden: Tensor, tokens: np.ndarray, call: _Call) -> Tensor:
-        skeleton = self.skeleton
+    def _pooled(self, hidden: Tensor, call: Call) -> Tensor:
+        skeleton, tokens, lengths = self.skeleton, call.tokens, call.lengths[: call.documents]
         pad_token = self.model.config.get_text_config().pad_token_id if skeleton.classifies else None
-        lengths = call.lengths[: call.documents]
-        if call.shared and call.whole:
-            hidden, tokens, lengths = hidden[call.shared.spread], call.whole.tokens, call.whole.lengths
+        if call.shared:
+            hidden, tokens, lengths = (
+                hidden[call.shared.spread],
+                call.work.inputs.tokens,
+                call.work.inputs.lengths,
+            )
         vectors = pool(hidden, tokens, lengths, str(skeleton.pooling), pad_token)
         if not skeleton.classifies:
             return vectors
-        with capture.watching(call.watch and replace(call.watch, lengths=None)):
+        with capture.watching(call.work.watch and replace(call.work.watch, lengths=None)):
             return self.model.score(vectors.to(self.model.score.weight.dtype)).float()
-
-    def _run_layer(self, call: _Call, carrier: Carrier, index: int, args: Any, kwargs: dict[str, Any]) -> Any:
-        if carrier.carried:
-            args, kwargs = carrier.with_inputs(index, args, kwargs)
-        if self.training and call.is_first:
-            self._tell_after_backward(index, layer_input(args, kwargs))
-        sides = self.side_losses if self.training else []
-        fits_graph = sum(call.lengths) == self.budget and self.training == self._compiled_for_training
-        fits_graph = fits_graph and not call.shared
-        if call.decode_batch and self._compiled:
-            fits_graph = compiling.takes_any_length(sum(call.lengths), args, kwargs)
-        layer = self._compiled[index] if self._compiled and fits_graph else self.layers[index]
-        recomputes = self.training and index in self._recomputed
-        kwargs_again = carrier.with_own_mappings(kwargs) if recomputes else kwargs
-        has_run = False
-
-        def run(*args: Any) -> tuple[Any, list[Tensor | None]]:
-            """Recomputation runs this again, outside the call that it belongs to."""
-            nonlocal has_run
-            own_kwargs, has_run = kwargs_again if has_run else kwargs, True
-            if self.training:
-                seed_by(self.device, *call.key, index)
-            for side in sides:
-                # A recomputation stops as soon as it has what it needs, and leaves its notes behind.
-                side.forget()
-            with attention.documents(call.lengths, call.decode_batch, call.shared):
-                output = layer(*args, **own_kwargs)
-            return output, [side.sums_of_last_layer(call.lengths[: call.documents]) for side in sides]
-
-        def run_first() -> Any:
-            if recomputes:
-                return checkpoint(run, *args, use_reentrant=False, preserve_rng_state=False)
-            return run(*args)
-
-        output, sums = self.around_layer(index, self.layers[index], run_first)
-        carrier.note_results(index, arguments_of(args, kwargs), output)
-        return self._with_side_losses(output, sums, call, layer_input(args, kwargs)) if sides else output
-
-    def _tell_after_backward(self, index: int, input: Tensor) -> None:
-        """Autograd runs the latest operations first, so it reaches a layer's input after the whole layer."""
-        if (tell := self.after_layer_backward) and input.requires_grad:
-            input.register_hook(lambda _: tell(index))
-
-    def _with_side_losses(self, output: Any, sums: list[Tensor | None], call: _Call, input: Tensor) -> Any:
-        hidden = output if isinstance(output, Tensor) else output[0]
-        alone = any(side.alone for side in self.side_losses)
-        total = torch.zeros((), device=self.device, requires_grad=True)
-        for side, own in zip(self.side_losses, sums, strict=True):
-            if own is not None:
-                loss = side.count(own / call.step_tokens)
-                total = total + loss if side.alone or not alone else total
-        if not any(it is not None and it.requires_grad for it in (hidden, *sums)):
-            return output
-        # FSDP gathers a layer's weights only when the backward pass reaches its output.
-        hidden = with_gradient_of(total, hidden, input if alone and not self.sharded else None)
-        return hidden if isinstance(output, Tensor) else (hidden, *output[1:])
 
     def _tensor(self, integers: np.ndarray) -> Tensor:
         return integers_on(self.device, integers)
@@ -492,15 +345,8 @@ class TransformersRankModel(RankModel):
         kept = {parameter for parameter, at_entry in ends if (self.is_first if at_entry else self.is_last)}
         for module, leaf, parameter, _ in uses:
             if parameter not in kept:
-                delattr(module, leaf)
-                setattr(module, leaf, stand_in(parameter, self.device))
+                drop_tensor(module, leaf, self.device)
         if not (self.is_first and self.is_last):
             end_count = Counter(parameter for parameter, _ in ends)
             self.tied = {names[parameter] for parameter in kept if end_count[parameter] == 2}
             self.tied |= {name for name in self.stored_buffers() if not self.skeleton.is_in_layer(name)}
-
-
-def _with_length(tensor: Tensor, length: int) -> Tensor:
-    if len(tensor) >= length:
-        return tensor[:length]
-    return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])

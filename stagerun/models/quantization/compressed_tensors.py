@@ -8,12 +8,11 @@ import torch
 from torch import Tensor
 
 from stagerun.models.quantization import fp8
-from stagerun.models.quantization.packed import Code, Encoding, PackedWeight, small_integers
+from stagerun.models.quantization.packed import UNSIGNED_CODES, Code, Encoding, PackedWeight, small_integers
 from stagerun.models.quantization.settings import Quantization
 from stagerun.models.quantization.stored import StoredWeight, Tensors, scales_by_row, take
 
 _OPTIONAL = ("weight_zero_point", "weight_shape", "weight_g_idx", "weight_global_scale")
-_CODES: dict[int, Code] = {2: "uint2", 4: "uint4", 8: "uint8"}
 
 
 def take_weights(model: str, tensors: Tensors, quantization: Quantization) -> dict[str, StoredWeight]:
@@ -55,7 +54,7 @@ def _read(blocks: Sequence[tuple[int, int]], stored: dict[str, Any], of_expert: 
 def _packed_integers(tensors: dict[str, Tensor], blocks: Sequence[tuple[int, int]]) -> PackedWeight:
     words = tensors["values"]
     outputs, inputs = tensors["weight_shape"].tolist()
-    fitting = [bits for bits in _CODES if -(-inputs * bits // 32) == words.shape[1]]
+    fitting = [bits for bits in UNSIGNED_CODES if -(-inputs * bits // 32) == words.shape[1]]
     if not fitting:
         raise ValueError(f"{words.shape[1]} words are not {inputs} values of 2, 4 or 8 bits")
     bits = fitting[0]
@@ -69,4 +68,4 @@ def _packed_integers(tensors: dict[str, Tensor], blocks: Sequence[tuple[int, int
         else:
             zeros = (zeros.int() + middle).to(torch.uint8)
         parts["zeros"] = scales_by_row(zeros, (outputs, inputs), blocks)[0]
-    return PackedWeight(Encoding(_CODES[bits], inputs, group, middle), parts)
+    return PackedWeight(Encoding(UNSIGNED_CODES[bits], inputs, group, middle), parts)

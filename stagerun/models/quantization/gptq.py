@@ -5,11 +5,10 @@ from typing import Any
 
 import torch
 
-from stagerun.models.quantization.packed import Code, Encoding, PackedWeight, small_integers
+from stagerun.models.quantization.packed import UNSIGNED_CODES, Encoding, PackedWeight, small_integers
 from stagerun.models.quantization.settings import Quantization
 from stagerun.models.quantization.stored import StoredWeight, Tensors, scales_by_row, take
 
-_CODES: dict[int, Code] = {2: "uint2", 4: "uint4", 8: "uint8"}
 _ONE_IN_EACH = {2: 0x55555555, 4: 0x11111111, 8: 0x01010101}
 
 
@@ -27,7 +26,7 @@ def _read(quantization: Quantization, stored_groups: Any, *stored: Any) -> Packe
     settings, outputs = quantization.settings, words.shape[1]
     # From the shapes, since a config can give single layers other bits and groups.
     bits = 32 * zeros.shape[1] // outputs
-    if bits not in _CODES:
+    if bits not in UNSIGNED_CODES:
         raise ValueError(f"it has {bits} bits")
     groups = stored_groups[...] if stored_groups else None
     inputs = 32 * len(words) // bits if groups is None else len(groups)
@@ -42,4 +41,4 @@ def _read(quantization: Quantization, stored_groups: Any, *stored: Any) -> Packe
     }
     if groups is not None and (settings.get("desc_act") or (groups != torch.arange(inputs) // group).any()):
         parts["groups"] = groups.int()[None]
-    return PackedWeight(Encoding(_CODES[bits], inputs, group), parts)
+    return PackedWeight(Encoding(UNSIGNED_CODES[bits], inputs, group), parts)

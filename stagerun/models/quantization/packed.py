@@ -21,6 +21,7 @@ Code = Literal["uint2", "uint4", "uint8", "int8", "e4m3", "e5m2", "e2m1", "nf4",
 plain values are 16-bit floats, with no other part.
 """
 
+UNSIGNED_CODES: dict[int, Code] = {2: "uint2", 4: "uint4", 8: "uint8"}
 BY_COLUMN = ("groups", "divisors")
 """These parts have one row, which holds for all the rows."""
 

@@ -2,13 +2,15 @@
 
 import copy
 from collections import defaultdict
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
 from torch import Tensor
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
+    Concatenate,
+    MergeModulelist,
     WeightConverter,
     WeightRenaming,
     dot_natural_key,
@@ -27,6 +29,25 @@ class Origin:
     @property
     def all_keys(self) -> list[str]:
         return [key for keys in self.keys.values() for key in keys]
+
+    @property
+    def is_stack(self) -> bool:
+        """Whether it is stored expert by expert."""
+        return self._steps in ([(MergeModulelist, 0)], [(MergeModulelist, 0), (Concatenate, 1)])
+
+    def keys_by_matrix(self, shape: Sequence[int]) -> list[tuple[str, ...]] | None:
+        """For each matrix, the keys whose rows are concatenated to make it. None if it is made otherwise."""
+        if not (self.is_stack or self._steps in ([], [(Concatenate, 0)])):
+            return None
+        patterns = self.converter.source_patterns if self.converter else [None]
+        lists = [self.keys[pattern] for pattern in patterns if pattern in self.keys]
+        is_complete = {len(keys) for keys in lists} == {shape[0] if self.is_stack else 1}
+        return list(zip(*lists, strict=True)) if is_complete else None
+
+    @property
+    def _steps(self) -> list[tuple[type, int | None]]:
+        operations = self.converter.operations if self.converter else ()
+        return [(type(it), getattr(it, "dim", None)) for it in operations]
 
 
 class StoredNames:

@@ -83,7 +83,7 @@ class Parallelizer:
             if layer_offload and (index := rank_model.layer_of(prefix)) is not None:
                 layer_offload.take(index, unit)
         if layer_offload:
-            rank_model.around_layer = layer_offload.around
+            rank_model.layer_runner.around = layer_offload.around
         if not rank_model.sharded:
             rank_model.use_sparse_embedding()
         if self.kind == "train" and not self.tuning.trains_all:

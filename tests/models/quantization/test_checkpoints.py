@@ -21,8 +21,9 @@ from stagerun.common.errors import JobError
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization import holding
+from stagerun.models.weights.files import StoredTensor
 from stagerun.models.weights.loading.fill import filled_units, packed_from_source
-from stagerun.models.weights.source import ModelSource, StoredTensor
+from stagerun.models.weights.source import ModelSource
 
 SHARDED = {"parallel__pp": 2, "parallel__shard": True}
 INT4 = {"form": "pack-quantized", "num_bits": 4, "type": "int", "strategy": "group", "group_size": 32}

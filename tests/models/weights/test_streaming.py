@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization import bnb
-from stagerun.models.weights import source
+from stagerun.models.weights import files
 from stagerun.models.weights.loading import fill as loading
 from stagerun.models.weights.source import ModelSource
 
@@ -46,7 +46,7 @@ def filled(config, dtype, fill, wide=None, watching=None):
 @pytest.mark.parametrize("family", ["llama", "gpt2", "qwen3_moe", "gpt_oss"])
 def test_reading_in_slices_gives_transformers_weights(tmp_path, monkeypatch, family):
     folder = tiny.save_model(tmp_path, family, dtype=torch.bfloat16)
-    monkeypatch.setattr(source, "VALUES_AT_ONCE", 200)
+    monkeypatch.setattr(files, "VALUES_AT_ONCE", 200)
     model = ModelSource(str(folder))
     found, largest = filled(model.config, torch.float32, loading.from_source(model), watching=torch.bfloat16)
     torch.testing.assert_close(found, load(folder).state_dict(), rtol=0, atol=0)
@@ -57,7 +57,7 @@ def test_reading_in_slices_gives_transformers_weights(tmp_path, monkeypatch, fam
 def test_stored_stacks_become_nf4_an_expert_at_a_time(tmp_path, monkeypatch):
     model = ModelSource(str(tiny.save_model(tmp_path, "gpt_oss", intermediate_size=64)))
     whole = bnb.to_nf4(load(tmp_path).model.layers[1].mlp.experts.down_proj.mT, CPU)
-    monkeypatch.setattr(source, "VALUES_AT_ONCE", 200)
+    monkeypatch.setattr(files, "VALUES_AT_ONCE", 200)
     found, _ = filled(model.config, torch.float32, loading.packed_from_source(model, True))
     assert torch.equal(found["model.layers.1.mlp.experts.down_proj_values"], whole.values)
 
@@ -68,7 +68,7 @@ def test_a_frozen_table_is_drawn_in_slices_to_the_same_numbers(monkeypatch, is_n
     if not is_normal:
         monkeypatch.setattr(initialization, "normal_", lambda it, **_: it.uniform_().mul_(3))
     whole, _ = filled(config, torch.bfloat16, loading.from_seed(3), torch.float32)
-    monkeypatch.setattr(source, "VALUES_AT_ONCE", 2048)
+    monkeypatch.setattr(files, "VALUES_AT_ONCE", 2048)
     found, largest = filled(config, torch.bfloat16, loading.from_seed(3, True), torch.float32, torch.float32)
     assert all(torch.equal(found[name].bfloat16(), whole[name].bfloat16()) for name in whole)
     assert (largest <= 2048) == is_normal

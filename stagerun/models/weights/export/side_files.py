@@ -30,7 +30,10 @@ _GENERATION = "generation_config.json"
 def save_side_files(source: ModelSource, folder: Path, generates: bool) -> None:
     """The folder has its config.json already, if it is to have one."""
     folder.mkdir(parents=True, exist_ok=True)
-    source.save_format(folder)
+    if recorded := source.exported_format:
+        # model.quantize is recorded only for an adapter. A whole model's weights are the result already.
+        is_whole = (folder / "config.json").exists()
+        recorded.model_copy(update={"quantize": "none"} if is_whole else {}).save(folder)
     tokenizer, turns = source.tokenizer, None
     if generates and tokenizer.chat_template:
         turns = Turns.of(Template(tokenizer, datetime.date.today()), source.end_tokens)

@@ -75,7 +75,7 @@ def from_tensors(tensors: Mapping[str, Any] | None = None) -> Fill:
 
 
 def from_seed(seed: int, is_frozen: bool = False) -> Fill:
-    """The numbers are drawn in fp32. A large table that is to stay frozen in bf16 is never whole in fp32."""
+    """Random weights, sampled in fp32. A large table that stays frozen in bf16 is sampled in slices."""
 
     def fill(stage: TransformersRankModel, aliases: list[list[str]]) -> None:
         model, skeleton = stage.model, stage.skeleton
@@ -87,16 +87,16 @@ def from_seed(seed: int, is_frozen: bool = False) -> Fill:
             and not (skeleton.is_in_layer(names[0]) or in_fp32(model, skeleton.dtype, names[0]))
         ]
 
-        def draw(dtype: torch.dtype) -> None:
+        def sample(dtype: torch.dtype) -> None:
             for table in map(model.get_parameter, tables):
                 table.data = table.data.to(dtype)
             from_tensors()(stage, aliases)
             initialize(model, seed)
 
         if tables and is_frozen and skeleton.dtype == torch.bfloat16:
-            with contextlib.suppress(streaming.NotANormalDraw), streaming.DrawingAsInFp32():
-                return draw(torch.bfloat16)
-        draw(torch.float32)
+            with contextlib.suppress(streaming.NotNormalError), streaming.SamplingAsInFp32():
+                return sample(torch.bfloat16)
+        sample(torch.float32)
 
     return fill
 

@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 from torch import nn
-from transformers.core_model_loading import Concatenate, MergeModulelist, Transpose
+from transformers.core_model_loading import Transpose
 from transformers.pytorch_utils import Conv1D
 
 from stagerun.models.experts import stacked as experts
 from stagerun.models.quantization import bnb, holding
 from stagerun.models.quantization.packed import Encoding, PackedWeight
 from stagerun.models.quantization.stored import StoredWeight, Tensors, UnlikeParts, joined, stacked
+from stagerun.models.weights.files import StoredTensor
 from stagerun.models.weights.names import Origin
-from stagerun.models.weights.source import StoredTensor
 
 
 def as_stored(origin: Origin, tensors: Tensors, shape: torch.Size) -> PackedWeight | None:
@@ -94,15 +94,11 @@ def _assembled(
     operations = list(origin.converter.operations) if origin.converter else []
     if len(operations) == 1 and isinstance(operations[0], Transpose):
         return _transposed(operations[0], origin.all_keys[0], shape, read)
-    stacks = _take(operations, MergeModulelist, 0)
-    _take(operations, Concatenate, 1 if stacks else 0)
-    patterns = origin.converter.source_patterns if origin.converter else [None]
-    lists = [origin.keys[pattern] for pattern in patterns if pattern in origin.keys]
-    if operations or {len(keys) for keys in lists} != {shape[0] if stacks else 1}:
+    if not (by_matrix := origin.keys_by_matrix(shape)):
         return None
-    matrices = (joined([read(key, False) for key in keys]) for keys in zip(*lists, strict=True))
+    matrices = (joined([read(key, False) for key in keys]) for keys in by_matrix)
     try:
-        weight = stacked(matrices, shape[0]) if stacks else next(matrices)
+        weight = stacked(matrices, shape[0]) if origin.is_stack else next(matrices)
     except UnlikeParts:
         return None
     # The plain loader then reports the shape that does not fit.
@@ -118,10 +114,3 @@ def _transposed(
     if operation.check_dims and weight.shape == shape:
         return read(key, False)
     return weight.transposed() if weight.transposed().shape == shape else None
-
-
-def _take(operations: list[Any], kind: Any, axis: int) -> bool:
-    found = bool(operations) and type(operations[0]) is kind and operations[0].dim == axis
-    if found:
-        del operations[0]
-    return found

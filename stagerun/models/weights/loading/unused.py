@@ -57,7 +57,7 @@ class UnusedTensors:
 
     def check_shards(self) -> None:
         """A shard can hold more than the index says. Call it again once more shards have been downloaded."""
-        unlisted = self._source.unlisted_tensors()
+        unlisted = self._source.files.unlisted()
         for key in self._harmful(unlisted):
             raise JobError(
                 f"{self._source.name} stores {key} in {unlisted[key]}, but model.safetensors.index.json does "

@@ -1,0 +1,107 @@
+"""Turns a microbatch into calls of the model's forward: one for the whole pack, or one for each document."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from stagerun.common.transfer import integers_on
+from stagerun.models.cut.rank_model import Work
+from stagerun.models.kv_cache import DecodeBatch
+from stagerun.models.shared_prefixes import SharedPrefixes, without_repeats
+
+LENGTH_STEP = 32
+"""A pack is padded to a multiple of this, so that kernels see few shapes."""
+
+
+@dataclass(frozen=True)
+class Call:
+    """The arrays of a decode batch are on the device. All others are numpy's."""
+
+    work: Work
+    received: Sequence[Tensor]
+    """The hidden state, and then any carried tensors. The first stage receives nothing."""
+    tokens: Any
+    positions: Tensor | None
+    """None for a single document, whose positions the model makes itself."""
+    predictors: Any
+    """The positions whose logits are wanted."""
+    targets: Any
+    """The token that follows each predictor."""
+    lengths: tuple[int, ...]
+    """The length of each document, and then of any padding."""
+    documents: int
+    decode_batch: DecodeBatch | None = None
+    shared: SharedPrefixes | None = None
+    is_first: bool = True
+    """Whether it is the microbatch's first call, which the backward pass reaches last."""
+    is_filler: bool = False
+    """A filler only keeps sharded replicas in step. Its output is thrown away."""
+
+
+def decoding(work: Work, received: Sequence[Tensor]) -> Call:
+    batch = work.inputs
+    arrays = batch.tokens, batch.positions, batch.predictors, batch.targets
+    return Call(work, received, *arrays, batch.lengths, len(batch.lengths), batch)
+
+
+def packed(work: Work, received: Sequence[Tensor], length: int, shares: bool, device: torch.device) -> Call:
+    """Pads the pack to `length`. With `shares`, a prefix that documents have in common is kept only once."""
+    pack, shared = work.inputs, None
+    tokens, lengths, (predictors, targets) = pack.tokens, pack.lengths, _predictors_and_targets(work)
+    positions = np.concatenate([np.zeros(0, int), *map(np.arange, lengths)])
+    if shares:
+        computed, places, lengths = without_repeats(pack.sources, pack.lengths)
+        tokens, positions, predictors = tokens[computed], positions[computed], places[predictors]
+        shared = SharedPrefixes.of(places, pack.lengths, length - len(tokens), LENGTH_STEP, device)
+    padding = length - len(tokens)
+    return Call(
+        work,
+        [_with_length(tensor, length) for tensor in received],
+        np.pad(tokens, (0, padding)),
+        integers_on(device, np.pad(positions, (0, padding))),
+        predictors,
+        targets,
+        (*lengths, padding) if padding else tuple(lengths),
+        len(pack.lengths),
+        shared=shared,
+    )
+
+
+def one_by_one(work: Work, received: Sequence[Tensor]) -> Iterator[Call]:
+    pack, (predictors, targets), start = work.inputs, _predictors_and_targets(work), 0
+    for number in range(max(1, len(pack.lengths), work.documents)):
+        real = number < len(pack.lengths)
+        # A filler takes the first received row, because it must still be part of the autograd graph.
+        part = slice(start, start + pack.lengths[number]) if real else slice(0, 1)
+        tokens = pack.tokens[part] if real else np.zeros(1)
+        inside = (part.start <= predictors) & (predictors < part.stop) & real
+        yield Call(
+            replace(work, key=(*work.key, number), watch=work.watch and work.watch.document(number)),
+            [tensor[part] for tensor in received],
+            tokens,
+            None,
+            predictors[inside] - part.start,
+            targets[inside],
+            (len(tokens),),
+            int(real),
+            is_first=not number,
+            is_filler=not real,
+        )
+        start = part.stop
+
+
+def _predictors_and_targets(work: Work) -> tuple[np.ndarray, np.ndarray]:
+    pack = work.inputs
+    predictors = np.flatnonzero(pack.labelled) - 1 if work.predictors is None else work.predictors
+    # In generation the last token is a predictor, and has no target yet.
+    return predictors, np.append(pack.tokens, 0)[predictors + 1]
+
+
+def _with_length(tensor: Tensor, length: int) -> Tensor:
+    if len(tensor) >= length:
+        return tensor[:length]
+    return torch.cat([tensor, tensor.new_zeros(length - len(tensor), *tensor.shape[1:])])
