@@ -27,7 +27,7 @@ _shared: ContextVar[SharedPrefixes | None] = ContextVar("shared prefixes", defau
 def documents(
     lengths: tuple[int, ...], decode_batch: DecodeBatch | None = None, shared: SharedPrefixes | None = None
 ) -> Iterator[None]:
-    """In generation, each document goes on from what its cache holds."""
+    """Tells attention the pack's documents. In generation, each continues from its cached keys."""
     tokens = _lengths.set(lengths), _decode_batch.set(decode_batch), _shared.set(shared)
     try:
         yield
@@ -39,7 +39,7 @@ def documents(
 
 def document_lengths() -> tuple[int, ...]:
     if _shared.get():
-        # The self-check learns from this that the model cannot share.
+        # This error tells the self-check that the model cannot share prefixes.
         raise NotImplementedError("more than its attention depends on where a document begins")
     return _lengths.get()
 
@@ -126,7 +126,7 @@ def _attend_to_cache(
     return paged_attention.attend(batch, query, key, value, rule, scoring._replace(dropout=0.0))
 
 
-# As an operator it finds the batch and the cache by itself, so a compiled layer depends on neither.
+# The operator looks the batch and the cache up itself, so a compiled layer depends on neither.
 torch.library.define(
     "stagerun::attend_to_cache",
     "(Tensor query, Tensor key, Tensor value, Tensor? sinks, int window, float scale, float? cap) -> Tensor",

@@ -15,22 +15,22 @@ from torch.utils._pytree import tree_leaves
 from stagerun.common.errors import JobError
 
 Place = tuple[int, int]
-"""A document's row, and where in that it begins."""
+"""A document's row, and its offset in that row."""
 Sink = Callable[[str, Place | None, Tensor], None]
 """Gets a name, a place and its tensor. The place is None for a tensor that could not be split."""
 
 
 @dataclass(frozen=True)
 class Watch:
-    """The documents of one microbatch, of which at least one is wanted."""
+    """What to capture from one microbatch, in which at least one document is wanted."""
 
     sink: Sink
     rows: tuple[Place | None, ...]
     """None for a document that is not wanted."""
     lengths: tuple[int, ...] | None
-    """None for a model of the user's own, which has a row where a language model has a token."""
+    """The documents' lengths. None for a model of the user's own, whose first axis is rows."""
     labels: tuple[int, ...] = ()
-    """For a task, whose logits have only so many positions of each document."""
+    """Each document's count of labelled tokens, for splitting the logits that a task gets."""
     padded: int = 0
     muted: frozenset[nn.Module] = field(default_factory=frozenset)
 
@@ -61,7 +61,7 @@ class Watch:
         return [(row, part) for row, part in zip(self.rows, parts, strict=True) if row is not None]
 
     def _by_token(self, tensor: Tensor) -> Tensor | None:
-        """With the tokens first, and no batch axis."""
+        """The tensor with its token axis first and no batch axis, or None if it has no token axis."""
         counts = (self.padded, sum(self.lengths or ()))
         if tensor.ndim > 1 and len(tensor) == 1 and any(size in counts for size in tensor.shape[1:]):
             tensor = tensor[0]
@@ -84,7 +84,7 @@ def watching(watch: Watch | None) -> Iterator[None]:
 
 
 def watch_inside(module: nn.Module) -> Watch | None:
-    """The current one, if the output of any module within this one is captured."""
+    """The current watch, if the output of any module inside this one is captured."""
     watch = _watch.get()
     inside = (it for it in module.modules() if it is not module)
     return watch if watch and any(getattr(it, "is_captured", False) for it in inside) else None
@@ -107,7 +107,7 @@ def save(name: str, tensor: Tensor, transform: Callable[[Tensor], Tensor] | None
 
 
 def callable_names(modules: Iterable[tuple[str, nn.Module]]) -> list[str]:
-    """A list of modules never runs, and so has no output."""
+    """Leaves out containers such as ModuleList, which are never called and so have no output."""
     return [name for name, module in modules if not isinstance(module, nn.ModuleList | nn.ModuleDict)]
 
 

@@ -15,7 +15,7 @@ from stagerun.models.wrappers import language_class
 
 HEAD = "score.weight"
 FILE = "classifier.json"
-"""Beside an adapter, which has no config of its own to name its labels in."""
+"""Holds the labels beside an adapter, which has no config.json."""
 VERSION = 1
 MULTI_LABEL, REGRESSION = "multi_label_classification", "regression"
 _SUFFIX = "ForSequenceClassification"
@@ -26,7 +26,7 @@ class Classifier:
     labels: tuple[str, ...]
     pooling: str = "last"
     pad_token: int | None = None
-    """transformers pools at the last token that is not this one."""
+    """transformers pools at the last token that is not padding."""
     problem_type: str | None = None
     """MULTI_LABEL, REGRESSION, or None for one class a row."""
 
@@ -48,7 +48,7 @@ class Classifier:
 
     @classmethod
     def unnamed(cls, count: int, config: Any) -> Self:
-        """As transformers makes one of a language model."""
+        """With transformers' default labels: LABEL_0, LABEL_1, and so on."""
         labels = tuple(f"LABEL_{number}" for number in range(count))
         return cls(labels, pad_token=getattr(config.get_text_config(), "pad_token_id", None))
 
@@ -92,7 +92,7 @@ class Classifier:
         return config
 
     def caveats(self, config: Any) -> list[str]:
-        """Where plain transformers cannot give the same answer from the export."""
+        """The reasons, if any, why plain transformers cannot give the same answers from the export."""
         found = []
         if self.pooling != "last":
             found.append(

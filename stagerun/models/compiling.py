@@ -13,16 +13,16 @@ from torch.utils._pytree import tree_leaves
 
 from stagerun.models.kernels.inference.panels import PanelLinear
 
-# The FLOPs of a rank's whole job from which compiling pays: some ten minutes of a thread, or five of a GPU.
+# Compiling pays from this many FLOPs for a rank: about ten minutes on a CPU thread, or five on a GPU.
 _WORTH_A_THREAD, _WORTH_A_GPU = 1e14, 1e17
-# Decoding waits for the GPU's memory, and reaches about this share of the FLOP/s of training.
+# Decoding is bound by memory bandwidth, and reaches about this share of training's FLOP/s.
 _DECODING_RATE = 0.1
 BACKEND = "inductor"
 _OPTIONS: dict[str, Any] = {
     # Zero-bubble schedules hold on to a graph's buffers, for the weights' gradients.
     "allow_buffer_reuse": False,
     "inplace_buffers": False,
-    # Dropout draws as it does uncompiled.
+    # Dropout samples the same masks as it does uncompiled.
     "fallback_random": True,
 }
 
@@ -34,9 +34,9 @@ def pays(flops: float, device: torch.device, generates: bool = False) -> bool:
 
 
 def loops_over_experts(model: nn.Module) -> bool:
-    """transformers' standard experts are one grouped matmul. A loop has other shapes for every pack."""
+    """Whether experts run in a Python loop, whose shapes change with every pack."""
     for module in model.modules():
-        # Ours run outside the graphs.
+        # Our own expert and panel kernels are never traced.
         if isinstance(module, nn.Conv1d | PanelLinear) or getattr(module, "reads_packed_weights", False):
             continue
         if any(weight.ndim > 2 for weight in module.parameters(recurse=False)):
@@ -64,7 +64,7 @@ def compiled(layer: nn.Module | Callable[..., Any]) -> Callable[..., Any]:
 
 
 def takes_any_length(tokens: int, *arguments: Any) -> bool:
-    """Marks the token axes, so that one graph serves every decode batch. One token would get its own."""
+    """Marks the token axes as dynamic. False for a single token, which would need its own graph."""
     for tensor in tree_leaves(arguments):
         if isinstance(tensor, torch.Tensor) and tensor.shape[:2] == (1, tokens):
             torch._dynamo.maybe_mark_dynamic(tensor, 1)

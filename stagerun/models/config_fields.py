@@ -5,7 +5,7 @@ from typing import Any
 
 
 def unknown_field(config: Mapping[str, Any], known: Container[str]) -> str | None:
-    """The first that is switched on. Libraries write each new option as null, false or empty until then."""
+    """The first unknown field that is set. Libraries write unused options as null, false or empty."""
     for name, value in config.items():
         if name not in known and not (value is None or value is False or value in ("", [], {})):
             return name

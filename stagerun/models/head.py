@@ -18,7 +18,7 @@ from stagerun.models.kernels.cross_entropy import token_losses
 Forward = Callable[[], Tensor]
 """Runs the model's forward, and returns its logits."""
 
-# Logits in one chunk. Each chunk reads the head's weights, and adds to their gradient, once more.
+# The logits in one chunk. Smaller chunks would read the weights, and add to their gradient, more often.
 _CPU_CHUNK_VALUES, _GPU_CHUNK_VALUES = 2**25, 2**27
 _ROW_STEP = 128
 
@@ -30,13 +30,13 @@ def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
 
 class Head:
     def __init__(self, module: nn.Module | None) -> None:
-        """`module` is None where the head is no module of its own, and so computes every position."""
+        """`module` is None if the model has no separate head module. It then computes every position."""
         self.module = module
         self.compiles_loss = False
         self.temperature = 1.0
-        """The losses are those of the logits over this."""
+        """The logits are divided by this before the loss."""
         self.recomputes = False
-        """For a loss that is no plain sum, so that a chunk's gradient is known only in the backward pass."""
+        """Set if the task's loss is no plain sum of token losses. Chunks then run again in backward."""
         self._choose: Callable[[Tensor], Tensor] | None = None
         if module is not None:
             module.register_forward_pre_hook(self._replace_input)
@@ -89,7 +89,7 @@ class Head:
         assert self.module
         weights = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         if weights and torch.is_grad_enabled():
-            # Where only the head trains. Its layer adds straight into the step's sums only for such an input.
+            # Needed if only the head trains: a fast linear adds to the step's sums only for such an input.
             hidden = hidden.requires_grad_()
         run = functools.partial(self._in_chunks, hidden.detach(), targets, without_layers, rows)
         if not hidden.requires_grad:
@@ -110,7 +110,7 @@ class Head:
     def _in_chunks(
         self, hidden: Tensor, targets: Tensor, without_layers: Forward, rows: int, scales: Tensor | None
     ) -> tuple[Tensor, list[Tensor | None]]:
-        """The losses. Given their gradients in `scales`, also those of `hidden` and of the weights."""
+        """The losses and, given their gradients in `scales`, the gradients of `hidden` and the weights."""
         assert self.module
         weights = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
         losses, to_hidden = [], []
@@ -148,13 +148,13 @@ class Head:
 
 
 def _at_once(run: Callable[[Tensor], Any], scales: Tensor) -> list[Tensor | None]:
-    """A weight gradient that was put off would hold on to its chunk's logits."""
+    """Runs without deferring weight gradients, since a deferred one would keep its chunk's logits."""
     with torch.enable_grad(), weight_gradients.not_deferring():
         return run(scales)[1]
 
 
 class _KnownGradients(torch.autograd.Function):
-    """Losses with a function that gives the gradients of the tensors that they came from."""
+    """Attaches losses to the graph, with a function that returns their sources' gradients."""
 
     @staticmethod
     def forward(

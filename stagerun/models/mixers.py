@@ -22,12 +22,12 @@ from stagerun.models import attention, capture
 from stagerun.models.kv_cache import DecodeBatch
 
 _CACHE_NAMES = ("cache", "cache_params", "past_key_values")
-# A batch takes shorter documents until its padding passes both of these.
+# A batch takes further, shorter documents until its padding exceeds both of these.
 _PADDING_SHARE, _PADDING_TOKENS = 0.15, 128
 _LEAST_CHUNK, _SHORT = 16, 128
 
 Run = Callable[[Callable[[Tensor], Tensor], Any], Tensor]
-"""Runs the mixer with a cache or None, once the function has been applied to all that has a row a token."""
+"""Runs the mixer with a cache or None, after applying the function to each per-token argument."""
 
 
 class _Batch(NamedTuple):
@@ -35,9 +35,9 @@ class _Batch(NamedTuple):
     tokens: Tensor
     """Documents by positions: where each is in the pack."""
     real: Tensor | None
-    """Where in the flattened batch the tokens are that are no padding. None if all are."""
+    """The indices of the real tokens in the flattened batch. None if it has no padding."""
     spread: Tensor
-    """Documents by positions: where each is among those."""
+    """Documents by positions: each token's index among the real tokens."""
 
 
 def find(layers: nn.ModuleList) -> list[Any]:
@@ -151,7 +151,7 @@ def _rows_at(tokens: Tensor, rows: Tensor) -> Tensor:
 
 @functools.lru_cache(maxsize=64)
 def _batches(lengths: tuple[int, ...], device: torch.device, singly: bool) -> tuple[list[_Batch], Tensor]:
-    """With where each token of the pack is in the batches, once they are flattened and joined."""
+    """The batches, and each token's index in their flattened, concatenated outputs."""
     groups: list[list[int]] = []
     for document in sorted(range(len(lengths)), key=lambda it: -lengths[it]):
         together = [lengths[it] for it in (*(groups[-1] if groups else ()), document)]
@@ -196,7 +196,7 @@ def _rows_in(tokens: slice, count: int, rows: Tensor) -> Tensor:
 
 
 def _cache_with(module: Any, states: dict[Any, Tensor]) -> Any:
-    """A row that begins has states of zero, which is the same as having none."""
+    """A transformers cache with these states. A new row's states are zero, which equals having none."""
     from transformers.cache_utils import Cache, LinearAttentionLayer
 
     layer = LinearAttentionLayer(number_of_states=sum(isinstance(it, nn.Conv1d) for it in module.modules()))

@@ -11,14 +11,14 @@ from stagerun.common.transfer import integers_on
 
 
 def described(modes: Sequence[str], skipped: int = 0) -> str:
-    """For `pool`: modes whose vectors are concatenated, and how many leading tokens they leave out."""
+    """The `how` for `pool`: modes to concatenate, and how many leading tokens to skip."""
     return "+".join(modes) + (f":{skipped}" if skipped else "")
 
 
 def pool(
     hidden: Tensor, tokens: np.ndarray, lengths: Sequence[int], how: str, pad_token: int | None
 ) -> Tensor:
-    """`hidden` may go on past the documents. The last token is the last that is not `pad_token`."""
+    """`hidden` may end in padding. Pooling by `last` takes the last token that is not `pad_token`."""
     modes, _, skipped = how.partition(":")
     positions = np.concatenate([np.zeros(0, int), *map(np.arange, lengths)])
     if skipped and lengths:
@@ -57,7 +57,7 @@ def _pool(
 
 
 def sum_by_document(values: Tensor, lengths: Sequence[int]) -> Tensor:
-    """In one kernel, whose order is fixed. `values` has a row for each token, and may go on past them."""
+    """Sums in one deterministic kernel. `values` has a row for each token, and may end in padding."""
     # Checking the lengths would make the host wait for the GPU.
     counts = integers_on(values.device, lengths)
     return torch.segment_reduce(values[: sum(lengths)], "sum", lengths=counts, unsafe=True)

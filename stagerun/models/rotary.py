@@ -17,7 +17,7 @@ def scale_by_document(model: nn.Module) -> None:
 
 
 def switching_lengths(model: nn.Module) -> frozenset[int]:
-    """LongRoPE has other frequencies for a longer row, so the keys that it has cached no longer hold."""
+    """The lengths at which LongRoPE changes its frequencies, which invalidates a row's cached keys."""
     return frozenset(length for it in _rescaling(model) for kind, length in _rules(it) if kind == "longrope")
 
 

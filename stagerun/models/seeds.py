@@ -1,4 +1,4 @@
-"""Random numbers that depend on what they are for, and not on the rank that draws them."""
+"""Random numbers that depend on what they are for, and not on the rank that samples them."""
 
 import hashlib
 
@@ -21,7 +21,7 @@ def seed_by(device: torch.device, *purpose: int | str) -> None:
 
 
 def hashed_uniform(seeds: Tensor, count: int) -> Tensor:
-    """For each seed, so many numbers from 0 up to 1. A generator would take a kernel launch for each seed."""
+    """`count` uniform numbers in [0, 1) for each seed. Generators would need a kernel launch each."""
     bits = seeds[:, None] + torch.arange(1, count + 1, device=seeds.device) * _STEP
     bits = (bits ^ _top(bits, 34)) * _FIRST
     bits = (bits ^ _top(bits, 37)) * _SECOND

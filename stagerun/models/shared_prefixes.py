@@ -18,11 +18,11 @@ from stagerun.common.transfer import integers_on
 @dataclass(frozen=True)
 class SharedPrefixes:
     whole_lengths: tuple[int, ...]
-    """Of the documents with their repeats, and then of any padding."""
+    """The documents' full lengths, and then that of any padding."""
     spread: Tensor
-    """For each position of those, the computed token that it takes."""
+    """For each position of the full documents, the index of its computed token."""
     computed: Tensor
-    """For each computed token, its position in those."""
+    """For each computed token, its position in the full documents."""
 
     @classmethod
     def of(

@@ -7,29 +7,29 @@ from torch import Tensor
 
 
 class SideLoss:
-    """Its sums are a vector: the loss, and then whatever else its metrics are made of."""
+    """Its sums are a vector: the loss first, and then any terms of its other metrics."""
 
     def __init__(self, weight: float, warmup_steps: int = 0, warmup_lr: float = 0.0) -> None:
         self.weight = weight
         self.warmup_steps, self.warmup_lr = warmup_steps, warmup_lr
-        """The first steps of the run, in which it trains alone, before the usual schedule of rates begins."""
+        """It trains alone for these first steps, before the usual learning rate schedule begins."""
         self.alone: str | None = None
-        """If set, this step trains only the parameters whose names contain it, and only by this loss."""
+        """If set, this step uses only this loss, and trains only parameters with this in their name."""
         self._sums: list[Tensor] = []
 
     def start_step(self, step: int) -> None:
         pass
 
     def forget(self) -> None:
-        """What an earlier layer left behind."""
+        """Drops anything that an earlier layer has recorded."""
         raise NotImplementedError
 
     def sums_of_last_layer(self, lengths: tuple[int, ...]) -> Tensor | None:
-        """Over the tokens of these documents, which any padding follows."""
+        """The sums over these documents' tokens, for the layer that has just run. Padding is left out."""
         raise NotImplementedError
 
     def metrics(self, sums: Tensor) -> dict[str, float]:
-        """For the metrics, from the whole step's sums divided by its tokens."""
+        """The metrics to log, given the whole step's sums divided by its tokens."""
         raise NotImplementedError
 
     def count(self, sums: Tensor) -> Tensor:
@@ -38,7 +38,7 @@ class SideLoss:
         return self.weight * sums[0]
 
     def take_sums(self) -> Tensor:
-        """This rank's, since the last call."""
+        """This rank's sums since the last call."""
         sums, self._sums = self._sums, []
         return torch.stack(sums).sum(0).cpu() if sums else torch.zeros(1)
 
@@ -46,7 +46,7 @@ class SideLoss:
 def with_gradient_of(loss: Tensor, hidden: Tensor, skipping_to: Tensor | None = None) -> Tensor:
     """`hidden` unchanged, whose backward pass also starts that of `loss`. So no loss has to travel.
 
-    With `skipping_to`, the pass leaves out what made `hidden`, and goes on from that tensor of its shape.
+    With `skipping_to`, the backward pass skips the layer that made `hidden`, and continues at that tensor.
     """
     return _Attached.apply(loss, hidden if skipping_to is None else skipping_to, hidden.detach())
 

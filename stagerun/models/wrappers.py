@@ -13,7 +13,7 @@ from transformers import (
 )
 
 TOWER = re.compile(r"vision|audio|visual|image|speech|vq_")
-"""In the name of a config or a module that is not for text."""
+"""Matches the name of a config or a module that handles images or sound."""
 
 
 def is_wrapper(config: Any) -> bool:
@@ -45,7 +45,7 @@ def class_around(config: Any) -> Any:
 
 
 def model_around(config: Any) -> Any:
-    """That class's model, on the meta device."""
+    """The model of `class_around`, on the meta device."""
     if not (around := class_around(config)):
         return None
     with torch.device("meta"):

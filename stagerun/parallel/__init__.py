@@ -1,1 +1,1 @@
-"""How a model is spread over ranks: the mesh, sharding, gradient sums, the pipeline and its planner."""
+"""How a model is spread over ranks: the mesh, sharding, gradient sums, offloading and the pipeline."""

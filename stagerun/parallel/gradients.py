@@ -33,7 +33,7 @@ class Gradients:
         raise NotImplementedError
 
     def before_backward(self) -> None:
-        """Of one stage and one microbatch."""
+        """Called before each backward pass of one stage and one microbatch."""
 
     def clear(self) -> None:
         raise NotImplementedError
@@ -50,7 +50,7 @@ class Gradients:
         return gradients
 
     def norm(self, gradients: dict[str, Tensor]) -> float:
-        """Of the whole model's."""
+        """The norm of the whole model's gradient. It is a collective."""
         rank_model, mesh = self._rank_model, self._mesh
         own = [gradient for name, gradient in gradients.items() if rank_model.owns(name) and gradient.numel()]
         if not own:
@@ -72,7 +72,7 @@ class Gradients:
 class _Bucket:
     values: Tensor
     layers: set[int | None]
-    """None stands for what is in no layer, and so is whole only when the step is."""
+    """None stands for parameters outside the layers, whose gradients are complete only at the end."""
 
 
 class BucketedGradients(Gradients):
@@ -82,7 +82,7 @@ class BucketedGradients(Gradients):
         super().__init__(rank_model, mesh)
         self._tied_table = tied_table
         self.totals: dict[Tensor, Tensor] = {}
-        """Each parameter's. They are not its `grad`, since torch cannot compile one of another dtype."""
+        """Each parameter's fp32 sum. It is not its `grad`, since torch.compile needs that in its dtype."""
         self._buckets = [self._bucket_for(names) for names in self._names_in_buckets()]
         self._passes: Counter[int | None] = Counter()
         self._microbatches = 0
@@ -128,7 +128,7 @@ class BucketedGradients(Gradients):
             self._sums.append(dist.all_reduce(bucket.values, group=self._mesh.replica_group, async_op=True))
 
     def _names_in_buckets(self) -> list[list[str]]:
-        """In the order of the backward pass."""
+        """Groups the trained parameters into buckets, in the order of the backward pass."""
         rank_model = self._rank_model
         by_layer: dict[int | None, list[str]] = {}
         for name in rank_model.trained:

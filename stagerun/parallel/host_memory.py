@@ -14,14 +14,14 @@ _LEAST_PINNED_BYTES = 2**20
 
 
 def room_on_host(tensor: Tensor, device: torch.device) -> Tensor:
-    """For its values, to keep. For a GPU's it is pinned if the system allows, which makes copying faster."""
+    """An empty host tensor like this one. For a GPU it is pinned if possible, to speed up copies."""
     copy = torch.empty_like(tensor, device="cpu")
     room = local(copy)
     if device.type == "cuda" and room.nbytes >= _LEAST_PINNED_BYTES:
         # `pin_memory` would round each size up to a power of two.
         runtime = torch.cuda.cudart()
         if int(runtime.cudaHostRegister(room.data_ptr(), room.nbytes, 0)):
-            # The failure would otherwise be raised by the next kernel's launch.
+            # Pinning failed. Clear CUDA's error now, or the next kernel launch would raise it.
             with contextlib.suppress(RuntimeError):
                 torch.zeros(1, device=device).add_(1)
         else:
@@ -40,13 +40,13 @@ class Arriving:
         self._tensors, self._done = tensors, done
 
     def get(self) -> list[Tensor]:
-        """The device's later work waits for them. The host does not."""
+        """The tensors. The device's stream waits for their copies, and the host does not."""
         self._done.wait()
         return self._tensors
 
 
 class Copier:
-    """Its copies run in order, on a stream of their own, after the work that is queued when they start."""
+    """Copies on a side stream. Each copy waits for the work that was queued before it."""
 
     def __init__(self, device: torch.device) -> None:
         self._device = device

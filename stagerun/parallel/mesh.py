@@ -54,12 +54,12 @@ class World:
         return cls(dist.PrefixStore(f"stagerun/{attempt}", store), rank, size)
 
     def own_connection(self) -> dist.Store:
-        """For another thread, since the main one may be blocked on `store`."""
+        """A connection to the store for another thread, since the main one may be blocked on `store`."""
         return self.store.clone()  # type: ignore[attr-defined]
 
 
 class Mesh:
-    """Until `arrange` makes their groups, the ranks stand in the plain order, and talk only all together."""
+    """Until `arrange` has made the process groups, only collectives over all ranks are possible."""
 
     def __init__(self, world: World, job: Job) -> None:
         self.rank, self.size = world.rank, world.size
@@ -69,7 +69,7 @@ class Mesh:
         self.device = _choose_device(job.device)
         world.store.set_timeout(datetime.timedelta(minutes=job.time.startup_minutes + 5))
         self.comm_device = self.device if _has_own_gpu(world, self.device) else torch.device("cpu")
-        """Where tensors must be in order to travel. NCCL cannot join two ranks that share a GPU."""
+        """The device that tensors are sent from: the CPU if ranks share a GPU, which NCCL refuses."""
         self._names: list[Any] = []
         backend = "cpu:gloo,cuda:nccl" if self.comm_device.type == "cuda" else "gloo"
         self.timeout = datetime.timedelta(minutes=max(job.time.startup_minutes, job.time.step_minutes) + 5)
@@ -79,7 +79,7 @@ class Mesh:
         )
 
     def divide(self, pipeline_size: int) -> None:
-        """Only before `arrange`."""
+        """Sets the pipeline's size. Call it only before `arrange`."""
         self.pipeline_size, self.replicas = pipeline_size, self.size // pipeline_size
         self.stage, self.replica = divmod(self.rank, self.replicas)
 
@@ -149,7 +149,7 @@ class Mesh:
         return future
 
     def gather_numbers(self, values: Sequence[float]) -> list[list[float]]:
-        """Like `gather`, in one message of plain numbers. Every rank gives as many."""
+        """Like `gather`, in a single collective. Every rank must give the same count of numbers."""
         if self.size == 1:
             return [list(map(float, values))]
         everyones = [torch.empty(len(values), dtype=torch.float64) for _ in range(self.size)]
@@ -157,7 +157,7 @@ class Mesh:
         return [numbers.tolist() for numbers in everyones]
 
     def sum_by_name(self, values: Mapping[Name, float]) -> dict[Name, float]:
-        """Over all ranks, which may each have other names. A name travels only when it is new."""
+        """Sums over all ranks, which may have different names. A name is sent only the first time."""
         names = self._names
         has_new = any(name not in names for name in values)
         numbers = [has_new, *(name in values for name in names), *(values.get(name, 0) for name in names)]
@@ -220,7 +220,7 @@ def _choose_device(wanted: str) -> torch.device:
 
 
 def _has_own_gpu(world: World, device: torch.device) -> bool:
-    """True only if every rank has."""
+    """Whether every rank has a GPU to itself."""
     # NCCL takes ranks with different values of this for different machines, which can rehearse a cluster.
     card = card_of(device) and card_of(device) + os.environ.get("NCCL_HOSTID", "")
     return len(set(_everyones(world, "gpu", card)) - {""}) == world.size
@@ -231,6 +231,6 @@ def card_of(device: torch.device) -> str:
 
 
 def _everyones(world: World, name: str, own: str) -> list[str]:
-    """Through the store, since there is no process group yet."""
+    """Gathers a string through the store, since there is no process group yet."""
     world.store.set(f"{name}/{world.rank}", own)
     return [world.store.get(f"{name}/{rank}").decode() for rank in range(world.size)]

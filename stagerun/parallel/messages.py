@@ -26,7 +26,7 @@ _COLLECTIONS = {it.__name__: it for it in (list, torch.Size, tuple, set, frozens
 _TIMES: dict[str, Any] = {it.__name__: it for it in (datetime.datetime, datetime.date, datetime.time)}
 _TORCH_CONSTANTS = (torch.dtype, torch.layout, torch.memory_format)
 _LENGTH_BYTES = 8
-# From here on, a list of floats, such as an embedding, is faster as raw bytes than as text.
+# From this length, a list of floats such as an embedding is faster as raw bytes than as text.
 _MANY_FLOATS = 16
 
 
@@ -93,7 +93,7 @@ def _flatten(value: Any, arrays: bytearray) -> Any:
 
 
 def _state_of(value: Any, cls: Any) -> Any:
-    """None for what is no record."""
+    """The fields of a dataclass, tuple, pydantic model, enum or error. None for any other value."""
     if _is_dataclass(cls):
         return [getattr(value, name) for name in _field_names(cls)]
     if isinstance(value, tuple):

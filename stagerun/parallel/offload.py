@@ -54,7 +54,7 @@ class _Weights:
 
 
 class _Activations:
-    """The buffers that one call of a layer has saved. They go when autograd has let go of the last."""
+    """Host copies of what one call of a layer has saved. They are freed when autograd drops them."""
 
     def __init__(self, copier: Copier, buffers: list[Tensor], earlier: "_Activations | None") -> None:
         self._copier = copier
@@ -94,7 +94,7 @@ class LayerOffload:
         self._latest: tuple[int, Callable[[], _Activations | None]] = (-2, lambda: None)
 
     def take(self, index: int, layer: nn.Module) -> None:
-        """For each layer, once it is loaded."""
+        """Call it for each layer, once that is loaded."""
         if "weights" in self._kinds:
             self._weights.take(index, layer)
 
@@ -107,7 +107,7 @@ class LayerOffload:
 
         def pack(tensor: Tensor) -> _Saved:
             if not saved:
-                # Only now, since FSDP has the weights just while the layer runs.
+                # Look now, since FSDP has the weights gathered only while the layer runs.
                 resident.update(_addresses_in(layer))
             saved.append(_Saved(tensor.detach()))
             return saved[-1]
@@ -118,7 +118,7 @@ class LayerOffload:
 
         with torch.autograd.graph.saved_tensors_hooks(pack, unpack):
             outputs = run()
-        self._let_go(index, saved, resident)
+        self._offload_saved(index, saved, resident)
         # Autograd keeps `pack`, and would keep these with it.
         saved.clear()
         for output in tree_leaves(outputs) if index in self._weights.on_host else ():
@@ -127,7 +127,7 @@ class LayerOffload:
                 output.register_hook(lambda _: self._weights.use(index, index - 1))
         return outputs
 
-    def _let_go(self, index: int, saved: list[_Saved], resident: set[int]) -> None:
+    def _offload_saved(self, index: int, saved: list[_Saved], resident: set[int]) -> None:
         weights = {(_address(it), it.dtype): it for it in self._weights.on_host.get(index, ())}
         by_buffer = defaultdict(list)
         for entry in saved:
@@ -161,7 +161,7 @@ def _addresses_in(layer: nn.Module) -> set[int]:
 
 
 def _whole_buffer(tensor: Any) -> Tensor:
-    """Moving all of it keeps the strides of its views, by which kernels are chosen."""
+    """The tensor's whole storage. Moving that keeps its views' strides, which decide the kernels."""
     return tensor.as_strided((tensor.untyped_storage().nbytes() // tensor.itemsize,), (1,), 0)
 
 

@@ -1,4 +1,4 @@
-"""Readies loaded parameters for a run: their precision, their fp32 masters, and their shards."""
+"""Prepares loaded parameters for a run: their precision, their fp32 master weights, and their shards."""
 
 import functools
 from collections.abc import Mapping
@@ -26,7 +26,7 @@ def place(
     dtypes: Mapping[str, torch.dtype],
     mesh: Mesh,
 ) -> None:
-    """`trained` are those of the unit's parameters that learn, in fp32. `dtypes` is what they compute in."""
+    """`trained` has the unit's trainable parameters, in fp32. `dtypes` has what each computes in."""
     places = {parameter: name for name, parameter in unit.named_parameters()}
     for parameter in places:
         is_plain = parameter.is_floating_point() and not isinstance(parameter, DTensor)
@@ -49,9 +49,9 @@ def place(
 
 
 def _shard(unit: nn.Module, dtype: torch.dtype | None, mesh: Mesh) -> None:
-    """torch's schedules would keep an FSDP stage whole for the entire step, if they could see that it is one.
+    """Applies FSDP. torch's schedules would keep an FSDP stage gathered for the entire step.
 
-    They see only our adapter. So, unless `keep_gathered` is on, a layer is whole just while it runs.
+    But they see only our `_Adapter`. So without `keep_gathered`, a layer is gathered only while it runs.
     """
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
     sharded: Any = fully_shard(unit, mesh=mesh.replica_mesh, mp_policy=policy, reshard_after_forward=True)
@@ -59,12 +59,12 @@ def _shard(unit: nn.Module, dtype: torch.dtype | None, mesh: Mesh) -> None:
     sharded.set_force_sum_reduction_for_comms(True)
     sharded.set_gradient_divide_factor(1.0)
     if hasattr(sharded, "set_reduce_scatter_unused_params") and not isinstance(unit, RankModel):
-        # An expert that one replica's tokens all miss.
+        # Needed for an expert that gets no token on one replica.
         sharded.set_reduce_scatter_unused_params(True)
 
 
 def keep_gathered(rank_model: RankModel, keeps: bool) -> None:
-    """While it keeps, layers stay whole and their gradients add up on the rank, so nothing more travels."""
+    """While `keeps` is set, layers stay gathered and gradients add up locally, so nothing is sent."""
     for module in rank_model.modules():
         if isinstance(module, FSDPModule):
             module.set_reshard_after_forward(not keeps, recurse=False)
@@ -77,7 +77,7 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def placed_like(model: Tensor, values: Tensor) -> Tensor:
-    """This rank's `values`, known as its rows of a whole if `model` is sharded."""
+    """Wraps this rank's `values` as a DTensor with the sharding of `model`, if that is sharded."""
     if not isinstance(model, DTensor) or not values.ndim:
         return values
     # torch would move offloaded values to the mesh's device.
@@ -92,7 +92,7 @@ def _on_host(mesh: DeviceMesh) -> DeviceMesh:
 
 
 def whole(tensor: Tensor, mesh: Mesh) -> Tensor:
-    """A collective, if it is sharded. `full_tensor` would crash on a GPU's tensors over gloo."""
+    """Gathers a sharded tensor, as a collective. `full_tensor` crashes on GPU tensors over gloo."""
     if not isinstance(tensor, DTensor):
         return tensor
     own = tensor.to_local().to(mesh.comm_device)

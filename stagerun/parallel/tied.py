@@ -31,7 +31,7 @@ class TiedTable:
         rank_model.tied.remove(name)
         if rank_model.is_first:
             del rank_model.trained[name]
-            # Should the model read a row that was not sent, its result must not pass for right.
+            # NaN, so that a result is visibly wrong if the model reads a row that was not sent.
             self.parameter.data.fill_(torch.nan)
             self.parameter.register_post_accumulate_grad_hook(self._take_gradient)
 
@@ -48,7 +48,7 @@ class TiedTable:
 
     @contextlib.contextmanager
     def whole_on_first(self) -> Iterator[None]:
-        """For generation, whose tokens are not known beforehand."""
+        """Sends the whole table to the first stage, for generation, whose tokens are not known in advance."""
         mesh, table = self._mesh, self.parameter.data
         mesh.broadcast(table, mesh.pipeline_ranks[-1], mesh.ends_group)
         yield
@@ -56,7 +56,7 @@ class TiedTable:
             table.fill_(torch.nan)
 
     def add_gradient(self, totals: dict[Tensor, Tensor]) -> None:
-        """The first stage's, to the head's sum."""
+        """Adds the first stage's gradient to the sum on the head's rank."""
         mesh = self._mesh
         mesh.broadcast(self._gradient, mesh.pipeline_ranks[0], mesh.ends_group)
         if self._rank_model.is_last:

@@ -42,7 +42,7 @@ class Adviser:
         return "\n".join([*sentences, self.fewest_ranks()])
 
     def fewest_ranks(self, most: int = _MOST_RANKS) -> str:
-        """Of ranks like the smallest. Past half the model's depth, it tries only powers of two, sharded."""
+        """Advises how many ranks like the smallest would fit. Past half the depth, it doubles and shards."""
         work, cluster = self._work, self._planner.cluster
         device = replace(cluster.weakest(range(len(cluster.devices))), flops=None)
         deepest = max(1, len(work.costs.layers) // 2)
@@ -95,7 +95,7 @@ class Adviser:
         )
 
     def _changes(self) -> Iterator[Keys]:
-        """First those that leave the results as they are. Then each further one adds to those before it."""
+        """Changes of keys to try. Those that leave the results unchanged come first."""
         work, job = self._work, self._work.job
         now = flatten(job)
         unset = {"parallel.cut": None, "parallel.schedule": "auto"}

@@ -22,7 +22,7 @@ class Device:
     capacity: float | None = None
     """The bytes that the rank may use in all."""
     is_pooled: bool = False
-    """Whether that is only an even share of a host's free memory, of which a rank may take more."""
+    """Whether the capacity is an even share of a host's free memory, which a rank may exceed."""
     host_room: float | None = None
     """For a GPU: the rank's share of its host's free memory."""
     flops: float | None = None
@@ -44,7 +44,7 @@ class Cluster:
     devices: Sequence[Device]
     """By rank."""
     links: Mapping[tuple[int, int], Link] = field(default_factory=dict)
-    """Those that are known, by their lower and their higher rank."""
+    """The known links, keyed by the lower and the higher rank."""
     uses_nccl: bool = False
 
     def link(self, one: int, other: int) -> Link:
@@ -57,7 +57,7 @@ class Cluster:
         return min((link for own, link in self._slowest.items() if len(own) == len(nodes)), default=Link())
 
     def with_keys(self, keys: Parallel, listed: Sequence[int]) -> Self:
-        """What the user has stated wins. `listed` has the ranks in the order of the keys' lists."""
+        """Applies what the user's keys state. `listed` has the ranks in the order of the keys' lists."""
         devices = list(self.devices)
         for rank, gigabytes in zip(listed, itertools.cycle(numbers(keys.memory_gb))):
             devices[rank] = replace(devices[rank], capacity=gigabytes * GB, is_pooled=False)
@@ -71,7 +71,7 @@ class Cluster:
         return replace(self, devices=devices, links=links)
 
     def weakest(self, ranks: Sequence[int]) -> Device:
-        """Replicas run the same stage, so it must suit each of them."""
+        """The least memory and speed among these ranks. A stage must suit each of its replicas."""
         own = [self.devices[rank] for rank in ranks]
         smallest = min(own, key=lambda device: device.capacity or math.inf)
         return replace(
@@ -83,7 +83,7 @@ class Cluster:
 
     @cached_property
     def _slowest(self) -> dict[frozenset[int], Link]:
-        """Within each node, and between each two."""
+        """The slowest link within each node, and between each pair of nodes."""
         slowest: dict[frozenset[int], Link] = {}
         for pair, link in self.links.items():
             nodes = frozenset(self.devices[rank].node for rank in pair)

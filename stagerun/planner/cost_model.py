@@ -25,7 +25,7 @@ _LAYER_OVERHEAD, _HEAD_OVERHEAD = 1.35, 1.15
 
 class PartCost(NamedTuple):
     work: float
-    """For each token, in multiplications."""
+    """Multiplications for each token."""
     parameters: int
     resident: float
     """Bytes of weights, gradients and optimizer state."""
@@ -35,12 +35,12 @@ class PartCost(NamedTuple):
     """Bytes for each token that the backward pass needs, if there is one."""
     added: int = 0
     """An adapter's parameters."""
-    learning: int = 0
-    """The parameters that train."""
+    trainable: int = 0
+    """How many parameters train."""
     frozen: float = 0
-    """Bytes of the weights that do not."""
+    """Bytes of frozen weights."""
     passes: float = 1
-    """Products that a token takes through each weight: forward, to the input, and to the weight."""
+    """Matmuls for each weight: forward, the input's gradient, and the weight's gradient."""
 
     @property
     def saved(self) -> float:
@@ -56,9 +56,9 @@ class CostModel:
     head: PartCost
     tied: bool
     token_bytes: int
-    """Of one token's hidden state."""
+    """Bytes of one token's hidden state."""
     cache_bytes: int
-    """Of one token's keys and values in one layer."""
+    """Bytes of one token's keys and values in one layer."""
     attention_width: int
     head_weights: int
     width: int
@@ -67,16 +67,16 @@ class CostModel:
     loading_bytes: float
     """What loading a layer takes in host memory, beyond the layer itself."""
     head_tokens: float = math.inf
-    """A pack that is longer has no more logits at once, since the head runs in chunks."""
+    """Past this many tokens a pack holds no more logits at once, since the head runs in chunks."""
 
     @property
     def passes(self) -> float:
-        """The mean of the parts', by their work."""
+        """The parts' mean `passes`, weighted by their work."""
         parts = [*self.layers, self.head]
         return sum(part.passes * part.work for part in parts) / (sum(part.work for part in parts) or 1)
 
     def flops(self, lengths: list[int], labels: int) -> float:
-        """Of the matmuls in a forward pass over these documents, with causal attention."""
+        """The FLOPs of the matmuls in a forward pass over these documents, with causal attention."""
         weights = sum(layer.work for layer in self.layers) / _LAYER_OVERHEAD
         attention = len(self.layers) * self.attention_width * sum(length**2 for length in lengths)
         return 2 * (weights * sum(lengths) + attention + self.head_weights * labels)
@@ -119,22 +119,22 @@ def profile(
         packed: float = 0,
         added: int = 0,
     ) -> PartCost:
-        """`in_full` are those of the plain parameters that train."""
+        """`in_full` counts the unquantized parameters that train."""
         frozen = (plain - in_full) * frozen_size + packed
-        learning = added + in_full
+        trainable = added + in_full
         return PartCost(
             work,
             plain + quantized,
-            frozen + learning * (trained.resident if training else size),
-            frozen + learning * (size + (size + 4) * training),
+            frozen + trainable * (trained.resident if training else size),
+            frozen + trainable * (size + (size + 4) * training),
             activations,
             added,
-            learning if training else 0,
+            trainable if training else 0,
             frozen,
             2 + in_full / max(1, plain + quantized) if training else 1,
         )
 
-    def learning_in(name: str, module: nn.Module) -> int:
+    def trainable_in(name: str, module: nn.Module) -> int:
         return sum(it.numel() for own, it in module.named_parameters(name) if own in tuning.trained)
 
     def scheme_of(name: str, is_stack: bool) -> Scheme | None:
@@ -175,7 +175,7 @@ def profile(
         # In a Llama layer this comes to four tensors of the MLP's width and about nine of the model's.
         activations = (4 / 3 * outputs + 2 * width) * size + 4 * streams * width * 4
         return part(
-            _LAYER_OVERHEAD * work, plain, activations, learning_in(name, layer), quantized, packed, added
+            _LAYER_OVERHEAD * work, plain, activations, trainable_in(name, layer), quantized, packed, added
         )
 
     head = getattr(model.get_output_embeddings(), "weight", table)
@@ -200,8 +200,8 @@ def profile(
         parts = _without_backward_before_training(parts)
     if table in in_full and head is table and not job.parallel.shard:
         # The head's rank trains a tied table. The first stage has only a copy to look rows up in.
-        embedding = embedding._replace(resident=table.numel() * size, learning=0)
-    draws_frozen = job.model.init == "random" and not full
+        embedding = embedding._replace(resident=table.numel() * size, trainable=0)
+    is_random_and_frozen = job.model.init == "random" and not full
     return CostModel(
         parts,
         embedding=embedding,
@@ -222,13 +222,13 @@ def profile(
         value_bytes=size,
         trained=trained,
         loading_bytes=max(4 * it.parameters for it in parts)
-        if draws_frozen and (is_quantized or size < 4)
+        if is_random_and_frozen and (is_quantized or size < 4)
         else 0,
     )
 
 
 def _without_backward_before_training(layers: list[PartCost]) -> list[PartCost]:
-    first = next((index for index, layer in enumerate(layers) if layer.learning), len(layers))
+    first = next((index for index, layer in enumerate(layers) if layer.trainable), len(layers))
     return [layer._replace(passes=1) for layer in layers[:first]] + layers[first:]
 
 
@@ -237,7 +237,7 @@ def _active_experts(config: Any) -> int:
 
 
 def _count(config: Any, name: str, default: int) -> int:
-    """Some configs have a list in its place, or refuse to give one value for layers that differ."""
+    """A positive integer from the config. Some configs have a list, or raise if layers differ."""
     with contextlib.suppress(Exception):
         return value if isinstance(value := getattr(config, name), int) and value > 0 else default
     return default

@@ -1,4 +1,4 @@
-"""A layout: the schedule, the cut, the order of the ranks, and what each rank does to hold less."""
+"""A layout: the schedule, the cut, the order of the ranks, and each rank's memory options."""
 
 from dataclasses import dataclass
 from typing import Any, NamedTuple, Self
@@ -14,7 +14,7 @@ SLOW_GENERATION = (
 
 class MemoryOptions(NamedTuple):
     recomputed: int = 0
-    """So many of the rank's layers, from its first."""
+    """How many of the rank's layers use gradient checkpointing, counted from its first."""
     offload: frozenset[str] = frozenset()
 
     def describe(self) -> str:
@@ -75,7 +75,7 @@ class Layout:
         return " + ".join(parts) + (f" ({options})" if options else "")
 
     def to_json(self) -> dict[str, Any]:
-        """All but the cut, which a checkpoint has beside it."""
+        """Everything but the cut, which a checkpoint stores separately."""
         return {
             "schedule": self.schedule.name,
             "stays_gathered": self.stays_gathered,
@@ -98,7 +98,7 @@ class Layout:
 
 
 def why_backward_stays_whole(job: Job, layout: Layout | None = None) -> str | None:
-    """Putting off the weights' gradients means keeping their inputs, and their weights, until later."""
+    """What, if anything, keeps a zero-bubble schedule from deferring the weights' gradients."""
     causes = {
         "recomputation": job.parallel.recompute
         or (layout and any(it.recomputed for it in layout.memory_options)),
@@ -109,5 +109,5 @@ def why_backward_stays_whole(job: Job, layout: Layout | None = None) -> str | No
 
 
 def named_schedule(job: Job, ranks: int, training: bool) -> Schedule | None:
-    """Forward passes alone need no schedule to speak of, nor does a single rank."""
+    """The schedule that the job fixes, or None for `auto`. Inference and a single rank need no choice."""
     return SCHEDULES["1f1b"] if ranks == 1 or not training else SCHEDULES.get(job.parallel.schedule)

@@ -16,7 +16,7 @@ from stagerun.spec.lists import OFFLOADABLE, offloaded
 _FRAGMENTATION = 1.05
 # The pieces of offloaded optimizer state that are on a GPU at once.
 _MOST_IN_AN_UPDATE = 0.5 * GB
-# No weights are offloaded, and no job is refused, to make room for more cache than this.
+# A KV cache of this size is enough: no weights are offloaded, and no job is refused, for a larger one.
 _ENOUGH_CACHE = 1 * GB
 
 
@@ -65,13 +65,13 @@ def estimate(work: Workload, layout: Layout, rank: int, device: Device, options:
 
 def saved_bytes(work: Workload, layout: Layout, rank: int) -> float:
     """The rank's part of a checkpoint."""
-    return work.learning(layout, rank) * work.costs.trained.in_checkpoint / work.replicas
+    return work.trainable(layout, rank) * work.costs.trained.in_checkpoint / work.replicas
 
 
 def cheapest_options(
     work: Workload, layout: Layout, rank: int, device: Device, may_recompute: bool
 ) -> MemoryOptions:
-    """What the keys ask for, and where they are unset, no more than it takes. Or else the nearest."""
+    """The cheapest options that fit and that the keys allow. If none fit, those that come closest."""
     asked, depth = work.job.parallel.recompute, len(layout.layers_of(rank))
     least = depth if asked and work.training else 0
     most = depth if asked is None and work.training and may_recompute else least
@@ -93,7 +93,7 @@ def cheapest_options(
 
 
 def _offloads(work: Workload, device: Device) -> list[frozenset[str]]:
-    """The cheapest first."""
+    """The sets of things that may be offloaded, cheapest first."""
     asked = work.job.parallel.offload
     can = {"activations", "optimizer"} if work.training else set()
     if any(layer.frozen for layer in work.costs.layers) and not work.is_sharded:
@@ -118,7 +118,7 @@ def room_for_cache(work: Workload, layout: Layout, rank: int, device: Device) ->
 
 
 def largest_cache(work: Workload, layers: int) -> float:
-    """With every row in flight at its longest."""
+    """The KV cache's bytes with every row in flight at its longest."""
     keys = work.job.infer
     return min((keys.cache_gb or math.inf) * GB, _cache_of_rows(work, layers, keys.rows_in_flight))
 
@@ -128,7 +128,7 @@ def _cache_of_rows(work: Workload, layers: int, rows: int) -> float:
 
 
 def _cache(work: Workload, layers: int, room: float) -> float:
-    """Generation takes fewer rows at a time where room is short. Down to a quarter, that beats offloading."""
+    """The KV cache to plan for. Running down to a quarter of the rows at once beats offloading."""
     largest = largest_cache(work, layers)
     least = max(min(largest / 4, _ENOUGH_CACHE), _cache_of_rows(work, layers, work.ranks))
     # A byte is left over, so that rounding cannot make it overflow.
@@ -136,9 +136,9 @@ def _cache(work: Workload, layers: int, room: float) -> float:
 
 
 def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) -> tuple[float, float]:
-    """On the device, and on the host."""
+    """Bytes on the device, and on the host."""
     costs, (layers, ends) = work.costs, work.parts(layout, rank)
-    shards, learning = work.shards, work.learning(layout, rank)
+    shards, trainable = work.shards, work.trainable(layout, rank)
     state, host = sum(part.resident for part in layers + ends) / shards, 0.0
     if work.is_sharded:
         sizes = sorted(part.gathered for part in layers)
@@ -147,9 +147,9 @@ def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) ->
     if work.training and work.job.rl.kl:
         # The starting weights. FSDP's shards are in fp32.
         size = 4 if work.is_sharded else costs.value_bytes
-        host += learning * size / shards
+        host += trainable * size / shards
     if "optimizer" in options.offload:
-        moved = learning * costs.trained.offloadable / shards
+        moved = trainable * costs.trained.offloadable / shards
         state, host = state - moved + min(moved / 2, _MOST_IN_AN_UPDATE), host + moved
     if "weights" in options.offload:
         frozen = sorted(part.frozen for part in layers)
@@ -159,7 +159,7 @@ def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) ->
 
 
 def _activations(work: Workload, layout: Layout, rank: int, options: MemoryOptions) -> tuple[float, float]:
-    """On the device, and on the host."""
+    """Bytes on the device, and on the host."""
     if not work.generates:
         return _pass_activations(work, layout, rank, options)
     # A long prompt goes through the cache in pieces.

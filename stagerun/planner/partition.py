@@ -34,7 +34,7 @@ def _move(cut: list[range], giver: int, taker: int) -> list[range]:
 
 
 def balance(costs: Sequence[int], stages: int) -> list[range]:
-    """Consecutive, non-empty ranges whose dearest is as cheap as can be, and the rest as even."""
+    """Splits the layers so that the costliest stage is as cheap as possible, and the rest are even."""
     if stages == 1:
         return [range(len(costs))]
     limit = bisect.bisect_left(

@@ -12,7 +12,7 @@ from stagerun.planner.orders import ascends, orders
 from stagerun.planner.partition import balance, improve
 from stagerun.planner.workload import Workload
 
-# Anything but the plainest choice must promise at least this gain. So noise in a measurement changes little.
+# Anything but the simplest choice must gain this much, so that noise in a measurement changes little.
 _LEAST_GAIN = 1.03
 _USUAL_SCHEDULES = ("1f1b", "interleaved_1f1b", "zero_bubble_v")
 # These hold more packs than 1f1b, and gain only where a pack takes long to cross a link.
@@ -71,7 +71,7 @@ class Planner:
         return not self.overflow(layout)
 
     def has_room_for_a_copy(self, layout: Layout, rank: int) -> bool:
-        """Of the rank's part of a checkpoint, in host memory."""
+        """Whether host memory has room for a copy of the rank's part of a checkpoint."""
         device, copy = self.device(layout, rank), memory.saved_bytes(self.work, layout, rank)
         if device.on_gpu:
             return not device.host_room or self.memory(layout, rank).host + copy <= device.host_room
@@ -126,7 +126,7 @@ class Planner:
     def _best_order(self, schedule: Schedule) -> tuple[int, ...]:
         work, cluster = self.work, self.cluster
         are_alike = len({(it.capacity, it.flops) for it in cluster.devices}) == 1 and not cluster.links
-        # Whoever cuts by hand knows which rank is to get which layers.
+        # A user who sets parallel.cut expects each rank to get the layers listed for it.
         if work.ranks == 1 or are_alike or work.job.parallel.cut:
             return ()
         candidates: list[tuple[int, ...]] = [()]

@@ -27,7 +27,7 @@ _WINDOWS, _WINDOW_SECONDS = 5, 0.08
 _LEAST_BYTES, _MOST_BYTES, _ENOUGH_SECONDS = 2**14, 2**24, 0.08
 # Up to this many nodes, the link between each two is measured.
 _MOST_NODES_PAIRED = 6
-# The planner counts it as part of what a rank uses, and it is already taken when the free memory is read.
+# The CUDA context is already allocated when free memory is read, but the planner counts it too.
 _CUDA_CONTEXT = 0.4 * GB
 
 
@@ -36,9 +36,9 @@ class _Report(NamedTuple):
     host: str
     node: tuple[str, str]
     place: tuple[str, int]
-    """Its node's number in the job, and its own."""
+    """Its node's number in the job, and its own rank."""
     processor: Hashable
-    """Ranks with the same run on the same cores, or the same GPU."""
+    """Equal for ranks that run on the same cores, or on the same GPU."""
     on_gpu: bool
     free_on_gpu: float | None
     free_on_host: float
@@ -74,7 +74,7 @@ class Survey:
         self.cluster = Cluster(devices, uses_nccl=mesh.comm_device.type != "cpu")
 
     def measure_speeds(self, dtype: torch.dtype) -> None:
-        """All ranks at once, as they will work."""
+        """Measures all ranks at the same time, since they will also work at the same time."""
         self._mesh.barrier()
         rates = self._mesh.gather(_matmul_rate(self._mesh.device, dtype))
         processors = [report.processor for report in self._reports]
@@ -156,7 +156,7 @@ def _own_report(mesh: Mesh) -> _Report:
 def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
     side = 4096 if device.type == "cuda" else 1024
     rows = side if device.type == "cuda" else 256
-    # Ones would flatter a GPU, which draws less power on them.
+    # Varied values, because a GPU uses less power on ones, and so would seem faster.
     weight = torch.arange(side * side, device=device).float().sin().view(side, side).to(dtype)
     at_once, rates = 8 if device.type == "cuda" else 1, []
     # The first window only warms up.
@@ -181,7 +181,7 @@ def _measure_link(peer: int, device: torch.device, group: Any) -> Link:
         return room
 
     def timed(size: int) -> float:
-        """The same for both ranks, so that they agree on when to stop."""
+        """The slower of the two ranks' times, so that they agree on when to stop."""
         sent, start = torch.zeros(size, dtype=torch.uint8, device=device), time.perf_counter()
         exchange(sent)
         own = torch.tensor([time.perf_counter() - start], dtype=torch.float64)

@@ -13,11 +13,11 @@ from stagerun.planner.workload import Workload
 _OFFLOAD_RATE, _GLOO_RATE = 10e9, 1.5e9
 # A pack's copy between a GPU and plain memory, which leaves the GPU with nothing queued.
 _HOST_COPY = Link(4e9, 1e-3)
-# Where no rate is known, no link is either, and only the ranks' shares of the work matter.
+# Used if nothing was measured. Only the ranks' shares of the work matter then, so any rate will do.
 _ANY_FLOPS = 1e14
 # A byte for each value, and a bf16 scale for each 32.
 _INT8_BYTES = 1 + 2 / 32
-# Of a step's tokens, the share that are distinct. Natural text has fewer.
+# The share of a step's tokens that are distinct. Natural text has fewer.
 _DISTINCT_TOKENS = 0.25
 
 
@@ -40,7 +40,7 @@ def update_seconds(work: Workload, layout: Layout, rank: int, options: MemoryOpt
     """What moving an offloaded optimizer's state, there and back, adds to a step."""
     if "optimizer" not in options.offload:
         return 0
-    return 2 * work.learning(layout, rank) * work.costs.trained.offloadable / work.shards / _OFFLOAD_RATE
+    return 2 * work.trainable(layout, rank) * work.costs.trained.offloadable / work.shards / _OFFLOAD_RATE
 
 
 def pack_bytes(work: Workload) -> float:
@@ -52,12 +52,12 @@ def pack_bytes(work: Workload) -> float:
 def tied_bytes(work: Workload, layout: Layout) -> float:
     """What the first and the last rank exchange in a step for a tied table, each way."""
     costs = work.costs
-    if not (costs.tied and costs.head.learning) or layout.schedule.v_shaped or work.ranks == 1:
+    if not (costs.tied and costs.head.trainable) or layout.schedule.v_shaped or work.ranks == 1:
         return 0
     if work.is_sharded:
-        return 4 * costs.head.learning / work.replicas
+        return 4 * costs.head.trainable / work.replicas
     distinct = _DISTINCT_TOKENS * work.packs * work.job.data.micro_tokens
-    return 4 * min(costs.head.learning, distinct * costs.width)
+    return 4 * min(costs.head.trainable, distinct * costs.width)
 
 
 def step_seconds(work: Workload, layout: Layout, cluster: Cluster, busy: Sequence[float]) -> float:
@@ -85,10 +85,10 @@ def step_seconds(work: Workload, layout: Layout, cluster: Cluster, busy: Sequenc
 def replica_bytes(work: Workload, layout: Layout, rank: int) -> float:
     """What a rank sends to another replica in a step: for summing gradients, and for FSDP's gathers."""
     parts = [part for own in work.parts(layout, rank) for part in own]
-    gradients = 4 * sum(part.learning for part in parts)
+    gradients = 4 * sum(part.trainable for part in parts)
     size: float = 2 * gradients
     if work.is_sharded:
-        weights = sum(part.frozen + part.learning * work.costs.value_bytes for part in parts)
+        weights = sum(part.frozen + part.trainable * work.costs.value_bytes for part in parts)
         size = weights + gradients
         if not layout.stays_gathered:
             size = work.packs * (size + (weights if work.training else 0))

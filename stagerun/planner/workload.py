@@ -16,7 +16,7 @@ class Workload:
     job: Job
     training: bool
     ranks: int
-    """In one pipeline."""
+    """The ranks in one pipeline."""
     replicas: int
     long_packs: Sequence[int] = ()
     """The tokens of packs that hold one document of over data.micro_tokens, the largest first."""
@@ -24,13 +24,13 @@ class Workload:
     """The same for evaluation."""
 
     def tokens_in(self, packs: float) -> float:
-        """The most that so many packs hold together."""
+        """The most tokens that this many packs can hold together."""
         usual, whole = self.job.data.micro_tokens, math.ceil(packs)
         return packs * usual + sum(max(0, tokens - usual) for tokens in self.long_packs[:whole])
 
     @property
     def packs(self) -> int:
-        """Of one replica, in a step or in a round of inference."""
+        """The packs that one replica runs in a step, or in a round of inference."""
         return -(-self.job.train.microbatches // self.replicas) if self.training else ROUND_DEPTH * self.ranks
 
     @property
@@ -45,12 +45,12 @@ class Workload:
     def generates(self) -> bool:
         return not self.training and self.job.generates("infer")
 
-    def learning(self, layout: Layout, rank: int) -> int:
+    def trainable(self, layout: Layout, rank: int) -> int:
         """How many of the rank's parameters train."""
-        return sum(part.learning for parts in self.parts(layout, rank) for part in parts)
+        return sum(part.trainable for parts in self.parts(layout, rank) for part in parts)
 
     def parts(self, layout: Layout, rank: int) -> tuple[list[PartCost], list[PartCost]]:
-        """Its layers, and the ends that it holds."""
+        """The rank's layers, and its other parts: the embedding and the head."""
         stages, costs = layout.stages_of(rank), self.costs
         first, last = 0 in stages, len(layout.cut) - 1 in stages
         ends = [costs.entry] if first else []

@@ -46,7 +46,7 @@ def has_bf16(device: torch.device) -> bool:
 
 
 def return_freed_memory() -> None:
-    """For loading and exporting, whose buffers are not needed again."""
+    """Makes glibc return freed memory, for loading and exporting, whose buffers are not needed again."""
     _tune_allocator(_RETURN_NEARLY_ALL)
     if platform.libc_ver()[0] == "glibc":
         ctypes.CDLL(None).malloc_trim(0)
@@ -75,7 +75,7 @@ def _tune_allocator(settings: dict[int, int]) -> None:
 
 
 def avoid_cudnn_attention() -> None:
-    """torch prefers it on recent GPUs, but it plans anew for each shape, and documents' lengths vary."""
+    """torch prefers cuDNN on recent GPUs, but it plans anew for each shape, and our shapes vary."""
     torch.backends.cuda.enable_cudnn_sdp(False)
 
 

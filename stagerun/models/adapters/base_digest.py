@@ -32,7 +32,7 @@ _HARMLESS = re.compile(
 
 
 def base_digests(source: ModelSource, downloads_one: bool = False) -> dict[str, str]:
-    """For a sample of the tensors, in the shards that this machine has."""
+    """Digests of a sample of the tensors, from the shards that are on this machine."""
     plain = _plain_tensors(source)
     keys = sorted(plain, key=lambda key: zlib.crc32(key.encode()))[:_TENSORS]
     digests = _digests(source, keys)
@@ -49,7 +49,7 @@ def save_base_digests(digests: dict[str, str], source: ModelSource, folder: Path
 
 
 def require_its_base(source: ModelSource) -> None:
-    """It downloads no shard, so call it again once the weights have been read."""
+    """Refuses another base. It downloads no shard, so call it again after the weights are read."""
     if not (source.adapter and (file := source.given_repo.find(FILE))):
         return
     advice = f"To use the adapter all the same, remove its {FILE}."
@@ -98,7 +98,7 @@ def _digests(source: ModelSource, keys: Iterable[str]) -> dict[str, str]:
     for name, own in in_file.items():
         if not (path := source.repo.at_hand(name)):
             continue
-        # Loading names a damaged shard.
+        # A damaged shard is skipped here, and reported when it is loaded.
         with contextlib.suppress(SafetensorError), safe_open(path, framework="pt") as file:
             for key in own:
                 stored = file.get_slice(key)
@@ -109,7 +109,7 @@ def _digests(source: ModelSource, keys: Iterable[str]) -> dict[str, str]:
 
 
 def _corner(shape: list[int]) -> tuple[slice, ...]:
-    """A tensor's first values, which lie together in its file."""
+    """An index for a tensor's first values, which are contiguous in its file."""
     index: list[slice] = []
     left = _VALUES
     for size in reversed(shape):

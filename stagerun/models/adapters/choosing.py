@@ -1,4 +1,4 @@
-"""Reads the keys, and any stored adapter, into a `Tuning`."""
+"""Decides what trains, from the job's keys and any stored adapter."""
 
 from collections.abc import Collection, Iterator
 from typing import Any
@@ -29,7 +29,7 @@ def tuning_for_inference(source: ModelSource, model: Any) -> Tuning:
 def tuning_for_training(
     source: ModelSource, model: Any, job: Job, adapted: Collection[str] | None = None
 ) -> Tuning:
-    """`adapted` are the targets of a run that has begun. It keeps them, whatever the keys now choose."""
+    """`adapted` holds the LoRA targets of a resumed run. They win over what the keys now choose."""
     keys, own = job.model, aliases(model)
     frozen = matching(model, "model.freeze", keys.freeze)
     in_full = _of_the_text_model(model, matching(model, "model.unfreeze", keys.unfreeze))
@@ -49,7 +49,7 @@ def tuning_for_training(
         listed = {name for name in replaced if folder.trains(name)}
         in_full |= {first for first, names in own.items() if listed.intersection(names)} - frozen
     else:
-        # Of another model than the run's, none may be left. That is refused when the two are compared.
+        # None may be left if the model has changed. The resume check then refuses the job.
         kept = frozenset(adapted or ()) & {*lora_targets.linears(model), *lora_targets.expert_stacks(model)}
         targets = kept or named - _targets_in(named, frozen | in_full)
         if not targets:
@@ -73,7 +73,7 @@ def _targets_in(targets: frozenset[str], weights: set[str]) -> frozenset[str]:
 
 
 def _of_the_text_model(model: Any, names: set[str]) -> set[str]:
-    """No rank holds a tower, so a pattern such as norms must not mean those there."""
+    """Leaves out vision and audio towers. No rank holds them, so `norms` must not match there."""
     if not wrappers.is_wrapper(model.config):
         return names
     backbone = find_layers(model)[0].rpartition(".")[0]
@@ -82,7 +82,7 @@ def _of_the_text_model(model: Any, names: set[str]) -> set[str]:
 
 
 def _whole_modules(model: Any, in_full: set[str]) -> tuple[str, ...]:
-    """The outermost that hold these parameters. peft stores nothing smaller than a module."""
+    """The outermost modules that hold these parameters, for peft's `modules_to_save`."""
     own = aliases(model)
     names = {name for first in in_full for name in own[first]}
     modules = {name.rpartition(".")[0] for name in names}
@@ -109,10 +109,10 @@ def _require_same_form(
 def _take_whole_tensors(
     folder: PeftFolder, adapter: Adapter, source: ModelSource, model: Any
 ) -> frozenset[str]:
-    """Has the source give the adapter's values for them, and refuses any tensor that has no place."""
+    """Makes the source use the adapter's whole tensors, and refuses any that the model lacks."""
     held = model.state_dict()
     for name, (_, stored) in folder.whole.items():
-        # A table that has grown again, and a new classifier's head, are there already.
+        # `given` already has a table that this job has grown further, and a new classifier's head.
         if source.given.setdefault(name, stored) is stored and stored.shape != held[name].shape:
             raise folder.refusal(f"its {name} has the shape {list(stored.shape)}")
     known = {*adapter.keys.values(), *(key for key, _ in folder.whole.values())}
@@ -120,7 +120,7 @@ def _take_whole_tensors(
     for key in sorted(folder.tensors.keys() - known):
         if key == HEAD:
             raise JobError(f"{source.adapter} is a classifier's adapter. Set train.task=classify.")
-        # A classifier has no use for what was the language model's head.
+        # A classifier does not use the language model's head.
         if not (wants_head(model.config) and "lm_head." in key):
             raise folder.refusal(f"the model has no place for its {key}")
     return frozenset(folder.whole)
@@ -129,7 +129,7 @@ def _take_whole_tensors(
 def _token_rows(
     model: Any, folder: PeftFolder | None, new: list[int], in_full: set[str]
 ) -> Iterator[TokenRows]:
-    """For each frozen table. One that trains in full needs none."""
+    """The trainable rows of each frozen table. A table that trains in full needs none."""
     ends = [name for name in end_names(model) if name]
     if new and len(ends) < 2 and not wants_head(model.config):
         raise JobError("This model's head is no module of its own, so new tokens cannot train in it.")

@@ -1,7 +1,7 @@
 """DoRA, on a layer that peft has given plain LoRA.
 
-peft's own builds the whole adapted weight in each pass, for its rows' lengths. Here those come from products
-as thin as the adapter, and so the frozen weight may be quantized or laid out in any way.
+peft's DoRA builds the whole adapted weight in each pass, to get its row norms. Here the norms come from
+products as thin as the adapter, so the frozen weight may be quantized or repacked.
 """
 
 import functools
@@ -15,7 +15,7 @@ MAGNITUDE = "lora_magnitude_vector"
 
 
 def attach(layer: Any) -> None:
-    """The magnitudes start as the frozen weight's lengths, which leaves the layer as it was."""
+    """The magnitudes start as the frozen weight's row norms, so the layer's output is unchanged."""
     base = layer.base_layer
     lengths = torch.linalg.vector_norm(base.weight.detach().float(), dim=0 if isinstance(base, Conv1D) else 1)
     layer.register_buffer("frozen_squares", lengths.square(), persistent=False)
@@ -24,7 +24,7 @@ def attach(layer: Any) -> None:
 
 
 def rescale(weight: Tensor, magnitudes: Tensor) -> None:
-    """For a weight, outputs by inputs, into which the matrices have been merged."""
+    """Applies the magnitudes to a weight (outputs by inputs) that LoRA has been merged into."""
     weight.mul_((magnitudes / torch.linalg.vector_norm(weight, dim=1))[:, None])
 
 
@@ -51,7 +51,7 @@ def _forward(layer: Any, input: Tensor) -> Tensor:
 
 @torch.no_grad()
 def _lengths(layer: Any, a: Tensor, b: Tensor, scaling: float) -> Tensor:
-    """Of the rows of W + s B A. As in the paper, no gradient goes through them."""
+    """The row norms of W + s B A. As in the DoRA paper, no gradient flows through them."""
     a, b, base = a.contiguous(), scaling * b.float(), layer.base_layer
     through_frozen = _without_bias(base, base.forward(a)).T.float()
     squares = layer.frozen_squares + ((2 * through_frozen + b @ (a.float() @ a.float().T)) * b).sum(1)

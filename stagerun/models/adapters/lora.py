@@ -33,15 +33,15 @@ class Adapter:
     """The global names of the modules that it adapts in the layers."""
     in_adapter: Naming
     keys: Mapping[str, str]
-    """For each of its tensors, the key in its file, less peft's prefix."""
+    """For each adapter tensor, its key in the adapter's file, without peft's prefix."""
     values: Mapping[str, Any] = field(default_factory=dict)
-    """Those of a stored adapter. `[...]` reads one."""
+    """The tensors of a stored adapter. Indexing one with `[...]` reads it."""
     seed: int = 0
-    """Draws the values, where there are none."""
+    """Seeds the initial values of a new adapter."""
     ends: tuple[str, ...] = ()
     """The embedding or the head, where a stored adapter has matrices for them."""
     base_digests: dict[str, str] = field(default_factory=dict)
-    """Of the weights that it trains on. They are filled in once those are at hand."""
+    """Digests of the base's weights. They are filled in once those have been downloaded."""
 
     @classmethod
     def new(cls, keys: Lora, targets: frozenset[str], model: Any, base: ModelSource, seed: int) -> Self:
@@ -55,7 +55,7 @@ class Adapter:
             raise JobError("peft has no DoRA for stacked experts. Remove them from model.lora.targets.")
         others = [name for name, _ in whole.named_modules()]
         if lora_targets.expert_stacks(model):
-            # peft takes these endings to mean the experts too.
+            # peft would take these endings to match the stacked experts too.
             others += [f".experts.{name}" for name in ("gate_proj", "up_proj", "down_proj", "gate")]
         config = LoraConfig(
             task_type="CAUSAL_LM",
@@ -129,7 +129,7 @@ class Adapter:
         return target if target in self.targets or target in self.ends else None
 
     def names_in(self, targets: Collection[str]) -> set[str]:
-        """Its tensors for these targets."""
+        """The names of the adapter's tensors for these targets."""
         return {name for name in self.keys if name.rpartition(".lora_")[0] in targets}
 
     @torch.no_grad()
@@ -159,11 +159,11 @@ class Adapter:
         config = copy.copy(self.config)
         config.target_modules = set(map(self.in_adapter, targets))
         config.layers_to_transform = config.layers_pattern = config.exclude_modules = None
-        # peft is to add only the two matrices.
+        # Let peft add only the two LoRA matrices. We add everything else.
         config.target_parameters = config.modules_to_save = config.trainable_token_indices = None
         config.use_dora = config.ensure_weight_tying = False
         config.bias, config.init_lora_weights = "none", True
-        # Under its global name, so that patterns of ranks and alphas match as they would in the whole model.
+        # Nest the layer under its global name, so that rank_pattern and alpha_pattern match as usual.
         holder = layer
         for part in reversed(self.in_adapter(prefix).rstrip(".").split(".")):
             inner, holder = holder, nn.Module()

@@ -14,7 +14,7 @@ from stagerun.spec.key_rules import split_list
 
 
 def aliases(model: nn.Module) -> dict[str, list[str]]:
-    """Each parameter's names, by its first. A tied one has several."""
+    """All names of each parameter, keyed by its first name. A tied parameter has several."""
     found: dict[nn.Parameter, list[str]] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         found.setdefault(parameter, []).append(name)
@@ -22,13 +22,13 @@ def aliases(model: nn.Module) -> dict[str, list[str]]:
 
 
 def end_names(model: Any) -> tuple[str | None, str | None]:
-    """The modules that are the embedding and the language model's head."""
+    """The names of the embedding and of the language model's head."""
     names = {module: name for name, module in model.named_modules()}
     return names.get(model.get_input_embeddings()), names.get(model.get_output_embeddings())
 
 
 def matching(model: Any, key: str, patterns: str | None) -> set[str]:
-    """By their first names. A pattern stands for a run of a name's parts, wherever in the name that is."""
+    """The first names of the matching parameters. A pattern may match anywhere in a dotted name."""
     names, found = aliases(model), set()
     for pattern in split_list(patterns):
         modules = _modules_of_word(model, pattern)
@@ -53,7 +53,7 @@ def matching(model: Any, key: str, patterns: str | None) -> set[str]:
 
 
 def _require_layers(model: Any, key: str, pattern: str) -> None:
-    """A range that was meant for a deeper model would take in every layer of this one."""
+    """Refuses a range meant for a deeper model, which could match every layer of this one."""
     count = len(find_layers(model)[1])
     found = re.search(r"(?:^|\.)layers\.(?:\d{1,9}-)?(\d{1,9})(?:\.|$)", pattern)
     if found and int(found[1]) >= count and not wrappers.TOWER.search(pattern):

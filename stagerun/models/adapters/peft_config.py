@@ -10,9 +10,9 @@ _READ = """
     use_rslora use_dora bias modules_to_save trainable_token_indices target_parameters ensure_weight_tying
     fan_in_fan_out init_lora_weights
 """
-# The adapter's tensors show which modules it has.
+# Not read, because the adapter's tensors show which modules it adapts.
 _SHOWN_BY_TENSORS = "target_modules exclude_modules layers_to_transform layers_pattern"
-# Notes, and settings for training or for an option that is judged by its own field.
+# Notes, settings for training, and settings of options that another field turns on.
 _HARMLESS = """
     peft_version auto_mapping inference_mode runtime_config megatron_config megatron_core qalora_group_size
     eva_config loftq_config corda_config astra_config lora_ga_config merge_weights lora_dtype lorap_lr_ratio

@@ -20,10 +20,10 @@ _WRAPPING = re.compile(r"\.(token_adapter|base_layer)(?=\.)")
 
 @dataclass(frozen=True)
 class Naming:
-    """Inside a wrapper, a module can have one name in the model that runs and another in the adapter."""
+    """Maps a module's name in the running model to its name in the adapter. In a wrapper they differ."""
 
     prefixes: tuple[tuple[str, str], ...] = ()
-    """Ours and theirs. The first that fits counts."""
+    """Pairs of our prefix and the adapter's. The first match is used."""
 
     @classmethod
     def between(cls, ours: Any, theirs: Any) -> Self:
@@ -45,7 +45,7 @@ class Naming:
 
 
 def _without_copies(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
-    """With a resized table under modules_to_save, peft stores it twice, and the one that it replaces too."""
+    """Drops the extra copies that peft stores of a resized table under modules_to_save."""
     tensors = {key.removeprefix(PREFIX): it for key, it in stored.items()}
     for key in [key for key in tensors if ".modules_to_save." in key]:
         tensors.setdefault(key.replace(".modules_to_save.", "."), tensors.pop(key))
@@ -56,7 +56,7 @@ def _without_copies(stored: dict[str, StoredTensor]) -> dict[str, StoredTensor]:
 
 
 class PeftFolder:
-    """It reads no tensor. `model` is the base, on the meta device."""
+    """A stored adapter, whose tensors are read lazily. `model` is the base, on the meta device."""
 
     def __init__(self, source: ModelSource, model: Any) -> None:
         from peft import PeftConfig
@@ -69,7 +69,7 @@ class PeftFolder:
         self.naming = Naming()
         layers, backbone = find_layers(model)[0], model.base_model_prefix
         if any(f"{backbone}.{key}".startswith(f"{layers}.") for key in self.tensors):
-            # It was put on the model without its head, as for embeddings.
+            # The adapter was trained on the model without its head, as is usual for embeddings.
             self.naming = Naming(((backbone, ""),))
         elif not any(key.startswith(layers) for key in self.tensors):
             self.naming = Naming.between(model, targets.source_class_model(source.config, model))
@@ -78,14 +78,14 @@ class PeftFolder:
 
     @cached_property
     def whole(self) -> dict[str, tuple[str, StoredTensor]]:
-        """The model's own tensors that it replaces, by their names here, each with its key."""
+        """The base's tensors that the adapter replaces: by our name, the stored key and the tensor."""
         ours = {self.naming(name): name for name in self._model.state_dict()}
         found = ((_WRAPPING.sub("", key), key) for key in self.tensors)
         return {ours[name]: (key, self.tensors[key]) for name, key in found if name in ours}
 
     @cached_property
     def rows(self) -> dict[str, tuple[int, ...]]:
-        """For the embedding and the head: the tokens whose rows it holds."""
+        """For the embedding and the head: the tokens whose rows the adapter holds."""
         listed = self.config.trainable_token_indices or {}
         embedding, head = end_names(self._model)
         if not isinstance(listed, dict):
@@ -107,14 +107,14 @@ class PeftFolder:
         return [f"{self.naming(name)}.{ending}" for ending in endings]
 
     def trains(self, name: str) -> bool:
-        """For one of `whole`. peft also stores tables that were only resized."""
+        """Whether a tensor of `whole` was trained. peft also stores tables that were only resized."""
         modules = [self.naming(name).rsplit(".", count)[0] for count in range(1, name.count(".") + 1)]
         is_listed = any(it.endswith(tuple(self.config.modules_to_save or ())) for it in modules)
         return is_listed or (name.endswith(".bias") and self.config.bias != "none")
 
     @property
     def unties(self) -> bool:
-        """Whether it changes one end of a tied table and not the other, as peft does unless it is told."""
+        """Whether it changes only one end of a tied table, as peft does without ensure_weight_tying."""
         embedding, head = end_names(self._model)
         ends = [f"{embedding}.weight", f"{head}.weight"]
         if ends not in aliases(self._model).values():

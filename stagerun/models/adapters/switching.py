@@ -14,7 +14,7 @@ _NOISE = re.compile(r"dropout|pdrop|drop_path|jitter")
 
 @contextlib.contextmanager
 def adapter_off(model: nn.Module) -> Iterator[None]:
-    """peft's own switch also changes which parameters train."""
+    """peft's `disable_adapter` would also change which parameters train."""
     from peft.tuners.lora import LoraLayer
 
     layers: list[Any] = [it for it in model.modules() if isinstance(it, LoraLayer | ExpertsAdapter)]

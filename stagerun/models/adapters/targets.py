@@ -11,9 +11,9 @@ from stagerun.models.experts import stacked
 from stagerun.models.quantization.holding import is_linear
 
 OF_EXPERTS = ".adapters."
-"""In the name of a stack of experts as a target, between its module and its weight."""
+"""Separates the module from the weight's name, in a target that is a stack of experts."""
 
-# peft opens no adapter that has their out_proj.
+# peft refuses an adapter that targets out_proj in these models.
 _MAMBA_TYPES = ("falcon_h1", "falcon_mamba", "mamba", "mamba2", "nemotron_h")
 # What other tools call the parts of an expert.
 _IN_EXPERTS = ("gate_proj", "up_proj", "w1", "w2", "w3")
@@ -47,7 +47,7 @@ def adapted_in(tensors: Iterable[str]) -> list[str]:
 
 
 def chosen(model: Any, words: list[str]) -> frozenset[str]:
-    """For the words of model.lora.targets."""
+    """The targets that the words of model.lora.targets name."""
     all_linears, stacks = linears(model), expert_stacks(model)
     usual = {name for name in all_linears if not name.endswith(_NEVER_CALLED)}
     usual -= set(refused_by_peft(model, usual))
@@ -102,7 +102,7 @@ def described(model: Any, targets: Collection[str]) -> str:
 
 
 def shortest(names: Collection[str], among: Collection[str], parts: int) -> list[str]:
-    """peft matches by ending. So the last parts of these names do, unless they also end any other."""
+    """The names' last parts, which peft matches by suffix, or the full names if those are ambiguous."""
     endings = {".".join(name.split(".")[-parts:]) for name in names}
     matched = {name for name in among if name.endswith(tuple(f".{ending}" for ending in endings))}
     return sorted(endings if matched == set(names) else names)

@@ -19,10 +19,10 @@ class TokenRows:
     """Rows of a frozen table that have a parameter of their own."""
 
     modules: tuple[str, ...]
-    """Two, if the table is tied."""
+    """The embedding or the head, or both if they are tied."""
     tokens: tuple[int, ...]
     stored: Any = None
-    """An adapter's values, for the first of the tokens. The others start as the table has them."""
+    """A stored adapter's values for the first tokens. The other rows start from the table."""
 
     @property
     def name(self) -> str:
@@ -39,17 +39,17 @@ class TokenRows:
 @dataclass(frozen=True)
 class Tuning:
     model: Any
-    """Whole, on the meta device, and with nothing added."""
+    """The whole model, on the meta device, without the adapter."""
     trained: frozenset[str] = frozenset()
     """The parameters that train: the model's own, by their first names, and added ones."""
     adapter: Adapter | None = None
     rows: tuple[TokenRows, ...] = ()
     replaced: frozenset[str] = frozenset()
-    """The model's own tensors of which a stored adapter has other values."""
+    """The base's tensors that a stored adapter replaces."""
     saved_modules: tuple[str, ...] = ()
-    """Those that train beside the adapter, and that its config does not name yet."""
+    """Modules that train in full beside the adapter, and are not yet in its modules_to_save."""
     unquantized: frozenset[str] = frozenset()
-    """Frozen weights that stay plain, as they were when the run began."""
+    """Frozen weights that stay unquantized, because they were so when the run began."""
 
     @cached_property
     def aliases(self) -> dict[str, list[str]]:
@@ -65,7 +65,7 @@ class Tuning:
         return self.replaced | self.unquantized | (self.trained & self.aliases.keys())
 
     def attach(self, prefix: str, unit: nn.Module, stage: TransformersRankModel) -> dict[str, nn.Parameter]:
-        """For a layer or, with no prefix, all that is outside the layers. It returns what it has added."""
+        """Adds parameters to a layer or, with no prefix, to the embedding and the head. Returns them."""
         if prefix:
             return self.adapter.attach(prefix, unit) if self.adapter else {}
         embedding, head = end_names(self.model)
@@ -75,7 +75,7 @@ class Tuning:
         added: dict[str, nn.Parameter] = {}
         for rows in (it for it in self.rows if held & set(it.modules)):
             modules: list[Any] = [unit.get_submodule(name) for name in rows.modules if name in held]
-            # A tied table has its first name on every rank that holds it.
+            # Every rank that holds a tied table knows it by its first name.
             owner = unit.get_submodule(rows.modules[0])
             added[rows.name] = nn.Parameter(rows.values(modules[0].weight))
             for module in dict.fromkeys([owner, *modules]):

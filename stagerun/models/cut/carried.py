@@ -18,16 +18,16 @@ from torch.overrides import TorchFunctionMode
 from torch.utils._pytree import tree_leaves
 
 Arguments = dict[int | str, Any]
-"""Of one call of a layer, by position or by name."""
+"""The arguments of one call of a layer, by position or by name."""
 
 
 @dataclass(frozen=True)
 class Carried:
     kind: Literal["input", "output", "shared"]
     layer: int
-    """The one that made it or, for an input, the first that gets it."""
+    """The layer that produced it or, for an input, the first layer that gets it."""
     place: tuple[Any, ...]
-    """The keys that lead to it, from that layer's arguments or from its outputs."""
+    """Its path of indices and keys in that layer's arguments or outputs."""
     token_axis: int
     uses: tuple[tuple[int, tuple[Any, ...]], ...] = ()
     """The layers that read it, each with its place among their arguments."""
@@ -52,10 +52,10 @@ class _Reads(TorchFunctionMode):
 
 
 def trace(layers: nn.ModuleList, run: Callable[[], Any], tokens: int) -> tuple[Carried, ...]:
-    """`run` is the plain model's forward, with gradients, on so many tokens."""
+    """Finds the carried tensors. `run` calls the plain model, with gradients, on `tokens` tokens."""
     reads, numbers = _Reads(), {layer: number for number, layer in enumerate(layers)}
     found: list[Carried] = []
-    # By a tensor's id: the tensor itself, so that no other gets that id, and its place in `found`.
+    # By id: the tensor, kept alive so that its id is not reused, and its index in `found`.
     latest: dict[int, tuple[Tensor, int]] = {}
     given: dict[tuple[Any, ...], Tensor] = {}
 
@@ -70,7 +70,7 @@ def trace(layers: nn.ModuleList, run: Callable[[], Any], tokens: int) -> tuple[C
         given.update(_tensors_in(arguments))
         del given[(0,) if args else ("hidden_states",)]
         for place, tensor in given.items():
-            # What needs no gradient, such as a rotary table, every stage computes for itself.
+            # A tensor with no gradient, such as a rotary table, is computed by every stage itself.
             is_shared = isinstance(arguments[place[0]], MutableMapping)
             if not is_shared and tensor.requires_grad and id(tensor) not in latest:
                 note(tensor, "input", numbers[layer], place)
@@ -117,16 +117,16 @@ class Carrier:
 
     carried: Sequence[Carried]
     computes_inputs: bool
-    """Only the first stage has the weights for that."""
+    """True on the first stage, which alone has the weights that compute the per-layer inputs."""
     values: dict[int, Tensor] = field(default_factory=dict)
 
     def last_layer_with_input(self) -> int:
-        """The first stage must let the model's forward get that far."""
+        """The first stage runs the model's forward up to this layer, to collect all the inputs."""
         inputs = [it.layer for it in self.carried if it.kind == "input" and self.computes_inputs]
         return max(inputs, default=0)
 
     def with_inputs(self, layer: int, args: tuple[Any, ...], kwargs: dict[str, Any]) -> tuple[Any, Any]:
-        """A layer's arguments. The first stage notes the inputs among them, and the others swap them in."""
+        """Returns a layer's arguments. The first stage records the inputs, and later ones swap them in."""
         arguments = arguments_of(args, kwargs)
         for number, it in enumerate(self.carried):
             if it.kind == "input" and self.computes_inputs and it.layer == layer:
@@ -142,7 +142,7 @@ class Carrier:
             self._note(number, _at(output if it.kind == "output" else arguments, it.place))
 
     def replay(self, layer: int, arguments: Arguments, output: Any) -> Any:
-        """Leaves behind what a layer of an earlier stage did. `output` is its stand-in's."""
+        """Restores what a layer on an earlier stage produced. `output` is that of its stand-in."""
         for number, it in self._made_by(layer):
             if number not in self.values:
                 continue
@@ -156,7 +156,7 @@ class Carrier:
         return output
 
     def with_own_mappings(self, kwargs: dict[str, Any]) -> dict[str, Any]:
-        """For a recomputation, which must see a shared mapping as it was, and must not write to it again."""
+        """Copies the shared mappings, so that a recomputation sees them as they were, and changes none."""
         shared = {place[0] for it in self.carried if it.kind == "shared" for _, place in it.uses}
         return {
             name: copy.copy(value) if name in shared and isinstance(value, MutableMapping) else value
@@ -188,7 +188,7 @@ def _with_item(items: Sequence[Any], index: int, value: Any) -> tuple[Any, ...]:
 
 
 class TokenForm(NamedTuple):
-    """One token's part of a tensor."""
+    """The shape and dtype of one token's part of a tensor."""
 
     shape: tuple[int, ...]
     dtype: torch.dtype
@@ -199,8 +199,8 @@ class TokenForm(NamedTuple):
 
 
 def to_wire(tensors: Sequence[Tensor]) -> tuple[Tensor, ...]:
-    """The floats in one tensor, and any integers in another. So one gradient comes back, if only the hidden
-    state needs one."""
+    """Concatenates the floats into one tensor, and any integers into another. A single gradient
+    then comes back, even if only the hidden state needs one."""
     floats = [it.reshape(len(it), it.shape[1:].numel()) for it in tensors if it.is_floating_point()]
     integers = [
         it.reshape(len(it), it.shape[1:].numel()).int() for it in tensors if not it.is_floating_point()

@@ -84,7 +84,7 @@ class CustomRankModel(RankModel):
 
     @torch.no_grad()
     def agree_with_other_ranks(self, gather: Callable[[Any], list[Any]]) -> None:
-        """Learns what each stage sends on from a trial row, and checks that names are global."""
+        """Checks that tensor names are unique, and runs a trial row to learn each stage's output shapes."""
         homes: dict[str, int] = {}
         for names in gather({stage: list(module.state_dict()) for stage, module in self.built.items()}):
             for stage, name in [(own, name) for own in names for name in names[own]]:

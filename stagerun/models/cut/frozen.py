@@ -8,9 +8,9 @@ from torch import Tensor
 
 
 def joined(outputs: Any, received: Sequence[Tensor]) -> Any:
-    """The same outputs, whose backward pass gives zeros to `received`, and goes on only where it must."""
+    """Attaches `received` to the outputs' graph, so that the backward pass gives it zero gradients."""
     first, *others = outputs if isinstance(outputs, tuple) else (outputs,)
-    # The first stage receives nothing, and its output must still seem to need a gradient.
+    # The empty tensor makes the output require a gradient on the first stage, which receives nothing.
     first = _Joined.apply(first, torch.empty(0, requires_grad=True), *received)
     return (first, *others) if isinstance(outputs, tuple) else first
 

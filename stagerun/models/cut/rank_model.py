@@ -20,11 +20,11 @@ class Work:
     key: tuple[int, ...] = ()
     """Seeds its dropout."""
     documents: int = 0
-    """The most that any replica has at this index. Sharded replicas must all run their layers as often."""
+    """The most documents in any replica's microbatch. Sharded replicas must make equally many calls."""
     step_tokens: int = 1
     watch: Watch | None = None
     predictors: np.ndarray | None = None
-    """The positions whose logits are wanted, if not those before the labelled tokens."""
+    """The positions whose logits are wanted. By default, those before the labelled tokens."""
     step_weight: float = 1.0
     """What the step's summed loss is divided by."""
 
@@ -53,20 +53,20 @@ class RankModel(nn.Module):
         """Stages in the whole pipeline."""
         self.device = device
         self.budget = budget
-        """The longest that a first axis can be."""
+        """The most tokens, or rows, in a microbatch."""
         self.is_first, self.is_last = 0 in stages, count - 1 in stages
         self.trained: dict[str, Trained] = {}
         self.tied: set[str] = set()
         """Tensors that the ranks of the first and the last stage both hold."""
         self.filler: Any = None
-        """Inputs for a microbatch that only fills the schedule up."""
+        """The inputs of an empty microbatch, which pads a step to the count that its schedule needs."""
         self.runs_layers_once = False
         """Whether a microbatch is known to pass through each layer in one call."""
         self.side_losses: list[SideLoss] = []
         self.unused: frozenset[str] = frozenset()
         """Modules that never run, such as a vision tower, and that weight decay must leave alone."""
         self.after_layer_backward: Callable[[int], None] | None = None
-        """It is told a layer's index once for each microbatch, when the backward pass has left that layer."""
+        """Called with a layer's index when a microbatch's backward pass has finished that layer."""
 
     def forward(self, stage: int, work: Work, *received: Tensor) -> Any:
         raise NotImplementedError
@@ -76,11 +76,11 @@ class RankModel(nn.Module):
         raise NotImplementedError
 
     def rows_used(self, work: Work) -> int:
-        """Of what a stage receives for this microbatch, it reads only so many rows."""
+        """How many rows of the received buffers this microbatch uses."""
         raise NotImplementedError
 
     def tied_table(self) -> str | None:
-        """The name of a tied tensor that trains, if the first stage reads only `tokens_looked_up` of it."""
+        """The name of a trained, tied table of which the first stage reads only `tokens_looked_up`."""
         return None
 
     def tokens_looked_up(self, works: Sequence[Work]) -> np.ndarray:
@@ -91,7 +91,7 @@ class RankModel(nn.Module):
         raise NotImplementedError
 
     def capture(self, names: set[str]) -> None:
-        """From now on, the outputs of the modules of these names go to a microbatch's watch."""
+        """Adds hooks that pass these modules' outputs to each microbatch's watch."""
         raise NotImplementedError
 
     def layer_of(self, name: str) -> int | None:
@@ -103,7 +103,7 @@ class RankModel(nn.Module):
         return torch.float32
 
     def hidden_matrices(self) -> list[str]:
-        """Those that train: no table, convolution or bias. A stack of experts is several matrices."""
+        """The trained matrices and stacks of experts, without embeddings, convolutions and biases."""
         others = {
             parameter
             for module in self.modules()
@@ -118,7 +118,7 @@ class RankModel(nn.Module):
         ]
 
     def owns(self, name: str) -> bool:
-        """Of the ranks of a pipeline that hold a tensor, exactly one counts it and writes it."""
+        """Whether this rank counts and saves the tensor. A tied tensor has exactly one owner."""
         return self.is_first or name not in self.tied
 
 

@@ -26,7 +26,7 @@ from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptCh
 from stagerun.models.weights.loading.fill import filled_units, from_tensors
 
 _LENGTHS = (11, 5, 14)
-# Of each document but its last token.
+# Chunk sizes for the cache check, a row for each pass. They cover all but each document's last token.
 _PIECES = ((4, 1, 3), (1, 0, 1), (1, 2, 8), (4, 1, 1))
 _PREFIX = 6
 _MOST_PARAMETERS = 150e6
@@ -41,7 +41,7 @@ def find_route(
     generates: bool = False,
     has_shared_prefixes: bool = False,
 ) -> tuple[Route, str | None]:
-    """The fastest route that gives the plain model's logits and gradients, and why packing did not."""
+    """The fastest route that matches the plain model, and the reason if that route is not packed."""
     with _quietly(), torch.random.fork_rng(devices=[]), torch.enable_grad():
         plain = _plain_copy(config, cut[-1].stop)
         if wrappers.is_wrapper(config) and plain.sees_later_tokens():
@@ -69,7 +69,7 @@ def find_route(
 
 
 def noisy_model(config: Any) -> Any:
-    """Fresh norms and biases are all ones or zeros, which would hide a fault."""
+    """A model with noise in its weights. New norms and biases are ones or zeros, which hide faults."""
     torch.manual_seed(0)
     model = plain_model(config, torch.float32, attn_implementation="eager").eval()
     for module in model.modules():
@@ -121,7 +121,7 @@ class _Plain:
         self.layer_outputs = len(outputs[0]) if outputs and isinstance(outputs[0], tuple | list) else 0
         self._loss(self._logits).backward()
         layers = find_layers(model)[1]
-        # Inside a layer, only this short test may have missed a module, such as an expert.
+        # A module inside a layer, such as an expert, may be unused only on these few tokens.
         inside = set(layers.modules()) - set(layers)
         self._unused = frozenset(
             f"{name}."
@@ -138,7 +138,7 @@ class _Plain:
             raise ValueError("its results are not finite")
 
     def routes(self) -> Iterator[Route]:
-        """The fastest first."""
+        """The routes to try, fastest first."""
         (layers_name, layers), first = find_layers(self._model), self._samples[0]
         outside = frozenset(name for name in self._unused if not name.startswith(f"{layers_name}."))
         route = Route(
@@ -160,7 +160,7 @@ class _Plain:
 
     def compare(self, route: Route, cut: list[range]) -> bool:
         """Raises at any difference. Returns whether the head can also run in chunks."""
-        # The middle stages are alike in what they lack, so one rank plays them all.
+        # One rank model runs all middle stages, since they all lack the same parts.
         last = len(cut) - 1
         groups = [group for group in ([0], list(range(1, last)), [last] if last else []) if group]
         stages = [self._stage(route, cut, group) for group in groups]

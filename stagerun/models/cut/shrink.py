@@ -29,24 +29,24 @@ _CEILINGS = {
     r"\w+_lora_rank|(mamba_)?chunk_size|mamba_d_state|state_size|ssm_state_size": 16,
     r"linear_num_(\w+_)?heads|compressed_sparse_attention|index_kpool": 2,
     r"heavily_compressed_attention": 5,
-    # With fewer, an indexer's ReLU would tie many scores at zero.
+    # With fewer heads, an indexer's ReLU would tie many scores at zero.
     r"index_n_heads": 16,
     r"sliding_window(_size)?|attention_chunk_size|(attention_|keep_)?window_size|floor_scale|index_topk": 4,
     r"original_max_position_embeddings": 8,
     r"max_position_embeddings|n_positions|n_ctx|max_seq_len|max_target_positions": 128,
     r"attn_logit_softcapping": 0.3,
-    # With one or two of so few units left, rounding would move the gradients by percents.
+    # With more sparsity, so few units stay active that rounding changes the gradients by percents.
     r"activation_sparsity_pattern": 0.5,
     r"\w*(drop(out)?|pdrop|dropout_prob|dropout_rate|jitter_noise|drop_path_rate)": 0.0,
 }
 
 
 def shrunken(config: Any) -> Iterator[Any]:
-    """Candidates, smallest first. Architectures tie their sizes together in ways that no one rule keeps."""
+    """Candidate configs, smallest first. No single rule keeps every architecture's sizes consistent."""
     # Some rotary settings depend on a head's size, and some models on their number of heads.
     for divisor in (8, 1, None):
         settings = _shrink(config.to_dict(), divisor)
-        # Some configs name a tower's layers, and so insist on its depth.
+        # Some configs refer to a tower's layers by number, and then need its full depth.
         for candidate in (_with_shallow_towers(settings), settings):
             try:
                 small = type(config).from_dict(copy.deepcopy(candidate))

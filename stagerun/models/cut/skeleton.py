@@ -16,11 +16,11 @@ from stagerun.models.cut.carried import Carried
 from stagerun.models.families.base import family_of
 from stagerun.models.seeds import seed_by
 
-# No other axis of a hidden state is likely to have this length.
+# The token axis is found by its length, which no other axis is likely to have.
 _TRACED_TOKENS = 7
 
-# An encoder is built as its language model class, which advises making it causal. That would spoil its
-# embeddings, and jobs that predict tokens refuse encoders.
+# Building an encoder as a language model logs advice to make it causal. That would spoil its
+# embeddings, and jobs that predict tokens refuse encoders anyway.
 for _handler in logging.getLogger("transformers").handlers:
     _handler.addFilter(lambda record: "is_decoder=True" not in record.getMessage())
 
@@ -30,7 +30,7 @@ class Route:
     """How an architecture must be run. The self-check finds it."""
 
     attention: str | None = attention.NAME
-    """Any but ours means a document at a time."""
+    """The attention implementation. With any but ours, documents run one at a time."""
     layer_outputs: int = 0
     """The length of the tuple that a layer returns, or 0 for a bare tensor."""
     fp32_stream: bool = False
@@ -39,14 +39,14 @@ class Route:
     why_no_cache: str | None = "it was not checked"
     """None if generation can keep keys and values in our cache."""
     chunks_head: bool = False
-    """Whether a position's logits follow from the head's input there alone."""
+    """Whether the head can run in chunks: a position's logits depend only on its own input."""
     shares_prefixes: bool = False
-    """Whether the tokens that a pair's sides begin with are computed once."""
+    """Whether a prefix that documents have in common is computed only once."""
     mixers: bool = False
-    """Whether its convolutions and recurrences are given each document apart."""
+    """Whether convolutions and recurrences get each document separately. See mixers.py."""
     carried: tuple[Carried, ...] = ()
     towers: frozenset[str] = frozenset()
-    """Those of the unused modules that no stage holds."""
+    """The unused modules, such as a vision tower, that no stage loads."""
 
     @property
     def packed(self) -> bool:
@@ -65,7 +65,7 @@ def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
 
 
 def stand_in(like: Tensor, device: torch.device | str) -> Tensor:
-    """Takes no memory. It is NaN so that a result which depends on it cannot pass for right."""
+    """A tensor that takes no memory. It is NaN, so that any result that reads it is visibly wrong."""
     value = torch.nan if like.is_floating_point() else 0
     tensor = torch.full((), value, dtype=like.dtype, device=device).expand(like.shape)
     # transformers' initialisers leave such a tensor alone.
@@ -110,7 +110,7 @@ def plain_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
     with family_of(config).building(config):
         if classifier.wants_head(config):
             return classifier.model_class(config)._from_config(config, dtype=dtype, **options)
-        # A config of remote code can only have been read if the job allows it.
+        # A config with remote code exists only if the job has allowed that code.
         return wrappers.auto_class(config).from_config(
             config, dtype=dtype, trust_remote_code=is_remote(config), **options
         )
@@ -122,7 +122,7 @@ def meta_model(config: Any, dtype: torch.dtype, **options: Any) -> Any:
 
 
 def checked_meta_model(config: Any, dtype: torch.dtype, name: str) -> Any:
-    """For a job's first look at its model."""
+    """Like `meta_model`, but a model that cannot be built is reported as the job's error."""
     try:
         model = meta_model(config, dtype)
         find_layers(model)
@@ -149,7 +149,7 @@ def find_layers(model: Any) -> tuple[str, nn.ModuleList]:
 
 class Skeleton:
     def __init__(self, config: Any, dtype: torch.dtype, route: Route, pooling: str | None = None) -> None:
-        """With a pooling, the model ends at its last hidden states, or else in a classifier's head."""
+        """With `pooling`, the model ends at its last hidden states, or at a classifier's head."""
         self.pooling = pooling
         self.dtype = dtype
         self.route = route
@@ -176,7 +176,7 @@ class Skeleton:
 
     @property
     def backbone(self) -> nn.Module:
-        """What gives the last hidden states: the innermost whole model around the layers."""
+        """The innermost PreTrainedModel around the layers, which returns the last hidden states."""
         parts = self.layers_name.split(".")
         around = [self.model.get_submodule(".".join(parts[:end])) for end in range(len(parts) - 1, 0, -1)]
         if not (inner := [module for module in around if isinstance(module, PreTrainedModel)]):
@@ -186,7 +186,7 @@ class Skeleton:
         return inner[0]
 
     def end_uses(self) -> list[tuple[nn.Module, str, nn.Parameter, bool]]:
-        """Each parameter outside the layers, with whether it is used before them rather than after."""
+        """Each parameter outside the layers: its module, its name, and whether it is used before them."""
         return [
             (module, leaf, parameter, module in self.entry_modules)
             for name, module in self.model.named_modules()
@@ -214,7 +214,7 @@ class Skeleton:
             raise LookupError("its layers share weights")
 
     def _compute_buffers(self) -> None:
-        """No checkpoint holds buffers such as the rotary frequencies."""
+        """Computes the buffers that checkpoints leave out, such as the rotary frequencies."""
         for name, buffer in list(self.model.named_non_persistent_buffers()):
             owner, _, leaf = name.rpartition(".")
             if buffer.is_meta:
@@ -222,7 +222,7 @@ class Skeleton:
         initialize(self.model, 0)
 
     def _trace_entry(self) -> tuple[set[nn.Module], Tensor]:
-        """The modules that run before the first layer, and what that layer gets."""
+        """The modules that run before the first layer, and that layer's input."""
         called: set[nn.Module] = set()
 
         def note(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:

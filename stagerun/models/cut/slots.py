@@ -15,7 +15,7 @@ RunLayer = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 
 
 class Slot(nn.Module):
-    """A model's forward may read a layer's attributes, so it has those too."""
+    """Stands in for a layer. It has the layer's attributes, because a model's forward may read them."""
 
     def __init__(self, layer: nn.Module, run: Callable[..., Any], shows_parameters: bool = False) -> None:
         super().__init__()
@@ -35,14 +35,14 @@ class Slots:
         self._passing = [Slot(layer, self._pass_on) for layer in self._layers]
 
     def arrange(self, shown: Mapping[int, nn.Module]) -> None:
-        """All the other layers pass their input on."""
+        """Puts these modules into the model's list of layers. All other slots pass their input on."""
         for index, passing in enumerate(self._passing):
             self._skeleton.layers[index] = shown.get(index, passing)
 
     def for_call(
         self, span: range, hidden: Tensor | None, carrier: Carrier, run: RunLayer
     ) -> dict[int, Slot]:
-        """Those that do more than pass their input on. `hidden` is what the stage has received."""
+        """The slots that do more than pass their input on. `hidden` is what the stage has received."""
         last = max(span.stop, carrier.last_layer_with_input())
         # A model may skip a layer, as Llama 3.2 Vision skips those that attend to images. So the first layer
         # that is called takes the hidden state, and there is a spare slot to end the call.

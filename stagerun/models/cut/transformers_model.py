@@ -53,7 +53,7 @@ def _detach_padding(padding: int, _: nn.Module, args: tuple[Tensor, ...], output
 
 
 class TransformersRankModel(RankModel):
-    """Takes over the skeleton's model. Its parameters stay on the meta device until they are loaded."""
+    """One rank's stages. It changes the skeleton's model, whose parameters stay meta until loaded."""
 
     def __init__(
         self,
@@ -84,19 +84,19 @@ class TransformersRankModel(RankModel):
         self.head = Head(None if skeleton.pooling else self.model.get_output_embeddings())
         self._captures_head = False
         self._first_trained = -1
-        """The first layer in which anything trains. The entry counts as -1."""
+        """The first layer in which anything trains. -1 stands for the modules before the layers."""
         around = {module for module in skeleton.entry_modules if skeleton.layers in set(module.modules())}
         self._entry_only = skeleton.entry_modules - around
         if skeleton.pooling:
             skeleton.backbone.register_forward_hook(_end_at_hidden_states)
         self.carried_forms: dict[int, TokenForm] = {}
-        """By their numbers in the route. A stage learns those that it makes, when it first runs."""
+        """Keyed by index in `route.carried`. A stage learns the forms of its own when it first runs."""
         skeleton.drop_towers(device)
         self._drop_other_ends()
         self._slots.arrange(self.layers)
 
     def forward(self, stage: int, work: Work, *received: Tensor) -> Any:
-        """The tensors for the next stage. On the last, logits, losses, or each document's vector."""
+        """The tensors for the next stage. The last stage returns logits, losses or pooled vectors."""
         if not (self.training and self._cut[stage].start <= self._first_trained):
             return self._forward(stage, work, received)
         # Nothing before this stage trains, so the backward pass ends inside it, or at its output.
@@ -146,12 +146,12 @@ class TransformersRankModel(RankModel):
             elif parameter in at_entry:
                 own.append(-1)
         first = min(gather(min(own)))
-        # The first layer's stage has its backward pass in any case.
+        # The stage with layer 0 runs its backward pass in any case.
         self._first_trained = first or -1
 
     @contextlib.contextmanager
     def generating(self, positions: int) -> Iterator[None]:
-        """In the midst of training: it gives logits, for rows of up to so many tokens."""
+        """For generating during training: returns logits, for rows of up to `positions` tokens."""
         before = self.gives_losses, self.budget, self.layer_runner.compiled
         self.gives_losses, self.budget, self.layer_runner.compiled = False, max(self.budget, positions), {}
         fast_linear.set_generating(self, True)
@@ -171,7 +171,7 @@ class TransformersRankModel(RankModel):
 
     def compile_layers(self, training: bool) -> None:
         self.layer_runner.compile(training)
-        # On a CPU the loss gains nothing. And its kernels depend on the first pack that a job meets.
+        # On a CPU the loss gains nothing. And it is not deterministic: the first pack picks its kernels.
         self.head.compiles_loss = (
             self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
         )
@@ -211,7 +211,7 @@ class TransformersRankModel(RankModel):
 
     def tied_table(self) -> str | None:
         table = self.model.get_input_embeddings()
-        # A model's own code may read the table in any way.
+        # Remote code could read any row of the table.
         if self.sharded or is_remote(self.model) or not isinstance(table, nn.Embedding):
             return None
         names = (
@@ -229,7 +229,7 @@ class TransformersRankModel(RankModel):
         return persistent_buffers(self.model)
 
     def use_sparse_embedding(self) -> None:
-        """Each pack then adds only the rows that it used, and builds no gradient of the whole table."""
+        """Makes the embedding's gradient sparse, so that a pack adds only the rows that it used."""
         main = self.model.get_input_embeddings()
         if not (self.is_first and isinstance(main, nn.Embedding)):
             return
@@ -238,7 +238,7 @@ class TransformersRankModel(RankModel):
         for table in [main, *(it for it in tables if it.embedding_dim > main.embedding_dim)]:
             table.sparse = True
             if table.padding_idx is not None and table.weight.requires_grad:
-                # torch's own way of leaving that row out makes the host wait for the GPU.
+                # padding_idx would make the host wait for the GPU, so a hook drops that row's gradient.
                 table.register_forward_hook(functools.partial(_detach_padding, table.padding_idx))
                 table.padding_idx = None
 
@@ -251,7 +251,7 @@ class TransformersRankModel(RankModel):
             self._slots.arrange(self.layers)
 
     def _crossing(self, first_layer: int) -> list[int]:
-        """The numbers of what is carried into the stage that begins with this layer."""
+        """The indices in `route.carried` of what the stage that begins with this layer receives."""
         carried = self.skeleton.route.carried if first_layer else ()
         return [number for number, it in enumerate(carried) if it.crosses(first_layer)]
 
@@ -297,7 +297,7 @@ class TransformersRankModel(RankModel):
             return [self._pooled(last.hidden[0], call)]
 
     def _logits(self, inputs: dict[str, Any]) -> Tensor:
-        # Squeezing costs the backward pass nothing, and indexing costs it a copy of the logits.
+        # `squeeze` is free in the backward pass, where indexing would copy the logits' gradient.
         return self.model(**inputs).logits.squeeze(0)
 
     def _through_head(self, forward: Callable[[], Tensor], call: Call) -> Tensor:
@@ -338,7 +338,7 @@ class TransformersRankModel(RankModel):
         return integers_on(self.device, integers)
 
     def _drop_other_ends(self) -> None:
-        """Outside the layers, what runs before them is the first stage's, and the rest is the last's."""
+        """Keeps the parameters before the layers only on the first stage, and those after on the last."""
         uses = self.skeleton.end_uses()
         names = {parameter: name for name, parameter in self.model.named_parameters()}
         ends = {(parameter, at_entry) for _, _, parameter, at_entry in uses}

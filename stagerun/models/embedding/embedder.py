@@ -80,7 +80,7 @@ class Embedder:
 
     @property
     def identity(self) -> list[Any] | None:
-        """All that the folder says. None if it has no modules.json."""
+        """Everything in the folder that affects the vectors, for a digest. None with no modules.json."""
         if not self._folder.repo:
             return None
         said = {name: value for name, value in vars(self._folder).items() if name not in ("repo", "layers")}
@@ -128,7 +128,7 @@ class Embedder:
 
 
 def _length_of(prompt: str, tokenizer: Any) -> int:
-    """With the start token, and without the end token, which follows the row's text."""
+    """The prompt's tokens, with the start token. The end token is left out, since it follows the text."""
     tokens = tokenizer(prompt).input_ids
     return len(tokens) - (tokens[-1] in tokenizer.all_special_ids)
 

@@ -15,7 +15,7 @@ WEIGHT_FILES = ("model.safetensors", "pytorch_model.bin")
 _TRANSFORMER_CONFIGS = tuple(
     f"sentence_{name}_config.json" for name in ("bert", "roberta", "camembert", "xlm-roberta")
 )
-# Its name for each mode, the flag that older releases wrote, and our name. Flags are joined in this order.
+# sentence-transformers' name for a mode, its older flag, and our name. Modes concatenate in this order.
 _MODES = (
     ("cls", "pooling_mode_cls_token", "first"),
     ("max", "pooling_mode_max_tokens", "max"),
@@ -60,7 +60,7 @@ class Layer:
 
 @dataclass(frozen=True)
 class Folder:
-    """As it stands, it is that of a model with no modules.json."""
+    """The defaults describe a model that has no modules.json."""
 
     repo: Repo | None = None
     modes: tuple[str, ...] = ("mean",)
@@ -88,7 +88,7 @@ def module_types(repo: Repo) -> list[str]:
 
 
 def file_names(repo: Repo) -> list[str]:
-    """All that sentence-transformers would look for, whether or not we can run it."""
+    """Every file that sentence-transformers would look for, whether or not we support it."""
     paths = [str(module["path"]) for module in _modules(repo) if module.get("path")]
     own = [f"{path}/{name}" for path in paths for name in ("config.json", *WEIGHT_FILES)]
     return [MODULES, _SETTINGS, *_TRANSFORMER_CONFIGS, *own] if repo.find(MODULES) else []

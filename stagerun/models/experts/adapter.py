@@ -21,7 +21,7 @@ class ExpertsAdapter(nn.Module):
         self._count, self._scaling, self._dropout = len(weight), scaling, dropout
         self._disable_adapters = False
         self._input_by_output = stacked.is_input_by_output(experts)
-        # peft goes by this attribute alone, so it has Llama 4's A on the side of the outputs.
+        # peft looks only at this attribute, so for Llama 4 it puts A on the output side.
         self._a_is_left = getattr(experts, "is_transposed", False)
         left, right = weight.shape[1:]
         a_side, b_side = (left, right) if self._a_is_left else (right, left)

@@ -21,7 +21,7 @@ _TOP_K_NAMES = ("num_experts_per_tok", "moe_topk", "moe_k", "top_k_experts")
 
 class Routers(SideLoss):
     def __init__(self, model: Any, weight: float) -> None:
-        """`model` is still whole. Its routers are where transformers records router_logits."""
+        """`model` must not be cut yet. Its routers are the modules that record router_logits."""
         super().__init__(weight)
         self._logits: list[Tensor] = []
         found = _find_routers(model)

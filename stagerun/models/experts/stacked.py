@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from stagerun.models.kernels.grouped import grouped_matmul
 from stagerun.models.quantization import matmul
 
-# It predates that interface. Its family makes it fit.
+# Llama 4's experts predate that interface. families/llama4.py adapts them to it.
 _LLAMA_4 = "Llama4TextExperts"
 
 

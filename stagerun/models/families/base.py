@@ -22,13 +22,13 @@ _BY_MODEL_TYPE = {
 
 
 class Family:
-    """As it stands, it is that of every other architecture."""
+    """Hooks for one architecture. The defaults suit all the others."""
 
     compiles = True
     """False if the shapes inside its layers depend on the documents."""
 
     def building(self, config: Any) -> contextlib.AbstractContextManager[Any]:
-        """It is open while a model is built from this config."""
+        """A context that is active while a model is built from this config."""
         return contextlib.nullcontext()
 
     def restacked(self, tensors: dict[str, Any]) -> dict[str, Any]:
@@ -39,29 +39,29 @@ class Family:
         """Changes a model with no weights so that an expert runs only on its own tokens."""
 
     def make_packed(self, model: nn.Module) -> None:
-        """Changes a model with no weights so that it keeps documents apart. The self-check judges that."""
+        """Changes a model with no weights so that it keeps documents apart. The self-check verifies it."""
 
     def initialize(self, module: nn.Module) -> None:
-        """Follows transformers' own initialisation of a module, under the same seed."""
+        """Runs after transformers has initialised the module, under the same seed."""
 
     def side_losses(self, model: nn.Module, keys: Train, adapted: Collection[str] | None) -> list[SideLoss]:
-        """`model` is still whole. With LoRA, `adapted` names the layers that train."""
+        """`model` must not be cut yet. With LoRA, `adapted` names the layers that train."""
         return []
 
     def stored_name(self, name: str, config: Any) -> str:
-        """In an export, for the name that transformers would save a tensor under."""
+        """The name to export a tensor under, given the name that transformers would use."""
         return name
 
     def streams(self, config: Any) -> int:
-        """How many hidden states a token has between layers."""
+        """How many residual streams a token has between layers."""
         return 1
 
     def per_layer_inputs(self, config: Any) -> tuple[int, int]:
-        """For estimates: the multiplications for a token, and the parameters, that make any such inputs."""
+        """For the planner: the multiplications for a token, and the parameters, of per-layer inputs."""
         return 0, 0
 
     def carried_values(self, config: Any) -> int:
-        """For estimates: about how many more numbers a token has at a stage's boundary."""
+        """For the planner: about how many extra numbers a token carries across a stage's boundary."""
         return 0
 
 

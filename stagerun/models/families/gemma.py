@@ -25,12 +25,12 @@ class Gemma4(Family):
 class Gemma3n(Gemma4):
     @contextlib.contextmanager
     def building(self, config: Any) -> Iterator[None]:
-        """Its vision tower would need timm and torchvision, and never runs."""
+        """Builds the model without its vision tower, which never runs and needs timm and torchvision."""
         vision = getattr(config, "vision_config", None)
         if vision is None:
             yield
             return
-        # Assigning it would be refused, for its type.
+        # A normal assignment would fail the config's type check.
         vars(config)["vision_config"] = _NoTowerConfig(**{key: getattr(vision, key) for key in _VISION_KEYS})
         try:
             yield

@@ -10,7 +10,7 @@ from stagerun.models.side_loss import SideLoss
 from stagerun.spec.job import Train
 
 INDEXER = ".indexer."
-"""In the name of each of its parameters."""
+"""Part of the name of each of the indexer's parameters."""
 
 
 class IndexerLoss(SideLoss):
@@ -27,7 +27,7 @@ class IndexerLoss(SideLoss):
         self.alone = INDEXER if step <= self.warmup_steps else None
 
     def add(self, metrics: Tensor) -> None:
-        """`metrics_by_token` of the next queries."""
+        """Records the `metrics_by_token` of the next block of queries."""
         self._by_token.append(metrics)
 
     def forget(self) -> None:
@@ -43,7 +43,7 @@ class IndexerLoss(SideLoss):
 
 
 def metrics_by_token(scores: Tensor, attention: Tensor, seen: Tensor, selected: Tensor) -> Tensor:
-    """`attention` is in logs, by query, head and entry. The rest lack heads."""
+    """`attention` has log-probabilities by query, head and entry. The other tensors have no head axis."""
     # Finite, since a query that sees no entry yet must give 0 and not NaN.
     hidden = torch.finfo(torch.float32).min
     target = attention.logsumexp(1).masked_fill(~seen, hidden).softmax(1) * seen

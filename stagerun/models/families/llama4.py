@@ -83,7 +83,7 @@ class _PackedAttention(Llama4TextAttention):
 
 
 class _Offsets:
-    """The attention takes a token's position to be its index plus the cache's length. This is that cache."""
+    """A fake cache. Llama 4 adds the cache's length to a token's index to get its position."""
 
     def __init__(self, offsets: Tensor) -> None:
         self._offsets = offsets

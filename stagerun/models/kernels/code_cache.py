@@ -33,13 +33,13 @@ def keep_in(cache: Path) -> None:
         if given and not own and os.environ.get("LOCAL_RANK", "0") == "0":
             print(f"Notice: {variable} is not used, since it is not yours alone to write.", file=sys.stderr)
         os.environ[variable] = str(own or folder() / name)
-    # These stay in torch's default folder, whatever the variable says.
+    # Precompiled headers go to torch's default folder, whatever the variable says.
     if not _private(Path(default_cache_dir())):
         config.cpp_cache_precompile_headers = False
 
 
 def _private(wanted: Path) -> Path | None:
-    """Makes it, and gives its real path. None if another user can write to it, or replace it."""
+    """Creates the folder and returns its real path. None if another user can write to it or replace it."""
     real = Path(os.path.realpath(wanted))
     try:
         for each in [*reversed(real.parents), real]:
@@ -72,7 +72,7 @@ def folder() -> Path:
 
 @functools.cache
 def cpu_description() -> str:
-    """Its maker and its instruction sets."""
+    """The CPU's architecture, vendor and instruction sets."""
     info = Path("/proc/cpuinfo")
     lines = info.read_text().splitlines() if info.exists() else []
     wanted = {line for line in lines if line.startswith(("vendor_id", "flags", "Features"))}

@@ -34,7 +34,7 @@ def _suits_cpu() -> bool:
 
 class _Plan(NamedTuple):
     documents: list[tuple[slice, slice]]
-    """Each one's place in the pack, and in the padded pack."""
+    """Each document's place in the pack, and in the padded pack."""
     blocks: list[tuple[slice, slice]]
     """Queries and the keys that they see, in the padded pack."""
     padded: int
@@ -48,7 +48,7 @@ class _Plan(NamedTuple):
         return padded
 
     def join(self, padded: Tensor) -> Tensor:
-        """To tokens by heads."""
+        """The inverse of `spread`, but it returns tokens by heads."""
         return torch.cat([padded[:, place].transpose(0, 1) for _, place in self.documents]).flatten(1, 2)
 
 

@@ -12,8 +12,8 @@ _CPU_BLOCK_VALUES, _GPU_BLOCK_VALUES = 2**18, 2**26
 
 
 def token_losses(logits: Tensor, targets: Tensor, compiled: bool = False, temperature: float = 1.0) -> Tensor:
-    """Compiled, each pass is one kernel that reads the logits once."""
-    # torch would compile again for no row, and for one.
+    """Each target's loss. If compiled, each pass is one kernel that reads the logits once."""
+    # torch would compile separate kernels for zero rows and for one.
     if compiled and len(logits) > 1 and temperature == 1:
         return _Compiled.apply(logits, targets)
     return _InBlocks.apply(logits, targets, temperature)

@@ -12,7 +12,7 @@ class FastLinear(nn.Linear):
     gradient_sum: Tensor | None = None
     """If set, the backward pass adds the weight's gradient to it, and autograd never sees the weight."""
     generates = False
-    """In the midst of training, with no gradients."""
+    """Set while a model that is being trained generates, with no gradients."""
 
     def forward(self, input: Tensor) -> Tensor:
         total = self.gradient_sum
@@ -28,7 +28,7 @@ class FastLinear(nn.Linear):
 
 
 def use_fast_linears(model: nn.Module) -> None:
-    """A subclass, such as a quantized layer, has a forward of its own, and keeps it."""
+    """Replaces each exact nn.Linear. A subclass, such as a quantized layer, keeps its own forward."""
     for module in model.modules():
         if type(module) is nn.Linear:
             module.__class__ = FastLinear
@@ -49,7 +49,7 @@ def set_generating(model: nn.Module, generates: bool) -> None:
 
 
 def lay_out_for_inference(model: nn.Module, embedding: nn.Module | None) -> None:
-    """MKL multiplies a few rows about a fifth faster by a matrix that is stored input by input."""
+    """Stores weights transposed, which MKL multiplies a few rows by about a fifth faster."""
     table = getattr(embedding, "weight", None)
     for module in model.modules():
         weight = module.weight if isinstance(module, FastLinear) else None

@@ -1,4 +1,4 @@
-"""What a module shows as its weight, when it holds that in another form."""
+"""The `weight` attribute of a module that stores its weight quantized or repacked."""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,7 +17,7 @@ _NEED_NO_VALUES = {
 
 
 class LazyWeight(Tensor):
-    """Each operation on it unpacks it. peft and some models read a weight only for its dtype."""
+    """Every operation unpacks it, except reading its metadata, as peft and some models do."""
 
     unpack: Callable[[], Tensor]
 

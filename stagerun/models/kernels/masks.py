@@ -12,7 +12,7 @@ from transformers.masking_utils import causal_mask_function, sdpa_mask
 from stagerun.common.transfer import integers_on
 
 NO_WINDOW = 0
-"""As a window: a query sees every earlier key of its document. None means that only the rule can tell."""
+"""The window of plain causal attention. A window of None means that the mask has another rule."""
 
 
 class Scoring(NamedTuple):
@@ -39,7 +39,7 @@ class PackMask:
         reach: int | None = None,
         use_vmap: bool = False,
     ) -> None:
-        """It has no lengths in a pass over the cache, whose batch knows the rows."""
+        """`lengths` is None in a pass over the cache, where the decode batch describes the rows."""
         self.lengths, self.device, self.rule = lengths or (), device, rule
         self.is_for_cache = lengths is None
         self.causal = causal
@@ -48,7 +48,7 @@ class PackMask:
         """The size of that window or chunk."""
         self._use_vmap = use_vmap
         self.cache: dict[Any, Any] = {}
-        """What a kernel has made of it, for the next layer."""
+        """What a kernel has derived from the mask, kept for the next layer."""
         if lengths is None:
             return
         # Both have one shape for any documents, so that a compiled layer does not depend on them.
@@ -72,7 +72,7 @@ class PackMask:
         return self.reach if declared == self.reach else None
 
     def keys_seen(self, rows: range, length: int) -> range:
-        """In a document of this length, these queries see no key outside it."""
+        """The range of keys that these queries can see, in a document of this length."""
         if not self.causal:
             return range(length)
         return range(max(0, rows.start - self.reach + 1) if self.reach else 0, rows.stop)

@@ -10,7 +10,7 @@ from torch.utils.checkpoint import get_device_states, set_device_states
 
 from stagerun.models.kernels.masks import NO_WINDOW, PackMask, Scoring
 
-# A tile has so many queries. A document of one tile keeps its scores, and a longer one computes them again.
+# The queries in a tile. A document of one tile saves its scores, and a longer one recomputes them.
 _LEAST_ROWS, MOST_ROWS = 16, 256
 # Scores in one tile, over all heads.
 _CPU_SCORES, _GPU_SCORES = 2**22, 2**26
@@ -68,7 +68,7 @@ def attend_tile(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, scoring: S
 
 
 def _tiles(q: Tensor, mask: PackMask, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
-    """Each one's queries, keys and mask."""
+    """Each tile's queries, keys and mask."""
     _, heads, length, _ = q.shape
     most_keys = min(length, (mask.reach or length) + MOST_ROWS)
     count = (_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (heads * most_keys)

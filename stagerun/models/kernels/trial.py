@@ -33,7 +33,7 @@ class Form(NamedTuple):
 @functools.cache
 def passes(attend: Attend, form: Form) -> bool:
     """Whether its output and gradients are those of plain attention in fp32."""
-    draw = torch.Generator().manual_seed(0)
+    generator = torch.Generator().manual_seed(0)
     sizes = [
         (form.heads, form.key_width),
         (form.key_heads, form.key_width),
@@ -42,7 +42,9 @@ def passes(attend: Attend, form: Form) -> bool:
     shapes: list[tuple[int, ...]] = [(1, heads, sum(_LENGTHS), width) for heads, width in sizes]
     if form.has_sinks:
         shapes.append((form.heads,))
-    inputs = [torch.randn(it, generator=draw).to(form.device, form.dtype).requires_grad_() for it in shapes]
+    inputs = [
+        torch.randn(it, generator=generator).to(form.device, form.dtype).requires_grad_() for it in shapes
+    ]
     window = _WINDOW if form.windowed else 0
     mask = PackMask(_LENGTHS, form.device, reach=window or None)
     scoring = Scoring(form.key_width**-0.5, 0.0, form.softcap, inputs[3] if form.has_sinks else None)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from stagerun.models.kernels import onednn_linear
 
-# What has been put off, while a backward pass defers. A compiled graph can reach no object of ours.
+# The deferred weight gradients. It is a global because a compiled graph cannot reach our objects.
 _deferred: list[Callable[[], None]] | None = None
 
 
@@ -44,7 +44,7 @@ def not_deferring() -> Iterator[None]:
 
 
 def take_deferred() -> Callable[[], None]:
-    """The work that this backward pass has put off."""
+    """A function that computes the weight gradients that this backward pass has deferred."""
     waiting = (_deferred or [])[::-1]
 
     def finish() -> None:
@@ -55,7 +55,7 @@ def take_deferred() -> Callable[[], None]:
 
 
 def in_turn(work: Callable[[], None]) -> None:
-    """Runs it after the weight gradients that have come up so far."""
+    """Runs `work` after all weight gradients that are deferred so far."""
     if _deferred is None:
         work()
     else:

@@ -11,7 +11,7 @@ from stagerun.models.kernels import trial
 from stagerun.models.kernels.inference import native
 from stagerun.models.quantization.packed import Code, PackedWeight, as_floats, numbers_of
 
-# For each matrix. With more, unpacking is a small part of the work, and torch's matmul is the faster.
+# The most rows for each matrix. With more, unpacking is cheap in comparison, and torch's matmul wins.
 _MOST_ON_A_CPU, _MOST_ON_A_GPU = 64, 256
 _PARTS = {"values", "scales", "zeros", "scale_divisors"}
 _FIRST_ON_TOP = ("nf4", "fp4")

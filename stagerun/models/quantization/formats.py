@@ -13,7 +13,7 @@ from stagerun.models.quantization.settings import ADVICE, MODELOPT_FILE, Quantiz
 from stagerun.models.quantization.stored import StoredWeight, Tensors
 
 Format = Callable[[str, Tensors, Quantization], dict[str, StoredWeight]]
-"""Takes the parts of each quantized weight out of a model's tensors, and returns those weights."""
+"""Removes the parts of each quantized weight from a model's tensors, and returns those weights."""
 
 _FORMATS: dict[str, Format] = {
     "awq": awq.take_weights,

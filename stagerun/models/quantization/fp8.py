@@ -34,7 +34,7 @@ def take_weights(model: str, tensors: Tensors, quantization: Quantization) -> di
 
 
 def scaled(code: Code, values: Tensor, scales: Tensor, blocks: Sequence[tuple[int, int]]) -> PackedWeight:
-    """Values that need no zero point."""
+    """Packs values that have scales and no zero point."""
     if scales.dtype == torch.float8_e8m0fnu:
         scales = scales.view(torch.uint8)
     values = values.view(torch.uint8)

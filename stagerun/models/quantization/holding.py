@@ -23,11 +23,11 @@ class _Held(NamedTuple):
     encoding: Encoding
     part_dtypes: dict[str, torch.dtype]
     dtype: torch.dtype
-    """That of the parameter which it replaced."""
+    """The dtype of the parameter that it replaced."""
 
 
 class Holder(nn.Module):
-    """It is mixed into the class of a module that holds packed weights."""
+    """A mixin for a module that holds packed weights."""
 
     held: dict[str, _Held]
 
@@ -46,7 +46,7 @@ class Holder(nn.Module):
 
 
 def is_linear(module: nn.Module) -> bool:
-    """Subclasses, such as some routers, have a forward of their own."""
+    """False for subclasses, such as some routers, which have their own forward."""
     return type(module) in (nn.Linear, Conv1D) or type(module).__name__ == "FalconLinear"
 
 
@@ -61,7 +61,7 @@ def hold(module: Any, leaf: str, weight: PackedWeight, dtype: torch.dtype) -> No
 
 
 def use_cpu_kernel(layer: nn.Module) -> None:
-    """For a few tokens in bf16 it is many times faster than unpacking. For hundreds it is slower."""
+    """Switches 4-bit layers to torch's bf16 kernel, which is faster for up to about 100 tokens."""
     for name, module in list(layer.named_modules()):
         if isinstance(module, Holder) and type(module) is _holding(nn.Linear, "weight", True):
             weight = module.packed("weight")
@@ -79,7 +79,7 @@ def _holding(kind: Any, leaf: str, multiplies: bool) -> type:
         return module.packed(leaf).matrices(input).unpack(module.held[leaf].dtype)
 
     def recomputed(module: Any, *args: Any, **kwargs: Any) -> Any:
-        """So that the backward pass keeps no plain weight."""
+        """Checkpointed, so that no unpacked weight is saved for the backward pass."""
         run = functools.partial(kind.forward, module, **kwargs)
         return checkpoint(run, *args, use_reentrant=False) if torch.is_grad_enabled() else run(*args)
 

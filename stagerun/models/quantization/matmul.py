@@ -16,7 +16,7 @@ from stagerun.models.quantization import few_rows
 from stagerun.models.quantization.packed import PackedWeight
 
 Fetch = Callable[[], PackedWeight]
-"""Gives a weight, output by input. Each pass asks anew, since FSDP swaps a module's parameters."""
+"""Returns the weight, outputs by inputs. Each pass calls it again, since FSDP swaps parameters."""
 
 
 def linear(input: Tensor, fetch: Fetch) -> Tensor:
@@ -62,7 +62,7 @@ def _multiply(input: Tensor, weight: PackedWeight, counts: list[int] | None) -> 
 
 
 def _joined(parts: Iterator[Tensor], room: Tensor, axis: int) -> Tensor:
-    """Kept for `torch.cat`, the small parts would fragment the memory that each block has just freed."""
+    """Concatenates into `room`. Keeping the parts for `torch.cat` would fragment the freed memory."""
     start = 0
     for part in parts:
         if part.shape == room.shape:

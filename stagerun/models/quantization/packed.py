@@ -27,7 +27,7 @@ BY_COLUMN = ("groups", "divisors")
 
 _BITS = {"uint2": 2, "uint4": 4, "e2m1": 4, "nf4": 4, "fp4": 4}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
-# So many values are unpacked at once. On a CPU they then stay in the cache.
+# This many values are unpacked at once. On a CPU they then stay in the cache.
 _CPU_VALUES, _GPU_VALUES = 2**20, 2**26
 _BITSANDBYTES_BLOCKS = (64, 128, 256, 512, 1024)
 
@@ -82,11 +82,11 @@ class PackedWeight:
         return replace(self, encoding=self.encoding._replace(transposed=self.encoding.transposed != flips))
 
     def matrices(self, index: Any) -> Self:
-        """Of a stack. Of a matrix, it gives rows."""
+        """Indexes the first axis: the matrices of a stack, or the rows of a matrix."""
         return replace(self, parts={name: part[index] for name, part in self.parts.items()})
 
     def blocks_of_rows(self) -> Iterator[Self]:
-        """Of a matrix, each small enough to unpack. None of them is transposed."""
+        """Splits a matrix into blocks that are small enough to unpack. They are never transposed."""
         count = max(32, self.values_at_once // self.encoding.columns // 32 * 32)
         encoding = self.encoding._replace(transposed=False)
         for start in range(0, len(self.values), count):
@@ -106,12 +106,12 @@ class PackedWeight:
             rows = self._scaled().to(encoding.rounding)
         return rows.to(dtype).mT if encoding.transposed else rows.to(dtype)
 
-    def unpack_slowly(self, dtype: torch.dtype) -> Tensor:
+    def unpack_in_blocks(self, dtype: torch.dtype) -> Tensor:
         """A block at a time, so that it takes little more memory than its result."""
         whole = torch.empty(self.shape, dtype=dtype, device=self.values.device)
         if whole.ndim > 2:
             for number, matrix in enumerate(whole):
-                matrix.copy_(self.matrices(number).unpack_slowly(dtype))
+                matrix.copy_(self.matrices(number).unpack_in_blocks(dtype))
             return whole
         rows, start = whole.T if self.encoding.transposed else whole, 0
         for block in self.blocks_of_rows():
@@ -168,7 +168,7 @@ class PackedWeight:
 
 
 def small_integers(packed: Tensor, bits: int) -> Tensor:
-    """From bytes or words, lowest bits first. Each gets a byte."""
+    """Unpacks bytes or words into one byte for each integer, lowest bits first."""
     octets = packed.contiguous().view(torch.uint8)
     if bits == 8:
         return octets
@@ -190,7 +190,7 @@ def bitsandbytes_kernels() -> Any:
 
 
 def numbers_of(values: Tensor, code: Code) -> tuple[Tensor, float]:
-    """In fp32, and what they must still be multiplied by."""
+    """The decoded numbers in fp32, and a factor that they must still be multiplied by."""
     # The FP8 values become fp16 by their bits. torch's own cast is slow on a CPU, and compiles only for
     # GPUs that have FP8.
     if code == "e4m3":

@@ -41,7 +41,7 @@ _BEFORE_LAYERS = ("model.", "model.language_model.", "language_model.model.", "b
 
 
 class _Unsupported(Exception):
-    """Its text follows "but with"."""
+    """Its message completes "The model is quantized with METHOD, but with ..."."""
 
 
 @dataclass(frozen=True)
@@ -52,9 +52,9 @@ class Scheme:
     block: tuple[int, int]
     """The outputs and the inputs that share a scale."""
     scale_bytes: int
-    """With the zero point. In memory, each output has a copy of its own."""
+    """The bytes of a scale and its zero point. In memory, each output has its own copy."""
     targets: tuple[str, ...] = ()
-    """Patterns of the modules' names. With none, it is for all."""
+    """Patterns of module names. If there are none, it applies to all modules."""
 
     def bytes_for_a_weight(self, inputs: int) -> float:
         group = inputs if self.block[1] == WHOLE else min(inputs, self.block[1])
@@ -80,11 +80,11 @@ class Quantization:
 
     @property
     def bits(self) -> int:
-        """The fewest, which is what most weights have where the experts have a scheme of their own."""
+        """The fewest bits of any scheme. If the experts have their own, most weights have these."""
         return min(scheme.bits for scheme in self.schemes)
 
     def scheme_of(self, name: str) -> Scheme | None:
-        """For estimates, from a module's name after "layers.". Loading goes by the stored tensors."""
+        """For the planner. `name` is what follows "layers.". Loading looks at the stored tensors instead."""
         names = [f"{start}layers.{name}" for start in _BEFORE_LAYERS]
         skipped = [pattern for key in _SKIP_LISTS for pattern in self.settings.get(key) or ()]
         skipped += [f"re:{rule[2:]}" for rule in self.settings.get("dynamic") or () if rule.startswith("-:")]
@@ -175,7 +175,7 @@ def _modelopt(settings: Mapping[str, Any], _: Mapping[str, Any]) -> list[Scheme]
         targets[algorithm] = {"experts"}
     for name, layer in (settings.get("quantized_layers") or {}).items():
         _require_known(layer, ("quant_algo", "group_size"))
-        # Estimates ask only about a layer's first expert, and there can be 50,000 names.
+        # The planner asks only about a layer's first expert, and the list can have 50,000 names.
         targets.setdefault(layer["quant_algo"], set()).add(re.sub(r"(?<=\.experts\.)\d+", "0", name))
     if not targets:
         targets[settings["quant_algo"]] = set()
@@ -256,7 +256,7 @@ def _matches(patterns: Any, names: list[str]) -> bool:
         expression = f"^{pattern[3:]}" if pattern.startswith("re:") else rf"(^|\.){pattern}(\.|$)"
         if "*" in pattern and not pattern.startswith("re:") and any(fnmatch.filter(names, pattern)):
             return True
-        # A long list names single modules. This passes over those without compiling each.
+        # Skip plain names that cannot match, so that a long list is not compiled name by name.
         if re.fullmatch(r"[\w.]+", pattern) and not any(pattern in name for name in names):
             continue
         with contextlib.suppress(re.error):

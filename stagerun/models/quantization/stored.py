@@ -13,13 +13,13 @@ from stagerun.models.quantization.packed import BY_COLUMN, PackedWeight
 from stagerun.models.quantization.settings import WHOLE
 
 Tensors = dict[str, Any]
-"""A checkpoint's, by key. Each reads nothing until it is indexed."""
+"""A checkpoint's tensors, by key. Each is read only when it is indexed."""
 Read = Callable[[], PackedWeight]
 
 
 @dataclass(frozen=True)
 class StoredWeight:
-    """Indexed, it gives the dequantized weight, so transformers' loader takes it for a plain tensor."""
+    """Indexing it dequantizes it, so transformers' loader can treat it as a plain tensor."""
 
     name: str
     read: Read
@@ -27,7 +27,7 @@ class StoredWeight:
     """Whether it is stored output by input, even where the model's own weight is the transpose."""
 
     def __getitem__(self, index: Any) -> Tensor:
-        return self.packed().unpack_slowly(torch.float32)[index]
+        return self.packed().unpack_in_blocks(torch.float32)[index]
 
     @property
     def shape(self) -> torch.Size:
@@ -51,7 +51,7 @@ class UnlikeParts(Exception):
 
 
 def joined(weights: Sequence[PackedWeight]) -> PackedWeight:
-    """Their rows, one after another."""
+    """Concatenates their rows."""
     first = weights[0]
     if len(weights) == 1:
         return first
@@ -70,7 +70,7 @@ def joined(weights: Sequence[PackedWeight]) -> PackedWeight:
 
 
 def stacked(weights: Iterable[PackedWeight], count: int) -> PackedWeight:
-    """Each is copied in before the next is read, so that no layer is ever in memory twice."""
+    """Stacks them. Each is copied in before the next is read, so no layer is in memory twice."""
     stack = None
     for number, weight in enumerate(weights):
         if stack is None:

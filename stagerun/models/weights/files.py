@@ -49,11 +49,11 @@ class StoredTensor:
             shape = torch.Size(tensors.get_slice(self.key).get_shape())
             if shape.numel() <= 4 * VALUES_AT_ONCE:
                 return tensors.get_tensor(self.key)[index]
-        # safetensors' own memory is not aligned as torch's, and copying a large table would double it.
+        # Read into torch's own, aligned memory. Reading it whole and then copying would double the peak.
         return self.copied_to(torch.empty(shape, dtype=next(self.slices()).dtype))[index]
 
     def slices(self) -> Iterator[torch.Tensor]:
-        """Along its first axis."""
+        """Reads it in slices of its first axis."""
         shape = self.shape
         count = max(1, VALUES_AT_ONCE // shape[1:].numel())
         for start in range(0, shape[0], count):

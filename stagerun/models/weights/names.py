@@ -24,7 +24,7 @@ class Origin:
     converter: Any = None
     """None if the tensor is stored as it is."""
     keys: dict[str | None, list[str]] = field(default_factory=lambda: defaultdict(list))
-    """For each of the converter's patterns, in the order of the experts."""
+    """The stored keys for each of the converter's patterns, in the order of the experts."""
 
     @property
     def all_keys(self) -> list[str]:
@@ -88,7 +88,7 @@ class StoredNames:
         return None
 
     def as_stored(self, tensors: Mapping[str, Tensor]) -> dict[str, Tensor]:
-        """Under the checkpoint's own keys, and split as it has them."""
+        """Renames and splits the tensors as the checkpoint has them."""
         stored, fused = {}, {}
         for name, tensor in tensors.items():
             origin = self.origins.get(name)

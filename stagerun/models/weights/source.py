@@ -49,7 +49,7 @@ class ModelSource:
         if revision and not self.repo.commit:
             raise JobError(f"{name} is a folder, so it has no revisions. Remove model.revision.")
         self.given_repo = self.repo
-        """The adapter's, if there is one."""
+        """The repository that the job names: the adapter's if there is one, and otherwise `repo`."""
         self.adapter: str | None = None
         """The folder or hub name that was given, if that holds an adapter. `name` is then its base."""
         self.adapter_config: dict[str, Any] = {}
@@ -70,9 +70,9 @@ class ModelSource:
         self.format = format_of(name, revision, lambda of, _, file: self._repo_of(of).find(file))
         """How it was prompted when it was tuned, if that is recorded."""
         self.exported_format = self.format
-        """What an export records. Training replaces it."""
+        """The prompt format that an export records. Training sets it."""
         self.classifier = Classifier.in_config(self.config)
-        """What it is as a classifier, if it has a pooled head."""
+        """Its labels and pooling, if it has a classifier's head."""
         if self.adapter:
             self.classifier = self._classifier_of_adapter() or self.classifier
         self.embedder: Embedder | None = None
@@ -80,7 +80,7 @@ class ModelSource:
         self.config.architectures = None
         self.language_config = self.config
         self.given: dict[str, Any] = {}
-        """Tensors that take the place of stored ones. `[...]` reads one."""
+        """Tensors that replace the stored ones. Indexing one with `[...]` reads it."""
         self.config_changes: dict[str, Any] = {}
         self.new_tokens: list[int] = []
         self.training: Training | None = None
@@ -99,7 +99,7 @@ class ModelSource:
             vars(config).pop("quantization_config", None)
 
     def change_config(self, key: str, value: Any) -> None:
-        """Before it becomes a classifier."""
+        """Call it before `become`, which copies the config."""
         self.config_changes[key] = value
         setattr(self.config.get_text_config(), key, value)
         if key in vars(self.config):
@@ -129,11 +129,11 @@ class ModelSource:
         return wrappers.is_wrapper(self.config) and not self.classifier
 
     def repo_with(self, file: str) -> Repo:
-        """The adapter's, if it has that file, and otherwise the model's."""
+        """The adapter's repository if it has that file, and otherwise the model's."""
         return self.given_repo if self.given_repo.find(file) else self.repo
 
     def stored_tokenizer(self) -> Any:
-        """As its files have it, with none of a job's changes."""
+        """The tokenizer as stored, without the job's new tokens or chat template."""
         repo = self.repo_with("tokenizer_config.json")
         with reading("the tokenizer", repo):
             # Where mistral-common is installed, the default is a class with no template, offsets or backend.
@@ -194,7 +194,7 @@ class ModelSource:
         return hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
 
     def weights_digest(self, hash_files: Callable[[list[Path]], list[str]], download: bool = False) -> str:
-        """Unlike `digest`, of every byte. A commit or a fingerprint stands for files that are elsewhere."""
+        """Covers every byte, unlike `digest`. A commit or a fingerprint stands for remote files."""
         parts: list[Any] = [json.dumps(configs.stored_config(self.repo), sort_keys=True)]
         names = []
         if (pin := self.repo.commit or self.repo.fingerprint) and not download:
@@ -216,7 +216,7 @@ class ModelSource:
 
     @property
     def end_tokens(self) -> frozenset[int]:
-        """All that end a reply."""
+        """Every token that ends a completion."""
         listed = self.generation_config.eos_token_id
         tokens = [*(listed if isinstance(listed, list) else [listed]), self.tokenizer.eos_token_id]
         return frozenset(token for token in tokens if token is not None and token >= 0)

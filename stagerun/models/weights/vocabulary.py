@@ -36,14 +36,14 @@ class _Grown:
     table: Any
     rows: int
     fresh: Sequence[int]
-    """New tokens. Many tables have spare rows, which were never trained, so these may lie inside it."""
+    """The new tokens. They may lie inside the old table, since many have spare, untrained rows."""
 
     def __getitem__(self, index: Any) -> Tensor:
         """New rows are the mean of the old, as in transformers, so that the model predicts much as before."""
         old = self.table[...]
         mean = old.mean(0, dtype=torch.float32).to(old.dtype)
         grown = torch.cat([old, mean.expand(self.rows - len(old), *mean.shape)])
-        # An adapter has no place for single values of a bias.
+        # A bias keeps its old values, since an adapter cannot store single entries of one.
         if grown.ndim > 1:
             grown[list(self.fresh)] = mean
         return grown[index]
@@ -66,7 +66,7 @@ def shrink(source: ModelSource, rows: int, tables: Sequence[str]) -> None:
 
 
 def grow(source: ModelSource, rows: int, fresh: Sequence[int] = ()) -> None:
-    """To at least so many rows."""
+    """Grows the embedding and the head to at least `rows`, and resets the rows of `fresh` tokens."""
     size = source.config.get_text_config().vocab_size
     if rows <= size and not fresh:
         return

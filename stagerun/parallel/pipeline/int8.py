@@ -4,7 +4,7 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-# So many of a token's values share a scale. A few channels are a thousand times larger than the rest.
+# The values that share a scale. Groups are small because a few channels are 1,000 times the rest.
 _GROUP = 32
 _SCALE = torch.bfloat16
 

@@ -38,7 +38,7 @@ class _Round:
     """Each microbatch of this replica with its number. One that only fills the schedule up has none."""
     finish: Finish | None = None
     buffer_rows: list[int] = field(default_factory=list)
-    """For each microbatch. That is the budget, except for a long document in a pack of its own."""
+    """Each microbatch's buffer size: the budget, or more for a long document in a pack of its own."""
 
     def run(self, stage: int, index: int, received: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
         rank_model, (number, work) = self.rank_model, self.microbatches[index]
@@ -70,7 +70,7 @@ class _Round:
 
 
 class _Adapter(nn.Module):
-    """Schedules split tensors of one shape. Every rank has the microbatches, so they split an index."""
+    """The module that torch's stage calls. Schedules split only tensors, so it gets a pack's index."""
 
     def __init__(self, round: _Round, stage: int) -> None:
         super().__init__()
@@ -86,7 +86,7 @@ class _TorchStage(PipelineStage):
     pipeline: "Pipeline"
 
     def _get_init_p2p_neighbors_ops(self) -> list[Any]:
-        # In a V, torch 2.11 has a rank greet itself, which gloo cannot do.
+        # With a V-shaped schedule, torch 2.11 has a rank send to itself, which gloo cannot do.
         return [op for op in super()._get_init_p2p_neighbors_ops() if op.group_peer != self.group_rank]
 
     def get_fwd_send_ops(self, index: int) -> list[Any]:
@@ -119,7 +119,7 @@ class _TorchStage(PipelineStage):
         """torch 2.11 would refuse a microbatch of another size."""
 
     def _validate_stage_tensors(self, *_: Any, **__: Any) -> None:
-        """So would later releases, under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
+        """Later releases would refuse it too, under TORCH_DISTRIBUTED_DEBUG=DETAIL."""
 
     def _receive(self, is_gradient: bool, index: int) -> list[Any]:
         self.resize_buffers(is_gradient, index, self.pipeline.buffer_rows(index))
@@ -169,7 +169,7 @@ class Pipeline:
         self._training: bool | None = None
         self._built: dict[tuple[bool, int], tuple[Any, list[_TorchStage]]] = {}
         self.keeps_every_schedule = True
-        """Each has buffers of its own, so a job whose steps vary in size keeps only the latest."""
+        """Each schedule has its own buffers. Set it to False to keep only the latest, if step sizes vary."""
         self.packs_per_round = ROUND_DEPTH * mesh.size
         """How many microbatches to give `infer` at once."""
 
@@ -181,7 +181,7 @@ class Pipeline:
         self._run(works, finish, self._schedule)
 
     def start_receiving(self) -> None:
-        """It waits for a round's first pass, since torch makes its buffers only once the round has begun."""
+        """Posts all receives. It is called in a round's first pass, since torch has no buffers earlier."""
         while self._not_yet_receiving:
             self._not_yet_receiving.pop().receive_all(len(self._round.microbatches))
 
@@ -211,18 +211,18 @@ class Pipeline:
         )
 
     def lent(self) -> contextlib.AbstractContextManager[None]:
-        """Meanwhile the stages can be called without it, on any tokens, in evaluation mode."""
+        """Inside it, the stages are in evaluation mode and can be called directly, on any tokens."""
         self._set_training(False)
         return self.tied_table.whole_on_first() if self.tied_table else contextlib.nullcontext()
 
     def _set_training(self, training: bool) -> None:
-        # It visits every module, and the GPU has nothing to do meanwhile.
+        # `train()` visits every module while the GPU idles, so call it only on a change.
         if training != self._training:
             self._training = training
             self._rank_model.train(training)
 
     def _count_microbatches(self, works: Sequence[Work | None], schedule: Schedule) -> int:
-        """An empty pack still costs a pass, so most of those at the end of a batch are left out."""
+        """An empty pack still costs a pass, so most trailing empty packs are left out."""
         replicas = self._mesh.replicas
         filled = max((number + 1 for number, work in enumerate(works) if work), default=0)
         microbatches, needed = -(-len(works) // replicas), -(-filled // replicas)

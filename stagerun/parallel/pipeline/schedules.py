@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-# Stages idle while a round of inference fills and drains the pipeline: for under 1/8 of it at this depth.
+# Packs for each rank in a round of inference. Filling and draining then take under 1/8 of the round.
 ROUND_DEPTH = 8
 
 
@@ -10,12 +10,12 @@ ROUND_DEPTH = 8
 class Schedule:
     name: str
     torch_name: str | None
-    """None for the one whose order of passes is ours."""
+    """The name of torch's class. None for eager_1f1b, which is ours."""
     bubble: float
     """Idle time for each further rank, in units of what one rank spends on one pack."""
     stages_per_rank: int = 1
     v_shaped: bool = False
-    """The stages go down the ranks and back, rather than round and round."""
+    """The stages go down the ranks and back up, rather than down twice."""
     splits_backward: bool = False
     """It fills idle time with the gradients of weights, which nothing waits for."""
 

@@ -25,7 +25,7 @@ class Timeline:
 
     @contextlib.contextmanager
     def working(self, kind: str) -> Iterator[None]:
-        """A stage may call one timed method from another."""
+        """Counts the time inside as work. Nested calls count only once."""
         counts = self._start is not None and not self._working
         start, self._working = self._mark() if counts else None, self._working or counts
         with torch.profiler.record_function(kind):

@@ -52,5 +52,5 @@ def test_products_and_their_gradients_do_not_depend_on_the_blocks(rows, columns,
             input, lambda: weight, torch.tensor(counts).cumsum(0).int(), lambda: counts
         )
         gradients = [torch.autograd.grad(it.square().sum(), input)[0] for it in (found, expected)]
-        assert torch.equal(weight.unpack_slowly(torch.float32), plain)
+        assert torch.equal(weight.unpack_in_blocks(torch.float32), plain)
     assert relative_error(found, expected) < 1e-5 and relative_error(*gradients) < 1e-5

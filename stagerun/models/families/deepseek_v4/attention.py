@@ -118,7 +118,7 @@ class PackedAttention(DeepseekV4Attention):
     def _select(self, scores: Tensor, seen: Tensor, candidates: int) -> Tensor:
         if scores.shape[1] <= self.indexer.index_topk:
             return seen
-        # The ReLU makes ties, and topk breaks them by the row's length. This is the one in transformers.
+        # topk breaks ties by the row's length, so the row is padded to the length that transformers has.
         row = F.pad(
             scores.masked_fill(~seen, -torch.inf), (0, candidates - scores.shape[1]), value=-torch.inf
         )
@@ -126,7 +126,7 @@ class PackedAttention(DeepseekV4Attention):
         return torch.zeros_like(row, dtype=torch.bool).scatter_(1, best, True)[:, : scores.shape[1]] & seen
 
     def _cache_bytes(self, dtype: torch.dtype) -> tuple[int, float]:
-        """For a row, and for each of its tokens."""
+        """The cache's fixed bytes for a row, and its bytes for each token."""
         compressors = list(filter(None, (self.compressor, self.indexer)))
         tails = sum(2 * it.position_bias.numel() * (2 if self.indexer else 1) for it in compressors)
         entries = sum(it.head_dim / it.compress_rate for it in compressors)

@@ -23,7 +23,7 @@ class EntrySpan(NamedTuple):
 
 
 class Compressed(NamedTuple):
-    """What a row that is being generated keeps of one compressor."""
+    """One compressor's cache for a row that is being generated."""
 
     entries: Tensor
     tail: Tensor

@@ -42,7 +42,7 @@ class DeepseekV4(Family):
         )
 
     def stored_name(self, name: str, config: Any) -> str:
-        # Only AutoModel opens a classifier, and it takes the longer name for that of a kv_norm.
+        # Only AutoModel opens such a classifier, and it would mistake the longer name for a kv_norm.
         return "norm.weight" if name == "model.norm.weight" and wants_head(config) else name
 
     def streams(self, config: Any) -> int:

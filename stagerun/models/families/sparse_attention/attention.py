@@ -34,7 +34,7 @@ class _Index(NamedTuple):
 
 
 class PackedSparseAttention(nn.Module):
-    """It is mixed into each model's own class. A layer with no indexer uses the choices of the one before."""
+    """A mixin for each model's attention class. A layer with no indexer reuses the previous choices."""
 
     loss: IndexerLoss | None = None
     rotate_index: Callable[..., tuple[Tensor, Tensor]]
@@ -110,10 +110,12 @@ class PackedSparseAttention(nn.Module):
                 if own and loss:
                     seen = causal if loss.warms_up else selected
                     loss.add(
-                        _again(_indexer_metrics, *own, q.detach(), k.detach(), self.scaling, seen, selected)
+                        _checkpointed(
+                            _indexer_metrics, *own, q.detach(), k.detach(), self.scaling, seen, selected
+                        )
                     )
                 if not dense:
-                    outputs.append(_again(attend_tile, q, k, v, selected, scoring)[0].transpose(0, 1))
+                    outputs.append(_checkpointed(attend_tile, q, k, v, selected, scoring)[0].transpose(0, 1))
             start += length
         output = self._attend_densely(queries, keys, values, scoring) if dense else torch.cat(outputs)
         return output, torch.cat(choices)
@@ -136,7 +138,7 @@ class PackedSparseAttention(nn.Module):
         """The cache has the latent keys, so the queries go into their space and the outputs out of it."""
         rank, plain_width = self.kv_lora_rank, self.qk_nope_head_dim
         keys, index_keys = batch.add(keys, index.keys[None, None].to(keys.dtype) if index else keys[..., :0])
-        # Through its forward, since it may be quantized or adapted.
+        # Get the weight by calling the layer on an identity matrix, since it may be quantized or adapted.
         projection = self.kv_b_proj(torch.eye(rank, dtype=keys.dtype, device=keys.device))
         to_keys, to_values = projection.unflatten(1, (self.num_heads, -1)).split(
             [plain_width, self.v_head_dim], -1
@@ -157,7 +159,7 @@ class PackedSparseAttention(nn.Module):
             choices.append(chosen.flatten(0, 1))
             chosen = chosen[..., :end].flatten(0, 1)
             k = keys[batch.places(batch.slots[own, None], chosen.clamp(min=0))].transpose(1, 2)
-            # The heads share their keys, so they go as one head's queries.
+            # The heads share their keys, so they are treated as several queries of one head.
             seen = (chosen >= 0)[:, None, None]
             outputs.append(
                 attend_tile(queries[own, None], k, k[..., :rank], seen, Scoring(self.scaling))[:, 0]
@@ -165,7 +167,7 @@ class PackedSparseAttention(nn.Module):
         return torch.einsum("thr,rhd->thd", torch.cat(outputs), to_values), torch.cat(choices)
 
 
-def _again(function: Callable[..., Tensor], *args: Any) -> Tensor:
+def _checkpointed(function: Callable[..., Tensor], *args: Any) -> Tensor:
     return checkpoint(function, *args, use_reentrant=False) if torch.is_grad_enabled() else function(*args)
 
 
@@ -176,12 +178,12 @@ def _scores(index: _Index) -> Tensor:
 
 @torch.no_grad()
 def _choose(index: _Index, causal: Tensor, budget: int, length: int) -> Tensor:
-    """So many keys for each query, with -1 for those that it lacks. `length` is its document's."""
+    """`budget` keys for each query, padded with -1. `length` is that of the document."""
     keys = causal.shape[-1]
     if keys <= budget:
         chosen = torch.arange(keys, device=causal.device).where(causal, -1)
     else:
-        # The ReLU makes ties, and topk breaks them by the row's length. This is the one in transformers.
+        # topk breaks ties by the row's length, so the row is padded to the length that transformers has.
         row = F.pad(_scores(index).masked_fill(~causal, -torch.inf), (0, length - keys), value=-torch.inf)
         best = row.topk(budget)
         chosen = best.indices.masked_fill(best.values == -torch.inf, -1)

@@ -35,7 +35,7 @@ def attend(
 def plainly(
     batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, rule: int | PackMask, scoring: Scoring
 ) -> Tensor:
-    """It gathers each row's keys: once for all the rows that add one token, and once for each prompt."""
+    """The torch version. It gathers keys once for all one-token rows, and once for each prompt."""
     pair, outputs = batch.add(key, value), []
     for call in batch.calls():
         own = slice(call.start, call.start + call.rows * call.length)
@@ -107,10 +107,10 @@ def _triton_works(
     has_sinks: bool,
 ) -> bool:
     heads, key_heads, key_width, value_width = sizes
-    draw, lengths = torch.Generator().manual_seed(0), (1, 150)
+    generator, lengths = torch.Generator().manual_seed(0), (1, 150)
     shapes = [(heads, key_width), (key_heads, key_width), (key_heads, value_width)]
-    states = [torch.randn(1, count, sum(lengths), width, generator=draw) for count, width in shapes]
-    sinks = torch.randn(heads, generator=draw).to(device, dtype) if has_sinks else None
+    states = [torch.randn(1, count, sum(lengths), width, generator=generator) for count, width in shapes]
+    sinks = torch.randn(heads, generator=generator).to(device, dtype) if has_sinks else None
     pieces = [PromptChunk(slot, 0, length, length) for slot, length in enumerate(lengths)]
 
     def run(kernel: Callable[..., Tensor]) -> Tensor:

@@ -20,12 +20,12 @@ _VALUES_AT_ONCE = 2**20
 
 
 def gains(generates: bool) -> bool:
-    """On many rows it has been measured only against MKL on AMD's cores, which MKL is not tuned for."""
+    """Whether to use it. For scoring it is known to beat MKL only on AMD cores."""
     return (generates or "AuthenticAMD" in code_cache.cpu_description()) and native.library() is not None
 
 
 def lay_out(model: nn.Module) -> None:
-    """A weight whose values are all those of bf16, as most are published, is held in half the bytes."""
+    """Repacks the weights. One whose values all fit bf16, as most published ones do, takes half the bytes."""
     for name, module in model.named_modules():
         if type(module) is not FastLinear or "lora_" in name:
             continue

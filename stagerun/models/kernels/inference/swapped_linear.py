@@ -15,7 +15,7 @@ _LEAST_WEIGHTS = 2**16
 
 
 def gains(input: Tensor, weight: Tensor) -> bool:
-    """FSDP's gathered weights are plain parameters too."""
+    """Whether it is faster here. FSDP's gathered weights qualify, since they are plain parameters."""
     return (
         type(weight) is nn.Parameter
         and weight.is_cpu

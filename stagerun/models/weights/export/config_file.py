@@ -36,7 +36,7 @@ def save_config(
                 # It ran as one of transformers' own architectures, as Kimi-K2 does.
                 config["model_type"] = model.config.model_type
                 config.pop("auto_map", None)
-            # The export has no layers for multi-token prediction, and llama.cpp looks for those counted.
+            # The export has no multi-token prediction layers. If any were counted, llama.cpp would fail.
             counts = vars(source.config.get_text_config()) | config | text
             for key in filter(counts.get, MTP_COUNTS):
                 _set(config, text, key, 0)
@@ -48,7 +48,7 @@ def save_config(
 
 
 def _set(config: dict[str, Any], text: dict[str, Any], key: str, value: Any) -> None:
-    """A wrapper may have such a key beside its text model's config too."""
+    """Sets a field of the text config, and also of a wrapper's config that repeats it."""
     text[key] = value
     if key in config or key == "tie_word_embeddings":
         config[key] = value

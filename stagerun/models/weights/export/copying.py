@@ -30,13 +30,13 @@ def copy_file(repo: Repo, name: str, folder: Path) -> None:
             (folder / name).parent.mkdir(parents=True, exist_ok=True)
             shutil.copyfile(file, folder / name)
     except (JobError, PermissionError) as error:
-        # The weights are worth more than this file, which can be copied later.
+        # Do not lose the export over this file, which can be copied later.
         print(f"Warning: the export lacks {name}. {error}", file=sys.stderr)
 
 
 @contextlib.contextmanager
 def editing(file: Path) -> Iterator[dict[str, Any]]:
-    """The file keeps its bytes unless its content changes."""
+    """Yields a JSON file's content, and rewrites the file only if the content was changed."""
     before = file.read_bytes() if file.exists() else b"{}"
     yield (content := json.loads(before))
     if content != json.loads(before):

@@ -21,9 +21,9 @@ _METHODS["from-scratch"] = "from random weights"
 
 
 def save_card(source: ModelSource, folder: Path) -> None:
-    """A whole model's folder has its config.json already."""
+    """Call it after config.json is written: a folder without one is taken to be an adapter."""
     is_adapter, of_base = not (folder / "config.json").exists(), _front_matter(source.repo)
-    # A folder's name is private. One of our own exports still knows the hub model that it comes from.
+    # A local path must not be published. Our own exports record the hub model that they came from.
     base = source.name if source.repo.commit else of_base.get("base_model") if _OWN_KEY in of_base else None
     training = source.training
     if source.adapter and not training:
@@ -52,14 +52,14 @@ def save_card(source: ModelSource, folder: Path) -> None:
 
 
 def _front_matter(repo: Repo) -> dict[str, Any]:
-    # No export fails for its source's card.
+    # An unreadable card in the source must not fail the export.
     with contextlib.suppress(JobError, OSError, ValueError, yaml.YAMLError):
         return ((file := repo.find(_FILE)) and metadata_load(file)) or {}
     return {}
 
 
 def _training_in(front_matter: dict[str, Any]) -> Training | None:
-    """A merged adapter's card says what the adapter's did."""
+    """What an adapter's card says of its training, for the card of the merged model."""
     own = front_matter.get(_OWN_KEY)
     with contextlib.suppress(TypeError):
         if isinstance(own, dict) and own.pop("version", None) == VERSION:

@@ -16,9 +16,9 @@ from torch import Tensor
 NAMES = {torch.bfloat16: "bf16", torch.float16: "fp16", torch.float32: "fp32"}
 _DROPPED_BITS = {torch.bfloat16: 16, torch.float16: 13}
 _VALUES_AT_ONCE = 2**20
-# The gain's error falls with the square root of how many weights go to the farther of their two values.
+# Stochastic rounding's error falls with the square root of how many weights round to the farther value.
 _ENOUGH_MOVES = 100_000
-# A quarter of them do, once the updates are larger than the dtype's steps. Then few weights are no risk.
+# A quarter do once updates exceed the dtype's steps. Such large updates are safe even in few weights.
 _SHARE_FOR_LARGE_UPDATES = 0.15
 
 Gather = Callable[[tuple[int, int]], list[tuple[int, int]]]
@@ -60,13 +60,13 @@ def choose_rounding(
 
 
 def rounded_stochastically(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """The name is the seed, so every layout and command agrees. A value that `dtype` holds stays as it is."""
+    """Seeded by the name, so that every layout rounds alike. A value that `dtype` holds is unchanged."""
     if tensor.dtype != torch.float32 or dtype not in _DROPPED_BITS:
         return tensor.to("cpu", dtype)
     mask, random = (1 << _DROPPED_BITS[dtype]) - 1, np.random.PCG64(zlib.crc32(name.encode()))
     rounded = torch.empty(tensor.shape, dtype=dtype)
     for bits, room in zip(_bits(tensor), rounded.view(-1).split(_VALUES_AT_ONCE), strict=True):
-        # numpy draws these many times faster than torch does.
+        # numpy generates these many times faster than torch does.
         noise = torch.from_numpy(random.random_raw(len(bits) // 4 + 1).view(np.int16)[: len(bits)])
         room.copy_(noise.int().bitwise_and_(mask).add_(bits).bitwise_and_(~mask).view(torch.float32))
     return rounded

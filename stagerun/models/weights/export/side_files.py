@@ -28,7 +28,7 @@ _GENERATION = "generation_config.json"
 
 
 def save_side_files(source: ModelSource, folder: Path, generates: bool) -> None:
-    """The folder has its config.json already, if it is to have one."""
+    """Call it after config.json is written: a folder without one is taken to be an adapter."""
     folder.mkdir(parents=True, exist_ok=True)
     if recorded := source.exported_format:
         # model.quantize is recorded only for an adapter. A whole model's weights are the result already.
@@ -43,7 +43,7 @@ def save_side_files(source: ModelSource, folder: Path, generates: bool) -> None:
     for name in file_names(source.repo):
         if name in PROCESSOR_CONFIGS or _LICENCE.fullmatch(name):
             copy_file(source.repo, name, folder)
-    # Training never read these files, and the weights are worth more than they are.
+    # Training never read these files, so a fault in them must not lose the export.
     try:
         _copy_code(source.repo, folder)
         for name in () if source.classifier else embedding_folder.file_names(source.embedding_repo):
@@ -54,7 +54,7 @@ def save_side_files(source: ModelSource, folder: Path, generates: bool) -> None:
 
 
 def _new_end_token(source: ModelSource, turns: Turns | None) -> str | None:
-    """What the job's own template ends a reply with, if new. llama.cpp stops on the tokenizer's end token."""
+    """The token that ends a turn in the job's template, if new. llama.cpp stops only on the end token."""
     token = turns.after_reply if turns and source.chat_template else None
     return token if token and source.tokenizer.convert_tokens_to_ids(token) not in source.end_tokens else None
 
@@ -97,7 +97,7 @@ def _relative_imports(file: Path) -> Iterator[str]:
 
 
 def _save_generation_config(source: ModelSource, folder: Path, turns: Turns | None) -> None:
-    """The source's, which also stops on each token that ends a text or a reply in training."""
+    """Copies the source's generation config, and adds each token that ended a turn in training."""
     copy_file(source.repo_with(_GENERATION), _GENERATION, folder)
     if not (folder / _GENERATION).exists():
         # save_pretrained refuses settings that it finds inconsistent, as many published ones are.

@@ -42,21 +42,21 @@ def _opening(source: ModelSource, is_adapter: bool) -> list[str]:
     if source.classifier:
         lines.append(f"base.config.get_text_config().pad_token_id = {source.classifier.pad_token}")
     else:
-        # peft keeps the base's, which may lack the token that ends a reply.
+        # peft keeps the base's generation config, which may lack the token that ends a turn.
         lines.append("base.generation_config = transformers.GenerationConfig.from_pretrained(folder)")
     return [*lines, "model = peft.PeftModel.from_pretrained(base, folder)"]
 
 
 def _prompting(source: ModelSource) -> list[str]:
     recorded, tokenizer = source.exported_format, source.tokenizer
-    is_reward = bool(recorded and recorded.head_input == "with_end_token")
+    scores_answer = bool(recorded and recorded.head_input == "with_end_token")
     if not (tokenizer.chat_template and (recorded.chat if recorded else not source.classifier)):
-        text = repr(f"{_QUESTION} {_ANSWER}" if is_reward else _QUESTION)
-        if is_reward and tokenizer(_ANSWER).input_ids[-1] != tokenizer.eos_token_id:
+        text = repr(f"{_QUESTION} {_ANSWER}" if scores_answer else _QUESTION)
+        if scores_answer and tokenizer(_ANSWER).input_ids[-1] != tokenizer.eos_token_id:
             text += " + tokenizer.eos_token"
         return [f'inputs = tokenizer({text}, return_tensors="pt")']
     chat = [{"role": "user", "content": _QUESTION}]
-    chat += [{"role": "assistant", "content": _ANSWER}] if is_reward else []
+    chat += [{"role": "assistant", "content": _ANSWER}] if scores_answer else []
     options = "" if source.classifier else ", add_generation_prompt=True"
     # Usually the exported template has these as its own defaults.
     if recorded and source.exported_template == tokenizer.chat_template:

@@ -7,7 +7,7 @@ from typing import Any, Self
 
 from stagerun.spec.job import Job
 
-# Not times, which differ from run to run, nor a name that could be a path.
+# The metrics for the card. Times differ from run to run, and other names could contain a path.
 _METRIC = re.compile(r"loss|eval_(?!.*second)[-\w]+(/[-\w]+)?")
 
 
@@ -21,7 +21,7 @@ class Training:
 
     @classmethod
     def of(cls, job: Job, method: str, step: int, line: Mapping[str, Any]) -> Self:
-        """`line` is that step's in metrics.jsonl."""
+        """`line` is that step's line of metrics.jsonl."""
         numbers = {name: it for name, it in sorted(line.items()) if isinstance(it, int | float)}
         metrics = {name: float(f"{it:.4g}") for name, it in numbers.items() if _METRIC.fullmatch(name)}
         return cls("custom" if job.code.task else job.train.task, method, step, metrics)

@@ -23,15 +23,15 @@ from stagerun.models.weights.names import StoredNames
 from stagerun.models.weights.source import ModelSource
 
 Fill = Callable[[TransformersRankModel, list[list[str]]], None]
-"""Gives memory and values to the tensors of these names. A tied tensor has several."""
+"""Allocates and fills the tensors with these names. A tied tensor has several names."""
 
 
 def filled_units(
     stage: TransformersRankModel, fill: Fill, dtype: torch.dtype | None, in_fp32_too: Container[str] = ()
 ) -> Iterator[tuple[str, nn.Module]]:
-    """Each layer with its name, and last the model without its layers.
+    """Loads and yields each layer with its prefix, and last the rest of the model, with no prefix.
 
-    The caller can shrink or shard one before the next takes any memory. Without a dtype, each has its own.
+    The caller can quantize or shard one before the next is loaded. With no `dtype`, tensors keep their own.
     """
     skeleton, model = stage.skeleton, stage.model
     for prefix, unit, aliases in empty_units(stage):
@@ -46,7 +46,7 @@ def filled_units(
 
 
 def empty_units(stage: TransformersRankModel) -> Iterator[tuple[str, nn.Module, list[list[str]]]]:
-    """With the names of each of its tensors. The model shows no other layer meanwhile."""
+    """Like `filled_units`, unloaded, with each tensor's names. Meanwhile the model has no other layer."""
     for index in [*stage.layers, None]:
         prefix = "" if index is None else f"{stage.skeleton.layers_name}.{index}."
         with stage.showing({} if index is None else {index: stage.layers[index]}):
@@ -58,7 +58,7 @@ def empty_units(stage: TransformersRankModel) -> Iterator[tuple[str, nn.Module, 
 
 
 def from_tensors(tensors: Mapping[str, Any] | None = None) -> Fill:
-    """Copies of these, or else zeros."""
+    """Fills with copies of these tensors, or with zeros if there are none."""
 
     def fill(stage: TransformersRankModel, aliases: list[list[str]]) -> None:
         held = stage.model.state_dict(keep_vars=True)
@@ -107,7 +107,7 @@ def from_source(source: ModelSource, one_by_one: bool = False) -> Fill:
 
 
 def packed_from_source(source: ModelSource, to_nf4: bool, kept_plain: Container[str] = ()) -> Fill:
-    """The layers' quantized weights stay as they are stored. `to_nf4` is for plain and 8-bit ones."""
+    """Keeps quantized weights packed. `to_nf4` also converts plain and 8-bit weights to NF4."""
     reader = _Reader(source)
     is_quantized = to_nf4 or source.quantization
     has_4_bits = source.quantization and source.quantization.bits <= 4
@@ -220,7 +220,7 @@ def assign(model: nn.Module, names: list[str], tensor: Tensor | None) -> None:
 
 @contextlib.contextmanager
 def _only(model: nn.Module, names: set[str]) -> Iterator[None]:
-    """transformers' loader reads all that a model has, so the rest is taken away for the time."""
+    """Hides all other tensors for a while, since transformers' loader would read them too."""
     others = {name: tensor for name, tensor in model.state_dict(keep_vars=True).items() if name not in names}
     assign(model, list(others), None)
     try:

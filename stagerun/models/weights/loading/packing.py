@@ -37,7 +37,7 @@ def as_nf4(
 
 
 def in_16_bits(origin: Origin, tensors: Tensors) -> PackedWeight | None:
-    """A plain weight as it is stored, which in an fp32 job takes half the memory and loses nothing."""
+    """Keeps a 16-bit weight as stored, which in an fp32 job halves its memory and loses nothing."""
     stored = tensors[origin.all_keys[0]]
     if origin.converter or isinstance(stored, StoredWeight) or not stored.is_16_bit:
         return None
@@ -46,7 +46,7 @@ def in_16_bits(origin: Origin, tensors: Tensors) -> PackedWeight | None:
 
 
 def nf4_of(weight: torch.Tensor, input_by_output: bool, device: torch.device) -> PackedWeight:
-    """Its blocks run along the inputs."""
+    """Quantizes to NF4, with blocks that run along the inputs."""
     return bnb.to_nf4(weight.mT if input_by_output else weight, device).transposed(input_by_output)
 
 
@@ -55,7 +55,7 @@ def round_to_nf4(module: nn.Module, leaf: str, device: torch.device) -> None:
     """Gives a plain weight the values that it has in NF4."""
     weight = getattr(module, leaf)
     for matrix in weight if weight.ndim == 3 else [weight]:
-        matrix.copy_(nf4_of(matrix, _is_input_by_output(module), device).unpack_slowly(matrix.dtype))
+        matrix.copy_(nf4_of(matrix, _is_input_by_output(module), device).unpack_in_blocks(matrix.dtype))
 
 
 def nf4_leaves(module: nn.Module) -> list[str]:
@@ -66,7 +66,7 @@ def nf4_leaves(module: nn.Module) -> list[str]:
 
 
 def quantize_the_rest(prefix: str, layer: nn.Module, dtype: torch.dtype, kept_plain: Container[str]) -> None:
-    """What was drawn at random, or could only be loaded plain."""
+    """Quantizes the weights that were initialised at random, or could only be loaded plain."""
     for name, module in list(layer.named_modules(prefix=prefix.rstrip("."))):
         for leaf in nf4_leaves(module):
             if leaf not in getattr(module, "held", ()) and f"{name}.{leaf}" not in kept_plain:

@@ -16,7 +16,7 @@ def is_large(tensor: Tensor) -> bool:
 
 
 def read_in_slices(origin: Origin, tensors: Tensors, like: Tensor, device: torch.device) -> Tensor | None:
-    """None unless it is stored whole and plain, or expert by expert, and in the shape of `like`."""
+    """None unless the tensor is stored plain, whole or expert by expert, in the shape of `like`."""
     if origin.converter:
         return _stacked(origin, tensors, like, device)
     stored = tensors[origin.all_keys[0]]

@@ -71,7 +71,7 @@ class UnusedTensors:
             harmless = re.compile("|".join(f"(?:{pattern})" for pattern in self._harmless_patterns()))
             left = [key for key in left if not harmless.search(key)]
         if left and source.config is not source.language_config:
-            # A classifier has no use for the language model's head.
+            # A classifier does not use the language model's head.
             left = _without_a_place(meta_model(source.language_config, torch.float32), left)
         if left and not source.classifier and (around := wrappers.model_around(model.config)):
             left = _without_a_place(around, left)
@@ -92,7 +92,7 @@ class UnusedTensors:
         return patterns + [rf"(^|\.)layers\.{index}\." for index in range(depth, depth + extra)]
 
     def _if_bias_is_zero(self, weight: StoredWeight, bias: str) -> StoredWeight:
-        """AutoGPTQ gives every layer a bias. Only the rank that reads the weight has to download it."""
+        """AutoGPTQ stores zero biases for layers with none. They are checked when the weight is read."""
 
         def read() -> PackedWeight:
             if self._source.tensors[bias][...].any():
