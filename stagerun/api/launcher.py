@@ -22,7 +22,7 @@ from stagerun.common.errors import JobError, suggestion
 from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.job_paths import JobPaths
 from stagerun.launch.names import slug, unique
-from stagerun.preflight.checks import as_resumed, as_resumed_on_disk
+from stagerun.preflight.stored_keys import as_resumed, as_resumed_on_disk
 from stagerun.spec.job import Data, Kind
 from stagerun.spec.load import Command, load_command
 from stagerun.spec.paths import require_place

@@ -42,7 +42,7 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
         print("Importing torch and transformers.", flush=True)
 
     from stagerun.apps.worker import run_worker
-    from stagerun.preflight.checks import as_resumed_on_disk
+    from stagerun.preflight.stored_keys import as_resumed_on_disk
 
     def read_command() -> Command:
         if not arguments.resolved:

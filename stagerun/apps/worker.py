@@ -12,7 +12,8 @@ from stagerun.common.errors import JobError
 from stagerun.common.signals import StopSignals
 from stagerun.infer.loop import infer
 from stagerun.parallel.mesh import Mesh, World
-from stagerun.preflight.checks import as_run, check_job
+from stagerun.preflight.checks import check_job
+from stagerun.preflight.stored_keys import as_run
 from stagerun.runtime.backends.base import UserCode
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Shutdown, Stopped

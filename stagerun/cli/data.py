@@ -25,7 +25,6 @@ from stagerun.runtime.default_keys import chosen_keys, describe_chosen, feed_wit
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import Job
 from stagerun.spec.origin import with_model_behind_checkpoint
-from stagerun.spec.resuming import keys_with_values
 from stagerun.telemetry.console import Console, printable
 from stagerun.user_code.lookup import find
 
@@ -35,7 +34,8 @@ _TEXTS_SHOWN = 5
 _CHARACTERS_SHOWN = 600
 
 
-def describe(job: Job, training: bool, shown: int, given: Collection[str] = ()) -> None:
+def describe(job: Job, training: bool, shown: int, has_value: Collection[str] = ()) -> None:
+    """`has_value` are the keys that the command or its stored run has set, which are not chosen anew."""
     if job.code.model:
         raise JobError("stagerun data shows tokens, and code.model takes rows as they are.")
     # The workers find a user's parts of packing in the current folder.
@@ -56,7 +56,7 @@ def describe(job: Job, training: bool, shown: int, given: Collection[str] = ()) 
         if name:
             print(f"\nThe set {name}:")
         _describe_rows(own, source.tokenizer, heads.classifier, shown)
-    if training and (chosen := chosen_keys(job, feed, keys_with_values(given))):
+    if training and (chosen := chosen_keys(job, feed, has_value)):
         print(describe_chosen(chosen))
         job, feed = with_keys(job, chosen), feed_with(feed, chosen)
     if feed.rows_per_step:
@@ -71,10 +71,8 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
     if isinstance(rows, Stream):
         first, lengths = rows.head[:shown], np.array(list(map(len, rows.head)))
     else:
-        first, lengths = (
-            [rows[int(row)] for row in rows.rows()[:shown]],
-            rows.stored.index["length"][rows.rows()],
-        )
+        used = rows.rows()
+        first, lengths = [rows[int(row)] for row in used[:shown]], rows.stored.index["length"][used]
     for sample in first:
         print("\n{}, line {}:".format(*rows.place(sample.row)), f"{len(sample):,} tokens")
         is_list = holds_list(sample)

@@ -10,12 +10,13 @@ from pathlib import Path
 from stagerun.apps.entry import add_job_arguments, command_from
 from stagerun.common.errors import JobError
 from stagerun.common.masking import mask_logs, masked
-from stagerun.spec.job import KEYS, Data, Kind
+from stagerun.spec.job import KEYS, Data, Job, Kind
 from stagerun.spec.key_docs import choices
 from stagerun.spec.load import Command
 from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.nodes import ranks_of_nodes
 from stagerun.spec.paths import refuse_url, require_place
+from stagerun.spec.resuming import describe_kept, keys_with_values, with_kept_keys
 from stagerun.storage.hub import Commits
 from stagerun.storage.places import absolute, place
 
@@ -55,11 +56,25 @@ def _data(words: Sequence[str]) -> None:
     parser.add_argument("--rows", type=int, default=3, help="how many rows to print")
     parser.add_argument("--infer", action="store_true", help="read the data as pipeline_infer does")
     arguments = parser.parse_intermixed_args(words)
-    job, given = _command(arguments)
+    job, has_value = _as_resumed(arguments)
 
     from stagerun.cli.data import describe
 
-    describe(job, not arguments.infer, max(0, arguments.rows), given)
+    describe(job, not arguments.infer, max(0, arguments.rows), has_value)
+
+
+def _as_resumed(arguments: argparse.Namespace) -> tuple[Job, set[str]]:
+    """The job with the keys that its stored run keeps, if it has one, and the names of all that are set."""
+    from stagerun.preflight.stored_keys import keys_of_own_run
+
+    kind: Kind = "infer" if arguments.infer else "train"
+    command = command_from(arguments, kind, as_resumed=lambda it: with_kept_keys(*it, keys_of_own_run(it)))
+    asked, given = command
+    if not (stored := keys_of_own_run(command)):
+        return with_model_format(asked, kind, given, pinned_by(Commits()), print), keys_with_values(given)
+    if (job := with_kept_keys(asked, given, stored)) != asked:
+        print(describe_kept(asked, job))
+    return job, keys_with_values(given, stored)
 
 
 def _plan(words: Sequence[str]) -> None:

@@ -18,7 +18,8 @@ from stagerun.planner.layout import SLOW_GENERATION, Layout
 from stagerun.planner.replicas import with_fewest_stages
 from stagerun.planner.search import Planner
 from stagerun.planner.workload import Workload
-from stagerun.preflight.checks import check_depth, check_ranks
+from stagerun.preflight.checks import check_ranks
+from stagerun.preflight.model import check_depth
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.heads import Heads, make_classifier
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of

@@ -78,7 +78,7 @@ class Corpus:
 
     @cached_property
     def tally(self) -> Tally:
-        """Only rows that do not fit as they are need a look of their own."""
+        """The index has the counts of most rows. Only those that are too long or have no label are read."""
         lengths, labels = self.stored.index["length"], self.stored.index["labels"]
         ours = np.ones(len(lengths), bool) if self.chosen is None else self.chosen
         plain = ours & (lengths <= self.fit.limit) & (labels > 0)
@@ -98,7 +98,7 @@ class Corpus:
         return min(fit.limit, int(lengths.max(where=kept, initial=1)))
 
     def lengths_over(self, budget: int) -> np.ndarray:
-        """Of the samples that have more tokens."""
+        """The lengths of the samples that have more than `budget` tokens."""
         rows = self.rows()
         rows = rows[self.stored.index["length"][rows] > budget]
         index = self.stored.index[rows]
@@ -116,7 +116,7 @@ class Corpus:
         return np.arange(len(self.stored.index)) if self.chosen is None else np.flatnonzero(self.chosen)
 
     def divide(self, fraction: float) -> tuple["Corpus", "Corpus"]:
-        """The rest, and that fraction. No seed has a say, so runs with different seeds can be compared."""
+        """The rest, and that fraction. They are the same for every seed, so that runs can be compared."""
         sizes = np.diff(self._group_bounds)
         groups = np.zeros(len(sizes), bool)
         groups[shuffled(np.arange(len(sizes)), 0)[: max(1, round(fraction * len(sizes)))]] = True

@@ -8,9 +8,9 @@ from stagerun.common.errors import JobError
 from stagerun.data.chat.messages import Chat
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.cache import Progress, tokenized
-from stagerun.data.encode.encoder import Encoder, unused_key
+from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit
-from stagerun.data.encode.notes import Notes
+from stagerun.data.encode.notes import Notes, unused_key
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed, Rows
 from stagerun.data.pack.hooks import Packing
@@ -36,9 +36,9 @@ class Opener:
     say: Callable[[str], None]
     progress: Progress
     recorded: ModelFormat | None = None
-    """The model's."""
+    """How the model was prompted when it was tuned."""
     are_chats: list[bool] = field(default_factory=list)
-    """Filled in training, for the first rows of each set."""
+    """In training, `feeds` notes here whether each of the first rows of each set is a chat."""
 
     def feeds(self, training: bool) -> tuple[Feed, Feed | None]:
         """The job's rows, and those that it evaluates on."""
@@ -92,28 +92,28 @@ class Opener:
             self.say("Notice: this model has a chat template. Plain prompts use it only with data.chat=true.")
         if data.streaming and not held_out:
             stream = Stream(reader, shape, encoder, self.fit, data.shuffle_rows)
-            self._warn(self._about_own_keys(stream.head_notes, data))
+            self._warn(stream.head_notes, data)
             return stream
-        stored = tokenized(reader, shape, encoder, data, self.progress)
+        stored = tokenized(reader, shape, encoder, self.progress)
         for what, count in stored.skipped.items():
             self.say(f"{path}: {what}: {count:,}")
-        notes = self._about_own_keys(Notes(files.paths, stored.notes), data)
-        plain_rows, *_ = notes.counts.get(unused_key("system"), (0,))
-        if plain_rows == len(stored.index) > 0 and not (held_out or self.job.data.mix or shape.ignores("*")):
+        plain_rows, *_ = stored.notes.get(unused_key("system"), (0,))
+        is_own = unused_key("system") not in self._about_models_keys(data)
+        may_be_plain = held_out or self.job.data.mix or shape.ignores("*")
+        if plain_rows == len(stored.index) > 0 and is_own and not may_be_plain:
             raise JobError(f"{path} has no chat, so {unused_key('system')} Or remove it.")
-        self._warn(notes)
+        self._warn(Notes(files.paths, stored.notes), data)
         corpus = Corpus(reader, stored, self.fit)
         corpus.check_groups(data.micro_tokens)
         return corpus
 
-    def _about_own_keys(self, notes: Notes, data: Data) -> Notes:
-        """That plain rows do not use what the job took from its model is no slip of the user's."""
+    def _about_models_keys(self, data: Data) -> list[str]:
+        """The remarks on keys that the job took from its model. Rows that do not use those get no warning."""
         keys = ("system", "chat_template_kwargs") if self.recorded else ()
-        taken = [unused_key(key) for key in keys if getattr(data, key) == getattr(self.recorded, key)]
-        return Notes(notes.files, {remark: it for remark, it in notes.counts.items() if remark not in taken})
+        return [unused_key(key) for key in keys if getattr(data, key) == getattr(self.recorded, key)]
 
-    def _warn(self, notes: Notes) -> None:
-        for warning in notes.warnings():
+    def _warn(self, notes: Notes, data: Data) -> None:
+        for warning in notes.warnings(but=self._about_models_keys(data)):
             self.say(warning)
 
     def _report(self, name: str, rows: Corpus | Stream) -> None:

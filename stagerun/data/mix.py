@@ -1,4 +1,4 @@
-"""Several data sets, whose rows are drawn in given shares."""
+"""Several data sets, whose rows are taken in given shares."""
 
 import hashlib
 import json
@@ -125,7 +125,7 @@ class _MixEpoch:
             self._begin(index, round, own)
 
     def _begin(self, index: int, round: int, state: Any = None) -> None:
-        # Sets that are translations of each other must not come in step.
+        # Sets that are translations of each other must not be shuffled into the same order.
         seed = None if self._seed is None else (self._seed + index * 0x9E3779B1) % 2**32
         self._rounds[index], self._sources[index] = round, self._sets[index].epoch(round, seed)
         if state is not None:

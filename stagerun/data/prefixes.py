@@ -1,18 +1,13 @@
 """How much of a data set is prefixes that its rows have in common."""
 
 import itertools
-from collections.abc import Sequence
 
 import numpy as np
 
 from stagerun.data.corpus import Corpus
+from stagerun.data.samples import common_length
 
 _WINDOWS, _ROWS_IN_A_WINDOW = 8, 128
-
-
-def common_length(one: Sequence[int], other: Sequence[int]) -> int:
-    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
 
 
 def shared_share(corpus: Corpus) -> float:

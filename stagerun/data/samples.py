@@ -12,7 +12,7 @@ import numpy as np
 from stagerun.common.errors import JobError
 
 SEPARATOR = -1
-"""No token. It stands between the documents of one row, until they are packed."""
+"""Not a real token. It separates the documents of one row until they are packed."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -59,7 +59,7 @@ class Sample:
         saved: dict[str, Any] = {"row": self.row, "start": self.start}
         saved["tokens"] = _to_text(self.tokens.astype("<i4"))
         saved["labelled"] = _to_text(np.packbits(self.labelled))
-        # A stream's digest is made from this, so a sample without extras must be saved as it always was.
+        # A stream's digest is made from this, and stored runs hold it. So empty extras are left out.
         if self.fields:
             saved["fields"] = list(self.fields.items())
         if self.token_fields:
@@ -95,6 +95,11 @@ class Pack:
     token_fields: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
     groups: tuple[int | None, ...] = field(default=(), kw_only=True)
 
+    @classmethod
+    def of(cls, pack: "Pack", **more: Any) -> Self:
+        """The same documents, as a subclass that has `more` fields."""
+        return cls(**{it.name: getattr(pack, it.name) for it in dataclasses.fields(Pack)}, **more)
+
     @property
     def places(self) -> list[tuple[int, int]]:
         """Each document's row and start."""
@@ -122,10 +127,6 @@ class Classified(Pack):
 @dataclass(frozen=True, eq=False)
 class SharingPack(Pack):
     """Some of its documents begin alike, and those tokens need computing only once."""
-
-    @classmethod
-    def of(cls, pack: Pack) -> Self:
-        return cls(**{it.name: getattr(pack, it.name) for it in dataclasses.fields(Pack)})
 
     @property
     def sources(self) -> np.ndarray:
@@ -190,6 +191,12 @@ def in_groups(samples: Iterable[Sample]) -> list[list[Sample]]:
         else:
             groups.append([sample])
     return groups
+
+
+def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+    """Of the prefix that two sequences share."""
+    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
+    return next(differences, min(len(one), len(other)))
 
 
 def _to_text(values: np.ndarray) -> str:

@@ -35,7 +35,7 @@ class Stream:
 
     @property
     def head(self) -> list[Sample]:
-        """The first rows, which stand for all where a figure is needed beforehand."""
+        """The first rows, from which counts and lengths are estimated before training."""
         return self._head_and_notes[0]
 
     @property
@@ -71,9 +71,8 @@ class Stream:
         files = [file.sampled_digest() for file in self.reader.data_files]
         tokens = [sample.to_json() for sample in self.head]
         limit = self.reader.data.limit
-        return hashlib.sha256(json.dumps([files, tokens]).encode()).hexdigest() + (
-            f"/{limit}" if limit else ""
-        )
+        digest = hashlib.sha256(json.dumps([files, tokens]).encode()).hexdigest()
+        return f"{digest}/{limit}" if limit else digest
 
     def lengths_over(self, budget: int) -> np.ndarray:
         """Of the first rows' samples that have more tokens. Later ones may be longer still."""
@@ -95,15 +94,15 @@ class Stream:
     ) -> Iterator[tuple[list[Sample], FilePosition]]:
         """Each group's samples, and the place after it. Without data.group, a row is a group of its own."""
         extras = self.shape.extras
-        encoded = self.encoder.encode(self.reader.rows_of(file, start), self.shape, notes)
+        encoded = notes.counting(self.encoder.encode(self.reader.rows_of(file, start), self.shape))
         if extras.group:
             groups = (
-                list(group) for _, group in itertools.groupby(encoded, lambda it: extras.group_of(it[0]))
+                list(group) for _, group in itertools.groupby(encoded, lambda it: extras.group_of(it.row))
             )
         else:
             groups = ([it] for it in encoded)
         for group in groups:
-            first, last = group[0][0], group[-1][0]
+            first, last = group[0].row, group[-1].row
             samples = [
                 Sample(
                     tokens,
@@ -113,7 +112,7 @@ class Stream:
                     token_fields=extras.token_fields_of(row, len(tokens)),
                     group=file * _LINES_IN_A_FILE + first.line if extras.group else None,
                 )
-                for row, tokens, labelled in group
+                for row, tokens, labelled, _ in group
             ]
             yield samples, last.after
 
@@ -139,10 +138,10 @@ class _StreamEpoch:
         buffer += itertools.islice(self._ahead, max(0, self._capacity - len(buffer)))
         if not buffer:
             return None
-        # A hash of the draw's number leaves no generator's state to save.
+        # Hashing a counter leaves no random generator's state to save.
         self._draws += 1
-        draw = hashlib.blake2b(repr((*self._seed, self._draws)).encode(), digest_size=8).digest()
-        index = int.from_bytes(draw, "little") % len(buffer)
+        choice = hashlib.blake2b(repr((*self._seed, self._draws)).encode(), digest_size=8).digest()
+        index = int.from_bytes(choice, "little") % len(buffer)
         buffer[index], buffer[-1] = buffer[-1], buffer[index]
         stream = self._stream
         return [piece for it in buffer.pop() for piece in stream.counted_pieces(it, stream.read_so_far)]

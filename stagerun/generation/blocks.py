@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
-from stagerun.data.prefixes import common_length
+from stagerun.data.samples import common_length
 from stagerun.models.kv_cache import BLOCK
 
 # A copy takes an operation for each layer, which is not worth it for fewer tokens.

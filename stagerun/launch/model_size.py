@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 
 from stagerun.common.errors import JobError
 from stagerun.models.quantization.settings import quantization_of
-from stagerun.preflight.checks import ask_the_hub, hub_config
+from stagerun.preflight.hub import ask_the_hub, hub_config
 from stagerun.storage.places import in_bucket
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"

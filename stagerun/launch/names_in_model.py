@@ -15,7 +15,7 @@ from pathlib import Path
 
 from stagerun.common.environment import NAMES_REFUSED
 from stagerun.common.errors import JobError
-from stagerun.preflight.checks import ask_the_hub
+from stagerun.preflight.hub import ask_the_hub
 from stagerun.spec.job import Job, flatten
 from stagerun.spec.key_rules import split_list
 

@@ -23,7 +23,8 @@ from stagerun.launch.names import slug
 from stagerun.launch.names_in_model import check_names
 from stagerun.launch.resources import Demand
 from stagerun.launch.torchrun import Nodes, torchrun_app
-from stagerun.preflight.checks import as_resumed_on_disk, as_run, check_job
+from stagerun.preflight.checks import check_job
+from stagerun.preflight.stored_keys import as_resumed_on_disk, as_run
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.load import load_command
 from stagerun.spec.origin import (

@@ -40,7 +40,7 @@ def open_feeds(
         end_token = source.tokenizer.eos_token_id if ends_completions else None
     common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, data)
     encoder = row_format.encoder(*common, row_format.needs, source.input_prefix, ends_plain_texts)
-    fit = _fit(row_format, training, source, encoder.special_ends)
+    fit = _fit(row_format, training, source, encoder.tokenizing.around)
     # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
     own_console, start = Console(speaks=True), time.monotonic()
 
@@ -66,7 +66,7 @@ def _ends_for_head(labels: tuple[str, ...], recorded: ModelFormat | None) -> tup
 
 
 def _fit(
-    row_format: RowFormat, training: bool, source: ModelSource, ends: tuple[tuple[int, ...], tuple[int, ...]]
+    row_format: RowFormat, training: bool, source: ModelSource, ends: tuple[list[int], list[int]]
 ) -> Fit:
     job = row_format.job
     overlong, (limit, advice) = job.data.overlong, row_format.row_budget()

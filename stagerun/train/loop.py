@@ -10,7 +10,6 @@ from torch import Tensor
 
 from stagerun.common.errors import AgreedError, JobError
 from stagerun.data.pack.batches import Batch, Feed, Position, prepared_ahead
-from stagerun.data.read.formats.opening import ReadFailure
 from stagerun.data.stream import Stream
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed
@@ -19,6 +18,7 @@ from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import NotFinite
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Checkpoints, flatten, unflatten
+from stagerun.storage.data_files import ReadFailure
 from stagerun.store.checkpoint import Checkpoint, State
 from stagerun.store.finalizing import finalize
 from stagerun.store.rollouts import rewind_rollouts

@@ -19,8 +19,8 @@ from runs import checkpoints, figures
 
 from stagerun.common.errors import JobError
 from stagerun.data.pack.batches import Position, prepared_ahead
-from stagerun.data.read.formats.opening import DataFile
 from stagerun.packing import first_fit, join, tightest
+from stagerun.storage.data_files import DataFile
 
 MODES = {
     "indices": {},

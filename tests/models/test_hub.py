@@ -22,7 +22,8 @@ from stagerun.models.weights.export.side_files import save_side_files
 from stagerun.models.weights.export.training import Training
 from stagerun.models.weights.opening import open_source
 from stagerun.models.weights.source import ModelSource
-from stagerun.preflight.checks import as_run, check_job
+from stagerun.preflight.checks import check_job
+from stagerun.preflight.stored_keys import as_run
 from stagerun.spec.load import load_command, load_job
 from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.storage.hub import Commits

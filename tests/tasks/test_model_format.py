@@ -17,7 +17,7 @@ from stagerun.cli.main import main
 from stagerun.common.errors import JobError
 from stagerun.data.chat.defaults import with_defaults, without_defaults
 from stagerun.models.weights.source import ModelSource
-from stagerun.preflight.checks import as_run
+from stagerun.preflight.stored_keys import as_run
 from stagerun.spec.load import load_command
 from stagerun.spec.model_format import FILE, ModelFormat
 

@@ -1,1 +1,1 @@
-"""Chats: reading their messages, rendering them through a template, and finding the replies in the text."""
+"""Chats: reading their messages, rendering them through a template, and finding the assistant's text."""

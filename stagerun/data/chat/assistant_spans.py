@@ -1,6 +1,6 @@
 """Finds the text that the assistant writes in a rendered chat.
 
-A reply starts where the prompt for it ends, and runs through the first terminator after its own text. A
+A turn starts where its generation prompt ends, and runs through the first terminator after its own text. A
 template may rewrite earlier turns, so a shorter chat is compared with the whole only from its last mark on.
 """
 
@@ -22,7 +22,7 @@ class Span(NamedTuple):
     terminator: str | None
 
 
-class ReplyFinder:
+class SpanFinder:
     def __init__(self, rendering: Rendering, turns: Turns) -> None:
         self._rendering = rendering
         self._turns = turns
@@ -39,17 +39,17 @@ class ReplyFinder:
     def spans(self) -> list[Span]:
         spans: list[Span] = []
         has_dropped_text = {piece.message for piece in self._rendering.dropped}
-        for index in self._rendering.chat.replies:
+        for index in self._rendering.chat.labelled:
             earliest = spans[-1].end if spans else 0
             if self._own[index]:
                 spans += self._spans_of(index, earliest)
-            # What is left of a reply that the template drops would teach the model to say nothing.
+            # What is left of a turn whose text the template drops would teach the model to say nothing.
             elif index not in has_dropped_text:
                 spans += self._span_without_marks(index, earliest)
         return spans
 
     def _spans_of(self, index: int, earliest: int) -> list[Span]:
-        """It has several where the template puts a tool's answer inside the reply."""
+        """It has several where the template puts a tool's answer inside the assistant's turn."""
         spans: list[Span] = []
         for _, group in itertools.groupby(enumerate(self._own[index]), lambda it: it[1] - it[0]):
             places = [place for _, place in group]
@@ -63,7 +63,7 @@ class ReplyFinder:
         return spans
 
     def _span_without_marks(self, index: int, earliest: int) -> list[Span]:
-        """For a reply that is empty, or holds only tags or a number."""
+        """For a turn that is empty, or holds only tags or a number."""
         place = bisect.bisect_left(self._marks, earliest, key=lambda mark: mark.position)
         while place < len(self._marks) and self._marks[place].piece.message < index:
             place += 1

@@ -19,14 +19,14 @@ def escaped(value: Any, tokens: re.Pattern[str]) -> Any:
 
 
 def escaped_chat(
-    chat: Chat, tokens: re.Pattern[str], in_answers: re.Pattern[str], in_replies: bool
+    chat: Chat, tokens: re.Pattern[str], in_tool_messages: re.Pattern[str], in_assistant_messages: bool
 ) -> Chat | None:
-    """`in_answers` is for a tool's messages. None if there is nothing to mark."""
+    """`in_tool_messages` is for a tool's messages. None if there is nothing to mark."""
 
     def marked(message: Message) -> Message:
-        if message["role"] == "assistant" and not in_replies:
+        if message["role"] == "assistant" and not in_assistant_messages:
             return message
-        own = in_answers if message["role"] in TOOL_ROLES else tokens
+        own = in_tool_messages if message["role"] in TOOL_ROLES else tokens
         joined = _with_parts_joined(message, own)
         return escaped(joined, own) if own.search(str(joined)) else message
 

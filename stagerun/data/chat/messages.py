@@ -3,14 +3,14 @@
 import json
 import re
 from dataclasses import dataclass, field, replace
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 from stagerun.common.errors import JobError
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 
-# Finding the replies takes time that grows with the square of this.
+# Finding the assistant's spans takes time that grows with the square of this.
 _MOST_MESSAGES = 2000
 _CALLERS = ("function_call", "tool_call")
 _SPEAKERS = {"human": "user", "tool_response": "tool"}
@@ -26,6 +26,7 @@ _SYSTEM_ALIASES = ("system_prompt", "system_message")
 SYSTEM_COLUMNS = ("system", *_SYSTEM_ALIASES)
 _THOUGHT = re.compile(r"\s*(<think>.*?</think>)(.*)", re.DOTALL)
 # What other trainers call the share of the loss that a message has.
+_TRAIN_FIELDS = ("train", "training")
 _WEIGHT_FIELDS = (
     "weight",
     "loss",
@@ -33,8 +34,7 @@ _WEIGHT_FIELDS = (
     "loss_scale",
     "loss_mask",
     "step_loss_mask",
-    "train",
-    "training",
+    *_TRAIN_FIELDS,
 )
 # Axolotl's, for ranges of characters.
 _DETAIL_FIELDS = ("train_detail", "training_detail", "reasoning_train_detail", "reasoning_training_detail")
@@ -46,49 +46,59 @@ _ABOUT_A_MESSAGE = ("role", "name", "id", "tool_call_id", "masked", *_WEIGHT_FIE
 Message = dict[str, Any]
 
 
+class Omission(NamedTuple):
+    """Something in a chat that the model does not get, or that has no effect."""
+
+    text: str
+    name: str | None = None
+    """The name under which data.ignore allows it. One that has no name only gets a warning."""
+    of_loss: bool = False
+    """Whether it matters only to a job that has a loss."""
+
+    def refusal(self, row: Row) -> JobError:
+        return JobError(f"{row.place}: {self.text} To pass over that, set data.ignore={self.name}.")
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
-    replies: list[int]
+    labelled: list[int]
     """The messages that have labels."""
     tools: list[Any] | None = None
     arguments: dict[str, Any] = field(default_factory=dict)
     """For the template."""
-    warnings: frozenset[str] = frozenset()
-    unusable: frozenset[tuple[str, str]] = frozenset()
-    """What a job would have to pass over: its name for data.ignore, and the reason."""
-    unusable_masks: frozenset[tuple[str, str]] = frozenset()
-    """More of those, which matter only to a job that has a loss."""
+    omissions: frozenset[Omission] = frozenset()
     is_prompt: bool = False
-    """If not, a last message of the assistant's is the reference reply."""
+    """If not, a last message of the assistant's is the reference completion."""
     continues: str | bool | None = None
     """The row's continue_final_message: whether the last message stays open, or which of its fields."""
-    opens_reply: bool | None = None
+    adds_generation_prompt: bool | None = None
     """The row's add_generation_prompt."""
 
     def for_generation(self) -> Self:
-        """It ends in the opening of a new reply, or in a prefill, unless the row says otherwise."""
+        """It ends in the generation prompt, or in a prefill, unless the row says otherwise."""
         messages, continues = list(self.messages), self.continues
-        if continues is None and self.opens_reply is None:
+        if continues is None and self.adds_generation_prompt is None:
             continues = bool(messages) and _prefill_in(messages[-1], self.is_prompt)
             while not continues and messages and messages[-1]["role"] == "assistant":
                 messages.pop()
-        opens_reply = not continues if self.opens_reply is None else self.opens_reply
-        return replace(self, messages=messages, replies=[], continues=continues, opens_reply=opens_reply)
+        adds_generation_prompt = (
+            not continues if self.adds_generation_prompt is None else self.adds_generation_prompt
+        )
+        return replace(
+            self,
+            messages=messages,
+            labelled=[],
+            continues=continues,
+            adds_generation_prompt=adds_generation_prompt,
+        )
 
     def with_system(self, system: str | None) -> Self:
         """A chat's own system message wins."""
         if not system or not self.messages or self.messages[0]["role"] in ("system", "developer"):
             return self
         messages = [{"role": "system", "content": system}, *self.messages]
-        return replace(self, messages=messages, replies=[index + 1 for index in self.replies])
-
-
-@dataclass
-class _Findings:
-    warnings: set[str] = field(default_factory=set)
-    unusable: set[tuple[str, str]] = field(default_factory=set)
-    masks: set[tuple[str, str]] = field(default_factory=set)
+        return replace(self, messages=messages, labelled=[index + 1 for index in self.labelled])
 
 
 def read_chat(row: Row, context: list[Any], turns: list[Any]) -> Chat:
@@ -96,24 +106,24 @@ def read_chat(row: Row, context: list[Any], turns: list[Any]) -> Chat:
     given = context + turns
     if len(given) > _MOST_MESSAGES:
         raise JobError(f"{row.place}: the chat has over {_MOST_MESSAGES:,} messages. Divide it into several.")
-    found = _Findings()
-    messages, replies = _messages_and_replies(row, given, len(context), found)
+    found: set[Omission] = set()
+    messages, labelled = _read_messages(row, given, len(context), found)
     tools = _list_in(row, "tools")
     if tools and any(map(_is_sharegpt, given)):
         tools = list(map(wrapped, tools))
     if not tools and (functions := _functions_in(row)):
         tools = list(map(wrapped, functions))
     arguments = _template_arguments(row)
-    continues, opens_reply = (arguments.pop(name, None) for name in _ENDINGS)
-    if continues and opens_reply:
+    continues, adds_generation_prompt = (arguments.pop(name, None) for name in _ENDINGS)
+    if continues and adds_generation_prompt:
         raise JobError(f"{row.place}: {' and '.join(_ENDINGS)} cannot both be true. Set one to false.")
-    findings = frozenset(found.warnings), frozenset(found.unusable), frozenset(found.masks)
-    chat = Chat(messages, replies, tools, arguments, *findings, continues=continues, opens_reply=opens_reply)
+    chat = Chat(messages, labelled, tools, arguments, frozenset(found))
+    chat = replace(chat, continues=continues, adds_generation_prompt=adds_generation_prompt)
     return chat.with_system(_system_in(row, messages))
 
 
-def extends_reply(previous: Any, turn: Any) -> bool:
-    """ms-swift gives each call a message of its own, though a reply's text and calls are one turn."""
+def extends_turn(previous: Any, turn: Any) -> bool:
+    """ms-swift gives each call a message of its own, though the assistant's text and calls are one turn."""
     return plain(_renamed(turn)["role"]) in _CALLERS and said_by(previous)[0] == "assistant"
 
 
@@ -163,25 +173,25 @@ def is_opaque(content: Any) -> bool:
     return isinstance(content, dict)
 
 
-def _messages_and_replies(
-    row: Row, given: list[Any], first_reply: int, found: _Findings
+def _read_messages(
+    row: Row, given: list[Any], first_labelled: int, found: set[Omission]
 ) -> tuple[list[Message], list[int]]:
     messages: list[Message] = []
     has_loss: dict[int, bool] = {}
     for index, turn in enumerate(given):
         message = _message(turn, f"{row.place}, message {index + 1}", found)
-        if index and extends_reply(given[index - 1], turn):
+        if index and extends_turn(given[index - 1], turn):
             start = messages[-1]
             start["tool_calls"] = [*(start.get("tool_calls") or ()), *message["tool_calls"]]
             if thought := message["content"]:
                 start["content"] = _followed_by(start.get("content") or "", thought)
         else:
             messages.append(message)
-        if index >= first_reply:
+        if index >= first_labelled:
             own = _has_loss(message, found)
             _check_inner_masks(message, own, found)
             if has_loss.setdefault(len(messages) - 1, own) != own:
-                found.masks.add(("weight", f"a reply's text and calls differ in weight, {_WHOLE}"))
+                found.add(Omission(f"a reply's text and calls differ in weight, {_WHOLE}", "weight", True))
                 has_loss[len(messages) - 1] = True
     return messages, [index for index, it in has_loss.items() if it]
 
@@ -249,14 +259,13 @@ def _is_sharegpt(turn: dict[str, Any]) -> bool:
     return "from" in map(plain, turn)
 
 
-def _message(turn: Any, place: str, found: _Findings) -> Message:
+def _message(turn: Any, place: str, found: set[Omission]) -> Message:
     if not isinstance(turn, dict) or not isinstance((message := _renamed(turn)).get("role"), str):
         raise JobError(f'{place}: a message is an object such as {{"role": "user", "content": "..."}}.')
     role = plain(message["role"])
     if role not in _ROLES:
-        found.warnings.add(
-            "a message has a role other than system, user, assistant or tool, and so has no labels."
-        )
+        text = "a message has a role other than system, user, assistant or tool, and so has no labels."
+        found.add(Omission(text))
     elif role in TOOL_ROLES and role != "ipython" and _is_sharegpt(turn):
         message["role"] = "tool"
     else:
@@ -276,21 +285,20 @@ def _message(turn: Any, place: str, found: _Findings) -> Message:
         if not isinstance(calls, list) or not all(isinstance(call, dict) for call in calls):
             raise JobError(f'{place}: a tool call is JSON such as {{"name": "f", "arguments": {{...}}}}.')
     if not any(name in message for name in _SAID_IN):
-        found.warnings.add("a message has no content, and so no labels.")
+        found.add(Omission("a message has no content, and so no labels."))
         for name in (it for it in message if it not in _ABOUT_A_MESSAGE and not cells.is_empty(message[it])):
-            found.unusable.add((plain(name), f"a message has {name!r}, and its text belongs in 'content'."))
+            found.add(Omission(f"a message has {name!r}, and its text belongs in 'content'.", plain(name)))
     if isinstance(message.get("content"), list):
         message["content"] = [_part(part, found) for part in message["content"]]
     return message
 
 
-def _part(part: Any, found: _Findings) -> Any:
+def _part(part: Any, found: set[Omission]) -> Any:
     if not isinstance(part, dict):
         return part
     if any(kind in str(part.get("type")) for kind in ("image", "audio", "video", "file")):
-        found.unusable.add(
-            ("media", "a message holds an image, a sound or a file. Only text reaches the model.")
-        )
+        text = "a message holds an image, a sound or a file. Only text reaches the model."
+        found.add(Omission(text, "media"))
     elif part.get("text") is None and part.get("type") == "text":
         for name in ("value", "content"):
             if isinstance(part.get(name), str):
@@ -298,31 +306,31 @@ def _part(part: Any, found: _Findings) -> Any:
     return part
 
 
-def _has_loss(message: Message, found: _Findings) -> bool:
+def _has_loss(message: Message, found: set[Omission]) -> bool:
     if message["role"] != "assistant" or not any(name in message for name in _SAID_IN):
         return False
     weights = [str(message[name]).lower() for name in _WEIGHT_FIELDS if name in message]
     if message.get("masked") is True or any(weight in _OFF for weight in weights):
         return False
     if any(weight not in _ON for weight in weights):
-        found.masks.add(("weight", "a reply has a weight other than 0 or 1, and would count as 1."))
+        found.add(Omission("a reply has a weight other than 0 or 1, and would count as 1.", "weight", True))
     return True
 
 
-def _check_inner_masks(message: Message, has_loss: bool, found: _Findings) -> None:
-    """Those that ask for labels on only a part of a reply, or on a message that gets none."""
+def _check_inner_masks(message: Message, has_loss: bool, found: set[Omission]) -> None:
+    """Finds masks that ask for labels on only a part of a message, or on a message that gets none."""
     agreeing = _ON if has_loss else _OFF
-    # Data sets give weights to all of their messages, and trainers read only those of replies.
-    names = _WEIGHT_FIELDS if message["role"] == "assistant" else ("train", "training")
+    # Data sets give weights to all of their messages, and trainers read only the assistant's.
+    names = _WEIGHT_FIELDS if message["role"] == "assistant" else _TRAIN_FIELDS
     for holder in _objects_in(message.get("content")) + ([] if message["role"] == "assistant" else [message]):
         for name in names:
             if holder.get(name) is not None and str(holder[name]).lower() not in agreeing:
                 what = f"a {message['role']:.40} message" if holder is message else "a part of a message"
-                found.masks.add((name, f"{what} has {name}={holder[name]!r:.20}, {_WHOLE}"))
+                found.add(Omission(f"{what} has {name}={holder[name]!r:.20}, {_WHOLE}", name, True))
     for name in _DETAIL_FIELDS:
         ranges = _objects_in(_parsed(message.get(name)))
         if ranges and (has_loss or any(it.get("train") for it in ranges)):
-            found.masks.add((name, f"a message has {name!r}, {_WHOLE}"))
+            found.add(Omission(f"a message has {name!r}, {_WHOLE}", name, True))
 
 
 def _objects_in(value: Any) -> list[dict[str, Any]]:
@@ -338,11 +346,8 @@ def _functions_in(row: Row) -> list[Any]:
     """What OpenAI's tools were called before. A column of that name may also hold anything else."""
     value = _parsed(cells.optional(row, "functions"))
     listed = list(map(_parsed, value)) if isinstance(value, list) else []
-    return (
-        listed
-        if all(isinstance(it, dict) and "name" in wrapped(it).get("function", ()) for it in listed)
-        else []
-    )
+    are_functions = all(isinstance(it, dict) and "name" in wrapped(it).get("function", ()) for it in listed)
+    return listed if are_functions else []
 
 
 def _flag(value: Any) -> Any:

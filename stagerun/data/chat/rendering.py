@@ -5,19 +5,12 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import NamedTuple
 
 from stagerun.data.chat.markers import Mark, Markers, Piece
-from stagerun.data.chat.messages import Chat
+from stagerun.data.chat.messages import Chat, Omission
 from stagerun.data.chat.repairs import REPAIRS
 from stagerun.data.chat.template import Template, TemplateRefusal
 from stagerun.data.read.formats.base import plain
-
-
-class Omission(NamedTuple):
-    text: str
-    name: str | None
-    """If it changes what the row means: the name under which data.ignore allows it."""
 
 
 @dataclass
@@ -25,7 +18,7 @@ class Rendering:
     template: Template
     chat: Chat
     prompt: bool
-    """Whether it ends in the opening of a new reply."""
+    """Whether it ends in the generation prompt."""
     repairs: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
@@ -58,7 +51,7 @@ class Rendering:
 
     @cached_property
     def faults(self) -> int:
-        """What a repair might mend. Templates drop reasoning on purpose."""
+        """How many things a repair might fix. Templates drop reasoning on purpose."""
         missing = {(piece.message, piece.kind) for piece in self.dropped if piece.kind != "reasoning"}
         return len(missing) + sum(garbled in self.text for garbled in self._garbled_forms())
 
@@ -66,12 +59,12 @@ class Rendering:
         """What the template leaves out, in words for the user."""
         chat, advice = self.chat, "Set data.chat_template to one that keeps it."
         for piece in self.dropped:
-            message, is_reply = chat.messages[piece.message], piece.message in chat.replies
+            message, is_labelled = chat.messages[piece.message], piece.message in chat.labelled
             if piece.kind in ("call", "arguments"):
                 text, name = f"a tool call. {advice}", "tool_calls"
-            elif piece.kind == "reasoning" and is_reply and piece.message == len(chat.messages) - 1:
+            elif piece.kind == "reasoning" and is_labelled and piece.message == len(chat.messages) - 1:
                 text, name = f"the reasoning of the last reply. {advice}", "reasoning"
-            elif piece.kind == "reasoning" and is_reply:
+            elif piece.kind == "reasoning" and is_labelled:
                 text = (
                     "the reasoning of an earlier reply. To train on it, add a row that ends with that reply."
                 )
@@ -80,8 +73,10 @@ class Rendering:
                 continue
             else:
                 role = message["role"]
-                text = f"text of a reply. {advice}" if is_reply else f"text of {role:.40} messages. {advice}"
-                # Templates shorten earlier replies on purpose, and many take either a text or a call.
+                text = (
+                    f"text of a reply. {advice}" if is_labelled else f"text of {role:.40} messages. {advice}"
+                )
+                # Templates shorten earlier turns on purpose, and many take either a text or a call.
                 is_earlier = role == "assistant" and piece.message < len(chat.messages) - 1
                 name = None if is_earlier or message.get("tool_calls") else plain(role)
             # A search may miss a piece that the template has rewritten.

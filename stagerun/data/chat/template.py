@@ -47,10 +47,8 @@ class Template:
             for ours, theirs in _SHAREGPT_ROLES.items()
             if self._names(theirs) and not self._names(ours)
         }
-        self._reserved = set(inspect.signature(tokenizer.apply_chat_template).parameters) - {
-            "tools",
-            "documents",
-        }
+        parameters = inspect.signature(tokenizer.apply_chat_template).parameters
+        self._reserved = set(parameters) - {"tools", "documents"}
 
     def reads(self, argument: str) -> bool:
         return argument in self.source
@@ -69,14 +67,14 @@ class Template:
             return False
 
     def text(self, chat: Chat, messages: list[Message], prompt: bool = False) -> str:
-        """`messages` with the tools and arguments of `chat`. `prompt` adds the opening of a new reply."""
+        """`messages` with the tools and arguments of `chat`. `prompt` adds the generation prompt."""
         if reserved := self._reserved & chat.arguments.keys():
             raise TemplateRefusal(f"{min(reserved)} is no argument for a template. Remove it.")
         arguments = {"tools": chat.tools} | chat.arguments
         try:
             source = _dated(self.tokenizer.get_chat_template(tools=arguments["tools"]), self._today)
             return self.tokenizer.apply_chat_template(
-                list(map(self._in_its_terms, messages)),
+                list(map(self._in_templates_form, messages)),
                 continue_final_message=len(messages) == len(chat.messages) and (chat.continues or False),
                 chat_template=source,
                 add_generation_prompt=prompt,
@@ -91,7 +89,7 @@ class Template:
     def _names(self, role: str) -> bool:
         return f"'{role}'" in self.source or f'"{role}"' in self.source
 
-    def _in_its_terms(self, message: Message) -> Message:
+    def _in_templates_form(self, message: Message) -> Message:
         """Some templates are written for ShareGPT's fields or roles."""
         role = message["role"]
         if self._reads_sharegpt:
@@ -107,5 +105,5 @@ def _malformed(error: TemplateSyntaxError) -> JobError:
 
 @functools.cache
 def _dated(template: str, today: datetime.date) -> str:
-    """Otherwise the tokens would change at midnight, and with them the run's identity."""
+    """Fixes the date, or a run's tokens would change at midnight. transformers takes no function for it."""
     return _CLOCK.sub(lambda call: json.dumps(today.strftime(call[2]), ensure_ascii=False), template)

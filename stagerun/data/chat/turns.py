@@ -1,6 +1,5 @@
-"""How a template opens and ends a reply, learned by rendering a few small chats."""
+"""How a template opens and ends the assistant's turn, learned by rendering a few small chats."""
 
-import os
 import re
 from dataclasses import dataclass
 from typing import Any, Self
@@ -8,10 +7,11 @@ from typing import Any, Self
 from stagerun.data.chat.messages import Chat, Message
 from stagerun.data.chat.rendering import Rendering, render
 from stagerun.data.chat.template import Template, TemplateRefusal, any_of
+from stagerun.data.samples import common_length
 
 _SYSTEM = {"role": "system", "content": "System"}
 _QUESTION = {"role": "user", "content": "Question"}
-_REPLY = {"role": "assistant", "content": "Reply"}
+_ASSISTANT = {"role": "assistant", "content": "Reply"}
 _ANSWER = {"role": "tool", "content": "Answer", "name": "look", "tool_call_id": "call00001"}
 _CALL = {"type": "function", "id": "call00001", "function": {"name": "look", "arguments": {"at": "it"}}}
 _CALLS = {"role": "assistant", "content": "", "tool_calls": [_CALL]}
@@ -23,14 +23,14 @@ _THOUGHT = {"reasoning_content": "Thought", "thinking": "Thought"}
 @dataclass(frozen=True)
 class Turns:
     header: str
-    """What a prompt ends in, as far as every reply has it."""
+    """The generation prompt, as far as every assistant turn begins with it."""
     terminators: re.Pattern[str]
-    """Matches the tokens that end a reply."""
+    """Matches the tokens that end an assistant turn."""
     stops: frozenset[str]
-    """The terminators on which generation must stop. That is all but those that also occur inside a reply."""
+    """The terminators on which generation must stop. That is all but those that also occur inside a turn."""
     after_reply: str | None
     after_call: str | None
-    """The stop tokens of a last reply, without a tool call and with one."""
+    """The stop tokens of a chat's last turn, without a tool call and with one."""
     control_tokens: frozenset[str]
     """The added tokens that frame the messages."""
     added: re.Pattern[str]
@@ -43,9 +43,9 @@ class Turns:
         known = set(filter(None, tokenizer.convert_ids_to_tokens(sorted(model_stops))))
         known &= tokenizer.get_added_vocab().keys()
         probes = _Probes(template)
-        last, earlier = probes.after(_REPLY), probes.after(_REPLY, _QUESTION)
+        last, earlier = probes.after(_ASSISTANT), probes.after(_ASSISTANT, _QUESTION)
         inside = set(added.findall("\n".join(probes.insides())))
-        terminators = known | _reply_terminators(last, earlier, added, known, inside)
+        terminators = known | _turn_terminators(last, earlier, added, known, inside)
         answered = probes.after(_CALLS, _ANSWER)
         token = _call_terminator(probes.after(_CALLS), answered, added, inside)
         if token and not any_of(terminators).search(answered):
@@ -54,19 +54,19 @@ class Turns:
         after_reply = next(iter(pattern.findall(last) + pattern.findall(earlier)), None)
         after_call = next(iter(pattern.findall(answered)), after_reply)
         stops = known | (terminators - inside) | set(filter(None, [after_reply]))
-        whole = probes.render(_REPLY, _QUESTION)
+        whole = probes.render(_ASSISTANT, _QUESTION)
         frame = added.findall(whole.text) if whole else []
         return cls(
             probes.header(), pattern, frozenset(stops), after_reply, after_call, frozenset(frame), added
         )
 
 
-def _reply_terminators(
+def _turn_terminators(
     last: str, earlier: str, added: re.Pattern[str], known: set[str], inside: set[str]
 ) -> set[str]:
-    """`last` follows a chat's last reply, and `earlier` one that a question follows."""
+    """`last` follows a chat's last assistant turn, and `earlier` one that a user's turn follows."""
     closing, between = added.findall(last), added.findall(earlier)
-    # Best is a token on which the model already stops, and then one that no reply has inside.
+    # Best is a token on which the model already stops, and then one that no turn has inside.
     ranked = sorted(closing, key=lambda token: (token not in known, token in inside))
     for token in ranked:
         if between[: closing.index(token) + 1] == closing[: closing.index(token) + 1]:
@@ -78,7 +78,7 @@ def _reply_terminators(
 
 def _call_terminator(last: str, answered: str, added: re.Pattern[str], inside: set[str]) -> str | None:
     """A token of its own that closes the calls, or else the one that opens the tool's answer."""
-    shared = len(os.path.commonprefix([last, answered]))  # noqa: RUF071
+    shared = common_length(last, answered)
     closing = [match for match in added.finditer(answered) if match.end() <= shared]
     following = [match for match in added.finditer(answered) if match.end() > shared]
     end = following[0].start() if following else shared
@@ -106,29 +106,29 @@ class _Probes:
                 continue
         return None
 
-    def after(self, reply: Message, *following: Message) -> str:
-        """The text between a reply's last piece and the next message's first."""
-        rendering = self.render(reply, *following)
+    def after(self, turn: Message, *following: Message) -> str:
+        """The text between an assistant message's last piece and the next message's first."""
+        rendering = self.render(turn, *following)
         if not rendering or not (own := _positions(rendering, 0)):
             return ""
         later = [position for position in _positions(rendering, 1) if position >= own[-1]]
         return rendering.text[own[-1] : later[0] if later else None]
 
     def insides(self) -> list[str]:
-        """The text within replies that have several pieces."""
+        """The text within assistant messages that have several pieces."""
         texts = []
-        for reply in (
-            _REPLY | _THOUGHT,
+        for turn in (
+            _ASSISTANT | _THOUGHT,
             _CALLS | _THOUGHT,
-            _CALLS | _REPLY,
+            _CALLS | _ASSISTANT,
             _CALLS | {"tool_calls": [_CALL] * 2},
         ):
-            if (rendering := self.render(reply)) and (own := _positions(rendering, 0)):
+            if (rendering := self.render(turn)) and (own := _positions(rendering, 0)):
                 texts.append(rendering.text[own[0] : own[-1]])
         return texts
 
     def header(self) -> str:
-        bare, prompted, replied = self.render(), self.render(prompt=True), self.render(_REPLY, _QUESTION)
+        bare, prompted, replied = self.render(), self.render(prompt=True), self.render(_ASSISTANT, _QUESTION)
         if not (bare and prompted and replied):
             return ""
         start = shared_length(bare.text, prompted.text)
@@ -136,7 +136,7 @@ class _Probes:
 
 
 def _positions(rendering: Rendering, offset: int) -> list[int]:
-    index = rendering.chat.replies[0] + offset
+    index = rendering.chat.labelled[0] + offset
     return [mark.position for mark in rendering.marks if mark.piece.message == index]
 
 
@@ -144,6 +144,6 @@ def shared_length(one: str, other: str) -> int:
     """How far two texts agree, short of a tag in which they part."""
     if other.startswith(one):
         return len(one)
-    shared = os.path.commonprefix([one, other])  # noqa: RUF071
+    shared = one[: common_length(one, other)]
     tag = re.search(r"<[^<>\s]{0,40}\Z", shared[-41:])
     return len(shared) - len(tag[0]) if tag else len(shared)

@@ -24,7 +24,7 @@ def without_repeats(chat: Chat, template: Template) -> Chat:
     for message in chat.messages:
         places.append(len(messages))
         messages += _bare_answers(message)
-    return replace(chat, messages=messages, replies=[places[it] for it in chat.replies])
+    return replace(chat, messages=messages, labelled=[places[it] for it in chat.labelled])
 
 
 def _is_listed(tool: Any, system: str) -> bool:

@@ -5,26 +5,25 @@ import hashlib
 import json
 import os
 import shutil
-from collections.abc import Callable, Iterable
-from dataclasses import dataclass, replace
+from collections.abc import Callable
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from stagerun.common.errors import JobError
-from stagerun.data.encode.encoder import Encoder
+from stagerun.data.encode.encoder import Encoded, Encoder
 from stagerun.data.encode.notes import Notes
 from stagerun.data.read.extras import ExtraColumns
-from stagerun.data.read.rows import Reader, Row
+from stagerun.data.read.rows import Reader
 from stagerun.data.read.shapes import Shape
-from stagerun.spec.job import Data
 from stagerun.storage import atomic
 from stagerun.storage.digests import compute_digest, full_digest, lease, short_hash
 
-# It is part of the key, so raising it whenever a row's tokens would change is all the migration needed.
 VERSION = 1
-_ENTRY = np.dtype([("start", "<i8"), ("length", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("line", "<i8")])
+"""Of an entry's files. It is part of the key, so an entry in another form is never opened."""
+_INDEX = np.dtype([("start", "<i8"), ("length", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("line", "<i8")])
 
 Progress = Callable[[int, float], None]
 """Gets the rows done, and their share of all."""
@@ -32,101 +31,73 @@ Progress = Callable[[int, float], None]
 
 @dataclass(frozen=True)
 class CacheEntry:
+    digest: str
+    """Of the tokens, labels and extras alone, so it outlasts saving the same rows in another way."""
+    input_digest: str
+    """Of the files' every byte, and of the keys that make rows of them."""
+    tokenizer_digest: str
+    skipped: dict[str, int]
+    notes: dict[str, tuple[int, int, int]]
     tokens: np.ndarray
     labelled: np.ndarray
     index: np.ndarray
-    fields: np.ndarray | None
+    fields: np.ndarray | None = None
     """A record for each row, with an entry for each field."""
-    optional_fields: np.ndarray | None
-    token_fields: np.ndarray | None
+    optional_fields: np.ndarray | None = None
+    token_fields: np.ndarray | None = None
     """The same for each token."""
-    groups: np.ndarray | None
+    groups: np.ndarray | None = None
     """For each row, the hash of its group's name."""
-    digest: str
-    """Of the tokens, labels and extras alone, so it outlasts saving the same rows in another way."""
-    skipped: dict[str, int]
-    notes: dict[str, tuple[int, int, int]]
-    input_digest: str = ""
-    """Of the files' every byte, and of the keys that make rows of them."""
-    tokenizer_digest: str = ""
 
 
-def tokenized(reader: Reader, shape: Shape, encoder: Encoder, data: Data, progress: Progress) -> CacheEntry:
+def tokenized(reader: Reader, shape: Shape, encoder: Encoder, progress: Progress) -> CacheEntry:
+    data, dtypes = reader.data, _dtypes(shape.extras)
     root = data.cache_folder()
     try:
         root.mkdir(parents=True, exist_ok=True)
         contents = [file.full_digest(root) for file in reader.data_files[: reader.files_in_use]]
         key = [VERSION, contents, reader.formats, data.quotes, repr(shape), encoder.digest]
-        key.append(repr(shape.extras))
-        if data.limit or data.columns:
-            key.append([data.limit, data.columns])
-        folder, arrays = root / short_hash(key), _arrays(shape.extras)
-        if found := _open(folder, arrays):
-            # `stagerun cache` goes by this time. A cache may be another user's.
-            with contextlib.suppress(OSError):
-                os.utime(folder)
-        else:
+        key += [repr(shape.extras), *([[data.limit, data.columns]] if data.limit or data.columns else [])]
+        folder = root / short_hash(key)
+        if not (about := _about_if_whole(folder, dtypes)):
             with lease(folder):
-                found = _open(folder, arrays)
-                if not found:
+                if not (about := _about_if_whole(folder, dtypes)):
                     _build(folder, reader, shape, encoder, progress)
-                    found = _open(folder, arrays)
+                    about = _about_if_whole(folder, dtypes)
+        if not about:
+            raise JobError(f"The tokens in {folder} do not read back as they were written. Set data.cache.")
+        arrays = {
+            # Slicing a plain array is many times quicker than slicing a memmap.
+            name: np.asarray(np.memmap(folder / name, it, "r")) if about["bytes"][name] else np.empty(0, it)
+            for name, it in dtypes.items()
+        }
     except OSError as error:
         raise JobError(f"Cannot tokenize into {root}: {error}. Free some space, or set data.cache.") from None
-    if not found:
-        raise JobError(f"The tokens in {folder} do not read back as they were written. Set data.cache.")
+    # `stagerun cache` goes by this time. A cache may be another user's.
+    with contextlib.suppress(OSError):
+        os.utime(folder)
     read = short_hash([contents, reader.formats, data.quotes, data.columns, data.limit])
-    return replace(found, input_digest=read, tokenizer_digest=encoder.tokenizer_digest)
+    digests = about["digest"], read, encoder.tokenizer_digest
+    return CacheEntry(*digests, about["skipped"], about.get("notes", {}), **arrays)
 
 
-def _arrays(extras: ExtraColumns) -> dict[str, np.dtype]:
-    """The files of an entry."""
-    arrays: dict[str, np.dtype] = {"tokens": np.dtype("<i4"), "labelled": np.dtype(bool), "index": _ENTRY}
-    if extras.fields:
-        arrays["fields"] = np.dtype([(name, "<f8") for name in extras.fields])
-    if extras.optional_fields:
-        arrays["optional_fields"] = np.dtype([(name, "<f8") for name in extras.optional_fields])
-    if extras.token_fields:
-        arrays["token_fields"] = np.dtype([(name, "<f4") for name in extras.token_fields])
-    if extras.group:
-        arrays["groups"] = np.dtype("<u8")
-    return arrays
+def _dtypes(extras: ExtraColumns) -> dict[str, np.dtype]:
+    """Of each of an entry's files, by its name."""
+    dtypes: dict[str, np.dtype] = {"tokens": np.dtype("<i4"), "labelled": np.dtype(bool), "index": _INDEX}
+    for file, number in (("fields", "<f8"), ("optional_fields", "<f8"), ("token_fields", "<f4")):
+        if names := getattr(extras, file):
+            dtypes[file] = np.dtype([(name, number) for name in names])
+    return dtypes | ({"groups": np.dtype("<u8")} if extras.group else {})
 
 
-def _whole_about(folder: Path, arrays: Iterable[str]) -> dict[str, Any] | None:
-    """None if any file of the entry is missing, or is not as it was written."""
-    try:
+def _about_if_whole(folder: Path, dtypes: dict[str, np.dtype]) -> dict[str, Any] | None:
+    """The entry's about.json. None if any of its files is missing, or is not as it was written."""
+    with contextlib.suppress(OSError, ValueError, RecursionError):
         about = json.loads((folder / "about.json").read_bytes())
-        if not isinstance(about, dict) or about.pop("checksum", None) != short_hash([folder.name, about]):
-            return None
-        if any(full_digest(folder / name, folder.parent) != about["sha256"][name] for name in arrays):
-            return None
-    except (OSError, ValueError, RecursionError):
-        return None
-    return about
-
-
-def _open(folder: Path, dtypes: dict[str, np.dtype]) -> CacheEntry | None:
-    about = _whole_about(folder, dtypes)
-    if about is None:
-        return None
-    arrays = {
-        # Slicing a plain array is many times quicker than slicing a memmap.
-        name: np.asarray(np.memmap(folder / name, dtype, "r")) if about["bytes"][name] else np.empty(0, dtype)
-        for name, dtype in dtypes.items()
-    }
-    return CacheEntry(
-        tokens=arrays["tokens"],
-        labelled=arrays["labelled"],
-        index=arrays["index"],
-        fields=arrays.get("fields"),
-        optional_fields=arrays.get("optional_fields"),
-        token_fields=arrays.get("token_fields"),
-        groups=arrays.get("groups"),
-        digest=about["digest"],
-        skipped=about["skipped"],
-        notes=about.get("notes", {}),
-    )
+        is_sound = isinstance(about, dict) and about.pop("checksum", None) == short_hash([folder.name, about])
+        if is_sound and all(full_digest(folder / it, folder.parent) == about["sha256"][it] for it in dtypes):
+            return about
+    return None
 
 
 def _build(folder: Path, reader: Reader, shape: Shape, encoder: Encoder, progress: Progress) -> None:
@@ -138,52 +109,44 @@ def _build(folder: Path, reader: Reader, shape: Shape, encoder: Encoder, progres
         draft.mkdir()
         notes = Notes(reader.files)
         digest = _write_arrays(draft, reader, shape, encoder, notes, progress)
-        sizes = {name: (draft / name).stat().st_size for name in _arrays(shape.extras)}
-        about: dict[str, Any] = {
-            "version": VERSION,
-            "files": reader.files,
-            "digest": digest,
-            "skipped": +reader.skipped,
-            "notes": notes.counts,
-            "bytes": sizes,
-        }
-        about["sha256"] = {name: compute_digest(draft / name) for name in sizes}
+        about: dict[str, Any] = {"version": VERSION, "files": reader.files, "digest": digest}
+        about |= {"skipped": +reader.skipped, "notes": notes.counts}
+        about["bytes"] = {name: (draft / name).stat().st_size for name in _dtypes(shape.extras)}
+        about["sha256"] = {name: compute_digest(draft / name) for name in about["bytes"]}
         (draft / "about.json").write_text(json.dumps(about | {"checksum": short_hash([folder.name, about])}))
 
 
 def _write_arrays(
     draft: Path, reader: Reader, shape: Shape, encoder: Encoder, notes: Notes, progress: Progress
 ) -> str:
-    digest, extras, dtypes = hashlib.sha256(), shape.extras, _arrays(shape.extras)
+    """Returns the digest of their content. Stored runs hold it, so its recipe must not change."""
+    digest, extras, dtypes = hashlib.sha256(), shape.extras, _dtypes(shape.extras)
     if extras.fields or extras.token_fields:
         digest.update(ascii((extras.fields, extras.token_fields)).encode())
-    rows = start = 0
-    last_group = None
+    rows, start, last_group = 0, 0, None
     reader.skipped.clear()
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((draft / name).open("wb")) for name in dtypes}
         for number in range(reader.files_in_use):
-            for row, tokens, labelled in encoder.encode(reader.rows_of(number), shape, notes):
-                entry = np.array((start, len(tokens), np.count_nonzero(labelled), number, row.line), _ENTRY)
-                fields = _field_records(row, len(tokens), extras, dtypes)
-                for name, array in (
-                    {"tokens": tokens, "labelled": labelled, "index": entry} | fields
-                ).items():
-                    files[name].write(array.tobytes())
-                digest.update(len(tokens).to_bytes(8, "little") + tokens.tobytes() + labelled.tobytes())
-                for array in fields.values():
-                    digest.update(array.tobytes())
+            for it in notes.counting(encoder.encode(reader.rows_of(number), shape)):
+                length = len(it.tokens)
+                entry = (start, length, np.count_nonzero(it.labelled), number, it.row.line)
+                files["index"].write(np.array(entry, _INDEX).tobytes())
+                digest.update(length.to_bytes(8, "little"))
+                for name, array in _arrays_of(it, extras, dtypes).items():
+                    files[name].write(content := array.tobytes())
+                    digest.update(content)
                 if extras.optional_fields:
-                    given = extras.optional_fields_of(row)
+                    given = extras.optional_fields_of(it.row)
                     values = [given.get(name, 0.0) for name in extras.optional_fields]
                     files["optional_fields"].write(np.array(values, "<f8").tobytes())
                     digest.update(ascii(given).encode() if given else b"")
-                if (group := extras.group_of(row)) is not None:
+                if (group := extras.group_of(it.row)) is not None:
                     files["groups"].write(group.to_bytes(8, "little"))
                     # Only where groups begin matters, and not what they or their files are called.
                     digest.update(bytes([group != last_group]))
                     last_group = group
-                rows, start = rows + 1, start + len(tokens)
+                rows, start = rows + 1, start + length
                 if rows % 1000 == 0:
                     progress(rows, reader.share_read(number))
         for file in files.values():
@@ -192,14 +155,11 @@ def _write_arrays(
     return digest.hexdigest()
 
 
-def _field_records(
-    row: Row, tokens: int, extras: ExtraColumns, dtypes: dict[str, np.dtype]
-) -> dict[str, np.ndarray]:
-    records = {}
+def _arrays_of(encoded: Encoded, extras: ExtraColumns, dtypes: dict[str, np.dtype]) -> dict[str, np.ndarray]:
+    arrays = {"tokens": encoded.tokens, "labelled": encoded.labelled}
     if extras.fields:
-        records["fields"] = np.array(tuple(extras.fields_of(row).values()), dtypes["fields"])
+        arrays["fields"] = np.array(tuple(extras.fields_of(encoded.row).values()), dtypes["fields"])
     if extras.token_fields:
-        records["token_fields"] = np.empty(tokens, dtypes["token_fields"])
-        for name, values in extras.token_fields_of(row, tokens).items():
-            records["token_fields"][name] = values
-    return records
+        columns = extras.token_fields_of(encoded.row, len(encoded.tokens))
+        arrays["token_fields"] = np.column_stack(list(columns.values()))
+    return arrays

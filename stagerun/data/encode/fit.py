@@ -2,6 +2,7 @@
 
 import itertools
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
@@ -53,7 +54,7 @@ class Fit:
     """If so, a sample without a labelled token is left out."""
     advice: str = "raise data.micro_tokens"
     """How to raise the limit."""
-    ends: tuple[tuple[int, ...], tuple[int, ...]] = ((), ())
+    ends: tuple[Sequence[int], Sequence[int]] = ((), ())
     """The special tokens that the tokenizer puts before a text, and after it. Truncation keeps them."""
     splits_texts: bool = True
     """Whether auto may split a plain text."""
@@ -66,7 +67,7 @@ class Fit:
             return "whole"
         if self.overlong != "auto":
             return self.overlong
-        # A reply that is cut has no end token, and one that is split loses its prompt.
+        # A completion that is cut has no end token, and one that is split loses its prompt.
         return "split" if self.splits_texts and sample.labelled[1:].all() else "drop"
 
     def replayed(self, row: Sample, start: int, length: int) -> Sample:
@@ -147,5 +148,5 @@ def texts_of(sample: Sample) -> list[Sample]:
     return [sample.part(before + 1, end - before - 1) for before, end in itertools.pairwise([-1, *ends])]
 
 
-def _are(tokens: np.ndarray, wanted: tuple[int, ...]) -> bool:
-    return tuple(tokens.tolist()) == wanted
+def _are(tokens: np.ndarray, wanted: Sequence[int]) -> bool:
+    return tokens.tolist() == list(wanted)

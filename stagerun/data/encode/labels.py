@@ -71,7 +71,7 @@ class Labels:
         )
 
     def lone(self) -> list[str]:
-        """The labels that only one row has, each with its place. Such a label is often a slip."""
+        """The labels that only one row has, each with its place. Such a label is often a typo."""
         counts = np.bincount(self.numbers)
         return [
             f"{label!r} ({place})"
@@ -80,13 +80,13 @@ class Labels:
         ]
 
     def names(self) -> tuple[str, ...]:
-        """Sorted, so that the order of the rows has no say."""
+        """Sorted, so that they do not depend on the order of the rows."""
         spellings: dict[str, str] = {}
         for label, place in self.places.items():
             if (first := spellings.setdefault(label.casefold(), label)) != label:
                 raise JobError(
                     f"{place}: the label {label!r} differs from {first!r} only in letter case. "
-                    "Mend it, or list the classes in train.labels."
+                    "Fix it, or list the classes in train.labels."
                 )
         if len(self.places) < 2:
             raise JobError(f"Every row has the label {next(iter(self.places))!r}. Check data.label.")

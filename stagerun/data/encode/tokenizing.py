@@ -1,6 +1,5 @@
 """Runs a tokenizer, and tells which tokens a stretch of the text became."""
 
-import os
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -8,6 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagerun.common.errors import JobError
+from stagerun.data.samples import common_length
 
 # A tokenizer takes about 200 bytes for each character, so a longer text goes through it in windows.
 _WINDOW, _OVERLAP = 2**18, 2**12
@@ -86,13 +86,17 @@ class Tokenizing:
         return full[:at], full[at + len(bare) :]
 
     @cached_property
+    def special_names(self) -> frozenset[str]:
+        return frozenset(it.content for it in self.tokenizer.added_tokens_decoder.values() if it.special)
+
+    @cached_property
     def _adds_space(self) -> bool:
         return self.tokenizer.tokenize("a")[0].startswith(("▁", "Ġ"))
 
     def _shared_with_beginning(self, whole: Tokenized, position: int) -> tuple[int, bool]:
         beginning = self.one(whole.text[:position], whole.escaped).ids.tolist()
-        shared: Any = os.path.commonprefix([beginning, whole.ids[: len(beginning)].tolist()])  # noqa: RUF071
-        return len(shared), len(shared) == len(beginning)
+        shared = common_length(beginning, whole.ids[: len(beginning)].tolist())
+        return shared, shared == len(beginning)
 
     def _call(self, texts: list[str]) -> list[Tokenized]:
         if not texts:

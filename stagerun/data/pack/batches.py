@@ -7,7 +7,7 @@ import json
 import sys
 from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, replace
 from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import numpy as np
@@ -106,7 +106,7 @@ class Feed:
         return largest_first(self.rows.lengths_over(self.job.data.micro_tokens))
 
     def long_held_out(self) -> list[int]:
-        """Prompts are only replied to, which takes no packs."""
+        """Held-out prompts are only generated from, which takes no packs."""
         return self.held_out.long_packs() if self.held_out and self.format.needs != "prompt" else []
 
     def sets(self) -> dict[str, Self]:
@@ -120,11 +120,12 @@ class Feed:
         }
 
     def in_short_packs(self, least: int, step: int) -> Self:
-        """As near to `least` tokens as the rows allow, in steps. The user's own parts keep their budget."""
+        """With packs as near to `least` tokens as the rows allow, in multiples of `step`."""
         corpus, usual = self.rows, self.job.data.micro_tokens
         assert isinstance(corpus, Corpus)
         needed = max(least, corpus.longest, _LEAST_ROWS * corpus.tally.tokens // max(1, corpus.tally.rows))
         budget = -(-needed // step) * step
+        # The user's own packing functions, and groups, may count on the usual budget.
         if 2 * budget > usual or self.packing != Packing() or corpus.has_groups:
             return self
         return replace(self, short_budget=budget)
@@ -191,7 +192,7 @@ class Feed:
 
     @property
     def labelled_share(self) -> float:
-        """Of the tokens, those that need the output head. Replies are taken to reach half their limit."""
+        """The share of tokens that need the output head, if completions reach half their limit."""
         tally = self.rows.tally
         if self.format.needs != "prompt":
             return tally.labels / tally.tokens
@@ -205,9 +206,7 @@ class Feed:
         """What a task gets."""
         if self.classes is None:
             return self.format.contents(pack)
-        return Classified(
-            **{it.name: getattr(pack, it.name) for it in fields(Pack)}, classes=self.classes[list(pack.rows)]
-        )
+        return Classified.of(pack, classes=self.classes[list(pack.rows)])
 
     def inputs(self) -> Iterator[dict[str, Any]]:
         assert isinstance(self.rows, Corpus)

@@ -27,11 +27,9 @@ def has(row: Row, column: str) -> bool:
 
 
 def columns_of(template: str) -> set[str]:
-    return (
-        {plain(name).removesuffix(_AS_JSON) for name in _FIELD.findall(template) if name}
-        if _FIELD.search(template)
-        else {plain(template)}
-    )
+    if not _FIELD.search(template):
+        return {plain(template)}
+    return {plain(name).removesuffix(_AS_JSON) for name in _FIELD.findall(template) if name}
 
 
 def cell(row: Row, column: str, key: str) -> Any:
@@ -61,7 +59,7 @@ def header_advice(row: Row) -> str:
 
 
 def with_neighbours(row: Row, column: str) -> Row:
-    """What stands beside a nested value counts as columns too, such as a request's tools."""
+    """For a nested column, the other fields of its object count as columns too, such as a request's tools."""
     outer = column.rpartition(".")[0]
     if _root_in(row, column) == column or not has(row, outer):
         return row
@@ -125,7 +123,7 @@ def checked(text: str, row: Row) -> str:
         text.encode()
     except UnicodeEncodeError as error:
         broken = text[error.start]
-        raise JobError(f"{row.place}: {broken!r} is half a character. Mend the row, or remove it.") from None
+        raise JobError(f"{row.place}: {broken!r} is half a character. Fix the row, or remove it.") from None
     return text
 
 

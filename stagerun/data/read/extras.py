@@ -18,6 +18,8 @@ _LARGEST = float(np.finfo(np.float32).max)
 
 @dataclass(frozen=True)
 class ExtraColumns:
+    """Its repr is part of the token cache's key."""
+
     fields: tuple[str, ...] = ()
     token_fields: tuple[str, ...] = ()
     group: str | None = None
@@ -28,7 +30,7 @@ class ExtraColumns:
     has_loss: bool = False
     """Whether the job learns from the rows' tokens, so that a column of weights would have a meaning."""
     has_verdicts: bool = False
-    """Whether it would learn a reply that a column marks as bad."""
+    """Whether it would learn a completion that a column marks as bad."""
     settings: dict[str, Any] | None = None
     """In inference, what a batch file's requests must agree with."""
 

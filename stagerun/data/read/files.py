@@ -4,22 +4,20 @@ import glob
 import json
 import os
 import re
-import tempfile
 from collections.abc import Collection
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
 from stagerun.common.errors import JobError, listed, suggestion
+from stagerun.data.read.formats.compression import OPENERS
 from stagerun.spec.aliases import check_card
 from stagerun.spec.job import Data
-from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.data_files import local_view
 from stagerun.storage.hub import Commits, refusal
-from stagerun.storage.places import place
 
 FORMATS = {"jsonl": "json", "ndjson": "json", "json": "json", "csv": "csv", "tsv": "csv", "tab": "csv"}
 FORMATS |= {"txt": "text", "text": "text", "parquet": "parquet", "arrow": "arrow"}
-_COMPRESSIONS = ("gz", "zst", "zstd", "bz2", "xz")
 _DESCRIPTIONS = ("README.md", "dataset_dict.json", "state.json")
 _DEFAULT_SPLITS = {False: ("train",), True: ("validation", "test")}
 
@@ -29,12 +27,12 @@ def suffixes(file: str) -> list[str]:
 
 
 def format_of(file: str) -> str | None:
-    names = [suffix for suffix in suffixes(file) if suffix not in _COMPRESSIONS]
+    names = [suffix for suffix in suffixes(file) if suffix not in OPENERS]
     return FORMATS.get(names[-1]) if names else None
 
 
 def compression_of(file: str) -> str | None:
-    return next((suffix for suffix in suffixes(file)[-1:] if suffix in _COMPRESSIONS), None)
+    return next((suffix for suffix in suffixes(file)[-1:] if suffix in OPENERS), None)
 
 
 def readable_format(file: str, data: Data) -> str:
@@ -81,12 +79,19 @@ def _commits_of(data: Data, commits: Commits, training: bool) -> dict[str, Any]:
 
 
 def find_files(path: str, data: Data, held_out: bool = False) -> Files:
-    split = _Split(path, data.eval_split if held_out else data.split, held_out)
     if data.revision_of(held_out) and not is_hub_name(path):
         key = "data.eval_revision" if held_out else "data.revision"
         raise JobError(f"{path} is no hub data set, so it has no revisions. Remove {key}.")
-    if isinstance(url := place(path), BucketPath):
-        return _in_bucket(url, data, held_out)
+    with local_view(path, _DESCRIPTIONS) as (local, real_name):
+        try:
+            found = _find_locally(local, data, held_out)
+        except JobError as error:
+            raise JobError(real_name(str(error))) from None
+        return replace(found, paths=list(map(real_name, found.paths)))
+
+
+def _find_locally(path: str, data: Data, held_out: bool) -> Files:
+    split = _Split(path, data.eval_split if held_out else data.split, held_out)
     if os.path.isdir(path):
         return _in_folder(Path(path), data, split)
     if is_hub_name(path):
@@ -106,31 +111,6 @@ def find_files(path: str, data: Data, held_out: bool = False) -> Files:
     raise JobError(f"No data file matches {path}.{hint or ' Check the path.'}")
 
 
-def _in_bucket(url: BucketPath, data: Data, held_out: bool) -> Files:
-    """The rules for local files choose among empty stand-ins, so that a bucket's are chosen alike."""
-    if url.is_file():
-        folder, names = url.parent, [url.name]
-    else:
-        folder = url
-        while glob.escape(folder.key) != folder.key and not folder.is_dir():
-            folder = folder.parent
-        names = list(folder.files())
-    if not names:
-        hint = suggestion(url.name, [path.name for path in url.parent.iterdir()])
-        raise JobError(f"No data file matches {url}.{hint or ' Check the path.'}")
-    with tempfile.TemporaryDirectory() as scratch:
-        root = Path(scratch).resolve() / "data"
-        for name in names:
-            (root / name).parent.mkdir(parents=True, exist_ok=True)
-            describes = os.path.basename(name) in _DESCRIPTIONS
-            (root / name).write_bytes((folder / name).read_bytes() if describes else b"")
-        try:
-            found = find_files(str(url).replace(str(folder), str(root), 1), data, held_out)
-        except JobError as error:
-            raise JobError(str(error).replace(str(root), str(folder))) from None
-        return replace(found, paths=[str(folder / os.path.relpath(path, root)) for path in found.paths])
-
-
 @dataclass(frozen=True)
 class _Split:
     path: str
@@ -138,11 +118,8 @@ class _Split:
     held_out: bool
 
     def among(self, names: Collection[str]) -> str:
-        for name in (
-            [self.name]
-            if self.name
-            else [*_DEFAULT_SPLITS[self.held_out], *(names if len(names) == 1 else ())]
-        ):
+        usual = [*_DEFAULT_SPLITS[self.held_out], *(names if len(names) == 1 else ())]
+        for name in [self.name] if self.name else usual:
             if name in names:
                 return name
         key = "data.eval_split" if self.held_out else "data.split"
@@ -179,7 +156,7 @@ def _in_plain_folder(folder: Path, data: Data, split: _Split) -> Files:
         chosen = everything = []
     # Beside tables, a text file is a note or a licence.
     chosen = [file for file in chosen if format_of(file) != "text"] or chosen
-    # An archive that was unpacked beside itself holds the same rows. Runs have always read a .gz, though.
+    # An archive that was unpacked beside itself holds the same rows. Stored runs read both for a .gz.
     plain = set(chosen)
     chosen = [
         file

@@ -10,16 +10,8 @@ from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.spec.job import Job
 
-_READ = {
-    "messages",
-    "prompt",
-    "input",
-    "instructions",
-    "system",
-    "tools",
-    "functions",
-    "chat_template_kwargs",
-}
+_READ = {"messages", "prompt", "input", "instructions", "system"}
+_READ |= {"tools", "functions", "chat_template_kwargs"}
 _READ |= {"continue_final_message", "add_generation_prompt", "enable_thinking", "reasoning_effort"}
 # They route, bill or transport a request, and leave its answer as it is.
 _HARMLESS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "priority"}
@@ -66,8 +58,8 @@ def settings_beside(row: Row, column: str) -> dict[str, Any]:
     return found if "model" in beside or found.keys() - _AMBIGUOUS else {}
 
 
-def awaits_reply(row: Row, column: str) -> bool:
-    """A chat with a limit for its reply is a request, so the assistant's last message is a prefill."""
+def has_token_limit(row: Row, column: str) -> bool:
+    """A chat with max_tokens or the like is a request, so the assistant's last message is a prefill."""
     return not settings_beside(row, column).keys().isdisjoint(_LIMITS)
 
 

@@ -10,9 +10,10 @@ from stagerun.common.errors import JobError
 from stagerun.data.read.files import compression_of, readable_format
 from stagerun.data.read.formats import json, table, text
 from stagerun.data.read.formats.base import FilePosition, Input, RawRow
-from stagerun.data.read.formats.opening import data_file, unpacked
+from stagerun.data.read.formats.compression import unpacked
 from stagerun.spec.job import Data
 from stagerun.spec.key_rules import split_list
+from stagerun.storage.data_files import data_file
 
 
 class Row(NamedTuple):

@@ -18,7 +18,7 @@ from stagerun.spec.key_rules import split_list
 from stagerun.tasks.registry import OWN_ROWS, names_of_tasks, tasks_that_read
 
 _NO_LABEL = -100
-_REPLY_COLUMNS = ("completion", "response", "output")
+_COMPLETION_COLUMNS = ("completion", "response", "output")
 # Also a list that pandas wrote into a CSV file, with Python's quotes.
 _LIKE_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?=\s*["'](role|from|content)["']).*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant)""",
@@ -49,25 +49,26 @@ class Tokens(NamedTuple):
     labelled: list[bool]
 
 
-class Several(NamedTuple):
+class TextList(NamedTuple):
     """The inputs of one request for embeddings."""
 
     items: list[Texts | Tokens]
 
 
-Content = Texts | Chat | Tokens | Several
+Content = Texts | Chat | Tokens | TextList
 
 
 @dataclass(frozen=True)
 class Shape:
     kind: Literal["tokens", "messages", "prompt", "text", "exchange", "opening", "question"]
-    """An opening is a prompt alone. As chats, a prompt becomes an exchange, and an opening a question."""
+    """prompt is a prompt with its completion, and opening is a prompt alone. With data.chat they become
+    exchange and question. The token cache's key holds a shape's repr, and so these names."""
     templates: tuple[str, ...]
     extras: ExtraColumns = field(default=NO_EXTRAS, repr=False)
     ignored: tuple[str, ...] = ()
     """As data.ignore has them."""
     others: tuple["Shape", ...] = ()
-    """With no key: all that a row may have, in order of preference. This one is the first row's."""
+    """If no key names the columns: the shapes that a row may have, best first. This is the first row's."""
 
     @classmethod
     def candidates(cls, data: Data, needs: Needs) -> list[Self]:
@@ -127,11 +128,11 @@ class Shape:
 
     @cached_property
     def may_be_request(self) -> bool:
-        """One whose settings stand beside its messages or its prompt."""
+        """Whether it may be a request that has no body, with its settings in columns of their own."""
         return not self.is_request and self.templates[0].rpartition(".")[2] in ("messages", "prompt")
 
     def of(self, row: Row) -> "Shape":
-        """The row's own. One that has none gets the first row's, whose reading names what is missing."""
+        """The row's own shape. If it has none, the first row's, whose `read` then names what is missing."""
         if not self.others:
             return self
         named = _by_name(row, self.is_request)
@@ -139,7 +140,7 @@ class Shape:
         filled = (it for it in complete if not all(cells.is_empty(named[name]) for name in it.columns))
         own = next(filled, complete[0] if complete else self)
         if own.templates == ("prompt",):
-            # A completion that is null, or that the first row has, is missed.
+            # A null completion is an error, and so is none at all where the first row has one.
             pair = next((it for it in self.others if it.templates == ("prompt", "completion")), None)
             return pair if pair and ("completion" in named or self.templates == pair.templates) else own
         return own
@@ -151,7 +152,7 @@ class Shape:
             shape.check_request(row)
         content = shape._content(row)
         if isinstance(content, Chat) and shape.may_be_request and not shape.extras.has_loss:
-            is_prompt = content.is_prompt or requests.awaits_reply(given, shape.templates[0])
+            is_prompt = content.is_prompt or requests.has_token_limit(given, shape.templates[0])
             content = replace(content, is_prompt=is_prompt)
         if shape.ignores("*"):
             return content
@@ -216,11 +217,11 @@ class Shape:
             text_or_messages(template, row, key) for template, key in zip(self.templates, keys, strict=False)
         ]
         if self.kind in ("exchange", "question") or any(isinstance(part, list) for part in parts):
-            return self._as_chat(cells.with_neighbours(row, cells.lone_column(first, row) or ""), parts)
+            return self._as_chat(row, parts)
         return Texts(parts[0] if len(parts) > 1 else None, parts[-1])
 
     def _of_request(self, row: Row) -> Content | None:
-        """Unless it is a plain string, which is read as any other."""
+        """A request's input or prompt. None if it is a plain string, which is read as any other column is."""
         column = self.templates[0]
         value = cells.cell(row, column, "a request")
         if str(row.cells.get("url", "")).endswith("/responses"):
@@ -239,15 +240,17 @@ class Shape:
         texts = [it for it in items if isinstance(it, Texts | Tokens)]
         if len(texts) < len(items):
             raise JobError(f"{row.place}: the list in {column!r} must hold texts or token ids, and no chats.")
-        return Several(texts)
+        return TextList(texts)
 
     def _as_chat(self, row: Row, parts: list[Any]) -> Chat:
+        """`parts` are a prompt and perhaps its completion, each a text or messages."""
+        row = cells.with_neighbours(row, cells.lone_column(self.templates[0], row) or "")
         if not any(parts):
             return read_chat(row, [], [])
         asked = parts[0] if isinstance(parts[0], list) else [{"role": "user", "content": parts[0]}]
         history = [] if "history" in self.columns else history_of(row)
         if len(parts) == 1:
-            # A column that holds whole chats ends in the reference reply, whichever key names it.
+            # A column that holds whole chats ends in the reference completion, whichever key names it.
             is_prompt = self.kind != "text" and bool(self.columns - {"messages", "conversations", "text"})
             return replace(read_chat(row, history, asked), is_prompt=is_prompt)
         answered = parts[1] if isinstance(parts[1], list) else [{"role": "assistant", "content": parts[1]}]
@@ -298,13 +301,11 @@ def _why_no_text(value: Any, column: str, stands_alone: bool) -> str | None:
 
 
 def _refuse_unusable(row: Row, chat: Chat, shape: Shape) -> None:
-    for name, fault in sorted(
-        chat.unusable | chat.unusable_masks if shape.extras.has_loss else chat.unusable
-    ):
-        if not shape.ignores(name):
-            raise JobError(f"{row.place}: {fault} To pass over that, set data.ignore={name}.")
+    for omission in sorted((it for it in chat.omissions if it.name), key=lambda it: (it.name, it.text)):
+        if (shape.extras.has_loss or not omission.of_loss) and not shape.ignores(omission.name or ""):
+            raise omission.refusal(row)
     if shape.kind == "messages" and shape.extras.has_loss and chat.messages:
-        apart = (name for name in _REPLY_COLUMNS if not cells.is_empty(cells.optional(row, name)))
+        apart = (name for name in _COMPLETION_COLUMNS if not cells.is_empty(cells.optional(row, name)))
         if chat.messages[-1]["role"] != "assistant" and (name := next(apart, "")):
             raise JobError(
                 f"{row.place}: the chat ends in no reply, and the column {name!r} would not be used. Set "

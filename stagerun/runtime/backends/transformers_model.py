@@ -35,7 +35,7 @@ from stagerun.models.weights.opening import open_source
 from stagerun.parallel.sharding import whole
 from stagerun.planner.layout import Layout
 from stagerun.planner.workload import Workload
-from stagerun.preflight.checks import check_depth
+from stagerun.preflight.model import check_depth
 from stagerun.protocols import Task
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.base import ModelBackend

@@ -2,18 +2,17 @@
 
 import itertools
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from stagerun.common.errors import JobError
-from stagerun.data.encode.encoder import Encoder
+from stagerun.data.encode.encoder import Encoded, Encoder
 from stagerun.data.encode.fit import Fit, Tally
-from stagerun.data.encode.notes import Notes
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Shape
 from stagerun.data.samples import Sample
-from stagerun.tasks.preference.packing import joined, sides, with_sides
+from stagerun.tasks.preference.packing import is_pair, joined, sides, with_sides
 from stagerun.tasks.preference.rows import PairShape
 
 # Outcomes of a pair's own, as a tally prints them.
@@ -27,46 +26,37 @@ _REASONS = {
 }
 
 
-@dataclass
-class _Remarks(Notes):
-    """Holds both sides' remarks, so that a row counts once."""
-
-    latest: list[str] = field(default_factory=list)
-
-    def add(self, row: Row, remarks: Iterable[str]) -> None:
-        self.latest += remarks
-
-
-@dataclass(frozen=True)
 class PairEncoder(Encoder):
-    def encode(
-        self, rows: Iterable[Row], shape: Shape, notes: Notes
-    ) -> Iterator[tuple[Row, np.ndarray, np.ndarray]]:
-        assert isinstance(shape, PairShape)
-        remarks, (ours, theirs) = _Remarks([]), itertools.tee(rows)
-        chosen = super().encode(ours, shape, remarks)
-        rejected = super().encode(theirs, replace(shape, side=1), remarks)
-        for first, second in zip(chosen, rejected, strict=True):
-            notes.add(first[0], remarks.latest)
-            remarks.latest.clear()
-            tokens, labelled = joined(first[1:], second[1:])
-            if np.array_equal(first[1], second[1]) or not (first[2].any() and second[2].any()):
-                # A corpus looks only at the rows that are too long, or have no labels.
+    """Rows that are not pairs are encoded as usual."""
+
+    def encode(self, rows: Iterable[Row], shape: Shape) -> Iterator[Encoded]:
+        if not isinstance(shape, PairShape):
+            yield from super().encode(rows, shape)
+            return
+        ours, theirs = itertools.tee(rows)
+        both = super().encode(ours, shape), super().encode(theirs, replace(shape, side=1))
+        for chosen, rejected in zip(*both, strict=True):
+            tokens, labelled = joined((chosen.tokens, chosen.labelled), (rejected.tokens, rejected.labelled))
+            has_labels = chosen.labelled.any() and rejected.labelled.any()
+            if not has_labels or np.array_equal(chosen.tokens, rejected.tokens):
+                # A corpus counts a row as usable unless it is too long or has no label.
                 labelled[:] = False
-            yield first[0], tokens, labelled
+            yield Encoded(chosen.row, tokens, labelled, chosen.remarks + rejected.remarks)
 
 
 @dataclass(frozen=True, kw_only=True)
 class PairFit(Fit):
-    """`limit` is for each side."""
+    """`limit` is for each side. A sample that is no pair is fitted as usual."""
 
     budget: int
     """For both sides, and the separator."""
 
     def pieces(self, sample: Sample) -> list[Sample]:
-        return self._fitted(sample)[0]
+        return self._fitted(sample)[0] if is_pair(sample) else super().pieces(sample)
 
     def counted_pieces(self, sample: Sample, place: str, tally: Tally) -> list[Sample]:
+        if not is_pair(sample):
+            return super().counted_pieces(sample, place, tally)
         pieces, outcome = self._fitted(sample)
         if outcome == "error":
             chosen, rejected = map(len, sides(sample))
@@ -79,9 +69,12 @@ class PairFit(Fit):
         return pieces
 
     def why_left_out(self, sample: Sample) -> str:
+        if not is_pair(sample):
+            return super().why_left_out(sample)
         return _REASONS.get(self._fitted(sample)[1], "It is too long.")
 
     def replayed(self, row: Sample, start: int, length: int) -> Sample:
+        """No row is split, so `pieces` makes the same sample of it again."""
         return row
 
     def _fitted(self, pair: Sample) -> tuple[list[Sample], str]:

@@ -20,6 +20,10 @@ def joined(
     return [np.concatenate(parts) for parts in zip(chosen, between, rejected, strict=True)]
 
 
+def is_pair(sample: Sample) -> bool:
+    return bool((sample.tokens == SEPARATOR).any())
+
+
 def sides(pair: Sample) -> tuple[Sample, Sample]:
     at = int(np.argmax(pair.tokens == SEPARATOR))
     return pair.part(0, at), pair.part(at + 1, len(pair))

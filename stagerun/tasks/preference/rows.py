@@ -1,4 +1,4 @@
-"""Rows that hold a preference: a prompt, the chosen reply and the rejected one."""
+"""Rows that hold a preference: a prompt, the chosen completion and the rejected one."""
 
 import re
 from collections.abc import Sequence
@@ -10,7 +10,7 @@ from stagerun.data.chat.messages import (
     SYSTEM_COLUMNS,
     as_messages,
     calls_a_tool,
-    extends_reply,
+    extends_turn,
     history_of,
     read_chat,
     said_by,
@@ -20,6 +20,7 @@ from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.formats.base import plain, roots
 from stagerun.data.read.rows import Reader, Row
 from stagerun.data.read.shapes import Content, Shape, Texts, Tokens, ignored_by, text_or_messages
+from stagerun.data.samples import common_length
 from stagerun.spec.job import Data
 
 _KEYS = ("data.prompt", "data.chosen", "data.rejected")
@@ -37,8 +38,15 @@ _UNSPACED = (
     "\u3001-\u30ff\u3400-\u9fff\uf900-\ufaff\uff00-\uffef\U00020000-\U0003ffff\u0e00-\u109f\u1780-\u17ff"
 )
 _LIKE_PROMPTS = ("question", "instruction", "input", "query", "context", "problem", "conversation")
+_LIKE_METADATA = re.compile(
+    r"(?:^|[\W_])(?:id|idx|index|uu?id|hash|key|source|src|origin|dataset|subset|split|lang|language|locale"
+    r"|category|domain|topic|type|kind|tag|label|model|score|rating|difficulty|level|url|file|license|version"
+    r"|date|time|timestamp|author|annotator)s?(?:$|[\W_])"
+)
+# Such as gpt-4, helpful_base or a hash.
+_LIKE_A_NAME = re.compile(r"(?=.*[a-z])\w+(?:[-_./:]+\w+)+|[\da-f]{8,}", re.IGNORECASE | re.ASCII)
 _LIKE_PROSE = re.compile(rf"[^\W\d]\S*\s+\S*[^\W\d]|[{_UNSPACED}]")
-_OPENS_A_REPLY = re.compile(r"assistant\s*(?:[:|\n])|\[/INST\]|### Response", re.IGNORECASE)
+_OPENS_ASSISTANT_TURN = re.compile(r"assistant\s*(?:[:|\n])|\[/INST\]|### Response", re.IGNORECASE)
 
 
 @dataclass(frozen=True)
@@ -68,7 +76,7 @@ class PairShape(Shape):
             return Tokens([], [])
         has_turns = bool(prompt) and isinstance(prompt, list)
         if not has_turns:
-            both = [_in_place_of_reply(both[0], both[1]), _in_place_of_reply(both[1], both[0])]
+            both = [_as_last_turn_of(both[0], both[1]), _as_last_turn_of(both[1], both[0])]
         elif len(prompt) > 1 and said_by(prompt[-1]) == ("assistant", _text_of(both[0])):
             # That column has the whole chosen chat.
             prompt = prompt[:-1]
@@ -84,7 +92,6 @@ class PairShape(Shape):
                 raise JobError(
                     f"{row.place}: these replies have no prompt, which a chat needs. Set data.prompt."
                 )
-            row = cells.with_neighbours(row, cells.lone_column(self.templates[0], row) or "")
             return self._as_chat(row, [prompt, both[self.side]])
         if self.templates[0]:
             return Texts(prompt, both[self.side])
@@ -118,6 +125,14 @@ def open_pairs(files: list[str], data: Data, extras: ExtraColumns) -> tuple[Read
     return reader, shapes[0].of(shapes[0].cleaned(first))
 
 
+def has_pairs(files: list[str], data: Data) -> bool:
+    """By its keys or its first row, for a task that takes other rows too."""
+    if data.chosen or data.rejected:
+        return True
+    headers = [*map(set, _SIDES), *(shape.columns for shape in Shape.candidates(data, "labels"))]
+    return bool(_side_columns(Reader(files, data, headers).first()))
+
+
 def _side_columns(row: Row) -> tuple[str, str] | None:
     named = {plain(name): value for name, value in row.cells.items()}
     present = [sides for sides in _SIDES if all(name in named for name in sides)]
@@ -148,7 +163,7 @@ def _prompt_column(row: Row, sides: list[str], of_first_row: str) -> str:
                     f"{row.place}: there is no column prompt. If {name!r} is that, set data.prompt={name}. "
                     f"If both sides begin with their prompt, set data.ignore={plain(name)}."
                 )
-    # Bare replies cannot be told from whole texts, so a prompt that other rows have is missed.
+    # Bare completions cannot be told from whole texts. So if the first row has a prompt, this one must too.
     return "prompt" if cells.has(row, "prompt") else of_first_row
 
 
@@ -158,29 +173,37 @@ def _could_be_prompt(column: str, value: Any, shared: str) -> bool:
         return False
     if column in _LIKE_PROMPTS:
         return True
-    if column in SYSTEM_COLUMNS or re.search("chosen|rejected", column) or _OPENS_A_REPLY.search(shared):
+    if (
+        column in SYSTEM_COLUMNS
+        or re.search("chosen|rejected", column)
+        or _OPENS_ASSISTANT_TURN.search(shared)
+    ):
         return False
     if as_messages(value):
         return True
-    # Replies often begin with the same few words, so those are no proof of a prompt.
-    is_prose = isinstance(cells.parsed(value), str) and _LIKE_PROSE.search(text)
-    return text.endswith("?") or bool(is_prose and len(text) > len(shared))
+    # Completions often begin with the same few words, so those are no proof that the sides hold their prompt.
+    is_text = isinstance(cells.parsed(value), str)
+    if text.endswith("?") or (is_text and _LIKE_PROSE.search(text) and len(text) > len(shared)):
+        return True
+    # A short text may be a prompt too, unless its column's name or its form says that it is metadata.
+    is_metadata = _LIKE_METADATA.search(column) or _LIKE_A_NAME.fullmatch(text)
+    return is_text and not is_metadata and text.lower() not in ("true", "false", "none", "nan")
 
 
 def _end_of_prompt(shared: str) -> int:
-    """A word that the sides begin alike goes with the replies, so that it is not cut in two."""
+    """A word that the sides begin alike goes with the completions, so that it is not cut in two."""
     word = re.match(r"(.*\S)\s", shared, re.DOTALL) or re.match(r"(\S*[^\w\s])", shared)
     character = re.match(f"(.*[{_UNSPACED}])", shared, re.DOTALL)
     return max(found.end(1) if found else 0 for found in (word, character))
 
 
-def _in_place_of_reply(side: Any, other: Any) -> Any:
-    """A bare reply beside a whole chat stands for that chat's last reply, as in ms-swift."""
+def _as_last_turn_of(side: Any, other: Any) -> Any:
+    """A bare completion beside a whole chat replaces that chat's last turn, as in ms-swift."""
     if _is_whole_chat(side) or not _is_whole_chat(other) or said_by(other[-1])[0] != "assistant":
         return side
     if isinstance(side, str):
         start = len(other) - 1
-        while extends_reply(other[start - 1], other[start]):
+        while extends_turn(other[start - 1], other[start]):
             start -= 1
         return [*other[:start], {"role": "assistant", "content": side}]
     asked = max((n for n, it in enumerate(other) if said_by(it)[0] == "user"), default=len(other) - 2)
@@ -220,5 +243,4 @@ def _common_length(chosen: Sequence[Any], rejected: Sequence[Any]) -> int:
     """Equal sides keep their last item, so that they count as equal and not as empty."""
     if chosen == rejected:
         return len(chosen) - 1
-    unlike = (n for n, (one, other) in enumerate(zip(chosen, rejected, strict=False)) if one != other)
-    return next(unlike, min(len(chosen), len(rejected)))
+    return common_length(chosen, rejected)

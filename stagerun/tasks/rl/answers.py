@@ -1,4 +1,4 @@
-"""The number that a reply gives as its answer, and the one that its row expects."""
+"""The number that a completion gives as its answer, and the one that its row expects."""
 
 import re
 import unicodedata
@@ -111,7 +111,7 @@ def expected_number(row: Row, column: str, may_lack: bool) -> Number | None:
         path = f" It takes a path too, such as {column}.NAME." if isinstance(value, dict | list) else ""
         raise JobError(
             f"{row.place}: the reward final_number cannot read the column {column!r} as one number: "
-            f"{value!r:.80}. Mend the row, write a reward function of your own, or set rl.answer.{path}"
+            f"{value!r:.80}. Fix the row, write a reward function of your own, or set rl.answer.{path}"
         )
     return number
 
@@ -132,7 +132,7 @@ def _number_in(value: Any) -> Number | None:
 
 
 def _last_box(text: str) -> str | None:
-    """An empty one, as where a reply repeats its instructions, or one that is cut off, does not count."""
+    """A box does not count if it is cut off, or empty, as where a completion repeats its instructions."""
     end = len(text)
     for box in reversed(list(_BOX.finditer(text))):
         rest, end, depth = text[box.end() : end], box.start(), 1

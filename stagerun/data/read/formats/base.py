@@ -77,7 +77,7 @@ class Input:
                 text.detach()
 
     def lines(self, start: FilePosition) -> Iterator[tuple[str, FilePosition]]:
-        """The mark's line is also the number of the line that it follows."""
+        """Whole lines. The position after each has that line's number."""
         for number, (piece, after) in enumerate(self.pieces(start, MOST_CHARACTERS + 1), start.line + 1):
             if len(piece) > MOST_CHARACTERS:
                 raise self.too_large(number)

@@ -1,19 +1,16 @@
-"""Opens a data file: unpacks it, and fails if it changes while the job still reads it."""
+"""Finds and opens data files on a disk or in a bucket, and fails if one changes while a job reads it."""
 
-import bz2
 import contextlib
 import functools
-import gzip
+import glob
 import io
-import lzma
 import os
-import sys
-import zlib
-from collections.abc import Callable, Iterator
+import tempfile
+from collections.abc import Callable, Collection, Iterator
 from pathlib import Path
 from typing import IO, Any
 
-from stagerun.common.errors import JobError
+from stagerun.common.errors import JobError, suggestion
 from stagerun.storage import digests, downloads
 from stagerun.storage.bucket.client import Stat
 from stagerun.storage.bucket.path import BucketPath
@@ -22,8 +19,6 @@ from stagerun.storage.places import place
 from stagerun.storage.retries import Changed, Denied, Unreachable
 
 _BUFFER_BYTES = 2**18
-# Large dumps are often made with `zstd --long=31`, whose window is refused by default.
-_MOST_ZSTD_WINDOW_BITS = 31
 
 
 class ReadFailure(JobError):
@@ -163,30 +158,28 @@ class _CheckedFile(io.FileIO):
 
 
 @contextlib.contextmanager
-def unpacked(stored: IO[bytes], name: str, compression: str | None) -> Iterator[Any]:
-    if not compression:
-        yield stored
+def local_view(name: str, read: Collection[str]) -> Iterator[tuple[str, Callable[[str], str]]]:
+    """A file, folder or glob as a local path, and a function that puts the real names back into a text.
+
+    So tools that choose among local files work on a bucket too. Its objects appear as empty files, but for
+    those whose names are in `read`.
+    """
+    if not isinstance(url := place(name), BucketPath):
+        yield name, str
         return
-    faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
-    opened: Any
-    if compression == "gz":
-        opened = gzip.GzipFile(fileobj=stored)
-    elif compression == "bz2":
-        opened = bz2.BZ2File(stored)
-    elif compression == "xz":
-        opened = lzma.LZMAFile(stored)  # noqa: SIM115
+    if url.is_file():
+        folder, names = url.parent, [url.name]
     else:
-        if sys.version_info >= (3, 14):
-            from compression import zstd
-        else:
-            from backports import zstd
-        options: Any = {zstd.DecompressionParameter.window_log_max: _MOST_ZSTD_WINDOW_BITS}
-        opened, faults = zstd.ZstdFile(stored, options=options), (*faults, zstd.ZstdError)
-    try:
-        with opened:
-            yield opened
-    except faults as error:
-        # With a number it is the system's failure, and not the content's.
-        if getattr(error, "errno", None):
-            raise
-        raise JobError(f"Cannot read the data file {name}: {error}.") from None
+        folder = url
+        while glob.escape(folder.key) != folder.key and not folder.is_dir():
+            folder = folder.parent
+        names = list(folder.files())
+    if not names:
+        hint = suggestion(url.name, [path.name for path in url.parent.iterdir()])
+        raise JobError(f"No data file matches {url}.{hint or ' Check the path.'}")
+    with tempfile.TemporaryDirectory() as scratch:
+        root = Path(scratch).resolve() / "data"
+        for file in names:
+            (root / file).parent.mkdir(parents=True, exist_ok=True)
+            (root / file).write_bytes((folder / file).read_bytes() if os.path.basename(file) in read else b"")
+        yield str(url).replace(str(folder), str(root), 1), lambda text: text.replace(str(root), str(folder))

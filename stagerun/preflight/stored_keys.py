@@ -1,0 +1,62 @@
+"""The keys that a job takes from the run in its folder, or from its model, before it is checked."""
+
+import contextlib
+import os
+from collections.abc import Callable
+from typing import Any
+
+from stagerun.preflight.hub import file_from_hub
+from stagerun.spec.job import Job, Kind, flatten
+from stagerun.spec.load import Command
+from stagerun.spec.model_format import with_model_format
+from stagerun.spec.resuming import with_kept_keys
+from stagerun.storage.places import Place, in_bucket, place
+from stagerun.store.folder import RunFolder
+
+_SUBJECTS = ("model.name", "data.path", "data.mix", "code.data")
+
+
+def as_resumed(command: Command) -> Job:
+    """With the keys that it keeps from the run in its folder, if there is one."""
+    job, given = command
+    # Whatever is wrong with the run folder, its own check reports.
+    with contextlib.suppress(OSError):
+        if earlier := RunFolder(job.out).earlier_run():
+            return with_kept_keys(job, given, earlier.keys)
+    return job
+
+
+def keys_of_own_run(command: Command) -> dict[str, Any]:
+    """Those of the run that the command would resume, for a command that only looks at a job.
+
+    If it names no folder, the default one may hold a run of other data or another model. That does not count.
+    """
+    job, given = command
+    with contextlib.suppress(OSError):
+        if earlier := RunFolder(job.out).earlier_run():
+            keys = flatten(job)
+            if "out" in given or all(keys[key] == earlier.keys.get(key) for key in _SUBJECTS):
+                return earlier.keys
+    return {}
+
+
+def as_resumed_on_disk(command: Command) -> Job:
+    """For a caller that does not yet know whether it can reach a bucket."""
+    return command.job if in_bucket(command.job.out) else as_resumed(command)
+
+
+def as_run(command: Command, kind: Kind, sees: Callable[[str], bool] = lambda path: True) -> Job:
+    """With the keys that it keeps from its run, or else with those that it takes from its model."""
+    job, given = command
+    with contextlib.suppress(OSError):
+        if sees(job.out) and RunFolder(job.out).earlier_run():
+            return as_resumed(command)
+    if not (job.model.name and sees(job.model.name)):
+        return job
+
+    def find(name: str, revision: str | None, file: str) -> Place | None:
+        if not (os.path.isabs(name) or in_bucket(name)):
+            return file_from_hub(name, revision, file)
+        return path if sees(name) and (path := place(name) / file).is_file() else None
+
+    return with_model_format(job, kind, given, find)
