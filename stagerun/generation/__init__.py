@@ -1,1 +1,1 @@
-"""Generation: a scheduler chooses the tokens of each decode batch, and a runner computes it."""
+"""The generation engine: add a request, step, and take what has finished. Start at `engine.py`."""

@@ -3,8 +3,9 @@
 The rows that wait or run form a tree of their prompts. So a block is kept only while one of them can use it.
 """
 
+import weakref
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Hashable, Sequence
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
@@ -24,7 +25,7 @@ class Prefix:
     children: dict[tuple[int, ...], "Prefix"] = field(default_factory=dict)
     cached_children: dict["Prefix", None] = field(default_factory=dict)
     rows: int = 0
-    """How many have it."""
+    """How many rows have this prefix."""
     block: int = 0
     """What holds its keys and values, or 0."""
     batch: int = 0
@@ -42,14 +43,14 @@ class BlockPool:
     """Blocks count from 1. Batches run in order on every stage, so one that is planned counts as computed."""
 
     def __init__(self, count: int) -> None:
-        self.count = count
         self._untouched = range(1, count + 1)
         self._free: list[int] = []
         self._idle: dict[int, None] = {}
         """Blocks that no row holds and some will want, in the order in which they are evicted."""
         self._holders: Counter[int] = Counter()
         self._prefix_in: dict[int, Prefix] = {}
-        self._root = Prefix((), None)  # type: ignore[arg-type]
+        self._roots = weakref.WeakValueDictionary[Hashable, Prefix]()
+        """A tree for each salt, which lasts while some row has a path in it."""
 
     def available(self, keeping: Sequence[int] = ()) -> int:
         idle = len(self._idle) - sum(block in self._idle for block in keeping)
@@ -82,9 +83,9 @@ class BlockPool:
                 else:
                     self._free.append(block)
 
-    def expect(self, prompt: Sequence[int]) -> list[Prefix]:
-        """The path of a row that has begun to wait. `leave` takes it back."""
-        path, parent = [], self._root
+    def expect(self, prompt: Sequence[int], salt: Hashable) -> list[Prefix]:
+        """Adds a waiting row's prompt to the tree, and returns its path. `leave` removes it."""
+        path, parent = [], self._roots.setdefault(salt, Prefix((), None))  # type: ignore[arg-type]
         for start in range(0, len(prompt), BLOCK):
             tokens = tuple(prompt[start : start + BLOCK])
             if tokens not in parent.children:
@@ -94,7 +95,8 @@ class BlockPool:
             path.append(parent)
         return path
 
-    def leave(self, path: Sequence[Prefix], is_spoiled: bool = False) -> None:
+    def leave(self, path: Sequence[Prefix], is_spoiled: bool) -> None:
+        """A spoiled path may hold NaNs, so its blocks are dropped even if other rows want them."""
         for prefix in path:
             prefix.rows -= 1
             if not prefix.rows:
@@ -103,6 +105,7 @@ class BlockPool:
                 self._forget(prefix)
 
     def offer(self, prefix: Prefix, block: int, batch: int) -> None:
+        """Notes that the batch computes the prefix into that block."""
         if not prefix.block:
             prefix.block, prefix.batch = block, batch
             prefix.parent.cached_children[prefix] = None

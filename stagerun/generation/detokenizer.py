@@ -1,4 +1,4 @@
-"""The text of a reply's tokens, and the stop strings in it."""
+"""The text of a completion's tokens, and the stop strings in it."""
 
 import functools
 import itertools
@@ -13,7 +13,7 @@ _USERS_WORDS = "Some words"
 
 
 class Detokenizer:
-    """A reply continues its prompt, so it keeps a leading space, which SentencePiece drops from a text."""
+    """A completion continues its prompt, so it keeps the leading space that SentencePiece would drop."""
 
     def __init__(self, tokenizer: Any, stops: Sequence[str] = (), keeps_special_tokens: bool = False) -> None:
         self._tokenizer, self._stops, self._keeps_special = tokenizer, stops, keeps_special_tokens
@@ -23,7 +23,7 @@ class Detokenizer:
         self._is_hidden = functools.cache(lambda token: not self._text([token], False))
 
     def opens_message(self, prompt: Sequence[int]) -> bool:
-        """After a chat template's opening of a reply, SentencePiece's space is no part of the message."""
+        """Whether it ends with the chat template's generation prompt. Then the leading space is dropped."""
         opening = self._opening
         tail = prompt[-len(opening.encode()) - _CHARACTER_TOKENS :]
         return bool(opening) and self._text(tail, True).endswith(opening)
@@ -46,7 +46,7 @@ class Detokenizer:
         return min(text, before, key=len)
 
     def has_just_stopped(self, tokens: Sequence[int], start: int, opens_message: bool = False) -> bool:
-        """Whether the newest token of the reply, which is `tokens[start:]`, completes a stop string."""
+        """Whether the newest token of the completion, `tokens[start:]`, ends a stop string."""
         if not self._stops:
             return False
         # Only its end is decoded each time, since decoding it all would take quadratic time.

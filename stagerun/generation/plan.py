@@ -1,74 +1,54 @@
-"""What the first stage tells the others about a batch, and what the last stage answers."""
+"""The messages that go round the pipeline: the first stage's plan of a batch, and the last stage's answer."""
 
 from typing import NamedTuple
 
 import numpy as np
 
-NO_TARGET = -1
+from stagerun.spec.sampling import Sampling
+
+NOT_FINITE, NO_MATCH = -1, -2
+"""What an answer has in place of a token that could not be sampled."""
 
 
-class Step(NamedTuple):
-    """What one row does in a batch."""
+class Admission(NamedTuple):
+    """Tells the sampler about a sequence that has taken a slot."""
 
     slot: int
-    start: int
-    length: int
-    total: int
-    """The tokens that the row has so far."""
+    tokens: np.ndarray
+    """Its prompt, and what it generated before it was preempted."""
+    prompt_length: int
     row: int
     sample: int
-    draws: bool
-    """Whether these are its last tokens so far, so that the next is drawn."""
+    sampling: Sampling | None
+    """None if the slot's previous sequence had the same settings, which can be large."""
 
 
-class Entrant(NamedTuple):
-    """A row that has taken a slot, for a sampler that looks back at its tokens."""
-
-    slot: int
-    prompt_length: int
-    tokens: list[int]
-
-
-class DecodePlan(NamedTuple):
-    steps: list[Step]
+class BatchPlan(NamedTuple):
+    chunks: np.ndarray
+    """For each sequence in the batch, the fields of a `PromptChunk`."""
     tokens: np.ndarray
-    targets: np.ndarray
-    """For scoring: for each token, the next if that is scored, or NO_TARGET."""
+    predictors: np.ndarray
+    """The indices of the tokens whose logits are needed."""
+    targets: np.ndarray | None
+    """For scoring: the token that follows each of those."""
+    sampled_slots: list[int]
+    """For sampling: the slot of each of those."""
     assigned: np.ndarray
     """New entries of the block table: a slot, an index among its blocks, and a block."""
     copies: np.ndarray
     """Pairs of blocks. The first is copied to the second before the batch runs."""
-    entrants: list[Entrant]
-    recorded: bool = False
-    """It runs a finished row again, whole, to capture its activations."""
+    admissions: list[Admission]
+    captured_row: int | None
+    """If set, the batch runs this row's finished sequence again, whole, to capture its activations."""
 
-    def to_array(self) -> np.ndarray:
-        parts = [np.ravel(it) for it in (self.steps, self.tokens, self.targets, self.assigned, self.copies)]
-        parts += [np.array([slot, length, *tokens]) for slot, length, tokens in self.entrants]
-        return np.concatenate([[self.recorded, len(parts)], [len(it) for it in parts], *parts]).astype(
-            np.int64
-        )
+
+class Answer(NamedTuple):
+    """Each has a value for each of the plan's predictors."""
+
+    tokens: np.ndarray
+    logprobs: np.ndarray
+    entropies: np.ndarray
 
     @classmethod
-    def from_array(cls, array: np.ndarray) -> "DecodePlan":
-        sizes, rest = np.split(array[2:], [array[1]])
-        steps, tokens, targets, assigned, copies, *entrants = np.split(rest, sizes.cumsum()[:-1])
-        return cls(
-            [Step(*fields) for fields in steps.reshape(-1, len(Step._fields)).tolist()],
-            tokens,
-            targets,
-            assigned.reshape(-1, 3),
-            copies.reshape(-1, 2),
-            [Entrant(int(it[0]), int(it[1]), it[2:].tolist()) for it in entrants],
-            bool(array[0]),
-        )
-
-
-def to_answer(tokens: np.ndarray, logprobs: np.ndarray) -> np.ndarray:
-    """The tokens that were drawn or scored, and their log-probabilities, as one array of integers."""
-    return np.concatenate([tokens.astype(np.int64), logprobs.astype(np.float64).view(np.int64)])
-
-
-def from_answer(answer: np.ndarray) -> tuple[list[int], list[float]]:
-    tokens, logprobs = np.split(answer, 2)
-    return tokens.tolist(), logprobs.view(np.float64).tolist()
+    def blank(cls, count: int) -> "Answer":
+        return cls(np.zeros(count, np.int64), np.zeros(count), np.zeros(count))

@@ -3,26 +3,28 @@
 from collections import deque
 from typing import Any
 
-import numpy as np
 import torch
 import torch.distributed as dist
 from torch import Tensor
 
+from stagerun.parallel import messages
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline import int8
-from stagerun.planner.layout import Layout
+from stagerun.parallel.pipeline.schedules import Schedule
 
 
 class Ring:
-    """Integers travel over gloo. Only hidden states use NCCL, in one direction, so it cannot deadlock.
+    """Messages travel over gloo. Only hidden states use NCCL, in one direction, so it cannot deadlock.
 
     Each method takes the stage that sends or receives.
     """
 
-    def __init__(self, mesh: Mesh, layout: Layout, compresses: bool) -> None:
+    def __init__(self, mesh: Mesh, schedule: Schedule, compresses: bool) -> None:
         self._mesh, self._compresses = mesh, compresses
         ranks = {
-            stage: rank for place, rank in enumerate(mesh.pipeline_ranks) for stage in layout.stages_of(place)
+            stage: rank
+            for place, rank in enumerate(mesh.pipeline_ranks)
+            for stage in schedule.stages_of(place, mesh.pipeline_size)
         }
         self._ranks = [ranks[stage] for stage in sorted(ranks)]
         # With two stages on a rank, hidden states go both ways, so they take gloo too.
@@ -30,19 +32,18 @@ class Ring:
         self._sent: deque[Any] = deque()
         self._own: deque[Any] = deque()
 
-    def send_integers(self, stage: int, values: np.ndarray) -> None:
+    def send(self, stage: int, message: Any) -> None:
         if (peer := self._rank_of(stage + 1)) is None:
-            return self._own.append(values)
-        self._send(torch.tensor([len(values)]), peer)
-        if len(values):
-            self._send(torch.as_tensor(values, dtype=torch.long), peer)
+            return self._own.append(message)
+        encoded = torch.frombuffer(messages.encode(message), dtype=torch.uint8)
+        self._send(torch.tensor([len(encoded)]), peer)
+        self._send(encoded, peer)
 
-    def receive_integers(self, stage: int) -> np.ndarray:
+    def receive(self, stage: int) -> Any:
         if (peer := self._rank_of(stage - 1)) is None:
             return self._own.popleft()
-        if count := int(self._receive(torch.empty(1, dtype=torch.long), peer)):
-            return self._receive(torch.empty(count, dtype=torch.long), peer).numpy()
-        return np.empty(0, np.int64)
+        size = int(self._receive(torch.empty(1, dtype=torch.long), peer))
+        return messages.decode(self._receive(torch.empty(size, dtype=torch.uint8), peer).numpy())
 
     def send_hidden(self, stage: int, hidden: Tensor, like: Tensor) -> None:
         if (peer := self._rank_of(stage + 1)) is None:
@@ -62,7 +63,7 @@ class Ring:
             self._receive(room, peer)
         return room.to(self._mesh.device)
 
-    def close(self) -> None:
+    def wait_for_sends(self) -> None:
         while self._sent:
             self._sent.popleft().wait()
 

@@ -1,5 +1,8 @@
 """Runs batches on one of this rank's stages, with the cache of its own layers."""
 
+import contextlib
+from collections.abc import Callable
+
 import numpy as np
 import torch
 import torch.nn.functional as F
@@ -8,21 +11,24 @@ from torch import Tensor
 from stagerun.data.samples import Pack
 from stagerun.generation import graphs
 from stagerun.generation.graphs import Graphs, never_waits, padded_size
-from stagerun.generation.plan import NO_TARGET, DecodePlan
+from stagerun.generation.plan import BatchPlan
+from stagerun.models.capture import Watch
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
-from stagerun.telemetry.activation_writer import ActivationWriter
+
+Capturing = Callable[[Pack], contextlib.AbstractContextManager[Watch | None]]
+"""It is entered around the forward pass of a sequence whose activations are captured."""
 
 _ZERO = np.zeros(1, np.int64)
 _ONE_TOKEN = BatchLayout([PromptChunk(0, 0, 1, 1)], _ZERO, _ZERO)
 
 
-class DecodeRunner:
-    """Without `use_cache`, each batch is one whole row."""
+class StageRunner:
+    """Without `use_cache`, each batch is one whole sequence."""
 
-    def __init__(self, model: TransformersRankModel, stage: int, activation_writer: ActivationWriter) -> None:
-        self._model, self._activation_writer = model.eval(), activation_writer
+    def __init__(self, model: TransformersRankModel, stage: int, capturing: Capturing | None) -> None:
+        self._model, self._capturing = model, capturing
         self.stage, self.is_last = stage, stage == model.count - 1
         self._cache: KVCache | None = None
         self._graphs: Graphs | None = None
@@ -30,17 +36,16 @@ class DecodeRunner:
 
     @torch.no_grad()
     def trial_cache(self) -> KVCache:
-        """One that a single token has run through, which shows what the layers keep."""
+        """Runs one token through a tiny cache, which then shows what the layers keep."""
         cache = KVCache(1, 1, 0, self._model.device)
         self._model(self.stage, Work(DecodeBatch(cache, _ONE_TOKEN)), *self._blanks())
         return cache
 
-    def use_cache(self, cache: KVCache, trial: KVCache, most_tokens: int, is_static: bool) -> None:
-        """`is_static` says that the weights stay in place, and that no hook looks at a pass."""
+    def use_cache(self, cache: KVCache, trial: KVCache, most_tokens: int, uses_graphs: bool) -> None:
         model, self._cache = self._model, cache
         if trial.has_shared_layers or trial.needs_pieces:
-            # Compiled, the first would hide that its keys are an earlier layer's, and the second would be
-            # compiled again for each length.
+            # A compiled layer would hide that its keys are an earlier layer's. And one that reads the batch
+            # on the host would be compiled again for each length.
             model.forget_compiled_layers()
         if trial.needs_pieces:
             return
@@ -48,7 +53,7 @@ class DecodeRunner:
         self._pads = model.device.type == "cpu" and model.skeleton.dtype == torch.bfloat16
         if (
             graphs.runs_on(model.device)
-            and is_static
+            and uses_graphs
             and not model.gives_losses
             and never_waits(self.trial_cache)
         ):
@@ -60,19 +65,20 @@ class DecodeRunner:
         return self._graphs is not None
 
     @torch.no_grad()
-    def run(self, plan: DecodePlan, received: list[Tensor]) -> list[Tensor]:
-        """What the next stage gets. On the last: the logits to draw from, or the targets' losses."""
+    def run(self, plan: BatchPlan, received: list[Tensor]) -> list[Tensor]:
+        """What the next stage gets. On the last: the logits to sample from, or the targets' losses."""
         model, cache = self._model, self._cache
-        if not plan.steps:
+        if not len(plan.tokens):
             # Sharded replicas must all run their layers as often.
             if model.sharded and cache:
                 self.trial_cache()
             elif model.sharded:
-                self._run_whole(_ONE_TOKEN, 0, False, self._blanks())
+                self._run_whole(_ONE_TOKEN, None, self._blanks())
             return []
-        layout = _layout_of(plan)
-        if not cache or plan.recorded:
-            return self._run_whole(layout, plan.steps[0].row, plan.recorded, received)
+        chunks = list(map(PromptChunk._make, plan.chunks.tolist()))
+        layout = BatchLayout(chunks, plan.tokens, plan.predictors, plan.targets)
+        if not cache or plan.captured_row is not None:
+            return self._run_whole(layout, plan.captured_row, received)
         cache.assign(plan.assigned)
         cache.copy(plan.copies)
         count, wanted = len(layout.tokens), len(layout.predictors)
@@ -93,25 +99,16 @@ class DecodeRunner:
         return [output] if self.is_last else list(output)
 
     def _run_whole(
-        self, layout: BatchLayout, row: int, recorded: bool, received: list[Tensor]
+        self, layout: BatchLayout, captured_row: int | None, received: list[Tensor]
     ) -> list[Tensor]:
-        model, length = self._model, len(layout.tokens)
-        pack = Pack(layout.tokens, np.zeros(length, bool), (length,), (row,))
-        [watch] = self._activation_writer.watches("infer", row, [pack]) if recorded else [None]
-        output = model(self.stage, Work(pack, predictors=layout.predictors, watch=watch), *received)
-        self._activation_writer.flush()
+        length = len(layout.tokens)
+        pack = Pack(layout.tokens, np.zeros(length, bool), (length,), (captured_row or 0,))
+        capturing = None if captured_row is None else self._capturing
+        with capturing(pack) if capturing else contextlib.nullcontext() as watch:
+            output = self._model(self.stage, Work(pack, predictors=layout.predictors, watch=watch), *received)
         return [output] if self.is_last else [it[:length] for it in output]
 
     def _blanks(self) -> list[Tensor]:
         model = self._model
         likes = () if self.stage == 0 else model.boundary(self.stage - 1)
         return [torch.zeros_like(like[:1], device=model.device) for like in likes]
-
-
-def _layout_of(plan: DecodePlan) -> BatchLayout:
-    pieces = [PromptChunk(*step[:4]) for step in plan.steps]
-    if len(plan.targets):
-        predictors = np.flatnonzero(plan.targets != NO_TARGET)
-        return BatchLayout(pieces, plan.tokens, predictors, plan.targets[predictors])
-    ends = np.cumsum([step.length for step in plan.steps]) - 1
-    return BatchLayout(pieces, plan.tokens, ends[[bool(step.draws) for step in plan.steps]])

@@ -1,140 +1,146 @@
-"""Chooses each row's next token. A draw depends on the seed, the row, the sample and the position alone."""
+"""Samples each sequence's next token, with its own settings. The rest of the batch never changes it."""
 
 import math
-from collections import Counter
+import weakref
+from collections import defaultdict
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
-import numpy as np
 import torch
 import transformers
 from torch import Tensor
 
 from stagerun.common.transfer import integers_on
-from stagerun.generation.plan import DecodePlan, Entrant, Step
-from stagerun.generation.schema import SchemaGuide
-from stagerun.generation.token_rules import TokenRules
+from stagerun.generation.grammar import Grammars, accepts
+from stagerun.generation.plan import NO_MATCH, NOT_FINITE, Admission, Answer
+from stagerun.generation.token_rules import History, TokenRules
 from stagerun.models.seeds import hashed_uniform, seed_by, seed_for
 from stagerun.spec.sampling import Sampling
 
-NOT_FINITE, NO_MATCH = -1, -2
 # A token that the model rules out would give 0 times infinity, and a CPU is slow on tinier numbers.
 _LEAST_LOGPROB = -60.0
+# Sequences that differ only in these settings can have their logits processed together.
+_PER_SEQUENCE = dict.fromkeys(
+    ("seed", "samples", "max_new_tokens", "max_length", "stop_strings", "special_tokens")
+)
 
 
-class Draws(NamedTuple):
-    """For reinforcement learning, whose prompts are numbered anew in each step."""
+class _Group:
+    """What the sequences with the same settings share."""
 
-    seed: int
-    rows: Sequence[int]
-    """For each prompt, its row in the data."""
-    samples: int
+    def __init__(self, sampling: Sampling, end_tokens: frozenset[int], grammars: Grammars) -> None:
+        self.sampling, self.rules = sampling, TokenRules(sampling, end_tokens)
+        self.matcher = grammars.matcher(sampling.grammar) if sampling.grammar else None
 
-    def first_samples(self) -> list[int]:
-        """For each prompt. A row that a mix gives twice in one step numbers its samples on."""
-        seen, firsts = Counter[int](), []
-        for row in self.rows:
-            firsts.append(seen[row])
-            seen[row] += self.samples
-        return firsts
+
+class _Slot(NamedTuple):
+    admission: Admission
+    sampling: Sampling
+    group: _Group
+    history: History
+    matcher: Any
+
+    @property
+    def noise_key(self) -> tuple[int, ...]:
+        row, sample = self.admission.row, self.admission.sample
+        key = (self.sampling.seed, row, len(self.history.tokens))
+        return (*key, sample) if sample else key
 
 
 class Sampler:
-    def __init__(
-        self,
-        sampling: Sampling,
-        rules: TokenRules,
-        seed: int,
-        slots: int,
-        gives_logprobs: bool,
-        guide: SchemaGuide | None,
-        draws: Draws | None = None,
-    ) -> None:
-        self._draws, self._first_samples = draws, draws.first_samples() if draws else []
-        self.entropy: Tensor | float = 0.0
-        """With `draws`: the sum over all tokens so far, at the temperature and before any filter."""
-        self.sampling, self._rules, self._seed, self._slots = sampling, rules, seed, slots
-        self._gives_logprobs, self._guide = gives_logprobs, guide
+    def __init__(self, slots: int, end_tokens: frozenset[int], grammars: Grammars) -> None:
+        self._slot_count, self._end_tokens, self._grammars = slots, end_tokens, grammars
+        self._slots: dict[int, _Slot] = {}
+        self._groups = weakref.WeakValueDictionary[str, _Group]()
         self._has_token: Tensor | None = None
         """Slots by tokens, for the repetition penalty."""
-        self.looks_back = sampling.repetition_penalty != 1 or guide is not None or rules.looks_back
 
-    def draw(self, plan: DecodePlan, logits: Tensor) -> tuple[np.ndarray, np.ndarray]:
-        """A token for each step that draws, and its log-probability under the model, if that is wanted."""
-        for entrant in plan.entrants:
-            self._begin(entrant, logits)
-        if not (steps := [step for step in plan.steps if step.draws]):
-            return np.empty(0), np.empty(0)
-        slots = [step.slot for step in steps]
-        scores = self._rules.biased(slots, logits)
-        if self._has_token is not None:
-            own, penalty = integers_on(logits.device, slots), self.sampling.repetition_penalty
-            scores = scores.float()
-            scores = torch.where(scores < 0, scores * penalty, scores / penalty).where(
-                self._has_token[own], scores
-            )
-        scores = self._allowed(slots, scores)
-        if self._draws:
-            self.entropy += _entropy(logits, self.sampling.temperature)
-        chosen = choose(scores, list(map(self._place, steps)), self.sampling, self._seed)
-        if scores is not logits:
-            chosen.masked_fill_((chosen < 0) & logits.amax(1).isfinite(), NO_MATCH)
-        valid = chosen.clamp(min=0)[:, None]
-        if self._has_token is not None:
-            self._has_token[own, valid[:, 0]] = True
-        logprobs = np.zeros(len(steps))
-        if self._gives_logprobs:
-            logprobs = logits.log_softmax(1, dtype=torch.float32).gather(1, valid)[:, 0].cpu().numpy()
-        tokens = chosen.cpu().numpy()
-        for number, (slot, token) in enumerate(zip(slots, tokens.tolist(), strict=True)):
-            if self._rules.looks_back:
-                self._rules.add(slot, token)
-            if self._guide and token >= 0 and not self._guide.accepts(slot, token):
-                tokens[number] = NO_MATCH
-        return tokens, logprobs
+    def sample(self, admissions: Sequence[Admission], slots: Sequence[int], logits: Tensor) -> Answer:
+        """`logits` has a row for each of `slots`."""
+        for admission in admissions:
+            self._admit(admission, logits)
+        members: dict[_Group, list[int]] = defaultdict(list)
+        for index, slot in enumerate(slots):
+            members[self._slots[slot].group].append(index)
+        answer = Answer.blank(len(slots))
+        for group, indices in members.items():
+            own = logits if len(members) == 1 else logits[integers_on(logits.device, indices)]
+            found = self._sample_group(group, [self._slots[slots[index]] for index in indices], own)
+            for whole, part in zip(answer, found, strict=True):
+                if part is not None:
+                    whole[indices] = part.cpu().numpy()
+        for index, (slot, token) in enumerate(zip(slots, answer.tokens.tolist(), strict=True)):
+            state = self._slots[slot]
+            state.history.tokens.append(token)
+            if state.matcher and token >= 0 and not accepts(state.matcher, token):
+                answer.tokens[index] = NO_MATCH
+        return answer
 
-    def _allowed(self, slots: list[int], scores: Tensor) -> Tensor:
-        if not self._guide:
-            return self._rules.limited(slots, scores)
-        scores = self._guide.masked(slots, scores)
-        limited = self._rules.limited(slots, scores)
-        # The schema wins where both cannot hold, as when it is complete before min_new_tokens.
-        return scores if limited is scores else limited.where(limited.amax(1, True).isfinite(), scores)
+    def _sample_group(
+        self, group: _Group, slots: list[_Slot], logits: Tensor
+    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
+        """The tokens and, where they are wanted, their log-probabilities and the entropies."""
+        sampling, histories = group.sampling, [it.history for it in slots]
+        scores, penalty = group.rules.biased(histories, logits), sampling.repetition_penalty
+        has_token = self._has_token if penalty != 1 else None
+        if has_token is not None:
+            own, scores = integers_on(logits.device, [it.admission.slot for it in slots]), scores.float()
+            scores = torch.where(scores < 0, scores * penalty, scores / penalty).where(has_token[own], scores)
+        if group.matcher:
+            scores = self._grammars.masked([it.matcher for it in slots], scores)
+        limited = group.rules.limited(histories, scores)
+        if group.matcher and limited is not scores:
+            # The grammar wins where both cannot hold, as when it is complete before min_new_tokens.
+            limited = limited.where(limited.amax(1, True).isfinite(), scores)
+        tokens = choose(limited, [it.noise_key for it in slots], sampling)
+        if limited is not logits:
+            tokens.masked_fill_((tokens < 0) & logits.amax(1).isfinite(), NO_MATCH)
+        valid, logprobs = tokens.clamp(min=0), None
+        if has_token is not None:
+            has_token[own, valid] = True
+        if sampling.logprobs:
+            logprobs = logits.log_softmax(1, dtype=torch.float32).gather(1, valid[:, None])[:, 0]
+        return tokens, logprobs, _entropies(logits, sampling.temperature or 1) if sampling.entropy else None
 
-    def _place(self, step: Step) -> tuple[int, ...]:
-        row, sample = step.row, step.sample
-        if self._draws:
-            row, sample = self._draws.rows[row], self._first_samples[row] + sample
-        return (row, step.total, sample) if sample else (row, step.total)
-
-    def _begin(self, entrant: Entrant, logits: Tensor) -> None:
-        if self._rules.looks_back:
-            self._rules.begin(entrant)
-        if self._guide:
-            self._guide.begin(entrant.slot, entrant.tokens[entrant.prompt_length :])
-        if self.sampling.repetition_penalty != 1:
+    def _admit(self, admission: Admission, logits: Tensor) -> None:
+        slot, tokens = admission.slot, admission.tokens
+        if sampling := admission.sampling:
+            key = repr(sampling._asdict() | _PER_SEQUENCE)
+            group = self._groups.get(key) or _Group(sampling, self._end_tokens, self._grammars)
+            self._groups[key] = group
+        else:
+            sampling, group = self._slots[slot].sampling, self._slots[slot].group
+        history = History(
+            tokens.tolist(), admission.prompt_length, sampling.max_tokens(admission.prompt_length)
+        )
+        if matcher := group.matcher and group.matcher.deep_copy():
+            matcher.consume_tokens(history.tokens[admission.prompt_length :])
+        self._slots[slot] = _Slot(admission, sampling, group, history, matcher)
+        if sampling.repetition_penalty != 1:
             vocabulary = logits.shape[1]
             if self._has_token is None:
-                self._has_token = logits.new_zeros(self._slots, vocabulary, dtype=torch.bool)
-            tokens = integers_on(logits.device, [token for token in entrant.tokens if token < vocabulary])
-            self._has_token[entrant.slot].zero_().index_fill_(0, tokens, True)
+                self._has_token = logits.new_zeros(self._slot_count, vocabulary, dtype=torch.bool)
+            seen = integers_on(logits.device, tokens[tokens < vocabulary])
+            self._has_token[slot].zero_().index_fill_(0, seen, True)
 
 
-def choose(logits: Tensor, places: Sequence[tuple[int, ...]], keys: Sampling, seed: int) -> Tensor:
-    """`places` has each row's number and position, and its sample if that is not the first."""
+def choose(logits: Tensor, noise_keys: Sequence[tuple[int, ...]], sampling: Sampling) -> Tensor:
+    """A token for each row of `logits`, whose random numbers depend on its noise key alone."""
     best, tokens = logits.max(1)
     finite = best.isfinite()
-    if keys.temperature and len(logits):
-        scores = torch.where(finite[:, None], logits.float() - best[:, None].float(), 0) / keys.temperature
-        if keys.has_rare_filters:
-            scores, keys = _filtered(scores, keys), Sampling()
-        if 0 < keys.top_k < scores.shape[1]:
-            scores.masked_fill_(scores < scores.topk(keys.top_k).values[:, -1:], -torch.inf)
-        noise = _noise(scores, places, seed)
-        if keys.min_p:
+    if sampling.temperature:
+        scores = (
+            torch.where(finite[:, None], logits.float() - best[:, None].float(), 0) / sampling.temperature
+        )
+        if sampling.has_rare_filters:
+            scores, sampling = _filtered(scores, sampling), Sampling()
+        if 0 < sampling.top_k < scores.shape[1]:
+            scores.masked_fill_(scores < scores.topk(sampling.top_k).values[:, -1:], -torch.inf)
+        noise = _gumbel_noise(scores, noise_keys)
+        if sampling.min_p:
             # It comes after top_p, so what it rules out still counts towards the nucleus.
-            noise.masked_fill_(scores < math.log(keys.min_p), -torch.inf)
-        tokens = _race(scores, noise, keys.top_p)
+            noise.masked_fill_(scores < math.log(sampling.min_p), -torch.inf)
+        tokens = _argmax_in_nucleus(scores, noise, sampling.top_p)
     return torch.where(finite, tokens, NOT_FINITE)
 
 
@@ -154,26 +160,26 @@ def _filtered(scores: Tensor, keys: Sampling) -> Tensor:
     return scores
 
 
-def _entropy(logits: Tensor, temperature: float) -> Tensor:
+def _entropies(logits: Tensor, temperature: float) -> Tensor:
     logprobs = (logits.float() / temperature).log_softmax(1).clamp_(min=_LEAST_LOGPROB)
-    return -torch.linalg.vecdot(logprobs.exp(), logprobs).sum(dtype=torch.float64)
+    return -torch.linalg.vecdot(logprobs.exp(), logprobs)
 
 
-def _noise(like: Tensor, places: Sequence[tuple[int, ...]], seed: int) -> Tensor:
-    """Gumbel noise. With one number for each token, rounding can change the choice only at a near-tie."""
+def _gumbel_noise(like: Tensor, keys: Sequence[tuple[int, ...]]) -> Tensor:
+    """With one random number for each token, rounding can change the choice only at a near-tie."""
     if like.is_cpu:
         uniform = torch.empty_like(like)
-        for values, place in zip(uniform, places, strict=True):
-            seed_by(like.device, "sample", seed, *place)
+        for values, key in zip(uniform, keys, strict=True):
+            seed_by(like.device, "sample", *key)
             values.uniform_()
     else:
-        seeds = [seed_for("sample", seed, *place) >> 1 for place in places]
+        seeds = [seed_for("sample", *key) >> 1 for key in keys]
         uniform = hashed_uniform(integers_on(like.device, seeds), like.shape[1])
     return uniform.clamp_(min=1e-30).log_().neg_().log_().neg_()
 
 
-def _race(scores: Tensor, noise: Tensor, top_p: float) -> Tensor:
-    """The winner among the nucleus. Dropping a winner from outside it, with all below it, spares a sort."""
+def _argmax_in_nucleus(scores: Tensor, noise: Tensor, top_p: float) -> Tensor:
+    """Top-p with no sort: a winner from outside the nucleus is dropped, with all less likely tokens."""
     noisy = noise.add_(scores)
     winners = noisy.argmax(1)
     if top_p == 1:

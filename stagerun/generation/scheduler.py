@@ -1,287 +1,317 @@
-"""Chooses the tokens of each batch. It knows only rows, slots and blocks, and the runner only tensors."""
+"""Chooses the tokens of each batch. It knows sequences, slots and blocks, and no tensors."""
 
+import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from stagerun.generation.blocks import BlockPool, Prefix
-from stagerun.generation.plan import NO_TARGET, DecodePlan, Entrant, Step
-from stagerun.models.kv_cache import BLOCK, blocks_for
-from stagerun.store.results import Result
+from stagerun.generation.plan import Admission, Answer, BatchPlan
+from stagerun.generation.request import NO_TARGET, Completion, Request
+from stagerun.models.kv_cache import BLOCK, PromptChunk, blocks_for
+from stagerun.spec.sampling import Sampling
 
 # In a pipeline, new prompts enter over about this many batches. All at once, they would keep stages waiting.
 _BATCHES_FOR_A_PROMPT = 6
-# How far it reads ahead, to know which prefixes will be wanted again.
-_ROWS_AHEAD, _TOKENS_AHEAD = 256, 2**19
+# How much should be waiting, so that it knows which prefixes will be wanted again.
+_SEQUENCES_AHEAD, _TOKENS_AHEAD = 256, 2**19
 
 
-@dataclass(eq=False)
-class Request:
-    """One sample of a row's reply, or a row to score."""
+class Sequence:
+    """The state of one sample of a request."""
 
-    row: int
-    tokens: list[int]
-    sample: int = 0
-    targets: np.ndarray | None = None
-    """For scoring, as in `DecodePlan`."""
-    logprobs: list[float] = field(default_factory=list)
-    result: Result | None = None
-    path: list[Prefix] = field(default_factory=list)
-    slot: int = 0
-    blocks: list[int] = field(default_factory=list)
-    cached: int = 0
-    """Its tokens that some batch has been given, or that it took over from another row."""
-    borrowed: bool = False
-    is_awaited: bool = False
-    """Whether its next token is on its way round the ring."""
-    opens_message: bool | None = None
-    """Whether its reply starts a message of a chat. The judge finds out."""
-
-    def __post_init__(self) -> None:
-        self.prompt_length = len(self.tokens)
+    def __init__(self, request_id: Hashable, request: Request, index: int) -> None:
+        self.request_id, self.request, self.index = request_id, request, index
+        self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
+        targets = request.targets
+        self.scored: list[int] = [] if targets is None else targets[targets != NO_TARGET].tolist()
+        self.logprobs: list[float] = []
+        self.entropy = 0.0
+        self.completion: Completion | None = None
+        self.path: list[Prefix] = []
+        self.slot = 0
+        self.blocks: list[int] = []
+        self.cached = 0
+        """How many of its tokens some batch has been given, or another sequence had cached."""
+        self.shares_prefix = False
+        self.is_awaited = False
+        """Whether its next token is on its way round the ring."""
+        self.opens_message = False
+        """Whether its completion starts a message of a chat. The stop checker finds out."""
 
     @property
-    def unread(self) -> int:
+    def uncached(self) -> int:
         return len(self.tokens) - self.cached
 
     @property
-    def most_borrowed(self) -> int:
-        """A token whose logits are needed must run."""
-        return len(self.tokens) - 1 if self.targets is None else int(np.argmax(self.targets != NO_TARGET))
+    def shareable(self) -> int:
+        """How many tokens may come from the cache. One whose logits are needed must run."""
+        targets = self.request.targets
+        return len(self.tokens) - 1 if targets is None else int(np.argmax(targets != NO_TARGET))
 
 
 @dataclass(frozen=True)
 class Limits:
+    max_length: int
     slots: int
     stages: int
-    blocks: int
-    """0 if there is no cache, so that each batch runs whole rows."""
-    prompt_tokens: int
-    """In one batch."""
+    blocks: int = 0
+    """0 if there is no cache, so that each batch is one whole sequence."""
+    batch_tokens: int = 0
+    """The most prompt tokens in a batch."""
     shares: bool = False
-    reserved: int = 0
-    """If set, each row takes the blocks for so many tokens at once, and so never has to give way."""
+    reserves: bool = False
+    """If set, each sequence takes the blocks for `max_length` at once, and so is never preempted."""
     switching_lengths: frozenset[int] = frozenset()
-    """A row that grows past one of these has other positions, and is read again from its start."""
+    """A sequence that grows past one of these gets other rotary positions, and is computed again."""
+
+
+@dataclass
+class Stats:
+    prompt_tokens: int = 0
+    shared_tokens: int = 0
+    """The prompt tokens that came from the cache."""
+    output_tokens: int = 0
 
 
 @dataclass
 class _Draft:
-    work: list[tuple[Request, Step]] = field(default_factory=list)
+    work: list[tuple[Sequence, PromptChunk]] = field(default_factory=list)
     assigned: list[tuple[int, int, int]] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
-    entrants: list[Entrant] = field(default_factory=list)
+    admissions: list[Admission] = field(default_factory=list)
 
 
-class GenerationScheduler:
-    """The oldest row comes first. When the blocks run out, the youngest gives up its own and waits again."""
+class Scheduler:
+    """The oldest sequence comes first. When the blocks run out, the youngest is preempted."""
 
-    def __init__(
-        self,
-        limits: Limits,
-        judge: Callable[[Request], Result | None],
-        is_recorded: Callable[[int], bool] = lambda _: False,
-        names_entrants: bool = False,
-    ) -> None:
-        """`judge` gives a request's result once it has one."""
-        self._limits, self._judge, self._is_recorded = limits, judge, is_recorded
-        self._names_entrants = names_entrants
-        self.pool = BlockPool(limits.blocks)
+    def __init__(self, limits: Limits, completion_of: Callable[[Sequence], Completion | None]) -> None:
+        """`completion_of` gives None for a sequence that has not finished."""
+        self._limits, self._completion_of = limits, completion_of
+        self.pool, self.stats = BlockPool(limits.blocks), Stats()
         self._free_slots = list(reversed(range(limits.slots)))
-        self._waiting: deque[Request] = deque()
+        self._sampling_in_slot: dict[int, Sampling] = {}
+        self._waiting: deque[Sequence] = deque()
         self._waiting_tokens = 0
-        self._running: list[Request] = []
-        self._to_record: deque[Request] = deque()
-        self._under_way: deque[list[tuple[Request, int]]] = deque()
-        """For each batch in the ring: its requests, with how many answers each gets."""
+        self._running: list[Sequence] = []
+        self._to_capture: deque[Sequence] = deque()
+        self._completions: dict[Hashable, dict[int, Completion]] = {}
+        """For each unfinished request, those of its samples that have finished."""
+        self._in_flight: deque[list[tuple[Sequence, int]]] = deque()
+        """For each batch in the ring: its sequences, with how many of the answer's tokens each gets."""
         self._batch = 0
-        self._usual_prompt = float(limits.prompt_tokens)
-        """A running mean of the tokens that a new row has to read."""
-        self.prompt_tokens = self.borrowed_tokens = 0
+        self._usual_prompt = float(limits.batch_tokens)
+        """A running mean of the tokens that a new sequence has to prefill."""
 
-    def plan(self, coming: Iterator[Request]) -> DecodePlan:
+    @property
+    def wants_requests(self) -> bool:
+        has_room = len(self._waiting) < len(self._free_slots) + _SEQUENCES_AHEAD
+        return has_room and self._waiting_tokens < _TOKENS_AHEAD
+
+    def add(self, request_id: Hashable, request: Request) -> None:
+        if request_id in self._completions:
+            raise ValueError(f"Request {request_id!r} is already running.")
+        if not 0 < len(request.prompt) <= self._limits.max_length:
+            raise ValueError(f"A prompt must have from 1 to {self._limits.max_length} tokens.")
+        self._completions[request_id] = {}
+        for index in range(request.sampling.samples):
+            sequence = Sequence(request_id, request, index)
+            if self._limits.shares:
+                sequence.path = self.pool.expect(request.prompt, request.salt)
+            self._waiting.append(sequence)
+            self._waiting_tokens += sequence.prompt_length
+
+    def plan(self) -> BatchPlan:
         self._batch += 1
-        self._read_ahead(coming)
-        draft, recorded = _Draft(), bool(self._to_record)
-        if recorded:
-            request = self._to_record.popleft()
-            length = len(request.tokens)
-            draft.work.append((request, Step(0, 0, length, length, request.row, 0, False)))
+        draft = _Draft()
+        if captured := self._to_capture.popleft() if self._to_capture else None:
+            draft.work.append((captured, PromptChunk(0, 0, len(captured.tokens), len(captured.tokens))))
         else:
             self._decode(draft)
-            self._read_prompts(draft)
+            self._prefill(draft)
         work = sorted(draft.work, key=lambda it: it[1].length > 1)
-        spans = [(request, slice(step.start, step.start + step.length)) for request, step in work]
-        targets = [request.targets[span] for request, span in spans if request.targets is not None]
-        counts = [int((it != NO_TARGET).sum()) for it in targets] or [int(step.draws) for _, step in work]
-        self._under_way.append([(it, count) for (it, _), count in zip(work, counts, strict=True)])
-        return DecodePlan(
-            [step for _, step in work],
-            np.array([token for request, span in spans for token in request.tokens[span]], np.int64),
-            np.concatenate([np.empty(0, np.int64), *targets]),
-            np.array(draft.assigned, np.int64).reshape(-1, 3),
-            np.array(draft.copies, np.int64).reshape(-1, 2),
-            draft.entrants,
-            recorded,
+        tokens, predictors, targets, sampled_slots, answered = [], [], [], [], []
+        for sequence, chunk in work:
+            span, before = slice(chunk.start, chunk.start + chunk.length), len(predictors)
+            if (own := sequence.request.targets) is not None:
+                scored = np.flatnonzero(own[span] != NO_TARGET)
+                predictors += (len(tokens) + scored).tolist()
+                targets.append(own[span][scored])
+            elif span.stop == chunk.total and not captured:
+                predictors.append(len(tokens) + chunk.length - 1)
+                sampled_slots.append(chunk.slot)
+            tokens += sequence.tokens[span]
+            answered.append((sequence, len(predictors) - before))
+        self._in_flight.append(answered)
+        return BatchPlan(
+            np.array([chunk for _, chunk in work], np.int64),
+            np.array(tokens, np.int64),
+            np.array(predictors, np.int64),
+            np.concatenate(targets) if targets else None,
+            sampled_slots,
+            np.array(draft.assigned, np.int64),
+            np.array(draft.copies, np.int64),
+            draft.admissions,
+            captured.request.row if captured else None,
         )
 
-    def advance(self, tokens: list[int], logprobs: list[float]) -> list[Request]:
-        """Takes the answer to the oldest plan in the ring, and returns the requests that are over."""
-        over, done = [], 0
-        for request, count in self._under_way.popleft():
+    def advance(self, answer: Answer) -> dict[Hashable, list[Completion]]:
+        """Takes the answer to the oldest plan in the ring, and returns the requests that have finished."""
+        tokens, logprobs, entropies = (iter(it.tolist()) for it in answer)
+        self.stats.output_tokens += len(answer.tokens)
+        finished = {}
+        for sequence, count in self._in_flight.popleft():
             if count:
-                request.logprobs += logprobs[done : done + count]
-                if request.targets is None:
-                    self._append(request, tokens[done])
-                done += count
-                request.result = self._judge(request)
-                if request.result is not None and self._finish(request):
-                    over.append(request)
-            elif request.result is not None:
-                over.append(request)
-        return over
+                sequence.logprobs += itertools.islice(logprobs, count)
+                if sequence.request.targets is None:
+                    self._append(sequence, next(tokens), next(entropies))
+                sequence.completion = self._completion_of(sequence)
+            # A sequence that has a completion and gets no token is back from being captured.
+            if sequence.completion and (not count or self._retire(sequence, sequence.completion)):
+                samples = self._completions[sequence.request_id]
+                samples[sequence.index] = sequence.completion
+                if len(samples) == sequence.request.sampling.samples:
+                    del self._completions[sequence.request_id]
+                    finished[sequence.request_id] = [samples[index] for index in sorted(samples)]
+        return finished
 
-    def _append(self, request: Request, token: int) -> None:
-        if not self._limits.blocks or len(request.tokens) in self._limits.switching_lengths:
-            request.cached = 0
-        request.tokens.append(token)
-        request.is_awaited = False
+    def _append(self, sequence: Sequence, token: int, entropy: float) -> None:
+        if not self._limits.blocks or len(sequence.tokens) in self._limits.switching_lengths:
+            sequence.cached = 0
+        sequence.tokens.append(token)
+        sequence.entropy += entropy
+        sequence.is_awaited = False
 
-    def _finish(self, request: Request) -> bool:
-        """Whether its result can be written now."""
-        failed = "error" in (request.result or ())
-        self._vacate(request)
-        self.pool.leave(request.path, is_spoiled=failed)
-        if failed and request.borrowed:
-            # A NaN late in another row can have reached the prefix, as 0 times NaN. So it tries again, alone.
-            self._wait(
-                Request(request.row, request.tokens[: request.prompt_length], request.sample, request.targets)
-            )
-            self._waiting.rotate(1)
+    def _retire(self, sequence: Sequence, completion: Completion) -> bool:
+        """Frees its slot. Returns false if it has to run once more."""
+        failed = completion.error is not None
+        self._release(sequence)
+        self.pool.leave(sequence.path, is_spoiled=failed)
+        if failed and sequence.shares_prefix:
+            # Another sequence's NaN can have reached the prefix, as 0 times NaN. So it runs again, unshared.
+            self._requeue(Sequence(sequence.request_id, sequence.request, sequence.index))
             return False
-        if not failed and not request.sample and self._is_recorded(request.row):
-            self._to_record.append(request)
+        if not failed and sequence.request.captured and not sequence.index:
+            self._to_capture.append(sequence)
             return False
         return True
 
-    def _wait(self, request: Request) -> None:
-        self._waiting.append(request)
-        self._waiting_tokens += request.prompt_length
-
-    def _read_ahead(self, coming: Iterator[Request]) -> None:
-        while (
-            len(self._waiting) < len(self._free_slots) + _ROWS_AHEAD and self._waiting_tokens < _TOKENS_AHEAD
-        ):
-            if not (request := next(coming, None)):
-                return
-            if self._limits.shares:
-                request.path = self.pool.expect(request.tokens)
-            self._wait(request)
+    def _requeue(self, sequence: Sequence) -> None:
+        self._waiting.appendleft(sequence)
+        self._waiting_tokens += sequence.prompt_length
 
     def _decode(self, draft: _Draft) -> None:
-        """Each of the batches in the ring gets an equal share of the rows."""
+        """Each of the batches in the ring gets an equal share of the sequences."""
         most = -(-len(self._running) // self._limits.stages)
-        for request in list(self._running):
+        for sequence in list(self._running):
             if len(draft.work) == most:
                 return
-            is_ready = request.unread == 1 and len(request.tokens) > request.prompt_length
-            if is_ready and request.cached and self._grow(request, draft):
-                self._run(request, 1, draft)
+            is_ready = sequence.uncached == 1 and len(sequence.tokens) > sequence.prompt_length
+            if is_ready and sequence.cached and self._grow(sequence, draft):
+                self._schedule(sequence, 1, draft)
 
-    def _grow(self, request: Request, draft: _Draft) -> bool:
-        if blocks_for(len(request.tokens)) <= len(request.blocks):
+    def _grow(self, sequence: Sequence, draft: _Draft) -> bool:
+        """Gives it a block if its newest token needs one. Returns false if there is none to be had."""
+        if blocks_for(len(sequence.tokens)) <= len(sequence.blocks):
             return True
-        younger = self._running[self._running.index(request) + 1 :]
+        younger = self._running[self._running.index(sequence) + 1 :]
         victims = [it for it in younger if not it.is_awaited]
         while victims and not self.pool.available():
-            self._vacate(victim := victims.pop())
-            self._wait(victim)
-            self._waiting.rotate(1)
+            self._release(victim := victims.pop())
+            self._requeue(victim)
         if not self.pool.available():
             return False
-        self._assign(request, [self.pool.take()], draft)
+        self._assign(sequence, [self.pool.take()], draft)
         return True
 
-    def _read_prompts(self, draft: _Draft) -> None:
+    def _prefill(self, draft: _Draft) -> None:
         limits = self._limits
-        reading = [it for it in self._running if it.unread and self._is_reading(it)]
+        prefilling = [it for it in self._running if it.uncached and self._is_prefilling(it)]
         if not limits.blocks:
-            # Without a cache, a batch is one whole row.
-            if request := reading[0] if reading else self._admit_next(draft, set()):
-                self._run(request, request.unread, draft)
+            # Without a cache, a batch is one whole sequence.
+            if sequence := prefilling[0] if prefilling else self._admit_next(draft, set()):
+                self._schedule(sequence, sequence.uncached, draft)
             return
-        room, put_off = self._room(reading), set[Request]()
-        while room > 0 and (request := reading.pop(0) if reading else self._admit_next(draft, put_off)):
-            length = min(room, request.unread)
-            self._run(request, length, draft)
+        room, deferred = self._prefill_tokens(prefilling), set[Sequence]()
+        while room > 0 and (
+            sequence := prefilling.pop(0) if prefilling else self._admit_next(draft, deferred)
+        ):
+            length = min(room, sequence.uncached)
+            self._schedule(sequence, length, draft)
             room -= length
 
-    def _is_reading(self, request: Request) -> bool:
-        return request.unread > 1 or not request.cached or len(request.tokens) == request.prompt_length
+    def _is_prefilling(self, sequence: Sequence) -> bool:
+        return sequence.uncached > 1 or not sequence.cached or len(sequence.tokens) == sequence.prompt_length
 
-    def _room(self, reading: list[Request]) -> int:
+    def _prefill_tokens(self, prefilling: list[Sequence]) -> int:
         limits, entering = self._limits, min(len(self._free_slots), len(self._waiting))
         if limits.stages == 1:
-            return limits.prompt_tokens
-        # With few rows under way there is little to hold up, so the free slots' share is taken at once.
+            return limits.batch_tokens
+        # With few sequences decoding there is little to hold up, so more of the backlog goes in at once.
         share = max(
-            1 / _BATCHES_FOR_A_PROMPT, (entering + len(reading)) / max(1, entering + len(self._running))
+            1 / _BATCHES_FOR_A_PROMPT, (entering + len(prefilling)) / max(1, entering + len(self._running))
         )
-        backlog = sum(it.unread for it in reading) + entering * self._usual_prompt
-        return min(limits.prompt_tokens, max(BLOCK, round(backlog * share)))
+        backlog = sum(it.uncached for it in prefilling) + entering * self._usual_prompt
+        return min(limits.batch_tokens, max(BLOCK, round(backlog * share)))
 
-    def _admit_next(self, draft: _Draft, put_off: set[Request]) -> Request | None:
-        """Rows that wait for a prefix which this batch computes are `put_off`, and keep a slot free."""
-        while len(put_off) < min(len(self._free_slots), len(self._waiting)):
-            request = self._waiting[len(put_off)]
-            match = self.pool.match(request.path, request.most_borrowed, self._batch)
+    def _admit_next(self, draft: _Draft, deferred: set[Sequence]) -> Sequence | None:
+        """Sequences that wait for a prefix which this batch computes are `deferred`, and keep a slot free."""
+        limits = self._limits
+        while len(deferred) < min(len(self._free_slots), len(self._waiting)):
+            sequence = self._waiting[len(deferred)]
+            match = self.pool.match(sequence.path, sequence.shareable, self._batch)
             if not match:
-                put_off.add(request)
+                deferred.add(sequence)
                 continue
-            length = max(len(request.tokens), self._limits.reserved) if self._limits.blocks else 0
-            needed = blocks_for(length) - len(match.shared)
-            # A spare block for every few rows, or the new row would be the next to give way.
-            spare = -(-len(self._running) // 4) if length and not self._limits.reserved else 0
+            length = limits.max_length if limits.reserves else len(sequence.tokens)
+            needed = blocks_for(length) - len(match.shared) if limits.blocks else 0
+            # A spare block for every few sequences, or the new one would be preempted at once.
+            spare = -(-len(self._running) // 4) if limits.blocks and not limits.reserves else 0
             if self.pool.available(keeping=match.shared) < needed + spare:
                 return None
-            del self._waiting[len(put_off)]
-            self._waiting_tokens -= request.prompt_length
-            self._running.append(request)
-            request.slot, request.cached = self._free_slots.pop(), match.tokens
-            request.borrowed |= bool(match.tokens)
+            del self._waiting[len(deferred)]
+            self._waiting_tokens -= sequence.prompt_length
+            self._running.append(sequence)
+            sequence.slot, sequence.cached = self._free_slots.pop(), match.tokens
+            sequence.shares_prefix |= bool(match.tokens)
             self.pool.hold(match.shared)
-            self._assign(request, [*match.shared, *(self.pool.take() for _ in range(needed))], draft)
+            self._assign(sequence, [*match.shared, *(self.pool.take() for _ in range(needed))], draft)
             if match.source:
-                draft.copies.append((match.source, request.blocks[len(match.shared)]))
-            if self._names_entrants:
-                draft.entrants.append(Entrant(request.slot, request.prompt_length, list(request.tokens)))
-            self._usual_prompt += (request.unread - self._usual_prompt) / 8
-            if len(request.tokens) == request.prompt_length:
-                self.prompt_tokens += request.prompt_length
-                self.borrowed_tokens += match.tokens
-            return request
+                draft.copies.append((match.source, sequence.blocks[len(match.shared)]))
+            if sequence.request.targets is None:
+                draft.admissions.append(self._admission(sequence))
+            self._usual_prompt += (sequence.uncached - self._usual_prompt) / 8
+            if len(sequence.tokens) == sequence.prompt_length:
+                self.stats.prompt_tokens += sequence.prompt_length
+                self.stats.shared_tokens += match.tokens
+            return sequence
         return None
 
-    def _assign(self, request: Request, blocks: list[int], draft: _Draft) -> None:
-        draft.assigned += [(request.slot, *entry) for entry in enumerate(blocks, len(request.blocks))]
-        request.blocks += blocks
+    def _admission(self, sequence: Sequence) -> Admission:
+        request, slot = sequence.request, sequence.slot
+        is_known = self._sampling_in_slot.get(slot) is request.sampling
+        self._sampling_in_slot[slot] = request.sampling
+        tokens, sample = np.array(sequence.tokens), request.first_sample + sequence.index
+        sampling = None if is_known else request.sampling
+        return Admission(slot, tokens, sequence.prompt_length, request.row, sample, sampling)
 
-    def _run(self, request: Request, length: int, draft: _Draft) -> None:
-        start, end, total = request.cached, request.cached + length, len(request.tokens)
-        request.cached, request.is_awaited = end, end == total
-        draws = end == total and request.targets is None
-        draft.work.append(
-            (request, Step(request.slot, start, length, total, request.row, request.sample, draws))
-        )
-        if start < request.prompt_length:
-            whole = len(request.path) if end >= request.prompt_length else end // BLOCK
-            for index in range(start // BLOCK, min(whole, len(request.path))):
-                self.pool.offer(request.path[index], request.blocks[index], self._batch)
+    def _assign(self, sequence: Sequence, blocks: list[int], draft: _Draft) -> None:
+        draft.assigned += [(sequence.slot, *entry) for entry in enumerate(blocks, len(sequence.blocks))]
+        sequence.blocks += blocks
 
-    def _vacate(self, request: Request) -> None:
-        self._running.remove(request)
-        self._free_slots.append(request.slot)
-        self.pool.release(request.blocks)
-        request.blocks, request.cached = [], 0
+    def _schedule(self, sequence: Sequence, length: int, draft: _Draft) -> None:
+        start, end, total = sequence.cached, sequence.cached + length, len(sequence.tokens)
+        sequence.cached, sequence.is_awaited = end, end == total
+        draft.work.append((sequence, PromptChunk(sequence.slot, start, length, total)))
+        if start < sequence.prompt_length:
+            whole = len(sequence.path) if end >= sequence.prompt_length else end // BLOCK
+            for index in range(start // BLOCK, min(whole, len(sequence.path))):
+                self.pool.offer(sequence.path[index], sequence.blocks[index], self._batch)
+
+    def _release(self, sequence: Sequence) -> None:
+        self._running.remove(sequence)
+        self._free_slots.append(sequence.slot)
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.cached = [], 0

@@ -1,13 +1,18 @@
-"""How many rows and blocks the cache gets. Every rank arrives at the same numbers."""
+"""How many slots and blocks the cache gets. Every rank arrives at the same numbers."""
 
 import decimal
 from typing import NamedTuple
 
 from stagerun.common.errors import JobError
+from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.kv_cache import KVCache, blocks_for
 from stagerun.parallel.mesh import Mesh
 
 _GB = 2**30
+# Sampling's copies of the logits, for each of their values.
+_SAMPLING_BYTES = 40
+# Of the memory that is left. The rest is for a batch of many prompts, and for CUDA graphs.
+_CACHE_SHARE = 0.8
 
 
 class CacheSize(NamedTuple):
@@ -19,26 +24,46 @@ class CacheSize(NamedTuple):
     """Whether that is less than the rows could use."""
 
 
+def wanted_size(
+    model: TransformersRankModel,
+    mesh: Mesh,
+    slots: int,
+    max_length: int,
+    depth: int,
+    batch_tokens: int,
+    free_bytes: float,
+) -> tuple[int, float]:
+    """The blocks that the sequences could use, and the bytes that this rank can spare for the cache."""
+    room = free_bytes * _CACHE_SHARE
+    if model.gives_losses:
+        # A scored sequence needs its blocks only while its batches are in the ring.
+        return (depth + 2) * blocks_for(batch_tokens + max_length) + 2 * slots, room
+    if model.is_last:
+        logits = slots * model.model.config.get_text_config().vocab_size / mesh.pipeline_size
+        room = max(room - _SAMPLING_BYTES * logits, room / 2)
+    return slots * blocks_for(max_length), room
+
+
 def size_cache(
     mesh: Mesh,
     trials: list[KVCache],
     slots: int,
     blocks: int,
-    positions: int,
+    max_length: int,
     room: float,
     cache_gb: float | None,
 ) -> CacheSize:
-    """Up to `slots` and `blocks`, within the `room` that this rank has left. One row always gets its own."""
-    least = blocks_for(positions)
+    """Up to `slots` and `blocks`, within this rank's `room`. There is always enough for one sequence."""
+    least = blocks_for(max_length)
     ranks = mesh.gather(
-        (sum(it.block_bytes for it in trials), sum(it.slot_bytes(positions) for it in trials), room)
+        (sum(it.block_bytes for it in trials), sum(it.slot_bytes(max_length) for it in trials), room)
     )
     one_row = max(block * least + slot for block, slot, _ in ranks)
     if cache_gb and one_row > cache_gb * _GB:
-        # Rounded up, so that the figure is itself enough.
+        # Rounded up, so that the number is itself enough.
         needed = decimal.Context(3, decimal.ROUND_UP).create_decimal(one_row / _GB)
         raise JobError(
-            f"One row of up to {positions:,} tokens needs a cache of {needed:f} GB. "
+            f"One row of up to {max_length:,} tokens needs a cache of {needed:f} GB. "
             "Raise infer.cache_gb, or lower infer.max_new_tokens."
         )
     if cache_gb:
@@ -46,7 +71,7 @@ def size_cache(
     wanted = slots, blocks
     for block, slot, own in ranks:
         if slot:
-            # Recurrent states leave room for rows of half the longest's length.
+            # Recurrent states must leave enough blocks for sequences of half the greatest length.
             slots = max(
                 1, int(min(slots, min(own / (slot + block * least / 2), (own - block * least) / slot)))
             )

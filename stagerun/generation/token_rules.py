@@ -1,6 +1,6 @@
 """A model's own rules about its next token, as transformers' logits processors apply them.
 
-Those take rows of one length, and read them whole at every step. Here each slot keeps what its rules need.
+Those need sequences of one length, and read them whole at every step. These keep a history for each.
 """
 
 import math
@@ -12,28 +12,38 @@ import torch
 from torch import Tensor
 
 from stagerun.common.transfer import integers_on
-from stagerun.generation.plan import Entrant
 from stagerun.spec.sampling import Sampling
 
 _Tokens = tuple[int, ...]
 
 
 @dataclass
-class _Row:
+class History:
+    """A sequence's tokens so far."""
+
+    tokens: list[int]
     prompt_length: int
-    tokens: list[int] = field(default_factory=list)
-    followers: dict[_Tokens, set[int]] = field(default_factory=lambda: defaultdict(set))
-    """For each n-gram so far, its last token under those before it."""
+    max_new_tokens: int
+    _followers: dict[_Tokens, set[int]] = field(default_factory=lambda: defaultdict(set))
+    """The last token of each n-gram, by the tokens before it."""
+    _indexed: int = 0
 
     def last(self, count: int) -> _Tokens:
         return tuple(self.tokens[-count:]) if count else ()
 
+    def repeating(self, size: int) -> Collection[int]:
+        """The tokens that would repeat an n-gram of that size."""
+        for end in range(max(self._indexed, size - 1), len(self.tokens)):
+            self._followers[tuple(self.tokens[end - size + 1 : end])].add(self.tokens[end])
+        self._indexed = len(self.tokens)
+        return self._followers.get(self.last(size - 1), ())
+
 
 class TokenRules:
-    """A token that the model has no logit for can never be drawn, so rules about it are left out."""
+    """A token that the model has no logit for can never be sampled, so rules about it are left out."""
 
-    def __init__(self, sampling: Sampling, end_tokens: frozenset[int], max_new_tokens: int) -> None:
-        self._sampling, self._end_tokens, self._max_new_tokens = sampling, end_tokens, max_new_tokens
+    def __init__(self, sampling: Sampling, end_tokens: frozenset[int]) -> None:
+        self._sampling, self._end_tokens = sampling, end_tokens
         # As in transformers, an end token alone is no bad word.
         banned = [it for it in sampling.bad_words_ids if len(it) > 1 or it[0] not in end_tokens]
         banned += [[token] for token in sampling.suppress_tokens]
@@ -44,7 +54,6 @@ class TokenRules:
         self._always = self._biases.pop((), {})
         self._always_added: Tensor | None = None
         self._lengths = sorted(set(map(len, self._biases)))
-        self._rows: dict[int, _Row] = {}
         self._has_limits = sampling.forced_bos_token_id is not None or any(
             (
                 sampling.begin_suppress_tokens,
@@ -54,20 +63,8 @@ class TokenRules:
                 sampling.forced_eos_token_id,
             )
         )
-        self.looks_back = self._has_limits or bool(self._biases)
 
-    def begin(self, entrant: Entrant) -> None:
-        self._rows[entrant.slot] = _Row(entrant.prompt_length)
-        for token in entrant.tokens:
-            self.add(entrant.slot, token)
-
-    def add(self, slot: int, token: int) -> None:
-        row, size = self._rows[slot], self._sampling.no_repeat_ngram_size
-        if size and len(row.tokens) >= size - 1:
-            row.followers[row.last(size - 1)].add(token)
-        row.tokens.append(token)
-
-    def biased(self, slots: Sequence[int], logits: Tensor) -> Tensor:
+    def biased(self, rows: Sequence[History], logits: Tensor) -> Tensor:
         """With sequence_bias, bad_words_ids and suppress_tokens."""
         if not (self._always or self._biases):
             return logits
@@ -76,14 +73,14 @@ class TokenRules:
             _add(self._always_added, [self._always])
         scores = logits + self._always_added
         for length in self._lengths:
-            _add(scores, [self._biases.get(self._rows[slot].last(length), {}) for slot in slots])
+            _add(scores, [self._biases.get(row.last(length), {}) for row in rows])
         return scores
 
-    def limited(self, slots: Sequence[int], scores: Tensor) -> Tensor:
-        """With the rules about a reply's start, its length, and repeating itself."""
+    def limited(self, rows: Sequence[History], scores: Tensor) -> Tensor:
+        """With the rules about a completion's start, its length, and repeated n-grams."""
         if not self._has_limits:
             return scores
-        rows, scores = [self._rows[slot] for slot in slots], scores.to(torch.float32, copy=True)
+        scores = scores.to(torch.float32, copy=True)
         forced = list(map(self._forced, rows))
         if any(forced):
             gaps = integers_on(scores.device, [-math.inf if it else 0 for it in forced], torch.float32)
@@ -95,14 +92,13 @@ class TokenRules:
         _add(scores, [dict.fromkeys(it, -math.inf) for it in bans])
         return scores
 
-    def _forced(self, row: _Row) -> Sequence[int]:
+    def _forced(self, row: History) -> Sequence[int]:
         keys, length = self._sampling, len(row.tokens)
-        most = keys.longest_reply(self._max_new_tokens, row.prompt_length)
-        if keys.forced_eos_token_id and length - row.prompt_length == most - 1:
+        if keys.forced_eos_token_id and length - row.prompt_length == row.max_new_tokens - 1:
             return keys.forced_eos_token_id
         return [keys.forced_bos_token_id] if length == 1 and keys.forced_bos_token_id is not None else []
 
-    def _banned(self, row: _Row, is_forced: bool) -> Collection[int]:
+    def _banned(self, row: History, is_forced: bool) -> Collection[int]:
         keys, length = self._sampling, len(row.tokens)
         start = max(row.prompt_length, 1 + (keys.forced_bos_token_id is not None))
         banned = list(keys.begin_suppress_tokens) if length == start else []
@@ -111,7 +107,7 @@ class TokenRules:
         if length < max(keys.min_length, row.prompt_length + keys.min_new_tokens):
             banned += self._end_tokens
         if keys.no_repeat_ngram_size:
-            banned += row.followers.get(row.last(keys.no_repeat_ngram_size - 1), ())
+            banned += row.repeating(keys.no_repeat_ngram_size)
         return banned
 
 

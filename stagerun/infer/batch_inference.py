@@ -5,10 +5,10 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future
-from typing import NamedTuple
 
 from stagerun.data.pack.batches import Batch, prepared_ahead
 from stagerun.data.samples import EMPTY, in_groups, join, split
+from stagerun.generation.replicas import Progress
 from stagerun.models.capture import Place, Watch
 from stagerun.parallel.pipeline.runner import Pipeline
 from stagerun.runtime.backends.base import AnyFeed
@@ -16,24 +16,16 @@ from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Microbatches, Results
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.results import Result
-from stagerun.tasks.base import NOT_FINITE
+from stagerun.tasks.base import NOT_FINITE, RowError
 
 _Piece = tuple[Place, Result]
 # So that a field of the results has one type in every row.
 _PLURALS = {"embedding": "embeddings"}
 
 
-class Advance(NamedTuple):
-    results: dict[int, Result]
-    """Those that are new. Only the leading rank needs them."""
-    rows_done: int
-    """Every row before this one now has its result."""
-    tokens: int
-
-
 def forward_passes(
     setup: Setup, pipeline: Pipeline, feed: AnyFeed, rows: range, watchdog: Watchdog
-) -> Iterator[Advance]:
+) -> Iterator[Progress[Result]]:
     """Rows are packed only with their neighbours, so that each round completes a stretch of the results.
 
     A round's results are read after the next round, so the first stage never waits for the last to finish.
@@ -50,7 +42,9 @@ def forward_passes(
         setup.activation_writer.flush()
         return setup.mesh.gather_later(results.own())
 
-    def finish(stretch: range, batches: list[Batch], coming: list[Future[list[list[_Piece]]]]) -> Advance:
+    def finish(
+        stretch: range, batches: list[Batch], coming: list[Future[list[list[_Piece]]]]
+    ) -> Progress[Result]:
         pieces = []
         for batch, future in zip(batches, coming, strict=True):
             ran = list(itertools.chain(*future.result()))
@@ -61,11 +55,11 @@ def forward_passes(
             pieces += ran
         found = _by_row(pieces, feed.holds_list)
         found |= {row: {"error": feed.why_left_out(row)} for row in stretch if row not in found}
-        return Advance(found, stretch.stop, sum(batch.token_count for batch in batches))
+        return Progress(found, stretch.stop, sum(batch.token_count for batch in batches))
 
     # The profiler and the time budget act on a round as it ends.
     is_prompt = setup.job.profile.active or setup.job.time.budget_minutes or setup.mesh.size == 1
-    unread: deque[Callable[[], Advance]] = deque()
+    unread: deque[Callable[[], Progress[Result]]] = deque()
     with prepared_ahead(feed.stretches(pipeline.packs_per_round, rows)) as stretches:
         for stretch, batches in stretches:
             pipeline.timeline.begin()
@@ -78,7 +72,7 @@ def forward_passes(
 
 
 def _is_not_finite(result: Result) -> bool:
-    return str(result.get("error")) == NOT_FINITE["error"]
+    return result.get("error") is RowError.NOT_FINITE
 
 
 def _failed_documents_apart(batch: Batch, pieces: list[_Piece]) -> Iterator[Batch]:

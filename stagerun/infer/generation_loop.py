@@ -1,109 +1,62 @@
-"""Runs rows through the engine, and brings the replicas' results together."""
+"""Inference through the generation engine: sampling, and scoring of rows that share prefixes."""
 
-import functools
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
+
+import numpy as np
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.generation.engine import Engine
-from stagerun.generation.replies import Requests, RowQueue, requests_of
-from stagerun.generation.sampling import Draws
-from stagerun.generation.scheduler import Request
-from stagerun.infer.batch_inference import Advance
-from stagerun.models.cut.rank_model import RankModel
-from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.runtime.backends.planning import Placement
-from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.generation.replicas import Progress, run_on_replicas
+from stagerun.generation.request import NO_TARGET, Request
+from stagerun.generation.sizing import CacheSize
+from stagerun.runtime.generation import Generator
 from stagerun.runtime.setup import Setup
-from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.results import Result
 
-# The ranks exchange their results this often.
-_LAPS_BETWEEN_MEETINGS = 8
-# How far rows may run ahead of one that is slow to end, in multiples of the rows in flight.
-_LEAD = 64
-# A replica takes so many rows at a time, since neighbours are the likeliest to share a prefix.
-_SCORED_NEIGHBOURS = 16
+_SCORED_ROWS_IN_FLIGHT = 1024
 
 
-def generation(
-    setup: Setup, rank_model: RankModel, feed: Feed, rows: range, watchdog: Watchdog, placement: Placement
-) -> Iterator[Advance]:
-    assert isinstance(rank_model, TransformersRankModel) and isinstance(feed.rows, Corpus)
-    assert isinstance(setup.backend, TransformersBackend)
-    engine = Engine(setup, rank_model, setup.backend.longest_row(feed), placement)
-    samples = setup.job.infer.samples if engine.sampler else 0
-    yield from _advances(engine, functools.partial(requests_of, feed.rows, samples), rows, setup, watchdog)
+def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> Iterator[Progress[Result]]:
+    corpus = feed.rows
+    assert isinstance(corpus, Corpus)
+    job, engine, console = setup.job, generator.engine, setup.console
+    generates, captured = job.generates("infer"), setup.activation_writer.wanted_rows
+    sampling = generator.sampling._replace(samples=job.infer.samples, logprobs=job.infer.token_logprobs)
+
+    def request_of(row: int) -> Request | Result:
+        if not (pieces := corpus.fit.pieces(corpus[row])):
+            return {"error": corpus.fit.why_left_out(corpus[row])}
+        tokens, labelled = pieces[0].tokens, pieces[0].labelled
+        if generates:
+            return Request(tokens.tolist(), sampling, row, captured=row in captured)
+        end = np.flatnonzero(labelled)[-1]
+        targets = np.where(labelled, tokens.astype(np.int64), NO_TARGET)[1 : end + 1]
+        return Request(tokens[:end].tolist(), targets=targets)
+
+    max_length = generator.within_context(corpus.longest + (job.infer.max_new_tokens if generates else 0))
+    with engine.running(
+        max_length, job.infer.rows_in_flight if generates else _SCORED_ROWS_IN_FLIGHT
+    ) as size:
+        if generates and size:
+            console.say(_described(engine, size, "infer.cache_gb" if job.infer.cache_gb else "the memory"))
+        for notice in generator.notices:
+            console.say(notice)
+        yield from run_on_replicas(
+            engine, rows, request_of, job.task("infer").result_of, generator.before_lap
+        )
+    counts = setup.mesh.gather((engine.stats.shared_tokens, engine.stats.prompt_tokens))
+    shared, total = map(sum, zip(*counts, strict=True))
+    if shared:
+        console.say(f"Shared prefixes spared {shared:,} of {total:,} tokens of input.")
 
 
-def replies_to(
-    prompts: list[list[int]],
-    setup: Setup,
-    model: TransformersRankModel,
-    watchdog: Watchdog,
-    placement: Placement,
-) -> Iterator[Advance]:
-    """For a job that trains: one reply to each prompt. The cache is gone afterwards."""
-    positions = _positions(prompts, setup)
-    with model.generating(positions):
-        engine, rows = Engine(setup, model, positions, placement), range(len(prompts))
-        yield from _advances(engine, lambda row: [Request(row, list(prompts[row]))], rows, setup, watchdog)
-
-
-def draw_samples(
-    prompts: list[list[int]],
-    draws: Draws,
-    setup: Setup,
-    model: TransformersRankModel,
-    watchdog: Watchdog,
-    placement: Placement,
-    stop_if_signalled: Callable[[], None],
-) -> tuple[list[Result], float]:
-    """For reinforcement learning: each prompt's result, and the mean entropy of the tokens."""
-
-    def requests(row: int) -> list[Request]:
-        return [Request(row, list(prompts[row]), sample) for sample in range(draws.samples)]
-
-    positions, rows, results, tokens = _positions(prompts, setup), range(len(prompts)), dict[int, Result](), 0
-    with model.generating(positions):
-        engine = Engine(setup, model, positions, placement, draws)
-        for advance in _advances(engine, requests, rows, setup, watchdog):
-            stop_if_signalled()
-            results |= advance.results
-            tokens += advance.tokens
-    assert engine.sampler
-    return [results[row] for row in rows], sum(setup.mesh.gather(float(engine.sampler.entropy))) / tokens
-
-
-def _positions(prompts: list[list[int]], setup: Setup) -> int:
-    assert isinstance(setup.backend, TransformersBackend)
-    positions = max(map(len, prompts)) + setup.job.infer.max_new_tokens
-    return min(positions, setup.backend.source.max_positions or positions)
-
-
-def _advances(
-    engine: Engine, requests: Requests, rows: range, setup: Setup, watchdog: Watchdog
-) -> Iterator[Advance]:
-    mesh, together = setup.mesh, 1 if engine.sampler else _SCORED_NEIGHBOURS
-    queue = RowQueue(requests, (row for row in rows if row // together % mesh.replicas == mesh.replica))
-    laps = _LAPS_BETWEEN_MEETINGS if engine.limits.blocks and engine.sampler else 1
-    done, ahead, last_meeting = rows.start, set[int](), None
-    while done < rows.stop:
-        queue.horizon = done + _LEAD * engine.limits.slots * mesh.replicas
-        tokens = 0
-        for _ in range(laps):
-            watchdog.allow_step("A turn of generation")
-            tokens += engine.lap(queue)
-        # A meeting's news is read at the next one, so that no rank waits for another to get there.
-        meeting, last_meeting = last_meeting, mesh.gather_later((queue.take_results(), tokens))
-        if meeting:
-            news = meeting.result()
-            found = {row: result for results, _ in news for row, result in results.items()}
-            ahead |= found.keys()
-            while done in ahead:
-                ahead.remove(done)
-                done += 1
-            yield Advance(found, done, sum(count for _, count in news))
-    if last_meeting:
-        last_meeting.result()
-    engine.close()
+def _described(engine: Engine, size: CacheSize, bound: str) -> str:
+    """A collective."""
+    text = f"Generating up to {size.slots} completions at a time on each replica, with up to "
+    text += f"{size.bytes / 2**30:.3g} GB of cache on a rank"
+    if size.is_bound:
+        text += f", all that {bound} allows"
+    if all(engine.mesh.gather(engine.has_graphs)):
+        text += ". Batches run as CUDA graphs"
+    return f"{text}."

@@ -6,11 +6,13 @@ import time
 from collections.abc import Iterator
 
 from stagerun.data.pack.batches import Feed
-from stagerun.infer.batch_inference import Advance, forward_passes
+from stagerun.generation.replicas import Progress
+from stagerun.infer.batch_inference import forward_passes
 from stagerun.infer.generation_loop import generation
 from stagerun.parallel.pipeline.timeline import Timeline
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed
+from stagerun.runtime.generation import Generator
 from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Stopped
@@ -40,10 +42,10 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
     if spans := [span for span in (unwritten, uncaptured) if span]:
         rows = range(min(span.start for span in spans), max(span.stop for span in spans))
         with _writing(results, setup) as writer:
-            for advance in _reported(_run(setup, feed, history, rows, watchdog), rows, setup, watchdog):
+            for progress in _reported(_run(setup, feed, history, rows, watchdog), rows, setup, watchdog):
                 if writer:
-                    writer.add({row: result | feed.marks(row) for row, result in advance.results.items()})
-                activation_writer.note(advance.rows_done)
+                    writer.add({row: result | feed.marks(row) for row, result in progress.results.items()})
+                activation_writer.note(progress.rows_done)
     else:
         if results:
             results.add({})
@@ -75,37 +77,39 @@ def _writing(results: ResultsFile | None, setup: Setup) -> Iterator[ResultsWrite
             writer.close()
 
 
-def _run(setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog) -> Iterator[Advance]:
+def _run(
+    setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog
+) -> Iterator[Progress]:
     placement = setup.backend.place(feed)
     rank_model, pipeline = setup.load(placement, feed)
     setup.tune_allocator(placement, rank_model)
     setup.activation_writer.open()
     if setup.backend.runs_in_a_ring:
         assert isinstance(feed, Feed)
-        advances = generation(setup, rank_model, feed, rows, watchdog, placement)
+        updates = generation(setup, Generator(setup, rank_model, pipeline, placement, watchdog), feed, rows)
     else:
-        advances = forward_passes(setup, pipeline, feed, rows, watchdog)
-    return _watched(_recorded(advances, setup, history, rows.start, feed.row_count), setup, pipeline.timeline)
+        updates = forward_passes(setup, pipeline, feed, rows, watchdog)
+    return _watched(_recorded(updates, setup, history, rows.start, feed.row_count), setup, pipeline.timeline)
 
 
 def _recorded(
-    advances: Iterator[Advance], setup: Setup, history: History, done: int, total: int
-) -> Iterator[Advance]:
+    updates: Iterator[Progress], setup: Setup, history: History, done: int, total: int
+) -> Iterator[Progress]:
     """A resumed job waits for its first results, so one that fails before those has changed nothing."""
-    first = list(itertools.islice(advances, 1)) if done else []
+    first = list(itertools.islice(updates, 1)) if done else []
     if setup.mesh.leads:
         history.folder.write_record(history.record)
         history.folder.write_config(setup.job)
     setup.attempt_log.begin(setup.backend.holding, done, total)
     yield from first
-    yield from advances
+    yield from updates
 
 
-def _watched(advances: Iterator[Advance], setup: Setup, timeline: Timeline) -> Iterator[Advance]:
+def _watched(updates: Iterator[Progress], setup: Setup, timeline: Timeline) -> Iterator[Progress]:
     mesh, peaks = setup.mesh, None
     with profiling(setup.job, mesh, timeline, setup.console) as profile:
-        for number, advance in enumerate(advances, 1):
-            yield advance
+        for number, progress in enumerate(updates, 1):
+            yield progress
             profile(number)
             if peaks:
                 setup.attempt_log.note_memory(peaks.result())
@@ -115,14 +119,14 @@ def _watched(advances: Iterator[Advance], setup: Setup, timeline: Timeline) -> I
 
 
 def _reported(
-    advances: Iterator[Advance], rows: range, setup: Setup, watchdog: Watchdog
-) -> Iterator[Advance]:
+    updates: Iterator[Progress], rows: range, setup: Setup, watchdog: Watchdog
+) -> Iterator[Progress]:
     start, tokens, done, budgeted = time.perf_counter(), 0, rows.start, setup.job.time.budget_minutes
     with garbage_collection.collected_in_step() as collect_garbage:
-        for number, advance in enumerate(advances, 1):
-            yield advance
+        for number, progress in enumerate(updates, 1):
+            yield progress
             seconds = time.perf_counter() - start
-            tokens, done = tokens + advance.tokens, min(done + len(advance.results), rows.stop)
+            tokens, done = tokens + progress.tokens, min(done + len(progress.results), rows.stop)
             text = f"{done:,}/{rows.stop:,} rows  {tokens / seconds:,.0f} {setup.backend.unit}/s"
             left = seconds * (rows.stop - done) / (done - rows.start) if done > rows.start else None
             setup.console.progress(text, left, keep=done == rows.stop)
@@ -130,7 +134,7 @@ def _reported(
             if (
                 budgeted
                 and any(setup.mesh.gather(watchdog.out_of_time))
-                and rows.start < advance.rows_done < rows.stop
+                and rows.start < progress.rows_done < rows.stop
             ):
                 raise Stopped(f"Stopped by time.budget_minutes. {_CARRY_ON}")
 

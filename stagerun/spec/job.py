@@ -25,8 +25,8 @@ from stagerun.spec.keys.data import Data
 from stagerun.spec.keys.model import Model
 from stagerun.spec.keys.train import Train
 from stagerun.spec.lists import Numbers, Offload
+from stagerun.spec.sampling import GREEDY
 from stagerun.tasks.base import BuiltinTask
-from stagerun.tasks.generate import GREEDY
 from stagerun.tasks.registry import TASKS, task_keys
 from stagerun.tasks.rl.keys import Rl
 

@@ -6,6 +6,7 @@ only inside its methods, and the rest of stagerun only for annotations.
 
 from __future__ import annotations
 
+import enum
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
@@ -17,11 +18,21 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from stagerun.data.row_format import RowFormat
+    from stagerun.generation.request import Completion
     from stagerun.models.classifier import Classifier
     from stagerun.spec.job import Job
+    from stagerun.spec.sampling import Sampling
 
 Head = Literal["token losses", "logits", "pooled", "classifier", "sampler"]
-NOT_FINITE = {"error": "The model's output is not finite."}
+
+
+class RowError(enum.StrEnum):
+    """The errors in results that the inference loop acts on."""
+
+    NOT_FINITE = "The model's output is not finite."
+
+
+NOT_FINITE = {"error": RowError.NOT_FINITE}
 
 
 class Rates(NamedTuple):
@@ -59,6 +70,8 @@ class BuiltinTask(Task):
     """The names of those that `loss` gives, so that train.best can be checked before the queue."""
     rates: ClassVar[Rates] = Rates(full=2e-5, lora=2e-4)
     """The defaults of train.lr. They must suit a model of 8B parameters."""
+    default_temperature: ClassVar[float] = 0.0
+    """Of infer.temperature, for when the job generates."""
     own_rows: ClassVar[OwnRows | None] = None
 
     def __init__(self, job: Job) -> None:
@@ -112,6 +125,13 @@ class BuiltinTask(Task):
     def pooling(self) -> str | None:
         """For a pooled or classifier head: the pooling that the keys ask for."""
         return None
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        """Raises JobError for settings that it cannot work with. The model's config may give them."""
+
+    def result_of(self, completions: list[Completion]) -> dict[str, Any]:
+        """For an inference task that runs on the generation engine: a row's result."""
+        raise NotImplementedError
 
     def unused(self) -> Mapping[str, str]:
         """Keys of other parts that it does not use, each with a sentence that says why."""

@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from stagerun.data.samples import Pack
+    from stagerun.generation.request import Completion
 
 
 class ScoreKeys(Section):
@@ -24,7 +25,7 @@ class ScoreKeys(Section):
 class Score(BuiltinTask):
     head = "token losses"
     keys = {"infer": ScoreKeys}
-    # Rows that share prefixes are scored through the cache.
+    # Rows that share prefixes are scored by the generation engine.
     borrowed_keys = ("infer.rows_in_flight", "infer.cache_gb")
 
     def chunks_head(self) -> bool:
@@ -33,15 +34,18 @@ class Score(BuiltinTask):
     def results(self, outputs: Tensor, batch: Pack) -> Any:
         return Pending(outputs, functools.partial(self._scores, batch))
 
+    def result_of(self, completions: list[Completion]) -> dict[str, Any]:
+        [scored] = completions
+        return self._result(np.array(scored.logprobs), np.array(scored.tokens))
+
     def _scores(self, batch: Pack, losses: np.ndarray) -> list[dict[str, Any]]:
         logprobs = np.zeros(len(batch))
         logprobs[batch.labelled] = -losses
         ends = np.cumsum(batch.lengths)[:-1]
         documents = (np.split(array, ends) for array in (logprobs, batch.labelled, batch.tokens))
-        return [self.score(own[scored], ids[scored]) for own, scored, ids in zip(*documents, strict=True)]
+        return [self._result(own[scored], ids[scored]) for own, scored, ids in zip(*documents, strict=True)]
 
-    def score(self, logprobs: np.ndarray, tokens: np.ndarray) -> dict[str, Any]:
-        """A row's result, from its scored tokens."""
+    def _result(self, logprobs: np.ndarray, tokens: np.ndarray) -> dict[str, Any]:
         if not np.isfinite(logprobs).all():
             return NOT_FINITE
         result: dict[str, Any] = {"logprob": float(logprobs.sum()), "tokens": len(tokens)}

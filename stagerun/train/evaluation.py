@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 
 from stagerun.data.pack.batches import Batch, Feed
 from stagerun.runtime.backends.base import AnyFeed
-from stagerun.runtime.backends.planning import Placement
+from stagerun.runtime.generation import Generator
 from stagerun.runtime.metric_names import Metric, MetricNames, metrics_of
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Losses
@@ -14,7 +14,7 @@ from stagerun.store.best import Best
 from stagerun.store.folder import RunFolder, read_lines
 from stagerun.store.record import RunRecord
 from stagerun.tasks.rl.rollouts import Policy, RolloutMaker
-from stagerun.train.replies import ReplyEvaluator, keep_and_show
+from stagerun.train.completions import CompletionEvaluator, keep_and_show
 from stagerun.train.step import TrainStep
 
 _TASK = "the task's"
@@ -28,7 +28,7 @@ class Evaluator:
         self._rollouts, self._replies = rollouts, None
         if setup.job.draws_replies("train") and not rollouts:
             assert isinstance(held_out, Feed)
-            self._replies = ReplyEvaluator(setup, held_out, watchdog)
+            self._replies = CompletionEvaluator(setup, held_out, watchdog)
         self._names = MetricNames("eval_")
         # The names that are known by now collide before any weight loads.
         if rollouts:
@@ -39,18 +39,22 @@ class Evaluator:
             self._names.values(it.of_set(name) for name in ("", *self._sets) for it in known)
 
     def evaluate(
-        self, train_step: TrainStep, placement: Placement, step: int, stop_if_signalled: Callable[[], None]
+        self,
+        train_step: TrainStep,
+        generator: Generator | None,
+        step: int,
+        stop_if_signalled: Callable[[], None],
     ) -> dict[str, float]:
         """A long evaluation must not use up a grace period. The resumed run does it again."""
-        if self._rollouts:
-            policy = Policy(train_step.rank_model, train_step.pipeline, placement, stop_if_signalled)
+        if self._rollouts and generator:
+            policy = Policy(train_step.rank_model, generator, stop_if_signalled)
             metrics, replies = self._rollouts.evaluate(step, policy)
             if self._setup.mesh.leads:
                 keep_and_show(replies, step, self._setup)
         else:
             metrics = self._losses(train_step, step, stop_if_signalled)
-        if self._replies:
-            metrics += self._replies.evaluate(train_step, placement, step, stop_if_signalled)
+        if self._replies and generator:
+            metrics += self._replies.evaluate(generator, step, stop_if_signalled)
         return self._names.values(metrics)
 
     def _losses(

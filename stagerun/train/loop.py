@@ -13,6 +13,7 @@ from stagerun.data.pack.batches import Batch, Feed, Position, prepared_ahead
 from stagerun.data.stream import Stream
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed
+from stagerun.runtime.generation import Generator
 from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import NotFinite
@@ -92,6 +93,10 @@ class Trainer:
         self.placement = self.backend.place(feed, saved, self.total)
         self.layout = self.placement.layout
         self.train_step = self._load(setup, held_out, history, checkpoint)
+        self.generator = None
+        if self.job.draws_replies("train"):
+            loaded = self.train_step
+            self.generator = Generator(setup, loaded.rank_model, loaded.pipeline, self.placement, watchdog)
         self.checkpointer = Checkpointer(
             self._saving_keys(), self.folder, self.mesh, watchdog, self._snapshot, self.step
         )
@@ -218,9 +223,8 @@ class Trainer:
             return self.train_step.step(batch, step, lr)
         # Generating may outlast a grace period, so a signal cuts it short. The resumed run draws it again.
         stop_if_signalled = functools.partial(self.checkpointer.stop_if_signalled, self.step)
-        policy = Policy(
-            self.train_step.rank_model, self.train_step.pipeline, self.placement, stop_if_signalled
-        )
+        assert self.generator
+        policy = Policy(self.train_step.rank_model, self.generator, stop_if_signalled)
         try:
             replies, figures = self.rollouts.for_step(batch, step, policy)
         except AgreedError:
@@ -265,7 +269,7 @@ class Trainer:
         self.metrics_logger.begin_evaluation()
         stop_if_signalled = functools.partial(self.checkpointer.stop_if_signalled, self.step)
         try:
-            figures = evaluator.evaluate(self.train_step, self.placement, self.step, stop_if_signalled)
+            figures = evaluator.evaluate(self.train_step, self.generator, self.step, stop_if_signalled)
             if self.best and self.best.goal.metric not in figures:
                 name = self.best.goal.metric
                 raise AgreedError(

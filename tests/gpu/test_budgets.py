@@ -107,7 +107,7 @@ def decode(family, rows):
         pieces = [PromptChunk(row, 5 + row, 1, 6 + row) for row in range(rows)]
         layout = BatchLayout(pieces, np.arange(rows), np.arange(rows))
         logits = stage(0, Work(DecodeBatch(KVCache(rows, 64, 4 * rows, META), layout)))
-        sampling.choose(logits, [(row, 6 + row) for row in range(rows)], keys, 0)
+        sampling.choose(logits, [(0, row, 6 + row) for row in range(rows)], keys)
     return counting.operations
 
 

@@ -121,7 +121,7 @@ def test_draws_follow_the_distribution_that_transformers_samples_from(keys):
     scores = TopKLogitsWarper(keys.get("top_k", 12))(None, scores)
     scores = TopPLogitsWarper(keys.get("top_p", 1.0))(None, scores)
     wanted = MinPLogitsWarper(keys.get("min_p", 0.0))(None, scores).softmax(1)[0]
-    drawn = choose(logits.expand(count, -1), [(row, 3) for row in range(count)], Sampling(0.7, **keys), 0)
+    drawn = choose(logits.expand(count, -1), [(0, row, 3) for row in range(count)], Sampling(0.7, **keys))
     shares = torch.bincount(drawn, minlength=12) / count
     assert (shares - wanted).abs().max() < 0.03 and not shares[wanted == 0].any()
 

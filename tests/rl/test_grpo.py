@@ -139,7 +139,7 @@ def test_steps_with_no_signal_change_nothing_and_are_warned_of(llama, data, out)
 
 def _while_generating(step, action):
     """Acts after the first batches of that step have gone round."""
-    lap = faults.on_call("stagerun.generation.engine.Engine.lap", action, rank=1, after=True)
+    lap = faults.on_call("stagerun.generation.engine.Engine.step", action, rank=1, after=True)
     faults.at_step(step - 1, lap)()
 
 

@@ -134,7 +134,7 @@ def test_replies_are_those_of_the_plain_model_at_that_step(llama, data, held, tm
     asking |= {"train__eval_first": True, "infer__max_new_tokens": 6}
     asking |= {key: keys.pop(key) for key in list(keys) if key.startswith("infer")}
     if count > 1:
-        in_generation = on_call("stagerun.generation.engine.Engine.lap", send(signal.SIGTERM))
+        in_generation = on_call("stagerun.generation.engine.Engine.step", send(signal.SIGTERM))
         train(count, llama, data, out, at_step(2, in_generation), **keys | asking).stopped()
     output = train(count, llama, data, out, **keys | asking).succeeded().output
     assert output.count("A reply at step 4") == 2

@@ -44,8 +44,8 @@ from stagerun.runtime.backends.outline import Costs, outline, stored_quantizatio
 from stagerun.runtime.backends.parallelize import Parallelizer
 from stagerun.runtime.backends.planning import Placement, Planning
 from stagerun.runtime.open_data import open_feeds
+from stagerun.spec.generation_config import sampling_of
 from stagerun.spec.job import Kind
-from stagerun.spec.sampling import sampling_of
 from stagerun.storage.digests import full_digests
 from stagerun.storage.places import Place
 from stagerun.store.checkpoint import State

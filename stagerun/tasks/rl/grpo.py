@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from stagerun.data.row_format import RowFormat
     from stagerun.data.samples import Pack
     from stagerun.spec.job import Job
+    from stagerun.spec.sampling import Sampling
     from stagerun.tasks.rl.packing import Rollouts
 
 _REFUSED = {
@@ -39,6 +40,7 @@ class Grpo(BuiltinTask):
     head = "token losses"
     metrics = ("reward", "reply_tokens", "cut_off_share", "entropy")
     rates = Rates(full=1e-6, lora=1e-5)
+    default_temperature = 1.0
 
     def __init__(self, job: Job) -> None:
         super().__init__(job)
@@ -76,6 +78,10 @@ class Grpo(BuiltinTask):
         if keys.top_k == 1:
             warnings.append("With infer.top_k=1 all replies to a row are the same, so nothing is learnt.")
         return warnings
+
+    def check_sampling(self, sampling: Sampling) -> None:
+        if not sampling.temperature:
+            raise JobError(f"The model's generation_config.json is greedy. {NEEDS_A_TEMPERATURE}")
 
     def unused(self) -> Mapping[str, str]:
         return {

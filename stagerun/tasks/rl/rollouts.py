@@ -10,14 +10,12 @@ from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Batch, Feed
 from stagerun.data.read.rows import Row
 from stagerun.data.samples import Pack, Sample, split
-from stagerun.generation.sampling import Draws
-from stagerun.infer.generation_loop import draw_samples
+from stagerun.generation.request import NotFiniteOutput, Request, with_distinct_samples
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.seeds import seed_for
-from stagerun.parallel.pipeline.runner import Pipeline
-from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.runtime.generation import Generator
 from stagerun.runtime.metric_names import Metric, MetricNames, mean
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import NotFinite
@@ -40,8 +38,7 @@ class Policy(NamedTuple):
     """The live model, and what generating from it needs."""
 
     model: RankModel
-    pipeline: Pipeline
-    placement: Placement
+    generator: Generator
     stop_if_signalled: Callable[[], None]
 
 
@@ -55,8 +52,6 @@ class RolloutMaker:
         self._setup, self._keys, self._watchdog = setup, setup.job.rl, watchdog
         self._tokenizer, self._held_out, self._steps = setup.backend.source.tokenizer, held_out, steps
         self._feed, self._steps_without_signal = feed, 0
-        job = setup.job
-        self._seed = job.train.seed if job.infer.seed is None else job.infer.seed
         self._metric_names = MetricNames()
         self._functions = setup.mesh.from_leader(self._open)
 
@@ -134,31 +129,23 @@ class RolloutMaker:
     def _draw(
         self, asked: list[Sample], samples: int, step: int, policy: Policy, feed: Feed
     ) -> tuple[list[Rollout], float]:
-        assert isinstance(policy.model, TransformersRankModel)
-        prompts = [it.tokens.tolist() for it in asked]
-        draws = Draws(seed_for("rollouts", self._seed, step), [it.row for it in asked], samples)
-        with policy.pipeline.lent():
-            results, entropy = draw_samples(
-                prompts,
-                draws,
-                self._setup,
-                policy.model,
-                self._watchdog,
-                policy.placement,
-                policy.stop_if_signalled,
-            )
-        errors = {row: it["error"] for row, it in zip(draws.rows, results, strict=True) if "error" in it}
-        broken = [row for row, error in errors.items() if "not finite" in error]
-        for row, error in errors.items():
-            if row not in broken:
-                raise AgreedError(f"{feed.name_rows([row])}: {error}")
+        usual = policy.generator.sampling
+        sampling = usual._replace(seed=seed_for("rollouts", usual.seed, step), samples=samples, entropy=True)
+        requests = list(with_distinct_samples(Request(it.tokens.tolist(), sampling, it.row) for it in asked))
+        groups = policy.generator.generate(requests, policy.stop_if_signalled)
+        rollouts, broken, entropy = [], [], 0.0
+        for request, group in zip(requests, groups, strict=True):
+            error = next((it.error for it in group if it.error), None)
+            if isinstance(error, NotFiniteOutput):
+                broken.append(request.row)
+            elif error:
+                raise AgreedError(f"{feed.name_rows([request.row])}: {error}")
+            for sample, it in enumerate(group):
+                rollouts.append(Rollout(request.row, sample, request.prompt, it.tokens, it.text, it.finish))
+                entropy += it.entropy
         if broken:
-            raise NotFinite("generation", broken)
-        return [
-            Rollout(row, sample, prompt, it["token_ids"], it["generated"], it["finish"])
-            for row, prompt, result in zip(draws.rows, prompts, results, strict=True)
-            for sample, it in enumerate(result.get("samples", [result]))
-        ], entropy
+            raise NotFinite("generation", list(dict.fromkeys(broken)))
+        return rollouts, entropy / sum(len(it.token_ids) for it in rollouts)
 
     def _score(self, replies: list[Rollout], feed: Feed, steps_done: int) -> list[Metric]:
         """Gives each reply its rewards, and returns the metrics that the functions logged."""

@@ -5,6 +5,7 @@ import math
 import shutil
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 import tiny
 import torch
@@ -16,12 +17,11 @@ from reference import Reference
 from transformers import GenerationConfig
 
 from stagerun.common.errors import JobError
-from stagerun.generation.plan import DecodePlan, Entrant, Step
-from stagerun.generation.sampling import NO_MATCH, NOT_FINITE, Draws, Sampler, choose
-from stagerun.generation.token_rules import TokenRules
-from stagerun.spec.generation_config import stated_fields
+from stagerun.generation.plan import NO_MATCH, NOT_FINITE, Admission
+from stagerun.generation.sampling import Sampler, choose
+from stagerun.spec.generation_config import sampling_from, sampling_of, stated_fields
 from stagerun.spec.job import Infer, Job
-from stagerun.spec.sampling import Sampling, sampling_of
+from stagerun.spec.sampling import Sampling
 
 WIDTH, END = 7, 1
 PROMPTS = ["abc", "a longer prompt, which fills more than a block", "abab", "z"]
@@ -52,24 +52,19 @@ def generate(ranks, model, out, **keys):
     return infer(ranks, model, data, out, infer__task="generate", infer__token_logprobs=True, **keys)
 
 
-def sampler_of(sampling, most=9, draws=None):
-    return Sampler(sampling, TokenRules(sampling, frozenset([END]), most), 0, 4, False, None, draws)
-
-
-def plan_of(steps, entrants=()):
-    return DecodePlan(steps, *[None] * 4, list(entrants))
+def new_sampler():
+    return Sampler(4, frozenset([END]), None)
 
 
 @torch.no_grad()
-def our_reply(model, prompt, sampling, most):
-    sampler, tokens = sampler_of(sampling, most), list(prompt)
-    entrants = [Entrant(2, len(prompt), list(prompt))]
-    for _ in range(sampling.longest_reply(most, len(prompt))):
-        plan = plan_of([Step(2, 0, 1, len(tokens), 0, 0, True)], entrants)
-        tokens += sampler.draw(plan, model(torch.tensor([tokens])).logits[:, -1])[0].tolist()
+def our_reply(model, prompt, sampling):
+    sampler, tokens = new_sampler(), list(prompt)
+    admissions = [Admission(2, np.array(prompt), len(prompt), 0, 0, sampling)]
+    for _ in range(min(256, sampling.max_tokens(len(prompt)))):
+        tokens += sampler.sample(admissions, [2], model(torch.tensor([tokens])).logits[:, -1]).tokens.tolist()
         if tokens[-1] in (END, NO_MATCH):
             break
-        entrants = []
+        admissions = []
     return tokens[len(prompt) :]
 
 
@@ -98,7 +93,7 @@ _RULES = {
 def test_any_rules_together_give_the_tokens_of_generate(narrow, fields, prompt):
     config = GenerationConfig(eos_token_id=END)
     vars(config).update({"max_length": 11} | fields)
-    ours = our_reply(narrow, prompt, Sampling.of(Infer(generation_config=True), config), 256)
+    ours = our_reply(narrow, prompt, sampling_from(Infer(generation_config=True), config))
     # transformers refuses to force a token that it suppresses.
     if {fields.get(f"forced_{it}_token_id") for it in ("bos", "eos")} & {*fields.get("suppress_tokens", ())}:
         assert not {*ours} & {*fields["suppress_tokens"]}
@@ -132,11 +127,11 @@ def test_a_random_field_is_used_or_refused_or_changes_nothing_in_transformers(na
 
     keys = Infer(generation_config=True)
     try:
-        is_used = Sampling.of(keys, config_with(**{name: value})) != Sampling.of(keys, config_with())
+        is_used = sampling_from(keys, config_with(**{name: value})) != sampling_from(keys, config_with())
     except JobError as error:
         assert f"infer.generation_config_ignore={name}." in str(error)
         keys = Infer(generation_config=True, generation_config_ignore=name)
-        assert Sampling.of(keys, config_with(**{name: value})) == Sampling.of(
+        assert sampling_from(keys, config_with(**{name: value})) == sampling_from(
             keys, config_with(**{name: None})
         )
         return
@@ -164,8 +159,8 @@ def test_the_rarer_filters_leave_the_tokens_that_generate_samples_from(narrow, f
     config = GenerationConfig(do_sample=True, temperature=1.5, max_new_tokens=1, **filters)
     asked = {"output_scores": True, "output_logits": True, "return_dict_in_generate": True}
     theirs = narrow.generate(torch.tensor([[2, 3]]), config, **asked)
-    sampling, wanted = Sampling.of(Infer(generation_config=True), config), theirs.scores[0].softmax(1)[0]
-    drawn = choose(theirs.logits[0].expand(2000, -1), [(row, 2) for row in range(2000)], sampling, 0)
+    sampling, wanted = sampling_from(Infer(generation_config=True), config), theirs.scores[0].softmax(1)[0]
+    drawn = choose(theirs.logits[0].expand(2000, -1), [(0, row, 2) for row in range(2000)], sampling)
     shares = torch.bincount(drawn, minlength=WIDTH) / 2000
     assert (wanted == 0).any() and not shares[wanted == 0].any() and (shares - wanted).abs().max() < 0.04
 
@@ -175,12 +170,12 @@ def test_rules_always_hold_and_the_makers_defaults_only_when_asked_for():
     job = Job(infer=Infer(task="generate"))
     assert sampling_of(job, "infer", config) == Sampling(suppress_tokens=[5])
     with pytest.raises(JobError, match="num_beams=4"):
-        Sampling.of(Infer(generation_config=True), config)
+        sampling_from(Infer(generation_config=True), config)
     keys = {"generation_config": True, "generation_config_ignore": "num_beams,suppress_tokens"}
-    assert Sampling.of(Infer(**keys), config) == Sampling(repetition_penalty=1.1, max_new_tokens=9)
-    assert Sampling.of(Infer(**keys, max_new_tokens=30), config).longest_reply(30, 5) == 30
+    assert sampling_from(Infer(**keys), config) == Sampling(repetition_penalty=1.1, max_new_tokens=9)
+    assert sampling_from(Infer(**keys, max_new_tokens=30), config) == Sampling(repetition_penalty=1.1)
     every = Infer(generation_config=True, generation_config_ignore="*")
-    assert Sampling.of(every, config) == Sampling(repetition_penalty=1.1)
+    assert sampling_from(every, config) == Sampling(repetition_penalty=1.1)
     config.sequence_bias, config.stop_strings = [[[1, 2], -math.inf], [[3], 0.5]], "Q:"
     stated = {name: it for name, it in sampling_of(job, "infer", config)._asdict().items() if it}
     assert json.loads(json.dumps(stated, allow_nan=False)) == stated
@@ -193,22 +188,9 @@ def test_rules_always_hold_and_the_makers_defaults_only_when_asked_for():
 
 def test_a_row_with_no_token_left_is_told_from_one_that_is_not_finite():
     sampling = Sampling(suppress_tokens=[0, 2, 99], min_new_tokens=1)
-    steps = [Step(slot, 0, 1, 1, slot, 0, True) for slot in range(3)]
     logits = torch.tensor([[0, 0, 0, -math.inf], [0, 0, 0, math.nan], [9, 9, 9, 0]])
-    plan = plan_of(steps, [Entrant(slot, 1, [3]) for slot in range(3)])
-    assert sampler_of(sampling).draw(plan, logits)[0].tolist() == [NO_MATCH, NOT_FINITE, 3]
-
-
-def test_a_row_that_comes_twice_in_a_step_draws_on_and_the_others_draw_as_before():
-    def drawn(rows, samples):
-        steps = [Step(0, 0, 1, 5, row, it, True) for row in range(len(rows)) for it in range(samples)]
-        sampler = sampler_of(Sampling(1.0), draws=Draws(0, rows, samples))
-        return sampler.draw(plan_of(steps), torch.zeros(len(steps), 10_000))[0].tolist()
-
-    places = [(7, 5), (7, 5, 1), (3, 5), (3, 5, 1)]
-    assert drawn([7, 3], 2) == choose(torch.zeros(4, 10_000), places, Sampling(1.0), 0).tolist()
-    twice = drawn([7, 3, 7], 2)
-    assert twice[:4] == drawn([7, 3], 2) and len(set(twice)) == 6
+    admissions = [Admission(slot, np.array([3]), 1, slot, 0, sampling) for slot in range(3)]
+    assert new_sampler().sample(admissions, range(3), logits).tokens.tolist() == [NO_MATCH, NOT_FINITE, 3]
 
 
 def test_a_job_follows_the_models_rules_under_default_keys(lively, tmp_path, out):

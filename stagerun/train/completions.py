@@ -1,4 +1,4 @@
-"""Generates replies to held-out rows in the midst of training, to show them and to score them."""
+"""Generates completions of held-out rows during training, to show them and to score them."""
 
 import itertools
 import math
@@ -16,18 +16,15 @@ from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.samples import Sample
 from stagerun.generation.detokenizer import Detokenizer
-from stagerun.infer.generation_loop import replies_to
-from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.runtime.backends.planning import Placement
+from stagerun.generation.request import Completion, Request
 from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.runtime.generation import Generator
 from stagerun.runtime.metric_names import LARGEST_VALUE, Metric, is_number, mean
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.folder import RunFolder
 from stagerun.store.replies import Reply, write_replies
-from stagerun.store.results import Result
 from stagerun.telemetry.console import printable
-from stagerun.train.step import TrainStep
 
 _CHARACTERS_SHOWN = 300
 
@@ -40,13 +37,13 @@ class _Prompt(NamedTuple):
     is_scored: bool
 
 
-class ReplyEvaluator:
+class CompletionEvaluator:
     def __init__(self, setup: Setup, held_out: Feed, watchdog: Watchdog) -> None:
         assert isinstance(setup.backend, TransformersBackend)
         self._setup, self._source, self._watchdog = setup, setup.backend.source, watchdog
         self._format = held_out.format
         self._corpora = {name: it.rows for name, it in held_out.sets().items() if isinstance(it.rows, Corpus)}
-        # The sets take turns, so that the first few replies show them all.
+        # The sets take turns, so that the first few completions show them all.
         turns = itertools.zip_longest(*map(self._prompts_of, self._corpora))
         prompts = enumerate(filter(None, itertools.chain.from_iterable(turns)))
         self._prompts = [
@@ -58,18 +55,15 @@ class ReplyEvaluator:
             )
 
     def evaluate(
-        self, train_step: TrainStep, placement: Placement, step: int, stop_if_signalled: Callable[[], None]
+        self, generator: Generator, step: int, stop_if_signalled: Callable[[], None]
     ) -> list[Metric]:
         """The means of the user's metric. It is a collective."""
-        setup, model, results = self._setup, train_step.rank_model, dict[int, Result]()
-        assert isinstance(model, TransformersRankModel)
-        prompts = [prompt.tokens.tolist() for prompt in self._prompts]
-        with train_step.pipeline.lent():
-            for advance in replies_to(prompts, setup, model, self._watchdog, placement):
-                stop_if_signalled()
-                results |= advance.results
-        self._watchdog.allow_long(f"Scoring the replies of step {step}")
-        outcome = setup.mesh.from_leader(lambda: self._judge(results, step))
+        requests = [
+            Request(it.tokens.tolist(), generator.sampling, row) for row, it in enumerate(self._prompts)
+        ]
+        completions = [completion for [completion] in generator.generate(requests, stop_if_signalled)]
+        self._watchdog.allow_long(f"Scoring the completions of step {step}")
+        outcome = self._setup.mesh.from_leader(lambda: self._metrics(completions, step))
         if isinstance(outcome, JobError):
             raise AgreedError(str(outcome))
         return outcome
@@ -77,10 +71,10 @@ class ReplyEvaluator:
     def _prompts_of(self, name: str) -> list[_Prompt]:
         corpus, keys = self._corpora[name], self._setup.job.train
         scored = (keys.eval_metric_rows or len(corpus.rows())) if keys.eval_metric else 0
-        # A prompt must leave room for a reply.
+        # A prompt must leave room for a completion.
         limit = min(corpus.fit.limit, (self._source.max_positions or math.inf) - 1)
         samples = (self._format.documents(corpus[int(row)])[0] for row in corpus.rows())
-        parts = ((sample.row, *_divided(sample)) for sample in samples)
+        parts = ((sample.row, *_prompt_and_reference(sample)) for sample in samples)
         usable = (it for it in parts if 0 < len(it[1]) <= limit)
         first = itertools.islice(usable, max(scored, keys.eval_samples))
         prompts = [_Prompt(name, *it, number < scored) for number, it in enumerate(first)]
@@ -91,22 +85,22 @@ class ReplyEvaluator:
             )
         return prompts
 
-    def _judge(self, results: dict[int, Result], step: int) -> list[Metric] | JobError:
+    def _metrics(self, completions: list[Completion], step: int) -> list[Metric] | JobError:
         """An error is returned, so that all ranks can save the step before they fail."""
-        decode, replies = self._source.tokenizer.decode, []
-        detokenizer = Detokenizer(self._source.tokenizer)
-        for number, prompt in enumerate(self._prompts):
+        tokenizer, replies, values = self._source.tokenizer, [], defaultdict(list)
+        detokenizer = Detokenizer(tokenizer)
+        for prompt, completion in zip(self._prompts, completions, strict=True):
             file, line = self._corpora[prompt.set_name].place(prompt.row)
-            opens_message, result = detokenizer.opens_message(prompt.tokens.tolist()), results[number]
-            reference = detokenizer.text(prompt.reference.tolist(), opens_message)
-            reply = Reply(file=file, line=line, prompt=decode(prompt.tokens), reference=reference)
-            reply.generated, reply.finish = (
-                result.get("generated", ""),
-                result.get("finish") or result["error"],
+            opens_message = detokenizer.opens_message(prompt.tokens.tolist())
+            reply = Reply(
+                file=file,
+                line=line,
+                prompt=tokenizer.decode(prompt.tokens),
+                reference=detokenizer.text(prompt.reference.tolist(), opens_message),
+                generated=completion.text,
+                finish=completion.finish or str(completion.error),
             )
             replies.append(reply)
-        values = defaultdict(list)
-        for prompt, reply in zip(self._prompts, replies, strict=True):
             try:
                 reply.scores = self._score(prompt, reply) if prompt.is_scored else {}
             except JobError as error:
@@ -153,8 +147,8 @@ def keep_and_show(replies: list[Reply], step: int, setup: Setup) -> None:
         setup.console.say("\n".join(_shown(reply, step)))
 
 
-def _divided(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
-    """What comes before the row's last reply, and that reply. A plain text is divided in the middle."""
+def _prompt_and_reference(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+    """Splits a row before its last run of labelled tokens. A plain text is split in the middle."""
     labelled = sample.labelled
     starts = np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1
     if not len(starts):

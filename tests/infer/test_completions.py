@@ -14,6 +14,7 @@ from transformers import GenerationConfig
 from stagerun.api.keywords import as_words, flattened
 from stagerun.common.errors import JobError
 from stagerun.report.run import Run
+from stagerun.spec.generation_config import sampling_from
 from stagerun.spec.job import Infer, Job, changes, flatten
 from stagerun.spec.load import load_job
 from stagerun.spec.sampling import Sampling
@@ -179,7 +180,7 @@ def test_a_bad_schema_is_refused_before_the_queue(schema, phrase):
     ],
 )
 def test_a_key_that_is_set_wins_over_the_models_generation_config(keys, published, wanted):
-    assert Sampling.of(Infer(**{"generation_config": True} | keys), GenerationConfig(**published)) == wanted
+    assert sampling_from(Infer(**{"generation_config": True} | keys), GenerationConfig(**published)) == wanted
 
 
 def test_a_run_that_stored_the_usual_sampling_values_resumes_with_them_unset():

@@ -1,0 +1,89 @@
+"""Builds the generation engine for a job, and lets training generate with the model that it trains."""
+
+import contextlib
+import functools
+from collections.abc import Callable, Iterator, Sequence
+
+from stagerun.data.samples import Pack
+from stagerun.generation.engine import Engine, EngineConfig
+from stagerun.generation.replicas import run_on_replicas
+from stagerun.generation.request import Completion, Request
+from stagerun.models.capture import Watch
+from stagerun.models.cut.rank_model import RankModel
+from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.parallel.pipeline.runner import Pipeline
+from stagerun.runtime.backends.planning import Placement
+from stagerun.runtime.backends.transformers_model import TransformersBackend
+from stagerun.runtime.setup import Setup
+from stagerun.runtime.watchdog import Watchdog
+from stagerun.spec.generation_config import described, sampling_of
+from stagerun.spec.sampling import Sampling
+from stagerun.spec.schema import grammar_of
+from stagerun.telemetry.activation_writer import ActivationWriter
+
+
+class Generator:
+    """A job's engine and sampling settings. Making it is a collective, once the model is loaded."""
+
+    def __init__(
+        self, setup: Setup, model: RankModel, pipeline: Pipeline, placement: Placement, watchdog: Watchdog
+    ) -> None:
+        assert isinstance(setup.backend, TransformersBackend) and isinstance(model, TransformersRankModel)
+        job, keys, source, layout = setup.job, setup.job.infer, setup.backend.source, placement.layout
+        self._model, self._pipeline, self._max_positions = model, pipeline, source.max_positions
+        self._rows_in_flight = keys.rows_in_flight
+        self.before_lap = functools.partial(watchdog.allow_step, "A round of generation")
+        is_static = not (model.sharded or layout.offloads("weights") or job.capture.on)
+        config = EngineConfig(
+            source.tokenizer,
+            source.end_tokens,
+            setup.backend.batch_tokens() if setup.backend.caches else None,
+            placement.room_for_cache,
+            keys.cache_gb,
+            compresses=job.parallel.compress == "int8",
+            # Graphs would keep their memory from training.
+            uses_graphs=is_static and setup.kind == "infer",
+            capturing=functools.partial(_capturing, setup.activation_writer),
+        )
+        self.engine = Engine(model, setup.mesh, layout.schedule, config)
+        self.sampling, self.notices = Sampling(), []
+        """The settings for one sample of each prompt, and what to tell the user about them."""
+        if job.draws_replies(setup.kind):
+            own = sampling_of(job, setup.kind, source.generation_config)
+            self.notices = described(own, keys, source.generation_config)
+            self.sampling = own._replace(
+                stop_strings=(*(keys.stop or ()), *own.stop_strings),
+                max_new_tokens=own.max_new_tokens or keys.max_new_tokens,
+                seed=job.train.seed if keys.seed is None else keys.seed,
+                grammar=grammar_of(keys.schema) if keys.schema else "",
+                special_tokens=keys.special_tokens,
+            )
+
+    def within_context(self, length: int) -> int:
+        return min(length, self._max_positions or length)
+
+    def generate(self, requests: Sequence[Request], on_step: Callable[[], None]) -> list[list[Completion]]:
+        """For training, between its steps. Every rank gives all the requests, and gets all the completions.
+
+        All ranks call `on_step` together, every few batches. The cache is freed before this returns.
+        """
+        engine, rows = self.engine, range(len(requests))
+        lengths = (len(it.prompt) + it.sampling.max_tokens(len(it.prompt)) for it in requests)
+        max_length = self.within_context(max(lengths))
+        sequences = -(-len(requests) // engine.mesh.replicas) * max(it.sampling.samples for it in requests)
+        completions: dict[int, list[Completion]] = {}
+        with (
+            self._pipeline.lent(),
+            self._model.generating(max_length),
+            engine.running(max_length, min(sequences, self._rows_in_flight)),
+        ):
+            for progress in run_on_replicas(engine, rows, requests.__getitem__, list, self.before_lap):
+                on_step()
+                completions |= progress.results
+        return [completions[row] for row in rows]
+
+
+@contextlib.contextmanager
+def _capturing(writer: ActivationWriter, pack: Pack) -> Iterator[Watch | None]:
+    yield writer.watches("infer", pack.rows[0], [pack])[0]
+    writer.flush()
