@@ -1,4 +1,4 @@
-"""Finds the worker's own words for why a job failed."""
+"""Finds out why a job failed: from the exception that its function raised, or from its logs."""
 
 import contextlib
 import pickle
@@ -27,5 +27,5 @@ def raised_in(payload: Payload, element: int | None, who: str) -> JobFailed | No
 
 def logged_in(logs: list[Iterator[str]], who: str, status: str) -> JobFailed:
     tails = list(map(tail, logs))
-    last_words = [line for lines in tails[:1] for line in lines[-_LINES_SHOWN:]] + [status]
-    return JobFailed(f"{who} failed:\n" + (cause_in(tails) or "\n".join(last_words)))
+    last_lines = [line for lines in tails[:1] for line in lines[-_LINES_SHOWN:]] + [status]
+    return JobFailed(f"{who} failed:\n" + (cause_in(tails) or "\n".join(last_lines)))

@@ -90,7 +90,9 @@ class Handle:
 
     def metrics(self, frame: bool = False) -> Any:
         """The lines of metrics.jsonl so far, as dicts or a data frame. A sweep's begin with their keys."""
-        return _table(self._rows("metrics"), frame)
+        self._refresh_folders()
+        folders = [(part.point, RunFolder(part.out)) for part in self._ticket.parts if part.out]
+        return _table([point | line for point, it in folders for line in read_lines(it.metrics)], frame)
 
     def results(self, frame: bool = False, return_exceptions: bool = False) -> Any:
         """Waits, and gives inference's rows, the exported step's metrics, or the functions' return values.
@@ -102,11 +104,8 @@ class Handle:
         if status.state != AppState.SUCCEEDED and not return_exceptions:
             raise self._failure(status)
         for part, state in zip(self._ticket.parts, self._states(status), strict=True):
-            found += (
-                self._results_of(part)
-                if state == AppState.SUCCEEDED
-                else [self._failure_of(part, state, status)]
-            )
+            succeeded = state == AppState.SUCCEEDED
+            found += self._results_of(part) if succeeded else [self._failure_of(part, state, status)]
         if frame and self._ticket.kind != "call":
             found = [{"error": str(it)} if isinstance(it, JobFailed) else _spread(it) for it in found]
         return _table(found, frame)
@@ -115,16 +114,14 @@ class Handle:
         return f"<Handle {self.id}>"
 
     def _repr_html_(self) -> str:
-        return self._html(self._status())
+        status = self._status()
+        states = [state.name for state in self._states(status)]
+        return progress.html(self.id, status.state.name, self._ticket, states, self._last_line(status))
 
     @property
     def _is_local(self) -> bool:
         scheduler = self.id.partition(":")[0]
         return (auto.chosen() if scheduler == "auto" else scheduler).startswith("local")
-
-    def _html(self, status: specs.AppStatus) -> str:
-        states = [state.name for state in self._states(status)]
-        return progress.html(self.id, status.state.name, self._ticket, states, self._last_line(status))
 
     def _status(self) -> specs.AppStatus:
         if self.id.startswith(NOTHING_TO_DO):
@@ -136,7 +133,7 @@ class Handle:
         return status
 
     def _refresh_folders(self) -> None:
-        """A look at them while the job was running must not hide what it has written since."""
+        """Clears NFS's cache of them, which would hide files that the job wrote after we last looked."""
         for folder in filter(None, [self._ticket.parcel, *(part.out for part in self._ticket.parts)]):
             if not in_bucket(folder):
                 refresh(Path(folder))
@@ -153,11 +150,11 @@ class Handle:
     def _wait(self, timeout: float | None) -> specs.AppStatus:
         start, limit = time.monotonic(), float("inf") if timeout is None else timeout
         longest = _POLL_SECONDS if self._is_local else _LONGEST_CLUSTER_POLL_SECONDS
-        with self._interruptible(), progress.Live(lambda: self._html(self._status())) as live:
+        with self._interruptible(), progress.live(self._repr_html_) as redraw:
             while not (status := self._status()).is_terminal():
                 if (waited := time.monotonic() - start) > limit:
                     raise TimeoutError(f"{self.id} is still {status.state.name}, and goes on.")
-                live.refresh()
+                redraw()
                 time.sleep(min(_POLL_SECONDS + waited / 10, longest, limit - waited))
         return status
 
@@ -171,9 +168,8 @@ class Handle:
                 self.cancel()
                 print("Stopped. Submit it again to carry on.", file=sys.stderr)
             else:
-                print(
-                    f"The job goes on. attach({self.id!r}) finds it, and cancel() stops it.", file=sys.stderr
-                )
+                advice = f"attach({self.id!r}) finds it, and cancel() stops it."
+                print(f"The job goes on. {advice}", file=sys.stderr)
             raise
 
     def _sources(self) -> list[tuple[str, int]]:
@@ -195,27 +191,16 @@ class Handle:
             return status.msg
         return "".join(line for source in self._sources()[:1] for line in deque(self._lines(*source), 1))
 
-    def _rows(self, file: str) -> list[dict[str, Any]]:
-        self._refresh_folders()
-        return [
-            part.point | line
-            for part in self._ticket.parts
-            if part.out
-            for line in read_lines(getattr(RunFolder(part.out), file))
-        ]
-
     def _results_of(self, part: Element) -> list[Any]:
         ticket = self._ticket
         if ticket.parcel:
             payload = Payload(place(ticket.parcel))
-            names = (f"value-{part.element}-{rank}" for rank in itertools.count())
-            if not (
-                found := list(
-                    itertools.islice(itertools.takewhile(payload.has, names), ticket.is_array or None)
-                )
-            ):
+            # A map gives only the value of rank 0.
+            ranks = range(1) if ticket.is_array else itertools.count()
+            names = list(itertools.takewhile(payload.has, (f"value-{part.element}-{it}" for it in ranks)))
+            if not names:
                 raise JobError(f"{payload.folder} lacks the return value. The function may have called exit.")
-            return list(map(payload.get, found))
+            return list(map(payload.get, names))
         if not part.out:
             raise JobError(f"{self.id} is no pipeline job or function, so it has logs but no results.")
         folder = RunFolder(part.out)
@@ -247,9 +232,8 @@ class Handle:
 
 
 def _spread(row: dict[str, Any]) -> dict[str, Any]:
-    """A data frame has a column for each of the input's."""
-    given = row["input"] if isinstance(row.get("input"), dict) else None
-    if given is None:
+    """Gives each column of the input a column of its own, for a data frame."""
+    if not isinstance(given := row.get("input"), dict):
         return row
     rest = {name: value for name, value in row.items() if name != "input"}
     return {f"input.{name}" if name in rest else name: value for name, value in given.items()} | rest

@@ -8,21 +8,15 @@ from typing import Any
 
 from stagerun.common.errors import JobError
 from stagerun.spec.mix import listed_as
-from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.places import Place
 from stagerun.user_code.payload import PREFIX
 
 _TAKE_CODE = ("code.", "packing.", "report.tracker", "train.eval_metric")
 _FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}
 _CODE_FOR_NAMES = {"model.name": "code.model", "data.path": "code.data"}
-_PATHS = (
-    "model.name",
-    "data.path",
-    "data.eval_path",
-    "data.chat_template",
-    "infer.schema",
-    "train.reference",
-)
+# The keys that name files: those that this process reads, and those that the workers read.
 _READ_HERE = ("data.chat_template", "infer.schema")
+_PATHS = (*_READ_HERE, "model.name", "data.path", "data.eval_path", "train.reference")
 
 
 def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
@@ -33,14 +27,19 @@ def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[s
             yield _FLAGS.get(prefix + name, prefix + name), value
 
 
+def path_as_text(value: Any) -> Any:
+    if isinstance(value, Place):
+        return str(value)
+    return os.fspath(value) if isinstance(value, os.PathLike) else value
+
+
 def as_words(
     keys: Mapping[str, Any], files: Mapping[str, str], sent: Mapping[str, str] | None = None
 ) -> tuple[list[str], dict[str, Any]]:
     """`files` gives the real path of each of the workspace's files, and `sent` where the workers find it."""
     words, objects = [], dict[str, Any]()
     for key, value in keys.items():
-        value = os.fspath(value) if isinstance(value, os.PathLike) else value
-        value = str(value) if isinstance(value, BucketPath) else value
+        value = path_as_text(value)
         if key == "rl.rewards" and value is not None:
             value = _reward_paths(value, objects)
         if value is not None and not isinstance(value, str):

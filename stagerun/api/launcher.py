@@ -15,9 +15,9 @@ from stagerun import components
 from stagerun.api.grid import folder_name, has_finished, points
 from stagerun.api.handle import NOTHING_TO_DO, Handle, runner
 from stagerun.api.keywords import as_words, flattened
-from stagerun.api.shipping import copy_workspace, new_payload, send
+from stagerun.api.shipping import copy_workspace, send
 from stagerun.api.ticket import Element, Ticket
-from stagerun.common.environment import PARCEL, WORKSPACE
+from stagerun.common.environment import PAYLOAD, WORKSPACE
 from stagerun.common.errors import JobError, suggestion
 from stagerun.launch.command_line import as_if_typed
 from stagerun.launch.job_paths import JobPaths
@@ -28,6 +28,7 @@ from stagerun.spec.load import Command, load_command
 from stagerun.spec.paths import require_place
 from stagerun.storage.places import AnyPlace, Place, in_bucket, place
 from stagerun.store.folder import PAYLOADS, RunFolder
+from stagerun.user_code.payload import Payload
 
 _Path = str | os.PathLike[str]
 _FLAGS = set(inspect.signature(components.spmd).parameters) - {"args", "script", "m"}
@@ -64,9 +65,8 @@ class Launcher:
 
     def using(self, cfg: Mapping[str, Any] | None = None, **flags: Any) -> Self:
         """A copy with more, or other, options and flags."""
-        other = type(self)(
-            self._scheduler, self._cfg | dict(cfg or {}), folder=self._folder, **self._flags | flags
-        )
+        cfg, flags = self._cfg | dict(cfg or {}), self._flags | flags
+        other = type(self)(self._scheduler, cfg, folder=self._folder, **flags)
         other._here = self._here
         return other
 
@@ -94,10 +94,10 @@ class Launcher:
         parts, payload = [], None
         for point in points(grid):
             folder = _absolute(out) / folder_name(point)
-            app, command = self._job_app(
-                kind, config, dict(flattened(keys)) | point | {"out": folder}, payload
-            )
-            payload = app.roles[0].env.get(PARCEL)
+            own_keys = dict(flattened(keys)) | point | {"out": folder}
+            # The points share one payload.
+            app, command = self._job_app(kind, config, own_keys, payload)
+            payload = app.roles[0].env.get(PAYLOAD)
             done = has_finished(as_resumed(command))
             parts.append(Element(element=None if done else len(apps), out=str(folder), point=point))
             apps += [] if done else [app]
@@ -144,11 +144,11 @@ class Launcher:
             workspace, sent = copy_workspace(folder)
             words, objects = as_words(keys, files, sent)
             command = load_command(kind, words, file, as_resumed=as_resumed_on_disk)
-        unsent = new_payload(folder, kind) if objects and not payload else None
+        unsent = Payload(folder / unique(kind)) if objects and not payload else None
         payload = str(unsent.folder) if unsent else payload
         with self._as_torchx_run():
             app = _COMPONENTS[kind](*words, config=file, **self._flags_with(payload, workspace))
-        # Only now, so that a job that is refused leaves nothing behind.
+        # They are sent only after the checks, so that a job that is refused leaves nothing behind.
         if unsent:
             send(unsent, objects)
         job_paths = JobPaths.of(app.roles[0])
@@ -165,8 +165,8 @@ class Launcher:
         folder = self._folder or self._here
         name, (workspace, _) = getattr(function, "__name__", "call"), copy_workspace(folder)
         arguments = {f"arguments-{number}": call for number, call in enumerate(calls)}
-        send(objects := new_payload(folder, name), {"function": function} | arguments)
-        payload = objects.folder
+        payload = folder / unique(name)
+        send(Payload(payload), {"function": function} | arguments)
         flags: dict[str, Any] = {"name": f"/{name}", "tee": 0} | self._flags_with(str(payload), workspace)
         with self._as_torchx_run():
             app = components.spmd(m="stagerun.apps.call", **flags)
@@ -181,7 +181,7 @@ class Launcher:
         return self._submit(app, ticket, len(calls) if is_array else None, at_once)
 
     def _flags_with(self, payload: str | None, workspace: Place | None) -> dict[str, Any]:
-        ours = {name: str(path) for name, path in ((PARCEL, payload), (WORKSPACE, workspace)) if path}
+        ours = {name: str(path) for name, path in ((PAYLOAD, payload), (WORKSPACE, workspace)) if path}
         return self._flags | {"env": {**(self._flags.get("env") or {}), **ours}}
 
     def _submit(

@@ -1,10 +1,11 @@
 """What a handle shows in a notebook's cell."""
 
+import contextlib
 import sys
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from html import escape
-from typing import Any, Self
+from typing import Any
 
 from stagerun.api.ticket import Ticket
 from stagerun.store.attempts import read_attempts
@@ -39,33 +40,28 @@ def html(id: str, state: str, ticket: Ticket, states: list[str], last_line: str)
     return f"<div>{'<br>'.join(lines)}</div>"
 
 
-class Live:
-    """One output of the running cell, redrawn in place. Outside a notebook it does nothing."""
+@contextlib.contextmanager
+def live(render: Callable[[], str]) -> Iterator[Callable[[], None]]:
+    """Gives a function that redraws one output of the running cell. Outside a notebook it does nothing."""
+    ipython = sys.modules.get("IPython")
+    in_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
+    output: Any = None
+    due = 0.0
 
-    def __init__(self, draw: Callable[[], str]) -> None:
-        ipython = sys.modules.get("IPython")
-        self._in_notebook = hasattr(ipython and ipython.get_ipython(), "kernel")
-        self._draw, self._due = draw, 0.0
-        self._output: Any = None
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, kind: Any, *_: object) -> None:
-        """A job that had ended before the wait is not shown again."""
-        if self._output and kind is None:
-            self._due = 0
-            self.refresh()
-
-    def refresh(self) -> None:
-        if not self._in_notebook or (start := time.monotonic()) < self._due:
+    def redraw() -> None:
+        nonlocal output, due
+        if not in_notebook or (start := time.monotonic()) < due:
             return
         from IPython.display import display
 
-        bundle = {"text/html": self._draw()}
-        if self._output:
-            self._output.update(bundle, raw=True)
+        if output:
+            output.update({"text/html": render()}, raw=True)
         else:
-            self._output = display(bundle, raw=True, display_id=True)
-        # Drawing takes a core from a local job, so it gets a twentieth of the time at most.
-        self._due = start + max(_LEAST_SECONDS_BETWEEN_REDRAWS, 20 * (time.monotonic() - start))
+            output = display({"text/html": render()}, raw=True, display_id=True)
+        # Rendering takes a core from a local job, so it gets a twentieth of the time at most.
+        due = start + max(_LEAST_SECONDS_BETWEEN_REDRAWS, 20 * (time.monotonic() - start))
+
+    yield redraw
+    # A job that had ended before the wait is not shown.
+    if output:
+        output.update({"text/html": render()}, raw=True)

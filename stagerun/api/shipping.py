@@ -9,7 +9,6 @@ from typing import Any
 import fsspec
 
 from stagerun.common.errors import JobError
-from stagerun.launch.names import unique
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place
 from stagerun.user_code.payload import Payload
@@ -19,7 +18,7 @@ _WORKSPACE = "/torchx-workspace/"
 
 
 def copy_workspace(folder: Place) -> tuple[Place | None, dict[str, str]]:
-    """The copy, and each file's path in it. It is named by its content, so later edits spare a queued job."""
+    """Returns the copy, and each file's path in it. Its name is a digest, so no edit reaches a queued job."""
     memory = fsspec.filesystem("memory")
     contents = {name.removeprefix(_WORKSPACE): memory.cat(name) for name in sorted(memory.find(_WORKSPACE))}
     if not contents:
@@ -32,10 +31,6 @@ def copy_workspace(folder: Place) -> tuple[Place | None, dict[str, str]]:
             _make(file.parent)
             storage_of(file).put(file, content)
     return copy, {name: str(copy / name) for name in contents}
-
-
-def new_payload(folder: Place, name: str) -> Payload:
-    return Payload(folder / unique(name))
 
 
 def send(payload: Payload, objects: Mapping[str, Any]) -> None:

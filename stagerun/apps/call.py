@@ -9,27 +9,28 @@ import traceback
 
 import cloudpickle
 
-from stagerun.common.environment import ARRAY_INDEX, PARCEL
+from stagerun.common.environment import ARRAY_INDEX, PAYLOAD
 from stagerun.common.errors import JobError
 from stagerun.common.masking import has_credentials, masked
-from stagerun.storage import places, retries
+from stagerun.storage import retries
+from stagerun.storage.places import place
 from stagerun.user_code.payload import Payload, received
 
 
 def main() -> None:
     element, rank = os.environ.get(ARRAY_INDEX, "0"), os.environ.get("RANK", "0")
-    payload, place = Payload(places.place(os.environ[PARCEL])), f"{element}-{rank}"
+    payload, who = Payload(place(os.environ[PAYLOAD])), f"{element}-{rank}"
     retries.keep_trying_for(retries.JOB_SECONDS)
     try:
         args, kwargs = received(f"arguments-{element}")
-        payload.put(f"value-{place}", received("function")(*args, **kwargs))
+        payload.put(f"value-{who}", received("function")(*args, **kwargs))
     except Exception as error:
         text, pickled = masked("".join(traceback.format_exception(error))), None
         print(text, end="", file=sys.stderr, flush=True)
         with contextlib.suppress(pickle.PicklingError, TypeError):
             pickled = None if has_credentials(text) else cloudpickle.dumps(error)
         with contextlib.suppress(OSError, JobError):
-            payload.put(f"error-{place}", (time.time(), rank, text, pickled))
+            payload.put(f"error-{who}", (time.time(), rank, text, pickled))
         # A normal exit may wait for ranks that wait for this one.
         sys.stdout.flush()
         os._exit(1)

@@ -1,7 +1,7 @@
 """torchrun's agent for a range of nodes: it carries on when one is lost, and saves before one joins.
 
 torchrun can restart its workers, but cannot tell a lost node from an error that would only come again.
-So each node keeps a number in the rendezvous store, which counts up while its workers run.
+So each node has a heartbeat: a number in the rendezvous store, which counts up while its workers run.
 """
 
 import contextlib
@@ -23,7 +23,7 @@ from torch.distributed.launcher import api as launching
 
 from stagerun.common.signals import STOP_MARKER
 
-# What takes the count's place.
+# A node whose workers have ended stores one of these in place of its count.
 _ENDED, _LEAVING, _RESTARTING = -1, -2, -3
 _BEAT_SECONDS = 0.5
 # The workers' own watchdog ends a save that hangs.
@@ -40,14 +40,14 @@ def use_elastic_agent(is_signalled: Callable[[], bool]) -> None:
     vars(launching)["LocalElasticAgent"] = functools.partial(_Agent, is_signalled)
 
 
-class _Roll:
-    """The nodes of one round of the rendezvous."""
+class _Heartbeats:
+    """Those of the nodes of one round of the rendezvous."""
 
     def __init__(self, store: Any, own: int, size: int, silence: float) -> None:
         self._store, self._own, self.size, self.silence = store, own, size, silence
         self._looked = 0.0
         self._others = {node: (0, time.monotonic()) for node in range(size) if node != own}
-        """Each one's number, and since when it has had it."""
+        """Each other node's number, and when that last changed."""
         self._count = 0
 
     def beat(self) -> None:
@@ -80,7 +80,7 @@ class _Roll:
         )
 
     def wait_for_the_rest(self) -> None:
-        """Until each has ended or fallen silent. One whose workers hang is not waited for long."""
+        """Waits until each other node has ended or is silent. The deadline is for one whose workers hang."""
         deadline = time.monotonic() + 3 * self.silence
         self.look()
         while self.counting > self.silent and time.monotonic() < deadline:
@@ -89,7 +89,7 @@ class _Roll:
 
 
 class _Agent(LocalElasticAgent):
-    _roll: _Roll
+    _heartbeats: _Heartbeats
 
     def __init__(self, is_signalled: Callable[[], bool], **options: Any) -> None:
         super().__init__(**options)
@@ -98,19 +98,19 @@ class _Agent(LocalElasticAgent):
     def _start_workers(self, worker_group: WorkerGroup) -> dict[int, Any]:
         group, settings = worker_group, self._settings
         assert group.group_rank is not None and group.group_world_size
-        # After as long, the rendezvous too takes a node for dead.
+        # The rendezvous counts a node as dead after the same time.
         silence = settings.keep_alive_interval.total_seconds() * settings.keep_alive_max_attempt
-        self._roll = _Roll(group.store, group.group_rank, group.group_world_size, silence)
+        self._heartbeats = _Heartbeats(group.store, group.group_rank, group.group_world_size, silence)
         Path(os.environ[STOP_MARKER]).unlink(missing_ok=True)
         return super()._start_workers(group)
 
     def _monitor_workers(self, worker_group: WorkerGroup) -> RunResult:
-        result, roll = super()._monitor_workers(worker_group), self._roll
+        result, beats = super()._monitor_workers(worker_group), self._heartbeats
         if result.state == WorkerState.HEALTHY:
-            roll.beat()
-            if not roll.silent:
+            beats.beat()
+            if not beats.silent:
                 return result
-            # They wait for a node that will not answer, so they cannot save.
+            # The workers wait for a node that will not answer, so they cannot save.
             for worker in psutil.Process().children(recursive=True):
                 with contextlib.suppress(psutil.Error):
                     worker.kill()
@@ -119,29 +119,29 @@ class _Agent(LocalElasticAgent):
         # The store goes with the node that hosts it, and then the job is over.
         with contextlib.suppress(DistError):
             if self._is_signalled() and result.is_failed() and not self._hosts_the_rendezvous:
-                roll.mark(_LEAVING)
+                beats.mark(_LEAVING)
                 raise NodeLeft("This node has left the job.", signal.SIGTERM)
-            roll.mark(_ENDED)
+            beats.mark(_ENDED)
             if result.is_failed() and not self._is_signalled() and self._can_carry_on():
                 self._remaining_restarts += 1
         return result
 
     def _restart_workers(self, worker_group: WorkerGroup) -> None:
-        self._roll.mark(_RESTARTING)
+        self._heartbeats.mark(_RESTARTING)
         if worker_group.state == WorkerState.HEALTHY:
             _say("A node is waiting to join. The ranks save, and start again with it.")
             self._shutdown(signal.SIGTERM, _SECONDS_TO_SAVE)
         super()._restart_workers(worker_group)
 
     def _can_carry_on(self) -> bool:
-        roll, least = self._roll, self._settings.min_nodes
-        roll.wait_for_the_rest()
-        if not (gone := roll.silent + roll.marked(_LEAVING)):
-            return bool(roll.marked(_RESTARTING))
-        if roll.size - gone < least:
-            _say(f"Lost {gone} of {roll.size} nodes, and the job needs {least}.")
+        beats, least = self._heartbeats, self._settings.min_nodes
+        beats.wait_for_the_rest()
+        if not (gone := beats.silent + beats.marked(_LEAVING)):
+            return bool(beats.marked(_RESTARTING))
+        if beats.size - gone < least:
+            _say(f"Lost {gone} of {beats.size} nodes, and the job needs {least}.")
             return False
-        _say(f"Lost {gone} of {roll.size} nodes. The others carry on from the last checkpoint.")
+        _say(f"Lost {gone} of {beats.size} nodes. The others carry on from the last checkpoint.")
         return True
 
     @property

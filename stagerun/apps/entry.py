@@ -1,21 +1,31 @@
-"""A worker's first moments, before the imports that take seconds."""
+"""A worker's entry point. It sets up signals and the environment before the imports that take seconds."""
 
 import argparse
 import json
 import os
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stagerun.common.cgroups import usable_cores
 from stagerun.common.masking import mask_logs
 from stagerun.common.signals import StopSignals, die_with_launcher
+from stagerun.protocols import DataProvider, ModelProvider, Task
 from stagerun.spec.job import KEYS, Job, Kind
 from stagerun.spec.key_docs import key_help
 from stagerun.spec.load import Command, load_command
 from stagerun.spec.resuming import GIVEN_IN_PYTHON
 
 
-def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
+def enter(
+    kind: Kind,
+    argv: Sequence[str] | None = None,
+    *,
+    model: ModelProvider | None = None,
+    data: DataProvider | None = None,
+    task: Task | None = None,
+    packing: Mapping[str, Callable[..., Any]] | None = None,
+) -> None:
+    """`argv` is the command line. The keywords take the place of the keys code.* and packing.*."""
     signals = StopSignals()
     signals.allow_process_pools()
     die_with_launcher()
@@ -34,10 +44,9 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
     parser.add_argument("--given", default=",".join(KEYS), help=argparse.SUPPRESS)
     parser.add_argument("--resolved", help=argparse.SUPPRESS)
     arguments = parser.parse_intermixed_args(argv)
+    code = {"model": model, "data": data, "task": task}
     # So that the job is checked, and recorded, as one that has this code.
-    arguments.overrides += [
-        f"code.{name}={GIVEN_IN_PYTHON}" for name in ("model", "data", "task") if code[name]
-    ]
+    arguments.overrides += [f"code.{name}={GIVEN_IN_PYTHON}" for name in code if code[name]]
     if os.environ.get("RANK", "0") == "0":
         print("Importing torch and transformers.", flush=True)
 
@@ -50,25 +59,13 @@ def enter(kind: Kind, argv: Sequence[str] | None, **code: Any) -> None:
         job = Job.model_validate(json.loads(arguments.resolved))
         return Command(job, frozenset(arguments.given.split(",")))
 
-    run_worker(kind, read_command, signals, code)
+    run_worker(kind, read_command, signals, code | {"packing": packing or {}})
 
 
-def command_from(
-    arguments: argparse.Namespace,
-    kind: Kind,
-    needs_data: bool = True,
-    as_resumed: Callable[[Command], Job] = lambda command: command.job,
-) -> Command:
-    return load_command(
-        kind,
-        arguments.overrides,
-        arguments.config,
-        arguments.model,
-        arguments.data,
-        arguments.out,
-        needs_data,
-        as_resumed,
-    )
+def command_from(arguments: argparse.Namespace, kind: Kind, **options: Any) -> Command:
+    """For the arguments that `add_job_arguments` declares. `options` are those of `load_command`."""
+    flags = {flag: getattr(arguments, flag) for flag in ("config", "model", "data", "out")}
+    return load_command(kind, arguments.overrides, **flags, **options)
 
 
 def add_job_arguments(parser: argparse.ArgumentParser, kind: Kind) -> None:

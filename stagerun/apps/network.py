@@ -34,7 +34,7 @@ def gloo_interface(environment: Mapping[str, str], rendezvous_host: str) -> str 
 
 
 def _interfaces() -> dict[str, list[str]]:
-    """Those that are up and have an address that another host could use, with their addresses."""
+    """The interfaces that are up, each with those of its addresses that another host could use."""
     up = {name for name, stats in psutil.net_if_stats().items() if stats.isup}
     found: dict[str, list[str]] = {}
     for name, addresses in psutil.net_if_addrs().items():
@@ -51,9 +51,7 @@ def _matching(setting: str, names: Sequence[str]) -> list[str]:
     excludes, setting = setting.startswith("^"), setting.removeprefix("^")
     exact = setting.startswith("=")
     words = [word.partition(":")[0] for word in setting.removeprefix("=").split(",") if word]
-    named = [
-        name for word in words for name in names if name == word or (name.startswith(word) and not exact)
-    ]
+    named = [it for word in words for it in names if (it == word if exact else it.startswith(word))]
     if excludes:
         return [name for name in names if name not in named]
     return named

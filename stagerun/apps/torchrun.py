@@ -1,4 +1,4 @@
-"""torchrun, with this host's cores and GPUs shared out, and a failure told in one line."""
+"""Runs torchrun with this host's cores and GPUs divided among the ranks, and reports a failure in a line."""
 
 import argparse
 import contextlib
@@ -72,28 +72,20 @@ def _explain(error: ChildFailedError, our_workers: bool) -> None:
 
 
 def _log_workers(processes: int) -> None:
-    packages = ", ".join(
-        f"{it} {importlib.metadata.version(it)}" for it in ("stagerun", "torch", "transformers")
-    )
+    versions = [f"{it} {importlib.metadata.version(it)}" for it in ("stagerun", "torch", "transformers")]
+    host = ", ".join([platform.node(), f"Python {platform.python_version()}", *versions])
     node, gpus = os.environ.get("STAGERUN_NODE", 0), torch.cuda.device_count()
     for rank in range(processes):
-        device = f"cpu ({platform.machine()}, {os.environ['OMP_NUM_THREADS']} threads)"
         if gpus:
-            device = (
-                f"cuda:{rank % gpus} ({torch.cuda.get_device_name(rank % gpus)}, CUDA {torch.version.cuda})"
-            )
-        python = platform.python_version()
-        print(
-            f"Worker {rank} of node {node}: {platform.node()}, Python {python}, {packages}, {device}",
-            flush=True,
-        )
+            name = torch.cuda.get_device_name(rank % gpus)
+            device = f"cuda:{rank % gpus} ({name}, CUDA {torch.version.cuda})"
+        else:
+            device = f"cpu ({platform.machine()}, {os.environ['OMP_NUM_THREADS']} threads)"
+        print(f"Worker {rank} of node {node}: {host}, {device}", flush=True)
 
 
 def _put_before_python(prefix: list[str], arguments: argparse.Namespace) -> None:
-    python = [sys.executable, "-u"]
-    if arguments.module:
-        python.append("-m")
-    python.append(arguments.training_script)
+    python = [sys.executable, "-u", *(["-m"] if arguments.module else []), arguments.training_script]
     words = [word.replace("$", "$$") for word in prefix[1:]]
     arguments.training_script, arguments.training_script_args[:0] = prefix[0], [*words, *python]
     arguments.no_python, arguments.module = True, False
@@ -104,7 +96,7 @@ def _keep_on_loopback(arguments: argparse.Namespace, nodes: int, port: int) -> N
     loopback.confine_collectives()
     arguments.local_addr = loopback.ADDRESS
     if nodes == 1:
-        # It has no one to meet, and this back end needs one store, and unpickles nothing from it.
+        # One node needs no rendezvous. The static back end opens only one store, and unpickles nothing.
         arguments.standalone, arguments.rdzv_backend, arguments.node_rank, port = False, "static", 0, 0
         if arguments.rdzv_id == "none":
             arguments.rdzv_id = str(uuid.uuid4())
@@ -130,8 +122,7 @@ def launch(our_workers: bool, is_signalled: Callable[[], bool] = lambda: False) 
     os.environ |= host_share(os.environ, most, processes, usable_cores(), torch.cuda.device_count())
     # Our own workers check this themselves, since they know whether device=cpu is set.
     if not our_workers and os.environ.get(NEEDS_GPU) == "1" and not torch.accelerator.is_available():
-        print(f"Error: {NO_GPU_FOR_A_PROGRAM}", file=sys.stderr)
-        return 1
+        sys.exit(f"Error: {NO_GPU_FOR_A_PROGRAM}")
     host, port = parse_rendezvous_endpoint(arguments.rdzv_endpoint, default_port=_DEFAULT_PORT)
     if most == 1 or (arguments.rdzv_endpoint and host in loopback.NAMES):
         _keep_on_loopback(arguments, most, port)
@@ -141,16 +132,14 @@ def launch(our_workers: bool, is_signalled: Callable[[], bool] = lambda: False) 
         _log_workers(processes)
     if prefix := shlex.split(os.environ.get(PYTHON_PREFIX, "")):
         if not shutil.which(prefix[0]):
-            print(f"Error: python_prefix starts with {prefix[0]}, which this node lacks.", file=sys.stderr)
-            return 1
+            sys.exit(f"Error: python_prefix starts with {prefix[0]}, which this node lacks.")
         _put_before_python(prefix, arguments)
     if not our_workers:
         # Passed on to the program. torchrun itself would die of them.
         arguments.signals_to_handle += ",SIGUSR1,SIGUSR2"
     if our_workers and least < most:
         if arguments.rdzv_backend == "static":
-            print("Error: a range of nodes needs --rdzv-backend c10d, and --rdzv-endpoint.", file=sys.stderr)
-            return 1
+            sys.exit("Error: a range of nodes needs --rdzv-backend c10d, and --rdzv-endpoint.")
         use_elastic_agent(is_signalled)
     if os.environ.get("LOGLEVEL", "WARNING") == "WARNING":
         for name, logger in logging.root.manager.loggerDict.items():

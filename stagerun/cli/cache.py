@@ -38,9 +38,8 @@ def show_cache(folder: Path, prune_days: float | None) -> None:
         print(f"Removed {len(removed):,} of {len(entries):,} entries, and freed {freed}.")
         entries = [it for it in entries if it not in removed]
     if entries:
-        rows = [
-            [_size(it.size), f"{duration(time.time() - it.used)} ago", printable(it.what)] for it in entries
-        ]
+        now = time.time()
+        rows = [[_size(it.size), f"{duration(now - it.used)} ago", printable(it.what)] for it in entries]
         print_table([["SIZE", "LAST USED", "DATA"], *rows])
     tokens = _size(sum(it.size for it in entries if it.path.parent == folder))
     compiled = _size(_bytes_in(folder / "compiled"))
@@ -58,7 +57,7 @@ def _entries(folder: Path) -> Iterator[_Entry]:
 
 
 def _last_use(path: Path) -> float:
-    """A draft grows inside, and its own time does not show that."""
+    """A folder's own time does not change when a file in it grows."""
     return max(os.path.getmtime(it) for it in (path, *path.rglob("*")))
 
 

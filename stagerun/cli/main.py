@@ -21,8 +21,7 @@ from stagerun.storage.hub import Commits
 from stagerun.storage.places import absolute, place
 
 
-def _export(words: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="stagerun export", description=_COMMANDS["export"][1])
+def _export(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     parser.add_argument(
         "checkpoint", help="a checkpoints/step-N folder, an adapter, or a run folder for its best or newest"
     )
@@ -46,12 +45,11 @@ def _export(words: Sequence[str]) -> None:
 
 def _command(arguments: argparse.Namespace, needs_data: bool = True) -> Command:
     kind: Kind = "infer" if arguments.infer else "train"
-    job, given = command_from(arguments, kind, needs_data)
+    job, given = command_from(arguments, kind, needs_data=needs_data)
     return Command(with_model_format(job, kind, given, pinned_by(Commits()), print), given)
 
 
-def _data(words: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="stagerun data", description=_COMMANDS["data"][1])
+def _data(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     add_job_arguments(parser, "train")
     parser.add_argument("--rows", type=int, default=3, help="how many rows to print")
     parser.add_argument("--infer", action="store_true", help="read the data as pipeline_infer does")
@@ -77,8 +75,7 @@ def _as_resumed(arguments: argparse.Namespace) -> tuple[Job, set[str]]:
     return job, keys_with_values(given, stored)
 
 
-def _plan(words: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="stagerun plan", description=_COMMANDS["plan"][1])
+def _plan(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     add_job_arguments(parser, "train")
     parser.add_argument("-j", help="NODESxPROCS, or a list such as 1x2,1x1. Default: one node, of two ranks")
     parser.add_argument(
@@ -94,8 +91,7 @@ def _plan(words: Sequence[str]) -> None:
     plan(job, not arguments.infer, nodes, arguments.gpus, given)
 
 
-def _report(words: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="stagerun report", description=_COMMANDS["report"][1])
+def _report(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     parser.add_argument("runs", nargs="+", help="run folders, or a sweep's folder of them")
     parser.add_argument("--out", help="default: report.html in the one folder given, or else here")
     arguments = parser.parse_intermixed_args(words)
@@ -104,9 +100,7 @@ def _report(words: Sequence[str]) -> None:
         require_place("A run folder", run)
     named = list(map(place, arguments.runs))
     given = [path for path in named if not path.is_file()] or named
-    file = (
-        place(arguments.out) if arguments.out else (given[0] if len(given) == 1 else Path()) / "report.html"
-    )
+    file = place(arguments.out or (given[0] if len(given) == 1 else Path()) / "report.html")
 
     from stagerun.report.page import write_report
 
@@ -115,8 +109,7 @@ def _report(words: Sequence[str]) -> None:
     print(f"The report is in {absolute(file)}")
 
 
-def _runs(words: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="stagerun runs", description=_COMMANDS["runs"][1])
+def _runs(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     parser.add_argument("folders", nargs="*", help="where to look, four levels deep. Default: here")
     folders = parser.parse_args(words).folders
     for folder in folders:
@@ -127,8 +120,7 @@ def _runs(words: Sequence[str]) -> None:
     list_runs(list(map(place, folders or ["."])))
 
 
-def _status(words: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="stagerun status", description=_COMMANDS["status"][1])
+def _status(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     parser.add_argument("run", help="a run folder")
     run = parser.parse_args(words).run
     require_place("A run folder", run)
@@ -138,8 +130,7 @@ def _status(words: Sequence[str]) -> None:
     show_status(place(run))
 
 
-def _cache(words: Sequence[str]) -> None:
-    parser = argparse.ArgumentParser(prog="stagerun cache", description=_COMMANDS["cache"][1])
+def _cache(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     parser.add_argument("folder", nargs="?", help="the jobs' data.cache, if they set one")
     parser.add_argument(
         "--prune", type=float, metavar="DAYS", help="remove what no job has opened for so long"
@@ -177,16 +168,17 @@ def main(argv: Sequence[str] | None = None) -> None:
         epilog="commands:\n" + "\n".join(f"  {name:8}{text}" for name, (_, text) in _COMMANDS.items()),
         formatter_class=argparse.RawDescriptionHelpFormatter,
     )
-    parser.add_argument(
-        "--version", action="version", version=f"stagerun {importlib.metadata.version('stagerun')}"
-    )
+    version = importlib.metadata.version("stagerun")
+    parser.add_argument("--version", action="version", version=f"stagerun {version}")
     parser.add_argument("command", choices=_COMMANDS)
     parser.add_argument("arguments", nargs=argparse.REMAINDER, help="see stagerun COMMAND --help")
     parsed = parser.parse_args(argv)
     mask_logs()
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # argparse's subparsers cannot mix flags with key=value words, so each command has a parser of its own.
+    run, text = _COMMANDS[parsed.command]
     try:
-        _COMMANDS[parsed.command][0](parsed.arguments)
+        run(argparse.ArgumentParser(prog=f"stagerun {parsed.command}", description=text), parsed.arguments)
     except (JobError, OSError) as error:
         sys.exit(masked(f"Error: {error}"))

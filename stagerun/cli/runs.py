@@ -35,9 +35,8 @@ def list_runs(folders: Sequence[Place]) -> None:
         rows.append((status.changed, [*cells, age, job or ""]))
     if not rows:
         return print(f"There is no run folder in {', '.join(map(str, folders))}.")
-    print_table(
-        [["RUN", "STATE", "STEP", "LOSS", "EXPORTED", "AGE", "JOB"], *(row for _, row in sorted(rows))]
-    )
+    titles = ["RUN", "STATE", "STEP", "LOSS", "EXPORTED", "AGE", "JOB"]
+    print_table([titles, *(row for _, row in sorted(rows))])
 
 
 def show_status(path: Place) -> None:
@@ -47,10 +46,8 @@ def show_status(path: Place) -> None:
 
 def print_table(rows: list[list[str]]) -> None:
     widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for *cells, last in rows:
-        print(
-            "  ".join([*(it.ljust(width) for it, width in zip(cells, widths, strict=False)), last]).rstrip()
-        )
+    for row in rows:
+        print("  ".join(map(str.ljust, row, widths)).rstrip())
 
 
 def _run_folders(folder: Place, depth: int) -> Iterator[Place]:
@@ -79,10 +76,9 @@ def _facts(status: Status) -> Iterator[tuple[str, str | None]]:
         yield "Loss", f"{status.loss:.4f}"
     evaluations = [line for line in read_lines(folder.metrics) if is_evaluated(line)]
     for line in evaluations[-1:]:
-        figures = [
-            f"{name} {it:.4f}" for name, it in line.items() if name.startswith("eval_") and type(it) is float
-        ]
-        yield "Evaluation", f"{', '.join(figures)}, at step {line['step']}"
+        names = [name for name, it in line.items() if name.startswith("eval_") and type(it) is float]
+        metrics = [f"{name} {line[name]:.4f}" for name in names]
+        yield "Evaluation", f"{', '.join(metrics)}, at step {line['step']}"
     if (best := Best.kept_in(folder, record)) and best.step:
         yield "Best", f"{best.goal.metric} {best.value:.4f}, at step {best.step}"
     yield "Exported", status.exported

@@ -1,4 +1,4 @@
-"""Variables through which the launch side speaks to the workers."""
+"""The environment variables that the launch side sets for the workers."""
 
 import os
 from pathlib import Path
@@ -6,7 +6,7 @@ from pathlib import Path
 ARRAY_INDEX = "STAGERUN_ARRAY_INDEX"
 PYTHON_PREFIX = "STAGERUN_PYTHON_PREFIX"
 LOG_WORKERS = "STAGERUN_LOG_WORKERS"
-PARCEL = "STAGERUN_PARCEL"
+PAYLOAD = "STAGERUN_PARCEL"
 WORKSPACE = "STAGERUN_WORKSPACE"
 LAST_HOST = "STAGERUN_LAST_HOST"
 NODE_RANKS = "STAGERUN_NODE_RANKS"

@@ -12,11 +12,12 @@ from stagerun.common.environment import PYTHON_PREFIX
 
 STOP_SIGNALS = {signal.SIGTERM, signal.SIGINT, signal.SIGUSR1, signal.SIGUSR2}
 RUN_ME_AGAIN = 75
+"""The exit status of a job that has saved and stopped, and should be requeued."""
 LAUNCHER_PID = "STAGERUN_LAUNCHER"
 STOP_MARKER = "STAGERUN_STOP_MARKER"
 """Names a file that a worker creates to tell its launcher of an agreed stop."""
 LOCAL_JOB = "STAGERUN_LOCAL_JOB"
-"""Marks every process of a `local_durable` job, however far it strays from its parent's session."""
+"""Marks every process of a `local_durable` job, even one that has started a session of its own."""
 
 # One key press can arrive twice: directly, and passed on by a parent.
 _ECHO_SECONDS = 1
@@ -67,7 +68,7 @@ def die_with_launcher() -> None:
     """torchrun starts each worker in a session of its own, where nothing would end an orphan."""
     if "TORCHELASTIC_RUN_ID" not in os.environ:
         return
-    # Our launcher says who it is, since it may be gone already.
+    # Our launcher passes its process id, because it may already have died and left us another parent.
     launcher = int(os.environ.get(LAUNCHER_PID, os.getppid()))
     parent = os.getppid() if PYTHON_PREFIX in os.environ else launcher
 

@@ -56,6 +56,7 @@ def lines(
 
 
 def _draw(plot: Any, series: Series, **style: Any) -> None:
+    """In a long series, each point is the mean of several steps."""
     if series:
         stretches = np.array_split(np.array(series, float), min(len(series), _MOST_POINTS))
         steps, values = np.array([stretch.mean(0) for stretch in stretches]).T

@@ -33,10 +33,7 @@ def write_report(folders: Sequence[AnyPlace], file: Place, results: Summary | No
     keys = dict.fromkeys(key for run in runs for key in run.record.keys if key != "out")
     differing = {key: [run.record.keys.get(key) for run in runs] for key in keys}
     page = _TEMPLATES.get_template("page.html").render(
-        runs=[
-            _shown(run, name, number)
-            for number, (run, name) in enumerate(zip(runs, _names(runs), strict=True))
-        ],
+        runs=list(map(_shown, runs, _names(runs), range(len(runs)))),
         facts={title: [own.get(title, "") for own in facts] for each in facts for title in each},
         differing={key: values for key, values in differing.items() if values[1:] != values[:-1]},
         charts=_charts(runs),
@@ -72,13 +69,11 @@ def _charts(runs: list[Run]) -> list[tuple[str, str]]:
             chart = charts.lines(series, restarts, evaluated=evaluated, bests=_bests(runs, f"eval_{name}"))
             found.append((f"Training and evaluation {name}", chart))
         elif any(series):
-            found.append(
-                (title, charts.lines(series, restarts, name in _FROM_ZERO, bests=_bests(runs, name)))
-            )
+            chart = charts.lines(series, restarts, name in _FROM_ZERO, bests=_bests(runs, name))
+            found.append((title, chart))
     return found
 
 
 def _bests(runs: list[Run], metric: str) -> list[tuple[float, float]]:
-    return [
-        (run.best.step, run.best.value) for run in runs if run.best.step and run.best.goal.metric == metric
-    ]
+    bests = [run.best for run in runs]
+    return [(best.step, best.value) for best in bests if best.step and best.goal.metric == metric]

@@ -41,12 +41,12 @@ class Run:
         self.metrics = [line | self._rates(line) for line in read_lines(folder.metrics)]
         self.samples = [
             {name: _cell(value) for name, value in line.items()}
-            for line in itertools.islice(_a_line_for_each_reply(read_lines(folder.results)), _SAMPLES)
+            for line in itertools.islice(_one_line_per_completion(read_lines(folder.results)), _SAMPLES)
         ]
 
     @property
     def state(self) -> str:
-        """The job's own report comes while it still holds the folder."""
+        """A job writes its own report while it holds the folder, so the lock would say "running"."""
         ending = self.attempts[-1].ending if self.attempts else None
         if ending == "finished" and self.record.ran_out_of_patience:
             return "finished early"
@@ -61,7 +61,7 @@ class Run:
 
     @cached_property
     def replies(self) -> list[tuple[Reply, list[tuple[int, Reply]]]]:
-        """The first few prompts, each with its replies at the first, the best and the last evaluation."""
+        """The first few prompts, each with its completions at the first, the best and the last evaluation."""
         steps = [int(line["step"]) for line in self.metrics if is_evaluated(line)]
         chosen = sorted({*steps[:1], *steps[-1:], *({self.best.step} & set(steps))})
         count = min(_SAMPLES, self.record.keys.get("train.eval_samples") or _SAMPLES // 2)
@@ -73,7 +73,7 @@ class Run:
 
     @cached_property
     def rollouts(self) -> tuple[int, list[tuple[str, dict[str, Any]]]]:
-        """The newest step that kept its replies, with the best and the worst of them."""
+        """The newest step that kept its completions, with the best and the worst of them."""
         step, lines = newest_rollouts(self.folder)
         ranked = sorted((it for it in lines if it["reward"] is not None), key=lambda it: -it["reward"])
         count = min(_EXTREMES, len(ranked) // 2)
@@ -86,9 +86,10 @@ class Run:
     def facts(self, results: Summary | None = None) -> dict[str, str]:
         """Counting the results takes a pass over them, unless their writer gives its own count."""
         keys = self.record.keys
-        found = {"State": self.state, "Model": keys["model.name"] or keys["code.model"]}
         mixed = "\n".join(f"{name}: {own['path']}" for name, own in (keys.get("data.mix") or {}).items())
-        found |= {
+        found = {
+            "State": self.state,
+            "Model": keys["model.name"] or keys["code.model"],
             "Data": keys["data.path"] or mixed or keys["code.data"],
             "Restarts": str(len(self.attempts[1:])),
         }
@@ -134,13 +135,13 @@ def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
 
-def _a_line_for_each_reply(results: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
-    """A user's task may give that name to anything."""
+def _one_line_per_completion(results: Iterable[dict[str, Any]]) -> Iterator[dict[str, Any]]:
     for result in results:
-        replies = result.get("samples")
-        if replies and isinstance(replies, list) and all(isinstance(it, dict) for it in replies):
+        samples = result.get("samples")
+        # A user's task may put anything under that name.
+        if samples and isinstance(samples, list) and all(isinstance(it, dict) for it in samples):
             common = {name: value for name, value in result.items() if name != "samples"}
-            yield from (common | reply for reply in replies)
+            yield from (common | sample for sample in samples)
         else:
             yield result
 

@@ -1,4 +1,4 @@
-"""Collects garbage on all ranks at once. Left alone, each would pause the whole pipeline at its own time."""
+"""Collects garbage on all ranks at once. Otherwise each rank would stall the pipeline at a different time."""
 
 import contextlib
 import gc

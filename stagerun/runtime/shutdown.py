@@ -1,4 +1,4 @@
-"""How a rank leaves before the job is done. All ranks leave together, and only the first says why."""
+"""Ends a rank before the job is done. All ranks exit together, and only the first one's message is shown."""
 
 import contextlib
 import datetime
@@ -32,7 +32,7 @@ class Shutdown:
         self._leaving = threading.RLock()
         self.before_stop: Callable[[], None] = lambda: None
         self.before_failure: Callable[[str], None] = lambda _: None
-        """It gets the words of the rank that failed first."""
+        """It gets the message of the rank that failed first."""
 
     def stop(self, message: str) -> NoReturn:
         def steps() -> None:
@@ -53,9 +53,9 @@ class Shutdown:
         self._leave(1, steps)
 
     def note_failure(self, error: BaseException) -> None:
-        """On a thread, since a disk that hangs must not keep this rank from leaving."""
+        """Calls `before_failure` on a thread, since a disk that hangs must not keep this rank alive."""
         with contextlib.suppress(RuntimeError):
-            cause = self._first_words(_describe(error, self._world.rank))
+            cause = self._first_message(_describe(error, self._world.rank))
             noting = threading.Thread(target=self.before_failure, args=(cause,), daemon=True)
             noting.start()
             noting.join(2)
@@ -77,14 +77,14 @@ class Shutdown:
             # the cause is in that node's log. A normal exit would wait for peers that never answer.
             os._exit(status)
 
-    def _first_words(self, message: str) -> str:
+    def _first_message(self, message: str) -> str:
         words = masked(message).encode(errors="replace").decode()
         return self._store.compare_set("words", "", words).decode()
 
     def _say_once(self, message: str) -> None:
-        """Kubernetes may delete any one pod's log, so there the first rank's words go into each node's."""
+        """Kubernetes may delete any one pod's log, so there the first message goes into each node's log."""
         log = os.environ.get("GROUP_RANK") if "STAGERUN_SEPARATE_LOGS" in os.environ else "all"
-        first = self._first_words(message)
+        first = self._first_message(message)
         if self._store.add(f"speakers/{log}", 1) == 1:
             sys.stdout.flush()
             print(first, file=sys.stderr, flush=True)

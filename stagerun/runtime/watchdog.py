@@ -60,7 +60,7 @@ class Watchdog:
             f"{what} took over {minutes:g} minutes. Stacks are above. If it was only slow, raise {key}."
         )
         self._deadline = (time.monotonic() + 60 * minutes, complaint)
-        # For a hang that holds the interpreter's lock, which our own thread needs.
+        # A hang that holds the GIL would block our own thread too.
         faulthandler.dump_traceback_later(60 * minutes + _BACKSTOP_SECONDS, exit=True, file=2)
 
     def _watch(self) -> None:

@@ -1,7 +1,9 @@
 """Refuses YAML whose aliases expand without bound, as nested lists of aliases do."""
 
 import contextlib
+import math
 import re
+from itertools import chain
 from pathlib import Path
 from typing import IO
 
@@ -17,7 +19,7 @@ def compose(source: str | IO[bytes], name: str) -> yaml.Node | None:
     """`yaml.compose`, which expands no alias, for a document that is safe to expand."""
     root = yaml.compose(source, yaml.SafeLoader)
     if root is not None:
-        _Expansion(name).size_of(root)
+        _check_expansion(root, name)
     return root
 
 
@@ -36,32 +38,26 @@ def check_card(card: Path) -> None:
             compose(header[0], str(card))
 
 
-class _Expansion:
-    def __init__(self, name: str) -> None:
-        self._name = name
-        self._sizes: dict[yaml.Node, float] = {}
-        self._added = 0.0
+def _check_expansion(root: yaml.Node, name: str) -> None:
+    sizes: dict[yaml.Node, float] = {}
+    added = 0.0
 
-    def size_of(self, node: yaml.Node) -> float:
-        if node in self._sizes:
-            return self._size_of_alias(node)
-        # An alias inside its own anchor never ends.
-        self._sizes[node] = float("inf")
-        size: float = _NODE_SIZE
-        if isinstance(node, yaml.MappingNode):
-            size += sum(self.size_of(key) + self.size_of(value) for key, value in node.value)
-        elif isinstance(node, yaml.SequenceNode):
-            size += sum(self.size_of(item) for item in node.value)
-        else:
-            size += len(node.value)
-        self._sizes[node] = size
-        return size
-
-    def _size_of_alias(self, anchor: yaml.Node) -> float:
-        self._added += self._sizes[anchor]
-        if self._added > _ALLOWANCE:
+    def size_of(node: yaml.Node) -> float:
+        nonlocal added
+        # A node that has been seen before is an alias.
+        if node in sizes and (added := added + sizes[node]) > _ALLOWANCE:
             raise JobError(
-                f"{self._name}, line {anchor.start_mark.line + 1}: the aliases (*name) of this value expand "
+                f"{name}, line {node.start_mark.line + 1}: the aliases (*name) of this value expand "
                 "to too much YAML. Write the values out."
             )
-        return self._sizes[anchor]
+        if node not in sizes:
+            # An alias inside its own anchor would expand for ever.
+            sizes[node] = math.inf
+            if isinstance(node, yaml.ScalarNode):
+                sizes[node] = _NODE_SIZE + len(node.value)
+            else:
+                children = chain(*node.value) if isinstance(node, yaml.MappingNode) else node.value
+                sizes[node] = _NODE_SIZE + sum(map(size_of, children))
+        return sizes[node]
+
+    size_of(root)

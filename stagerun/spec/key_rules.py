@@ -2,8 +2,9 @@
 
 import contextlib
 import json
+from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict
 from pydantic.fields import FieldInfo
@@ -44,6 +45,15 @@ class Section(BaseModel):
         for name, field in cls.model_fields.items():
             if not isinstance(field.default, Section) and len(resume_rules(field)) != 1:
                 raise TypeError(f"{cls.__name__}.{name} needs one resume rule, as in Annotated[int, FIXED].")
+
+    def with_keys(self, keys: Mapping[str, Any]) -> Self:
+        """A copy with other values, which are not validated. Keys are dotted, such as "model.lora.rank"."""
+        copy = self
+        for key, value in keys.items():
+            name, _, inner = key.partition(".")
+            value = getattr(copy, name).with_keys({inner: value}) if inner else value
+            copy = copy.model_copy(update={name: value})
+        return copy
 
 
 def resume_rules(field: FieldInfo) -> list[OnResume]:

@@ -21,14 +21,19 @@ def offloaded(value: str | None) -> frozenset[str]:
     return frozenset(split_list(value)) - {"none"}
 
 
+def _numbers_in(value: Any, brackets: str = "[]()") -> list[float]:
+    """Empty if `value` is anything but numbers."""
+    try:
+        return numbers(value.strip().strip(brackets) if isinstance(value, str) else value)
+    except (TypeError, ValueError):
+        return []
+
+
 def _positive_numbers(value: Any) -> float | str | None:
     """One number stays a number, and several become text."""
     if value is None:
         return None
-    try:
-        found = numbers(value.strip().strip("[]") if isinstance(value, str) else value)
-    except (TypeError, ValueError):
-        found = []
+    found = _numbers_in(value, "[]")
     if not found or not all(0 < number < math.inf for number in found):
         raise PydanticCustomError(
             "numbers", "Give a number greater than 0, with no unit, or several with commas between them"
@@ -37,10 +42,7 @@ def _positive_numbers(value: Any) -> float | str | None:
 
 
 def _two_rates(value: Any) -> str:
-    try:
-        found = numbers(str(value).strip().strip("[]()"))
-    except ValueError:
-        found = []
+    found = _numbers_in(str(value))
     if len(found) != 2 or not all(0 <= number < 1 for number in found):
         raise PydanticCustomError("betas", "Give two numbers from 0 to below 1, such as 0.9,0.95")
     return ",".join(map(str, found))
@@ -49,10 +51,7 @@ def _two_rates(value: Any) -> str:
 def _any_numbers(value: Any) -> str | None:
     if value is None:
         return None
-    try:
-        found = numbers(str(value).strip().strip("[]()"))
-    except ValueError:
-        found = []
+    found = _numbers_in(str(value))
     if not found or not all(map(math.isfinite, found)):
         raise PydanticCustomError("weights", "Give numbers with commas between them, such as 1,0.2")
     return ",".join(map(str, found))

@@ -61,7 +61,7 @@ class _Setting(NamedTuple):
 class Command(NamedTuple):
     job: Job
     given: frozenset[str]
-    """The keys that it sets, in its job file or on the command line. Each that it empties is also KEY=."""
+    """The keys that the job file or the command line sets. A key that is emptied is also listed as KEY=."""
 
 
 def load_job(*args: Any, **kwargs: Any) -> Job:
@@ -103,9 +103,8 @@ def load_command(
     given |= {f"{key}=" for key, value in {it.key: it.value for it in settings}.items() if value is None}
     job = _located(_validate(settings, kind), kind, needs_data)
     whole = as_resumed(Command(job, given))
-    check_combinations(
-        with_keys_of_local_adapter(whole) if kind == "train" else whole, kind, given, with_values
-    )
+    whole = with_keys_of_local_adapter(whole) if kind == "train" else whole
+    check_combinations(whole, kind, given, with_values)
     return Command(_with_files_read(job, kind), given)
 
 
@@ -130,7 +129,7 @@ def _parse_override(text: str) -> _Setting:
 
 
 def _in_brackets(key: str, text: str) -> list[str] | None:
-    """A list as Python or YAML writes one. [PAD] and [INST],[/INST] are none: the brackets are theirs."""
+    """A list as Python or YAML writes one. [PAD] and [INST],[/INST] are tokens, and not lists."""
     text = text.strip()
     if re.match(r"""\[\s*["']""", text):
         try:
@@ -231,7 +230,7 @@ def _check_key(setting: _Setting, kind: Kind) -> None:
 
 
 def _with_template_arguments_joined(settings: list[_Setting]) -> Iterator[_Setting]:
-    """They come one at a time, or all in one JSON object. Each is read as JSON where it can be."""
+    """Joins a template's arguments into one setting. Each value is read as JSON where it can be."""
     arguments: dict[str, Any] = {}
     for setting in settings:
         if setting.key == _TEMPLATE_ARGUMENTS:
@@ -246,9 +245,8 @@ def _with_template_arguments_joined(settings: list[_Setting]) -> Iterator[_Setti
             arguments[name] = _json_or_text(setting.value or "null")
         else:
             yield setting
-    yield _Setting(
-        _TEMPLATE_ARGUMENTS, {name: it for name, it in arguments.items() if it is not None} or None
-    )
+    arguments = {name: value for name, value in arguments.items() if value is not None}
+    yield _Setting(_TEMPLATE_ARGUMENTS, arguments or None)
 
 
 def _json_or_text(text: str) -> Any:
@@ -278,9 +276,8 @@ def _validate(settings: list[_Setting], kind: Kind) -> Job:
             # After the key comes an item's index, or the member of a union.
             paths = itertools.accumulate(map(str, problem["loc"]), "{}.{}".format)
             key, value, origin = next(latest[path] for path in paths if path in KEYS)
-            problems.append(
-                f"{origin}{key} cannot be {_shown(value)}. {problem['msg']}.{_HINTS.get(key, '')}"
-            )
+            hint = _HINTS.get(key, "")
+            problems.append(f"{origin}{key} cannot be {_shown(value)}. {problem['msg']}.{hint}")
         raise JobError("\n".join(dict.fromkeys(problems))) from None
 
 
@@ -295,27 +292,19 @@ def _located(job: Job, kind: Kind, needs_data: bool) -> Job:
     data = mix.resolved(job.data, kind, _with_paths)
     if needs_data and not (data.path or data.mix or job.code.data):
         raise JobError("No data was given. Add --data FILE, or data.path in the job file.")
-    model = job.model.model_copy(update={"name": job.model.name and _model_name(job.model.name)})
-    return job.model_copy(update={"model": model, "data": data, "out": absolute(job.out or f"runs/{kind}")})
+    name = job.model.name and _model_name(job.model.name)
+    return job.with_keys({"model.name": name, "data": data, "out": absolute(job.out or f"runs/{kind}")})
 
 
 def _with_files_read(job: Job, kind: Kind) -> Job:
-    changed = {
-        "cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
-        "chat_template": job.data.chat_template and _template_text(job.data.chat_template),
-        "streaming": job.data.streaming and kind == "train",
+    keys = {
+        "data.cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
+        "data.chat_template": job.data.chat_template and _template_text(job.data.chat_template),
+        "data.streaming": job.data.streaming and kind == "train",
+        "train.reference": job.train.reference and _model_name(job.train.reference),
+        "infer.schema": job.infer.schema and schema_text(job.infer.schema),
     }
-    return job.model_copy(
-        update={
-            "data": job.data.model_copy(update=changed),
-            "train": job.train.model_copy(
-                update={"reference": job.train.reference and _model_name(job.train.reference)}
-            ),
-            "infer": job.infer.model_copy(
-                update={"schema": job.infer.schema and schema_text(job.infer.schema)}
-            ),
-        }
-    )
+    return job.with_keys(keys)
 
 
 def _with_paths(data: Data) -> Data:
@@ -325,7 +314,7 @@ def _with_paths(data: Data) -> Data:
 
 
 def _model_name(name: str) -> str:
-    """A run carries on when the checkpoint that it began from has gone, so that is never a hub name."""
+    """A checkpoint's path is never a hub name, even if it is gone: the run that began from it can resume."""
     return absolute(name) if is_checkpoint(name) else _absolute_if_local(name)
 
 

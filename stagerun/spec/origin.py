@@ -19,7 +19,7 @@ _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora
 
 
 def is_checkpoint(name: str) -> bool:
-    """One that has been removed is known by its path. So is one in a bucket, which may be out of reach."""
+    """Goes by the path alone if the folder has been removed, or is in a bucket, which may be out of reach."""
     folder = place(os.path.expanduser(name))
     if isinstance(folder, Path) and os.path.isdir(folder):
         return all(os.path.isfile(folder / file) for file in ("manifest.json", "state.json"))
@@ -44,15 +44,19 @@ def with_model_behind_checkpoint(job: Job) -> Job:
     if earlier.code.model:
         raise JobError(f"{job.model.name} is of a run with code.model, so it is no transformers model.")
     theirs, ours = earlier.model, job.model
-    if is_checkpoint(theirs.name):
-        theirs = theirs.model_copy(update={"name": str(place(ours.name).parent.parent / INITIAL_MODEL)})
-    keys: dict[str, Any] = {"name": theirs.name, "revision": theirs.revision, "init": theirs.init}
+    initial_model = str(place(ours.name).parent.parent / INITIAL_MODEL)
+    keys: dict[str, Any] = {
+        "model.name": initial_model if is_checkpoint(theirs.name) else theirs.name,
+        "model.revision": theirs.revision,
+        "model.init": theirs.init,
+        "data.chat_template": job.data.chat_template or earlier.data.chat_template,
+    }
     for key in ("new_tokens", "new_special_tokens"):
-        keys[key] = join_list(split_list(getattr(theirs, key)) + split_list(getattr(ours, key))) or None
+        tokens = split_list(getattr(theirs, key)) + split_list(getattr(ours, key))
+        keys[f"model.{key}"] = join_list(tokens) or None
     if theirs.lora.rank:
-        keys["lora"] = theirs.lora.model_copy(update={"merge": ours.lora.merge})
-    data = job.data.model_copy(update={"chat_template": job.data.chat_template or earlier.data.chat_template})
-    return job.model_copy(update={"model": ours.model_copy(update=keys), "data": data})
+        keys |= {"model.lora": theirs.lora, "model.lora.merge": ours.lora.merge}
+    return job.with_keys(keys)
 
 
 def with_keys_of_local_adapter(job: Job) -> Job:
@@ -72,7 +76,7 @@ def with_keys_of_local_adapter(job: Job) -> Job:
 
 
 def with_keys_of_adapter(job: Job, config: Mapping[str, Any]) -> Job:
-    """`config` is the adapter's adapter_config.json. The job trains it further, so it keeps its form."""
+    """`config` is the adapter's adapter_config.json. The job trains it further, with its rank and alpha."""
     name, lora = job.model.name, job.model.lora
     if not isinstance(config.get("r"), int) or config.get("peft_type", "LORA") != "LORA":
         raise JobError(f"{name} is no LoRA adapter. Merge it with peft first.")
@@ -83,9 +87,7 @@ def with_keys_of_adapter(job: Job, config: Mapping[str, Any]) -> Job:
                 f"{name} is an adapter with model.lora.{key}={str(value).lower()}, and this job trains it "
                 f"further. Remove that key, or merge the adapter first, with `stagerun export --merge`."
             )
-    return job.model_copy(
-        update={"model": job.model.model_copy(update={"lora": lora.model_copy(update=keys)})}
-    )
+    return job.with_keys({f"model.lora.{key}": value for key, value in keys.items()})
 
 
 def holds_adapter(name: str, has_file: Callable[[str], bool]) -> bool:

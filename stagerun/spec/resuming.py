@@ -12,7 +12,7 @@ from stagerun.user_code.payload import PREFIX
 
 GIVEN_IN_PYTHON = "(given in Python)"
 """The value of a key code.* whose object was passed to the entry point."""
-# These say how one start uses its machines, and the next may have others.
+# Never kept, because they describe the machines, and the next start may have other ones.
 _OF_ONE_START = (
     "time.",
     "profile.",
@@ -25,7 +25,7 @@ _OF_ONE_START = (
     "infer.cache_gb",
     *(key for key in KEYS if key.startswith("parallel.") and key != "parallel.compress"),
 )
-# Every command says what it runs, and on what. A trial's limit must not hold for the real job.
+# Never kept, because each command gives them itself. A trial's data.limit must not apply to the real job.
 _OF_EVERY_COMMAND = (
     "version",
     "out",
@@ -36,14 +36,14 @@ _OF_EVERY_COMMAND = (
     "data.limit",
     "code.data",
 )
-# To set one of these is to replace the others.
+# A command that sets one key of a group keeps none of that group.
 _ALTERNATIVES = (
     {"train.steps", "train.epochs"},
     {"train.warmup_steps", "train.warmup_ratio"},
     {f"data.{name}" for name in EVAL_KEYS},
     {f"data.{name}" for name in SHAPE_KEYS},
 )
-# Each is kept only while the key that it belongs to has its value.
+# The keys on the right are kept only while the key on the left has not changed.
 _BELONG_TO = {
     "model.name": ("model.revision",),
     "data.path": ("data.revision", "data.config", "data.split"),
@@ -65,7 +65,7 @@ def with_kept_keys(job: Job, given: Collection[str], earlier: Mapping[str, Any])
 
 
 def keys_with_values(given: Collection[str], earlier: Collection[str] = ()) -> set[str]:
-    """Those that the command or its run has set. For one that the command empties, `given` has KEY= too."""
+    """The keys that the command or its run has set, without those that the command empties with KEY=."""
     return {key for key in (*given, *earlier) if f"{key}=" not in given}
 
 
@@ -76,6 +76,6 @@ def describe_kept(asked: Job, resumed: Job) -> str:
 
 
 def _can_be_kept(key: str, value: Any) -> bool:
-    """An object that was sent from Python has no name to find it by."""
+    # An object that was sent from Python cannot be found again by name.
     is_object = isinstance(value, str) and (value == GIVEN_IN_PYTHON or PREFIX in value)
     return not (is_object or key.startswith(_OF_ONE_START) or key in _OF_EVERY_COMMAND)

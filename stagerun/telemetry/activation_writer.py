@@ -41,7 +41,7 @@ class ActivationWriter:
         return range(self._about.rows_done, self._keys.rows or 2**62)
 
     def look_back(self, anew_if_finished: bool = False) -> None:
-        """A job that was stopped carries its version on. Other keys, or an extended run, make a new one."""
+        """Chooses the version to write: a stopped job's, or a new one for other keys or an extended run."""
         if not self._keys.on:
             return
         found = self._mesh.from_leader(
@@ -67,7 +67,7 @@ class ActivationWriter:
         self._console.say(f"Capturing activations into {version.folder}")
 
     def watches(self, phase: str, step: int, packs: Sequence[Pack]) -> list[Watch | None]:
-        """For each microbatch. The rows are chosen before they are dealt out, so no layout changes them."""
+        """For each microbatch. Rows are chosen before they go to the replicas, so no layout changes them."""
         keys = self._keys
         # A resumed job removes the files from its first row on, so none may bear an earlier number.
         step = max(step, self._about.rows_done) if phase == "infer" else step
@@ -115,9 +115,8 @@ class ActivationWriter:
                 f"Warning: rank {self._mesh.rank} has used its share of capture.max_gb, and captures no more."
             )
         row, start = place or (None, 0)
-        self._waiting[name, row, start].append(
-            tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        )
+        copy = tensor.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        self._waiting[name, row, start].append(copy)
         self._waiting_bytes += tensor.nbytes
         if self._waiting_bytes >= _BYTES_IN_A_FILE:
             self.flush()

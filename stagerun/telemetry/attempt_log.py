@@ -1,4 +1,4 @@
-"""Keeps what the report needs beside the metrics, and writes the report when the run ends or stops."""
+"""Records each start of a run in attempts.json, and writes the report when the run ends or stops."""
 
 import contextlib
 import datetime
@@ -42,11 +42,8 @@ class AttemptLog:
             size = job.data.micro_rows if job.code.model else job.data.micro_tokens
             room = size * job.train.microbatches if schedule and not job.reinforces("train") else None
             schedule = schedule if self._mesh.pipeline_size > 1 else None
-            self._add(
-                Attempt(
-                    after=after, total=total, schedule=schedule, room=room, ranks=ranks, trainable=trainable
-                )
-            )
+            counts = {"after": after, "total": total, "room": room, "trainable": trainable}
+            self._add(Attempt(schedule=schedule, ranks=ranks, **counts))
 
     def begin_with_all_done(self, total: int) -> None:
         """For a start that only has to finish what a stopped one left. It loads no model."""

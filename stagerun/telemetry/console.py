@@ -1,9 +1,9 @@
-"""What the user sees. Only the leading rank speaks."""
+"""What the user sees. Only the leading rank prints."""
 
-import datetime
 import shutil
 import sys
 import time
+from datetime import timedelta
 
 from stagerun.common.masking import masked
 
@@ -11,7 +11,7 @@ _SECONDS_BETWEEN_LOG_LINES = 5
 
 
 def printable(text: str) -> str:
-    """A row must not be able to steer the terminal."""
+    """Escapes control characters, so that a row's text cannot send commands to the terminal."""
     return "".join(it if it.isprintable() or it in "\n\t" else ascii(it)[1:-1] for it in text)
 
 
@@ -26,14 +26,9 @@ class Console:
 
     def progress(self, text: str, seconds_left: float | None, keep: bool = False) -> None:
         """A terminal gets one line that is rewritten. A log gets whole lines, a few seconds apart."""
-        line = (
-            text
-            if seconds_left is None
-            else f"{text}  {datetime.timedelta(seconds=round(seconds_left))} left"
-        )
-        if keep or (
-            not self._rewrites and time.monotonic() - self._last_progress >= _SECONDS_BETWEEN_LOG_LINES
-        ):
+        line = text if seconds_left is None else f"{text}  {timedelta(seconds=round(seconds_left))} left"
+        is_due = time.monotonic() - self._last_progress >= _SECONDS_BETWEEN_LOG_LINES
+        if keep or (is_due and not self._rewrites):
             self._last_progress = time.monotonic()
             self._print(line, "\n")
         elif self._rewrites:

@@ -14,6 +14,10 @@ _LINES_KEPT, _LINES_AT_ONCE = 1000, 50
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.5, 30.0
 
 
+def scalars(metrics: Line) -> dict[str, float]:
+    return {name: value for name, value in metrics.items() if name != "step" and type(value) in (int, float)}
+
+
 class Service(Protocol):
     name: str
 
@@ -48,10 +52,10 @@ class Sender:
         self._thread = threading.Thread(target=self._keep_sending, name="tracker", daemon=True)
         self._thread.start()
 
-    def __call__(self, figures: Line, /) -> None:
+    def __call__(self, metrics: Line, /) -> None:
         with self._news:
             self._is_behind |= len(self._waiting) == self._waiting.maxlen
-            self._waiting.append(figures)
+            self._waiting.append(metrics)
             self._news.notify()
 
     def close(self) -> None:

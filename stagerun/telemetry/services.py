@@ -2,51 +2,37 @@
 
 import contextlib
 import hashlib
-import json
 import os
 import posixpath
 import re
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import psutil
 
-from stagerun.store.folder import RunFolder
+from stagerun.store.folder import RunFolder, read_lines
 from stagerun.store.record import RunRecord
 from stagerun.telemetry.console import Console
-from stagerun.telemetry.sender import Line, Sender
-from stagerun.telemetry.trackers import scalars
+from stagerun.telemetry.sender import Line, Sender, scalars
 
 _PROJECT = "stagerun"
 _MOST_PARAMETER_CHARACTERS, _MOST_NAME_CHARACTERS = 500, 250
 _SECONDS_TO_CLOSE = 30
 
 
-class TrackedRun(NamedTuple):
-    folder: RunFolder
-    record: RunRecord
-
-    def logged(self) -> Iterator[Line]:
-        with self.folder.storage.open_log(self.folder.metrics) as file:
-            for line in file:
-                # The last may be half written.
-                with contextlib.suppress(ValueError):
-                    yield json.loads(line)
-
-
 class Wandb:
     name = "Weights & Biases"
 
-    def __init__(self, run: TrackedRun) -> None:
+    def __init__(self, folder: RunFolder, record: RunRecord) -> None:
         import wandb
 
-        self._wandb, self._tracked = wandb, run
+        self._wandb, self._folder, self._record = wandb, folder, record
         self._run: Any = None
 
     def connect(self) -> int:
-        folder, record = self._tracked
+        folder, record = self._folder, self._record
         # Once it has a run, wandb's own process keeps the lines on disk, and reconnects.
         self._run = self._run or self._wandb.init(
             project=os.environ.get("WANDB_PROJECT", _PROJECT),
@@ -78,18 +64,18 @@ class Wandb:
 class Mlflow:
     name = "MLflow"
 
-    def __init__(self, run: TrackedRun) -> None:
+    def __init__(self, folder: RunFolder, record: RunRecord) -> None:
         from mlflow import MlflowClient
 
         # By itself it would spend a quarter of an hour on one request, and might send it twice.
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_TIMEOUT", "20")
         os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "0")
-        self._new_client, self._tracked = MlflowClient, run
+        self._new_client, self._folder, self._record = MlflowClient, folder, record
 
     def connect(self) -> int:
         from mlflow.entities import Param
 
-        folder, record = self._tracked
+        folder, record = self._folder, self._record
         self._client = client = self._new_client()
         name = os.environ.get("MLFLOW_EXPERIMENT_NAME", _PROJECT)
         known = client.get_experiment_by_name(name)
@@ -113,7 +99,7 @@ class Mlflow:
         metrics = [
             Metric(mlflow_name(name), value, now, line["step"])
             for line in lines
-            # `connect` takes a step that has its seconds for whole, and a batch may be sent in parts.
+            # `seconds` goes last: a batch may be sent in parts, and `connect` counts a step as sent by it.
             for name, value in sorted(scalars(line).items(), key=lambda item: item[0] == "seconds")
         ]
         self._client.log_batch(self._id, metrics, synchronous=True)
@@ -134,11 +120,8 @@ def mlflow_name(name: str) -> str:
     return f"{readable}-{hashlib.sha256(name.encode(errors='replace')).hexdigest()[:8]}"
 
 
-class ServiceTracker(Sender):
-    def __init__(self, service: type[Wandb | Mlflow], run: TrackedRun, console: Console) -> None:
-        # The watchdog counts the wait at the end as part of the last step.
-        half_a_step = 30 * run.record.keys["time.step_minutes"]
-        super().__init__(service(run), run.logged, console, min(_SECONDS_TO_CLOSE, half_a_step))
-
-
-TRACKERS: dict[str, type[Wandb | Mlflow]] = {"wandb": Wandb, "mlflow": Mlflow}
+def service_tracker(name: str, folder: RunFolder, record: RunRecord, console: Console) -> Sender:
+    service = Wandb(folder, record) if name == "wandb" else Mlflow(folder, record)
+    # The watchdog counts the wait at the end as part of the last step.
+    half_a_step = 30 * record.keys["time.step_minutes"]
+    return Sender(service, lambda: read_lines(folder.metrics), console, min(_SECONDS_TO_CLOSE, half_a_step))

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -12,24 +12,21 @@ from stagerun.storage import downloads
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.lookup import storage_of
 from stagerun.telemetry.console import Console
+from stagerun.telemetry.sender import scalars
 
 _SECONDS_IN_A_FILE = 600
-
-
-def scalars(figures: Mapping[str, Any]) -> dict[str, float]:
-    return {name: value for name, value in figures.items() if name != "step" and type(value) in (int, float)}
 
 
 class TensorBoard:
     def __init__(self, folder: Path, steps_done: int | None) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # The purge hides the steps that an earlier job logged, and this one does again. None has none.
+        # The purge hides the steps that an earlier job logged and this one repeats. None purges nothing.
         self._writer = SummaryWriter(str(folder), purge_step=steps_done and steps_done + 1)
 
-    def __call__(self, figures: Mapping[str, Any], /) -> None:
-        for name, value in scalars(figures).items():
-            self._writer.add_scalar(name, value, figures["step"])
+    def __call__(self, metrics: Mapping[str, Any], /) -> None:
+        for name, value in scalars(metrics).items():
+            self._writer.add_scalar(name, value, metrics["step"])
         self._writer.flush()
 
     def close(self) -> None:
@@ -44,11 +41,11 @@ class TensorBoardInBucket:
         self._events: TensorBoard | None = TensorBoard(self._local, steps_done)
         self._opened = time.monotonic()
 
-    def __call__(self, figures: Mapping[str, Any], /) -> None:
+    def __call__(self, metrics: Mapping[str, Any], /) -> None:
         if not self._events:
             self._events, self._opened = TensorBoard(self._local, None), time.monotonic()
-        self._events(figures)
-        if "save_seconds" in figures or time.monotonic() - self._opened > _SECONDS_IN_A_FILE:
+        self._events(metrics)
+        if "save_seconds" in metrics or time.monotonic() - self._opened > _SECONDS_IN_A_FILE:
             self.close()
 
     def close(self) -> None:
@@ -70,15 +67,14 @@ class Trackers:
         self._console = console
         self._trackers: list[Any] = []
 
-    def add(self, tracker: Tracker | type, *arguments: Any) -> None:
-        """A class is called with the arguments."""
-        with self._dropping(tracker):
-            self._trackers.append(tracker(*arguments) if isinstance(tracker, type) else tracker)
+    def add(self, make: Callable[[], Tracker]) -> None:
+        with self._dropping(None):
+            self._trackers.append(make())
 
-    def log(self, figures: Mapping[str, Any]) -> None:
+    def log(self, metrics: Mapping[str, Any]) -> None:
         for tracker in list(self._trackers):
             with self._dropping(tracker):
-                tracker(dict(figures))
+                tracker(dict(metrics))
 
     def close(self) -> None:
         for tracker in [it for it in self._trackers if hasattr(it, "close")]:

@@ -21,12 +21,12 @@ SERVICES = ("wandb", "mlflow")
 
 class _FileLoader(SourceFileLoader):
     def get_code(self, _: str) -> CodeType:
-        """Cached bytecode goes by a file's size and second, so it can miss an edit."""
+        """Skips cached bytecode, which is checked only by size and whole seconds, so it can miss an edit."""
         return self.source_to_code(self.get_data(self.path), self.path)
 
 
 class _FileFinder:
-    """Imports a file whose own name is taken, as a submodule of this one whose name spells its path."""
+    """Imports a file whose module name is taken, as the submodule file_HEX, where HEX is its path."""
 
     @staticmethod
     def find_spec(name: str, *_: Any) -> ModuleSpec | None:
@@ -49,7 +49,7 @@ def _spec_of(name: str, file: str) -> ModuleSpec:
 
 @functools.cache
 def _import_file(file: str) -> ModuleType:
-    """Under a name that other processes can import, since pickle sends a function to a pool by name."""
+    """Uses a name that other processes can import too, since pickle sends a function to a pool by name."""
     # The file may import its neighbours. They come last, so that none hides an installed module.
     if (folder := os.path.dirname(file)) not in sys.path:
         sys.path.append(folder)
@@ -68,7 +68,7 @@ def _import_file(file: str) -> ModuleType:
 
 
 def _file_of_module(name: str) -> str | None:
-    """Of the longest start of a dotted name that is a module. It imports no package on the way."""
+    """The file of the longest prefix of a dotted name that is a module. It imports nothing."""
     outer, *inner = name.split(".")
     try:
         spec = importlib.util.find_spec(outer)

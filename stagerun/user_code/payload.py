@@ -10,8 +10,8 @@ from typing import Any
 
 import cloudpickle
 
-from stagerun.common.environment import PARCEL, WORKSPACE
-from stagerun.common.errors import JobError
+from stagerun.common.environment import PAYLOAD, WORKSPACE
+from stagerun.common.errors import JobError, require_version
 from stagerun.storage import downloads
 from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.lookup import storage_of
@@ -27,7 +27,7 @@ class Payload:
     folder: Place
 
     def put(self, name: str, value: Any) -> None:
-        """The import path goes along, since a function may refer to modules that only it finds."""
+        """sys.path is stored too, because a function may refer to modules that are found only on it."""
         head = {"version": VERSION, "python": sys.version_info[:2], "path": sys.path}
         storage_of(self.folder).put(self._file(name), pickle.dumps(head) + cloudpickle.dumps(value))
 
@@ -37,8 +37,7 @@ class Payload:
     def get(self, name: str, with_path: bool = False) -> Any:
         with self._file(name).open("rb") as file:
             head = pickle.load(file)
-            if head["version"] > VERSION:
-                raise JobError(f"{self.folder} has format version {head['version']}. Upgrade stagerun.")
+            require_version(head["version"], VERSION, self.folder)
             if with_path:
                 if head["python"] != sys.version_info[:2]:
                     theirs, ours = (".".join(map(str, it[:2])) for it in (head["python"], sys.version_info))
@@ -52,7 +51,7 @@ class Payload:
 
 @functools.cache
 def workspace() -> Path | None:
-    """A worker's copy of the notebook's files. Once asked for, they can be imported."""
+    """A worker's copy of the notebook's files. The first call also puts it on sys.path."""
     if not (folder := os.environ.get(WORKSPACE)):
         return None
     found = place(folder)
@@ -63,9 +62,9 @@ def workspace() -> Path | None:
 
 def received(name: str) -> Any:
     workspace()
-    if PARCEL not in os.environ:
+    if PAYLOAD not in os.environ:
         raise JobError(f"This job's {name} was sent from Python. Submit it from there again.")
-    if not (payload := Payload(place(os.environ[PARCEL]))).has(name):
+    if not (payload := Payload(place(os.environ[PAYLOAD]))).has(name):
         raise JobError(
             f"The workers do not see {payload.folder}. Give the Launcher a folder that they share."
         )
