@@ -10,7 +10,6 @@ import threading
 import time
 from collections import deque
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any, Self
 
 from torchx import specs
@@ -23,7 +22,7 @@ from stagerun.api.ticket import Element, Ticket
 from stagerun.common.errors import JobError
 from stagerun.schedulers import auto
 from stagerun.schedulers.files import refresh
-from stagerun.storage.places import Place, in_bucket, place
+from stagerun.storage.places import Place, local_path, place
 from stagerun.store.best import exported_metrics
 from stagerun.store.folder import RunFolder, last_lines, read_lines
 from stagerun.user_code.payload import Payload
@@ -135,8 +134,8 @@ class Handle:
     def _refresh_folders(self) -> None:
         """Clears NFS's cache of them, which would hide files that the job wrote after we last looked."""
         for folder in filter(None, [self._ticket.parcel, *(part.out for part in self._ticket.parts)]):
-            if not in_bucket(folder):
-                refresh(Path(folder))
+            if path := local_path(folder):
+                refresh(path)
 
     def _states(self, status: specs.AppStatus) -> list[AppState]:
         if not self._ticket.is_array:

@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from pathlib import Path
 from typing import Any, Self
 
 from torchx import specs
@@ -26,7 +25,7 @@ from stagerun.preflight.stored_keys import as_resumed, as_resumed_on_disk
 from stagerun.spec.job import Data, Kind
 from stagerun.spec.load import Command, load_command
 from stagerun.spec.paths import require_place
-from stagerun.storage.places import AnyPlace, Place, in_bucket, place
+from stagerun.storage.places import AnyPlace, Place, local_path, place
 from stagerun.store.folder import PAYLOADS, RunFolder
 from stagerun.user_code.payload import Payload
 
@@ -131,13 +130,13 @@ class Launcher:
         self, kind: Kind, config: _Path | None, keys: Mapping[str, Any], payload: str | None = None
     ) -> tuple[specs.AppDef, Command]:
         # The job file may be in the workspace, and only the job says whether its folder is in a bucket.
-        here = self._folder if isinstance(self._folder, Path) else self._here
+        here = (self._folder and local_path(self._folder)) or self._here
         workspace, files = copy_workspace(here)
         file = None if config is None else files.get(os.fspath(config), os.fspath(config))
         words, objects = as_words(keys, files)
         command = load_command(kind, words, file, as_resumed=as_resumed_on_disk)
         job = command.job
-        folder = self._folder or (place(job.out) / PAYLOADS if in_bucket(job.out) else here)
+        folder = self._folder or (here if local_path(job.out) else place(job.out) / PAYLOADS)
         if workspace and folder != here:
             if not self._folder:
                 RunFolder(job.out).check(as_resumed(command), kind)
@@ -153,7 +152,7 @@ class Launcher:
             send(unsent, objects)
         job_paths = JobPaths.of(app.roles[0])
         assert job_paths
-        job_paths.inputs.extend(str(it) for it in (payload, workspace) if it and not in_bucket(it))
+        job_paths.inputs.extend(str(it) for it in (payload, workspace) if it and local_path(it))
         job_paths.note_in(app.roles[0])
         return app, command
 
@@ -174,7 +173,7 @@ class Launcher:
                 # The nodes of each element meet at a port of their own.
                 app.roles += [components.spmd(m="stagerun.apps.call", **flags).roles[0] for _ in calls[1:]]
         for role in app.roles:
-            inputs = [str(workspace)] if isinstance(workspace, Path) else []
+            inputs = [str(workspace)] if workspace and local_path(workspace) else []
             JobPaths(str(payload), inputs, str(Data().cache_folder()), shares_out=True).note_in(role)
         parts = [Element(element=number) for number in range(len(calls))]
         ticket = Ticket(kind="call", parts=parts, is_array=is_array, parcel=str(payload))
@@ -213,5 +212,4 @@ class Launcher:
 
 
 def _absolute(folder: AnyPlace) -> Place:
-    found = place(folder)
-    return found.expanduser().absolute() if isinstance(found, Path) else found
+    return path.expanduser().absolute() if (path := local_path(folder)) else place(folder)

@@ -9,7 +9,7 @@ from typing import Any
 import fsspec
 
 from stagerun.common.errors import JobError
-from stagerun.storage.lookup import storage_of
+from stagerun.storage.lookup import write_file
 from stagerun.storage.places import Place
 from stagerun.user_code.payload import Payload
 
@@ -28,13 +28,11 @@ def copy_workspace(folder: Place) -> tuple[Place | None, dict[str, str]]:
         if ".." in Path(name).parts:
             raise JobError(f"The workspace file {name} is outside the workspace. Give it a plain name.")
         if not (file := copy / name).exists() or file.read_bytes() != content:
-            _make(file.parent)
-            storage_of(file).put(file, content)
+            write_file(file, content)
     return copy, {name: str(copy / name) for name in contents}
 
 
 def send(payload: Payload, objects: Mapping[str, Any]) -> None:
-    _make(payload.folder)
     for key, value in objects.items():
         try:
             payload.put(key, value)
@@ -42,8 +40,3 @@ def send(payload: Payload, objects: Mapping[str, Any]) -> None:
             raise JobError(
                 f"The {key} cannot be sent to the workers: {error}. Create that object inside the function."
             ) from None
-
-
-def _make(folder: Place) -> None:
-    if isinstance(folder, Path):
-        folder.mkdir(parents=True, exist_ok=True)

@@ -1,9 +1,6 @@
 """`stagerun export`: a checkpoint, or an adapter merged into its base, becomes a Hugging Face folder."""
 
-import contextlib
 import sys
-from collections.abc import Iterator
-from pathlib import Path
 
 import transformers
 
@@ -12,11 +9,12 @@ from stagerun.models.weights.export.rounding import Rounding
 from stagerun.runtime.saved_model import SavedModel, write_merged_adapter
 from stagerun.spec.job import unflatten
 from stagerun.spec.origin import ADAPTER_CONFIG
-from stagerun.storage import atomic, retries
+from stagerun.storage import retries
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place, place
+from stagerun.storage.transaction import MANIFEST
 from stagerun.store.best import Best
-from stagerun.store.checkpoint import MANIFEST, Checkpoint
+from stagerun.store.checkpoint import Checkpoint
 from stagerun.store.folder import RunFolder
 
 
@@ -30,19 +28,19 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
         if not merge:
             raise JobError(f"{given} is an adapter already. To merge it into its base, add --merge.")
         job = unflatten({"model.name": str(given.resolve()), "model.export_dtype": dtype or "auto"})
-        with _drafting(folder) as draft:
-            _announce(write_merged_adapter(job, model, draft))
+        with storage_of(folder).transaction(folder) as transaction:
+            _announce(write_merged_adapter(job, model, transaction.scratch))
         return print(f"The merged model is in {folder}")
     checkpoint = _first_whole(given)
     try:
         step, saved = checkpoint.state().step, SavedModel(checkpoint, model, dtype)
-        with _drafting(folder) as draft:
+        with storage_of(folder).transaction(folder) as transaction:
             if saved.tuning.adapter and not merge:
-                saved.save_adapter(draft)
+                saved.save_adapter(transaction.scratch)
             else:
-                _announce(saved.save_model(draft))
+                _announce(saved.save_model(transaction.scratch))
     except FileNotFoundError:
-        if (checkpoint.path / MANIFEST).exists():
+        if storage_of(given).is_committed(checkpoint.path):
             raise
         raise JobError(
             f"{checkpoint.path} was removed during the export, as a running job removes old checkpoints. "
@@ -54,17 +52,6 @@ def export(path: str, out: str, model: str | None, dtype: str | None, merge: boo
 def _announce(rounding: Rounding | None) -> None:
     if rounding:
         print(rounding.describe())
-
-
-@contextlib.contextmanager
-def _drafting(folder: Place) -> Iterator[Path]:
-    storage = storage_of(folder)
-    storage.begin(folder)
-    try:
-        yield storage.draft_of(folder)
-        storage.publish(folder)
-    finally:
-        atomic.remove_draft(storage.draft_of(folder))
 
 
 def _first_whole(path: Place) -> Checkpoint:

@@ -4,11 +4,10 @@ import datetime
 import os
 import time
 from collections.abc import Iterator, Sequence
-from pathlib import Path
 
 from stagerun.common.errors import JobError
 from stagerun.report.status import Status, duration
-from stagerun.storage.places import Place
+from stagerun.storage.places import Place, local_path
 from stagerun.store.best import Best
 from stagerun.store.folder import RunFolder, checkpoints_in, is_evaluated, read_lines
 from stagerun.telemetry.console import printable
@@ -51,7 +50,7 @@ def print_table(rows: list[list[str]]) -> None:
 
 
 def _run_folders(folder: Place, depth: int) -> Iterator[Place]:
-    if isinstance(folder, Path) and not os.access(folder, os.R_OK | os.X_OK):
+    if (path := local_path(folder)) and not os.access(path, os.R_OK | os.X_OK):
         return
     if RunFolder(folder).is_a_run():
         yield folder

@@ -17,8 +17,7 @@ from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Stopped
 from stagerun.runtime.watchdog import Watchdog
-from stagerun.store.finalizing import finalize
-from stagerun.store.folder import RunFolder
+from stagerun.store.folder import RunFolder, finalize
 from stagerun.store.parquet import write_parquet
 from stagerun.store.results import ResultsFile, ResultsWriter
 from stagerun.telemetry.profiler import profiling

@@ -7,8 +7,9 @@ import re
 from torchx import specs
 
 from stagerun.launch.command_line import command_line
-from stagerun.storage.bucket.connection import VARIABLE_PREFIXES, NoAccess
-from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.bucket.connection import VARIABLE_PREFIXES
+from stagerun.storage.places import Place
+from stagerun.storage.retries import NoAccess
 
 _LOCAL = ("local_durable", "local_cwd")
 _INHERITING = (*_LOCAL, "sbatch", "bsub", "auto", "slurm")
@@ -20,10 +21,10 @@ class Reach:
         command = command_line()
         self._scheduler, options = command.scheduler, command.options()
         self._has_our_settings = self._passes_ours_on(options) and not _sets_others(role, options)
-        self._answers: dict[tuple[str, str], bool] = {}
+        self._answers: dict[str, bool] = {}
 
-    def sees(self, path: BucketPath) -> bool:
-        bucket = path.scheme, path.bucket_name
+    def sees(self, path: Place) -> bool:
+        bucket = path.anchor
         if bucket not in self._answers:
             self._answers[bucket] = self._has_our_settings and self._answers_us(path)
         return self._answers[bucket]
@@ -34,7 +35,7 @@ class Reach:
         named = " ".join(str(options.get(name)) for name in ("secret_env", "copy_env"))
         return any(prefix in named for prefix in VARIABLE_PREFIXES)
 
-    def _answers_us(self, path: BucketPath) -> bool:
+    def _answers_us(self, path: Place) -> bool:
         try:
             path.exists()
         except NoAccess as error:

@@ -16,7 +16,7 @@ from stagerun.launch.job_paths import JobPaths, image_problem, mount_of, within
 from stagerun.launch.names import slug
 from stagerun.launch.resources import Demand
 from stagerun.launch.secrets import hidden, is_secret, marked
-from stagerun.storage.places import in_bucket
+from stagerun.storage.places import local_path
 
 _TORCHX_SCHEDULERS = ("docker", "kubernetes", "slurm", "local")
 _PATIENCE_SECONDS = 10
@@ -154,7 +154,7 @@ def _hub_home() -> str:
 def _binds(job_paths: JobPaths, role: specs.Role) -> dict[str, bool]:
     """Paths of this machine that the container gets under the same name, and whether each is read-only."""
     outputs = (job_paths.out, job_paths.token_cache, _hub_home())
-    written = [path for path in outputs if not (in_bucket(path) or _mount_of(path, role))]
+    written = [path for path in outputs if local_path(path) and not _mount_of(path, role)]
     for path in [] if command_line().dryrun else written:
         os.makedirs(path, exist_ok=True)
     read = [path for path in map(_source_of, job_paths.inputs) if path and not _mount_of(path, role)]

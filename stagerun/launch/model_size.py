@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 from stagerun.common.errors import JobError
 from stagerun.models.quantization.settings import quantization_of
 from stagerun.preflight.hub import ask_the_hub, hub_config
-from stagerun.storage.places import in_bucket
+from stagerun.storage.places import local_path
 
 _WEIGHTS, _INDEX = "model.safetensors", "model.safetensors.index.json"
 
@@ -42,7 +42,7 @@ def _size(config: dict[str, Any], stored: int) -> ModelSize:
 
 
 def _config(name: str) -> dict[str, Any]:
-    if in_bucket(name):
+    if not local_path(name):
         return {}
     if os.path.isabs(name) or os.path.isdir(name):
         files = (Path(name, "config.json"), Path(name, "adapter_config.json"))

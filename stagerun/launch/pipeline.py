@@ -34,8 +34,7 @@ from stagerun.spec.origin import (
     with_model_behind_checkpoint,
 )
 from stagerun.spec.reference_model import reference_job
-from stagerun.storage.bucket.path import BucketPath
-from stagerun.storage.places import in_bucket, place
+from stagerun.storage.places import local_path, place
 
 # With any of these options, the workers may be able to import other modules than this process can.
 _CHANGE_MODULES = ("setup", "env", "command_prefix", "command_template", "python_prefix", "dependency")
@@ -66,7 +65,7 @@ def pipeline_app(
     job = as_run(command, kind, sees)
     check_job(job, kind, nodes.rank_counts, sees)
     check_code(job, kind, sees, _has_our_modules(role))
-    is_out_of_reach = in_bucket(job.model.name) and not sees(job.model.name)
+    is_out_of_reach = not (local_path(job.model.name) or sees(job.model.name))
     behind = job if is_out_of_reach else with_model_behind_checkpoint(job)
     name = behind.model.name
     if kind == "train" and job.model.name and sees(name) and not is_checkpoint(name):
@@ -80,7 +79,7 @@ def pipeline_app(
 def _input_paths(job: Job, kind: Kind) -> list[str]:
     """The files and folders that the nodes must be able to read."""
     sources = dict.fromkeys(path for _, path, _ in job.data.sources(kind == "train"))
-    paths = [path for path in sources if not (is_hub_name(path) or in_bucket(path))]
+    paths = [path for path in sources if local_path(path) and not is_hub_name(path)]
     paths += _model_folders(job)
     if job.has_another_reference(kind):
         paths += _model_folders(reference_job(job))
@@ -125,7 +124,8 @@ def _same_for_workers(path: str, role: specs.Role, buckets: Reach) -> bool:
     """Whether `path` can be checked here. Not if a mount, an image or an earlier job may yet provide it."""
     command = command_line()
     waits = "dependency" in command.cfg
-    if isinstance(url := place(path), BucketPath):
+    if not local_path(path):
+        url = place(path)
         return buckets.sees(url) and (not waits or url.exists())
     if any(within(path, mount.dst_path) for mount in role.mounts):
         return False

@@ -2,7 +2,6 @@
 
 import contextlib
 import json
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -15,7 +14,7 @@ from stagerun.preflight.hub import hub_config
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.origin import holds_adapter, is_checkpoint, with_model_behind_checkpoint
 from stagerun.storage.hub import Repo, commit_key
-from stagerun.storage.places import Place, in_bucket, place
+from stagerun.storage.places import Place, is_absolute, local_path, place
 from stagerun.store.folder import RunFolder, checkpoints_in
 
 
@@ -29,7 +28,7 @@ def check_depth(stages: int, layers: int, model: str) -> None:
 
 def check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) -> None:
     if is_checkpoint(job.model.name):
-        if (sees(job.out) or not in_bucket(job.out)) and RunFolder(job.out).initial_model.is_dir():
+        if (sees(job.out) or local_path(job.out)) and RunFolder(job.out).initial_model.is_dir():
             return
         if not place(job.model.name).is_dir():
             there = [it.name for it in checkpoints_in(place(job.model.name).parent)]
@@ -42,9 +41,7 @@ def check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) 
     name = job.model.name
     _refuse_unfinished_run(place(name))
     config = _read_config(
-        _config_in_folder(job)
-        if os.path.isabs(name) or in_bucket(name)
-        else hub_config(name, _model_revision(job, sees))
+        _config_in_folder(job) if is_absolute(name) else hub_config(name, _model_revision(job, sees))
     )
     if (base := config.get("base_model_name_or_path")) and "peft_type" in config:
         if why := why_unsupported(config):
@@ -95,7 +92,7 @@ def _config_in_folder(job: Job) -> Place | None:
     if job.model.revision:
         raise JobError(f"{folder} is a folder, so it has no revisions. Remove model.revision.")
     if not folder.is_dir():
-        near = [path.name for path in folder.parent.iterdir()] if in_bucket(job.model.name) else []
+        near = [path.name for path in folder.parent.glob("*")]
         hint = f" Did you mean {folder.parent}?" if folder.is_file() else suggestion(folder.name, near)
         raise JobError(f"There is no model folder {folder}. Give --model a folder or a hub name.{hint}")
     if holds_adapter(str(folder), lambda file: (folder / file).is_file()):
@@ -116,7 +113,7 @@ def _model_revision(job: Job, sees: Callable[[str], bool]) -> str | None:
     earlier = None
     # Whatever is wrong with the run folder, its own check reports.
     with contextlib.suppress(OSError, JobError):
-        if sees(job.out) or not in_bucket(job.out):
+        if sees(job.out) or local_path(job.out):
             earlier = RunFolder(job.out).earlier_run()
     commits = (earlier.commits if earlier else None) or {}
     return commits.get(commit_key(job.model.name, job.model.revision), job.model.revision)

@@ -1,7 +1,6 @@
 """The keys that a job takes from the run in its folder, or from its model, before it is checked."""
 
 import contextlib
-import os
 from collections.abc import Callable
 from typing import Any
 
@@ -10,7 +9,7 @@ from stagerun.spec.job import Job, Kind, flatten
 from stagerun.spec.load import Command
 from stagerun.spec.model_format import with_model_format
 from stagerun.spec.resuming import with_kept_keys
-from stagerun.storage.places import Place, in_bucket, place
+from stagerun.storage.places import Place, is_absolute, local_path, place
 from stagerun.store.folder import RunFolder
 
 _SUBJECTS = ("model.name", "data.path", "data.mix", "code.data")
@@ -42,7 +41,7 @@ def keys_of_own_run(command: Command) -> dict[str, Any]:
 
 def as_resumed_on_disk(command: Command) -> Job:
     """For a caller that does not yet know whether it can reach a bucket."""
-    return command.job if in_bucket(command.job.out) else as_resumed(command)
+    return as_resumed(command) if local_path(command.job.out) else command.job
 
 
 def as_run(command: Command, kind: Kind, sees: Callable[[str], bool] = lambda path: True) -> Job:
@@ -55,7 +54,7 @@ def as_run(command: Command, kind: Kind, sees: Callable[[str], bool] = lambda pa
         return job
 
     def find(name: str, revision: str | None, file: str) -> Place | None:
-        if not (os.path.isabs(name) or in_bucket(name)):
+        if not is_absolute(name):
             return file_from_hub(name, revision, file)
         return path if sees(name) and (path := place(name) / file).is_file() else None
 

@@ -9,7 +9,7 @@ import jinja2
 
 from stagerun.report import charts
 from stagerun.report.run import Run
-from stagerun.storage.lookup import storage_of
+from stagerun.storage.lookup import write_file
 from stagerun.storage.places import AnyPlace, Place
 from stagerun.store.results import Summary
 
@@ -39,7 +39,7 @@ def write_report(folders: Sequence[AnyPlace], file: Place, results: Summary | No
         charts=_charts(runs),
     )
     # The job and `stagerun report` may write at once.
-    storage_of(file).put(file, page.encode(errors="backslashreplace"))
+    write_file(file, page.encode(errors="backslashreplace"))
 
 
 def _names(runs: list[Run]) -> list[str]:

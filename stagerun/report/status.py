@@ -100,6 +100,6 @@ class Status:
         usual = [line for line in self._steps if line["step"] != attempt.after + 1] or self._steps
         if usual:
             return left * statistics.fmean(line["seconds"] for line in usual)
-        if self.done > attempt.after and (results := self.folder.storage.stat_log(self.folder.results)):
+        if self.done > attempt.after and (results := self.folder.storage.log(self.folder.results).stat()):
             return left * (results.st_mtime - attempt.began.timestamp()) / (self.done - attempt.after)
         return None

@@ -5,7 +5,7 @@ from typing import Any
 
 from stagerun.common.errors import JobError
 from stagerun.runtime.backends.base import AnyFeed
-from stagerun.storage.places import in_bucket, place
+from stagerun.storage.places import is_absolute, place
 from stagerun.store.attempts import read_attempts
 from stagerun.store.folder import RunFolder, read_lines
 from stagerun.store.results import as_stored
@@ -18,7 +18,7 @@ def require_untouched(feed: AnyFeed, folder: RunFolder) -> None:
     """For training whose tokens differ. If the files are as they were, the cause is an upgrade."""
     began = folder.record_file.stat().st_mtime + _SPARE_SECONDS
     # A file on the hub is held at its commit.
-    for file in (it for it in feed.files if in_bucket(it) or "://" not in it):
+    for file in (it for it in feed.files if is_absolute(it) or "://" not in it):
         if place(file).stat().st_mtime > began:
             raise JobError(
                 f"{folder.path} holds another run: the data's content differs, and {file} was written after "

@@ -12,11 +12,12 @@ from stagerun.parallel.mesh import Mesh
 from stagerun.runtime.saved_model import SavedModel
 from stagerun.spec.job import Job
 from stagerun.spec.origin import is_checkpoint
-from stagerun.storage import lock
+from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place, place
-from stagerun.store.checkpoint import MANIFEST, Checkpoint
+from stagerun.storage.transaction import MANIFEST, Transaction
+from stagerun.store.checkpoint import Checkpoint
 from stagerun.store.folder import RunFolder
-from stagerun.store.model import Draft, drafting, write_model
+from stagerun.store.model import exporting, write_model
 from stagerun.telemetry.console import Console
 
 VERSION = 1
@@ -32,10 +33,13 @@ def with_initial_model(job: Job, has_begun: bool, mesh: Mesh, console: Console) 
         console.say(f"Exporting {checkpoint.path} to {folder}, to start from.")
         for damage in filter(None, mesh.gather(checkpoint.damage(mesh.rank, mesh.size))):
             raise JobError(f"{checkpoint.path} is damaged: {damage}.")
-        with drafting(folder, mesh) as draft:
-            _export(checkpoint, draft, mesh)
+        # What is there came from another checkpoint, and must never be mixed with this one.
+        mesh.from_leader(lambda: storage_of(folder).remove(folder))
+        with exporting(folder, mesh) as transaction:
+            _export(checkpoint, transaction, mesh)
             if mesh.leads:
-                (draft.path / _ORIGIN).write_text(json.dumps({"version": VERSION, "manifest": digest}))
+                origin = json.dumps({"version": VERSION, "manifest": digest})
+                (transaction.scratch / _ORIGIN).write_text(origin)
     return job.model_copy(update={"model": job.model.model_copy(update={"name": str(folder)})})
 
 
@@ -54,15 +58,14 @@ def _digest_to_export(checkpoint: Checkpoint, folder: Place, has_begun: bool) ->
     return None if origin.get("manifest") == digest else digest
 
 
-def _export(checkpoint: Checkpoint, draft: Draft, mesh: Mesh) -> None:
+def _export(checkpoint: Checkpoint, transaction: Transaction, mesh: Mesh) -> None:
     saved = SavedModel(checkpoint)
     if saved.tuning.adapter:
         if mesh.leads:
-            lock.confirm()
-            saved.save_adapter(draft.path)
+            saved.save_adapter(transaction.scratch)
         return
     # The values stay in fp32, so that nothing is rounded. The config gives later exports the usual dtype.
     declared = saved.exporter.dtype
     saved.exporter = Exporter(saved.source, saved.job.model.model_copy(update={"export_dtype": "fp32"}))
     tensors = saved.tensors(mesh.rank, mesh.size)
-    write_model(saved.exporter, tensors, mesh, draft, mesh.rank, mesh.size, declared)
+    write_model(saved.exporter, tensors, mesh, transaction, mesh.rank, mesh.size, declared)

@@ -28,8 +28,8 @@ from stagerun.spec.origin import is_checkpoint
 from stagerun.storage.digests import full_digests
 from stagerun.storage.hub import Commits
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
-from stagerun.store.exported_step import training_in
 from stagerun.store.folder import RunFolder
+from stagerun.store.model import training_in
 from stagerun.store.record import Resolved
 
 

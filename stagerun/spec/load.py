@@ -23,7 +23,7 @@ from stagerun.spec.key_rules import COMMA_LIST, join_list
 from stagerun.spec.origin import is_checkpoint, with_keys_of_local_adapter
 from stagerun.spec.paths import refuse_url, refuse_urls
 from stagerun.spec.schema import schema_text
-from stagerun.storage.places import absolute, in_bucket
+from stagerun.storage.places import absolute, local_path
 
 _DEMO = Path(__file__).resolve().parent.parent / "demo"
 _LISTS = [key for key, field in KEYS.items() if COMMA_LIST in field.metadata]
@@ -334,7 +334,7 @@ def _template_text(template: str) -> str:
 
 
 def _absolute_if_local(name: str) -> str:
-    if in_bucket(name):
+    if not local_path(name):
         return absolute(name)
     path = os.path.expanduser(name)
     if not os.path.exists(path) and glob.escape(path) != path:

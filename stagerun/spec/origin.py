@@ -10,7 +10,7 @@ from typing import Any
 from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, unflatten
 from stagerun.spec.key_rules import join_list, split_list
-from stagerun.storage.places import in_bucket, place
+from stagerun.storage.places import local_path, place
 
 ADAPTER_CONFIG = "adapter_config.json"
 INITIAL_MODEL = "initial-model"
@@ -20,9 +20,9 @@ _PEFT_NAMES = {"rank": "r", "alpha": "lora_alpha", "rslora": "use_rslora", "dora
 
 def is_checkpoint(name: str) -> bool:
     """Goes by the path alone if the folder has been removed, or is in a bucket, which may be out of reach."""
-    folder = place(os.path.expanduser(name))
-    if isinstance(folder, Path) and os.path.isdir(folder):
-        return all(os.path.isfile(folder / file) for file in ("manifest.json", "state.json"))
+    folder = place(name := os.path.expanduser(name))
+    if os.path.isdir(name):
+        return all(os.path.isfile(Path(name, file)) for file in ("manifest.json", "state.json"))
     return folder.parent.name == "checkpoints" and bool(re.fullmatch(r"step-\d+", folder.name))
 
 
@@ -61,7 +61,7 @@ def with_model_behind_checkpoint(job: Job) -> Job:
 
 def with_keys_of_local_adapter(job: Job) -> Job:
     """For the checks before the queue. The workers do the same with an adapter from anywhere."""
-    if in_bucket(job.model.name):
+    if not local_path(job.model.name):
         return job
     earlier = job_of_checkpoint(job.model.name)
     if earlier and (lora := earlier.model.lora).rank:

@@ -6,7 +6,7 @@ import re
 from stagerun.common.errors import JobError
 from stagerun.common.masking import has_password
 from stagerun.spec.job import Job, flatten
-from stagerun.storage.places import AnyPlace, in_bucket, place
+from stagerun.storage.places import AnyPlace, local_path
 
 # One slash is enough, since pathlib makes s3:/bucket of s3://bucket. fsspec chains its schemes with ::.
 # A bucket's URL with its colon mistyped counts too.
@@ -28,9 +28,7 @@ def refuse_url(name: str, path: str | os.PathLike[str] | None) -> None:
 
 def require_place(name: str, path: AnyPlace | None, takes_hub_names: bool = False) -> None:
     """The same, where a bucket will do."""
-    if path and in_bucket(path):
-        place(path)
-    elif url := _as_url(path):
+    if path and local_path(path) and (url := _as_url(path)):
         hub = ", a hub name such as owner/name" if takes_hub_names else ""
         mangled = " pathlib drops a slash, so give a URL as text." if re.match(r"(s3|gs):/[^/]", url) else ""
         raise JobError(

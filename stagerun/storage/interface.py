@@ -1,15 +1,16 @@
-"""What a run folder asks of its storage. Reading needs none of this: a bucket's paths read as pathlib's do.
+"""What a run folder needs from its storage. Plain reading is not here: a bucket's paths read as pathlib's do.
 
-In a job, every change first confirms that the job still holds the folder's lock.
+Every change is fenced: in a job, it first confirms that the job still holds the folder's lock.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import IO, Generic, Protocol, TypeVar
 
 from stagerun.common.errors import JobError
+from stagerun.storage.transaction import Gather, Transaction
 
 P = TypeVar("P")
 
@@ -22,10 +23,42 @@ class LogStat(Protocol):
     def st_mtime(self) -> float: ...
 
 
-class Storage(ABC, Generic[P]):
-    shares_drafts: bool
-    """Whether each rank sees what the others write into `draft_of` a folder."""
+class Log(ABC):
+    """A file that grows. Only the lock's holder changes it, and its first change must be `truncate`."""
 
+    @abstractmethod
+    def open(self) -> IO[bytes]:
+        """A log that does not exist reads as empty."""
+
+    @abstractmethod
+    def stat(self) -> LogStat | None: ...
+
+    @abstractmethod
+    def truncate(self, size: int) -> None: ...
+
+    @abstractmethod
+    def append(self, data: bytes) -> None:
+        """A kill may lose the data until they are flushed."""
+
+    @abstractmethod
+    def flush(self, wait: bool = True) -> None:
+        """Without `wait`, a slow storage may take up to 30 s more to store what was appended."""
+
+    @abstractmethod
+    def seal(self) -> None:
+        """Makes the log a plain file, which any program can read."""
+
+
+class WorkingCopy(Protocol):
+    """A local folder for other people's code to change. On a disk it is the stored folder itself."""
+
+    path: Path
+
+    def push(self) -> None:
+        """Stores what has changed in it."""
+
+
+class Storage(ABC, Generic[P]):
     @abstractmethod
     def check(self, folder: P) -> list[str]:
         """Refuses a folder that cannot be a run's. Returns the names in it."""
@@ -44,22 +77,28 @@ class Storage(ABC, Generic[P]):
     def is_held(self, folder: P) -> bool:
         """Whether some job has renewed the lock lately."""
 
-    # Files, which appear whole or not at all
+    # Changes
 
     @abstractmethod
-    def write(self, path: P, data: bytes) -> None: ...
-
-    @abstractmethod
-    def put(self, path: P, data: bytes) -> None:
-        """For what can be made again. Several processes may write it at once."""
+    def transaction(
+        self, folder: P, leads: bool = True, gather: Gather | None = None, manifest_version: int | None = None
+    ) -> Transaction:
+        """Writes or replaces a whole folder."""
 
     @abstractmethod
     def writing(self, path: P) -> AbstractContextManager[Path]:
-        """A local path to write, which then becomes `path`."""
+        """A local path to write. When the block ends, that file becomes `path`, atomically."""
+
+    def write(self, path: P, data: bytes) -> None:
+        with self.writing(path) as draft:
+            draft.write_bytes(data)
 
     @abstractmethod
-    def local_copy(self, path: P) -> Path:
-        """For a library that reads only local files."""
+    def log(self, path: P) -> Log: ...
+
+    @abstractmethod
+    def working_copy(self, folder: P, needs: Callable[[str], bool]) -> WorkingCopy:
+        """It starts with at least the files whose relative names it `needs`."""
 
     @abstractmethod
     def remove(self, path: P) -> None:
@@ -68,57 +107,27 @@ class Storage(ABC, Generic[P]):
     @abstractmethod
     def move(self, folder: P, target: P) -> None: ...
 
-    # Folders that several ranks write
-
-    @abstractmethod
-    def begin(self, folder: P) -> None:
-        """For the leading rank, before any rank writes."""
-
-    @abstractmethod
-    def draft_of(self, folder: P) -> Path:
-        """The local folder in which this rank writes its files."""
-
-    @abstractmethod
-    def hand_in(self, folder: P) -> None:
-        """For each rank, once it has written them."""
-
-    @abstractmethod
-    def publish(self, folder: P) -> None:
-        """For the leading rank, once all have handed in. The folder then has those files and no others."""
-
-    # Logs: files that grow. Only the lock's holder changes one, and it begins with `truncate`
-
-    @abstractmethod
-    def open_log(self, path: P) -> IO[bytes]:
-        """One that is not there reads as empty."""
-
-    @abstractmethod
-    def stat_log(self, path: P) -> LogStat | None: ...
-
-    @abstractmethod
-    def truncate(self, path: P, size: int) -> None: ...
-
-    @abstractmethod
-    def append(self, path: P, data: bytes) -> None:
-        """A kill may lose it until it is flushed."""
-
-    @abstractmethod
-    def flush(self, path: P) -> None: ...
-
-    @abstractmethod
-    def flush_soon(self, path: P) -> None:
-        """At once on a disk. A bucket gets a segment every so often anyway."""
-
-    @abstractmethod
-    def seal(self, path: P) -> None:
-        """Makes the log a plain file, which any program reads."""
-
-    # Changes that no step should wait for
-
-    @abstractmethod
     def later(self, change: Callable[[], object], size: int = 0) -> None:
-        """They keep their order. `size` is the memory that one holds meanwhile."""
+        """For a change that no step should wait for. They keep their order, and each holds `size` bytes."""
+        change()
+
+    def settle(self) -> None:
+        """Waits for those changes, and until all that was appended to logs has left this process."""
+
+    # Reading
 
     @abstractmethod
-    def settle(self) -> None:
-        """Returns once all those are made, and all that was appended has left this process."""
+    def is_committed(self, folder: P) -> bool:
+        """Whether a transaction with a manifest has finished writing this folder."""
+
+    @abstractmethod
+    def etags(self, folder: P) -> dict[str, str]:
+        """For each file, a value that changes with its content, if the storage keeps one."""
+
+    @abstractmethod
+    def read_ranges(self, ranges: Sequence[tuple[P, int, int]]) -> Iterator[IO[bytes]]:
+        """A stream for each (file, start, stop), valid until the next. Sorted ranges read fastest."""
+
+    @abstractmethod
+    def local_copy(self, path: P) -> Path:
+        """Of a file or a folder, for a library that reads only local files."""

@@ -2,21 +2,23 @@
 
 import contextlib
 import io
+import itertools
 import os
-from collections.abc import Callable, Iterator
+import shutil
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
 from pathlib import Path
 from typing import IO
 
 from stagerun.common.errors import JobError
 from stagerun.storage import atomic, lock
-from stagerun.storage.interface import Storage
+from stagerun.storage.interface import Log, Storage
+from stagerun.storage.transaction import Gather, Transaction, files_in
 
 
 class LocalStorage(Storage[Path]):
-    shares_drafts = True
-
-    def __init__(self) -> None:
-        self._flushed: set[Path] = set()
+    held, join, is_held = staticmethod(lock.held), staticmethod(lock.join), staticmethod(lock.is_held)
+    writing = staticmethod(atomic.writing)
 
     def check(self, folder: Path) -> list[str]:
         nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
@@ -28,90 +30,148 @@ class LocalStorage(Storage[Path]):
             raise JobError(f"You cannot write to {nearest}. Choose another --out.")
         return os.listdir(folder) if nearest == folder else []
 
-    def held(
-        self, folder: Path, on_loss: Callable[[JobError], None]
-    ) -> contextlib.AbstractContextManager[bytes]:
-        return lock.held(str(folder), on_loss)
+    def transaction(
+        self,
+        folder: Path,
+        leads: bool = True,
+        gather: Gather | None = None,
+        manifest_version: int | None = None,
+    ) -> Transaction:
+        return LocalTransaction(folder, leads, gather, manifest_version)
 
-    def join(self, folder: Path, marker: bytes) -> contextlib.AbstractContextManager[None]:
-        return lock.join(str(folder), marker)
+    def log(self, path: Path) -> Log:
+        return _LocalLog(path)
 
-    def is_held(self, folder: Path) -> bool:
-        return lock.is_held(folder)
-
-    def write(self, path: Path, data: bytes) -> None:
-        with self.writing(path) as draft:
-            draft.write_bytes(data)
-
-    def put(self, path: Path, data: bytes) -> None:
-        if path.is_dir():
-            raise JobError(f"{path} is a folder. Name a file.")
+    def working_copy(self, folder: Path, needs: Callable[[str], bool]) -> "_InPlace":
         lock.confirm()
-        with atomic.drafted(path) as draft:
-            draft.write_bytes(data)
-
-    @contextlib.contextmanager
-    def writing(self, path: Path) -> Iterator[Path]:
-        lock.confirm()
-        path.parent.mkdir(parents=True, exist_ok=True)
-        yield atomic.partial(path)
-        atomic.publish(path)
-
-    def local_copy(self, path: Path) -> Path:
-        return path
+        return _InPlace(folder)
 
     def remove(self, path: Path) -> None:
-        if path.is_dir():
-            return atomic.discard(path)
+        if path.is_dir() and path.suffix != atomic.PARTIAL:
+            # So that a half-deleted folder never has the name of a whole one.
+            with atomic.set_aside(path):
+                return
         lock.confirm()
-        path.unlink(missing_ok=True)
+        atomic.remove_draft(path)
 
     def move(self, folder: Path, target: Path) -> None:
         lock.confirm()
         folder.rename(target)
 
-    def begin(self, folder: Path) -> None:
-        atomic.fresh_draft(folder)
+    def is_committed(self, folder: Path) -> bool:
+        return folder.exists()
 
-    def draft_of(self, folder: Path) -> Path:
-        return atomic.partial(folder)
+    def etags(self, folder: Path) -> dict[str, str]:
+        return {}
 
-    def hand_in(self, folder: Path) -> None:
-        pass
+    def read_ranges(self, ranges: Sequence[tuple[Path, int, int]]) -> Iterator[IO[bytes]]:
+        for path, in_file in itertools.groupby(ranges, lambda it: it[0]):
+            with _Window(io.FileIO(path)) as window:
+                for _, start, stop in in_file:
+                    window.start, window.stop = start, stop
+                    window.seek(0)
+                    yield window
 
-    def publish(self, folder: Path) -> None:
-        atomic.publish(folder)
+    def local_copy(self, path: Path) -> Path:
+        return path
 
-    def open_log(self, path: Path) -> IO[bytes]:
-        return path.open("rb") if path.exists() else io.BytesIO()
 
-    def stat_log(self, path: Path) -> os.stat_result | None:
-        return path.stat() if path.exists() else None
+class LocalTransaction(Transaction):
+    """All ranks write into one draft folder, and renaming that is the commit."""
 
-    def truncate(self, path: Path, size: int) -> None:
-        if path.exists() and path.stat().st_size != size:
-            with path.open("rb+") as file:
+    path: Path
+
+    def __init__(self, path: Path, leads: bool, gather: Gather | None, manifest_version: int | None) -> None:
+        super().__init__(path, leads, gather, manifest_version)
+        self._draft = atomic.draft_of(path)
+        if self._is_alone:
+            # A command that was killed may have left it.
+            self._discard()
+
+    def _scratch_root(self) -> Path:
+        lock.confirm()
+        self._draft.mkdir(parents=True, exist_ok=True)
+        return self._draft
+
+    @contextlib.contextmanager
+    def _create(self, name: str) -> Iterator[IO[bytes]]:
+        with (self._scratch_root() / name).open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _hand_in(self) -> list[str]:
+        files = files_in(self.scratch)
+        lock.confirm()
+        for name, file in files.items():
+            (target := self._draft / name).parent.mkdir(parents=True, exist_ok=True)
+            atomic.open_up(file.rename(target))
+            atomic.fsync(target)
+        shutil.rmtree(self.scratch)
+        return list(files)
+
+    def _publish(self, names: set[str]) -> None:
+        if not all((self._draft / name).exists() for name in names):
+            lock.confirm()
+            raise JobError(f"The nodes do not share {self.path.parent}. Put --out on a shared file system.")
+        atomic.publish(self._draft, self.path)
+        # The parent may be new too, as checkpoints/ is at the first save.
+        with contextlib.suppress(PermissionError):
+            atomic.fsync(self.path.parent.parent)
+
+    def _discard(self) -> None:
+        atomic.remove_draft(self._draft)
+
+
+@dataclass
+class _LocalLog(Log):
+    path: Path
+
+    def open(self) -> IO[bytes]:
+        return self.path.open("rb") if self.path.exists() else io.BytesIO()
+
+    def stat(self) -> os.stat_result | None:
+        return self.path.stat() if self.path.exists() else None
+
+    def truncate(self, size: int) -> None:
+        if (stat := self.stat()) and stat.st_size != size:
+            with self.path.open("rb+") as file:
                 lock.confirm()
                 file.truncate(size)
 
-    def append(self, path: Path, data: bytes) -> None:
-        atomic.append(path, data)
+    def append(self, data: bytes) -> None:
+        if is_new := not self.path.exists():
+            lock.confirm()
+        with self.path.open("ab") as file:
+            # As late as possible, since this write goes straight into the file.
+            lock.confirm()
+            file.write(data)
+        if is_new:
+            atomic.fsync(self.path.parent)
 
-    def flush(self, path: Path) -> None:
-        if path.exists():
-            atomic.flush(path)
-            if path not in self._flushed:
-                atomic.flush(path.parent)
-                self._flushed.add(path)
+    def flush(self, wait: bool = True) -> None:
+        if self.path.exists():
+            atomic.fsync(self.path)
 
-    def flush_soon(self, path: Path) -> None:
-        self.flush(path)
+    def seal(self) -> None:
+        self.flush()
 
-    def seal(self, path: Path) -> None:
-        self.flush(path)
 
-    def later(self, change: Callable[[], object], size: int = 0) -> None:
-        change()
+@dataclass
+class _InPlace:
+    path: Path
 
-    def settle(self) -> None:
+    def push(self) -> None:
         pass
+
+
+class _Window(io.BufferedReader):
+    """Seeks as if the file began at `start` and ended at `stop`."""
+
+    start = stop = 0
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        return super().seek(offset + (self.start, super().tell(), self.stop)[whence]) - self.start
+
+    def tell(self) -> int:
+        return super().tell() - self.start

@@ -16,7 +16,8 @@ from typing import Any, NamedTuple
 
 from stagerun.common.errors import JobError
 
-LOCK = ".lock"
+LOCK, LEASE = ".lock", ".lease"
+"""The lock's name in a run folder: on a disk, and in a bucket."""
 # Every job that contends for a folder must use the same duration, so this is part of the stored format.
 _LEASE_SECONDS = 20
 _RENEWAL_SECONDS = 0.5
@@ -35,12 +36,12 @@ _claim: _Claim | None = None
 
 
 @contextlib.contextmanager
-def held(folder: str, on_loss: Callable[[JobError], None]) -> Iterator[bytes]:
+def held(folder: Path, on_loss: Callable[[JobError], None]) -> Iterator[bytes]:
     """For the leading rank. It gives the lock's marker, with which all ranks then call `join`."""
     # The launch side imports this module, and submission must stay quick.
     from filelock import SoftFileLease
 
-    path = Path(folder) / LOCK
+    path = folder / LOCK
     lease = SoftFileLease(
         path,
         lease_duration=_LEASE_SECONDS,
@@ -58,10 +59,10 @@ def held(folder: str, on_loss: Callable[[JobError], None]) -> Iterator[bytes]:
 
 
 @contextlib.contextmanager
-def join(folder: str, marker: bytes) -> Iterator[None]:
+def join(folder: Path, marker: bytes) -> Iterator[None]:
     """Makes this process a rank of the job that holds the lock."""
     _require_shared(folder, marker)
-    with claimed(marker, functools.partial(_confirm_file, Path(folder) / LOCK, marker)):
+    with claimed(marker, functools.partial(_confirm_file, folder / LOCK, marker)):
         yield
 
 
@@ -119,15 +120,15 @@ def lost(folder: object) -> JobError:
     )
 
 
-def _require_shared(folder: str, marker: bytes) -> None:
+def _require_shared(folder: Path, marker: bytes) -> None:
     deadline = time.monotonic() + _SECONDS_TO_APPEAR
     while time.monotonic() < deadline:
         # Listing a folder makes NFS forget that a name in it was missing.
-        for each in (Path(folder).parent, folder):
+        for each in (folder.parent, folder):
             with contextlib.suppress(OSError):
                 os.listdir(each)
         with contextlib.suppress(OSError):
-            if (Path(folder) / LOCK).read_bytes() == marker:
+            if (folder / LOCK).read_bytes() == marker:
                 return
         time.sleep(_RENEWAL_SECONDS)
     raise JobError(f"The nodes do not share {folder}. Put --out on a shared file system.")

@@ -13,10 +13,6 @@ AnyPlace = str | os.PathLike[str] | BucketPath
 _URL = re.compile(r"\s*(s3|gs)://([^/]*)(.*)", re.IGNORECASE | re.DOTALL)
 
 
-def in_bucket(name: AnyPlace | None) -> bool:
-    return isinstance(name, BucketPath) or bool(isinstance(name, str) and _URL.match(name))
-
-
 def place(name: AnyPlace) -> Place:
     if isinstance(name, BucketPath):
         return name
@@ -38,3 +34,13 @@ def absolute(name: AnyPlace) -> str:
     if isinstance(found := place(name), BucketPath):
         return str(found)
     return os.path.abspath(os.path.expanduser(found))
+
+
+def is_absolute(name: str) -> bool:
+    """Whether it names the same place from any working folder, as no hub name or relative path does."""
+    return os.path.isabs(name) or bool(_URL.match(name))
+
+
+def local_path(name: AnyPlace) -> Path | None:
+    """For code that deals with this machine's file systems, such as mounts. None if it is on none of them."""
+    return found if isinstance(found := place(name), Path) else None

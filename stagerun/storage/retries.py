@@ -1,4 +1,4 @@
-"""Which failures of a request pass, and for how long it is sent again."""
+"""Which failures of a request to a bucket are transient, and for how long it is retried."""
 
 import random
 import re
@@ -8,17 +8,16 @@ from collections.abc import Callable
 from typing import TypeVar
 
 from stagerun.common.errors import JobError
-from stagerun.storage.bucket.connection import NoAccess
 
 T = TypeVar("T")
 
 COMMAND_SECONDS, STARTUP_SECONDS, JOB_SECONDS = 5.0, 60.0, 900.0
 _FIRST_PAUSE, _LONGEST_PAUSE = 0.05, 4.0
 _SILENT_SECONDS, _SECONDS_BETWEEN_WARNINGS = 10, 60
-_PASSING_STATUSES = (408, 409, 429)
-# What a delete may say of one key, in a reply whose status is 200.
-_PASSING_FOR_A_KEY = ("InternalError", "ServiceUnavailable", "SlowDown", "OperationAborted")
-_PASSING_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "InvalidPart", *_PASSING_FOR_A_KEY)
+_TRANSIENT_STATUSES = (408, 409, 429)
+# What a delete may say of one key, in a response whose status is 200.
+_TRANSIENT_FOR_A_KEY = ("InternalError", "ServiceUnavailable", "SlowDown", "OperationAborted")
+_TRANSIENT_CODES = ("RequestTimeout", "IncompleteBody", "NoSuchUpload", "InvalidPart", *_TRANSIENT_FOR_A_KEY)
 _EXPIRED_CODES = ("ExpiredToken", "ExpiredTokenException", "TokenRefreshRequired")
 
 _patience = COMMAND_SECONDS
@@ -34,7 +33,11 @@ class Denied(JobError):
 
 
 class Unexplained(JobError):
-    """A refusal that gives no reason, as no reply to a HEAD request can."""
+    """A refusal that gives no reason, as no response to a HEAD request can."""
+
+
+class NoAccess(JobError):
+    """This machine cannot reach the bucket. Another may."""
 
 
 class Unreachable(NoAccess):
@@ -42,7 +45,7 @@ class Unreachable(NoAccess):
 
 
 def keep_trying_for(seconds: float) -> None:
-    """For all of this process's requests. Someone waits for a command, and a job has steps to lose."""
+    """For all of this process's requests. A command gives up soon, since someone waits for it."""
     global _patience
     _patience = seconds
 
@@ -60,7 +63,7 @@ def retried(request: Callable[[], T], action: str, url: str, patience: float | N
             # obstore takes a 409 for an object that exists. S3 means that two requests met, and neither won.
             if isinstance(error, AlreadyExistsError | PreconditionError) and "code: 409" not in str(error):
                 raise Changed(url) from None
-            cause = _passing_cause(error, action, url)
+            cause = _transient_cause(error, action, url)
         waited = time.monotonic() - start
         if waited >= patience:
             raise Unreachable(
@@ -73,15 +76,15 @@ def retried(request: Callable[[], T], action: str, url: str, patience: float | N
         pause = min(2 * pause, _LONGEST_PAUSE)
 
 
-def _passing_cause(error: Exception, action: str, url: str) -> str:
-    """Raises, unless another try may succeed. A reply's text can quote credentials, so it is left out."""
+def _transient_cause(error: Exception, action: str, url: str) -> str:
+    """Raises, unless another try may succeed. A response's text can quote credentials, so it is left out."""
     text = str(error)
     # The user named the run folder, and not these files of ours.
     url = re.sub(r"/\.(lease|probe)$", "", url)
     status, code = re.search(r"status code: (\d+)", text), re.search(r"(?:<Code>|\(code: )(\w+)", text)
     number, name = int(status[1]) if status else 0, code[1] if code else ""
     answer = " ".join(filter(None, ["the server answers", status and status[1], name]))
-    if number >= 500 or number in _PASSING_STATUSES or name in _PASSING_CODES:
+    if number >= 500 or number in _TRANSIENT_STATUSES or name in _TRANSIENT_CODES:
         return answer
     if name == "NoSuchBucket":
         raise JobError(

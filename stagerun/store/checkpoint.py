@@ -7,36 +7,29 @@ state.json holds all else. manifest.json has the format's version and each file'
 import functools
 import json
 import warnings
-import zlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed.checkpoint as dcp
-from pydantic import BaseModel, PositiveInt, ValidationError, field_serializer
+from pydantic import BaseModel, ValidationError, field_serializer
 from pydantic_core import to_json
 from torch import Tensor
 
 from stagerun.common.errors import JobError, require_version
-from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place
-from stagerun.store import bucket_tensors, migrations
-from stagerun.store.folder import MANIFEST, checkpoints_in
-from stagerun.store.metadata import MetadataReader
+from stagerun.storage.transaction import MANIFEST, Manifest
+from stagerun.store import migrations
+from stagerun.store.folder import checkpoints_in
+from stagerun.store.tensors import TensorReader
 
 VERSION = 1
 STATE = "state.json"
 WEIGHTS, OPTIMIZER = "weights/", "optimizer/"
 # As in transformers' config.json, infinity is {"__float__": "Infinity"}.
 _FLOAT = "__float__"
-
-
-class Manifest(BaseModel):
-    version: PositiveInt
-    files: dict[str, tuple[int, int]]
-    etags: dict[str, str] = {}
-    """In a bucket. The server checks what it is given and what it keeps, so these spare a resume a pass."""
 
 
 class State(BaseModel):
@@ -77,14 +70,6 @@ def prefixed(prefix: str, tensors: dict[str, Tensor]) -> dict[str, Tensor]:
     return {prefix + name: tensor.detach() for name, tensor in tensors.items()}
 
 
-def size_and_checksum(file: Place) -> tuple[int, int]:
-    size = checksum = 0
-    with file.open("rb") as stream:
-        while block := stream.read(2**20 if isinstance(file, Path) else 2**26):
-            size, checksum = size + len(block), zlib.crc32(block, checksum)
-    return size, checksum
-
-
 @dataclass(frozen=True)
 class Checkpoint:
     path: Place
@@ -103,12 +88,9 @@ class Checkpoint:
                 return f"the version in {MANIFEST} is not as it was written"
             require_version(version, VERSION, self.path)
             manifest = Manifest.model_validate_json(text)
-            files, there = manifest.files, self.path.files() if isinstance(self.path, BucketPath) else {}
-            for name in sorted(files)[reader::readers]:
-                stat = there.get(name)
-                if stat and (stat.st_size, stat.etag) == (files[name][0], manifest.etags.get(name)):
-                    continue
-                if size_and_checksum(self.path / name) != files[name]:
+            etags = storage_of(self.path).etags(self.path)
+            for name in sorted(manifest.files)[reader::readers]:
+                if not manifest.is_intact(self.path / name, etags.get(name)):
                     return f"{name} is not as it was written"
         except FileNotFoundError as error:
             return f"{Path(error.filename).name} is missing"
@@ -123,7 +105,7 @@ class Checkpoint:
     def _is_flipped(self, version: int, manifest: bytes) -> bool:
         """Whether the manifest's version is one bit away from that in an intact state.json."""
         try:
-            if size_and_checksum(self.path / STATE) != Manifest.model_validate_json(manifest).files[STATE]:
+            if not Manifest.model_validate_json(manifest).is_intact(self.path / STATE):
                 return False
             written = json.loads((self.path / STATE).read_bytes()).get("version", 1)
             return (version ^ written).bit_count() == 1
@@ -132,10 +114,8 @@ class Checkpoint:
             return False
 
     @functools.cached_property
-    def _reader(self) -> MetadataReader:
-        if isinstance(self.path, BucketPath):
-            return bucket_tensors.Reader(self.path)
-        return MetadataReader(self.path)
+    def _reader(self) -> TensorReader:
+        return TensorReader(self.path)
 
     def meta_tensors(self, prefix: str) -> dict[str, Tensor]:
         entries: dict[str, Any] = self._reader.read_metadata().state_dict_metadata

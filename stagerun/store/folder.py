@@ -5,17 +5,15 @@ import json
 import os
 import re
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 import yaml
 
 from stagerun.common.errors import JobError
+from stagerun.protocols import Task
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.origin import INITIAL_MODEL
 from stagerun.storage import atomic, lock
-from stagerun.storage.bucket.lease import LEASE
-from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.lookup import storage_of, write_text
 from stagerun.storage.places import AnyPlace, Place, place
 from stagerun.store.record import RunRecord
@@ -23,7 +21,6 @@ from stagerun.store.record import RunRecord
 _STEP = re.compile(rb'\{"step": (\d+)')
 PAYLOADS = ".stagerun"
 """In a bucket, a run folder also holds what its job was sent from Python."""
-MANIFEST = "manifest.json"
 _NOT_THE_USERS = re.compile(
     rf"\.lock|run\.json(\.\w+)?\.partial|lost\+found|reference-logprobs\.bin|{INITIAL_MODEL}"
     rf"|\.lease$|\.segments$|\{PAYLOADS}$"
@@ -43,7 +40,7 @@ _DRAFTS = (
 
 def read_lines(path: Place) -> Iterator[dict[str, Any]]:
     """Of a file that a job may be writing, or may have left with a torn line."""
-    with storage_of(path).open_log(path) as file:
+    with storage_of(path).log(path).open() as file:
         for line in file:
             with contextlib.suppress(ValueError):
                 yield json.loads(line)
@@ -52,7 +49,7 @@ def read_lines(path: Place) -> Iterator[dict[str, Any]]:
 def last_lines(path: Place, count: int) -> list[dict[str, Any]]:
     """It reads only the end of the file."""
     lines: list[bytes] = []
-    with storage_of(path).open_log(path) as file:
+    with storage_of(path).log(path).open() as file:
         size, reach = file.seek(0, os.SEEK_END), 2**15
         while len(lines) < count and reach // 2 < max(size, 2**15):
             start = file.seek(max(0, size - reach))
@@ -71,8 +68,8 @@ def is_evaluated(line: dict[str, Any]) -> bool:
 
 
 def checkpoints_in(folder: Place) -> list[Place]:
-    """Oldest first. In a bucket, a checkpoint exists once its manifest does."""
-    paths = [path for path in _step_folders(folder) if isinstance(path, Path) or (path / MANIFEST).is_file()]
+    """Oldest first."""
+    paths = filter(storage_of(folder).is_committed, _step_folders(folder))
     return sorted(paths, key=lambda path: int(path.name.removeprefix("step-")))
 
 
@@ -119,34 +116,30 @@ class RunFolder:
         """A run that failed before it made anything has no claim on the folder."""
         if not (record := self.read_record()):
             return None
-        has_logs = any(map(self.storage.stat_log, (self.metrics, self.results)))
+        has_logs = any(self.storage.log(it).stat() for it in (self.metrics, self.results))
         return record if has_logs or self.checkpoints.exists() or self.model.exists() else None
 
     def is_a_run(self) -> bool:
         """Or about to be one."""
-        return any((self.path / name).is_file() for name in (self.record_file.name, lock.LOCK, LEASE))
+        return any((self.path / name).is_file() for name in (self.record_file.name, lock.LOCK, lock.LEASE))
 
     def last_change(self) -> float:
-        own = self.path if isinstance(self.path, Path) else self.path / LEASE
-        times = [file.stat().st_mtime for file in (own, self.record_file) if file.exists()]
-        logs = filter(None, map(self.storage.stat_log, (self.metrics, self.results)))
-        return max(times + [log.st_mtime for log in logs])
+        times = [log.st_mtime for it in (self.metrics, self.results) if (log := self.storage.log(it).stat())]
+        for file in (self.path, self.path / lock.LEASE, self.record_file):
+            with contextlib.suppress(FileNotFoundError):
+                times.append(file.stat().st_mtime)
+        return max(times)
 
     def remove_drafts(self) -> None:
         """Those of earlier jobs. One that was only paused then has nothing left to publish."""
-        if isinstance(self.path, BucketPath):
-            unfinished = [it for it in _step_folders(self.checkpoints) if not (it / MANIFEST).is_file()]
-            for draft in [*unfinished, *self.path.glob("model.*" + atomic.PARTIAL)]:
-                self.storage.remove(draft)
-            return
         drafts = [draft for pattern in _DRAFTS for draft in self.path.glob(pattern + atomic.PARTIAL)]
-        lock.confirm()
-        for local_draft in drafts:
-            atomic.remove_draft(local_draft)
+        drafts += [it for it in _step_folders(self.checkpoints) if not self.storage.is_committed(it)]
+        for draft in drafts:
+            self.storage.remove(draft)
 
     def seal_logs(self) -> None:
         for log in (self.metrics, self.results, self.reference):
-            self.storage.seal(log)
+            self.storage.log(log).seal()
 
     def write_record(self, record: RunRecord) -> None:
         write_text(self.record_file, record.model_dump_json(indent=1) + "\n")
@@ -157,7 +150,7 @@ class RunFolder:
     def append_metrics(self, line: dict[str, Any]) -> None:
         # JSON has no NaN or infinity, so those become null.
         valid = json.loads(json.dumps(line), parse_constant=lambda _: None)
-        self.storage.append(self.metrics, (json.dumps(valid) + "\n").encode())
+        self.storage.log(self.metrics).append((json.dumps(valid) + "\n").encode())
 
     def logged_until(self, step: int, needs_evaluation: bool = False) -> tuple[int, int]:
         """The last step up to this one that has its line in the metrics, and the bytes up to there.
@@ -165,7 +158,7 @@ class RunFolder:
         With `needs_evaluation`, this step's own line counts only if it has one.
         """
         last = size = 0
-        with self.storage.open_log(self.metrics) as file:
+        with self.storage.log(self.metrics).open() as file:
             for line in file:
                 if last >= step or not line.endswith(b"\n"):
                     break
@@ -176,3 +169,13 @@ class RunFolder:
                     last = int(logged[1])
                 size += len(line)
         return last, size
+
+
+def finalize(task: Task, folder: RunFolder) -> None:
+    """Runs a task's own `finalize`, which takes a local folder wherever the run folder is."""
+    if getattr(task.finalize, "__func__", None) is Task.finalize:
+        return
+    left_out = (".", f"{folder.checkpoints.name}/", f"{folder.initial_model.name}/")
+    copy = folder.storage.working_copy(folder.path, lambda name: not name.startswith(left_out))
+    task.finalize(copy.path)
+    copy.push()

@@ -1,107 +1,102 @@
 """Writes model/ from the ranks. Each writes its own tensors, so none holds the whole model."""
 
-import contextlib
 from collections.abc import Iterable, Iterator
-from pathlib import Path
-from typing import NamedTuple
 
 import torch
-from safetensors.torch import load_file, save_file
+import torch.distributed as dist
+from safetensors.torch import load, save, save_file
 from torch import Tensor
 
 from stagerun.models.adapters.saving import save_adapter
 from stagerun.models.adapters.tuning import Tuning
-from stagerun.models.weights.export.exporter import Exporter
+from stagerun.models.weights.export.exporter import INDEX, Exporter, numbered_names, usual_names
+from stagerun.models.weights.export.training import Training
 from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import whole
-from stagerun.storage import atomic, lock
+from stagerun.spec.job import Job
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place
+from stagerun.storage.transaction import Transaction
+from stagerun.store.best import Best
+from stagerun.store.folder import RunFolder, read_lines
 
 
-class Draft(NamedTuple):
-    path: Path
-    is_shared: bool
-    """If not, each rank has a folder of its own there."""
+def exporting(folder: Place, mesh: Mesh) -> Transaction:
+    return storage_of(folder).transaction(folder, mesh.leads, mesh.gather)
 
 
 def export_model(
     exporter: Exporter, weights: Iterable[tuple[str, Tensor]], mesh: Mesh, folder: Place
 ) -> None:
-    with drafting(folder, mesh) as draft:
-        write_model(exporter, _for_first_replica(weights, mesh), mesh, draft, mesh.stage, mesh.pipeline_size)
+    with exporting(folder, mesh) as transaction:
+        tensors = _for_first_replica(weights, mesh)
+        write_model(exporter, tensors, mesh, transaction, mesh.stage, mesh.pipeline_size)
 
 
 def write_model(
     exporter: Exporter,
     tensors: Iterable[tuple[str, Tensor]],
     mesh: Mesh,
-    draft: Draft,
+    transaction: Transaction,
     writer: int,
     writers: int,
     declared: torch.dtype | None = None,
 ) -> None:
     """A collective, to which each writer gives its own tensors."""
-    shards = exporter.write_shards(tensors, draft.path, writer, writers)
-    for file in shards:
-        atomic.flush(draft.path / file)
+
+    def names_for(count: int) -> list[str]:
+        """Beside an earlier export, one object must switch readers over: the only file, or the index."""
+        earlier = transaction.earlier_files
+        if not earlier or (count == 1 and INDEX not in earlier):
+            return usual_names(count)
+        return list(map(transaction.unique, numbered_names(count)))
+
+    scratch = transaction.scratch
+    shards = exporter.write_shards(tensors, scratch, writer, writers)
     everyones = {file: sizes for written in mesh.gather(shards) for file, sizes in written.items()}
-    names: dict[str, str] = {}
-    if mesh.leads:
-        lock.confirm()
-        elsewhere = () if draft.is_shared else everyones.keys() - shards.keys()
-        names = exporter.finish(everyones, draft.path, declared, elsewhere)
-    if not draft.is_shared:
-        names = mesh.from_leader(lambda: names)
-        for file in () if mesh.leads else shards:
-            (draft.path / file).rename(draft.path / names[file])
+    names = mesh.from_leader(lambda: exporter.finish(everyones, scratch, declared, names_for))
+    for file in () if mesh.leads else shards:
+        (scratch / file).rename(scratch / names[file])
 
 
 def export_adapter(
     tuning: Tuning, source: ModelSource, weights: dict[str, Tensor], mesh: Mesh, folder: Place
 ) -> dict[str, Tensor]:
     """peft reads an adapter from one file. Returns this rank's part of it."""
-    with drafting(folder, mesh) as draft:
-        own = _write_own(weights, mesh, draft.path)
-        if not draft.is_shared:
-            _bring_to_the_leader(draft.path, folder, mesh)
+    own = _on_host(weights, mesh)
+    everyones = _sent_to_leader(own, mesh)
+    with exporting(folder, mesh) as transaction:
         if mesh.leads:
-            parts = sorted(draft.path.glob("*.safetensors"))
-            tensors = {name: tensor for part in parts for name, tensor in load_file(part).items()}
-            lock.confirm()
-            save_adapter(tuning, tensors, source, draft.path)
-            for part in parts:
-                part.unlink()
+            save_adapter(tuning, everyones, source, transaction.scratch)
     return own
 
 
 def export_tensors(weights: dict[str, Tensor], mesh: Mesh, folder: Place) -> None:
-    with drafting(folder, mesh) as draft:
-        _write_own(weights, mesh, draft.path)
+    """For a model from the user's code: a file for each stage."""
+    with exporting(folder, mesh) as transaction:
+        name = f"rank-{mesh.stage}.safetensors"
+        if mesh.from_leader(lambda: transaction.earlier_files):
+            name = transaction.unique(name)
+        if own := _on_host(weights, mesh):
+            save_file(own, transaction.scratch / name)
 
 
-def _bring_to_the_leader(draft: Path, folder: Place, mesh: Mesh) -> None:
-    """Through the storage, since a collective would give every rank all the parts."""
-    storage, parts = storage_of(folder), folder.with_name(f"{folder.name}.{lock.job_tag()}{atomic.PARTIAL}")
-    for file in () if mesh.leads else list(draft.iterdir()):
-        storage.write(parts / file.name, file.read_bytes())
-        file.unlink()
-    mesh.barrier()
-    if mesh.leads:
-        for part in parts.iterdir():
-            (draft / part.name).write_bytes(part.read_bytes())
-        storage.remove(parts)
+def _on_host(weights: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
+    return {name: tensor.cpu().contiguous() for name, tensor in _for_first_replica(weights.items(), mesh)}
 
 
-def _write_own(weights: dict[str, Tensor], mesh: Mesh, draft: Path) -> dict[str, Tensor]:
-    own = {name: tensor.cpu().contiguous() for name, tensor in _for_first_replica(weights.items(), mesh)}
-    if own:
-        save_file(own, file := draft / f"rank-{mesh.stage}.safetensors")
-        atomic.open_up(file)
-        atomic.flush(file)
-    mesh.barrier()
-    return own
+def _sent_to_leader(own: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:
+    """One rank at a time. A gather would pad every rank's part to the size of the largest."""
+    message = bytearray(save(own) if own and not mesh.leads else b"")
+    sizes, everyones = mesh.to_leader(len(message)), dict(own)
+    if message:
+        dist.send(torch.frombuffer(message, dtype=torch.uint8), 0)
+    for rank, size in enumerate(sizes):
+        if size:
+            dist.recv(part := torch.empty(size, dtype=torch.uint8), rank)
+            everyones |= load(part.numpy().tobytes())
+    return everyones
 
 
 def _for_first_replica(weights: Iterable[tuple[str, Tensor]], mesh: Mesh) -> Iterator[tuple[str, Tensor]]:
@@ -112,15 +107,14 @@ def _for_first_replica(weights: Iterable[tuple[str, Tensor]], mesh: Mesh) -> Ite
             yield name, gathered
 
 
-@contextlib.contextmanager
-def drafting(folder: Place, mesh: Mesh) -> Iterator[Draft]:
-    storage = storage_of(folder)
-    if mesh.leads:
-        storage.begin(folder)
-    mesh.barrier()
-    yield Draft(storage.draft_of(folder), storage.shares_drafts)
-    storage.hand_in(folder)
-    mesh.barrier()
-    if mesh.leads:
-        storage.publish(folder)
-    mesh.barrier()
+def training_in(folder: RunFolder, job: Job, tuning: Tuning, step: int | None = None) -> Training:
+    """What a model card says of the run. With no `step`, it is of the best step, or else of the last."""
+    record = folder.read_record()
+    if step is None and record and (best := Best.kept_in(folder, record)):
+        step = best.step or None
+    line = {"step": step or 0}
+    for found in read_lines(folder.metrics) if record else ():
+        if step in (None, found["step"]):
+            line = found
+    method = "lora" if tuning.adapter else "full" if tuning.trains_all else "partial"
+    return Training.of(job, "from-scratch" if job.model.init == "random" else method, line["step"], line)

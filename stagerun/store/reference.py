@@ -25,7 +25,7 @@ def open_logprobs(path: Place, model: str, is_unchanged: bool = False) -> Logpro
     Version 1 has another digest. It counts where the run's record shows that the model `is_unchanged`.
     """
     storage = storage_of(path)
-    with storage.open_log(path) as file:
+    with storage.log(path).open() as file:
         header, line_end, records = file.read().partition(b"\n")
     try:
         about = dict(json.loads(header))
@@ -34,22 +34,24 @@ def open_logprobs(path: Place, model: str, is_unchanged: bool = False) -> Logpro
     require_version(about.get("version", VERSION), VERSION, path)
     is_ours = about.get("model") == model or (about.get("version") == 1 and is_unchanged)
     if not (is_ours and line_end):
-        storage.truncate(path, 0)
-        storage.append(path, json.dumps({"version": VERSION, "model": model}).encode() + b"\n")
+        storage.log(path).truncate(0)
+        storage.log(path).append(json.dumps({"version": VERSION, "model": model}).encode() + b"\n")
         return {}
     found: Logprobs = {}
     size, whole = _RECORD.size + _CHECK.size, 0
     while (record := records[whole : whole + size]) and record == _checked(record[: _RECORD.size]):
         digest, chosen, rejected = _RECORD.unpack(record[: _RECORD.size])
         found[digest], whole = (chosen, rejected), whole + size
-    storage.truncate(path, len(header) + 1 + whole)
+    storage.log(path).truncate(len(header) + 1 + whole)
     return found
 
 
 def append_logprobs(path: Place, logprobs: Mapping[bytes, tuple[float, float]]) -> None:
     storage = storage_of(path)
-    storage.append(path, b"".join(_checked(_RECORD.pack(digest, *both)) for digest, both in logprobs.items()))
-    storage.flush_soon(path)
+    storage.log(path).append(
+        b"".join(_checked(_RECORD.pack(digest, *both)) for digest, both in logprobs.items())
+    )
+    storage.log(path).flush(wait=False)
 
 
 def _checked(record: bytes) -> bytes:

@@ -62,7 +62,7 @@ class ResultsFile:
     def __init__(self, path: Place, inputs: Iterator[Any]) -> None:
         """Keeps the whole lines of an earlier job, and `add` removes whatever follows them."""
         self.summary = Summary()
-        self._path, self._storage = path, storage_of(path)
+        self._log = storage_of(path).log(path)
         self._early: dict[int, Result] = {}
         self._whole_bytes: int | None = self._recover()
         self._inputs = itertools.islice(inputs, self.summary.rows, None)
@@ -70,7 +70,7 @@ class ResultsFile:
     def add(self, results: Mapping[int, Result]) -> None:
         """Writes those whose turn has come, and holds the others until it does."""
         if self._whole_bytes is not None:
-            self._storage.truncate(self._path, self._whole_bytes)
+            self._log.truncate(self._whole_bytes)
             self._whole_bytes = None
         summary = self.summary
         self._early |= {row: result for row, result in results.items() if row >= summary.rows}
@@ -78,10 +78,10 @@ class ResultsFile:
             return
         while lines := list(itertools.islice(self._due(), _LINES_AT_ONCE)):
             # The replacement for half a character is its JSON escape.
-            self._storage.append(self._path, _as_json(lines).encode(errors="backslashreplace"))
+            self._log.append(_as_json(lines).encode(errors="backslashreplace"))
             for line in lines:
                 summary.count(line)
-        self._storage.flush_soon(self._path)
+        self._log.flush(wait=False)
 
     def _due(self) -> Iterator[Result]:
         row = self.summary.rows
@@ -92,7 +92,7 @@ class ResultsFile:
     def _recover(self) -> int:
         """Returns the size of the whole lines."""
         size = 0
-        with self._storage.open_log(self._path) as file:
+        with self._log.open() as file:
             for line in file:
                 result = None
                 with contextlib.suppress(ValueError):

@@ -1,18 +1,12 @@
-"""Writes checkpoints. Old ones go only once the new one is whole.
-
-On a disk, a draft is flushed and then published by a rename. In a bucket, the manifest is written last.
-"""
+"""Writes checkpoints. Old ones are removed only once the new one is committed."""
 
 import threading
-from collections.abc import Callable, Iterable
+from collections.abc import Iterable
 from concurrent.futures import Future
-from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import torch
 import torch.distributed as dist
-import torch.distributed.checkpoint as dcp
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
@@ -20,74 +14,17 @@ from stagerun.common.errors import JobError
 from stagerun.parallel.host_memory import room_on_host
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import local
-from stagerun.storage import atomic, lock
-from stagerun.storage.bucket.path import BucketPath
+from stagerun.storage import lock
 from stagerun.storage.places import Place
-from stagerun.store import bucket_tensors
-from stagerun.store.checkpoint import (
-    MANIFEST,
-    STATE,
-    VERSION,
-    WEIGHTS,
-    Checkpoint,
-    Manifest,
-    State,
-    size_and_checksum,
-)
-from stagerun.store.folder import RunFolder
-
-# torch keeps its host copies of a GPU's tensors until their file is closed.
-_FILE_BYTES = 2**30
-
-
-class _Writer(dcp.FileSystemWriter):
-    def __init__(self, path: Path, file_bytes: int, tag: str = "", sync_files: bool = True) -> None:
-        super().__init__(path, per_thread_copy_ahead=0, sync_files=sync_files)
-        self._file_bytes, self._tag = file_bytes, tag
-
-    def prepare_local_plan(self, plan: Any) -> Any:
-        # This is where each rank makes the draft.
-        lock.confirm()
-        return super().prepare_local_plan(plan)
-
-    def write_data(self, plan: Any, planner: Any) -> Any:
-        written = []
-        try:
-            for number, items in enumerate(_in_files(plan.items, self._file_bytes)):
-                prefix = plan.storage_data.prefix + self._tag + (f"{number}_" if number else "")
-                part = replace(plan, items=items, storage_data=replace(plan.storage_data, prefix=prefix))
-                written += super().write_data(part, planner).wait()
-        except RuntimeError as error:
-            # torch.save hides a failed write behind an error of its own.
-            raise (error.__context__ if isinstance(error.__context__, OSError) else error) from None
-        done: Any = torch.futures.Future()
-        done.set_result(written)
-        return done
-
-
-def _in_files(items: list[Any], file_bytes: int) -> list[list[Any]]:
-    files: list[list[Any]] = [[]]
-    size = 0
-    for item in items:
-        if size >= file_bytes:
-            files.append([])
-            size = 0
-        files[-1].append(item)
-        size += item.tensor_data.chunk.sizes.numel() * item.tensor_data.properties.dtype.itemsize
-    return files
-
-
-def _changes_to(plans: list[Any], planner: dcp.DefaultSavePlanner, writer: _Writer) -> list[Any]:
-    """For each rank, the prefix of its files, and those of its items that another rank writes."""
-    planned = [{item.index for item in plan.items} for plan in plans]
-    final = writer.prepare_global_plan(planner.create_global_plan(plans)[0])
-    return [
-        (plan.storage_data, indexes - {item.index for item in plan.items})
-        for indexes, plan in zip(planned, final, strict=True)
-    ]
+from stagerun.storage.transaction import Transaction
+from stagerun.store.checkpoint import STATE, VERSION, WEIGHTS, State
+from stagerun.store.folder import RunFolder, checkpoints_in
+from stagerun.store.tensors import WrittenTensors, write_metadata, write_tensors
 
 
 class Saver:
+    """`dcp.async_save` would not do: it sends pickles between the ranks, and knows no transaction."""
+
     def __init__(self, folder: RunFolder, mesh: Mesh, keep: int) -> None:
         self._folder = folder
         self._mesh = mesh
@@ -145,99 +82,47 @@ class Saver:
         threading.Thread(target=write, name="checkpoint", daemon=True).start()
 
     def _write(self, tensors: dict[str, Tensor], state: State) -> None:
-        path = self._folder.checkpoint(state.step)
+        mesh, folder = self._mesh, self._folder
+        self._require_finite(tensors, state.step)
+        path = folder.checkpoint(state.step)
+        try:
+            with folder.storage.transaction(path, mesh.leads, self._gather, VERSION) as transaction:
+                own = transaction.together(lambda: write_tensors(transaction, tensors, mesh.rank))
+                everyones = mesh.to_leader(own, self._group)
+                transaction.together(lambda: mesh.leads and self._describe(transaction, everyones, state))
+        except OSError as error:
+            # A job that takes the folder over removes this one's draft, which makes its writes fail.
+            lock.confirm()
+            raise JobError(self._explain(error, state.step)) from None
+        if mesh.leads:
+            self._remove_old()
+        self._gather(None)
+
+    def _require_finite(self, tensors: dict[str, Tensor], step: int) -> None:
         weights = {name: tensor for name, tensor in tensors.items() if name.startswith(WEIGHTS)}
         broken = [name for name, tensor in weights.items() if not local(tensor).sum().isfinite()]
         for names in filter(None, self._gather(broken)):
             raise JobError(
-                f"Step {state.step} left {names[0].removeprefix(WEIGHTS)} not finite, so it was not saved. "
+                f"Step {step} left {names[0].removeprefix(WEIGHTS)} not finite, so it was not saved. "
                 "Lower train.lr, and run this again."
             )
-        if isinstance(path, BucketPath):
-            self._upload(path, tensors, state)
-        else:
-            self._write_to_disk(path, tensors, state)
-        self._gather(None)
 
-    def _write_tensors(self, tensors: dict[str, Tensor], writer: _Writer) -> None:
-        """The steps of `dcp.save`, which would send its plans and results between the ranks as pickles."""
-        mesh, planner = self._mesh, dcp.DefaultSavePlanner()
-        planner.set_up_planner(tensors, writer.storage_meta(), mesh.leads)
-        writer.set_up_storage_writer(mesh.leads, rank=mesh.rank)
-        plan = self._together(lambda: writer.prepare_local_plan(planner.create_local_plan()))
-        plans = mesh.to_leader(plan, self._group)
-        changes = self._together(lambda: _changes_to(plans, planner, writer) if mesh.leads else None)
-        prefix, left_out = self._gather(changes)[0][mesh.rank]
-        items = [item for item in plan.items if item.index not in left_out]
-        plan = planner.finish_plan(replace(plan, items=items, storage_data=prefix))
-        written = mesh.to_leader(self._together(lambda: writer.write_data(plan, planner).wait()), self._group)
-        self._together(lambda: writer.finish(planner.metadata, written) if mesh.leads else None)
-
-    def _together(self, step: Callable[[], Any]) -> Any:
-        """If it fails on any rank, it fails on all, and only once all have ended it."""
-        result = failure = None
-        try:
-            result = step()
-        except Exception as error:
-            failure = error
-        for first in filter(None, self._gather(failure)):
-            raise failure or first
-        return result
-
-    def _upload(self, path: BucketPath, tensors: dict[str, Tensor], state: State) -> None:
-        # The tag keeps the shards of a job that lost its lock apart from its successor's.
-        file_bytes = min(_FILE_BYTES, bucket_tensors.FILE_BYTES)
-        writer = _Writer(Path(path.name), file_bytes, f"{lock.job_tag()}_", sync_files=False)
-        writer.fs = uploads = bucket_tensors.Uploads(path)
-        self._write_tensors(tensors, writer)
-        if self._mesh.leads:
-            with uploads.create_stream(path / STATE, "wb") as stream:
-                stream.write(state.model_dump_json().encode())
-        manifest = Manifest(version=VERSION, files={}, etags={})
-        for files, etags in self._gather((uploads.files, uploads.etags)):
-            manifest.files |= files
-            manifest.etags |= etags
-        if self._mesh.leads:
-            self._folder.storage.settle()
-            self._folder.storage.write(path / MANIFEST, manifest.model_dump_json().encode())
-            self._remove_old()
-
-    def _write_to_disk(self, path: Path, tensors: dict[str, Tensor], state: State) -> None:
-        draft = atomic.partial(path)
-        try:
-            self._write_tensors(tensors, _Writer(draft, _FILE_BYTES))
-            own = {file.name: size_and_checksum(file) for file in draft.glob(f"__{self._mesh.rank}_*")}
-            files = {name: entry for written in self._gather(own) for name, entry in written.items()}
-            if self._mesh.leads:
-                self._publish(path, files, state)
-        except OSError as error:
-            atomic.remove_draft(draft)
-            lock.confirm()
-            raise JobError(self._explain(error, state.step)) from None
-
-    def _publish(self, path: Path, files: dict[str, tuple[int, int]], state: State) -> None:
-        draft = atomic.partial(path)
-        if set(files) - {file.name for file in draft.iterdir()}:
-            lock.confirm()
-            raise JobError(f"The nodes do not share {self._folder.path}. Put --out on a shared file system.")
-        (draft / STATE).write_text(state.model_dump_json(), encoding="utf-8")
-        files |= {name: size_and_checksum(draft / name) for name in (STATE, ".metadata")}
-        (draft / MANIFEST).write_text(
-            Manifest(version=VERSION, files=files).model_dump_json(exclude={"etags"})
-        )
-        self._folder.storage.flush(self._folder.metrics)
-        atomic.publish(path)
-        atomic.flush(path.parent.parent)
-        self._remove_old()
+    def _describe(self, transaction: Transaction, tensors: list[WrittenTensors], state: State) -> None:
+        write_metadata(transaction, tensors)
+        with transaction.open(STATE) as file:
+            file.write(state.model_dump_json().encode())
+        # A resume expects all that the steps up to here have logged.
+        self._folder.storage.log(self._folder.metrics).flush()
+        self._folder.storage.settle()
 
     def _remove_old(self) -> None:
-        for old in Checkpoint.all_in(self._folder.checkpoints)[: -self._keep]:
-            if old.path not in self._kept:
-                self._folder.storage.remove(old.path)
+        for old in checkpoints_in(self._folder.checkpoints)[: -self._keep]:
+            if old not in self._kept:
+                self._folder.storage.remove(old)
 
     def _explain(self, error: OSError, step: int) -> str:
-        whole = Checkpoint.all_in(self._folder.checkpoints)
-        kept = f"{whole[-1].path} is intact." if whole else "There is no earlier checkpoint."
+        whole = checkpoints_in(self._folder.checkpoints)
+        kept = f"{whole[-1]} is intact." if whole else "There is no earlier checkpoint."
         return (
             f"Could not save step {step}: {error.strerror}. {kept} "
             "If the disk is full, free some space or lower checkpoint.keep. Then run this again."

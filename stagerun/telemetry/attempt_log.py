@@ -78,7 +78,7 @@ class AttemptLog:
             self._write(attempts)
             if ending == "stopped":
                 # So a copy of a stopped run's folder has its metrics, wherever it resumes.
-                self._folder.storage.seal(self._folder.metrics)
+                self._folder.storage.log(self._folder.metrics).seal()
             if self.job.report.html:
                 # Importing matplotlib takes time and memory, which only one rank need spend.
                 from stagerun.report.page import write_report

@@ -7,11 +7,11 @@ import posixpath
 import re
 import time
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import psutil
 
+from stagerun.storage.places import local_path
 from stagerun.store.folder import RunFolder, read_lines
 from stagerun.store.record import RunRecord
 from stagerun.telemetry.console import Console
@@ -39,7 +39,7 @@ class Wandb:
             name=os.environ.get("WANDB_NAME", folder.path.name),
             id=record.id,
             resume="allow",
-            dir=os.environ.get("WANDB_DIR", folder.path if isinstance(folder.path, Path) else "."),
+            dir=os.environ.get("WANDB_DIR", local_path(folder.path) or "."),
             # It would otherwise take over the log, and add its own lines to it.
             settings=self._wandb.Settings(console="off", quiet=True),
         )

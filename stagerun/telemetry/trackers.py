@@ -1,63 +1,41 @@
 """Passes each line of the metrics on: to TensorBoard, and to the user's tracker."""
 
 import contextlib
-import functools
 import time
 from collections.abc import Callable, Iterator, Mapping
-from pathlib import Path
 from typing import Any
 
 from stagerun.protocols import Tracker
-from stagerun.storage import downloads
-from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.lookup import storage_of
+from stagerun.storage.places import Place
 from stagerun.telemetry.console import Console
 from stagerun.telemetry.sender import scalars
 
-_SECONDS_IN_A_FILE = 600
+_SECONDS_BETWEEN_PUSHES = 600
 
 
 class TensorBoard:
-    def __init__(self, folder: Path, steps_done: int | None) -> None:
+    """The events go into a working copy, which is stored after each save, and every few minutes."""
+
+    def __init__(self, folder: Place, steps_done: int) -> None:
         from torch.utils.tensorboard import SummaryWriter
 
-        # The purge hides the steps that an earlier job logged and this one repeats. None purges nothing.
-        self._writer = SummaryWriter(str(folder), purge_step=steps_done and steps_done + 1)
+        self._storage = storage_of(folder)
+        self._copy, self._pushed_at = self._storage.working_copy(folder, lambda _: False), time.monotonic()
+        # The purge hides the steps that an earlier job logged and this one repeats.
+        self._writer = SummaryWriter(str(self._copy.path), purge_step=steps_done and steps_done + 1)
 
     def __call__(self, metrics: Mapping[str, Any], /) -> None:
         for name, value in scalars(metrics).items():
             self._writer.add_scalar(name, value, metrics["step"])
         self._writer.flush()
+        if "save_seconds" in metrics or time.monotonic() - self._pushed_at > _SECONDS_BETWEEN_PUSHES:
+            self._pushed_at = time.monotonic()
+            self._storage.later(self._copy.push)
 
     def close(self) -> None:
         self._writer.close()
-
-
-class TensorBoardInBucket:
-    """An object cannot grow, so the events go up as a new file after each save, and every few minutes."""
-
-    def __init__(self, folder: BucketPath, steps_done: int) -> None:
-        self._folder, self._local = folder, downloads.scratch() / "tensorboard"
-        self._events: TensorBoard | None = TensorBoard(self._local, steps_done)
-        self._opened = time.monotonic()
-
-    def __call__(self, metrics: Mapping[str, Any], /) -> None:
-        if not self._events:
-            self._events, self._opened = TensorBoard(self._local, None), time.monotonic()
-        self._events(metrics)
-        if "save_seconds" in metrics or time.monotonic() - self._opened > _SECONDS_IN_A_FILE:
-            self.close()
-
-    def close(self) -> None:
-        if not self._events:
-            return
-        self._events.close()
-        self._events, storage = None, storage_of(self._folder)
-        for file in list(self._local.iterdir()):
-            # TensorBoard reads the files in the order of their names, and several may share a second.
-            target = self._folder / f"events.out.tfevents.{time.time_ns()}"
-            storage.later(functools.partial(storage.write, target, file.read_bytes()))
-            file.unlink()
+        self._storage.later(self._copy.push)
 
 
 class Trackers:

@@ -21,7 +21,7 @@ from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Checkpoints, flatten, unflatten
 from stagerun.storage.data_files import ReadFailure
 from stagerun.store.checkpoint import Checkpoint, State
-from stagerun.store.finalizing import finalize
+from stagerun.store.folder import finalize
 from stagerun.store.rollouts import rewind_rollouts
 from stagerun.tasks.rl.rollouts import Policy, RolloutMaker
 from stagerun.telemetry.profiler import profiling
@@ -323,7 +323,7 @@ class Trainer:
             self.folder.write_record(self.record)
             self.folder.write_config(unflatten(self.record.keys))
             rewind_rollouts(self.folder, self.step)
-            self.folder.storage.truncate(self.folder.metrics, size)
+            self.folder.storage.log(self.folder.metrics).truncate(size)
         schedule = self.layout.schedule.name
         self.attempt_log.begin(self.backend.holding, self._first_step, self.total, schedule, self._trainable)
         self.metrics_logger.open_trackers(reported)

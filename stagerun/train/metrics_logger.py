@@ -10,12 +10,11 @@ from typing import Any, NamedTuple
 from stagerun.runtime import hardware
 from stagerun.runtime.setup import Setup
 from stagerun.storage import lock
-from stagerun.storage.bucket.path import BucketPath
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import RunRecord
 from stagerun.telemetry.sender import scalars
 from stagerun.telemetry.services import service_tracker
-from stagerun.telemetry.trackers import TensorBoard, TensorBoardInBucket, Trackers
+from stagerun.telemetry.trackers import TensorBoard, Trackers
 from stagerun.user_code.lookup import SERVICES
 
 _STEPS_AVERAGED = 20
@@ -69,11 +68,7 @@ class MetricsLogger:
     def _add_trackers(self, steps_logged: int) -> None:
         keys, own = self._setup.job.report, self._setup.tracker
         if keys.tensorboard:
-            events = self._folder.tensorboard
-            if isinstance(events, BucketPath):
-                self._trackers.add(lambda: TensorBoardInBucket(events, steps_logged))
-            else:
-                self._trackers.add(lambda: TensorBoard(events, steps_logged))
+            self._trackers.add(lambda: TensorBoard(self._folder.tensorboard, steps_logged))
         if (name := keys.tracker) in SERVICES:
             self._trackers.add(lambda: service_tracker(name, self._folder, self._record, self._console))
         elif own:

@@ -12,9 +12,7 @@ import cloudpickle
 
 from stagerun.common.environment import PAYLOAD, WORKSPACE
 from stagerun.common.errors import JobError, require_version
-from stagerun.storage import downloads
-from stagerun.storage.bucket.path import BucketPath
-from stagerun.storage.lookup import storage_of
+from stagerun.storage.lookup import storage_of, write_file
 from stagerun.storage.places import Place, place
 
 VERSION = 1
@@ -29,7 +27,7 @@ class Payload:
     def put(self, name: str, value: Any) -> None:
         """sys.path is stored too, because a function may refer to modules that are found only on it."""
         head = {"version": VERSION, "python": sys.version_info[:2], "path": sys.path}
-        storage_of(self.folder).put(self._file(name), pickle.dumps(head) + cloudpickle.dumps(value))
+        write_file(self._file(name), pickle.dumps(head) + cloudpickle.dumps(value))
 
     def has(self, name: str) -> bool:
         return self._file(name).exists()
@@ -55,7 +53,7 @@ def workspace() -> Path | None:
     if not (folder := os.environ.get(WORKSPACE)):
         return None
     found = place(folder)
-    copy = downloads.local_folder(found) if isinstance(found, BucketPath) else found
+    copy = storage_of(found).local_copy(found)
     sys.path.insert(0, str(copy))
     return copy
 

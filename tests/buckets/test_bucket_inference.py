@@ -24,9 +24,9 @@ ROUNDS = {"data__micro_tokens": 40, "data__buffer_rows": 4}
 
 
 def _a_segment_each_round():
-    from stagerun.storage.bucket import segments
+    from stagerun.storage.bucket import log
 
-    segments._MOST_SECONDS = 0
+    log._MOST_SECONDS = 0
 
 
 def test_three_kills_leave_each_row_once(llama, url, out, tmp_path, proxy):
@@ -37,7 +37,7 @@ def test_three_kills_leave_each_row_once(llama, url, out, tmp_path, proxy):
     for fault in (
         partial(after_rows, 30, KILL),
         partial(after_rows, 80, KILL),
-        on_call("stagerun.storage.bucket.segments.Segmenter.key_of_whole", KILL),
+        on_call("stagerun.storage.bucket.log.BucketLog._next_key", KILL, mentioning="whole"),
     ):
         run(data, f"{url}/run", before=partial(runs.plant, [_a_segment_each_round, fault])).killed()
     assert "Resuming after 120 of 120" in run(data, f"{url}/run").succeeded().output

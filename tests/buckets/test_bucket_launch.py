@@ -14,7 +14,7 @@ from stagerun.api import JobFailed, Launcher, attach
 from stagerun.common.errors import JobError
 from stagerun.launch.command_line import as_if_typed
 from stagerun.storage import retries
-from stagerun.storage.lookup import storage_of
+from stagerun.storage.lookup import write_file
 from stagerun.storage.places import place
 
 READER = {"AWS_ACCESS_KEY_ID": "reader-id", "AWS_SECRET_ACCESS_KEY": "reader-secret"}
@@ -104,7 +104,7 @@ def test_a_refused_submission_or_report_writes_nothing(llama, url, tmp_path, mon
         (lambda: Launcher("local_durable", folder="s3://rusn/a").run(print), "There is no bucket"),
         (lambda: send(out=url), "already holds other files"),
         (lambda: send(out=f"{url}/run", model=f"{url}/mine.txt"), f"Did you mean {url}"),
-        (lambda: storage_of(place(url)).put(place(url), b""), "is a folder"),
+        (lambda: write_file(place(url), b""), "is a folder"),
     ):
         with pytest.raises(JobError, match=words):
             call()

@@ -1,5 +1,6 @@
 """The storage contract on a real S3 server, and what only a bucket can get wrong."""
 
+import contextlib
 import io
 import threading
 from concurrent.futures import ThreadPoolExecutor
@@ -11,9 +12,10 @@ from storage_contract import as_a_job, logged
 
 from stagerun.common.errors import JobError
 from stagerun.storage import retries
-from stagerun.storage.bucket import lease
+from stagerun.storage.bucket import fencing, lease
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import place
+from stagerun.store.folder import RunFolder, checkpoints_in
 
 
 @pytest.fixture(autouse=True)
@@ -62,6 +64,41 @@ def test_a_write_that_arrives_after_a_takeover_replaces_nothing(url, proxy, size
     assert s3.read(f"{url}/file") == b"the successor's" and not s3.uploads(url)
 
 
+@pytest.mark.parametrize("name", ["step", "step/manifest.json"])
+@pytest.mark.parametrize("late", ["the tombstone", "the delete"])
+def test_a_removal_that_arrives_after_a_takeover_deletes_nothing(url, proxy, name, late):
+    """The successor writes the very same bytes again, as a resumed run does."""
+    files, taken = {"manifest.json": b"{}", "state.json": b"state"}, threading.Event()
+
+    def write_them():
+        for file, data in files.items():
+            s3.write(f"{url}/step/{file}", data)
+
+    def overtake(request):
+        completes = request.command == "POST" and "uploadId" in request.query
+        deletes = request.command == "DELETE" or request.query == "delete"
+        if (completes if late == "the tombstone" else deletes) and not taken.is_set():
+            taken.set()
+            _take_over(url)
+            write_them()
+
+    write_them()
+    with contextlib.suppress(JobError), as_a_job(place(url)) as storage:
+        proxy.before = overtake
+        storage.remove(place(url) / name)
+    assert taken.is_set() and s3.contents(f"{url}/step") == files
+
+
+def test_a_checkpoint_whose_removal_was_cut_short_is_none_and_the_next_job_removes_it(url):
+    for name, data in {"manifest.json": fencing.TOMBSTONE, "__0_0-0123abcd.distcp": b"tensors"}.items():
+        s3.write(f"{url}/checkpoints/step-1/{name}", data)
+    run = RunFolder(url)
+    assert not checkpoints_in(run.checkpoints)
+    with as_a_job(run.path):
+        run.remove_drafts()
+    assert s3.names(url) == [".lease"]
+
+
 def test_a_large_put_whose_reply_was_lost_is_not_sent_for_ever(url, proxy):
     """The server refuses the second try before it has read it, which breaks the connection."""
     faults, data = iter(["dropped reply"] * 3), bytes(2**23)
@@ -78,15 +115,15 @@ def test_a_large_put_whose_reply_was_lost_is_not_sent_for_ever(url, proxy):
 def test_a_segment_that_arrives_after_a_takeover_is_no_part_of_the_log(url):
     log = place(url) / "log"
     with as_a_job(log.parent) as storage:
-        storage.truncate(log, 0)
-        storage.append(log, b"one ")
+        storage.log(log).truncate(0)
+        storage.log(log).append(b"one ")
     epoch = s3.names(f"{url}/.segments/v1/log")[0].partition("-")[0]
     with as_a_job(log.parent) as storage:
-        storage.truncate(log, 4)
+        storage.log(log).truncate(4)
         s3.write(f"{url}/.segments/v1/log/{epoch}-0000000003-4", b"a late and longer one")
-        storage.append(log, b"two")
+        storage.log(log).append(b"two")
         assert logged(log) == b"one two"
-        storage.seal(log)
+        storage.log(log).seal()
     s3.write(f"{url}/.segments/v1/log/{epoch}-0000000004-4", b"later still")
     assert logged(log) == s3.read(log) == b"one two"
 
@@ -94,10 +131,10 @@ def test_a_segment_that_arrives_after_a_takeover_is_no_part_of_the_log(url):
 def test_a_reader_carries_on_when_the_segments_are_joined(url):
     log = place(url) / "log"
     with as_a_job(log.parent) as storage:
-        storage.truncate(log, 0)
-        storage.append(log, b"line\n")
-        reader = storage.open_log(log)
-        storage.seal(log)
+        storage.log(log).truncate(0)
+        storage.log(log).append(b"line\n")
+        reader = storage.log(log).open()
+        storage.log(log).seal()
         assert list(reader) == [b"line\n"]
 
 

@@ -1,11 +1,15 @@
 """Training into a bucket gives what training into a local folder does."""
 
+import contextlib
+import itertools
 import json
 import os
 import re
 import signal
+import tempfile
 import threading
 from functools import partial
+from pathlib import Path
 
 import pytest
 import ranks
@@ -14,6 +18,7 @@ import s3
 import shell
 import tiny
 import torch
+import transformers
 from faults import KILL, WRITE, at_step, held_at, on_call, send
 from reference import weights
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
@@ -21,7 +26,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from stagerun import activations
 from stagerun.cli.main import main as stagerun
 
-UPLOAD = "stagerun.store.bucket_tensors.upload"
+UPLOAD = "stagerun.storage.bucket.transaction.upload"
 SAVED = "stagerun.store.saver.Saver._remove_old"
 
 
@@ -83,7 +88,7 @@ def test_kills_in_every_part_of_a_save_and_the_export_behind_a_proxy_that_fails(
         on_call(UPLOAD, KILL, rank=1, mentioning="step-3"),
         on_call(UPLOAD, KILL, rank=0, mentioning="step-6/state.json", after=True),
         on_call(SAVED, KILL),
-        on_call("stagerun.storage.bucket.storage.BucketStorage.publish", KILL),
+        on_call("stagerun.storage.bucket.transaction.BucketTransaction._publish", KILL),
     ):
         job.run(url, fault).killed()
         assert "model/config.json" not in s3.names(url)
@@ -93,6 +98,40 @@ def test_kills_in_every_part_of_a_save_and_the_export_behind_a_proxy_that_fails(
     for folder in (out / "checkpoints").iterdir():
         listed = json.loads((folder / "manifest.json").read_text())["files"]
         assert {it.name for it in folder.iterdir()} == {*listed, "manifest.json"}
+
+
+def test_after_each_request_of_a_later_export_the_model_opens_as_the_old_or_the_new(
+    job, url, proxy, tmp_path
+):
+    """A kill leaves the bucket as it is between two requests. Plain transformers opens each such state."""
+    states, one_at_a_time = [], threading.Lock()
+
+    def note(request):
+        if request.command not in ("GET", "HEAD") and ("/model/" in request.key or request.query == "delete"):
+            with one_at_a_time, contextlib.suppress(s3.client().exceptions.NoSuchKey):
+                states.append(s3.contents(f"{url}/model"))
+
+    def opened(state):
+        folder = Path(tempfile.mkdtemp(dir=tmp_path))
+        for name, data in state.items():
+            (folder / name).write_bytes(data)
+        return transformers.AutoModelForCausalLM.from_pretrained(folder).state_dict()
+
+    def is_same(ours, theirs):
+        return all(torch.equal(ours[name], theirs[name]) for name in theirs)
+
+    job.run(url, count=1, train__steps=1).succeeded()
+    proxy.before = note
+    # From one file to two shards, to two others, and back to one.
+    for steps, count in ((2, 2), (3, 2), (4, 1)):
+        old = opened(s3.contents(f"{url}/model"))
+        states.clear()
+        job.run(url, count=count, train__steps=steps).succeeded()
+        new = opened(final := s3.contents(f"{url}/model"))
+        seen = [opened(state) for state, _ in itertools.groupby(states)]
+        assert len(seen) > 2 and not is_same(old, new) and is_same(seen[0], old)
+        assert all(is_same(it, old) or is_same(it, new) for it in seen)
+        assert sum(name.endswith(".safetensors") for name in final) == count
 
 
 def test_a_stopped_run_resumes_from_a_copy_on_either_kind_of_storage(job, url, out, tmp_path):

@@ -11,7 +11,7 @@ import torch.distributed.checkpoint as dcp
 
 from stagerun.common.errors import JobError
 from stagerun.store.checkpoint import WEIGHTS, Checkpoint
-from stagerun.store.metadata import MetadataReader
+from stagerun.store.tensors import TensorReader
 
 
 class MakesAFolder:
@@ -32,7 +32,7 @@ def test_stored_checkpoints_read_as_torch_reads_them():
     files = list((shell.ROOT / "tests/stored").rglob(".metadata"))
     assert files
     for file in files:
-        ours, torchs = (it(file.parent).read_metadata() for it in (MetadataReader, dcp.FileSystemReader))
+        ours, torchs = (it(file.parent).read_metadata() for it in (TensorReader, dcp.FileSystemReader))
         assert (ours.state_dict_metadata, ours.storage_data) == (
             torchs.state_dict_metadata,
             torchs.storage_data,

@@ -10,8 +10,9 @@ import pytest
 
 from stagerun.common.errors import JobError
 from stagerun.storage import retries
-from stagerun.storage.bucket.client import Bucket
-from stagerun.storage.bucket.connection import VARIABLE_PREFIXES, NoAccess
+from stagerun.storage.bucket.client import Bucket, Stat
+from stagerun.storage.bucket.connection import VARIABLE_PREFIXES
+from stagerun.storage.retries import NoAccess
 
 
 class Handler(http.server.BaseHTTPRequestHandler):
@@ -26,7 +27,7 @@ class Handler(http.server.BaseHTTPRequestHandler):
         self.end_headers()
         self.wfile.write(b"" if self.command == "HEAD" else text.encode())
 
-    do_GET = do_HEAD = do_PUT = do_POST = do_CONNECT = answer
+    do_GET = do_HEAD = do_PUT = do_POST = do_DELETE = do_CONNECT = answer
 
 
 @pytest.fixture
@@ -117,6 +118,9 @@ def test_googles_federated_credentials_are_exchanged_for_a_token(server, tmp_pat
     last = server.requests[-1]
     assert urllib.parse.urlsplit(last.path).path == "/runs/a"
     assert last.headers["Authorization"] == "Bearer exchanged"
+    Bucket("gs", "runs").delete_if("a", Stat(1, 0, '"etag"', "77"))
+    last = server.requests[-1]
+    assert (last.command, last.headers["x-goog-if-generation-match"]) == ("DELETE", "77")
     server.replies["POST"] = [(400, json.dumps({"error": "invalid_grant"}))]
     with pytest.raises(NoAccess, match="external_account credentials"):
         Bucket("gs", "runs")

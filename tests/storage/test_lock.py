@@ -96,7 +96,7 @@ def assert_nothing_written(outcome, out):
         ("train.loop.Trainer.run", {}),
         ("train.metrics_logger.MetricsLogger.record", {}),
         ("store.saver.Saver.save", {}),
-        ("store.saver.Saver._publish", {}),
+        ("storage.local.LocalTransaction._publish", {}),
         ("train.loop.Trainer._export", {}),
         ("models.weights.export.Exporter.finish", {}),
         ("telemetry.profiler.write_lanes", {"profile__active": 1, "profile__wait": 0, "profile__warmup": 0}),

@@ -117,18 +117,18 @@ def in_small_pieces():
     from stagerun.models.cut import transformers_model
     from stagerun.models.kernels.inference import swapped_linear
     from stagerun.parallel import gradients, host_memory, offload
-    from stagerun.store import saver
+    from stagerun.store import tensors
     from stagerun.train import optimizer
 
     transformers_model.chunk_rows = lambda *_: 16
-    gradients._BUCKET_VALUES = host_memory._LEAST_PINNED_BYTES = saver._FILE_BYTES = 2**13
+    gradients._BUCKET_VALUES = host_memory._LEAST_PINNED_BYTES = tensors._FILE_BYTES = 2**13
     offload._LEAST_BYTES, optimizer._VALUES_AT_ONCE = 256, 2**11
     swapped_linear._LEAST_WEIGHTS = 1
 
 
 THROUGH_ONEDNN = "multiplied through oneDNN"
 KILL = send(signal.SIGKILL)
-WRITE = "stagerun.store.saver._Writer.write_data"
+WRITE = "stagerun.store.saver.write_tensors"
 
 
 if __name__ == "__main__":

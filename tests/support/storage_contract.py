@@ -1,7 +1,11 @@
 """What every storage must do. A test module subclasses this, and gives the fixture `new_folder`."""
 
 import contextlib
+import json
 import random
+import threading
+import zlib
+from concurrent.futures import ThreadPoolExecutor
 
 import pytest
 from hypothesis import HealthCheck, given, settings
@@ -30,8 +34,34 @@ def names(folder):
 
 
 def logged(path):
-    with storage_of(path).open_log(path) as file:
+    with storage_of(path).log(path).open() as file:
         return file.read()
+
+
+def export(folder, files):
+    with storage_of(folder).transaction(folder) as transaction:
+        for name, data in files.items():
+            (transaction.scratch / name).parent.mkdir(exist_ok=True)
+            (transaction.scratch / name).write_bytes(data)
+
+
+def on_two_ranks(folder, write):
+    """Threads stand in for the ranks of a transaction. Returns what each has raised."""
+    values, barrier = [None, None], threading.Barrier(2, timeout=60)
+
+    def run(rank):
+        def gather(own):
+            values[rank] = own
+            barrier.wait()
+            everyones = list(values)
+            barrier.wait()
+            return everyones
+
+        with storage_of(folder).transaction(folder, rank == 0, gather, manifest_version=7) as transaction:
+            transaction.together(lambda: write(transaction, rank))
+
+    with ThreadPoolExecutor(2) as threads:
+        return [it.exception() for it in [threads.submit(run, rank) for rank in (0, 1)]]
 
 
 class Contract:
@@ -55,7 +85,7 @@ class Contract:
 
     def test_what_is_not_there(self, folder):
         storage, file = storage_of(folder), folder / "none"
-        assert not (file.exists() or storage.stat_log(file) or logged(file) or storage.is_held(folder))
+        assert not (file.exists() or storage.log(file).stat() or logged(file) or storage.is_held(folder))
         assert storage.check(folder) == []
         with pytest.raises(FileNotFoundError):
             file.read_bytes()
@@ -63,27 +93,47 @@ class Contract:
 
     def test_a_write_that_fails_leaves_the_earlier_file(self, folder):
         with as_a_job(folder) as storage:
-            storage.put(folder / "file", b"earlier")
+            storage.write(folder / "file", b"earlier")
             with pytest.raises(KeyError), storage.writing(folder / "file") as draft:
                 draft.write_bytes(b"half")
                 raise KeyError
         assert (folder / "file").read_bytes() == b"earlier"
 
-    def test_a_folder_is_published_moved_and_removed(self, folder):
+    def test_a_folder_is_replaced_moved_and_removed(self, folder):
         model = folder / "model"
         with as_a_job(folder) as storage:
-            for weights in ("old.safetensors", "new.safetensors"):
-                storage.begin(model)
-                for name in ("config.json", weights):
-                    (storage.draft_of(model) / name).write_text(weights)
-                storage.hand_in(model)
-                assert not (model / "config.json").exists() or (model / "config.json").read_text() != weights
-                storage.publish(model)
-                assert names(model) == ["config.json", weights]
+            export(model, {"config.json": b"old", "old.safetensors": b"old", "old/file": b"old"})
+            with pytest.raises(KeyError), storage.transaction(model) as transaction:
+                (transaction.scratch / "config.json").write_text("never committed")
+                raise KeyError
+            assert (model / "config.json").read_text() == (model / "old/file").read_text() == "old"
+            export(model, {"config.json": b"new", "new.safetensors": b"new"})
+            assert names(model) == ["config.json", "new.safetensors"]
             storage.move(model, folder / "moved")
-            assert (names(folder), (folder / "moved" / weights).read_text()) == (["moved"], weights)
+            assert (names(folder), (folder / "moved/config.json").read_text()) == (["moved"], "new")
             storage.remove(folder / "moved")
         assert names(folder) == []
+
+    @pytest.mark.parametrize("fails", [False, True])
+    def test_the_files_of_all_ranks_are_committed_with_checksums_or_none_is(self, folder, fails):
+        def write(transaction, rank):
+            with transaction.open(f"shard-{rank}") as file:
+                file.write(b"of rank %d" % rank)
+            if fails and rank:
+                raise KeyError
+
+        step = folder / "step"
+        with as_a_job(folder) as storage:
+            errors = on_two_ranks(step, write)
+        assert storage.is_committed(step) != fails
+        assert [type(it) for it in errors] == [KeyError if fails else type(None)] * 2
+        if not fails:
+            manifest = json.loads((step / "manifest.json").read_bytes())
+            files = {f"shard-{rank}": [9, zlib.crc32(b"of rank %d" % rank)] for rank in (0, 1)}
+            assert (manifest["version"], manifest["files"]) == (7, files)
+            ranges = [(step / "shard-0", 0, 2), (step / "shard-0", 3, 7), (step / "shard-1", 8, 9)]
+            parts = [(it.seek(0, 2), it.seek(0), it.read(1)) for it in storage.read_ranges(ranges)]
+            assert parts == [(2, 0, b"o"), (4, 0, b"r"), (1, 0, b"1")]
 
     def test_later_changes_keep_their_order(self, folder):
         with as_a_job(folder) as storage:
@@ -101,15 +151,15 @@ class Contract:
                 if change == "restart":
                     job.close()
                     storage = job.enter_context(as_a_job(log.parent))
-                    storage.truncate(log, len(expected))
+                    storage.log(log).truncate(len(expected))
                 elif change == "append":
                     expected += value
-                    storage.append(log, value)
+                    storage.log(log).append(value)
                 elif change == "truncate":
                     expected = expected[: round(value * len(expected))]
-                    storage.truncate(log, len(expected))
+                    storage.log(log).truncate(len(expected))
                 else:
-                    getattr(storage, change)(log)
+                    getattr(storage.log(log), change)()
                     assert logged(log) == expected
         assert (log.read_bytes() if log.exists() else b"") == logged(log) == expected
 
@@ -128,13 +178,14 @@ class Contract:
         with storage.held(folder, print) as marker:
             joined = storage.join(folder, marker)
             joined.__enter__()
-            storage.truncate(folder / "log", 0)
+            storage.log(folder / "log").truncate(0)
         with storage.held(folder, print):
             for change in (
                 lambda: storage.write(folder / "kept" / "file", b"spoilt"),
                 lambda: storage.remove(folder / "kept"),
                 lambda: storage.move(folder / "kept", folder / "moved"),
-                lambda: storage.append(folder / "log", b"late") or storage.flush(folder / "log"),
+                lambda: storage.log(folder / "log").append(b"late") or storage.log(folder / "log").flush(),
+                lambda: export(folder / "kept", {"file": b"spoilt"}),
             ):
                 with pytest.raises(JobError, match="lost its lock"):
                     change()

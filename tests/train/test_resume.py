@@ -11,6 +11,7 @@ import pytest
 import shell
 import tiny
 import torch
+import torch.distributed.checkpoint as dcp
 from faults import KILL, WRITE, at_step, on_call, send, sleep
 from ranks import infer, metrics, train
 from reference import weights
@@ -100,7 +101,7 @@ def test_a_resume_on_the_same_layout_reuses_the_cut(job, out):
         on_call(WRITE, KILL, rank=1, mentioning="step-9"),
         on_call(WRITE, KILL, rank=0, mentioning="step-9", after=True),
         on_call("stagerun.storage.atomic.publish", KILL, mentioning="step-9"),
-        on_call("stagerun.storage.atomic.discard", KILL, mentioning="step-3"),
+        on_call("stagerun.storage.atomic.set_aside", KILL, mentioning="step-3"),
         on_call("shutil.rmtree", KILL, mentioning="step-3.old", after=True),
         on_call("stagerun.models.weights.export.exporter.Exporter.write_shards", KILL, rank=1, after=True),
         on_call("stagerun.models.weights.export.exporter.Exporter.finish", KILL, after=True),
@@ -331,3 +332,11 @@ def test_export_refuses_what_it_cannot_do(job, llama, tmp_path):
         with pytest.raises(SystemExit, match=message):
             stagerun(["export", *map(str, words)])
     assert not list(tmp_path.iterdir())
+
+
+def test_torchs_own_loader_reads_a_checkpoint(job):
+    step = job.unbroken / f"checkpoints/step-{STEPS}"
+    expected = {f"weights/{name}": it for name, it in weights(job.unbroken / "model").items()}
+    loaded = {name: torch.empty_like(it) for name, it in expected.items() if "lm_head" not in name}
+    dcp.load(loaded, checkpoint_id=step, no_dist=True)
+    torch.testing.assert_close(loaded, {name: expected[name] for name in loaded}, rtol=0, atol=0)

@@ -49,9 +49,8 @@ from stagerun.spec.job import Kind
 from stagerun.storage.digests import full_digests
 from stagerun.storage.places import Place
 from stagerun.store.checkpoint import State
-from stagerun.store.exported_step import training_in
 from stagerun.store.folder import RunFolder
-from stagerun.store.model import export_adapter, export_model
+from stagerun.store.model import export_adapter, export_model, training_in
 from stagerun.store.record import Resolved
 from stagerun.tasks.rl.packing import with_largest_step
 

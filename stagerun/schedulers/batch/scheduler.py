@@ -30,7 +30,7 @@ from stagerun.schedulers.files import POLL_SECONDS, log_lines, state_folder
 from stagerun.schedulers.options import Options, holds
 from stagerun.schedulers.submission import Submission
 from stagerun.storage import atomic
-from stagerun.storage.places import in_bucket
+from stagerun.storage.places import local_path
 
 # TorchX asks for the status every second, from several threads, and a site's controller serves everyone.
 _QUEUE_SECONDS = 2
@@ -324,7 +324,7 @@ def _missing(program: str) -> str:
 def _unshared(submission: Submission) -> Iterator[str]:
     """Only a folder in memory is surely private to this host. The workers check others when they start."""
     file_systems = {mount.mountpoint: mount.fstype for mount in psutil.disk_partitions(all=True)}
-    for out in {os.path.realpath(paths.out) for paths in submission.job_paths if not in_bucket(paths.out)}:
+    for out in {os.path.realpath(paths.out) for paths in submission.job_paths if local_path(paths.out)}:
         if mount_of(out, file_systems) in ("tmpfs", "ramfs"):
             advice = "Put --out on a shared file system."
             yield f"{out} is in this host's memory, which the nodes do not share. {advice}"

@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from stagerun.common.errors import warn
 from stagerun.launch.job_paths import JobPaths, mount_of
 from stagerun.schedulers.k8s.manifests import Manifest, main_container, pod_spec
-from stagerun.storage.places import in_bucket
+from stagerun.storage.places import local_path
 
 _VANISHING = {"emptyDir", "ephemeral"}
 
@@ -34,7 +34,7 @@ def _problems_of_out(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator
 
 
 def storage_problems(job_paths: JobPaths, job: Manifest, nodes: int) -> Iterator[str]:
-    if not in_bucket(job_paths.out):
+    if local_path(job_paths.out):
         yield from _problems_of_out(job_paths, job, nodes)
     for path in job_paths.inputs:
         if not volume_of(path, job):

@@ -1,4 +1,4 @@
-"""The requests that are made of a bucket. Each is retried through slow replies, errors and outages."""
+"""The requests that are made of a bucket. Each is retried through slow responses, errors and outages."""
 
 import contextlib
 import functools
@@ -40,7 +40,9 @@ def _bucket(scheme: str, name: str, _settings: object) -> "Bucket":
 class Bucket:
     def __init__(self, scheme: str, name: str) -> None:
         self._name, self._url = name, f"{scheme}://{name}/"
-        self._quick, self._bulk, self._parts, self._s3_client = connection.connect(scheme, name)
+        self._quick, self._bulk, self._parts, new_store, self._s3_client = connection.connect(scheme, name)
+        # obstore's delete takes no condition, so that goes into the headers of a store of its own.
+        self._store_with = functools.lru_cache(1)(lambda name, value: new_store(10, 0, {name: value}))
 
     def stat(self, key: str) -> Stat | None:
         try:
@@ -48,18 +50,18 @@ class Bucket:
         except FileNotFoundError:
             return None
         except Unexplained:
-            # The reply to a GET says why, as that the credentials have expired.
+            # The response to a GET says why, as that the credentials have expired.
             with contextlib.suppress(FileNotFoundError):
                 retried(lambda: self._quick.get(key), "read", self._url + key)
             raise
 
     def read(self, key: str, patience: float | None = None) -> tuple[bytes, Stat]:
         def request() -> tuple[bytes, Stat]:
-            reply = self._quick.get(key)
-            if (stat := _stat(reply.meta)).st_size > _QUICK_BYTES:
-                reply = self._bulk.get(key)
-                stat = _stat(reply.meta)
-            return bytes(reply.bytes()), stat
+            response = self._quick.get(key)
+            if (stat := _stat(response.meta)).st_size > _QUICK_BYTES:
+                response = self._bulk.get(key)
+                stat = _stat(response.meta)
+            return bytes(response.bytes()), stat
 
         return retried(request, "read", self._url + key, patience)
 
@@ -94,7 +96,7 @@ class Bucket:
         )
 
     def put_if(self, key: str, data: bytes, current: Stat | None, patience: float | None = None) -> Stat:
-        """Raises Changed unless the object is `current`. So it may if only the reply to a try was lost."""
+        """Raises Changed unless the object is `current`. It may also if a try's response was lost."""
         mode: Any = "create"
         if current:
             mode = {"e_tag": current.etag} | ({"version": current.version} if current.version else {})
@@ -146,6 +148,14 @@ class Bucket:
                 for key in some:
                     is_deleted([key])
 
+    def delete_if(self, key: str, current: Stat) -> None:
+        """Does nothing unless the object is `current`."""
+        header = (
+            ("If-Match", current.etag) if self._s3_client else ("x-goog-if-generation-match", current.version)
+        )
+        with contextlib.suppress(Changed, FileNotFoundError):
+            retried(lambda: self._store_with(*header).delete(key), "delete", self._url + key)
+
     def abort_uploads(self, folder: str, before: Callable[[], None]) -> None:
         """Unfinished multipart uploads are paid for, and appear in no listing of files."""
         if not (client := self._s3_client):
@@ -187,8 +197,8 @@ def _stat(meta: Any) -> Stat:
     return Stat(meta["size"], meta["last_modified"].timestamp(), meta["e_tag"], meta["version"])
 
 
-def _written(reply: Any, size: int) -> Stat:
-    return Stat(size, 0, reply["e_tag"], reply["version"])
+def _written(response: Any, size: int) -> Stat:
+    return Stat(size, 0, response["e_tag"], response["version"])
 
 
 def _named(objects: Any, folder: str) -> dict[str, Stat]:

@@ -9,33 +9,32 @@ import importlib.util
 import json
 import logging
 import os
+from collections.abc import Callable
 from datetime import timedelta
 from pathlib import Path
 from typing import Any, NamedTuple
 from urllib.parse import urlsplit
 
-from stagerun.common.errors import JobError
+from stagerun.storage.retries import NoAccess
 
 VARIABLE_PREFIXES = ("AWS_", "GOOGLE_")
 # botocore renews a temporary key when it has 10 to 15 minutes left.
 _CREDENTIALS_TTL = timedelta(minutes=9)
 _GOOGLE_SCOPES = ["https://www.googleapis.com/auth/cloud-platform"]
-# A small request that hangs is better sent again. A large one may only be slow.
-_QUICK = {"timeout": timedelta(seconds=10), "retries": 0}
-_BULK = {"timeout": timedelta(minutes=5), "retries": 2}
-_PARTS = {"timeout": timedelta(minutes=5), "retries": 10}
 
 
-class NoAccess(JobError):
-    """This machine cannot ask the bucket. Another may."""
+NewStore = Callable[..., Any]
+"""Makes an obstore store, from a timeout in seconds, a number of retries, and perhaps headers."""
 
 
 class Connection(NamedTuple):
     quick: Any
+    """For small requests. If one hangs, it is better sent again, while a large one may only be slow."""
     bulk: Any
     parts: Any
     """For multipart uploads. It retries each part by itself, so that one fault does not cost the file."""
-    s3_client: Any = None
+    new_store: NewStore
+    s3_client: Any
 
 
 def settings() -> tuple[tuple[str, str], ...]:
@@ -51,7 +50,8 @@ def connect(scheme: str, bucket: str) -> Connection:
     from obstore.exceptions import BaseError
 
     try:
-        return _to_s3(bucket) if scheme == "s3" else _to_google(bucket)
+        new_store, s3_client = _to_s3(bucket) if scheme == "s3" else (_to_google(bucket), None)
+        return Connection(new_store(10, 0), new_store(300, 2), new_store(300, 10), new_store, s3_client)
     except (BaseError, OSError):
         # The error's text may quote a key.
         named = (
@@ -62,7 +62,7 @@ def connect(scheme: str, bucket: str) -> Connection:
         raise NoAccess(f"The settings for {scheme}://{bucket} cannot be used. Check {named}.") from None
 
 
-def _to_s3(bucket: str) -> Connection:
+def _to_s3(bucket: str) -> tuple[NewStore, Any]:
     import boto3
     from botocore.config import Config
     from botocore.exceptions import BotoCoreError, ClientError
@@ -85,27 +85,26 @@ def _to_s3(bucket: str) -> Connection:
             "or AWS_PROFILE."
         )
     provider, endpoint = Boto3CredentialProvider(session, ttl=_CREDENTIALS_TTL), client.meta.endpoint_url
-    style: dict[str, Any] = {}
+    settings: dict[str, Any] = {}
     if (client.meta.config.s3 or {}).get("addressing_style") == "virtual":
         parsed = urlsplit(endpoint)
         endpoint = parsed._replace(netloc=f"{bucket}.{parsed.netloc}").geturl()
-        style["virtual_hosted_style_request"] = True
-    quick, bulk, parts = (
-        S3Store(
-            bucket, endpoint=endpoint.rstrip("/"), credential_provider=provider, **style, **_options(**kind)
-        )
-        for kind in (_QUICK, _BULK, _PARTS)
-    )
-    return Connection(quick, bulk, parts, client)
+        settings["virtual_hosted_style_request"] = True
+    settings |= {"endpoint": endpoint.rstrip("/"), "credential_provider": provider}
+
+    def new_store(seconds: float, retries: int, headers: dict[str, str] | None = None) -> Any:
+        # A bulk delete would ignore a condition in the headers.
+        single: dict[str, Any] = {"disable_bulk_delete": True} if headers else {}
+        return S3Store(bucket, **settings, **single, **_options(seconds, retries, headers))
+
+    return new_store, client
 
 
-def _to_google(bucket: str) -> Connection:
+def _to_google(bucket: str) -> NewStore:
     from obstore.store import GCSStore
 
     provider = _google_provider(bucket)
-    return Connection(
-        *(GCSStore(bucket, credential_provider=provider, **_options(**it)) for it in (_QUICK, _BULK, _PARTS))
-    )
+    return lambda *options: GCSStore(bucket, credential_provider=provider, **_options(*options))
 
 
 def _google_provider(bucket: str) -> Any:
@@ -132,12 +131,13 @@ def _google_provider(bucket: str) -> Any:
     return provider
 
 
-def _options(timeout: Any, retries: Any) -> dict[str, Any]:
+def _options(seconds: float, retries: int, headers: dict[str, str] | None = None) -> dict[str, Any]:
     import certifi
 
     # These add to the system's, which a slim image may lack.
     certificates = Path(os.environ.get("AWS_CA_BUNDLE") or certifi.where()).read_bytes()
+    client = {"timeout": timedelta(seconds=seconds), "allow_http": True, "root_certificate": certificates}
     return {
-        "client_options": {"timeout": timeout, "allow_http": True, "root_certificate": certificates},
+        "client_options": client | {"default_headers": headers or {}},
         "retry_config": {"max_retries": retries},
     }

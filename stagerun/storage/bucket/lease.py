@@ -1,7 +1,7 @@
 """The lock of a run folder in a bucket: an object that its holder keeps replacing by conditional puts.
 
 No clocks are compared. A contender takes over once it has watched the object stay the same for the lease's
-time. A bucket has no conditional delete, so a released lease stays, and says that it is released.
+time. A released lease stays, marked as released, so that the next holder's epoch can be higher.
 """
 
 import contextlib
@@ -20,7 +20,7 @@ from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.downloads import is_alive, machine
 from stagerun.storage.retries import Changed
 
-LEASE, VERSION = ".lease", 1
+VERSION = 1
 # Every job that contends for a folder must use the same duration, so this is part of the stored format.
 _LEASE_SECONDS = 20
 # Google allows one write a second to an object.
@@ -54,6 +54,11 @@ def held(folder: BucketPath, on_loss: Callable[[JobError], None]) -> Iterator[by
 
 def is_ours(folder: BucketPath, marker: bytes) -> bool:
     return _read(folder)[0].get("token") == json.loads(marker)["token"]
+
+
+def confirm(folder: BucketPath, marker: bytes) -> None:
+    if not is_ours(folder, marker):
+        raise lock.lost(folder)
 
 
 def is_held(folder: BucketPath) -> bool:
@@ -101,7 +106,7 @@ class _Lease:
 
     def write(self, patience: float | None = None, released: bool = False) -> bool:
         """False if another job has the lease."""
-        path = self._folder / LEASE
+        path = self._folder / lock.LEASE
         with self._writing:
             while True:
                 self._renewals += 1
@@ -111,7 +116,7 @@ class _Lease:
                     data = json.dumps(content).encode()
                     self._current = path.bucket.put_if(path.key, data, self._current, patience)
                     return True
-                # One of our own puts may have arrived, with its reply lost.
+                # One of our own puts may have arrived, with its response lost.
                 found, stat = _read(self._folder, patience)
                 if found.get("token") != self._token:
                     return False
@@ -119,7 +124,7 @@ class _Lease:
 
 
 def _read(folder: BucketPath, patience: float | None = None) -> tuple[dict[str, Any], Stat | None]:
-    path = folder / LEASE
+    path = folder / lock.LEASE
     try:
         data, stat = path.bucket.read(path.key, patience)
     except FileNotFoundError:

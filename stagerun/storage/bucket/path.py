@@ -19,7 +19,7 @@ class BucketPath:
     key: str
 
     def __str__(self) -> str:
-        return f"{self.scheme}://{self.bucket_name}/{self.key}".rstrip("/")
+        return (self.anchor + self.key).rstrip("/")
 
     def __repr__(self) -> str:
         return f"BucketPath({str(self)!r})"
@@ -34,6 +34,10 @@ class BucketPath:
     @property
     def name(self) -> str:
         return self.key.rpartition("/")[2] or self.bucket_name
+
+    @property
+    def anchor(self) -> str:
+        return f"{self.scheme}://{self.bucket_name}/"
 
     @property
     def parent(self) -> Self:

@@ -3,13 +3,14 @@
 import bisect
 import io
 import itertools
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from typing import IO, Any, NamedTuple
 
 from stagerun.storage.bucket.client import PARALLEL_REQUESTS, PART_BYTES, Bucket
 
 _BUFFER_BYTES = 2**22
+_SPAN_BYTES, _WIDEST_GAP = 2**26, 2**14
 
 
 class Piece(NamedTuple):
@@ -73,3 +74,37 @@ class PieceReader(io.RawIOBase):
             list(threads.map(fetch, requests))
         self._place = stop
         return stop - start
+
+
+class Range(NamedTuple):
+    bucket: Bucket
+    key: str
+    start: int
+    stop: int
+
+
+def read_ranges(ranges: Sequence[Range]) -> Iterator[IO[bytes]]:
+    """Neighbouring ranges are read as one span, and the next span is fetched while this one is used."""
+    spans: list[list[Range]] = []
+    for each in ranges:
+        if spans and _continues(spans[-1], each):
+            spans[-1].append(each)
+        else:
+            spans.append([each])
+    with ThreadPoolExecutor(1, thread_name_prefix="checkpoint-reader") as thread:
+        fetching = [thread.submit(_fetch, span) for span in spans[:1]]
+        for number, span in enumerate(spans):
+            fetching += [thread.submit(_fetch, it) for it in spans[number + 1 : number + 2]]
+            data, base = memoryview(fetching.pop(0).result()), span[0].start
+            yield from (io.BytesIO(data[it.start - base : it.stop - base]) for it in span)
+
+
+def _continues(span: list[Range], following: Range) -> bool:
+    first, last = span[0], span[-1]
+    is_near = last.start <= following.start <= last.stop + _WIDEST_GAP
+    return following[:2] == last[:2] and is_near and following.start - first.start < _SPAN_BYTES
+
+
+def _fetch(span: list[Range]) -> bytearray:
+    first, stop = span[0], max(it.stop for it in span)
+    return PieceReader(first.bucket, [Piece(first.key, stop, None)]).span(first.start, stop)

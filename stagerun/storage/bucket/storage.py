@@ -3,48 +3,46 @@
 import contextlib
 import functools
 import io
-import shutil
 import tempfile
-import threading
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from pathlib import Path
 from typing import IO
 
 from stagerun.common.errors import JobError
 from stagerun.storage import downloads, lock, retries
-from stagerun.storage.bucket import lease
+from stagerun.storage.bucket import lease, reading
+from stagerun.storage.bucket.backlog import Backlog
 from stagerun.storage.bucket.client import Stat
+from stagerun.storage.bucket.fencing import TOMBSTONE, remove_file, remove_files, upload
+from stagerun.storage.bucket.log import BucketLog
 from stagerun.storage.bucket.path import BucketPath
-from stagerun.storage.bucket.segments import Segmenter, View, view_of
-from stagerun.storage.bucket.uploads import Backlog, upload
-from stagerun.storage.digests import short_hash
-from stagerun.storage.interface import Storage
+from stagerun.storage.bucket.transaction import BucketTransaction
+from stagerun.storage.digests import Stamp
+from stagerun.storage.interface import Log, Storage
+from stagerun.storage.transaction import MANIFEST, Gather, Transaction, files_in
 
-# A folder is of no use without these, so they are written last, and removed first.
-_MARKERS = ("adapter_config.json", "config.json", ".origin.json", "manifest.json")
 _PROBE = ".probe"
 _LARGEST_COPY = 5 * 10**9
 
 
 class BucketStorage(Storage[BucketPath]):
-    shares_drafts = False
-
     def __init__(self) -> None:
-        self._backlog, self._guard = Backlog(), threading.RLock()
-        self._logs: dict[BucketPath, Segmenter] = {}
+        self._backlog = Backlog()
+        self._logs: dict[BucketPath, Log] = {}
 
     def check(self, folder: BucketPath) -> list[str]:
         if folder.is_file():
             raise JobError(f"{folder} is a file, so it cannot be the run folder. Choose another --out.")
         # Some servers go on listing a folder that has been emptied.
         names = [path.name for path in folder.iterdir() if path.exists()]
-        probe = folder / _PROBE
+        probe, absent = folder / _PROBE, Stat(0, 0, '"no-such-etag"', "1")
         is_conditional = False
         try:
-            probe.bucket.put_if(probe.key, b"", Stat(0, 0, '"no-such-etag"', "1"))
+            probe.bucket.put_if(probe.key, b"", absent)
         except retries.Changed:
             is_conditional = True
-        # Old checkpoints must be deleted, so that is tried too.
+        # Old checkpoints must be deleted, so both kinds of delete are tried too.
+        probe.bucket.delete_if(probe.key, absent)
         probe.bucket.delete([probe.key])
         if is_conditional:
             return names
@@ -56,50 +54,54 @@ class BucketStorage(Storage[BucketPath]):
     @contextlib.contextmanager
     def held(self, folder: BucketPath, on_loss: Callable[[JobError], None]) -> Iterator[bytes]:
         with lease.held(folder, on_loss) as marker:
-            abort = functools.partial(
-                folder.bucket.abort_uploads, folder.key, lambda: _confirm(folder, marker)
-            )
-            abort()
+            confirm = functools.partial(lease.confirm, folder, marker)
+            # This fences off the earlier job. At the end, it clears this job's own failed tries.
+            folder.bucket.abort_uploads(folder.key, confirm)
             yield marker
-            # Those of this job's own failed tries.
-            abort()
+            folder.bucket.abort_uploads(folder.key, confirm)
 
     @contextlib.contextmanager
     def join(self, folder: BucketPath, marker: bytes) -> Iterator[None]:
         if not lease.is_ours(folder, marker):
             raise JobError(f"The nodes do not see the same {folder}. Give them all the same endpoint.")
         self._backlog, self._logs = Backlog(), {}
-        with lock.claimed(marker, functools.partial(_confirm, folder, marker)):
+        with lock.claimed(marker, functools.partial(lease.confirm, folder, marker)):
             yield
             self.settle()
 
     def is_held(self, folder: BucketPath) -> bool:
         return lease.is_held(folder)
 
-    def write(self, path: BucketPath, data: bytes) -> None:
-        upload(path, io.BytesIO(data))
-
-    def put(self, path: BucketPath, data: bytes) -> None:
-        # Listing also refuses a mistyped bucket, which some servers would create for a put.
-        if path.is_dir():
-            raise JobError(f"{path} is a folder. Name a file.")
-        self.write(path, data)
+    def transaction(
+        self,
+        folder: BucketPath,
+        leads: bool = True,
+        gather: Gather | None = None,
+        manifest_version: int | None = None,
+    ) -> Transaction:
+        return BucketTransaction(folder, leads, gather, manifest_version)
 
     @contextlib.contextmanager
     def writing(self, path: BucketPath) -> Iterator[Path]:
         with tempfile.TemporaryDirectory(dir=downloads.scratch()) as scratch:
             yield (draft := Path(scratch) / "draft")
-            _upload_file(draft, path)
+            with draft.open("rb") as file:
+                upload(path, file)
 
-    def local_copy(self, path: BucketPath) -> Path:
-        return downloads.local_copy(path)
+    def write(self, path: BucketPath, data: bytes) -> None:
+        upload(path, io.BytesIO(data))
+
+    def log(self, path: BucketPath) -> Log:
+        return self._logs.setdefault(path, BucketLog(path, self._backlog))
+
+    def working_copy(self, folder: BucketPath, needs: Callable[[str], bool]) -> "_WorkingCopy":
+        return _WorkingCopy(folder, needs)
 
     def remove(self, path: BucketPath) -> None:
         if path.is_file():
-            return path.bucket.delete([path.key], lock.confirm)
-        names = path.files()
-        for some in ([it for it in names if it in _MARKERS], [it for it in names if it not in _MARKERS]):
-            path.bucket.delete([(path / name).key for name in some], lock.confirm)
+            remove_file(path)
+        else:
+            remove_files(path, path.files())
 
     def move(self, folder: BucketPath, target: BucketPath) -> None:
         for name, stat in folder.files().items():
@@ -110,100 +112,49 @@ class BucketStorage(Storage[BucketPath]):
                 folder.bucket.copy((folder / name).key, (target / name).key)
         self.remove(folder)
 
-    def begin(self, folder: BucketPath) -> None:
-        self.remove(folder)
-
-    def draft_of(self, folder: BucketPath) -> Path:
-        draft = downloads.scratch() / short_hash(str(folder))
-        draft.mkdir(exist_ok=True)
-        return draft
-
-    def hand_in(self, folder: BucketPath) -> None:
-        draft = self.draft_of(folder)
-        for file in sorted(filter(Path.is_file, draft.rglob("*"))):
-            if (name := file.relative_to(draft).as_posix()) not in _MARKERS:
-                _upload_file(file, folder / name)
-                file.unlink()
-
-    def publish(self, folder: BucketPath) -> None:
-        self.hand_in(folder)
-        draft = self.draft_of(folder)
-        for name in _MARKERS:
-            if (draft / name).exists():
-                _upload_file(draft / name, folder / name)
-        shutil.rmtree(draft)
-
-    def open_log(self, path: BucketPath) -> IO[bytes]:
-        view = self.stat_log(path)
-        return view.reader().buffered() if view else io.BytesIO()
-
-    def stat_log(self, path: BucketPath) -> View | None:
-        self.flush(path)
-        view = view_of(path)
-        return view if view.st_size else None
-
-    def truncate(self, path: BucketPath, size: int) -> None:
-        self.flush(path)
-        with self._guard:
-            log = self._logs.setdefault(path, Segmenter(path, lease.epoch_of(lock.marker()), size))
-            log.offset = size
-            self._send(path, log)
-        self._backlog.settle()
-
-    def append(self, path: BucketPath, data: bytes) -> None:
-        with self._guard:
-            log = self._logs[path]
-            log.waiting += data
-            if log.is_due:
-                self._send(path, log)
-
-    def flush(self, path: BucketPath) -> None:
-        with self._guard:
-            if not (log := self._logs.get(path)):
-                return
-            if log.waiting:
-                self._send(path, log)
-        self._backlog.settle()
-
-    def flush_soon(self, path: BucketPath) -> None:
-        pass
-
-    def seal(self, path: BucketPath) -> None:
-        if path not in self._logs:
-            return
-        self.flush(path)
-        view = view_of(path)
-        file = path.bucket.stat(path.key)
-        if view.pieces != ([(path.key, file.st_size, file.etag)] if file else []):
-            with self.writing(path) as draft, draft.open("wb") as whole:
-                shutil.copyfileobj(view.reader().buffered(), whole)
-        _put_segment(path, self._logs[path].key_of_whole(), b"")
-        path.bucket.delete(view.segments, lock.confirm)
-
     def later(self, change: Callable[[], object], size: int = 0) -> None:
         self._backlog.add(change, size)
 
     def settle(self) -> None:
-        for path in list(self._logs):
-            self.flush(path)
+        for log in list(self._logs.values()):
+            log.flush()
         self._backlog.settle()
 
-    def _send(self, path: BucketPath, log: Segmenter) -> None:
-        key, data = log.take()
-        self._backlog.add(functools.partial(_put_segment, path, key, data), len(data))
+    def is_committed(self, folder: BucketPath) -> bool:
+        manifest = folder.bucket.stat((folder / MANIFEST).key)
+        return bool(manifest and manifest.st_size != len(TOMBSTONE))
+
+    def etags(self, folder: BucketPath) -> dict[str, str]:
+        return {name: stat.etag for name, stat in folder.files().items()}
+
+    def read_ranges(self, ranges: Sequence[tuple[BucketPath, int, int]]) -> Iterator[IO[bytes]]:
+        return reading.read_ranges(
+            [reading.Range(it.bucket, it.key, start, stop) for it, start, stop in ranges]
+        )
+
+    def local_copy(self, path: BucketPath) -> Path:
+        return downloads.local_copy(path) if path.is_file() else downloads.local_folder(path)
 
 
-def _put_segment(path: BucketPath, key: str, data: bytes) -> None:
-    """No other job uses its name, so it needs no condition."""
-    lock.confirm()
-    path.bucket.put(key, data)
+class _WorkingCopy:
+    def __init__(self, folder: BucketPath, needs: Callable[[str], bool]) -> None:
+        # It is deleted when this object is.
+        self._scratch = tempfile.TemporaryDirectory(dir=downloads.scratch())
+        self._folder, self.path = folder, Path(self._scratch.name)
+        for name, stat in folder.files().items():
+            if needs(name):
+                downloads.download(folder / name, stat, self.path / name)
+        self._pushed = self._stamps()
 
+    def push(self) -> None:
+        stamps = self._stamps()
+        for name in self._pushed.keys() - stamps.keys():
+            remove_file(self._folder / name)
+        for name, stamp in stamps.items():
+            if stamp != self._pushed.get(name):
+                with (self.path / name).open("rb") as file:
+                    upload(self._folder / name, file)
+        self._pushed = stamps
 
-def _upload_file(file: Path, path: BucketPath) -> None:
-    with file.open("rb") as stream:
-        upload(path, stream)
-
-
-def _confirm(folder: BucketPath, marker: bytes) -> None:
-    if not lease.is_ours(folder, marker):
-        raise lock.lost(folder)
+    def _stamps(self) -> dict[str, Stamp]:
+        return {name: Stamp.of(file) for name, file in files_in(self.path).items()}

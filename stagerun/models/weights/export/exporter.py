@@ -2,8 +2,7 @@
 
 import json
 import re
-import shutil
-from collections.abc import Callable, Container, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cached_property
 from pathlib import Path
 
@@ -41,6 +40,15 @@ _DTYPES = {name: dtype for dtype, name in NAMES.items()}
 
 Shards = dict[str, dict[str, int]]
 """For each file, the size of each tensor in it."""
+INDEX, _ONLY_FILE = "model.safetensors.index.json", "model.safetensors"
+
+
+def numbered_names(count: int) -> list[str]:
+    return [f"model-{number:05d}-of-{count:05d}.safetensors" for number in range(1, count + 1)]
+
+
+def usual_names(count: int) -> list[str]:
+    return [_ONLY_FILE] if count == 1 else numbered_names(count)
 
 
 class Exporter:
@@ -160,12 +168,12 @@ class Exporter:
         shards: Shards,
         folder: Path,
         declared: torch.dtype | None = None,
-        elsewhere: Container[str] = (),
+        names_for: Callable[[int], list[str]] = usual_names,
     ) -> dict[str, str]:
-        """Gives every writer's shards their usual names, and adds the index, the config and the tokenizer.
+        """Gives every writer's shards their final names, and adds the index, the config and the tokenizer.
 
-        `declared` is the dtype for the config, if that is not the tensors' own. The shards that are
-        `elsewhere` are left for their writers to rename. Returns each shard's new name.
+        `declared` is the dtype for the config, if that is not the tensors' own. Returns each shard's
+        final name. Those that are not in `folder` are left for their writers to rename.
         """
         if self.copies_the_rest:
             rest = self._rest({key for sizes in shards.values() for key in sizes})
@@ -173,23 +181,15 @@ class Exporter:
                 shards = shards | _write(shard, folder / f"source-{number:05d}.safetensors")
                 shard.clear()
         save_config(self._source, self._model, folder, declared or self.dtype, self.copies_the_rest)
-        files: dict[str, str] = {}
-        names: dict[str, str] = {}
-        for number, (file, sizes) in enumerate(sorted(shards.items()), 1):
-            name = (
-                f"model-{number:05d}-of-{len(shards):05d}.safetensors"
-                if len(shards) > 1
-                else "model.safetensors"
-            )
-            if file not in elsewhere:
-                # safetensors makes files that only their owner can read.
-                shutil.copymode(folder / "config.json", (folder / file).rename(folder / name))
-            names[file] = name
-            files |= dict.fromkeys(sizes, name)
-        if len(shards) > 1:
+        names = dict(zip(sorted(shards), names_for(len(shards)), strict=True))
+        for file, name in names.items():
+            if (folder / file).exists():
+                (folder / file).rename(folder / name)
+        if set(names.values()) - {_ONLY_FILE}:
             total = sum(sum(sizes.values()) for sizes in shards.values())
+            files = {key: names[file] for file, sizes in shards.items() for key in sizes}
             index = {"metadata": {"total_size": total}, "weight_map": files}
-            (folder / "model.safetensors.index.json").write_text(json.dumps(index, indent=2, sort_keys=True))
+            (folder / INDEX).write_text(json.dumps(index, indent=2, sort_keys=True))
         save_side_files(self._source, folder, generates=self._model.can_generate())
         return names
 
