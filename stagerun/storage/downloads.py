@@ -60,7 +60,7 @@ def fetched(path: BucketPath, stat: Stat, target: Path) -> Path:
                         shutil.rmtree(remains, ignore_errors=True)
                 with atomic.drafted(target) as draft:
                     download(path, stat, draft)
-                    atomic.flush(draft)
+                    atomic.fsync(draft)
     return target
 
 
