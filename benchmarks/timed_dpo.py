@@ -6,17 +6,17 @@ import time
 import torch.distributed as dist
 
 from stagerun.apps.train import main
-from stagerun.train.reference import ReferencePass
+from stagerun.train.reference import ScoredAhead
 
-run = ReferencePass.run
+run = ScoredAhead.score_missing
 
 
-def timed(reference, pipeline):
+def timed(reference, model):
     start = time.perf_counter()
-    run(reference, pipeline)
+    run(reference, model)
     if not dist.get_rank():
         print(json.dumps({"seconds": time.perf_counter() - start}), flush=True)
 
 
-ReferencePass.run = timed
+ScoredAhead.score_missing = timed
 main()

@@ -23,7 +23,7 @@ class DataProvider(Protocol):
 
 
 class Tracker(Protocol):
-    def __call__(self, figures: Mapping[str, Any], /) -> None:
+    def __call__(self, metrics: Mapping[str, Any], /) -> None:
         """Gets each line of the metrics, on one rank. If it has a method `close`, that is called last."""
 
 
@@ -46,8 +46,8 @@ class Task:
         """For each row or document of the batch, its fields in results.jsonl."""
         raise NotImplementedError
 
-    def after_step(self, figures: Mapping[str, Any]) -> None:
-        """Gets the same figures on every rank, so state that follows from them is the same on any layout."""
+    def after_step(self, metrics: Mapping[str, Any]) -> None:
+        """Gets the same metrics on every rank, so state that follows from them is the same on any layout."""
 
     def state_dict(self) -> Any:
         """What a checkpoint keeps, as JSON."""

@@ -28,7 +28,6 @@ from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import KEYS, Job, flatten
 from stagerun.spec.origin import with_model_behind_checkpoint
 from stagerun.spec.resuming import keys_with_values
-from stagerun.tasks.rl.packing import with_largest_step
 from stagerun.telemetry.console import Console
 
 _MB = 2**20
@@ -52,9 +51,9 @@ class JobPlan:
         self._model, self._adapter, self._trained = tuning.model, tuning.adapter, tuning.trained
         first = self._first_rows() if job.data.path or job.data.mix else None
         self._labelled = first.labelled_share if first else 1.0
-        self._reinforces = training and job.reinforces("train")
-        if self._reinforces:
-            self._job = job = with_largest_step(job, _longest_prompt(job, first))
+        self._on_policy = training and job.task("train").on_policy
+        if self._on_policy:
+            self._job = job = job.task("train").with_largest_step(job, _longest_prompt(job, first))
         self._quantization = stored_quantization(source, job)
         costs_of = Costs(source, tuning, training, self._labelled, cluster.devices[0].on_gpu)
         ranks = len(cluster.devices)
@@ -83,7 +82,7 @@ class JobPlan:
     def _heading(self) -> str:
         job, work = self._job, self._work
         rows = job.task("train" if self._training else "infer").row_format()
-        has_share = rows.needs == "labels" and not rows.shares_prompts
+        has_share = rows.needs == "labels" and not rows.task.prompt_sharing
         labelled = f", {self._labelled:.0%} of the tokens labelled" if has_share else ""
         sharded = " (sharded)" if job.parallel.shard else ""
         each = f"{work.packs} packs of {job.data.micro_tokens:,} tokens"
@@ -117,9 +116,9 @@ class JobPlan:
                 f"Among the first rows, the longest takes {self._work.long_packs[0]:,} tokens, in a pack of "
                 "its own. The job goes by the longest of all, and so may need more memory."
             )
-        if self._training and not self._reinforces and self._job.data.path and self._has_usual_step:
+        if self._training and not self._on_policy and self._job.data.path and self._has_usual_step:
             yield "With the batch keys unset, a small set gets smaller steps, which `stagerun data` shows."
-        if self._reinforces:
+        if self._on_policy:
             yield "This is a step in which every reply reaches infer.max_new_tokens. Generating is not timed."
         knows_memory = all(device.capacity for device in self._cluster.devices)
         if not (self._training or self._job.parallel.pp or knows_memory) and self._work.ranks > 1:
@@ -160,7 +159,7 @@ class JobPlan:
             return
         why = f" ({layout.reason})" if layout.reason else ""
         yield f"Schedule: {layout.schedule.name if self._training else 'forward only'}{why}"
-        few_packs = self._training and not self._reinforces and self._work.packs < 2 * layout.ranks
+        few_packs = self._training and not self._on_policy and self._work.packs < 2 * layout.ranks
         advice = ". A higher train.microbatches would lower that" if few_packs else ""
         yield f"Idle: {self._planner.idle_share(layout):.0%} of the time{advice}"
         megabytes = timing.pack_bytes(self._work) / _MB
@@ -182,7 +181,7 @@ class JobPlan:
         work = self._work
         if (
             work.generates
-            or self._reinforces
+            or self._on_policy
             or not all(it.flops for it in self._cluster.devices)
             or not self._planner.fits(layout)
         ):

@@ -32,8 +32,6 @@ class RowFormat:
     """Whether a long row may become several samples."""
     imitates_completions: ClassVar[bool] = True
     """Whether training teaches every completion, so that a row which marks its own as bad is refused."""
-    shares_prompts: ClassVar[bool] = False
-    """Whether documents of a training pack repeat a prompt, which can then be computed once."""
     warns_of_dropped_rows: ClassVar[bool] = False
     """Even where data.overlong asks to drop them."""
     usable_row: ClassVar[str] = "labelled token"

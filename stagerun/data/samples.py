@@ -113,6 +113,10 @@ class Pack:
     def label_count(self) -> int:
         return int(self.labelled.sum())
 
+    @property
+    def labels_of_documents(self) -> np.ndarray:
+        return np.diff(np.append(0, self.labelled.cumsum())[np.cumsum([0, *self.lengths])])
+
 
 @dataclass(frozen=True, eq=False)
 class Classified(Pack):

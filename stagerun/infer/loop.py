@@ -11,7 +11,7 @@ from stagerun.infer.batch_inference import forward_passes
 from stagerun.infer.generation_loop import generation
 from stagerun.parallel.pipeline.timeline import Timeline
 from stagerun.runtime import garbage_collection, hardware
-from stagerun.runtime.backends.base import AnyFeed
+from stagerun.runtime.backends.base import AnyFeed, Holding
 from stagerun.runtime.generation import Generator
 from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
@@ -79,27 +79,31 @@ def _writing(results: ResultsFile | None, setup: Setup) -> Iterator[ResultsWrite
 def _run(
     setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog
 ) -> Iterator[Progress]:
-    placement = setup.backend.place(feed)
-    rank_model, pipeline = setup.load(placement, feed)
-    setup.tune_allocator(placement, rank_model)
+    model = setup.backend.load(setup.backend.place(feed), feed)
+    setup.backend.tune_allocator(model)
     setup.activation_writer.open()
-    if setup.backend.runs_in_a_ring:
+    if model.uses_engine:
         assert isinstance(feed, Feed)
-        updates = generation(setup, Generator(setup, rank_model, pipeline, placement, watchdog), feed, rows)
+        generator = Generator(setup.backend, model, setup.activation_writer, watchdog)
+        updates = generation(setup, generator, feed, rows)
     else:
-        updates = forward_passes(setup, pipeline, feed, rows, watchdog)
-    return _watched(_recorded(updates, setup, history, rows.start, feed.row_count), setup, pipeline.timeline)
+        updates = forward_passes(setup, model.pipeline, feed, rows, watchdog)
+    return _watched(
+        _recorded(updates, setup, history, model.holding, rows.start, feed.row_count),
+        setup,
+        model.pipeline.timeline,
+    )
 
 
 def _recorded(
-    updates: Iterator[Progress], setup: Setup, history: History, done: int, total: int
+    updates: Iterator[Progress], setup: Setup, history: History, holding: Holding, done: int, total: int
 ) -> Iterator[Progress]:
     """A resumed job waits for its first results, so one that fails before those has changed nothing."""
     first = list(itertools.islice(updates, 1)) if done else []
     if setup.mesh.leads:
         history.folder.write_record(history.record)
         history.folder.write_config(setup.job)
-    setup.attempt_log.begin(setup.backend.holding, done, total)
+    setup.attempt_log.begin(holding, done, total)
     yield from first
     yield from updates
 

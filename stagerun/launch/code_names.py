@@ -6,35 +6,28 @@ import importlib.util
 import os
 import symtable
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Callable
 from pathlib import Path
 
 from stagerun.common.errors import JobError, suggestion
 from stagerun.spec.job import Job, Kind
-from stagerun.tasks.rl.keys import BUILTIN_REWARDS
 from stagerun.user_code.lookup import SERVICES, require_service
 from stagerun.user_code.payload import PREFIX
 
 _WORDS = {
     "report.tracker": SERVICES,
     "packing.selector": ("tightest", "first_fit"),
-    "rl.rewards": BUILTIN_REWARDS,
 }
 
 
 def check_code(job: Job, kind: Kind, sees: Callable[[str], bool], has_our_modules: bool) -> None:
     """`has_our_modules` says that the workers can import only what this process can."""
-    for key, path in _named(job, kind):
-        words = _WORDS.get(key, ())
+    for key, path, builtins in job.named_code(kind):
+        words = _WORDS.get(key, builtins)
         module, colon, name = path.rpartition(":")
         if path in words or path.startswith(PREFIX):
             if key == "report.tracker" and path in words and has_our_modules:
                 require_service(path)
-        elif key == "rl.rewards" and not colon and "/" in path and not path.endswith(".py"):
-            raise JobError(
-                f"rl.rewards: {path} is no function. To score with a model, write a function that calls it, "
-                "and name that as FILE.py:name."
-            )
         elif not colon and "." not in path.removesuffix(".py"):
             if (key, path.lower()) == ("report.tracker", "tensorboard"):
                 raise JobError(
@@ -49,15 +42,6 @@ def check_code(job: Job, kind: Kind, sees: Callable[[str], bool], has_our_module
                 raise JobError(f"{key}: cannot import {path}: there is no file {os.path.abspath(module)}.")
         elif colon and has_our_modules:
             _check_module(key, path, module, name)
-
-
-def _named(job: Job, kind: Kind) -> Iterator[tuple[str, str]]:
-    found = {f"code.{name}": path for name, path in job.code}
-    found |= {f"packing.{name}": path for name, path in job.packing if name != "state"}
-    if kind == "train":
-        found |= {"report.tracker": job.report.tracker, "train.eval_metric": job.train.eval_metric}
-        yield from (("rl.rewards", path) for path in job.rl.reward_paths)
-    yield from ((key, path) for key, path in found.items() if path)
 
 
 def _check_module(key: str, path: str, module: str, name: str) -> None:

@@ -81,7 +81,7 @@ def _input_paths(job: Job, kind: Kind) -> list[str]:
     sources = dict.fromkeys(path for _, path, _ in job.data.sources(kind == "train"))
     paths = [path for path in sources if local_path(path) and not is_hub_name(path)]
     paths += _model_folders(job)
-    if job.has_another_reference(kind):
+    if job.reference_model(kind):
         paths += _model_folders(reference_job(job))
     return paths
 

@@ -23,7 +23,7 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
         check_template(job.data.chat_template)
     if job.model.name and sees(job.model.name):
         check_model(job, kind, job.parallel.pp or ranks[-1], sees)
-    if job.has_another_reference(kind) and sees(job.train.reference):
+    if (reference := job.reference_model(kind)) and sees(reference):
         _check_reference(reference_job(job), job.parallel.pp or ranks[-1], sees)
     if sees(job.out):
         RunFolder(job.out).check(job, kind)

@@ -39,9 +39,9 @@ class Status:
         self.total = self.attempt.total if self.attempt else None
         self._steps = [line for line in last_lines(folder.metrics, _STEPS_AVERAGED) if line["step"]]
         self.loss = next((it["loss"] for it in reversed(self._steps) if it["loss"] is not None), None)
-        is_grpo = self.record and self.record.keys.get("train.task") == "grpo"
-        self.reward = self._steps[-1].get("reward") if is_grpo and self._steps else None
-        """GRPO's loss says little."""
+        task = self.record and self.record.task
+        shows_reward = task and task.headline_metric == "reward" and self._steps
+        self.reward = self._steps[-1].get("reward") if shows_reward else None
 
     @property
     def state(self) -> str:

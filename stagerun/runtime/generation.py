@@ -9,12 +9,9 @@ from stagerun.generation.engine import Engine, EngineConfig
 from stagerun.generation.replicas import run_on_replicas
 from stagerun.generation.request import Completion, Request
 from stagerun.models.capture import Watch
-from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.parallel.pipeline.runner import Pipeline
-from stagerun.runtime.backends.planning import Placement
-from stagerun.runtime.backends.transformers_model import TransformersBackend
-from stagerun.runtime.setup import Setup
+from stagerun.runtime.backends.base import LoadedModel, ModelBackend
+from stagerun.runtime.backends.sizing import short_pack
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.generation_config import described, sampling_of
 from stagerun.spec.sampling import Sampling
@@ -26,10 +23,15 @@ class Generator:
     """A job's engine and sampling settings. Making it is a collective, once the model is loaded."""
 
     def __init__(
-        self, setup: Setup, model: RankModel, pipeline: Pipeline, placement: Placement, watchdog: Watchdog
+        self,
+        backend: ModelBackend,
+        loaded: LoadedModel[TransformersRankModel],
+        activation_writer: ActivationWriter,
+        watchdog: Watchdog,
     ) -> None:
-        assert isinstance(setup.backend, TransformersBackend) and isinstance(model, TransformersRankModel)
-        job, keys, source, layout = setup.job, setup.job.infer, setup.backend.source, placement.layout
+        job, mesh, kind, source = backend.job, backend.mesh, backend.kind, backend.source
+        model, pipeline, placement = loaded.rank_model, loaded.pipeline, loaded.placement
+        keys, layout, budget = job.infer, placement.layout, job.data.micro_tokens
         self._model, self._pipeline, self._max_positions = model, pipeline, source.max_positions
         self._rows_in_flight = keys.rows_in_flight
         self.before_lap = functools.partial(watchdog.allow_step, "A round of generation")
@@ -37,19 +39,19 @@ class Generator:
         config = EngineConfig(
             source.tokenizer,
             source.end_tokens,
-            setup.backend.batch_tokens() if setup.backend.caches else None,
+            None if model.skeleton.route.why_no_cache else min(budget, short_pack(mesh) or budget),
             placement.room_for_cache,
             keys.cache_gb,
             compresses=job.parallel.compress == "int8",
             # Graphs would keep their memory from training.
-            uses_graphs=is_static and setup.kind == "infer",
-            capturing=functools.partial(_capturing, setup.activation_writer),
+            uses_graphs=is_static and kind == "infer",
+            capturing=functools.partial(_capturing, activation_writer),
         )
-        self.engine = Engine(model, setup.mesh, layout.schedule, config)
+        self.engine = Engine(model, mesh, layout.schedule, config)
         self.sampling, self.notices = Sampling(), []
         """The settings for one sample of each prompt, and what to tell the user about them."""
-        if job.draws_replies(setup.kind):
-            own = sampling_of(job, setup.kind, source.generation_config)
+        if job.draws_replies(kind):
+            own = sampling_of(job, kind, source.generation_config)
             self.notices = described(own, keys, source.generation_config)
             self.sampling = own._replace(
                 stop_strings=(*(keys.stop or ()), *own.stop_strings),

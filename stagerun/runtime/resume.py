@@ -203,8 +203,8 @@ class History:
                 yield f"in sampling, {change}"
 
     def _rule_of(self, key: str) -> Change:
-        """For GRPO, how replies are drawn is part of the training."""
-        if key.startswith("infer.") and self.record.keys["train.task"] == "grpo":
+        """For a task that trains on its own completions, the sampling keys are part of the training."""
+        if key.startswith("infer.") and (task := self.record.task) and task.on_policy:
             return "notice" if on_resume(key, "infer") == "fixed" else "free"
         return on_resume(key, self.record.kind)
 

@@ -115,7 +115,7 @@ class Losses:
         self.weight += weight
         return functools.partial(self._finish, batch, weight)
 
-    def figures(self, mesh: Mesh) -> dict[str, float]:
+    def metrics(self, mesh: Mesh) -> dict[str, float]:
         total = torch.stack([loss for loss, _ in self._losses]).double().sum().item() if self._losses else 0.0
         own = {("loss", True): total}
         for name, value in (entry for part in self._metrics for entry in part.items()):

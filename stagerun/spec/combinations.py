@@ -10,7 +10,7 @@ from stagerun.spec.key_rules import split_list
 from stagerun.spec.keys.train import Goal
 from stagerun.spec.lists import offloaded
 from stagerun.spec.unused import refuse_unused, warnings_of_unused
-from stagerun.tasks.registry import OWN_ROWS, tasks_that_read
+from stagerun.tasks.registry import OWN_ROWS, tasks_that_read, tasks_with_key
 
 _NOT_FOR_OWN_MODELS = (
     "model.",
@@ -111,8 +111,10 @@ def _check_offload(job: Job, kind: Kind) -> None:
 def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
     task = job.task_name(kind)
     for key in changed:
-        if key.startswith("rl.") and kind == "train" and not job.reinforces(kind):
-            raise JobError(f"{key} is for reinforcement learning. Set train.task=grpo, or remove it.")
+        if key.startswith("rl.") and kind == "train" and task not in (owners := tasks_with_key(kind, key)):
+            raise JobError(
+                f"{key} is for reinforcement learning. Set train.task={' or '.join(owners)}, or remove it."
+            )
         if key.startswith("profile.") and not job.profile.active:
             raise JobError(f"{key} is set, but profiling is off. Set profile.active.")
         if key.startswith("capture.") and not job.capture.on:
@@ -179,17 +181,18 @@ def _check_evaluation(job: Job, changed: list[str]) -> None:
 
 
 def _check_best(job: Job, metric: str) -> None:
+    task = job.task("train")
     if not metric.startswith("eval_"):
-        usual = "eval_reward" if job.reinforces("train") else "eval_loss"
+        usual = f"eval_{task.headline_metric}"
         raise JobError(f"train.best takes a metric of evaluation, such as {usual}, and not {metric!r}.")
     # The user's own code names its metrics only when it runs.
-    if job.code.task or job.train.eval_metric:
+    if (
+        job.code.task
+        or job.train.eval_metric
+        or metric.removeprefix("eval_").startswith(task.metric_prefixes)
+    ):
         return
-    pooled = [f"eval_{name}" for name in job.task("train").metrics]
-    if not job.reinforces("train"):
-        pooled.insert(0, "eval_loss")
-    elif metric.startswith(("eval_reward_", "eval_logged_")):
-        return
+    pooled = [f"eval_{name}" for name in task.evaluation_metrics()]
     evaluated = [name for name, data in job.data.sets().items() if data.eval_path or data.eval_fraction]
     known = [*pooled, *(f"{each}_{name}" for each in pooled for name in evaluated if name)]
     if metric not in known:

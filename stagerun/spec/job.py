@@ -10,7 +10,6 @@ from pydantic.fields import FieldInfo
 
 from stagerun.spec.key_rules import (
     COMMA_LIST,
-    FIXED_IN_INFERENCE,
     FREE,
     NOTICE,
     REPACKS,
@@ -26,9 +25,8 @@ from stagerun.spec.keys.model import Model
 from stagerun.spec.keys.train import Train
 from stagerun.spec.lists import Numbers, Offload
 from stagerun.spec.sampling import GREEDY
-from stagerun.tasks.base import BuiltinTask
-from stagerun.tasks.registry import TASKS, task_keys
-from stagerun.tasks.rl.keys import Rl
+from stagerun.tasks.base import BuiltinTask, NamedCode
+from stagerun.tasks.registry import TASKS, InferTaskKey, task_keys
 
 VERSION = 1
 _Schedule = Literal[
@@ -42,7 +40,6 @@ _Schedule = Literal[
     "zero_bubble_v",
     "dualpipe_v",
 ]
-_InferTask: Any = Literal[tuple(TASKS["infer"])]
 
 
 class Code(Section):
@@ -115,17 +112,19 @@ class Time(Section):
 
 
 class _InferKeys(Section):
-    task: Annotated[_InferTask, FIXED_IN_INFERENCE] = "score"
-    """What to compute for each row. score sums the log-probabilities of its text or completion."""
     parquet: Annotated[bool, FREE] = False
     """Also write the results to results.parquet when the job finishes."""
 
 
-class Infer(*task_keys("infer"), _InferKeys):  # type: ignore[misc]
+class Infer(*task_keys("infer"), _InferKeys, InferTaskKey):  # type: ignore[misc]
     """With the keys that tasks bring."""
 
     if TYPE_CHECKING:
         schema: str | None = None  # type: ignore[assignment]
+
+
+class Rl(*task_keys("rl")):  # type: ignore[misc]
+    """All its keys are those of tasks."""
 
 
 class Capture(Section):
@@ -211,17 +210,23 @@ class Job(Section):
     def generates(self, kind: Kind) -> bool:
         return self.task(kind).head == "sampler"
 
-    def has_another_reference(self, kind: Kind) -> bool:
-        return self.task_name(kind) == "dpo" and bool(self.train.reference)
+    def reference_model(self, kind: Kind) -> str | None:
+        """The name of the task's reference, if that is another model."""
+        reference = self.task(kind).reference()
+        return reference.model if reference else None
 
-    def reinforces(self, kind: Kind) -> bool:
-        """Whether it trains on its own replies."""
-        return self.task_name(kind) == "grpo"
+    def named_code(self, kind: Kind) -> list[NamedCode]:
+        """All of the user's code that the keys name."""
+        paths = {f"code.{name}": path for name, path in self.code}
+        paths |= {f"packing.{name}": path for name, path in self.packing if name != "state"}
+        if kind == "train":
+            paths |= {"report.tracker": self.report.tracker, "train.eval_metric": self.train.eval_metric}
+        return self.task(kind).named_code() + [NamedCode(key, path) for key, path in paths.items() if path]
 
     def draws_replies(self, kind: Kind) -> bool:
         """In inference, or in the steps or the evaluations of training."""
         if kind == "train":
-            return bool(self.train.eval_samples or self.train.eval_metric or self.reinforces(kind))
+            return bool(self.train.eval_samples or self.train.eval_metric or self.task(kind).on_policy)
         return self.generates(kind)
 
 

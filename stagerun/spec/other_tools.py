@@ -80,7 +80,7 @@ _THEIRS = {
     "infer.rows_in_flight": "max_num_seqs",
 }
 OUR_KEYS = {name: ours for ours, names in _THEIRS.items() for name in names.split()}
-_NOTHING_TO_CLIP = "GRPO learns from each reply once, so there is no ratio to clip."
+_NOTHING_TO_CLIP = "Each completion is learnt from once, so there is no ratio to clip."
 # Elsewhere these names mean something else.
 _IN_RL = {
     "rl.beta": "Did you mean 'rl.kl'?",

@@ -43,8 +43,8 @@ def refuse_urls(job: Job) -> None:
             require_place(key, value, takes_hub_names=key in _HUB_KEYS)
         elif key in _PATH_KEYS or key.startswith(_CODE_SECTIONS):
             refuse_url(key, value)
-    for path in job.rl.reward_paths:
-        refuse_url("rl.rewards", path)
+    for key, path, _ in job.task("train").named_code():
+        refuse_url(key, path)
     for name, keys in (job.data.mix or {}).items():
         for key in ("path", "eval_path"):
             require_place(f"data.mix.{name}.{key}", keys.get(key), takes_hub_names=True)

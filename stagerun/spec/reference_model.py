@@ -1,4 +1,4 @@
-"""The inference job that scores pairs with DPO's reference model."""
+"""The inference job that runs a task's reference, where that is another model."""
 
 from stagerun.spec.job import Job, flatten, unflatten
 
@@ -17,6 +17,5 @@ _OF_THE_LAYOUT = ("parallel.cut", "parallel.schedule", "parallel.offload", "para
 
 def reference_job(job: Job) -> Job:
     keys = {key: it for key, it in flatten(job).items() if not key.startswith(_OF_ITS_OWN + _OF_THE_LAYOUT)}
-    if job.train.reference:
-        keys |= {"model.name": job.train.reference, "model.revision": None}
-    return unflatten(keys | {"infer.task": "score", "model.compile": "never"})
+    own = {"model.name": job.reference_model("train"), "model.revision": None, "model.compile": "never"}
+    return unflatten(keys | own)

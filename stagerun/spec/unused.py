@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, Kind
-from stagerun.tasks.registry import tasks_with_key
+from stagerun.tasks.registry import TASKS, tasks_with_key
 
 _FOR_TRAINING = (
     "train.",
@@ -56,11 +56,13 @@ def _of_other_kind(job: Job, kind: Kind, key: str) -> str | None:
         return "It is for training. Remove it." if is_unused else None
     if not key.startswith("infer.") or key in job.task(kind).borrowed_keys:
         return None
-    if "generate" not in tasks_with_key("infer", key) or key in _NOT_FOR_REPLIES_IN_TRAINING:
+    is_for_sampling = any(TASKS["infer"][name].head == "sampler" for name in tasks_with_key("infer", key))
+    if not is_for_sampling or key in _NOT_FOR_REPLIES_IN_TRAINING:
         return "It is for pipeline_infer, and for `stagerun data` or `plan` with --infer. Remove it."
     if job.draws_replies(kind):
         return None
-    return "Training generates only for grpo, train.eval_samples and train.eval_metric. Remove it."
+    tasks = ", ".join(name for name, task in TASKS["train"].items() if task.on_policy)
+    return f"Training generates only for {tasks}, train.eval_samples and train.eval_metric. Remove it."
 
 
 def _why(job: Job, kind: Kind, key: str) -> str | None:
@@ -70,7 +72,7 @@ def _why(job: Job, kind: Kind, key: str) -> str | None:
     if owners and task not in owners:
         return f"It has no meaning for {task}. It is for {kind}.task={' or '.join(owners)}."
     train, infer = job.train, job.infer
-    is_greedy = job.draws_replies(kind) and not job.reinforces(kind) and infer.temperature is None
+    is_greedy = job.draws_replies(kind) and not job.task(kind).on_policy and infer.temperature is None
     needs = {
         ("infer.top_k", "infer.top_p", "infer.min_p", "infer.samples", "infer.seed"): (
             not is_greedy or infer.generation_config,
@@ -79,7 +81,6 @@ def _why(job: Job, kind: Kind, key: str) -> str | None:
         ("train.betas", "train.epsilon"): (train.optimizer != "sgd", "another train.optimizer than sgd"),
         ("train.min_lr",): (train.lr_schedule != "constant", "a train.lr_schedule that falls"),
         ("train.indexer_warmup_lr",): (train.indexer_warmup_steps, "train.indexer_warmup_steps"),
-        ("rl.answer",): ("final_number" in job.rl.reward_paths, "final_number in rl.rewards"),
         ("data.shuffle_rows",): (job.data.streaming, "data.streaming=true"),
         ("data.micro_rows",): (job.code.model, "code.model. Other jobs take data.micro_tokens"),
     }

@@ -12,6 +12,8 @@ from stagerun.common.errors import JobError, require_version
 from stagerun.spec.job import Job, Kind, changes, flatten, on_resume
 from stagerun.storage.places import Place
 from stagerun.store import migrations
+from stagerun.tasks.base import BuiltinTask
+from stagerun.tasks.registry import TASKS
 
 VERSION = 2
 _PATH_KEYS = ("model.name", "data.path")
@@ -92,6 +94,11 @@ class RunRecord(BaseModel):
             return cls.model_validate(migrations.upgraded_record(stored, path.parent))
         except (ValueError, LookupError, TypeError, AttributeError):
             raise JobError(f"{path} is not the record of a stagerun run. Choose another --out.") from None
+
+    @property
+    def task(self) -> type[BuiltinTask] | None:
+        """None for one that this release does not know."""
+        return TASKS[self.kind].get(self.keys.get(f"{self.kind}.task", ""))
 
     def is_scored_as_now(self, step: int) -> bool:
         then = [digest for first, digest in self.scorings if first <= step]

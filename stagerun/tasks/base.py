@@ -7,7 +7,7 @@ only inside its methods, and the rest of stagerun only for annotations.
 from __future__ import annotations
 
 import enum
-from collections.abc import Callable, Collection, Iterable, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from stagerun.protocols import Task
@@ -18,10 +18,13 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from stagerun.data.row_format import RowFormat
+    from stagerun.data.samples import Pack
     from stagerun.generation.request import Completion
     from stagerun.models.classifier import Classifier
+    from stagerun.models.embedding.embedder import Embedder
     from stagerun.spec.job import Job
     from stagerun.spec.sampling import Sampling
+    from stagerun.train.hooks import TrainHooks
 
 Head = Literal["token losses", "logits", "pooled", "classifier", "sampler"]
 
@@ -33,6 +36,7 @@ class RowError(enum.StrEnum):
 
 
 NOT_FINITE = {"error": RowError.NOT_FINITE}
+REFERENCE = "reference_logprob"
 
 
 class Rates(NamedTuple):
@@ -48,6 +52,37 @@ class OwnRows(NamedTuple):
     name: str
     columns: tuple[str, ...]
     """They mark such a row. Each can be renamed by a key, data.COLUMN."""
+
+
+class Reference(NamedTuple):
+    """A frozen model that scores each batch before the loss sees it.
+
+    Each document's log-probability is then in `batch.fields[REFERENCE]`. If the scores are not computed
+    `ahead`, each token's is in `batch.token_fields[REFERENCE]` too.
+    """
+
+    model: str | None = None
+    """A hub name or a folder. The default is the trained model as the run began."""
+    ahead: bool = True
+    """Whether all batches are scored before training, and stored. Another model must be."""
+    documents: int = 1
+    """How many consecutive documents are stored as one record, such as the two sides of a pair."""
+    unit: str = "documents"
+    """What the log calls those records."""
+
+
+class PromptSharing(NamedTuple):
+    """What the log says if the model can compute a shared prompt once, and if it cannot."""
+
+    once: str
+    repeated: str
+
+
+class NamedCode(NamedTuple):
+    key: str
+    path: str
+    """FILE.py:name, module:name, or one of `builtins`."""
+    builtins: Sequence[str] = ()
 
 
 class BuiltinTask(Task):
@@ -68,11 +103,25 @@ class BuiltinTask(Task):
     """Those of another task that it reads too."""
     metrics: ClassVar[tuple[str, ...]] = ()
     """The names of those that `loss` gives, so that train.best can be checked before the queue."""
+    metric_prefixes: ClassVar[tuple[str, ...]] = ()
+    """How the names of further metrics begin, if only the running job knows them in full."""
+    headline_metric: ClassVar[str] = "loss"
+    """The one that says how a run is doing."""
     rates: ClassVar[Rates] = Rates(full=2e-5, lora=2e-4)
     """The defaults of train.lr. They must suit a model of 8B parameters."""
     default_temperature: ClassVar[float] = 0.0
     """Of infer.temperature, for when the job generates."""
     own_rows: ClassVar[OwnRows | None] = None
+    uses_dropout: ClassVar[bool] = True
+    on_policy: ClassVar[bool] = False
+    """Whether it trains on completions that the model samples in each step. Its evaluation has no loss."""
+    prompt_sharing: ClassVar[PromptSharing | None] = None
+    """For a task whose packs repeat prompts, and are `SharingPack`s."""
+    output_name: ClassVar[str | None] = None
+    """For a classifier head with one output, and no classes."""
+
+    embedder: Embedder
+    """With a pooled head, the workers set it."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -95,6 +144,9 @@ class BuiltinTask(Task):
             return self.job.train.lr
         return self.rates.lora if self.job.model.lora.rank else self.rates.full
 
+    def evaluation_metrics(self) -> tuple[str, ...]:
+        return self.metrics if self.on_policy else ("loss", *self.metrics)
+
     def chunks_head(self) -> bool:
         """Whether the head may run in chunks, so that all the logits never exist at once."""
         return False
@@ -103,9 +155,20 @@ class BuiltinTask(Task):
         """Whether `loss` is their plain sum. If not, a chunk of the head runs again in the backward pass."""
         return False
 
-    def compares_with_the_start(self) -> bool:
-        """Whether its loss needs the model as the run began, which a resume then reads again."""
-        return False
+    def reference(self) -> Reference | None:
+        return None
+
+    def hooks(self) -> type[TrainHooks] | None:
+        """For a task that takes part in the training loop beyond its loss. Import the class in here."""
+        return None
+
+    def with_largest_step(self, job: Job, longest_prompt: int) -> Job:
+        """For planning an `on_policy` task: the job with the packs that it has at worst."""
+        raise NotImplementedError
+
+    def named_code(self) -> list[NamedCode]:
+        """The user's functions that its keys name. They are checked before the queue, and on a resume."""
+        return []
 
     def survey(self, batches: Iterable[Any]) -> None:
         """Gets all the batches of a step, or of a set to evaluate on, before `loss` gets any of them."""
@@ -162,6 +225,23 @@ def on_device_of(outputs: Tensor, values: np.ndarray) -> Tensor:
     from stagerun.common.transfer import integers_on
 
     return integers_on(outputs.device, values, torch.long if values.dtype.kind == "i" else torch.float32)
+
+
+def document_logprobs(token_losses: Tensor, batch: Pack) -> Tensor:
+    """The sum over each document's labelled tokens. It is in fp64, since losses take its differences."""
+    import torch
+
+    counts = on_device_of(token_losses, batch.labels_of_documents)
+    # Checking the counts would make the host wait for the GPU.
+    return -torch.segment_reduce(token_losses.double(), "sum", lengths=counts, unsafe=True)
+
+
+def logprob_ratios(token_losses: Tensor, batch: Pack) -> Tensor:
+    """Each document's log-probability, less the reference model's."""
+    import torch
+
+    reference = torch.from_numpy(batch.fields[REFERENCE]).to(token_losses.device, non_blocking=True)
+    return document_logprobs(token_losses, batch) - reference
 
 
 def short_floats(values: np.ndarray) -> list[float]:

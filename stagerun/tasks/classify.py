@@ -21,7 +21,7 @@ if TYPE_CHECKING:
 
 class LabelKeys(Section):
     label: Annotated[str, SAME_CONTENT] = "label"
-    """Column of the class, for training a classifier."""
+    """The column of a row's class, for training a classifier, or of its true or false label, for kto."""
 
 
 class ClassifierKeys(Section):

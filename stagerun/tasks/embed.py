@@ -16,7 +16,6 @@ if TYPE_CHECKING:
     from torch import Tensor
 
     from stagerun.data.samples import Pack
-    from stagerun.models.embedding.embedder import Embedder
 
 Pooling = Literal["mean", "last", "first"]
 
@@ -42,8 +41,6 @@ class EmbedKeys(PoolingKeys):
 class Embed(BuiltinTask):
     head = "pooled"
     keys = {"infer": EmbedKeys}
-    embedder: Embedder
-    """The workers set it."""
 
     def check(self, changed: Collection[str]) -> list[str]:
         if self.job.infer.prompt and self.job.infer.prompt_name:

@@ -1,10 +1,12 @@
 """The built-in tasks by name. A task's keys join the job's from here."""
 
 from collections.abc import Callable
+from typing import Annotated, Any, Literal
 
-from stagerun.spec.key_rules import Kind, Section
+from stagerun.spec.key_rules import FIXED_IN_INFERENCE, FIXED_IN_TRAINING, Kind, Section
 from stagerun.tasks import causal_lm, classify, embed, generate, score
-from stagerun.tasks.base import BuiltinTask, OwnRows
+from stagerun.tasks.base import BuiltinTask, Head, OwnRows
+from stagerun.tasks.kto.task import Kto
 from stagerun.tasks.preference import dpo, orpo, reward
 from stagerun.tasks.rl import grpo
 
@@ -13,6 +15,7 @@ TASKS: dict[Kind, dict[str, type[BuiltinTask]]] = {
         "causal_lm": causal_lm.CausalLM,
         "classify": classify.TrainClassifier,
         "dpo": dpo.Dpo,
+        "kto": Kto,
         "orpo": orpo.Orpo,
         "reward": reward.Reward,
         "grpo": grpo.Grpo,
@@ -37,12 +40,31 @@ def tasks_that_read(rows: OwnRows) -> str:
     return names_of_tasks("train", lambda task: task.own_rows == rows)
 
 
+_TrainTask: Any = Literal[tuple(TASKS["train"])]
+_InferTask: Any = Literal[tuple(TASKS["infer"])]
+
+
+class TrainTaskKey(Section):
+    task: Annotated[_TrainTask, FIXED_IN_TRAINING] = "causal_lm"
+    """The training method. causal_lm is supervised fine-tuning (SFT), by next-token prediction."""
+
+
+class InferTaskKey(Section):
+    task: Annotated[_InferTask, FIXED_IN_INFERENCE] = "score"
+    """What to compute for each row. score sums the log-probabilities of its text or completion."""
+
+
 def task_keys(section: str) -> list[type[Section]]:
     """As base classes for that section. pydantic lists the keys of the last base first."""
     tasks = [task for named in TASKS.values() for task in named.values()]
     found = list(dict.fromkeys(task.keys[section] for task in tasks if section in task.keys))
     # Where one task's keys extend another's, the longer set stands for both.
     return [keys for keys in reversed(found) if not any(keys in other.__mro__[1:] for other in found)]
+
+
+def key_for(kind: Kind, head: Head) -> str:
+    """For a message: the key that chooses the first task with this head."""
+    return next(f"{kind}.task={name}" for name, task in TASKS[kind].items() if task.head == head)
 
 
 def tasks_with_key(kind: Kind, key: str) -> list[str]:

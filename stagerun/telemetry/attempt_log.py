@@ -40,7 +40,7 @@ class AttemptLog:
         ranks = self._mesh.gather(Rank(host=socket.gethostname(), holds=holds, parameters=parameters))
         if self._mesh.leads:
             size = job.data.micro_rows if job.code.model else job.data.micro_tokens
-            room = size * job.train.microbatches if schedule and not job.reinforces("train") else None
+            room = size * job.train.microbatches if schedule and not job.task("train").on_policy else None
             schedule = schedule if self._mesh.pipeline_size > 1 else None
             counts = {"after": after, "total": total, "room": room, "trainable": trainable}
             self._add(Attempt(schedule=schedule, ranks=ranks, **counts))

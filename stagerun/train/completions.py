@@ -5,26 +5,22 @@ import math
 import os
 import traceback
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from functools import cached_property
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from stagerun.common.errors import AgreedError, JobError
+from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
-from stagerun.data.pack.batches import Feed
 from stagerun.data.samples import Sample
 from stagerun.generation.detokenizer import Detokenizer
 from stagerun.generation.request import Completion, Request
-from stagerun.runtime.backends.transformers_model import TransformersBackend
-from stagerun.runtime.generation import Generator
 from stagerun.runtime.metric_names import LARGEST_VALUE, Metric, is_number, mean
-from stagerun.runtime.setup import Setup
-from stagerun.runtime.watchdog import Watchdog
-from stagerun.store.folder import RunFolder
 from stagerun.store.replies import Reply, write_replies
 from stagerun.telemetry.console import printable
+from stagerun.train.run import Policy, Run
+from stagerun.user_code.lookup import find
 
 _CHARACTERS_SHOWN = 300
 
@@ -38,38 +34,30 @@ class _Prompt(NamedTuple):
 
 
 class CompletionEvaluator:
-    def __init__(self, setup: Setup, held_out: Feed, watchdog: Watchdog) -> None:
-        assert isinstance(setup.backend, TransformersBackend)
-        self._setup, self._source, self._watchdog = setup, setup.backend.source, watchdog
+    def __init__(self, run: Run) -> None:
+        held_out, path = run.held_out, run.job.train.eval_metric
+        self._run, self._source = run, run.backend.source
+        self._metric: Any = find("train.eval_metric", path) if path else None
         self._format = held_out.format
         self._corpora = {name: it.rows for name, it in held_out.sets().items() if isinstance(it.rows, Corpus)}
         # The sets take turns, so that the first few completions show them all.
         turns = itertools.zip_longest(*map(self._prompts_of, self._corpora))
         prompts = enumerate(filter(None, itertools.chain.from_iterable(turns)))
-        self._prompts = [
-            it for number, it in prompts if it.is_scored or number < setup.job.train.eval_samples
-        ]
+        self._prompts = [it for number, it in prompts if it.is_scored or number < run.job.train.eval_samples]
         if not self._prompts:
             raise JobError(
                 "No held-out row has a prompt to reply to, within the limit for a row. See data.overlong."
             )
 
-    def evaluate(
-        self, generator: Generator, step: int, stop_if_signalled: Callable[[], None]
-    ) -> list[Metric]:
+    def evaluate(self, step: int, policy: Policy) -> list[Metric]:
         """The means of the user's metric. It is a collective."""
-        requests = [
-            Request(it.tokens.tolist(), generator.sampling, row) for row, it in enumerate(self._prompts)
-        ]
-        completions = [completion for [completion] in generator.generate(requests, stop_if_signalled)]
-        self._watchdog.allow_long(f"Scoring the completions of step {step}")
-        outcome = self._setup.mesh.from_leader(lambda: self._metrics(completions, step))
-        if isinstance(outcome, JobError):
-            raise AgreedError(str(outcome))
-        return outcome
+        requests = [Request(it.tokens.tolist(), policy.sampling, row) for row, it in enumerate(self._prompts)]
+        completions = [completion for [completion] in policy.generate(requests)]
+        self._run.watchdog.allow_long(f"Scoring the completions of step {step}")
+        return self._run.on_leader(lambda: self._metrics(completions, step))
 
     def _prompts_of(self, name: str) -> list[_Prompt]:
-        corpus, keys = self._corpora[name], self._setup.job.train
+        corpus, keys = self._corpora[name], self._run.job.train
         scored = (keys.eval_metric_rows or len(corpus.rows())) if keys.eval_metric else 0
         # A prompt must leave room for a completion.
         limit = min(corpus.fit.limit, (self._source.max_positions or math.inf) - 1)
@@ -79,14 +67,13 @@ class CompletionEvaluator:
         first = itertools.islice(usable, max(scored, keys.eval_samples))
         prompts = [_Prompt(name, *it, number < scored) for number, it in enumerate(first)]
         if not keys.eval_metric_rows and len(prompts) < scored:
-            self._setup.console.say(
+            self._run.console.say(
                 f"Warning: train.eval_metric leaves out {scored - len(prompts):,} of {scored:,} held-out "
                 f"rows, which have no reply, or a prompt over the limit of {limit:,} tokens."
             )
         return prompts
 
-    def _metrics(self, completions: list[Completion], step: int) -> list[Metric] | JobError:
-        """An error is returned, so that all ranks can save the step before they fail."""
+    def _metrics(self, completions: list[Completion], step: int) -> list[Metric]:
         tokenizer, replies, values = self._source.tokenizer, [], defaultdict(list)
         detokenizer = Detokenizer(tokenizer)
         for prompt, completion in zip(self._prompts, completions, strict=True):
@@ -101,22 +88,19 @@ class CompletionEvaluator:
                 finish=completion.finish or str(completion.error),
             )
             replies.append(reply)
-            try:
-                reply.scores = self._score(prompt, reply) if prompt.is_scored else {}
-            except JobError as error:
-                return error
+            reply.scores = self._score(prompt, reply) if prompt.is_scored else {}
             for name, score in reply.scores.items():
                 for set_name in dict.fromkeys(("", prompt.set_name)):
                     values[name, set_name].append(score)
-        keep_and_show(replies, step, self._setup)
+        keep_and_show(replies, step, self._run)
         return [
             Metric(name, f"train.eval_metric's {name}", mean(own)).of_set(set_name)
             for (name, set_name), own in values.items()
         ]
 
     def _score(self, prompt: _Prompt, reply: Reply) -> dict[str, float]:
-        metric = self._setup.eval_metric
-        where = f"train.eval_metric={self._setup.job.train.eval_metric}, on {reply.file}, line {reply.line}"
+        metric = self._metric
+        where = f"train.eval_metric={self._run.job.train.eval_metric}, on {reply.file}, line {reply.line}"
         try:
             answer = metric(reply.generated, dict(self._cells[prompt.set_name, prompt.row]))
         except (Exception, SystemExit) as error:
@@ -141,10 +125,10 @@ class CompletionEvaluator:
         return found
 
 
-def keep_and_show(replies: list[Reply], step: int, setup: Setup) -> None:
-    write_replies(RunFolder(setup.job.out), step, replies)
-    for reply in replies[: setup.job.train.eval_samples]:
-        setup.console.say("\n".join(_shown(reply, step)))
+def keep_and_show(replies: list[Reply], step: int, run: Run) -> None:
+    write_replies(run.folder, step, replies)
+    for reply in replies[: run.job.train.eval_samples]:
+        run.console.say("\n".join(_shown(reply, step)))
 
 
 def _prompt_and_reference(sample: Sample) -> tuple[np.ndarray, np.ndarray]:

@@ -1,19 +1,18 @@
 """The training loop."""
 
 import contextlib
-import functools
-import time
 from collections.abc import Iterator
 from typing import Any
 
 from torch import Tensor
 
 from stagerun.common.errors import AgreedError, JobError
-from stagerun.data.pack.batches import Batch, Feed, Position, prepared_ahead
+from stagerun.data.pack.batches import Batch, Position, prepared_ahead
 from stagerun.data.stream import Stream
-from stagerun.runtime import garbage_collection, hardware
+from stagerun.runtime import garbage_collection
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.generation import Generator
+from stagerun.runtime.metric_names import MetricNames
 from stagerun.runtime.resume import History
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import NotFinite
@@ -22,15 +21,15 @@ from stagerun.spec.job import Checkpoints, flatten, unflatten
 from stagerun.storage.data_files import ReadFailure
 from stagerun.store.checkpoint import Checkpoint, State
 from stagerun.store.folder import finalize
-from stagerun.store.rollouts import rewind_rollouts
-from stagerun.tasks.rl.rollouts import Policy, RolloutMaker
 from stagerun.telemetry.profiler import profiling
 from stagerun.train.checkpointer import Checkpointer
-from stagerun.train.evaluation import Evaluator, closing_remarks
+from stagerun.train.finishing import export_best
+from stagerun.train.hooks import TrainHooks
 from stagerun.train.length import total_steps, warnings_about
 from stagerun.train.metrics_logger import Effort, MetricsLogger
 from stagerun.train.optimizer import learning_rate
-from stagerun.train.reference import ReferencePass, score_with_adapter_off
+from stagerun.train.reference import open_reference
+from stagerun.train.run import Policy, Run
 from stagerun.train.step import TrainStep
 from stagerun.train.update_rules import kernels_for_8_bits
 
@@ -71,7 +70,7 @@ class Trainer:
         checkpoint = history.newest_whole_checkpoint()
         saved = checkpoint.state() if checkpoint else None
         self.step = saved.step if saved else 0
-        self.figures: dict[str, Any] = saved.figures if saved else {}
+        self.metrics: dict[str, Any] = saved.figures if saved else {}
         self.position = Position.from_json(saved.position) if saved and saved.position else None
         has_other_tokens = bool(saved and history.has_other_tokens_than(saved))
         if self.position and has_other_tokens:
@@ -85,18 +84,17 @@ class Trainer:
             history.announce(saved)
             self.task.load_state_dict(saved.task)
         self.best = history.best_until(self.step)
-        self.rollouts = None
-        if self.job.reinforces("train"):
-            assert isinstance(feed, Feed) and isinstance(held_out, Feed | None)
-            self.rollouts = RolloutMaker(setup, feed, held_out, self.total, watchdog)
-        self.evaluator = Evaluator(setup, held_out, watchdog, self.rollouts) if held_out else None
+        self._run = Run(
+            self.job, self.mesh, self.console, watchdog, self.folder, self.backend, feed, held_out, self.total
+        )
+        self.hooks = (self.job.task("train").hooks() or TrainHooks)(self._run)
+        self._evaluation_names = MetricNames("eval_")
+        if held_out:
+            self._evaluation_names.values(self.hooks.known_evaluation_metrics())
         self.placement = self.backend.place(feed, saved, self.total)
         self.layout = self.placement.layout
-        self.train_step = self._load(setup, held_out, history, checkpoint)
-        self.generator = None
-        if self.job.draws_replies("train"):
-            loaded = self.train_step
-            self.generator = Generator(setup, loaded.rank_model, loaded.pipeline, self.placement, watchdog)
+        self.policy = self._load(checkpoint)
+        self.train_step = self.policy.train_step
         self.checkpointer = Checkpointer(
             self._saving_keys(), self.folder, self.mesh, watchdog, self._snapshot, self.step
         )
@@ -111,7 +109,7 @@ class Trainer:
     def run(self) -> None:
         self.watchdog.leave_stops_to_the_loop()
         # A run whose length was lowered to where it stands has yet to evaluate its last step.
-        needs_evaluation = bool(self.evaluator) and self.step == self.total
+        needs_evaluation = bool(self._run.held_out) and self.step == self.total
         self._logged = self.mesh.from_leader(lambda: self.folder.logged_until(self.step, needs_evaluation))
         reported = self._logged[0]
         self.activation_writer.look_back(anew_if_finished=True)
@@ -122,7 +120,7 @@ class Trainer:
             prepared_ahead(coming) as batches,
             garbage_collection.collected_in_step() as collect_garbage,
             self._stream_counts(),
-            contextlib.closing(self.rollouts) if self.rollouts else contextlib.nullcontext(),
+            contextlib.closing(self.hooks),
             self.metrics_logger.tracking(),
             profiling(self.job, self.mesh, self.train_step.pipeline.timeline, self.console) as profile,
         ):
@@ -144,28 +142,23 @@ class Trainer:
         self.checkpointer.secure(self.step)
         self._export()
 
-    def _load(
-        self, setup: Setup, held_out: AnyFeed | None, history: History, checkpoint: Checkpoint | None
-    ) -> TrainStep:
-        load = functools.partial(TrainStep, setup, self.feed, self.placement, checkpoint, self.total)
-        if self.job.train.task != "dpo":
-            return load()
-        if self.job.data.streaming:
-            step = load()
-            step.before_batch = functools.partial(
-                score_with_adapter_off, setup, step.rank_model, step.pipeline
-            )
-            return step
-        assert isinstance(self.feed, Feed) and isinstance(held_out, Feed | None)
-        reference = ReferencePass(setup, history, self.watchdog)
-        reference.find_missing(self.feed, held_out, self.position, self.total - self.step)
-        if reference.missing and (checkpoint or self.job.train.reference):
-            reference.run_loaded_apart()
-        step = load()
-        if reference.missing:
-            # No step has changed the weights yet.
-            reference.run(step.pipeline)
-        return step
+    def _load(self, checkpoint: Checkpoint | None) -> Policy:
+        run, backend = self._run, self.backend
+        reference = open_reference(run, self.hooks, self._history, self.position, self.total - self.step)
+        resuming = bool(checkpoint) and not (reference and reference.needs_starting_weights)
+        model = backend.load(self.placement, self.feed, resuming)
+        # Sampled steps vary in size.
+        model.pipeline.keeps_every_schedule = not self.job.task("train").on_policy
+        if reference:
+            reference.attach(model)
+        train_step = TrainStep(run, model, checkpoint, self.activation_writer)
+        backend.tune_allocator(model)
+        generator = None
+        if self.job.draws_replies("train"):
+            generator = Generator(backend, model, self.activation_writer, self.watchdog)
+        return Policy(
+            model, train_step, reference, generator, lambda: self.checkpointer.stop_if_signalled(self.step)
+        )
 
     @property
     def _is_over(self) -> bool:
@@ -208,31 +201,26 @@ class Trainer:
         step = self.step + 1
         lr = learning_rate(self.job.train, step, self.total, self.train_step.rank_model.side_losses)
         try:
-            figures = self._learn(batch, step, lr)
+            with self._saving_on_error():
+                metrics = self.hooks.learn(batch, step, lr, self.policy)
             self._skips_in_a_row = 0
         except NotFinite as fault:
             self._skip_or_refuse(fault, step)
-            figures = {"loss": None, "grad_norm": None, "skipped": True}
+            metrics = {"loss": None, "grad_norm": None, "skipped": True}
         self.step, self.position = step, batch.position
-        self.metrics_logger.effort = Effort(self.train_step.idle_seconds, self.backend.seconds_at_peak(batch))
-        self.figures = figures | {"lr": lr, "tokens": figures.get("tokens", batch.token_count)}
-        self.task.after_step({"step": step} | self.figures)
+        at_peak = self.backend.seconds_at_peak(batch, self.placement)
+        self.metrics_logger.effort = Effort(self.train_step.idle_seconds, at_peak)
+        self.metrics = metrics | {"lr": lr, "tokens": metrics.get("tokens", batch.token_count)}
+        self.task.after_step({"step": step} | self.metrics)
 
-    def _learn(self, batch: Batch, step: int, lr: float) -> dict[str, Any]:
-        if not self.rollouts:
-            return self.train_step.step(batch, step, lr)
-        # Generating may outlast a grace period, so a signal cuts it short. The resumed run draws it again.
-        stop_if_signalled = functools.partial(self.checkpointer.stop_if_signalled, self.step)
-        assert self.generator
-        policy = Policy(self.train_step.rank_model, self.generator, stop_if_signalled)
+    @contextlib.contextmanager
+    def _saving_on_error(self) -> Iterator[None]:
+        """All ranks raise an AgreedError together, so they can still save."""
         try:
-            replies, figures = self.rollouts.for_step(batch, step, policy)
+            yield
         except AgreedError:
             self.checkpointer.secure(self.step)
             raise
-        began = time.perf_counter()
-        learnt = self.train_step.step(replies, step, lr)
-        return learnt | figures | {"learning_seconds": time.perf_counter() - began}
 
     def _skip_or_refuse(self, fault: NotFinite, step: int) -> None:
         problem = f"The {fault.what} of step {step} is not finite, on {self.feed.name_rows(fault.rows)}."
@@ -255,30 +243,26 @@ class Trainer:
 
     def _report(self, ends_epoch: bool) -> None:
         every = self.job.train.eval_every
-        figures = dict(self.figures)
+        metrics = dict(self.metrics)
         is_due = ends_epoch if every == "epoch" else every and self.step % every == 0
-        if self.evaluator and (is_due or self.step in (0, self.total)):
-            figures |= self._evaluate(self.evaluator)
+        if self._run.held_out and (is_due or self.step in (0, self.total)):
+            metrics |= self._evaluate()
         self._open_folder()
-        self.metrics_logger.record(self.step, figures)
+        self.metrics_logger.record(self.step, metrics)
         if self.best:
-            self.best.consider(self.step, figures)
+            self.best.consider(self.step, metrics)
             self.checkpointer.best_step = self.best.step
 
-    def _evaluate(self, evaluator: Evaluator) -> dict[str, float]:
+    def _evaluate(self) -> dict[str, float]:
         self.metrics_logger.begin_evaluation()
-        stop_if_signalled = functools.partial(self.checkpointer.stop_if_signalled, self.step)
-        try:
-            figures = evaluator.evaluate(self.train_step, self.generator, self.step, stop_if_signalled)
-            if self.best and self.best.goal.metric not in figures:
+        with self._saving_on_error():
+            metrics = self._evaluation_names.values(self.hooks.evaluate(self.step, self.policy))
+            if self.best and self.best.goal.metric not in metrics:
                 name = self.best.goal.metric
                 raise AgreedError(
-                    f"train.best: this job has no metric {name!r}. It has {', '.join(figures)}."
+                    f"train.best: this job has no metric {name!r}. It has {', '.join(metrics)}."
                 )
-        except AgreedError:
-            self.checkpointer.secure(self.step)
-            raise
-        return figures
+        return metrics
 
     def _saving_keys(self) -> Checkpoints:
         keys = self.job.checkpoint
@@ -298,7 +282,7 @@ class Trainer:
             cut=[(layers.start, layers.stop) for layers in self.layout.cut],
             layout=self.placement.to_json(),
             position=self.position.to_json() if self.position else None,
-            figures=self.figures,
+            figures=self.metrics,
             measured=self.metrics_logger.measure(),
             task=next(state for finishes, state in states if finishes),
             classifier=self.backend.classifier.to_json() if self.backend.classifier else None,
@@ -322,44 +306,16 @@ class Trainer:
             self._history.set_damaged_aside()
             self.folder.write_record(self.record)
             self.folder.write_config(unflatten(self.record.keys))
-            rewind_rollouts(self.folder, self.step)
+            self.hooks.rewind(self.step)
             self.folder.storage.log(self.folder.metrics).truncate(size)
         schedule = self.layout.schedule.name
-        self.attempt_log.begin(self.backend.holding, self._first_step, self.total, schedule, self._trainable)
+        self.attempt_log.begin(
+            self.policy.model.holding, self._first_step, self.total, schedule, self._trainable
+        )
         self.metrics_logger.open_trackers(reported)
 
-    def _go_back_to_the_best(self) -> int:
-        """Returns the step whose weights the model now has."""
-        best, mesh = self.best, self.mesh
-        if mesh.leads:
-            for remark in closing_remarks(
-                self.job.train, best, self.folder, self.record, self.step, self.total
-            ):
-                self.console.say(remark)
-        if not best or best.step in (0, self.step):
-            return self.step
-        checkpoint = Checkpoint(self.folder.checkpoint(best.step))
-        for damage in filter(None, mesh.gather(checkpoint.damage(mesh.rank, mesh.size))):
-            raise JobError(
-                f"{checkpoint.path} is the best, and is damaged: {damage}. To export the best of the other "
-                "checkpoints, remove it, and run the same command."
-            )
-        self.train_step.load_weights(checkpoint)
-        return best.step
-
     def _export(self) -> None:
-        self.watchdog.allow_long("The export")
-        self.train_step.make_room_for_export()
-        hardware.return_freed_memory()
-        exported = self._go_back_to_the_best()
-        if self.mesh.leads and self.folder.merged.is_dir():
-            # It is of an earlier step than the model/ that follows.
-            self.folder.storage.remove(self.folder.merged)
-            if not self.job.model.lora.merge:
-                self.console.say(f"Notice: {self.folder.merged} was of an earlier export, and is removed.")
-        if self.mesh.leads:
-            self.folder.seal_logs()
-        self.backend.export(self.layout, self.train_step.own_weights(), self.folder)
+        exported = export_best(self._run, self.policy, self.record, self.best, self.step)
         if self._finishes:
             finalize(self.task, self.folder)
         self.mesh.barrier()

@@ -1,143 +1,245 @@
-"""Gives DPO the log-probabilities of its reference model, which is never in memory beside the trained one."""
+"""A frozen model's pass, whose log-probabilities become fields of the packs.
 
+No second model is ever in memory. Either all batches are scored ahead of training, or the starting weights
+take the place of the trained ones for a moment before each batch.
+"""
+
+import contextlib
+import functools
 import gc
+import hashlib
 import itertools
 import math
 import time
-from collections.abc import Iterable, Iterator
-from typing import Any
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import replace
+from typing import Any, Protocol
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stagerun.common.errors import JobError
 from stagerun.data.mix import Mix
-from stagerun.data.pack.batches import Batch, Feed, Position
-from stagerun.models.adapters.switching import adapter_off
-from stagerun.models.cut.rank_model import RankModel, Work
-from stagerun.parallel.pipeline.runner import Pipeline
+from stagerun.data.pack.batches import Position
+from stagerun.data.samples import SEPARATOR, Pack
+from stagerun.models.cut.rank_model import Work
+from stagerun.parallel.mesh import Mesh
+from stagerun.parallel.sharding import local
 from stagerun.runtime import hardware
+from stagerun.runtime.backends.base import LoadedModel
 from stagerun.runtime.resume import History
-from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Stopped
-from stagerun.runtime.watchdog import Watchdog
 from stagerun.storage.digests import short_hash
 from stagerun.store.reference import Logprobs, append_logprobs, open_logprobs
-from stagerun.tasks.preference.base import summed_logprobs
-from stagerun.tasks.preference.dpo import Dpo
-from stagerun.tasks.preference.packing import Pairs
+from stagerun.tasks.base import REFERENCE, Reference
+from stagerun.train.hooks import TrainHooks
+from stagerun.train.run import Run
 
 _CARRY_ON = "The reference's log-probabilities so far are saved. Run the same command to carry on."
 
 
-class ReferencePass:
-    """Computes them ahead, for the pairs that the run has yet to meet, and keeps them in its folder."""
+class FrozenPass(Protocol):
+    """Its methods are collectives."""
 
-    def __init__(self, setup: Setup, history: History, watchdog: Watchdog) -> None:
-        assert isinstance(setup.task, Dpo)
-        self._setup, self._mesh, self._watchdog = setup, setup.mesh, watchdog
-        self._file, record, keys = history.folder.reference, history.record, setup.backend.job.model
-        # A job that fails before its first step has no claim on the folder, so the file says whose it is.
-        weights = [record.digests.get(name) for name in ("model", "weights", "reference_weights")]
-        plain = [record.resolved.quantized, keys.unfreeze] if keys.quantize != "none" else None
-        tokens = [keys.new_tokens, keys.new_special_tokens]
-        model = short_hash([weights, record.resolved.precision, keys.quantize, plain, tokens, keys.init])
-        is_unchanged = bool(history.earlier) and not history.precision_change
-        self._known = setup.task.reference = self._mesh.from_leader(
-            lambda: open_logprobs(self._file, model, is_unchanged)
+    @property
+    def needs_starting_weights(self) -> bool:
+        """If so, a resumed job loads the model as the run began, and only then its checkpoint."""
+
+    def attach(self, model: LoadedModel) -> None:
+        """Gets the model that will train, before any checkpoint is read into it."""
+
+    def annotated(self, packs: Sequence[Pack]) -> list[Pack]:
+        """The packs, with the field REFERENCE."""
+
+
+def open_reference(
+    run: Run, hooks: TrainHooks, history: History, start: Position | None, steps_left: int
+) -> FrozenPass | None:
+    """If the reference is another model, this loads it, scores with it, and frees it."""
+    if not (reference := run.job.task("train").reference()):
+        return None
+    if not reference.ahead:
+        return StartingWeights(run.mesh)
+    return ScoredAhead(
+        reference, run, history, functools.partial(_coming_packs, run, hooks, start, steps_left)
+    )
+
+
+def token_logprobs(packs: Sequence[Pack], model: LoadedModel, mesh: Mesh) -> list[np.ndarray]:
+    """A number for each token of each pack, which is 0 without a label. Every rank gets them all."""
+    losses: dict[int, Tensor] = {}
+
+    def finish(outputs: Any, number: int) -> Tensor:
+        losses[number] = outputs
+        return torch.zeros(())
+
+    model.pipeline.infer([Work(it, documents=len(it.lengths)) if len(it) else None for it in packs], finish)
+    found = [np.zeros(len(pack), np.float32) for pack in packs]
+    for own in mesh.gather({number: it.float().cpu().numpy() for number, it in losses.items()}):
+        for number, values in own.items():
+            found[number][packs[number].labelled] = -values
+    return found
+
+
+def document_sums(pack: Pack, values: np.ndarray) -> np.ndarray:
+    """In fp64."""
+    return np.bincount(np.repeat(range(len(pack.lengths)), pack.lengths), values)
+
+
+class StartingWeights:
+    """Only the weights that train need a copy, which stays in host memory."""
+
+    needs_starting_weights = True
+
+    def __init__(self, mesh: Mesh) -> None:
+        self._mesh = mesh
+
+    def attach(self, model: LoadedModel) -> None:
+        self._model = model
+        self._others = {name: live.to("cpu", copy=True) for name, live in self._live()}
+
+    def annotated(self, packs: Sequence[Pack]) -> list[Pack]:
+        self._swap()
+        logprobs = token_logprobs(packs, self._model, self._mesh)
+        self._swap()
+        return [
+            replace(
+                pack,
+                fields={**pack.fields, REFERENCE: document_sums(pack, own)},
+                token_fields={**pack.token_fields, REFERENCE: own},
+            )
+            if len(pack)
+            else pack
+            for pack, own in zip(packs, logprobs, strict=True)
+        ]
+
+    def _swap(self) -> None:
+        for name, live in self._live():
+            before = live.clone()
+            live.copy_(self._others[name])
+            self._others[name].copy_(before)
+
+    def _live(self) -> Iterator[tuple[str, Tensor]]:
+        trained = self._model.rank_model.trained
+        return ((name, local(it.parameter.detach())) for name, it in trained.items())
+
+
+class ScoredAhead:
+    """Scores the packs that the run has yet to meet, and keeps each document's sum in the run folder.
+
+    They are training's own packs, so in the first step the two models agree exactly.
+    """
+
+    def __init__(
+        self, reference: Reference, run: Run, history: History, coming: Callable[[], Iterable[Pack]]
+    ) -> None:
+        self._reference, self._run, self._coming = reference, run, coming
+        model, is_unchanged = (
+            _model_digest(run, history),
+            bool(history.earlier and not history.precision_change),
         )
-        self.missing = 0
+        self._known = run.mesh.from_leader(
+            lambda: open_logprobs(run.folder.reference, model, reference.documents, is_unchanged)
+        )
+        run.watchdog.allow_long(f"Finding the {reference.unit} for the reference")
+        self._missing = len({it for pack in coming() for it in self._digests(pack)} - self._known.keys())
+        if self._missing and reference.model:
+            run.watchdog.allow_long("Loading the reference model")
+            self.score_missing(run.backend.load_reference(run.feed))
+            gc.collect()
+            torch.cuda.empty_cache()
+            hardware.return_freed_memory()
 
-    def find_missing(self, feed: Feed, held_out: Feed | None, start: Position | None, steps: int) -> None:
-        self._feed, self._held_out, self._start, self._steps = feed, held_out, start, steps
-        self._watchdog.allow_long("Finding the pairs for the reference")
-        self.missing = len({digest for pack in self._packs() for digest in pack.digests} - self._known.keys())
+    @property
+    def needs_starting_weights(self) -> bool:
+        return bool(self._missing)
 
-    def run_loaded_apart(self) -> None:
-        """Loads the reference, and frees it again."""
-        self._watchdog.allow_long("Loading the reference model")
-        scoring = self._setup.for_reference()
-        self.run(scoring.load(scoring.backend.place(self._feed), self._feed)[1])
-        del scoring
-        gc.collect()
-        torch.cuda.empty_cache()
-        hardware.return_freed_memory()
+    def attach(self, model: LoadedModel) -> None:
+        if self._missing:
+            self.score_missing(model)
 
-    def run(self, pipeline: Pipeline) -> None:
-        """`pipeline` holds the reference's weights."""
-        console, watchdog, total, began = self._setup.console, self._watchdog, self.missing, time.monotonic()
-        console.say(f"Computing the reference's log-probabilities of {total:,} pairs.")
+    def annotated(self, packs: Sequence[Pack]) -> list[Pack]:
+        sums = (np.array([self._known[digest] for digest in self._digests(it)]).ravel() for it in packs)
+        return [
+            replace(pack, fields={**pack.fields, REFERENCE: own}) if len(pack) else pack
+            for pack, own in zip(packs, sums, strict=True)
+        ]
+
+    def score_missing(self, model: LoadedModel) -> None:
+        run, unit, total, began = self._run, self._reference.unit, self._missing, time.monotonic()
+        run.console.say(f"Computing the reference's log-probabilities of {total:,} {unit}.")
+        packs = (it for it in self._coming() if not self._known.keys() >= set(self._digests(it)))
+        with self._stoppable():
+            while chosen := list(itertools.islice(packs, model.pipeline.packs_per_round)):
+                run.watchdog.allow_step("A round of the reference model")
+                new = self._score(chosen, model)
+                if run.mesh.leads:
+                    append_logprobs(run.folder.reference, new)
+                self._known |= new
+                self._missing -= len(new)
+                left = (time.monotonic() - began) * self._missing / (total - self._missing)
+                run.console.progress(f"reference {total - self._missing:,}/{total:,} {unit}", left)
+                if any(run.mesh.gather(run.watchdog.out_of_time)):
+                    raise Stopped(f"Stopped by time.budget_minutes. {_CARRY_ON}")
+        run.console.say(f"The reference took {time.monotonic() - began:,.1f} s.")
+
+    @contextlib.contextmanager
+    def _stoppable(self) -> Iterator[None]:
+        watchdog = self._run.watchdog
         usual_words, watchdog.parting_words = watchdog.parting_words, f"Stopped. {_CARRY_ON}"
-        packs = self._packs()
-        while chosen := list(itertools.islice(packs, pipeline.packs_per_round)):
-            watchdog.allow_step("A round of the reference model")
-            scored = _score(chosen, pipeline, self._setup)
-            new = {digest: both for digest, both in scored.items() if digest not in self._known}
-            self._require_finite(new, chosen)
-            if self._mesh.leads:
-                append_logprobs(self._file, new)
-            self._known |= new
-            self.missing -= len(new)
-            left = (time.monotonic() - began) * self.missing / (total - self.missing)
-            console.progress(f"reference {total - self.missing:,}/{total:,} pairs", left)
-            if any(self._mesh.gather(watchdog.out_of_time)):
-                raise Stopped(f"Stopped by time.budget_minutes. {_CARRY_ON}")
-        console.say(f"The reference took {time.monotonic() - began:,.1f} s.")
+        yield
         watchdog.parting_words = usual_words
         watchdog.allow_long("start-up")
 
-    def _packs(self) -> Iterator[Pairs]:
-        """Those with a pair that is missing. They are training's own, so the first step's margins are 0."""
-        feed, start, size = self._feed, self._start, self._setup.job.train.microbatches
-        epochs = _epochs_to_see_all(feed)
-        if start:
-            # From the midst of a pass, each row comes within the next whole one.
-            epochs = start.epoch + 2 * epochs + 1
-        batches = itertools.islice(feed.batches(size, start, epochs), self._steps)
-        held_out = (it.batches(size) for it in self._held_out.sets().values()) if self._held_out else ()
-        for pack in _pairs_in(itertools.chain(batches, *held_out)):
-            if not all(digest in self._known for digest in pack.digests):
-                yield pack
-
-    def _require_finite(self, logprobs: Logprobs, packs: list[Pairs]) -> None:
-        """A stored NaN would outlast whatever mends its cause."""
-        if self._setup.job.train.nonfinite == "stop" and not math.isfinite(sum(map(sum, logprobs.values()))):
+    def _score(self, packs: list[Pack], model: LoadedModel) -> Logprobs:
+        """Of a record that comes twice, the first counts, whichever replica had it."""
+        new: Logprobs = {}
+        for pack, own in zip(packs, token_logprobs(packs, model, self._run.mesh), strict=True):
+            sums = document_sums(pack, own).reshape(-1, self._reference.documents).tolist()
+            for digest, record in zip(self._digests(pack), sums, strict=True):
+                if digest not in self._known:
+                    new.setdefault(digest, tuple(record))
+        # A stored NaN would outlast the fix of its cause.
+        if self._run.job.train.nonfinite == "stop" and not math.isfinite(sum(map(sum, new.values()))):
             raise JobError(
                 f"The reference model's log-probabilities are not finite, in a round of {len(packs)} packs. "
                 "Try model.precision=fp32. To pass over such steps, set train.nonfinite=skip."
             )
+        return new
+
+    def _digests(self, pack: Pack) -> Iterator[bytes]:
+        """Of each record's tokens and labels, which are all that its log-probabilities depend on."""
+        ends, count = np.cumsum([0, *pack.lengths]), self._reference.documents
+        for first in range(0, len(pack.lengths), count):
+            span, between = (
+                slice(ends[first], ends[first + count]),
+                ends[first + 1 : first + count] - ends[first],
+            )
+            tokens = np.insert(pack.tokens[span].astype("<i4"), between, SEPARATOR)
+            labelled = np.insert(pack.labelled[span], between, False)
+            yield hashlib.blake2b(tokens.tobytes() + labelled.tobytes(), digest_size=16).digest()
 
 
-def score_with_adapter_off(setup: Setup, model: RankModel, pipeline: Pipeline, batch: Batch) -> None:
-    """A stream's pairs are not known ahead, so this comes before each batch."""
-    assert isinstance(setup.task, Dpo)
-    with adapter_off(model):
-        setup.task.reference = _score(list(_pairs_in([batch])), pipeline, setup)
-
-
-def _pairs_in(batches: Iterable[Batch]) -> Iterator[Pairs]:
-    return (Pairs.of(pack) for batch in batches for pack in batch.packs if len(pack))
-
-
-def _epochs_to_see_all(feed: Feed) -> int:
-    rows = feed.rows
+def _coming_packs(run: Run, hooks: TrainHooks, start: Position | None, steps: int) -> Iterator[Pack]:
+    """Those that the reference must score, from here to the end of the run."""
+    size, rows, epochs = run.job.train.microbatches, run.feed.rows, 1
     if isinstance(rows, Mix) and rows.sizes and rows.quotas:
-        return max(math.ceil(size / quota) for size, quota in zip(rows.sizes, rows.quotas, strict=True))
-    return 1
+        epochs = max(math.ceil(count / quota) for count, quota in zip(rows.sizes, rows.quotas, strict=True))
+    if start:
+        # From the middle of a pass over the rows, each comes within the next whole pass.
+        epochs = start.epoch + 2 * epochs + 1
+    # Later epochs repeat the rows, but in other company.
+    batches = run.feed.batches(size, start, None if hooks.needs_whole_steps else epochs)
+    held_out = (it.batches(size) for it in run.held_out.sets().values()) if run.held_out else ()
+    for batch in itertools.chain(itertools.islice(batches, steps), *held_out):
+        yield from (run.feed.contents(it) for it in hooks.reference_packs(batch.packs) if len(it))
 
 
-def _score(packs: list[Pairs], pipeline: Pipeline, setup: Setup) -> Logprobs:
-    """A collective. Of a pair that comes twice, the first counts, whichever replica had it."""
-    sums: dict[int, Tensor] = {}
-
-    def finish(outputs: Any, number: int) -> Tensor:
-        sums[number] = summed_logprobs(outputs, packs[number])
-        return torch.zeros(())
-
-    pipeline.infer([Work(pack, documents=len(pack.lengths)) for pack in packs], finish)
-    everyones = setup.mesh.gather({number: own.tolist() for number, own in sums.items()})
-    found: Logprobs = {}
-    for number, pairs in sorted(entry for own in everyones for entry in own.items()):
-        for digest, (chosen, rejected) in zip(packs[number].digests, pairs, strict=True):
-            found.setdefault(digest, (chosen, rejected))
-    return found
+def _model_digest(run: Run, history: History) -> str:
+    """A job that fails before its first step has no claim on the folder, so the file says whose it is."""
+    record, keys = history.record, run.backend.job.model
+    weights = [record.digests.get(name) for name in ("model", "weights", "reference_weights")]
+    plain = [record.resolved.quantized, keys.unfreeze] if keys.quantize != "none" else None
+    tokens = [keys.new_tokens, keys.new_special_tokens]
+    return short_hash([weights, record.resolved.precision, keys.quantize, plain, tokens, keys.init])

@@ -81,7 +81,7 @@ def test_inference_stops_at_a_replaced_input_and_carries_on_with_the_original(ll
     rows, data = rows_of("old", padding=1), tmp_path / "rows.jsonl"
     data.write_bytes(encoded(rows))
     swap = partial(rename_over, data, encoded(rows[::-1]))
-    fault = on_call("stagerun.runtime.setup.Setup.load", swap, rank=0)
+    fault = on_call("stagerun.runtime.backends.base.ModelBackend.load", swap, rank=0)
     infer(2, llama, data, out, before=fault).refused("changed while the job was reading it")
     data.write_bytes(encoded(rows))
     infer(1, llama, data, out).succeeded()

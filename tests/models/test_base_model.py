@@ -70,7 +70,7 @@ def test_one_changed_value_is_refused_at_a_resume_and_at_either_merge(original, 
 
 
 def test_inference_refuses_a_model_that_changed_before_it_loaded_or_resumed(base, original, data, out):
-    edit = on_call("stagerun.runtime.setup.Setup.load", partial(edit_unsampled, base))
+    edit = on_call("stagerun.runtime.backends.base.ModelBackend.load", partial(edit_unsampled, base))
     infer(1, base, data, out, before=edit).refused("has changed while it was loading")
     infer(1, original, data, out).succeeded()
     infer(1, base, data, out).refused("the model differs")

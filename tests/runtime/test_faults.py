@@ -36,7 +36,7 @@ def test_a_hung_step_dumps_every_ranks_stack_and_fails(job, out):
 
 
 def test_start_up_has_a_timeout_of_its_own(job, out):
-    slow = on_call("stagerun.runtime.setup.Setup.load", sleep(100), rank=0)
+    slow = on_call("stagerun.runtime.backends.base.ModelBackend.load", sleep(100), rank=0)
     job.run(out, slow, time__startup_minutes=0.03).refused("start-up took over", "raise time.startup_minutes")
 
 

@@ -33,7 +33,7 @@ def _signal_and_go_on_slowly():
 
 
 def test_a_signal_during_start_up_ends_every_rank_at_once(job, out):
-    slow = on_call("stagerun.runtime.setup.Setup.load", _signal_and_go_on_slowly, rank=1)
+    slow = on_call("stagerun.runtime.backends.base.ModelBackend.load", _signal_and_go_on_slowly, rank=1)
     assert "nothing new to save" in job.run(out, slow, count=3).stopped().output
     job.run(out).succeeded()
     job.assert_identical(out)

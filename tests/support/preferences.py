@@ -96,3 +96,22 @@ def started_as_the_job(model, tmp_path, keys):
         1, model, data, tmp_path / "drawn", **KEYS | own | {"train__task": "orpo", "train__lr": 0}
     ).succeeded()
     return with_adapter(reference, tmp_path / "drawn/model")
+
+
+def trl_settings(folder, rows):
+    """For TRL's trainers: two steps on all the rows, as with KEYS."""
+    return {
+        "output_dir": str(folder),
+        "use_cpu": True,
+        "bf16": False,
+        "per_device_train_batch_size": rows,
+        "max_steps": 2,
+        "optim": "sgd",
+        "learning_rate": KEYS["train__lr"],
+        "lr_scheduler_type": "constant",
+        "max_grad_norm": 0,
+        "logging_steps": 1,
+        "save_strategy": "no",
+        "report_to": "none",
+        "model_init_kwargs": {"dtype": torch.float32},
+    }

@@ -62,9 +62,9 @@ class Outcome:
 
 def _cache_self_check():
     """Hundreds of jobs share a few models. The first job with each model and cut runs the real check."""
-    from stagerun.runtime.backends import transformers_model
+    from stagerun.runtime.backends import building
 
-    find_route = transformers_model.find_route
+    find_route = building.find_route
 
     def cached(config, *args):
         keys = config.to_dict() | {"_name_or_path": None}
@@ -75,7 +75,7 @@ def _cache_self_check():
         return pickle.loads(file.read_bytes())
 
     if ROUTES in os.environ:
-        transformers_model.find_route = cached
+        building.find_route = cached
 
 
 def _rank(environment, log, work, args):

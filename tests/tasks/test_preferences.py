@@ -158,24 +158,30 @@ def test_the_adapter_that_a_run_starts_from_is_part_of_the_reference(llama, rows
     assert metrics(out)[1]["eval_loss"] == pytest.approx(
         dpo(reference, rows + extra, start)[0].item(), rel=1e-4
     )
-    train(1, adapter, data, tmp_path / "no", **DPO, data__streaming=True).refused("starts from an adapter")
+    train(
+        1, adapter, data, tmp_path / "stream", **DPO, data__streaming=True, data__eval_path=data
+    ).succeeded()
+    assert_lines(tmp_path / "stream", expected)
 
 
 @slow
 @pytest.mark.parametrize(
     ("family", "ranks", "keys"),
     [
-        ("llama", 2, {"model__lora__dora": True}),
-        ("llama", 4, SHARDED),
-        ("qwen3_moe", 1, {"model__lora__targets": "all"}),
+        ("llama", 2, LORA | {"model__lora__dora": True}),
+        ("llama", 4, LORA | SHARDED),
+        ("qwen3_moe", 1, LORA | {"model__lora__targets": "all"}),
+        ("llama", 2, {}),
     ],
 )
-def test_a_stream_takes_the_model_with_its_adapter_off(rows, data, tmp_path, out, family, ranks, keys):
+def test_a_stream_is_scored_with_the_starting_weights_also_after_a_resume(
+    rows, data, tmp_path, out, family, ranks, keys
+):
     model = tiny.save_model(tmp_path / "model", family)
-    reference = started_as_the_job(model, tmp_path, LORA | keys)
-    train(
-        ranks, model, data, out, **DPO | LORA | keys, data__streaming=True, data__eval_path=data
-    ).succeeded()
+    reference = started_as_the_job(model, tmp_path, keys)
+    keys = DPO | keys | {"data__streaming": True, "data__eval_path": data}
+    train(ranks, model, data, out, faults.at_step(1, faults.send()), **keys).stopped()
+    train(ranks, model, data, out, **keys).succeeded()
     assert_lines(out, two_steps(reference, rows, dpo))
     assert not (out / "reference-logprobs.bin").exists()
 
@@ -237,22 +243,7 @@ def _as_in_trl(model, rows, folder, **settings):
     from datasets import Dataset
     from trl import DPOConfig, DPOTrainer
 
-    config = DPOConfig(
-        output_dir=str(folder),
-        use_cpu=True,
-        bf16=False,
-        per_device_train_batch_size=len(rows),
-        max_steps=2,
-        optim="sgd",
-        learning_rate=KEYS["train__lr"],
-        lr_scheduler_type="constant",
-        max_grad_norm=0,
-        logging_steps=1,
-        save_strategy="no",
-        report_to="none",
-        model_init_kwargs={"dtype": torch.float32},
-        **settings,
-    )
+    config = DPOConfig(**preferences.trl_settings(folder, len(rows)), **settings)
     trainer = DPOTrainer(str(model), args=config, train_dataset=Dataset.from_list(rows))
     trainer.train()
     names = {"loss": "loss", "reward_margin": "rewards/margins", "reward_chosen": "rewards/chosen"}

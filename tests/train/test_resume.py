@@ -105,7 +105,7 @@ def test_a_resume_on_the_same_layout_reuses_the_cut(job, out):
         on_call("shutil.rmtree", KILL, mentioning="step-3.old", after=True),
         on_call("stagerun.models.weights.export.exporter.Exporter.write_shards", KILL, rank=1, after=True),
         on_call("stagerun.models.weights.export.exporter.Exporter.finish", KILL, after=True),
-        on_call("stagerun.runtime.backends.transformers_model.export_model", KILL, after=True),
+        on_call("stagerun.runtime.backends.exporting.export_model", KILL, after=True),
     ],
     ids=["write", "written", "publish", "prune", "pruning", "shards", "export", "exported"],
 )

@@ -21,7 +21,7 @@ from stagerun.models.kernels.fast_linear import use_fast_linears
 from stagerun.parallel.pipeline.schedules import SCHEDULES
 from stagerun.parallel.sharding import place
 from stagerun.planner.layout import Layout, named_schedule, why_backward_stays_whole
-from stagerun.runtime.backends.base import ModelBackend
+from stagerun.runtime.backends.base import Built, LoadedModel, ModelBackend, announce_ranks
 from stagerun.runtime.backends.planning import Placement
 from stagerun.storage.digests import short_hash
 from stagerun.store.checkpoint import State
@@ -37,7 +37,7 @@ class CustomBackend(ModelBackend):
         """A checkpoint that does not fit the code is refused when it is read."""
         return "code.model"
 
-    def pin_weights(self) -> str | None:
+    def weights_digest(self) -> str | None:
         """Of what no checkpoint holds: in inference every tensor, and in training the frozen parameters."""
         own: dict[str, str] = {}
         for module in self._stages.values():
@@ -49,15 +49,14 @@ class CustomBackend(ModelBackend):
 
     def feeds(self, began: datetime.date) -> tuple[ItemFeed, ItemFeed | None]:
         data = self.job.data
-        rows = self._rows("train" if self.training else "infer", data.path)
+        rows = self._rows(self.kind, data.path)
         if rows is None or not len(rows):
             raise JobError("The data has no rows.")
         held_out = self._rows("eval", data.eval_path) if self.training else None
         self.console.say(f"{self.job.code.data or data.path}: {len(rows):,} rows")
         seed = self.job.train.seed if self.training and data.shuffle else None
-        return ItemFeed(rows, data.micro_rows, seed), None if held_out is None else ItemFeed(
-            held_out, data.micro_rows, None
-        )
+        evaluated = None if held_out is None else ItemFeed(held_out, data.micro_rows, None)
+        return ItemFeed(rows, data.micro_rows, seed), evaluated
 
     def inputs(self, contents: list[Any]) -> tuple[Any, int]:
         inputs = self.task.inputs(contents)
@@ -66,8 +65,8 @@ class CustomBackend(ModelBackend):
     def place(self, feed: ItemFeed, saved: State | None = None, steps: int | None = None) -> Placement:
         return Placement(self._layout)
 
-    def build(self, layout: Layout, feed: ItemFeed, resuming: bool, steps: int | None) -> CustomRankModel:
-        job, mesh = self.job, self.mesh
+    def _build(self, placement: Placement, feed: ItemFeed, resuming: bool) -> Built:
+        job, mesh, layout = self.job, self.mesh, placement.layout
         stages = layout.stages_of(mesh.stage)
         rank_model = CustomRankModel(
             self._stages,
@@ -79,8 +78,8 @@ class CustomBackend(ModelBackend):
             recomputes=bool(job.parallel.recompute),
         )
         own = " + ".join(f"stage {stage}" for stage in stages)
-        self._announce(
-            f"{job.code.model} on {mesh.device.type}", own, sum(p.numel() for p in rank_model.parameters())
+        holding = announce_ranks(
+            f"{job.code.model} on {mesh.device.type}", own, rank_model, mesh, self.console
         )
         rank_model.agree_with_other_ranks(mesh.gather)
         # The user's model may take gradients of its own, so it is changed only if the schedule needs that.
@@ -97,9 +96,9 @@ class CustomBackend(ModelBackend):
             name for own in mesh.gather(capture.callable_names(rank_model.named_parts())) for name in own
         ]
         rank_model.capture(capture.matching(job.capture.patterns, list(dict.fromkeys(names))))
-        return rank_model
+        return Built(rank_model, holding)
 
-    def export(self, layout: Layout, weights: dict[str, Tensor], folder: RunFolder) -> None:
+    def export(self, loaded: LoadedModel, weights: dict[str, Tensor], folder: RunFolder) -> None:
         export_tensors(weights, self.mesh, folder.model)
 
     @cached_property

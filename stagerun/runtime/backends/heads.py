@@ -23,7 +23,7 @@ from stagerun.models.seeds import seed_by
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.key_rules import split_list
-from stagerun.tasks.embed import Embed
+from stagerun.tasks.registry import key_for
 from stagerun.telemetry.console import Console
 
 
@@ -65,7 +65,6 @@ class Heads:
         self.task = task = job.task(kind)
         self.pooling: str | None = None
         if task.head == "pooled":
-            assert isinstance(task, Embed)
             task.embedder = _make_embedder(source, job)
             self.pooling = task.embedder.pooling
         elif task.head == "classifier":
@@ -73,12 +72,13 @@ class Heads:
             self.pooling = task.classifier.pooling
         elif kind == "infer" and source.classifier:
             raise JobError(
-                f"{job.model.name} is a classifier, and cannot {job.infer.task}. Set infer.task=classify."
+                f"{job.model.name} is a classifier, and cannot {job.infer.task}. "
+                f"Set {key_for('infer', 'classifier')}."
             )
         elif source.is_encoder and not self._own_task:
             raise JobError(
                 f"{job.model.name} is an encoder: each token sees those after it, so it cannot predict them. "
-                "It runs with infer.task=embed."
+                f"It runs with {key_for('infer', 'pooled')}."
             )
 
     @property
@@ -112,7 +112,8 @@ class Heads:
     def _stored(self) -> Classifier:
         classifier, asked = self._source.classifier, self.task.pooling()
         if not classifier:
-            raise JobError(f"{self._job.model.name} is no classifier. Train one with train.task=classify.")
+            key = key_for("train", "classifier")
+            raise JobError(f"{self._job.model.name} is no classifier. Train one with {key}.")
         if asked not in (None, classifier.pooling):
             raise JobError(
                 f"{self._job.model.name} was trained to pool by {classifier.pooling}. Unset infer.pooling."
@@ -146,8 +147,8 @@ class Heads:
 
     def _class_names(self) -> tuple[str, ...]:
         job, earlier = self._job, self._source.classifier
-        if self.task.row_format().needs == "labels":
-            return earlier.labels if earlier and len(earlier.labels) == 1 else ("reward",)
+        if self.task.output_name:
+            return earlier.labels if earlier and len(earlier.labels) == 1 else (self.task.output_name,)
         if self._own_task and not self.task.reads_classes():
             return tuple(split_list(job.train.labels))
         listed = tuple(name.strip() for name in job.train.labels.split(",")) if job.train.labels else ()

@@ -4,7 +4,6 @@ from dataclasses import replace
 
 import torch
 
-from stagerun.common.errors import JobError
 from stagerun.models.adapters import targets
 from stagerun.models.adapters.choosing import tuning_for_inference, tuning_for_training
 from stagerun.models.adapters.tuning import Tuning
@@ -41,13 +40,8 @@ def with_keys_of(source: ModelSource, job: Job, training: bool) -> Job:
     if not (source.adapter and training):
         return job
     job = with_keys_of_adapter(job, source.adapter_config)
-    if not job.task("train").row_format().shares_prompts:
+    if job.task("train").uses_dropout:
         return job
-    if job.train.task == "dpo" and job.data.streaming:
-        raise JobError(
-            "On a stream, dpo's reference is the model with its adapter off, and this job starts from an "
-            "adapter. Merge it first with `stagerun export --merge`, or unset data.streaming."
-        )
     lora = job.model.lora.model_copy(update={"dropout": 0.0})
     return job.model_copy(update={"model": job.model.model_copy(update={"lora": lora})})
 

@@ -41,6 +41,9 @@ class Placement:
     """Of a checkpoint, for saving in the background."""
     room_for_cache: float = math.inf
     """The bytes that this rank has left for generation's keys and values."""
+    costs: CostModel | None = None
+    flops: float = 0.0
+    """Of the whole job."""
 
     def to_json(self) -> dict[str, Any]:
         return self.layout.to_json() | {"ranks": list(self.ranks)}
@@ -96,9 +99,8 @@ class Planning:
         device = planner.cluster.devices[mesh.rank]
         is_tight = not device.on_gpu and planner.peak(layout, own) > _TIGHT * (device.capacity or 0)
         has_room = all(planner.has_room_for_a_copy(layout, place) for place in places)
-        return Placement(
-            layout, self._ranks, is_tight, has_room, memory.room_for_cache(self._work, layout, own, device)
-        )
+        room = memory.room_for_cache(self._work, layout, own, device)
+        return Placement(layout, self._ranks, is_tight, has_room, room, self._work.costs, flops)
 
     def _planner(self) -> Planner:
         cluster = self._survey.cluster.with_keys(self._work.job.parallel, self._survey.listed)

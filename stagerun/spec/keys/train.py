@@ -1,14 +1,13 @@
 """The keys train.*."""
 
-from typing import Annotated, Any, Literal, NamedTuple
+from typing import Annotated, Literal, NamedTuple
 
 from pydantic import AfterValidator, Field, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stagerun.spec.key_rules import COMMA_LIST, FIXED_IN_TRAINING, NOTICE, REPACKS, OnResume, Section
 from stagerun.spec.lists import Betas
-from stagerun.tasks.registry import TASKS, task_keys
+from stagerun.tasks.registry import TrainTaskKey, task_keys
 
-_TrainTask: Any = Literal[tuple(TASKS["train"])]
 # A whole number stays an integer, so that it is shown and stored as it was typed.
 _Epochs = Annotated[PositiveInt | PositiveFloat, AfterValidator(lambda it: int(it) if it == int(it) else it)]
 
@@ -28,8 +27,6 @@ class Goal(NamedTuple):
 
 
 class _TrainKeys(Section):
-    task: Annotated[_TrainTask, FIXED_IN_TRAINING] = "causal_lm"
-    """The training method. causal_lm is supervised fine-tuning (SFT), by next-token prediction."""
     microbatches: Annotated[int, REPACKS] = Field(default=8, ge=1, le=2**16)
     """Packs per optimizer step, summed over replicas. At most 65,536. If unset, small data sets get fewer."""
     steps: Annotated[PositiveInt | None, NOTICE] = None
@@ -61,7 +58,7 @@ class _TrainKeys(Section):
     momentum: Annotated[float | None, FIXED_IN_TRAINING] = Field(default=None, ge=0, lt=1)
     """The momentum of sgd or muon. Default: 0 for sgd, and 0.95 for muon."""
     lr: Annotated[NonNegativeFloat | None, NOTICE] = None
-    """The peak learning rate. The default depends on the task: 2e-5 for causal_lm, or 2e-4 with LoRA."""
+    """The peak learning rate. The default depends on the task: 2e-5 for SFT, or 2e-4 with LoRA."""
     lr_schedule: Annotated[Literal["constant", "linear", "cosine", "wsd"], NOTICE] = "cosine"
     """How the learning rate decays after warm-up. wsd holds it, then decays linearly over the last fifth."""
     min_lr: Annotated[NonNegativeFloat, NOTICE] = 0.0
@@ -95,5 +92,5 @@ class _TrainKeys(Section):
         return {"adamw": 8, "adamw_8bit": 2.2, "muon": 4.5, "sgd": 4 if self.momentum else 0}[self.optimizer]
 
 
-class Train(*task_keys("train"), _TrainKeys):  # type: ignore[misc]
+class Train(*task_keys("train"), _TrainKeys, TrainTaskKey):  # type: ignore[misc]
     """With the keys that tasks bring."""

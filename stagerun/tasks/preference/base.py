@@ -9,12 +9,22 @@ from pydantic import PositiveFloat
 
 from stagerun.common.errors import JobError
 from stagerun.spec.key_rules import NOTICE, SAME_CONTENT, Section
-from stagerun.tasks.base import Averaged, BuiltinTask, OwnRows, Rates, on_device_of
+from stagerun.tasks.base import (
+    Averaged,
+    BuiltinTask,
+    OwnRows,
+    PromptSharing,
+    Rates,
+    Reference,
+    document_logprobs,
+    on_device_of,
+)
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from stagerun.data.row_format import RowFormat
+    from stagerun.spec.job import Job
     from stagerun.tasks.preference.packing import Pairs
 
 _NOT_FOR_PAIRS = (
@@ -31,14 +41,19 @@ _NOT_FOR_PAIRS = (
 
 class PairKeys(Section):
     chosen: Annotated[str | None, SAME_CONTENT] = None
-    """Column or template of the better reply, for dpo, orpo and reward. One named chosen needs no key."""
+    """The column or template of a preference pair's better completion. One named chosen needs no key."""
     rejected: Annotated[str | None, SAME_CONTENT] = None
-    """The same for the worse reply."""
+    """The same for the worse completion."""
 
 
 class BetaKeys(Section):
     beta: Annotated[PositiveFloat, NOTICE] = 0.1
-    """For dpo, how near the model stays to the reference. For orpo, the weight of the odds ratio."""
+    """For dpo and kto, how near the model stays to the reference. For orpo, the weight of the odds ratio."""
+
+
+class ReferenceKeys(BetaKeys):
+    reference: Annotated[str | None, SAME_CONTENT] = None
+    """For dpo and kto: hub name or folder of the reference model. Default: the model as the run starts."""
 
 
 class PreferenceTask(BuiltinTask):
@@ -47,6 +62,10 @@ class PreferenceTask(BuiltinTask):
     metrics = ("reward_chosen", "reward_rejected", "reward_margin", "reward_accuracy")
     rates = Rates(full=1e-6, lora=1e-5, most_boost=10)
     own_rows = OwnRows("preference pairs", ("chosen", "rejected"))
+    uses_dropout = False
+    prompt_sharing = PromptSharing(
+        "Each pair's prompt is computed once.", "Each pair's prompt is computed twice."
+    )
 
     def row_format(self) -> RowFormat:
         from stagerun.tasks.preference.row_format import PairFormat
@@ -69,13 +88,27 @@ class PreferenceTask(BuiltinTask):
         return {"model.lora.dropout": "Dropout is off where two replies are compared."}
 
 
-def summed_logprobs(token_losses: Tensor, batch: Pairs) -> Tensor:
-    """A row for each pair: the chosen side's, and the rejected. In fp64, since only differences count."""
-    import torch
+def reference_of(job: Job) -> Reference:
+    """For a task with `ReferenceKeys`. A stream's rows are not known ahead."""
+    return Reference(job.train.reference, ahead=not job.data.streaming)
 
-    counts = on_device_of(token_losses, batch.labels_of_documents)
-    # Checking the counts would make the host wait for the GPU.
-    return -torch.segment_reduce(token_losses.double(), "sum", lengths=counts, unsafe=True).view(-1, 2)
+
+def check_reference(job: Job) -> None:
+    task, other = job.train.task, job.train.reference
+    if job.code.task:
+        raise JobError("code.task gets no reference's log-probabilities. For pairs, set train.task=orpo.")
+    if job.model.init == "random" and not other:
+        raise JobError(f"{task} needs stored weights as its reference. Set train.reference, or model.init.")
+    if job.data.streaming and other:
+        raise JobError(
+            "train.reference scores all rows before training, and those of a stream are not known by then. "
+            "Remove it, or unset data.streaming."
+        )
+
+
+def summed_logprobs(token_losses: Tensor, batch: Pairs) -> Tensor:
+    """A row for each pair: the chosen side's, and the rejected side's."""
+    return document_logprobs(token_losses, batch).view(-1, 2)
 
 
 def label_counts(like: Tensor, batch: Pairs) -> Tensor:

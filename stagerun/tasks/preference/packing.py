@@ -3,13 +3,12 @@
 So a pair is shuffled, held out, mixed and saved as any row is, and its sides always share a pack.
 """
 
-import hashlib
 from dataclasses import dataclass, replace
 from functools import cached_property
 
 import numpy as np
 
-from stagerun.data.samples import SEPARATOR, Sample, SharingPack, split
+from stagerun.data.samples import SEPARATOR, Sample, SharingPack
 
 
 def joined(
@@ -41,20 +40,6 @@ class Pairs(SharingPack):
     @property
     def label_count(self) -> int:
         return len(self.lengths) // 2
-
-    @cached_property
-    def labels_of_documents(self) -> np.ndarray:
-        return np.array([document.labelled.sum() for document in split(self)], np.int64)
-
-    @cached_property
-    def digests(self) -> list[bytes]:
-        """Of each pair's tokens and labels, which are all that its log-probabilities depend on."""
-        documents, found = split(self), []
-        for chosen, rejected in zip(documents[::2], documents[1::2], strict=True):
-            pair = with_sides(chosen, chosen, rejected)
-            content = pair.tokens.astype("<i4").tobytes() + pair.labelled.tobytes()
-            found.append(hashlib.blake2b(content, digest_size=16).digest())
-        return found
 
     @cached_property
     def sources(self) -> np.ndarray:

@@ -18,6 +18,7 @@ class Reward(PreferenceTask):
     head = "classifier"
     keys = {"data": PairKeys}
     rates = Rates(full=1e-5, lora=1e-4, most_boost=10)
+    output_name = "reward"
 
     def optional_fields(self) -> list[str]:
         return ["margin"]

@@ -21,7 +21,6 @@ _SEARCHING_SECONDS = 5
 class PairFormat(RowFormat):
     may_split = False
     imitates_completions = False
-    shares_prompts = True
     usable_row = "usable pair"
     encoder = PairEncoder
 

@@ -1,4 +1,4 @@
-"""From the rewards of a step's replies to what each is worth, and to the step's metrics."""
+"""From the rewards of a step's rollouts to their advantages, and to the step's metrics."""
 
 import statistics
 from collections.abc import Iterable, Sequence
@@ -12,7 +12,7 @@ _EPSILON = 1e-4
 
 @dataclass
 class Rollout:
-    """One reply."""
+    """One sampled completion."""
 
     row: int
     sample: int
@@ -37,7 +37,7 @@ def total(rewards: Iterable[float | None], weights: Sequence[float]) -> float | 
 
 
 def advantages(rewards: Sequence[float | None], divides: bool) -> list[float]:
-    """Of one group. A reply with no reward counts in neither the mean nor the deviation, and gets 0."""
+    """Of one group. A rollout with no reward counts in neither the mean nor the deviation, and gets 0."""
     given = [it for it in rewards if it is not None]
     if len(set(given)) < 2:
         return [0.0] * len(rewards)
@@ -45,15 +45,15 @@ def advantages(rewards: Sequence[float | None], divides: bool) -> list[float]:
     return [0.0 if it is None else (it - centre) / scale for it in rewards]
 
 
-def reply_metrics(replies: Sequence[Rollout], functions: Sequence[str]) -> list[Metric]:
+def rollout_metrics(rollouts: Sequence[Rollout], functions: Sequence[str]) -> list[Metric]:
     lengths = {
-        "reply_tokens": mean(len(it.token_ids) for it in replies),
-        "cut_off_share": mean(it.is_cut_off for it in replies),
+        "reply_tokens": mean(len(it.token_ids) for it in rollouts),
+        "cut_off_share": mean(it.is_cut_off for it in rollouts),
     }
     return [
-        Metric("reward", "the mean reward", mean(it.reward for it in replies)),
+        Metric("reward", "the mean reward", mean(it.reward for it in rollouts)),
         *(
-            Metric(f"reward_{name}", f"the reward function {name}", mean(it.rewards[name] for it in replies))
+            Metric(f"reward_{name}", f"the reward function {name}", mean(it.rewards[name] for it in rollouts))
             for name in functions
         ),
         *metrics_of("stagerun's", lengths),

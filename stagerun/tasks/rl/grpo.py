@@ -1,4 +1,4 @@
-"""train.task=grpo: group relative policy optimization (Shao et al., 2024). `tasks/rl/` makes its batches."""
+"""train.task=grpo: group relative policy optimization (Shao et al., 2024)."""
 
 from __future__ import annotations
 
@@ -7,16 +7,26 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from stagerun.common.errors import JobError
-from stagerun.tasks.base import Averaged, BuiltinTask, Rates, on_device_of
+from stagerun.tasks.base import (
+    REFERENCE,
+    Averaged,
+    BuiltinTask,
+    NamedCode,
+    PromptSharing,
+    Rates,
+    Reference,
+    on_device_of,
+)
+from stagerun.tasks.rl.keys import BUILTIN_REWARDS, RlKeys
 
 if TYPE_CHECKING:
     from torch import Tensor
 
     from stagerun.data.row_format import RowFormat
-    from stagerun.data.samples import Pack
     from stagerun.spec.job import Job
     from stagerun.spec.sampling import Sampling
     from stagerun.tasks.rl.packing import Rollouts
+    from stagerun.train.hooks import TrainHooks
 
 _REFUSED = {
     "code.task": "It has a loss of its own.",
@@ -38,22 +48,39 @@ class Grpo(BuiltinTask):
     """Its batch is `Rollouts`. Each step's replies are learnt from once, so there is no ratio to clip."""
 
     head = "token losses"
+    keys = {"rl": RlKeys}
     metrics = ("reward", "reply_tokens", "cut_off_share", "entropy")
+    metric_prefixes = ("reward_", "logged_")
+    headline_metric = "reward"
     rates = Rates(full=1e-6, lora=1e-5)
     default_temperature = 1.0
-
-    def __init__(self, job: Job) -> None:
-        super().__init__(job)
-        self.reference: dict[Pack, Tensor] = {}
-        """With rl.kl: the starting model's log-probability of each label. The workers fill it."""
+    uses_dropout = False
+    on_policy = True
+    prompt_sharing = PromptSharing(
+        "In training, a prompt is computed once for its group.",
+        "In training, a prompt is computed for each reply.",
+    )
 
     def row_format(self) -> RowFormat:
         from stagerun.tasks.rl.prompts import RolloutPromptFormat
 
         return RolloutPromptFormat(self)
 
-    def compares_with_the_start(self) -> bool:
-        return bool(self.job.rl.kl)
+    def reference(self) -> Reference | None:
+        return Reference(ahead=False) if self.job.rl.kl else None
+
+    def hooks(self) -> type[TrainHooks]:
+        from stagerun.tasks.rl.hooks import GrpoHooks
+
+        return GrpoHooks
+
+    def with_largest_step(self, job: Job, longest_prompt: int) -> Job:
+        from stagerun.tasks.rl.packing import with_largest_step
+
+        return with_largest_step(job, longest_prompt)
+
+    def named_code(self) -> list[NamedCode]:
+        return [NamedCode("rl.rewards", path, BUILTIN_REWARDS) for path in self.job.rl.reward_paths]
 
     def chunks_head(self) -> bool:
         return True
@@ -84,11 +111,14 @@ class Grpo(BuiltinTask):
             raise JobError(f"The model's generation_config.json is greedy. {NEEDS_A_TEMPERATURE}")
 
     def unused(self) -> Mapping[str, str]:
-        return {
+        found = {
             "model.lora.dropout": "Dropout is off, so that the model learns as it generated.",
             "infer.samples": "grpo takes rl.samples.",
             "train.beta": "For grpo, what TRL calls beta is rl.kl.",
         }
+        if "final_number" not in self.job.rl.reward_paths:
+            found["rl.answer"] = "It needs final_number in rl.rewards."
+        return found
 
     def weight(self, batch: Rollouts) -> float:
         return batch.label_count + batch.tokens_passed_over
@@ -98,7 +128,7 @@ class Grpo(BuiltinTask):
         if not self.job.rl.kl:
             return loss, {}
         logprobs = -outputs
-        gaps = self.reference.pop(batch) - logprobs
+        gaps = on_device_of(outputs, batch.token_fields[REFERENCE][batch.labelled]) - logprobs
         divergences = gaps.expm1() - gaps
         # The ratio is 1. Its gradient accounts for the tokens' being drawn from the model that trains.
         ratios = (logprobs - logprobs.detach()).exp()
@@ -113,6 +143,12 @@ class Grpo(BuiltinTask):
                 "grpo needs rl.rewards: a function as FILE.py:name or module:name, or any of final_number, "
                 "regex and length_penalty."
             )
+        for path in paths:
+            if "/" in path and ":" not in path and not path.endswith(".py"):
+                raise JobError(
+                    f"rl.rewards: {path} is no function. To score with a model, write a function that calls "
+                    "it, and name that as FILE.py:name."
+                )
         if len(keys.reward_weights) != len(paths):
             raise JobError(
                 f"rl.weights has {len(keys.reward_weights)} numbers, and rl.rewards names {len(paths)}. "

@@ -10,7 +10,7 @@ from stagerun.spec.lists import Weights
 BUILTIN_REWARDS = ("final_number", "regex", "length_penalty")
 
 
-class Rl(Section):
+class RlKeys(Section):
     prompts: Annotated[int, REPACKS] = Field(default=8, ge=1, le=2**16)
     """For train.task=grpo, as are all rl.* keys: the rows in one step."""
     samples: Annotated[int, NOTICE] = Field(default=8, ge=2, le=2**12)

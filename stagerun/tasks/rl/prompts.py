@@ -54,7 +54,6 @@ class PromptFeed(Feed):
 
 
 class RolloutPromptFormat(PromptFormat):
-    shares_prompts = True
     warns_of_dropped_rows = True
     feed = PromptFeed
 

@@ -1,0 +1,149 @@
+"""Builds one rank's stages of a transformers model, and loads their weights."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+from stagerun.data.corpus import Corpus
+from stagerun.data.pack.batches import Feed
+from stagerun.data.pack.hooks import Packing
+from stagerun.data.prefixes import shared_share
+from stagerun.models import rotary
+from stagerun.models.adapters import targets as lora_targets
+from stagerun.models.adapters.switching import remove_dropout
+from stagerun.models.cut.selfcheck import find_route
+from stagerun.models.cut.skeleton import Route, Skeleton
+from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.experts.routers import Routers
+from stagerun.models.families.base import family_losses
+from stagerun.models.side_loss import SideLoss
+from stagerun.parallel.mesh import Mesh
+from stagerun.planner.layout import Layout
+from stagerun.runtime.backends.base import Built, announce_ranks
+from stagerun.runtime.backends.opened import OpenedModel
+from stagerun.runtime.backends.parallelize import Parallelizer
+from stagerun.runtime.backends.planning import Placement
+from stagerun.runtime.backends.sizing import longest_row
+from stagerun.spec.job import Job
+from stagerun.telemetry.console import Console
+
+# Packs have faster attention than the cache has, so scoring shares prefixes only if that spares so much.
+_WORTH_SHARING = 0.2
+
+
+@dataclass
+class Builder:
+    job: Job
+    opened: OpenedModel
+    mesh: Mesh
+    console: Console
+    has_own_task: bool
+    """Whether the user's task takes the place of the built-in one."""
+
+    def build(self, placement: Placement, feed: Feed, resuming: bool) -> Built:
+        job, opened, mesh, layout = self.job, self.opened, self.mesh, placement.layout
+        source, task, generates = opened.source, opened.heads.task, job.generates(opened.kind)
+        gains_from_cache = self._gains_from_cache(feed) and len(layout.cut) == layout.ranks
+        route = self._route(layout, feed, checks_cache=bool(opened.sampling) or gains_from_cache)
+        skeleton = Skeleton(source.config, opened.dtype, route, opened.heads.pooling)
+        budget, uses_engine = feed.short_budget or job.data.micro_tokens, generates
+        if generates:
+            budget = longest_row(job, feed, source.max_positions)
+        elif gains_from_cache and not (route.why_no_cache or route.mixers):
+            uses_engine = not rotary.rescales(skeleton.model, longest_row(job, feed, source.max_positions))
+        options = layout.memory_options_of(mesh.stage)
+        rank_model = TransformersRankModel(
+            skeleton,
+            layout.cut,
+            layout.stages_of(mesh.stage),
+            mesh.device,
+            budget,
+            sharded=job.parallel.shard and mesh.replicas > 1,
+            recomputed=set(layout.layers_of(mesh.stage)[: options.recomputed]),
+            gives_losses=task.head == "token losses" and not self.has_own_task,
+            side_losses=self._side_losses(skeleton.model) if opened.training else [],
+        )
+        rank_model.head.recomputes = not task.sums_token_losses()
+        if opened.sampling and task.on_policy:
+            rank_model.head.temperature = opened.sampling.temperature
+        what = f"{job.model.name} on {mesh.device.type} in {opened.precision}"
+        holding = announce_ranks(what, layout.describe(mesh.stage), rank_model, mesh, self.console)
+        if opened.training:
+            self._announce_what_trains()
+        self.console.say("Loading the weights.")
+        parallelizer = Parallelizer(
+            rank_model, job, opened.kind, source, opened.tuning, mesh, self.console, placement.is_tight
+        )
+        parallelizer.parallelize(resuming, placement.flops / mesh.size, options.offload)
+        if not task.uses_dropout:
+            remove_dropout(rank_model)
+        return Built(rank_model, holding, uses_engine, route.shares_prefixes)
+
+    def _gains_from_cache(self, feed: Feed) -> bool:
+        """Whether a job that only wants log-probabilities has enough common prefixes to use the engine."""
+        job, opened, rows = self.job, self.opened, feed.rows
+        # A reference model runs the packs of a training task.
+        is_plain_scoring = not opened.training and opened.heads.task.head == "token losses"
+        is_plain_scoring &= not feed.format.task.reference()
+        if not is_plain_scoring or self.has_own_task or job.capture.on:
+            return False
+        if feed.packing != Packing() or not isinstance(rows, Corpus) or rows.tally.outcomes["split"]:
+            return False
+        # A cache could be refused for its size, and packs never are.
+        return not job.infer.cache_gb and self.mesh.from_leader(lambda: shared_share(rows)) >= _WORTH_SHARING
+
+    def _route(self, layout: Layout, feed: Feed, checks_cache: bool) -> Route:
+        job, opened = self.job, self.opened
+        route = Route(attention="eager")
+        if job.model.self_check:
+            self.console.say("Checking a small copy of the architecture against plain transformers.")
+            route = self.mesh.from_leader(lambda: self._checked_route(layout, feed, checks_cache))
+        if opened.sampling and route.why_no_cache:
+            self.console.say(
+                "Warning: each stage runs one row at a time, and all of it again for each token, which is "
+                f"slow. This model cannot use the cache: {route.why_no_cache}."
+            )
+        if not opened.heads.task.chunks_head():
+            route = replace(route, chunks_head=False)
+        if not opened.source.has_towers or job.model.init == "random":
+            # The export could not copy them from the source.
+            route = replace(route, towers=frozenset())
+        return route
+
+    def _checked_route(self, layout: Layout, feed: Feed, checks_cache: bool) -> Route:
+        job, opened, say = self.job, self.opened, self.console.say
+        # Each of these needs every token of every document.
+        keeps_all = (
+            job.capture.on or job.model.compile == "always" or (opened.training and job.train.router_loss)
+        )
+        sharing = feed.format.task.prompt_sharing
+        route, why_not_packed = find_route(
+            opened.source.language_config,
+            layout.cut,
+            opened.dtype,
+            checks_cache,
+            bool(sharing and not keeps_all),
+        )
+        if sharing:
+            say(sharing.once if route.shares_prefixes else sharing.repeated)
+        if why_not_packed and opened.source.is_encoder:
+            say("This encoder runs a document at a time.")
+        elif why_not_packed and not job.generates(opened.kind):
+            say(f"Running a document at a time, since packed the model differs: {why_not_packed}.")
+        return route
+
+    def _side_losses(self, model: Any) -> list[SideLoss]:
+        keys, adapter = self.job.train, self.opened.tuning.adapter
+        own = family_losses(model, keys, adapter.targets if adapter else None)
+        return [Routers(model, keys.router_loss), *own] if keys.router_loss else own
+
+    def _announce_what_trains(self) -> None:
+        opened, say = self.opened, self.console.say
+        model, adapter = opened.tuning.model, opened.tuning.adapter
+        if adapter:
+            kind, rank = "DoRA" if adapter.config.use_dora else "LoRA", self.job.model.lora.rank
+            origin = f", from {opened.source.adapter}," if opened.source.adapter else ""
+            say(f"{kind} of rank {rank}{origin} trains on {lora_targets.described(model, adapter.targets)}.")
+            if lora_targets.refused_by_peft(model, adapter.targets):
+                say("Warning: peft opens no adapter of this model's out_proj. Set model.lora.merge=true.")
+        elif opened.quantization:
+            say(f"The {opened.quantization.method} weights are dequantized to train, and are exported so.")

@@ -1,0 +1,84 @@
+"""Writes a trained transformers model from the ranks that hold it: whole, as an adapter, or merged."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass
+
+from torch import Tensor
+from torch.distributed.tensor import DTensor
+
+from stagerun.models.weights.export.exporter import Exporter
+from stagerun.parallel.mesh import Mesh
+from stagerun.parallel.sharding import whole
+from stagerun.runtime import hardware
+from stagerun.runtime.backends.base import LoadedModel
+from stagerun.runtime.backends.opened import OpenedModel
+from stagerun.runtime.backends.pinning import PinnedWeights
+from stagerun.spec.job import Job
+from stagerun.storage.places import Place
+from stagerun.store.folder import RunFolder
+from stagerun.store.model import export_adapter, export_model, training_in
+from stagerun.telemetry.console import Console
+
+
+@dataclass
+class RankExport:
+    """Its methods are collectives."""
+
+    opened: OpenedModel
+    loaded: LoadedModel
+    exporter: Exporter
+    pinned: PinnedWeights
+    mesh: Mesh
+    console: Console
+
+    def write(self, job: Job, weights: dict[str, Tensor], folder: RunFolder) -> None:
+        """`weights` are those that this rank owns."""
+        mesh, source, tuning = self.mesh, self.opened.source, self.opened.tuning
+        if mesh.leads:
+            source.training = training_in(folder, job, tuning)
+        if tuning.trains_all:
+            export_model(self._exporter_for(weights), weights.items(), mesh, folder.model)
+        elif not tuning.adapter:
+            rows = {it.name: whole(weights[it.name], mesh) for it in tuning.rows if it.name in weights}
+            self._write_merged(weights | rows, folder.model)
+        else:
+            values = export_adapter(tuning, source, weights, mesh, folder.model)
+            if job.model.lora.merge:
+                self._write_merged(values, folder.merged)
+
+    def _exporter_for(self, trained: dict[str, Tensor]) -> Exporter:
+        """It measures the whole update, in which each trained value must count once."""
+        mesh, layout, is_first = self.mesh, self.loaded.placement.layout, self.mesh.replica == 0
+        own = {
+            name: it.to_local() if isinstance(it, DTensor) else it
+            for name, it in trained.items()
+            if is_first or isinstance(it, DTensor)
+        }
+        stages = layout.stages_of(mesh.stage) if is_first else []
+        exporter = self.exporter.for_update(
+            self.opened.tuning, own, layout.cut, stages, self.opened.precision, mesh.gather
+        )
+        if exporter.rounding:
+            self.console.say(exporter.rounding.describe())
+        return exporter
+
+    def _write_merged(self, trained: dict[str, Tensor], folder: Place) -> None:
+        self.pinned.require_unchanged("since the run began to train, so the two are not merged")
+        self._drop_frozen_weights()
+        exporter = self._exporter_for(trained)
+        export_model(exporter, self._merged(exporter, trained), self.mesh, folder)
+
+    def _merged(self, exporter: Exporter, trained: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
+        """Only the first replica reads the base. The others give their shards of what has trained."""
+        layout, reads = self.loaded.placement.layout, self.mesh.replica == 0
+        stages = layout.stages_of(self.mesh.stage) if reads or trained else []
+        yield from exporter.merged_tensors(self.opened.tuning, trained, layout.cut, stages, lambda _: reads)
+        self.pinned.require_unchanged("during the merge")
+
+    def _drop_frozen_weights(self) -> None:
+        """The merge reads them again, and needs their memory."""
+        rank_model = self.loaded.rank_model
+        for parameter in rank_model.parameters():
+            if not parameter.requires_grad and not rank_model.sharded:
+                parameter.data = parameter.new_empty(0)
+        hardware.return_freed_memory()

@@ -1,0 +1,1 @@
+"""KTO: learning from completions that are each marked as desirable or not. docs/development.md tours it."""

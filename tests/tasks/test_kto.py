@@ -1,0 +1,148 @@
+"""KTO, against its definition on the plain model, and against TRL."""
+
+import faults
+import preferences
+import pytest
+import tiny
+import torch
+from plain_training import assert_lines, assert_trained
+from preferences import KEYS, started_as_the_job
+from ranks import metrics, train
+from reference import Reference, weights
+
+from stagerun.cli.main import main as stagerun
+
+slow = pytest.mark.slow
+KTO = KEYS | {"train__task": "kto", "train__beta": 0.3, "train__undesirable_weight": 1.5}
+LORA = {"model__lora__rank": 4}
+
+
+def unpaired(pairs):
+    return [
+        {"prompt": it["prompt"], "completion": it[side], "label": side == "chosen"}
+        for it in pairs
+        for side in ("chosen", "rejected")
+    ]
+
+
+@pytest.fixture(scope="module")
+def rows():
+    """Mostly desirable, so that mismatched completions become likelier, and the KL estimate is above 0."""
+    return [
+        {"prompt": it["prompt"], "completion": it["chosen"], "label": bool(number % 4)}
+        for number, it in enumerate(preferences.pairs(14))
+    ]
+
+
+@pytest.fixture(scope="module")
+def data(tmp_path_factory, rows):
+    return tiny.save_rows(tmp_path_factory.mktemp("kto") / "rows.jsonl", rows)
+
+
+def _two_steps(reference, rows, together=1):
+    """Each step's metrics, with an evaluation after the second. `together` rows have one prompt."""
+    others = [rows[number - number % together - 1] for number in range(len(rows))]
+    mismatched = [it | {"completion": other["completion"]} for it, other in zip(rows, others, strict=True)]
+
+    def sums(rows):
+        return torch.stack([reference.logprobs(it, end=True).sum() for it in rows])
+
+    start, start_mismatched = sums(rows).detach(), sums(mismatched).detach()
+    good = torch.tensor([it["label"] for it in rows])
+
+    def measure():
+        ratios, kl = sums(rows) - start, (sums(mismatched) - start_mismatched).mean().clamp(min=0).detach()
+        losses = [
+            1 - torch.sigmoid(0.3 * (ratios[good] - kl)),
+            1.5 - 1.5 * torch.sigmoid(0.3 * (kl - ratios[~good])),
+        ]
+        found = {"loss": torch.cat(losses).mean(), "kl": kl}
+        return found | {
+            "reward_chosen": 0.3 * ratios[good].mean(),
+            "reward_rejected": 0.3 * ratios[~good].mean(),
+        }
+
+    parameters = [it for it in reference.model.parameters() if it.requires_grad]
+    optimizer, lines = torch.optim.SGD(parameters, lr=KEYS["train__lr"]), []
+    for _ in range(2):
+        optimizer.zero_grad()
+        found = measure()
+        found["loss"].backward()
+        optimizer.step()
+        lines.append({name: it.item() for name, it in found.items()})
+    lines[-1] |= {f"eval_{name}": it.item() for name, it in measure().items()}
+    return lines
+
+
+@pytest.mark.parametrize(
+    ("ranks", "keys"),
+    [
+        (2, {}),
+        pytest.param(1, LORA, marks=slow),
+        pytest.param(4, {"parallel__pp": 2, "parallel__shard": True}, marks=slow),
+        pytest.param(3, {"data__streaming": True}, marks=slow),
+    ],
+)
+def test_two_steps_equal_the_plain_ones(llama, rows, data, tmp_path, out, ranks, keys):
+    reference = started_as_the_job(llama, tmp_path, keys)
+    expected = _two_steps(reference, rows)
+    assert "model__lora__rank" in keys or expected[1]["kl"] > 0.01
+    outcome = train(ranks, llama, data, out, faults.in_small_pieces, **KTO | keys, data__eval_path=data)
+    assert ("train.undesirable_weight=2.5 would" in outcome.succeeded().output) != ("data__streaming" in keys)
+    assert_lines(out, expected)
+    assert_trained(llama, out, reference)
+
+
+@slow
+def test_a_pair_counts_as_two_rows(llama, tmp_path, out):
+    pairs = preferences.pairs(9)
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", pairs)
+    train(2, llama, data, out, **KTO, data__eval_path=data).succeeded()
+    assert_lines(out, _two_steps(Reference(llama), unpaired(pairs), together=2))
+
+
+@slow
+def test_the_losses_are_those_of_trl(llama, rows, tmp_path, out):
+    from datasets import Dataset
+    from trl import KTOConfig, KTOTrainer
+
+    config = KTOConfig(
+        **preferences.trl_settings(tmp_path / "trl", len(rows)), beta=0.3, undesirable_weight=1.5
+    )
+    trainer = KTOTrainer(str(llama), args=config, train_dataset=Dataset.from_list(rows))
+    trainer.train()
+    names = {
+        "loss": "loss",
+        "kl": "kl",
+        "reward_chosen": "rewards/chosen",
+        "reward_margin": "rewards/margins",
+    }
+    expected = [{ours: it[theirs] for ours, theirs in names.items()} for it in trainer.state.log_history[:2]]
+    assert expected[1]["kl"] > 0.01
+    # TRL shuffles the rows, and then gives each prompt the completion before it.
+    data = tiny.save_rows(tmp_path / "rows.jsonl", list(Dataset.from_list(rows).shuffle(seed=config.seed)))
+    train(2, llama, data, out, **KTO).succeeded()
+    assert_lines(out, expected)
+
+
+@slow
+def test_a_run_resumes_on_another_layout_and_scores_the_epochs_that_it_gains(llama, tmp_path, out):
+    data = tiny.save_rows(tmp_path / "rows.jsonl", unpaired(preferences.pairs(20)))
+    keys = KTO | {"data__micro_tokens": 48, "train__microbatches": 4, "data__eval_fraction": 0.2}
+    train(1, llama, data, tmp_path / "whole", **keys | {"train__steps": 9}).succeeded()
+    train(2, llama, data, out, **keys | {"train__steps": 3}).succeeded()
+    assert "reference's" in train(3, llama, data, out, **keys | {"train__steps": 9}).succeeded().output
+    torch.testing.assert_close(weights(out / "model"), weights(tmp_path / "whole/model"), rtol=0, atol=1e-5)
+    for name in ("loss", "kl", "eval_loss", "eval_kl"):
+        assert metrics(out)[-1][name] == pytest.approx(metrics(tmp_path / "whole")[-1][name], abs=1e-4)
+
+
+def test_labels_are_read_as_people_type_them_or_refused(llama, tmp_path, capsys):
+    file, words = tmp_path / "rows.csv", ["data", f"model.name={llama}", "train.task=kto", "data.label=liked"]
+    file.write_text("Prompt;Completion;Liked\na;b;TRUE\nc;d;0\n")
+    assert not stagerun([*words, f"data.path={file}"])
+    shown = capsys.readouterr().out
+    assert shown.count("Desirable:") == shown.count("Undesirable:") == 1
+    file.write_text("prompt,completion,liked\na,b,1\nc,d,-1\n")
+    with pytest.raises(SystemExit, match="must be true or false"):
+        stagerun([*words, f"data.path={file}"])
