@@ -16,7 +16,8 @@ from stagerun.data.pack.batches import Feed, Rows
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.files import find_files
-from stagerun.data.read.shapes import Texts, Tokens
+from stagerun.data.read.shapes import Texts
+from stagerun.data.read.tokens import Tokens
 from stagerun.data.row_format import RowFormat
 from stagerun.data.stream import Stream
 from stagerun.spec.job import Data, Job

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from stagerun.data.encode.encoder import Encoder
-from stagerun.data.encode.fit import Fit, ListFit
+from stagerun.data.encode.fit import Fit
 from stagerun.data.encode.labels import label_of
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read import requests
@@ -106,9 +106,6 @@ class TextFormat(RowFormat):
 
     needs = "text"
     may_split = False
-
-    def fit(self, usual: Fit) -> Fit:
-        return ListFit(**vars(usual))
 
 
 class PromptFormat(RowFormat):

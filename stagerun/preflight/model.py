@@ -1,7 +1,6 @@
 """Checks of a job's model that need only its config."""
 
 import contextlib
-import json
 from collections.abc import Callable
 from typing import Any
 
@@ -12,6 +11,7 @@ from stagerun.models.embedding.folder import read_folder
 from stagerun.models.quantization.settings import MODELOPT_FILE, quantization_of
 from stagerun.preflight.hub import hub_config
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.model_format import read_json
 from stagerun.spec.origin import holds_adapter, is_checkpoint, with_model_behind_checkpoint
 from stagerun.storage.hub import Repo, commit_key
 from stagerun.storage.places import Place, is_absolute, local_path, place
@@ -68,10 +68,7 @@ def _base_config(name: str, revision: str | None) -> dict[str, Any]:
 
 
 def _read_config(file: Place | None) -> dict[str, Any]:
-    try:
-        config = json.loads(file.read_bytes()) if file else {}
-    except ValueError as error:
-        raise JobError(f"{file} is malformed JSON: {error}.") from None
+    config = read_json(file) if file else {}
     if not isinstance(config, dict):
         raise JobError(f"{file} is not a JSON object.")
     return config

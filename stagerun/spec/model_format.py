@@ -94,14 +94,14 @@ def pinned_by(commits: Commits) -> Find:
 def format_of(name: str, revision: str | None, find: Find) -> ModelFormat | None:
     """An adapter from another trainer has none, and is prompted as its base is."""
     if file := find(name, revision, FILE):
-        return ModelFormat.from_json(_json_in(file), f"{FILE} of {name}")
+        return ModelFormat.from_json(read_json(file), f"{FILE} of {name}")
     adapter = _adapter_config(name, revision, find)
     base = adapter.get("base_model_name_or_path")
     if not base or (Path(base).is_absolute() and not Path(base).is_dir()):
         return None
     if not (file := find(base, adapter.get("revision"), FILE)):
         return None
-    return ModelFormat.from_json(_json_in(file), f"{FILE} of {base}").model_copy(update={"head_input": None})
+    return ModelFormat.from_json(read_json(file), f"{FILE} of {base}").model_copy(update={"head_input": None})
 
 
 def format_in_state(saved: dict[str, Any] | None, job: Job) -> ModelFormat:
@@ -117,7 +117,7 @@ def with_model_format(
     if job.code.model or not name:
         return job
     if earlier := job_of_checkpoint(name):
-        saved = _json_in(place(name) / "state.json").get("format")
+        saved = read_json(place(name) / "state.json").get("format")
         recorded: ModelFormat | None = format_in_state(saved, earlier)
     else:
         if is_checkpoint(name):
@@ -138,11 +138,11 @@ def with_model_format(
 
 
 def _adapter_config(name: str, revision: str | None, find: Find) -> dict[str, Any]:
-    config = _json_in(file) if (file := find(name, revision, ADAPTER_CONFIG)) else {}
+    config = read_json(file) if (file := find(name, revision, ADAPTER_CONFIG)) else {}
     return config if isinstance(config, dict) else {}
 
 
-def _json_in(file: Place) -> Any:
+def read_json(file: Place) -> Any:
     try:
         return json.loads(file.read_bytes())
     except (ValueError, RecursionError) as error:

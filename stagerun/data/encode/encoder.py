@@ -15,7 +15,8 @@ from stagerun.data.encode.notes import PROMPT_AS_MESSAGES, PROMPT_AS_TEXT
 from stagerun.data.encode.settings import EncoderSettings, Prepared
 from stagerun.data.encode.texts import TextEncoder
 from stagerun.data.read.rows import Row
-from stagerun.data.read.shapes import Content, Shape, TextList, Texts, Tokens
+from stagerun.data.read.shapes import Content, Shape, TextList, Texts
+from stagerun.data.read.tokens import Tokens
 from stagerun.data.samples import SEPARATOR
 from stagerun.tasks.registry import names_of_tasks
 

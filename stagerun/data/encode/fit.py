@@ -4,6 +4,7 @@ import itertools
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import NamedTuple
 
 import numpy as np
 
@@ -18,19 +19,12 @@ class Tally:
     tokens: int = 0
     labels: int = 0
     outcomes: Counter[str] = field(default_factory=Counter)
-    """Rows by what became of them. A subclass of `Fit` names further outcomes by the words to print."""
+    """Rows by what became of them."""
 
     @property
     def overlong(self) -> int:
         """The rows that were over the limit."""
         return sum(self.outcomes[name] for name in ("truncate", "split", "drop"))
-
-    def add(self, pieces: list[Sample], outcome: str) -> None:
-        """Counts a row."""
-        self.rows += 1
-        self.tokens += sum(map(len, pieces))
-        self.labels += sum(int(piece.labelled.sum()) for piece in pieces)
-        self.outcomes[outcome] += 1
 
     def describe(self) -> str:
         words = {
@@ -45,8 +39,18 @@ class Tally:
         return f"{self.rows:,} rows" + (f" ({', '.join(notes)})" if notes else "")
 
 
+class Fitted(NamedTuple):
+    pieces: list[Sample]
+    outcome: str
+    """whole, a value of data.overlong, or the words for another outcome."""
+    reason: str = ""
+    """Why there are no pieces."""
+
+
 @dataclass(frozen=True)
 class Fit:
+    """For rows of another kind, a subclass overrides `fitted`."""
+
     limit: int
     """The most tokens in one sample."""
     overlong: str
@@ -61,9 +65,37 @@ class Fit:
     cuts_start: bool = False
     """Whether truncation keeps the end of a row, and not its start."""
 
+    def fitted(self, sample: Sample) -> Fitted:
+        """In a list of texts, each becomes a sample, and none does if one must be left out."""
+        if not holds_list(sample):
+            return self._fitted_document(sample)
+        each, outcome = list(map(self._fitted_document, _texts_of(sample))), self.outcome(sample)
+        for number, it in enumerate(each, 1):
+            if not it.pieces and (outcome != "error" or it.outcome == "error"):
+                return Fitted([], outcome, f"Text {number} of the list: {it.reason}")
+        return Fitted([piece for it in each for piece in it.pieces], outcome)
+
+    def pieces(self, sample: Sample) -> list[Sample]:
+        return self.fitted(sample).pieces
+
+    def why_left_out(self, sample: Sample) -> str:
+        return self.fitted(sample).reason
+
+    def counted_pieces(self, sample: Sample, place: str, tally: Tally) -> list[Sample]:
+        pieces, outcome, reason = self.fitted(sample)
+        if outcome == "error":
+            raise JobError(f"{place}: {reason}")
+        tally.rows += 1
+        tally.tokens += sum(map(len, pieces))
+        tally.labels += sum(int(piece.labelled.sum()) for piece in pieces)
+        tally.outcomes[outcome] += 1
+        if not pieces and outcome in ("whole", "truncate", "split"):
+            tally.outcomes["unlabelled" if self.needs_labels else "empty"] += 1
+        return pieces
+
     def outcome(self, sample: Sample) -> str:
         """whole, or what becomes of a sample that is over the limit."""
-        if len(sample) <= self.limit:
+        if max(map(len, _texts_of(sample))) <= self.limit:
             return "whole"
         if self.overlong != "auto":
             return self.overlong
@@ -76,19 +108,6 @@ class Fit:
         is_cut = self.outcome(row) == "truncate" and length >= self.limit and (self.cuts_start or not start)
         return row if is_cut else row.part(start, length)
 
-    def pieces(self, sample: Sample) -> list[Sample]:
-        """A piece with no label would teach and score nothing."""
-        outcome, pieces = self.outcome(sample), []
-        if outcome == "whole":
-            pieces = [sample]
-        elif outcome == "truncate":
-            pieces = [self.truncated(sample, self.limit)]
-        elif outcome == "split":
-            # Pieces overlap by one token, so that each label is predicted exactly once.
-            starts = range(0, len(sample) - 1, max(1, self.limit - 1))
-            pieces = [sample.part(start, self.limit) for start in starts]
-        return [piece for piece in pieces if (piece.labelled.any() if self.needs_labels else len(piece))]
-
     def truncated(self, sample: Sample, length: int) -> Sample:
         excess, (before, after) = len(sample) - length, self.ends
         if excess <= 0:
@@ -100,40 +119,25 @@ class Fit:
         kept = len(after) if len(after) < length and _are(tail, after) else 0
         return sample.without(length - kept, len(sample) - kept)
 
-    def counted_pieces(self, sample: Sample, place: str, tally: Tally) -> list[Sample]:
-        outcome = self.outcome(sample)
+    def _fitted_document(self, sample: Sample) -> Fitted:
+        outcome, pieces = self.outcome(sample), []
+        if outcome == "whole":
+            pieces = [sample]
+        elif outcome == "truncate":
+            pieces = [self.truncated(sample, self.limit)]
+        elif outcome == "split":
+            # Pieces overlap by one token, so that each label is predicted exactly once.
+            starts = range(0, len(sample) - 1, max(1, self.limit - 1))
+            pieces = [sample.part(start, self.limit) for start in starts]
+        if pieces := [it for it in pieces if (it.labelled.any() if self.needs_labels else len(it))]:
+            return Fitted(pieces, outcome)
+        size = f"has {len(sample)} tokens, and the limit is {self.limit}."
         if outcome == "error":
-            raise JobError(
-                f"{place}: the row has {len(sample)} tokens, and the limit is {self.limit}. "
-                f"Set data.overlong to truncate, split or drop, or {self.advice}."
-            )
-        pieces = self.pieces(sample)
-        tally.add(pieces, outcome)
-        tally.outcomes["unlabelled" if self.needs_labels else "empty"] += not pieces and outcome != "drop"
-        return pieces
-
-    def why_left_out(self, sample: Sample) -> str:
-        if len(sample) > self.limit and sample.labelled.any():
-            return f"It has {len(sample)} tokens, and the limit is {self.limit}."
-        return "It has no token to predict." if self.needs_labels else "It is empty."
-
-
-@dataclass(frozen=True)
-class ListFit(Fit):
-    """A row may hold a list of texts. Each becomes a sample, and none does if one must be left out."""
-
-    def outcome(self, sample: Sample) -> str:
-        return super().outcome(max(texts_of(sample), key=len))
-
-    def pieces(self, sample: Sample) -> list[Sample]:
-        found = [Fit.pieces(self, text) for text in texts_of(sample)]
-        return [piece for [piece] in found] if all(found) else []
-
-    def why_left_out(self, sample: Sample) -> str:
-        for number, text in enumerate(texts_of(sample), 1):
-            if holds_list(sample) and not Fit.pieces(self, text):
-                return f"Text {number} of the list: {Fit.why_left_out(self, text)}"
-        return super().why_left_out(sample)
+            advice = f"Set data.overlong to truncate, split or drop, or {self.advice}."
+            return Fitted([], outcome, f"the row {size} {advice}")
+        if outcome != "whole" and sample.labelled.any():
+            return Fitted([], outcome, f"It {size}")
+        return Fitted([], outcome, "It has no token to predict." if self.needs_labels else "It is empty.")
 
 
 def holds_list(sample: Sample) -> bool:
@@ -141,7 +145,7 @@ def holds_list(sample: Sample) -> bool:
     return bool(len(sample) and sample.tokens[-1] == SEPARATOR)
 
 
-def texts_of(sample: Sample) -> list[Sample]:
+def _texts_of(sample: Sample) -> list[Sample]:
     if not holds_list(sample):
         return [sample]
     ends = np.flatnonzero(sample.tokens == SEPARATOR).tolist()

@@ -67,6 +67,10 @@ def with_neighbours(row: Row, column: str) -> Row:
     return row._replace(cells=row.cells | neighbours) if isinstance(neighbours, dict) else row
 
 
+def by_name(row: Row) -> dict[str, Any]:
+    return {plain(name): value for name, value in row.cells.items()}
+
+
 def optional(row: Row, column: str) -> Any:
     return next((value for name, value in row.cells.items() if plain(name) == column and value != ""), None)
 

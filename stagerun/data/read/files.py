@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from stagerun.common.errors import JobError, listed, suggestion
-from stagerun.data.read.formats.compression import OPENERS
+from stagerun.data.read.formats.compression import COMPRESSIONS
 from stagerun.spec.aliases import check_card
 from stagerun.spec.job import Data
 from stagerun.storage.data_files import local_view
@@ -27,12 +27,12 @@ def suffixes(file: str) -> list[str]:
 
 
 def format_of(file: str) -> str | None:
-    names = [suffix for suffix in suffixes(file) if suffix not in OPENERS]
+    names = [suffix for suffix in suffixes(file) if suffix not in COMPRESSIONS]
     return FORMATS.get(names[-1]) if names else None
 
 
 def compression_of(file: str) -> str | None:
-    return next((suffix for suffix in suffixes(file)[-1:] if suffix in OPENERS), None)
+    return next((suffix for suffix in suffixes(file)[-1:] if suffix in COMPRESSIONS), None)
 
 
 def readable_format(file: str, data: Data) -> str:

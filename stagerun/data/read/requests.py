@@ -6,7 +6,6 @@ from typing import Any
 
 from stagerun.common.errors import JobError
 from stagerun.data.read import cells
-from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.spec.job import Job
 
@@ -48,7 +47,7 @@ def body_of(row: Row) -> dict[str, Any]:
 
 def settings_beside(row: Row, column: str) -> dict[str, Any]:
     """Those of a request that has no body: a flat one, or Anthropic's, whose column is params.messages."""
-    beside = {plain(name): it for name, it in cells.with_neighbours(row, column).cells.items()}
+    beside = cells.by_name(cells.with_neighbours(row, column))
     found = {
         name: value if name == "stop" and not str(value).startswith("[") else cells.parsed(value)
         for name, value in beside.items()

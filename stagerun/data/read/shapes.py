@@ -1,6 +1,5 @@
 """What a row is: a text, a prompt and its completion, a chat, or tokens. No tokenizer is needed here."""
 
-import itertools
 import re
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -10,14 +9,14 @@ from stagerun.common.errors import JobError, listed
 from stagerun.data.chat.messages import Chat, as_messages, history_of, read_chat, said_by
 from stagerun.data.read import cells, requests
 from stagerun.data.read.extras import NO_EXTRAS, ExtraColumns
-from stagerun.data.read.formats.base import MOST_CHARACTERS, plain, roots
+from stagerun.data.read.formats.base import plain, roots
 from stagerun.data.read.rows import Reader, Row
+from stagerun.data.read.tokens import Tokens, read_tokens
 from stagerun.data.read.unused import refuse_unused
 from stagerun.spec.job import Data
 from stagerun.spec.key_rules import split_list
 from stagerun.tasks.registry import OWN_ROWS, names_of_tasks, tasks_that_read
 
-_NO_LABEL = -100
 _COMPLETION_COLUMNS = ("completion", "response", "output")
 # Also a list that pandas wrote into a CSV file, with Python's quotes.
 _LIKE_MESSAGES = re.compile(
@@ -42,11 +41,6 @@ class Texts(NamedTuple):
         if self.prompt is None:
             return Texts(None, prefix + self.completion)
         return Texts(prefix + self.prompt, self.completion)
-
-
-class Tokens(NamedTuple):
-    ids: list[int]
-    labelled: list[bool]
 
 
 class TextList(NamedTuple):
@@ -75,8 +69,8 @@ class Shape:
         """The shape that the keys give, or else those that need no key, in order of preference."""
         given = [cls("tokens", (data.tokens,))] if data.tokens else []
         given += [cls("messages", (data.messages,))] if data.messages else []
-        pair = cls("prompt", (data.prompt or "prompt", data.completion or "completion"))
-        given += [pair] if data.prompt or data.completion else []
+        completed = cls("prompt", (data.prompt or "prompt", data.completion or "completion"))
+        given += [completed] if data.prompt or data.completion else []
         given += [cls("text", (data.text,))] if data.text else []
         if len(given) > 1:
             raise JobError(f"Set either data.{given[0].kind} or data.{given[1].kind}, but not both.")
@@ -85,9 +79,9 @@ class Shape:
             cls("messages", ("messages",)),
             cls("messages", ("conversations",)),
         ]
-        shapes = given or [*usual, pair, cls("text", ("text",))]
-        if pair in shapes and needs != "labels":
-            opening, at = cls("opening", pair.templates[:1]), shapes.index(pair)
+        shapes = given or [*usual, completed, cls("text", ("text",))]
+        if completed in shapes and needs != "labels":
+            opening, at = cls("opening", completed.templates[:1]), shapes.index(completed)
             if needs == "prompt" or (data.prompt and not data.completion):
                 shapes[at] = opening
             elif not given:
@@ -135,14 +129,16 @@ class Shape:
         """The row's own shape. If it has none, the first row's, whose `read` then names what is missing."""
         if not self.others:
             return self
-        named = _by_name(row, self.is_request)
+        named = cells.by_name(row)
+        if self.is_request:
+            named |= {f"body.{plain(name)}": value for name, value in requests.body_of(row).items()}
         complete = [it for it in self.others if all(named.get(name) is not None for name in it.columns)]
         filled = (it for it in complete if not all(cells.is_empty(named[name]) for name in it.columns))
         own = next(filled, complete[0] if complete else self)
         if own.templates == ("prompt",):
             # A null completion is an error, and so is none at all where the first row has one.
-            pair = next((it for it in self.others if it.templates == ("prompt", "completion")), None)
-            return pair if pair and ("completion" in named or self.templates == pair.templates) else own
+            both = next((it for it in self.others if it.templates == ("prompt", "completion")), None)
+            return both if both and ("completion" in named or self.templates == both.templates) else own
         return own
 
     def read(self, row: Row) -> Content:
@@ -313,13 +309,6 @@ def _refuse_unusable(row: Row, chat: Chat, shape: Shape) -> None:
             )
 
 
-def _by_name(row: Row, with_body: bool) -> dict[str, Any]:
-    named = {plain(name): value for name, value in row.cells.items()}
-    if with_body:
-        named |= {f"body.{plain(name)}": value for name, value in requests.body_of(row).items()}
-    return named
-
-
 def open_rows(
     files: list[str], data: Data, needs: Needs = "labels", extras: ExtraColumns = NO_EXTRAS
 ) -> tuple[Reader, Shape]:
@@ -335,17 +324,15 @@ def open_rows(
                 extras = replace(extras, settings=None)
             alike = [replace(it, extras=extras) for it in shapes if it.is_request == shape.is_request]
             return reader, replace(shape, extras=extras, others=tuple(alike) if len(shapes) > 1 else ())
-    if needs != "labels":
-        raise JobError(
-            f"{first.place}: there is no column text, prompt, messages, conversations or input_ids. "
-            f"The columns are {listed(first.cells)}. Name yours with data.text, data.prompt or data.messages."
-            + cells.header_advice(first)
-        )
-    _refuse_rows_of_other_tasks(first)
+    usual = "text, prompt, messages, conversations or input_ids"
+    keys = "data.text, data.prompt or data.messages"
+    if needs == "labels":
+        _refuse_rows_of_other_tasks(first)
+        usual = "text, messages, conversations or input_ids, nor prompt and completion"
+        keys = "data.text, with data.messages, or with data.prompt and data.completion"
     raise JobError(
-        f"{first.place}: there is no column text, messages, conversations or input_ids, nor prompt and "
-        f"completion. The columns are {listed(first.cells)}. Name yours with data.text, with data.messages, "
-        f"or with data.prompt and data.completion.{cells.header_advice(first)}"
+        f"{first.place}: there is no column {usual}. The columns are {listed(first.cells)}. "
+        f"Name yours with {keys}.{cells.header_advice(first)}"
     )
 
 
@@ -356,44 +343,3 @@ def _refuse_rows_of_other_tasks(row: Row) -> None:
                 f"{row.place}: these rows are {rows.name}. Set train.task to {tasks_that_read(rows)}. "
                 "Or name one of their columns with data.completion or data.messages."
             )
-
-
-def read_tokens(row: Row, column: str) -> Tokens:
-    ids = cells.as_list(cells.cell(row, column, "data.tokens"), row, column)
-    if (
-        len(ids) > MOST_CHARACTERS
-        or set(map(type, ids)) - {int}
-        or not all(0 <= token < 2**31 for token in ids)
-    ):
-        raise JobError(f"{row.place}: the column {column!r} must hold up to {MOST_CHARACTERS:,} token ids.")
-
-    row = cells.with_neighbours(row, column)
-
-    def beside(name: str) -> list[Any] | None:
-        if (value := cells.optional(row, name)) is None:
-            return None
-        if len(values := cells.as_list(value, row, name)) != len(ids):
-            raise JobError(f"{row.place}: {name} has {len(values)} values, and {column} has {len(ids)}.")
-        return values
-
-    positions, parts = beside("position_ids"), cells.parsed(cells.optional(row, "seq_lengths"))
-    real = beside("attention_mask")
-    if (positions and list(itertools.compress(positions, real or [1] * len(ids))).count(0) > 1) or (
-        isinstance(parts, list) and len(parts) > 1
-    ):
-        raise JobError(
-            f"{row.place}: by its position_ids or seq_lengths, the row is several documents packed together. "
-            "Give each a row of its own. To read it as one, set data.ignore=position_ids,seq_lengths."
-        )
-    labelled = [True] * len(ids)
-    if labels := beside("labels"):
-        if any(label not in (token, _NO_LABEL) for label, token in zip(labels, ids, strict=True)):
-            raise JobError(
-                f"{row.place}: each label must be its own token or {_NO_LABEL}. Do not shift them."
-            )
-        labelled = [label != _NO_LABEL for label in labels]
-    for mask in filter(None, map(beside, ("completion_mask", "assistant_masks", "loss_mask"))):
-        labelled = [before and bool(value) for before, value in zip(labelled, mask, strict=True)]
-    if real:
-        return Tokens(list(itertools.compress(ids, real)), list(itertools.compress(labelled, real)))
-    return Tokens(ids, labelled)

@@ -58,11 +58,11 @@ class _DataKeys(Section):
     eval_revision: Annotated[str | None, FREE] = None
     """The revision of data.eval_path. Default: data.revision if it is the same data set, or else main."""
     eval_fraction: Annotated[float | None, FIXED_IN_TRAINING] = Field(default=None, gt=0, lt=1)
-    """The share of the rows to hold out and evaluate on."""
+    """The fraction of the rows to hold out as a validation set."""
     text: Annotated[str | None, SAME_CONTENT] = None
-    """Column or template of a text, all of which has labels. A column named text needs no key."""
+    """Column or template of a text, with a loss on all its tokens. A column named text needs no key."""
     prompt: Annotated[str | None, SAME_CONTENT] = None
-    """Column or template of a prompt, such as 'Q: {question}'. It has no labels."""
+    """Column or template of a prompt, such as 'Q: {question}'. Its tokens have no loss."""
     completion: Annotated[str | None, SAME_CONTENT] = None
     """Column or template of what follows the prompt."""
     messages: Annotated[str | None, SAME_CONTENT] = None
@@ -78,7 +78,7 @@ class _DataKeys(Section):
     ignore: Annotated[str | None, SAME_CONTENT, COMMA_LIST] = None
     """Columns, requests' settings or parts of chats that the job may pass over, such as loss_weight, or *."""
     chat: Annotated[bool | Literal["prompts"], SAME_CONTENT, PlainValidator(_chat_mode)] = False
-    """Make each prompt a user's message, and each completion the reply. prompts leaves other texts plain."""
+    """Treat prompts and completions as user and assistant messages. prompts leaves other texts plain."""
     tokens: Annotated[str | None, SAME_CONTENT] = None
     """Column of token ids. One named input_ids needs no key."""
     fields: Annotated[str | None, SAME_CONTENT, COMMA_LIST] = None
@@ -88,17 +88,17 @@ class _DataKeys(Section):
     group: Annotated[str | None, SAME_CONTENT] = None
     """A column. Neighbouring rows that have the same value in it always share a pack."""
     micro_tokens: Annotated[int, REPACKS] = Field(default=2048, ge=2)
-    """Token budget of one pack, which is one microbatch. Unset, a small training set gets less."""
+    """The most tokens in one pack, which is one microbatch. If unset, a small training set gets fewer."""
     micro_rows: Annotated[PositiveInt, REPACKS] = 32
     """Rows in one microbatch, for code.model."""
     buffer_rows: Annotated[PositiveInt, REPACKS] = 300
-    """The least number of samples that the packer chooses from, until the data runs out."""
+    """The packer chooses from at least this many samples, until the data runs out."""
     shuffle: Annotated[bool, FIXED_IN_TRAINING] = True
     """Train on the rows in a new order each epoch. Evaluation and inference never shuffle."""
     overlong: Annotated[
         Literal["auto", "truncate", "split", "drop", "error"], OnResume(train="repacks", infer="fixed")
     ] = "auto"
-    """For a row longer than a pack. auto gives it a pack of its own, up to the model's positions."""
+    """For a row longer than a pack. auto gives it a pack of its own, up to the model's context length."""
     streaming: Annotated[bool, FIXED_IN_TRAINING] = False
     """Tokenize while training, with no cache. It needs train.steps."""
     shuffle_rows: Annotated[PositiveInt, REPACKS] = 10_000

@@ -6,24 +6,21 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from stagerun.common.errors import JobError
 from stagerun.data.encode.encoder import Encoded, Encoder
-from stagerun.data.encode.fit import Fit, Tally
+from stagerun.data.encode.fit import Fit, Fitted
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Shape
 from stagerun.data.samples import Sample
 from stagerun.tasks.preference.packing import is_pair, joined, sides, with_sides
 from stagerun.tasks.preference.rows import PairShape
 
-# Outcomes of a pair's own, as a tally prints them.
-_EQUAL = "left out for having equal sides"
-_EMPTY = "left out for having an empty side"
-_CUT = "left out since truncation leaves a side without labels, or the sides equal"
-_REASONS = {
-    _EQUAL: "Its sides are equal.",
-    _EMPTY: "A side is empty.",
-    _CUT: "Truncation leaves a side without labels, or the sides equal.",
-}
+_EQUAL = Fitted([], "left out for having equal sides", "Its sides are equal.")
+_EMPTY = Fitted([], "left out for having an empty side", "A side is empty.")
+_CUT = Fitted(
+    [],
+    "left out since truncation leaves a side without labels, or the sides equal",
+    "Truncation leaves a side without labels, or the sides equal.",
+)
 
 
 class PairEncoder(Encoder):
@@ -51,47 +48,34 @@ class PairFit(Fit):
     budget: int
     """For both sides, and the separator."""
 
-    def pieces(self, sample: Sample) -> list[Sample]:
-        return self._fitted(sample)[0] if is_pair(sample) else super().pieces(sample)
-
-    def counted_pieces(self, sample: Sample, place: str, tally: Tally) -> list[Sample]:
+    def fitted(self, sample: Sample) -> Fitted:
+        """Both sides are cut at one length, the longest at which they fit."""
         if not is_pair(sample):
-            return super().counted_pieces(sample, place, tally)
-        pieces, outcome = self._fitted(sample)
-        if outcome == "error":
-            chosen, rejected = map(len, sides(sample))
-            raise JobError(
-                f"{place}: the pair's sides have {chosen} and {rejected} tokens. Each may have "
-                f"{self.limit}, and both {self.budget - 1}. Set data.overlong to truncate or drop, or "
-                "raise data.micro_tokens."
+            return super().fitted(sample)
+        chosen, rejected = sides(sample)
+        if not sample.labelled.any():
+            return _EQUAL if len(chosen) and _are_equal(chosen, rejected) else _EMPTY
+        if len(sample) <= self.budget and max(len(chosen), len(rejected)) <= self.limit:
+            return Fitted([sample], "whole")
+        room = self.budget - 1
+        if self.overlong == "error":
+            reason = (
+                f"the pair's sides have {len(chosen)} and {len(rejected)} tokens. Each may have "
+                f"{self.limit}, and both {room}. Set data.overlong to truncate or drop, or raise "
+                "data.micro_tokens."
             )
-        tally.add(pieces, outcome)
-        return pieces
-
-    def why_left_out(self, sample: Sample) -> str:
-        if not is_pair(sample):
-            return super().why_left_out(sample)
-        return _REASONS.get(self._fitted(sample)[1], "It is too long.")
+            return Fitted([], "error", reason)
+        if self.overlong != "truncate":
+            return Fitted([], "drop", "It is too long.")
+        length = min(self.limit, max(room // 2, room - min(len(chosen), len(rejected))))
+        chosen, rejected = self.truncated(chosen, length), self.truncated(rejected, length)
+        if _are_equal(chosen, rejected) or not (chosen.labelled.any() and rejected.labelled.any()):
+            return _CUT
+        return Fitted([with_sides(sample, chosen, rejected)], "truncate")
 
     def replayed(self, row: Sample, start: int, length: int) -> Sample:
         """No row is split, so `pieces` makes the same sample of it again."""
         return row
-
-    def _fitted(self, pair: Sample) -> tuple[list[Sample], str]:
-        """Both sides are cut at one length, the longest at which they fit."""
-        chosen, rejected = sides(pair)
-        if not pair.labelled.any():
-            return [], _EQUAL if len(chosen) and _are_equal(chosen, rejected) else _EMPTY
-        if len(pair) <= self.budget and max(len(chosen), len(rejected)) <= self.limit:
-            return [pair], "whole"
-        if self.overlong != "truncate":
-            return [], "error" if self.overlong == "error" else "drop"
-        room = self.budget - 1
-        length = min(self.limit, max(room // 2, room - min(len(chosen), len(rejected))))
-        chosen, rejected = self.truncated(chosen, length), self.truncated(rejected, length)
-        if _are_equal(chosen, rejected) or not (chosen.labelled.any() and rejected.labelled.any()):
-            return [], _CUT
-        return [with_sides(pair, chosen, rejected)], "truncate"
 
 
 def _are_equal(chosen: Sample, rejected: Sample) -> bool:

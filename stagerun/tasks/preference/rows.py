@@ -19,7 +19,8 @@ from stagerun.data.read import cells
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.formats.base import plain, roots
 from stagerun.data.read.rows import Reader, Row
-from stagerun.data.read.shapes import Content, Shape, Texts, Tokens, ignored_by, text_or_messages
+from stagerun.data.read.shapes import Content, Shape, Texts, ignored_by, text_or_messages
+from stagerun.data.read.tokens import Tokens
 from stagerun.data.samples import common_length
 from stagerun.spec.job import Data
 
@@ -134,7 +135,7 @@ def has_pairs(files: list[str], data: Data) -> bool:
 
 
 def _side_columns(row: Row) -> tuple[str, str] | None:
-    named = {plain(name): value for name, value in row.cells.items()}
+    named = cells.by_name(row)
     present = [sides for sides in _SIDES if all(name in named for name in sides)]
     return min(present, key=lambda sides: sum(cells.is_empty(named[it]) for it in sides), default=None)
 

@@ -11,7 +11,8 @@ from stagerun.data.chat.messages import Chat
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read.rows import Row
-from stagerun.data.read.shapes import Texts, Tokens
+from stagerun.data.read.shapes import Texts
+from stagerun.data.read.tokens import Tokens
 
 
 class Question(NamedTuple):

@@ -11,15 +11,8 @@ from typing import IO, Any
 
 from stagerun.common.errors import JobError
 
-if sys.version_info >= (3, 14):
-    from compression import zstd
-else:
-    from backports import zstd
-
-# Large dumps are often made with `zstd --long=31`, whose window is refused by default.
-_ZSTD_OPTIONS: Any = {zstd.DecompressionParameter.window_log_max: 31}
-OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
-OPENERS |= dict.fromkeys(("zst", "zstd"), lambda file: zstd.open(file, options=_ZSTD_OPTIONS))
+_OPENERS: dict[str, Callable[[IO[bytes]], Any]] = {"gz": gzip.open, "bz2": bz2.open, "xz": lzma.open}
+COMPRESSIONS = (*_OPENERS, "zst", "zstd")
 
 
 @contextlib.contextmanager
@@ -27,10 +20,21 @@ def unpacked(stored: IO[bytes], name: str, suffix: str | None) -> Iterator[Any]:
     if not suffix:
         yield stored
         return
+    faults: tuple[type[Exception], ...] = (OSError, EOFError, zlib.error, lzma.LZMAError)
+    if suffix in _OPENERS:
+        opened = _OPENERS[suffix](stored)
+    else:
+        if sys.version_info >= (3, 14):
+            from compression import zstd
+        else:
+            from backports import zstd
+        # Large dumps are often made with `zstd --long=31`, whose window is refused by default.
+        options: Any = {zstd.DecompressionParameter.window_log_max: 31}
+        opened, faults = zstd.ZstdFile(stored, options=options), (*faults, zstd.ZstdError)
     try:
-        with OPENERS[suffix](stored) as opened:
+        with opened:
             yield opened
-    except (OSError, EOFError, zlib.error, lzma.LZMAError, zstd.ZstdError) as error:
+    except faults as error:
         # An error that has a number comes from the system, and not from the file's content.
         if getattr(error, "errno", None):
             raise
