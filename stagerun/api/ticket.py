@@ -9,11 +9,7 @@ from typing import Any, Literal, Self
 from pydantic import BaseModel
 from torchx import specs
 
-from stagerun.common.errors import require_version
-from stagerun.schedulers.files import state_folder
-from stagerun.storage import atomic
-
-VERSION = 1
+from stagerun.schedulers.files import Record, state_folder
 
 
 class Element(BaseModel):
@@ -25,8 +21,7 @@ class Element(BaseModel):
     point: dict[str, Any] = {}
 
 
-class Ticket(BaseModel):
-    version: int = VERSION
+class Ticket(Record):
     kind: Literal["train", "infer", "call", "other"]
     parts: list[Element]
     is_array: bool = False
@@ -34,16 +29,11 @@ class Ticket(BaseModel):
     """The payload's folder. The name is part of the stored format."""
 
     def save(self, id: str) -> None:
-        _file(id).parent.mkdir(parents=True, exist_ok=True)
-        atomic.write_text(_file(id), self.model_dump_json())
+        self.write(_file(id))
 
     @classmethod
     def load(cls, id: str) -> Self | None:
-        if not _file(id).exists():
-            return None
-        saved = json.loads(_file(id).read_bytes())
-        require_version(saved["version"], VERSION, _file(id))
-        return cls.model_validate(saved)
+        return cls.read(_file(id)) if _file(id).exists() else None
 
     @classmethod
     def of(cls, app: specs.AppDef) -> Self:

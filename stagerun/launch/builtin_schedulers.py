@@ -114,7 +114,8 @@ def _fit_containers(role: specs.Role, job: Any) -> None:
     host = f"{slug(name)[:20].rstrip('-')}-{suffix}-{slug(role.name)[:20].rstrip('-')}"
     job_paths = JobPaths.of(role)
     paths = _binds(job_paths, role) if job_paths else {}
-    binds = [Mount(path, path, "bind", read_only) for path, read_only in paths.items()]
+    # As plain dicts, since `torchx run --dryrun --json` cannot copy a Mount.
+    binds = [dict(Mount(path, path, "bind", read_only)) for path, read_only in paths.items()]
     # Containers run as the user, who then owns the run folder's files. Rootless Docker does so itself.
     own = job_paths and not _mount_of(job_paths.out, role) and os.getuid()
     user = own and "name=rootless" not in (_daemon() or {}).get("SecurityOptions", [])

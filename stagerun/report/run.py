@@ -60,15 +60,15 @@ class Run:
         return kept or Best.among(alike, Goal.of("eval_loss"))
 
     @cached_property
-    def replies(self) -> list[tuple[Reply, list[tuple[int, Reply]]]]:
+    def completions(self) -> list[tuple[Reply, list[tuple[int, Reply]]]]:
         """The first few prompts, each with its completions at the first, the best and the last evaluation."""
         steps = [int(line["step"]) for line in self.metrics if is_evaluated(line)]
         chosen = sorted({*steps[:1], *steps[-1:], *({self.best.step} & set(steps))})
         count = min(_SAMPLES, self.record.keys.get("train.eval_samples") or _SAMPLES // 2)
         found: dict[tuple[str, int, str], tuple[Reply, list[tuple[int, Reply]]]] = {}
         for step in chosen:
-            for reply in read_replies(self.folder, step)[:count]:
-                found.setdefault((reply.file, reply.line, reply.prompt), (reply, []))[1].append((step, reply))
+            for it in read_replies(self.folder, step)[:count]:
+                found.setdefault((it.file, it.line, it.prompt), (it, []))[1].append((step, it))
         return list(found.values())
 
     @cached_property

@@ -23,8 +23,8 @@ from stagerun.schedulers.ending import reword_last_line
 from stagerun.schedulers.options import SYNONYMS, Options
 from stagerun.schedulers.submission import Submission
 
-EVERYWHERE = {"job_name", "setup", "env", "secret_env", "command_prefix", "command_template"}
-EVERYWHERE |= {"grace_seconds", "array", "array_limit", "array_variable", "python_prefix", "log_workers"}
+COMMON_OPTIONS = {"job_name", "setup", "env", "secret_env", "command_prefix", "command_template"}
+COMMON_OPTIONS |= {"grace_seconds", "array", "array_limit", "array_variable", "python_prefix", "log_workers"}
 # An array has the first of these states that any of its elements has.
 _STATE_ORDER = (AppState.RUNNING, AppState.PENDING, AppState.UNKNOWN, AppState.FAILED, AppState.CANCELLED)
 

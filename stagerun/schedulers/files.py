@@ -2,17 +2,38 @@
 
 import contextlib
 import io
+import json
 import os
 import time
 from collections.abc import Callable, Iterator
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, Self
+
+from pydantic import BaseModel
+
+from stagerun.common.errors import require_version
+from stagerun.storage import atomic
 
 POLL_SECONDS = 0.1
 
 
 def state_folder() -> Path:
     return Path(os.environ.get("XDG_STATE_HOME") or Path.home() / ".local/state") / "stagerun"
+
+
+class Record(BaseModel):
+    """A JSON file in the state folder. To change its format, a subclass gives `version` a new default."""
+
+    version: int = 1
+
+    @classmethod
+    def read(cls, path: Path) -> Self:
+        fields = json.loads(path.read_bytes())
+        require_version(fields["version"], cls.model_fields["version"].default, path)
+        return cls.model_validate(fields)
+
+    def write(self, path: Path) -> None:
+        atomic.write_text(path, self.model_dump_json())
 
 
 def open_shared(path: Path) -> BinaryIO:

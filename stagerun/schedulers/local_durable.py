@@ -20,7 +20,7 @@ from stagerun.common.errors import JobError
 from stagerun.common.signals import RUN_ME_AGAIN, STOP_SIGNALS
 from stagerun.launch.command_line import in_torchx_run
 from stagerun.launch.names import unique
-from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, outline
+from stagerun.schedulers.base import COMMON_OPTIONS, BaseScheduler, Progress, Request, description, outline
 from stagerun.schedulers.files import POLL_SECONDS, log_lines
 from stagerun.schedulers.local.job import LIVE, LaunchPlan, LocalJob, Replica, Status, jobs_folder
 from stagerun.schedulers.options import Options
@@ -41,7 +41,7 @@ class LocalDurableScheduler(BaseScheduler):
     """Runs each replica as a process on this machine, in the current folder."""
 
     backend = "local_durable"
-    supported = EVERYWHERE | {"signal", "dependency", "detach"}
+    supported = COMMON_OPTIONS | {"signal", "dependency", "detach"}
 
     def __init__(self, session_name: str, **_: object) -> None:
         super().__init__(session_name)

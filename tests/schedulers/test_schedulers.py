@@ -1,5 +1,6 @@
 """Options, dry runs and checks. tests/clusters runs the same schedulers for real."""
 
+import dataclasses
 import json
 import os
 import re
@@ -16,6 +17,7 @@ from torchx.runner import config, get_runner
 from torchx.specs.finder import ComponentValidationException
 
 from stagerun import components
+from stagerun.api import JobError, attach
 from stagerun.launch.names import unique
 from stagerun.schedulers.k8s.manifests import INDEX
 from stagerun.schedulers.k8s.status import described
@@ -263,8 +265,11 @@ def test_a_job_may_name_what_its_dependency_will_make(data, out):
 
 def test_docker_gets_the_jobs_paths_mounted(job, out):
     app = components.pipeline_train(*job.words(out, data__path=job.folder / "row*.jsonl"), name="It's_A name")
-    [container] = dry("local_docker", app).request.containers
-    mounts = {mount["Target"]: mount["ReadOnly"] for mount in container.kwargs["mounts"]}
+    request = dry("local_docker", app).request
+    [container] = request.containers
+    # As `torchx run --dryrun --json` reads it.
+    [printed] = dataclasses.asdict(request)["containers"]
+    mounts = {mount["Target"]: mount["ReadOnly"] for mount in printed["kwargs"]["mounts"]}
     assert [mounts[str(path)] for path in (out, job.folder, job.model)] == [False, True, True]
     assert mounts[container.kwargs["environment"]["HF_HOME"]] is False
     assert container.kwargs["hostname"].startswith("it-s-a-name-")
@@ -316,6 +321,24 @@ def test_each_sample_config_works_with_its_comments_removed(scheduler, tmp_path,
     cfg = {}
     config.apply(scheduler, cfg)
     assert cfg and dry(scheduler, cfg=cfg) and "runopt" not in caplog.text and "no option" not in caplog.text
+
+
+def test_a_stored_job_and_its_ticket_open_and_a_later_format_is_refused(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_STATE_HOME", str(tmp_path))
+    job, ticket = tmp_path / "stagerun/jobs/old", tmp_path / "stagerun/tickets"
+    for folder in (job, ticket):
+        folder.mkdir(parents=True)
+    (job / "supervisor.log").touch()
+    stored = {"version": 1, "name": "old", "replicas": {"train": 1}, "state": "SUCCEEDED"}
+    (job / "status.json").write_text(json.dumps(stored))
+    (ticket / "local_durable%3A%2F%2Ftorchx%2Fold.json").write_text(
+        '{"version":1,"kind":"train","parts":[{"element":0,"out":"/run","point":{}}],"parcel":null}'
+    )
+    handle = attach("local_durable://torchx/old")
+    assert (handle.status(), str(handle.out)) == ("SUCCEEDED", "/run")
+    (job / "status.json").write_text('{"version": 2}')
+    with pytest.raises(JobError, match="Upgrade stagerun"):
+        handle.status()
 
 
 def test_the_docs_cover_every_option():

@@ -23,9 +23,9 @@ TRACKER = """
 import json
 class Log:
     def __init__(self): self.lines = []
-    def __call__(self, figures): self.lines.append(figures)
+    def __call__(self, metrics): self.lines.append(metrics)
     def close(self): open(__file__ + ".log", "a").write("".join(json.dumps(it) + "\\n" for it in self.lines))
-def broken(figures): raise ConnectionError("no dashboard")
+def broken(metrics): raise ConnectionError("no dashboard")
 """
 
 

@@ -4,21 +4,16 @@ They outlast the scheduler's own memory of the job, so `status` and `log` need n
 """
 
 from pathlib import Path
-from typing import Self
 
-from pydantic import BaseModel
 from torchx.specs import AppState
 
-from stagerun.common.errors import require_version
 from stagerun.schedulers.base import Outline, Progress
-from stagerun.schedulers.files import open_shared
+from stagerun.schedulers.files import Record, open_shared
 
-VERSION = 1
 _ENDINGS = ("SUCCEEDED", "FAILED", "CANCELLED")
 
 
-class BatchJob(BaseModel):
-    version: int = VERSION
+class BatchJob(Record):
     name: str
     folder: Path
     role: str
@@ -28,12 +23,6 @@ class BatchJob(BaseModel):
     grace_seconds: int
     cluster: str | None = None
     """The Slurm cluster that sbatch named, or "" for the host's own. Older records do not say."""
-
-    @classmethod
-    def read(cls, path: Path) -> Self:
-        job = cls.model_validate_json(path.read_bytes())
-        require_version(job.version, VERSION, path)
-        return job
 
     @property
     def script(self) -> Path:

@@ -23,13 +23,12 @@ from torchx.util.types import none_throws
 from stagerun.common.errors import JobError, warn
 from stagerun.launch.job_paths import mount_of, within
 from stagerun.launch.names import unique
-from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Progress, Request, description, outline
+from stagerun.schedulers.base import COMMON_OPTIONS, BaseScheduler, Progress, Request, description, outline
 from stagerun.schedulers.batch.allocation import submission_environment
 from stagerun.schedulers.batch.job import BatchJob
 from stagerun.schedulers.files import POLL_SECONDS, log_lines, state_folder
 from stagerun.schedulers.options import Options, holds
 from stagerun.schedulers.submission import Submission
-from stagerun.storage import atomic
 from stagerun.storage.places import local_path
 
 # TorchX asks for the status every second, from several threads, and a site's controller serves everyone.
@@ -66,8 +65,8 @@ class _Found(NamedTuple):
 class BatchScheduler(BaseScheduler):
     """`backend` is also the name of the command that submits."""
 
-    supported = EVERYWHERE | {"partition", "account", "qos", "constraint", "time", "nomem", "output", "error"}
-    supported |= {"job_dir", "mail_user", "mail_type", "signal", "requeue", "max_requeues", "dependency"}
+    supported = COMMON_OPTIONS | {"partition", "account", "qos", "constraint", "time", "nomem", "dependency"}
+    supported |= {"output", "error", "job_dir", "mail_user", "mail_type", "signal", "requeue", "max_requeues"}
 
     functions: ClassVar[str]
     """Shell that sets $job_id and $element, and defines the functions that job.sh calls but lacks."""
@@ -193,7 +192,7 @@ class BatchScheduler(BaseScheduler):
             raise
         job.cluster = found.groupdict().get("cluster") or ""
         job_id = f"{job.cluster}.{found['number']}" if job.cluster else found["number"]
-        atomic.write_text(self._records / f"{job_id}.json", job.model_dump_json())
+        job.write(self._records / f"{job_id}.json")
         self._answers = {}
         return job_id
 
@@ -243,10 +242,10 @@ class BatchScheduler(BaseScheduler):
         while True:
             live = {n: it for n, it in self._progress(found).items() if not specs.is_terminal(it.state)}
             late = time.monotonic() > deadline
-            doomed = [n for n, p in live.items() if late or (p.state == AppState.PENDING and n not in killed)]
-            if doomed:
-                self._kill(job.cluster, split_id(job_id)[1], doomed if job.array else None)
-                killed.update(doomed)
+            pending = [n for n, it in live.items() if it.state == AppState.PENDING and n not in killed]
+            if to_kill := list(live) if late else pending:
+                self._kill(job.cluster, split_id(job_id)[1], to_kill if job.array else None)
+                killed.update(to_kill)
             if late or not live:
                 return
             time.sleep(POLL_SECONDS)

@@ -15,7 +15,7 @@ from torchx.specs import AppState
 from stagerun.common.errors import JobError, warn
 from stagerun.launch.job_paths import image_problem
 from stagerun.launch.names import unique
-from stagerun.schedulers.base import EVERYWHERE, BaseScheduler, Request
+from stagerun.schedulers.base import COMMON_OPTIONS, BaseScheduler, Request
 from stagerun.schedulers.files import state_folder
 from stagerun.schedulers.k8s import manifests, status
 from stagerun.schedulers.k8s.client import Cluster, NotFound, Unreachable
@@ -51,7 +51,7 @@ class K8sRequest(Request):
 
 class K8sScheduler(BaseScheduler):
     backend = "k8s"
-    supported = EVERYWHERE | {"partition", "time", "nomem", "requeue", "namespace", "service_account"}
+    supported = COMMON_OPTIONS | {"partition", "time", "nomem", "requeue", "namespace", "service_account"}
     supported |= {"volumes", "secrets", "pull_secrets", "gpu_resource", "tolerations", "node_selector"}
     supported |= {"priority_class", "k8s_options", "run_as_user"}
 

@@ -10,12 +10,9 @@ from typing import Any
 import psutil
 from pydantic import BaseModel, Field
 
-from stagerun.common.errors import require_version
 from stagerun.common.signals import LOCAL_JOB
-from stagerun.schedulers.files import state_folder
-from stagerun.storage import atomic
+from stagerun.schedulers.files import Record, state_folder
 
-VERSION = 1
 LIVE = ("PENDING", "RUNNING")
 
 
@@ -44,8 +41,7 @@ class LaunchPlan(BaseModel):
     detach: bool
 
 
-class Status(BaseModel):
-    version: int = VERSION
+class Status(Record):
     name: str
     replicas: dict[str, int]
     state: str = "RUNNING"
@@ -53,7 +49,7 @@ class Status(BaseModel):
     restarts: int = 0
     saved: bool = False
     """The job stopped with status 75."""
-    outline: dict[str, Any] = {}
+    outline: dict[str, Any] = Field(default={})
     array: int = 0
     """The number of elements. Each has a folder of its own, named ID_INDEX, which holds its state."""
 
@@ -108,12 +104,10 @@ class LocalJob:
         return (self.folder / "status.json").is_file()
 
     def read(self) -> Status:
-        status = Status.model_validate_json((self.folder / "status.json").read_bytes())
-        require_version(status.version, VERSION, self.folder)
-        return status
+        return Status.read(self.folder / "status.json")
 
     def write(self, status: Status) -> None:
-        atomic.write_text(self.folder / "status.json", status.model_dump_json())
+        status.write(self.folder / "status.json")
 
     def supervised(self) -> bool:
         with self.supervisor_log.open() as file:
