@@ -12,7 +12,6 @@ from stagerun.common.errors import JobError
 from stagerun.common.masking import mask_logs, masked
 from stagerun.spec.job import KEYS, Data, Job, Kind
 from stagerun.spec.key_docs import choices
-from stagerun.spec.load import Command
 from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.nodes import ranks_of_nodes
 from stagerun.spec.paths import refuse_url, require_place
@@ -43,12 +42,6 @@ def _export(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     export(arguments.checkpoint, arguments.out, arguments.model, arguments.dtype, arguments.merge)
 
 
-def _command(arguments: argparse.Namespace, needs_data: bool = True) -> Command:
-    kind: Kind = "infer" if arguments.infer else "train"
-    job, given = command_from(arguments, kind, needs_data=needs_data)
-    return Command(with_model_format(job, kind, given, pinned_by(Commits()), print), given)
-
-
 def _data(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     add_job_arguments(parser, "train")
     parser.add_argument("--rows", type=int, default=3, help="how many rows to print")
@@ -66,7 +59,9 @@ def _as_resumed(arguments: argparse.Namespace) -> tuple[Job, set[str]]:
     from stagerun.preflight.stored_keys import keys_of_own_run
 
     kind: Kind = "infer" if arguments.infer else "train"
-    command = command_from(arguments, kind, as_resumed=lambda it: with_kept_keys(*it, keys_of_own_run(it)))
+    command = command_from(
+        arguments, kind, as_resumed=lambda it: with_kept_keys(it.job, it.given, keys_of_own_run(it))
+    )
     asked, given = command
     if not (stored := keys_of_own_run(command)):
         return with_model_format(asked, kind, given, pinned_by(Commits()), print), keys_with_values(given)
@@ -83,7 +78,9 @@ def _plan(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
     )
     parser.add_argument("--infer", action="store_true", help="plan pipeline_infer")
     arguments = parser.parse_intermixed_args(words)
-    job, given = _command(arguments, needs_data=False)
+    kind: Kind = "infer" if arguments.infer else "train"
+    job, given = command_from(arguments, kind, needs_data=False)
+    job = with_model_format(job, kind, given, pinned_by(Commits()), print)
     nodes = None if arguments.j is None else ranks_of_nodes(arguments.j)
 
     from stagerun.cli.plan import plan

@@ -70,7 +70,7 @@ def _check_file(key: str, path: str, file: Path, name: str) -> None:
     if name not in names and not makes_names:
         raise JobError(f"{key}: cannot import {path}: {file} has no {name!r}.{suggestion(name, names)}")
     if key == "train.eval_metric" and not _may_take_two(tree, name):
-        raise JobError(f"{key}: {path} must take two arguments, as in def {name}(reply, row).")
+        raise JobError(f"{key}: {path} must take two arguments, as in def {name}(completion, row).")
 
 
 def _may_take_two(tree: ast.Module, name: str) -> bool:

@@ -42,8 +42,10 @@ class AttemptLog:
             size = job.data.micro_rows if job.code.model else job.data.micro_tokens
             room = size * job.train.microbatches if schedule and not job.task("train").on_policy else None
             schedule = schedule if self._mesh.pipeline_size > 1 else None
-            counts = {"after": after, "total": total, "room": room, "trainable": trainable}
-            self._add(Attempt(schedule=schedule, ranks=ranks, **counts))
+            attempt = Attempt(
+                after=after, total=total, schedule=schedule, room=room, ranks=ranks, trainable=trainable
+            )
+            self._add(attempt)
 
     def begin_with_all_done(self, total: int) -> None:
         """For a start that only has to finish what a stopped one left. It loads no model."""

@@ -57,7 +57,7 @@ def test_wrong_targets_and_patterns_are_refused_by_the_model_itself(submit, tmp_
         ("code.task=mine.py", "Write module:name or FILE.py:name"),
         ("report.tracker=wandbb", "Did you mean 'wandb'"),
         ("report.tracker=TensorBoard", "TensorBoard needs no"),
-        ("train.eval_metric=mine.py:one", r"must take two arguments, as in def one\(reply, row\)"),
+        ("train.eval_metric=mine.py:one", r"must take two arguments, as in def one\(completion, row\)"),
         ("packing.selector=tightets", "Did you mean 'tightest'"),
     ],
 )

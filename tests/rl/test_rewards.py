@@ -55,7 +55,7 @@ def test_each_reply_is_scored_once_and_the_rewards_are_weighted(llama, data, out
         statistics.fmean(low_ids(held_out["completion_ids"]))
     )
     page = (out / "report.html").read_text()
-    assert "The best and worst replies of step 2" in page and "Training and evaluation reward" in page
+    assert "The best and worst completions of step 2" in page and "Training and evaluation reward" in page
 
 
 @slow
