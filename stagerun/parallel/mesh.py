@@ -1,7 +1,6 @@
 """The ranks of a job, arranged as pipeline stages by replicas."""
 
 import datetime
-import inspect
 import os
 import platform
 import threading
@@ -22,8 +21,6 @@ from stagerun.spec.job import Job
 
 T = TypeVar("T")
 Name = TypeVar("Name", bound=Hashable)
-TAKES_ANY_ORDER = "sort_ranks" in inspect.signature(dist.new_group).parameters
-"""In older releases of torch, the ranks of a pipeline must ascend."""
 
 
 @dataclass(frozen=True)

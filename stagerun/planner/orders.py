@@ -1,8 +1,11 @@
 """The orders of the ranks that are worth comparing."""
 
+import inspect
 import itertools
 import math
 from collections.abc import Iterator, Sequence
+
+from torch.distributed import new_group
 
 from stagerun.planner.cluster import Cluster
 
@@ -22,7 +25,10 @@ def orders(cluster: Cluster, replicas: int) -> list[tuple[int, ...]]:
     return list(dict.fromkeys(found))
 
 
-def ascends(order: Sequence[int], replicas: int) -> bool:
+def is_possible(order: Sequence[int], replicas: int) -> bool:
+    """In older releases of torch, the ranks of each pipeline must ascend."""
+    if "sort_ranks" in inspect.signature(new_group).parameters:
+        return True
     return all(before < after for before, after in zip(order, order[replicas:], strict=False))
 
 

@@ -11,7 +11,7 @@ from stagerun.planner.workload import Workload
 _ALIKE = 0.8
 
 
-def with_fewest_stages(work: Workload, cluster: Cluster, takes_any_order: bool = True) -> Workload:
+def with_fewest_stages(work: Workload, cluster: Cluster) -> Workload:
     """The shortest pipeline that holds the model and its whole cache, unless a key asks for a pipeline."""
     keys, devices = work.job.parallel, cluster.devices
     if work.training or keys.pp or keys.cut or keys.schedule != "auto" or keys.compress != "none":
@@ -22,7 +22,7 @@ def with_fewest_stages(work: Workload, cluster: Cluster, takes_any_order: bool =
         return work
     for ranks in (count for count in range(1, work.ranks) if not work.ranks % count):
         shorter = replace(work, ranks=ranks, replicas=work.ranks // ranks)
-        if _has_room(Planner(shorter, cluster, takes_any_order), shorter):
+        if _has_room(Planner(shorter, cluster), shorter):
             return shorter
     return work
 

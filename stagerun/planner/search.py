@@ -8,7 +8,7 @@ from stagerun.parallel.pipeline.schedules import SCHEDULES, Schedule
 from stagerun.planner import memory, timing
 from stagerun.planner.cluster import Cluster, Device
 from stagerun.planner.layout import Layout, MemoryOptions, named_schedule, why_backward_stays_whole
-from stagerun.planner.orders import ascends, orders
+from stagerun.planner.orders import is_possible, orders
 from stagerun.planner.partition import balance, improve
 from stagerun.planner.workload import Workload
 
@@ -20,9 +20,8 @@ _FOR_SLOW_LINKS = ("eager_1f1b", "gpipe")
 
 
 class Planner:
-    def __init__(self, work: Workload, cluster: Cluster, takes_any_order: bool = True) -> None:
+    def __init__(self, work: Workload, cluster: Cluster) -> None:
         self.work, self.cluster = work, cluster
-        self._takes_any_order = takes_any_order
         self._named = named_schedule(work.job, work.ranks, work.training)
         self._found: dict[tuple[Schedule, tuple[Device, ...]], Layout] = {}
 
@@ -132,7 +131,7 @@ class Planner:
         candidates: list[tuple[int, ...]] = [()]
         for order in orders(cluster, work.replicas)[1:]:
             # In generation the first stage has the results, and rank 0 writes them.
-            if (self._takes_any_order or ascends(order, work.replicas)) and not (work.generates and order[0]):
+            if is_possible(order, work.replicas) and not (work.generates and order[0]):
                 candidates.append(order)
         return min(candidates, key=lambda order: self._score(self._laid_out(schedule, order)))
 

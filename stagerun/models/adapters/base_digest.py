@@ -1,7 +1,7 @@
 """Records which base model an adapter was trained on, so that it is refused on any other.
 
 The digests are of values and not of files, so a copy counts as the same wherever it is, and however it is
-sharded. Quantized tensors are left out, so that an adapter of a 4-bit copy merges into the original.
+sharded. A quantized base has only its config recorded, so that its adapter merges into the original.
 """
 
 import contextlib
@@ -27,7 +27,7 @@ _TENSORS, _VALUES = 1024, 2**14
 _HARMLESS = re.compile(
     r"^_|name|path|version|dtype|auto_map|architectures|quantiz|implementation|cache|^output_|return_dict|"
     r"label|problem_type|stagerun|task_specific|token_(id|index)|vocab_size|tie_|^max_position_embeddings|"
-    r"drop|jitter|init|loss|checkpointing|pretraining_tp|chunk_size_feed|nextn|mtp"
+    r"drop|jitter|init|loss|checkpointing|pretraining_tp|chunk_size_feed|nextn|mtp|max_window_layers"
 )
 
 
@@ -43,7 +43,7 @@ def base_digests(source: ModelSource, downloads_one: bool = False) -> dict[str, 
 
 
 def save_base_digests(digests: dict[str, str], source: ModelSource, folder: Path) -> None:
-    if digests:
+    if digests or source.quantization:
         stored = {"version": VERSION, "tensors": digests, "config": _settings(source)}
         (folder / FILE).write_text(json.dumps(stored, indent=1, sort_keys=True) + "\n")
 

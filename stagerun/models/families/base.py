@@ -12,11 +12,11 @@ from stagerun.models.side_loss import SideLoss
 from stagerun.spec.job import Train
 
 _BY_MODEL_TYPE = {
-    "deepseek_v32": "sparse_attention.family:SparseAttention",
+    "deepseek_v32": "sparse_attention:SparseAttention",
     "deepseek_v4": "deepseek_v4.family:DeepseekV4",
     "gemma3n_text": "gemma:Gemma3n",
     "gemma4_text": "gemma:Gemma4",
-    "glm_moe_dsa": "sparse_attention.family:SparseAttention",
+    "glm_moe_dsa": "sparse_attention:SparseAttention",
     "llama4_text": "llama4:Llama4",
 }
 

@@ -1,11 +1,12 @@
 """The loss that teaches the indexer which entries attention cares for, as in the DeepSeek-V3.2 report."""
 
-from collections.abc import Collection, Sequence
-from typing import Any
+from collections.abc import Collection
+from typing import Any, ClassVar
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
+from stagerun.models.families.base import Family
 from stagerun.models.side_loss import SideLoss
 from stagerun.spec.job import Train
 
@@ -54,13 +55,25 @@ def metrics_by_token(scores: Tensor, attention: Tensor, seen: Tensor, selected: 
     return torch.stack([divergence, captured, chooses], 1)
 
 
-def indexer_losses(attentions: Sequence[Any], keys: Train, adapted: Collection[str] | None) -> list[SideLoss]:
-    """Gives the loss to each of a whole model's attention modules, if any indexer trains."""
-    indexed = sum(bool(attention.indexer) for attention in attentions)
-    trains = adapted is None or any(INDEXER in name for name in adapted)
-    if not (indexed and trains and keys.indexer_loss):
-        return []
-    loss = IndexerLoss(keys, indexed)
-    for attention in attentions:
-        attention.loss = loss
-    return [loss]
+class IndexedFamily(Family):
+    """An architecture whose attention has an indexer, and is replaced in order to run packed."""
+
+    compiles = False
+    packed_classes: ClassVar[dict[type, type]]
+    """Our replacement for each of transformers' module classes."""
+    attention_class: type
+
+    def make_packed(self, model: nn.Module) -> None:
+        for module in model.modules():
+            module.__class__ = self.packed_classes.get(type(module), type(module))
+
+    def side_losses(self, model: nn.Module, keys: Train, adapted: Collection[str] | None) -> list[SideLoss]:
+        attentions: list[Any] = [it for it in model.modules() if isinstance(it, self.attention_class)]
+        indexed = sum(bool(attention.indexer) for attention in attentions)
+        trains = adapted is None or any(INDEXER in name for name in adapted)
+        if not (indexed and trains and keys.indexer_loss):
+            return []
+        loss = IndexerLoss(keys, indexed)
+        for attention in attentions:
+            attention.loss = loss
+        return [loss]

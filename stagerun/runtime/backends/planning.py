@@ -9,13 +9,13 @@ from typing import Any
 import torch
 
 from stagerun.common.errors import JobError
-from stagerun.parallel.mesh import TAKES_ANY_ORDER, Mesh
+from stagerun.parallel.mesh import Mesh
 from stagerun.planner import memory
 from stagerun.planner.advice import Adviser
 from stagerun.planner.cluster import GB, MBIT, Cluster
 from stagerun.planner.cost_model import CostModel
 from stagerun.planner.layout import SLOW_GENERATION, Layout
-from stagerun.planner.orders import ascends
+from stagerun.planner.orders import is_possible
 from stagerun.planner.replicas import with_fewest_stages
 from stagerun.planner.search import Planner
 from stagerun.planner.survey import Survey
@@ -104,10 +104,10 @@ class Planning:
 
     def _planner(self) -> Planner:
         cluster = self._survey.cluster.with_keys(self._work.job.parallel, self._survey.listed)
-        return Planner(self._work, cluster, TAKES_ANY_ORDER)
+        return Planner(self._work, cluster)
 
     def _replicate(self) -> None:
-        self._work = with_fewest_stages(self._work, self._planner().cluster, TAKES_ANY_ORDER)
+        self._work = with_fewest_stages(self._work, self._planner().cluster)
         if self._work.ranks != self._mesh.pipeline_size:
             self._mesh.divide(self._work.ranks)
             self._console.say(
@@ -143,7 +143,7 @@ class Planning:
         layout = Layout.from_json(saved.layout, [range(*ends) for ends in saved.cut])
         if tuple(before) != self._ranks:
             layout = replace(layout, order=_same_places(layout, before, self._ranks, replicas))
-        if not (TAKES_ANY_ORDER or ascends(layout.order, replicas)):
+        if not is_possible(layout.order, replicas):
             return None
         planner = self._planner()
         if planner.overflow(layout):

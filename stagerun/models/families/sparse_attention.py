@@ -1,10 +1,11 @@
-"""Sparse attention on the model's own weights, with each query choosing among its own document's keys.
+"""DeepSeek-V3.2 and GLM-5: latent attention over the keys that an indexer chooses for each query.
 
+It runs on the model's own weights, and a query chooses only among its own document's keys.
 Queries go in blocks, which the backward pass computes again, so memory is linear in a document's length.
 """
 
 from collections.abc import Callable
-from typing import Any, NamedTuple
+from typing import Any, ClassVar, NamedTuple
 
 import torch
 import torch.nn.functional as F
@@ -15,7 +16,7 @@ from transformers.models.deepseek_v32 import modeling_deepseek_v32 as deepseek
 from transformers.models.glm_moe_dsa import modeling_glm_moe_dsa as glm
 
 from stagerun.models import attention
-from stagerun.models.families.indexer_loss import IndexerLoss, metrics_by_token
+from stagerun.models.families.indexer_loss import IndexedFamily, IndexerLoss, metrics_by_token
 from stagerun.models.kernels.masks import PackMask, Scoring
 from stagerun.models.kernels.tiled import attend_tile
 from stagerun.models.kv_cache import DecodeBatch
@@ -220,4 +221,12 @@ class _Glm(PackedSparseAttention, glm.GlmMoeDsaAttention):
     passes_choices_on = True
 
 
-PACKED: dict[type, type] = {deepseek.DeepseekV32Attention: _Deepseek, glm.GlmMoeDsaAttention: _Glm}
+class SparseAttention(IndexedFamily):
+    packed_classes: ClassVar[dict[type, type]] = {
+        deepseek.DeepseekV32Attention: _Deepseek,
+        glm.GlmMoeDsaAttention: _Glm,
+    }
+    attention_class = PackedSparseAttention
+
+    def carried_values(self, config: Any) -> int:
+        return 2 * config.index_topk if "shared" in (getattr(config, "indexer_types", None) or ()) else 0
