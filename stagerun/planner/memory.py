@@ -144,8 +144,8 @@ def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) ->
         sizes = sorted(part.gathered for part in layers)
         state += sum(sizes if layout.stays_gathered else sizes[-2:])
         state += sum(part.gathered for part in ends)
-    if work.training and (reference := work.job.task("train").reference()) and not reference.ahead:
-        # The starting weights. FSDP's shards are in fp32.
+    if work.keeps_starting_weights:
+        # FSDP's shards are in fp32.
         size = 4 if work.is_sharded else costs.value_bytes
         host += trainable * size / shards
     if "optimizer" in options.offload:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 
 from stagerun.parallel.pipeline.schedules import ROUND_DEPTH
 from stagerun.planner.cost_model import CostModel, PartCost
@@ -41,7 +42,13 @@ class Workload:
     def shards(self) -> int:
         return self.replicas if self.is_sharded else 1
 
-    @property
+    @cached_property
+    def keeps_starting_weights(self) -> bool:
+        """Whether the host holds a copy of the trained weights as they began, for the task's reference."""
+        reference = self.job.task("train").reference() if self.training else None
+        return bool(reference and not reference.ahead)
+
+    @cached_property
     def generates(self) -> bool:
         return not self.training and self.job.generates("infer")
 

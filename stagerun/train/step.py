@@ -8,11 +8,9 @@ from torch import Tensor
 
 from stagerun.data.pack.batches import Batch
 from stagerun.models.capture import Watch
-from stagerun.models.kernels import fast_linear
-from stagerun.parallel.gradients import BucketedGradients, Gradients, ShardedGradients
 from stagerun.parallel.sharding import placed_like
-from stagerun.planner.layout import Layout
 from stagerun.runtime.backends.base import AnyFeed, LoadedModel
+from stagerun.runtime.backends.parallelize import start_gradients
 from stagerun.runtime.metric_names import MetricNames, metrics_of
 from stagerun.runtime.task_runner import Losses, Microbatches, NotFinite
 from stagerun.store.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, prefixed
@@ -37,7 +35,9 @@ class TrainStep:
             checkpoint.fill(OPTIMIZER, self._optimizer.state(self.rank_model.trained))
             self.load_weights(checkpoint)
         # Reading a checkpoint takes room for one more tensor, which the gradients do not need yet.
-        self._gradients = self._start_gradients(placement.layout)
+        self._gradients = start_gradients(
+            model.rank_model, self._mesh, model.pipeline.tied_table, placement.layout
+        )
 
     def step(self, batch: Batch, step: int, lr: float) -> dict[str, float]:
         mesh, losses = self._mesh, Losses(self._task)
@@ -99,15 +99,6 @@ class TrainStep:
     def tensors_to_save(self) -> dict[str, Tensor]:
         weights = self.own_weights()
         return prefixed(WEIGHTS, weights) | prefixed(OPTIMIZER, self._optimizer.state(weights))
-
-    def _start_gradients(self, layout: Layout) -> Gradients:
-        if self.rank_model.sharded:
-            return ShardedGradients(self.rank_model, self._mesh, layout.stays_gathered)
-        gradients = BucketedGradients(self.rank_model, self._mesh, self.pipeline.tied_table)
-        # An adapter's matrices are too small to gain from it.
-        large = [it.parameter for name, it in self.rank_model.trained.items() if ".lora_" not in name]
-        fast_linear.add_gradients_to(self.rank_model, {it: gradients.totals[it] for it in large})
-        return gradients
 
     def _weights(self) -> dict[str, Tensor]:
         """Only what training changes. What is frozen comes from the source again."""

@@ -37,8 +37,6 @@ def _forward(layer: Any, input: Tensor) -> Tensor:
     base, dropout, scaling = layer.base_layer, layer.lora_dropout["default"], layer.scaling["default"]
     down, up = layer.lora_A["default"], layer.lora_B["default"]
     output = base(input)
-    if layer.disable_adapters:
-        return output
     if layer.training and not isinstance(dropout, nn.Identity):
         input = dropout(input)
         frozen = _without_bias(base, base.forward(input))

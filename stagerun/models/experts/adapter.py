@@ -19,7 +19,6 @@ class ExpertsAdapter(nn.Module):
         super().__init__()
         weight = getattr(experts, leaf)
         self._count, self._scaling, self._dropout = len(weight), scaling, dropout
-        self._disable_adapters = False
         self._input_by_output = stacked.is_input_by_output(experts)
         # peft looks only at this attribute, so for Llama 4 it puts A on the output side.
         self._a_is_left = getattr(experts, "is_transposed", False)
@@ -34,7 +33,7 @@ class ExpertsAdapter(nn.Module):
         spare = -first.shape[2] % ALIGNMENT
         first, second = F.pad(first, (0, spare)).contiguous(), F.pad(second, (0, 0, 0, spare)).contiguous()
         inner = grouped_matmul(F.dropout(rows, self._dropout, self.training), first, ends)
-        return grouped_matmul(inner * (0 if self._disable_adapters else self._scaling), second, ends)
+        return grouped_matmul(inner * self._scaling, second, ends)
 
     @torch.no_grad()
     def add_to(self, weight: Tensor) -> None:

@@ -1,7 +1,6 @@
 """Builds one rank's stages of a transformers model, and loads their weights."""
 
 from dataclasses import dataclass, replace
-from typing import Any
 
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
@@ -9,18 +8,14 @@ from stagerun.data.pack.hooks import Packing
 from stagerun.data.prefixes import shared_share
 from stagerun.models import rotary
 from stagerun.models.adapters import targets as lora_targets
-from stagerun.models.adapters.switching import remove_dropout
 from stagerun.models.cut.selfcheck import find_route
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.models.experts.routers import Routers
-from stagerun.models.families.base import family_losses
-from stagerun.models.side_loss import SideLoss
 from stagerun.parallel.mesh import Mesh
 from stagerun.planner.layout import Layout
 from stagerun.runtime.backends.base import Built, announce_ranks
 from stagerun.runtime.backends.opened import OpenedModel
-from stagerun.runtime.backends.parallelize import Parallelizer
+from stagerun.runtime.backends.parallelize import Parallelizer, add_side_losses
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.sizing import longest_row
 from stagerun.spec.job import Job
@@ -39,7 +34,7 @@ class Builder:
     has_own_task: bool
     """Whether the user's task takes the place of the built-in one."""
 
-    def build(self, placement: Placement, feed: Feed, resuming: bool) -> Built:
+    def build(self, placement: Placement, feed: Feed, resuming: bool, captured: set[str]) -> Built:
         job, opened, mesh, layout = self.job, self.opened, self.mesh, placement.layout
         source, task, generates = opened.source, opened.heads.task, job.generates(opened.kind)
         gains_from_cache = self._gains_from_cache(feed) and len(layout.cut) == layout.ranks
@@ -60,7 +55,7 @@ class Builder:
             sharded=job.parallel.shard and mesh.replicas > 1,
             recomputed=set(layout.layers_of(mesh.stage)[: options.recomputed]),
             gives_losses=task.head == "token losses" and not self.has_own_task,
-            side_losses=self._side_losses(skeleton.model) if opened.training else [],
+            side_losses=add_side_losses(skeleton.model, job, opened.tuning) if opened.training else [],
         )
         rank_model.head.recomputes = not task.sums_token_losses()
         if opened.sampling and task.on_policy:
@@ -73,9 +68,9 @@ class Builder:
         parallelizer = Parallelizer(
             rank_model, job, opened.kind, source, opened.tuning, mesh, self.console, placement.is_tight
         )
-        parallelizer.parallelize(resuming, placement.flops / mesh.size, options.offload)
-        if not task.uses_dropout:
-            remove_dropout(rank_model)
+        parallelizer.parallelize(
+            resuming, placement.flops / mesh.size, options.offload, task.uses_dropout, captured
+        )
         return Built(rank_model, holding, uses_engine, route.shares_prefixes)
 
     def _gains_from_cache(self, feed: Feed) -> bool:
@@ -130,11 +125,6 @@ class Builder:
         elif why_not_packed and not job.generates(opened.kind):
             say(f"Running a document at a time, since packed the model differs: {why_not_packed}.")
         return route
-
-    def _side_losses(self, model: Any) -> list[SideLoss]:
-        keys, adapter = self.job.train, self.opened.tuning.adapter
-        own = family_losses(model, keys, adapter.targets if adapter else None)
-        return [Routers(model, keys.router_loss), *own] if keys.router_loss else own
 
     def _announce_what_trains(self) -> None:
         opened, say = self.opened, self.console.say

@@ -17,11 +17,10 @@ from stagerun.data.read.files import find_files
 from stagerun.data.read.rows import Reader
 from stagerun.models import capture
 from stagerun.models.cut.custom_model import CustomRankModel, provided_stage
-from stagerun.models.kernels.fast_linear import use_fast_linears
 from stagerun.parallel.pipeline.schedules import SCHEDULES
-from stagerun.parallel.sharding import place
 from stagerun.planner.layout import Layout, named_schedule, why_backward_stays_whole
 from stagerun.runtime.backends.base import Built, LoadedModel, ModelBackend, announce_ranks
+from stagerun.runtime.backends.parallelize import parallelize_custom
 from stagerun.runtime.backends.planning import Placement
 from stagerun.storage.digests import short_hash
 from stagerun.store.checkpoint import State
@@ -82,20 +81,12 @@ class CustomBackend(ModelBackend):
             f"{job.code.model} on {mesh.device.type}", own, rank_model, mesh, self.console
         )
         rank_model.agree_with_other_ranks(mesh.gather)
-        # The user's model may take gradients of its own, so it is changed only if the schedule needs that.
         defers = layout.schedule.splits_backward and not why_backward_stays_whole(job)
-        for module in rank_model.built.values():
-            if defers:
-                use_fast_linears(module)
-            trained = {name: p for name, p in module.named_parameters() if p.requires_grad and self.training}
-            dtypes = {name: parameter.dtype for name, parameter in trained.items()}
-            for parameter in trained.values():
-                parameter.data = parameter.data.to(torch.float32)
-            place(rank_model, module, trained, dtypes, mesh)
         names = [
             name for own in mesh.gather(capture.callable_names(rank_model.named_parts())) for name in own
         ]
-        rank_model.capture(capture.matching(job.capture.patterns, list(dict.fromkeys(names))))
+        captured = capture.matching(job.capture.patterns, list(dict.fromkeys(names)))
+        parallelize_custom(rank_model, mesh, self.training, defers, captured)
         return Built(rank_model, holding)
 
     def export(self, loaded: LoadedModel, weights: dict[str, Tensor], folder: RunFolder) -> None:

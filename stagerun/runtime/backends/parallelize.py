@@ -1,19 +1,24 @@
-"""Gives a rank's stages their weights, and applies each transform to them, in this order:
+"""The one place where a job changes a model's layers. It loads a rank's stages and applies, in this order:
 
-1. Quantized weights stay packed as they are read. NF4 is made from the stored weights, a matrix at a time.
-2. Adapters wrap the layers, quantized or not, and new tokens get rows of their own.
-3. Fast linears replace what is still a plain nn.Linear, an adapter's matrices included. For inference on
-   a CPU, their weights are laid out anew.
-4. Deferred weight gradients are a mode of those. `TrainStep` turns it on, once it has the gradient sums.
-5. Recomputation wraps each call of a layer, and changes no module. The rank model does it.
-6. Sharding replaces the parameters, so nothing may be added or cast after it.
-7. Offloading moves frozen weights and masters to the host, and wraps each call of a layer.
-8. Compiling traces the layer as all the rest have left it.
+1. Quantization. Stored quantized weights stay packed, and NF4 is made one matrix at a time.
+2. Adapters, which wrap the layers, quantized or not. New tokens get rows of their own.
+3. Fast linears, which replace each remaining nn.Linear. For inference on a CPU their weights are repacked.
+4. Sharding. It replaces the parameters, so nothing may be added or cast after it.
+5. Offloading, which moves frozen weights and master weights to the host.
+6. Turning dropout off, and the hooks that capture activations.
+7. Compiling, which traces each layer as the other steps have left it.
 
-Steps 1 to 7 are done for one layer before the next is read, so that a rank never holds more than one layer
-that is not yet quantized, sharded or offloaded.
+In training, `add_side_losses` comes before these. `start_gradients` comes after them, and has the fast
+linears add straight into the step's gradient sums.
+
+Steps 1 to 5 are done for one layer before the next is read, so a rank never holds more than one layer that
+is not yet quantized, sharded or offloaded.
+
+Gradient checkpointing changes no module: `LayerRunner` wraps the call. What an architecture needs in order
+to run packed is no choice of a job's: `Skeleton` does that, so that the self-check covers it.
 """
 
+import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
@@ -24,13 +29,16 @@ from stagerun.models import compiling
 from stagerun.models.adapters.dora import MAGNITUDE
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import HEAD
-from stagerun.models.cut.rank_model import Trained
+from stagerun.models.cut.custom_model import CustomRankModel
+from stagerun.models.cut.rank_model import RankModel, Trained
 from stagerun.models.cut.skeleton import in_fp32
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.models.families.base import family_of
+from stagerun.models.experts.routers import Routers
+from stagerun.models.families.base import family_losses, family_of
 from stagerun.models.kernels import fast_linear
 from stagerun.models.kernels.inference import panels
 from stagerun.models.quantization import holding
+from stagerun.models.side_loss import SideLoss
 from stagerun.models.weights.loading import packing
 from stagerun.models.weights.loading.fill import (
     Fill,
@@ -41,12 +49,17 @@ from stagerun.models.weights.loading.fill import (
     packed_from_source,
 )
 from stagerun.models.weights.source import ModelSource
+from stagerun.parallel.gradients import BucketedGradients, Gradients, ShardedGradients
 from stagerun.parallel.host_memory import moved_to_host
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.offload import LayerOffload
 from stagerun.parallel.sharding import place
+from stagerun.parallel.tied import TiedTable
+from stagerun.planner.layout import Layout
 from stagerun.spec.job import Job, Kind
 from stagerun.telemetry.console import Console
+
+_NOISE = re.compile(r"dropout|pdrop|drop_path|jitter")
 
 
 @dataclass
@@ -61,8 +74,13 @@ class Parallelizer:
     is_tight: bool
     """Whether the rank will use nearly all of its memory."""
 
-    def parallelize(self, resuming: bool, flops: float, offload: frozenset[str]) -> None:
-        """`flops` are a rank's for the whole job. They decide whether compiling pays."""
+    def parallelize(
+        self, resuming: bool, flops: float, offload: frozenset[str], dropout: bool, captured: set[str]
+    ) -> None:
+        """`flops` is this rank's work in the whole job, which decides whether compiling pays.
+
+        `captured` names the modules whose outputs are saved.
+        """
         rank_model, keys = self.rank_model, self.job.model
         dtypes = {
             name: torch.float32 if in_fp32(rank_model.model, self._dtype, name) else parameter.dtype
@@ -90,6 +108,9 @@ class Parallelizer:
             rank_model.learn_where_training_starts(self.mesh.gather)
         if rank_model.skeleton.route.carried:
             rank_model.learn_carried_forms(self.mesh.gather)
+        if not dropout:
+            _remove_dropout(rank_model)
+        rank_model.capture(captured)
         self._apply_compile(flops, offloads_layers=bool(layer_offload))
 
     def _apply_quantization(self, prefix: str, unit: nn.Module) -> None:
@@ -113,7 +134,7 @@ class Parallelizer:
         return {name: it for name, it in (own | added).items() if name in self.tuning.trained}
 
     def _dtype_of_added(self, name: str) -> torch.dtype:
-        """What counts of a magnitude is how far it is from a row's length, which bf16 would round away."""
+        """A DoRA magnitude differs from its row's norm by so little that bf16 would round it away."""
         return torch.float32 if MAGNITUDE in name else self._dtype
 
     def _apply_fast_linears(self, prefix: str, unit: nn.Module) -> None:
@@ -163,7 +184,7 @@ class Parallelizer:
         if not self.rank_model.skeleton.route.packed:
             return "a model that runs a document at a time"
         if self.rank_model.skeleton.route.shares_prefixes:
-            return "replies that share their prompts"
+            return "completions that share their prompts"
         if not family_of(self.source.config).compiles:
             return "this architecture"
         if any(self.mesh.gather(compiling.loops_over_experts(self.rank_model.model))):
@@ -188,3 +209,50 @@ class Parallelizer:
     @property
     def _is_whole_on_cpu(self) -> bool:
         return self.rank_model.device.type == "cpu" and not self.rank_model.sharded
+
+
+def add_side_losses(model: nn.Module, job: Job, tuning: Tuning) -> list[SideLoss]:
+    """Attaches the routers' and the indexers' losses. Call it before the model is cut."""
+    keys, adapter = job.train, tuning.adapter
+    own = family_losses(model, keys, adapter.targets if adapter else None)
+    return [Routers(model, keys.router_loss), *own] if keys.router_loss else own
+
+
+def parallelize_custom(
+    rank_model: CustomRankModel, mesh: Mesh, training: bool, defers: bool, captured: set[str]
+) -> None:
+    """The steps that apply to a model of the user's own. `defers` is set for a zero-bubble schedule."""
+    for module in rank_model.built.values():
+        # The user's model may take gradients itself, so its layers are replaced only where that is needed.
+        if defers:
+            fast_linear.use_fast_linears(module)
+        trained = {name: it for name, it in module.named_parameters() if it.requires_grad and training}
+        dtypes = {name: parameter.dtype for name, parameter in trained.items()}
+        for parameter in trained.values():
+            parameter.data = parameter.data.to(torch.float32)
+        place(rank_model, module, trained, dtypes, mesh)
+    rank_model.capture(captured)
+
+
+def start_gradients(
+    rank_model: RankModel, mesh: Mesh, tied_table: TiedTable | None, layout: Layout
+) -> Gradients:
+    """Call it after a checkpoint has been read, so that the sums do not add to that peak in memory."""
+    if rank_model.sharded:
+        return ShardedGradients(rank_model, mesh, layout.stays_gathered)
+    gradients = BucketedGradients(rank_model, mesh, tied_table)
+    # An adapter's matrices are too small to gain from it.
+    large = [it.parameter for name, it in rank_model.trained.items() if ".lora_" not in name]
+    fast_linear.add_gradients_to(rank_model, {it: gradients.totals[it] for it in large})
+    return gradients
+
+
+def _remove_dropout(model: nn.Module) -> None:
+    """`model.eval()` would do too much: some models then take paths that have no backward pass."""
+    for module in model.modules():
+        if isinstance(module, nn.Dropout):
+            module.p = 0.0
+        for holder in (module, getattr(module, "config", None)):
+            for name, value in list(getattr(holder, "__dict__", {}).items()):
+                if isinstance(value, float) and _NOISE.search(name):
+                    setattr(holder, name, 0.0)

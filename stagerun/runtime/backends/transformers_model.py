@@ -164,14 +164,13 @@ class TransformersBackend(ModelBackend):
 
     def _build(self, placement: Placement, feed: Feed, resuming: bool) -> Built:
         builder = Builder(self.job, self._opened, self.mesh, self.console, bool(self.code.task))
-        built = builder.build(placement, feed, resuming)
+        built = builder.build(placement, feed, resuming, self._captured)
         self._pinned.require_unchanged("while it was loading")
         if (adapter := self._opened.tuning.adapter) and self.job.model.init == "pretrained":
             # Each rank has only the shards that it has just read.
             require_its_base(self.source)
             for digests in self.mesh.gather(base_digests(self.source)) if self.training else ():
                 adapter.base_digests.update(digests)
-        built.rank_model.capture(self._captured)
         return built
 
     def load_reference(self, feed: Feed) -> LoadedModel:
