@@ -1,6 +1,6 @@
-"""Hands out the blocks of the paged cache, and finds those that a row can share with other rows.
+"""Hands out the blocks of the paged cache, and finds those that a row can share (prefix caching).
 
-The rows that wait or run form a tree of their prompts. So a block is kept only while one of them can use it.
+The prompts of the waiting and running rows form a tree. A block is kept only while one of them can use it.
 """
 
 import weakref
@@ -27,7 +27,7 @@ class Prefix:
     rows: int = 0
     """How many rows have this prefix."""
     block: int = 0
-    """What holds its keys and values, or 0."""
+    """The block that holds its keys and values, or 0."""
     batch: int = 0
     """The number of the batch that computes them."""
 
@@ -35,7 +35,7 @@ class Prefix:
 class Match(NamedTuple):
     shared: list[int]
     source: int
-    """The block that the row's first own one begins as a copy of, or 0."""
+    """A partly matching block to copy into the row's first own block, or 0."""
     tokens: int
 
 
@@ -46,7 +46,7 @@ class BlockPool:
         self._untouched = range(1, count + 1)
         self._free: list[int] = []
         self._idle: dict[int, None] = {}
-        """Blocks that no row holds and some will want, in the order in which they are evicted."""
+        """Cached blocks that only waiting rows want, in the order in which they are evicted."""
         self._holders: Counter[int] = Counter()
         self._prefix_in: dict[int, Prefix] = {}
         self._roots = weakref.WeakValueDictionary[Hashable, Prefix]()

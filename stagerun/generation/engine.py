@@ -17,11 +17,11 @@ from stagerun.generation.ring import Ring
 from stagerun.generation.runner import Capturing, StageRunner
 from stagerun.generation.sampling import Sampler
 from stagerun.generation.scheduler import Limits, Scheduler
-from stagerun.generation.sizing import CacheSize, size_cache, wanted_size
+from stagerun.generation.sizing import CacheSize, room_for_cache, size_cache
 from stagerun.generation.stopping import StopChecker
 from stagerun.models import rotary
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.models.kv_cache import KVCache
+from stagerun.models.kv_cache import KVCache, blocks_for
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.schedules import Schedule
 
@@ -158,9 +158,13 @@ class Engine:
     def _make_cache(self, max_length: int, slots: int, batch_tokens: int) -> tuple[CacheSize, Limits]:
         model, mesh, config = self._model, self.mesh, self._config
         trials = [runner.trial_cache() for runner in self._runners]
-        blocks, room = wanted_size(
-            model, mesh, slots, max_length, self.depth, batch_tokens, config.free_bytes
-        )
+        if self.scores:
+            # A scored sequence needs its blocks only while its batches are in the ring.
+            blocks, logits = (self.depth + 2) * blocks_for(batch_tokens + max_length) + 2 * slots, 0
+        else:
+            vocabulary = model.model.config.get_text_config().vocab_size if model.is_last else 0
+            blocks, logits = slots * blocks_for(max_length), slots * vocabulary / mesh.pipeline_size
+        room = room_for_cache(config.free_bytes, logits)
         size = size_cache(mesh, trials, slots, blocks, max_length, room, config.cache_gb)
         for runner, trial in zip(self._runners, trials, strict=True):
             cache = KVCache(size.slots, max_length, size.blocks, model.device)

@@ -24,12 +24,13 @@ def runs_on(device: torch.device) -> bool:
 
 
 def never_waits(run: Callable[[], object]) -> bool:
-    """A pass in which the host waits for the GPU cannot be a graph."""
+    """Whether the host never synchronizes with the GPU in `run`, as a graph requires."""
     usual = torch.cuda.get_sync_debug_mode()
     torch.cuda.set_sync_debug_mode("error")
     try:
         run()
     except RuntimeError as error:
+        # torch has no type for this error.
         if "synchronizing" not in str(error):
             raise
         return False
@@ -39,7 +40,7 @@ def never_waits(run: Callable[[], object]) -> bool:
 
 
 class Graphs:
-    """They all read and write the same buffers, and share the rest of their memory."""
+    """All the graphs use the same input and output buffers, and one memory pool."""
 
     def __init__(self, forward: Forward, device: torch.device, most_tokens: int, most_outputs: int) -> None:
         self._forward, self._most_tokens, self._most_outputs = forward, most_tokens, most_outputs
@@ -71,7 +72,7 @@ class Graphs:
     def _capture(
         self, forward: Callable[[], list[Tensor]]
     ) -> tuple[torch.cuda.CUDAGraph, list[Tensor]] | None:
-        """Each of these passes stores the same keys, so running it again does no harm."""
+        """It runs the batch several times, which is harmless: each pass writes the same cache entries."""
         # Kernels are compiled and tried in a plain pass.
         likes = forward()
         if not self._outputs:

@@ -43,11 +43,11 @@ class StageRunner:
 
     def use_cache(self, cache: KVCache, trial: KVCache, most_tokens: int, uses_graphs: bool) -> None:
         model, self._cache = self._model, cache
-        if trial.has_shared_layers or trial.needs_pieces:
+        if trial.has_shared_layers or trial.reads_chunks:
             # A compiled layer would hide that its keys are an earlier layer's. And one that reads the batch
             # on the host would be compiled again for each length.
             model.forget_compiled_layers()
-        if trial.needs_pieces:
+        if trial.reads_chunks:
             return
         # oneDNN keeps a kernel for each shape in bf16, and memory would creep up.
         self._pads = model.device.type == "cpu" and model.skeleton.dtype == torch.bfloat16

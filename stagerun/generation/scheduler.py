@@ -115,6 +115,8 @@ class Scheduler:
             raise ValueError(f"Request {request_id!r} is already running.")
         if not 0 < len(request.prompt) <= self._limits.max_length:
             raise ValueError(f"A prompt must have from 1 to {self._limits.max_length} tokens.")
+        if request.targets is not None and (request.targets == NO_TARGET).all():
+            raise ValueError("A request to score must have a target.")
         self._completions[request_id] = {}
         for index in range(request.sampling.samples):
             sequence = Sequence(request_id, request, index)

@@ -4,7 +4,6 @@ import decimal
 from typing import NamedTuple
 
 from stagerun.common.errors import JobError
-from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.kv_cache import KVCache, blocks_for
 from stagerun.parallel.mesh import Mesh
 
@@ -24,24 +23,10 @@ class CacheSize(NamedTuple):
     """Whether that is less than the rows could use."""
 
 
-def wanted_size(
-    model: TransformersRankModel,
-    mesh: Mesh,
-    slots: int,
-    max_length: int,
-    depth: int,
-    batch_tokens: int,
-    free_bytes: float,
-) -> tuple[int, float]:
-    """The blocks that the sequences could use, and the bytes that this rank can spare for the cache."""
+def room_for_cache(free_bytes: float, logits: float) -> float:
+    """`logits` is the most that this rank samples from in one batch."""
     room = free_bytes * _CACHE_SHARE
-    if model.gives_losses:
-        # A scored sequence needs its blocks only while its batches are in the ring.
-        return (depth + 2) * blocks_for(batch_tokens + max_length) + 2 * slots, room
-    if model.is_last:
-        logits = slots * model.model.config.get_text_config().vocab_size / mesh.pipeline_size
-        room = max(room - _SAMPLING_BYTES * logits, room / 2)
-    return slots * blocks_for(max_length), room
+    return max(room - _SAMPLING_BYTES * logits, room / 2)
 
 
 def size_cache(

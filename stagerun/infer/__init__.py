@@ -1,1 +1,1 @@
-"""The inference loop, for scoring, embedding, classifying and generating."""
+"""The inference loop. It runs rows through forward passes, or through the generation engine."""

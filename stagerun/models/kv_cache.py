@@ -52,15 +52,15 @@ class KVCache:
         """Keys and values, as blocks by heads by BLOCK by width. A layer gets them when it first runs."""
         self.states: dict[Any, dict[Any, Tensor]] = {}
         """For each convolution or recurrence, its states, with the slots first."""
-        self.needs_pieces = False
-        """Whether a layer has looked at a batch's rows on the host. That rules out padding and graphs."""
+        self.reads_chunks = False
+        """Whether a layer has read a batch's chunks on the host. That rules out padding and graphs."""
         self.has_shared_layers = False
         self._pasts: dict[tuple[Any, int], dict[Any, Any]] = {}
         self._past_bytes: dict[Any, tuple[int, float]] = {}
 
     @property
     def is_all_in_blocks(self) -> bool:
-        """Only then can a row go on from another row's prefix."""
+        """Only then can rows share a prefix."""
         return not (self.states or self._pasts)
 
     @property
@@ -68,7 +68,7 @@ class KVCache:
         return sum(it.stride(0) * it.itemsize for pair in self.layers for it in pair if it.numel())
 
     def slot_bytes(self, tokens: int) -> float:
-        """What a row of that length has outside the blocks."""
+        """The bytes that a row of that length keeps outside the blocks."""
         states = sum(state[0].nbytes for own in self.states.values() for state in own.values())
         return states + sum(fixed + each * tokens for fixed, each in self._past_bytes.values())
 
@@ -86,14 +86,14 @@ class KVCache:
                 for held in pair:
                     held[targets] = held[sources]
 
-    def past(self, owner: Any, piece: PromptChunk, size: tuple[int, float]) -> dict[Any, Any]:
+    def past(self, owner: Any, chunk: PromptChunk, size: tuple[int, float]) -> dict[Any, Any]:
         self._past_bytes[owner] = size
-        if not piece.start:
-            self._pasts[owner, piece.slot] = {}
-        return self._pasts[owner, piece.slot]
+        if not chunk.start:
+            self._pasts[owner, chunk.slot] = {}
+        return self._pasts[owner, chunk.slot]
 
     def add_layer(self, key: Tensor, value: Tensor) -> None:
-        """They are left empty, since on a CPU a block takes memory only once it is written."""
+        """The blocks stay uninitialized, so on a CPU each takes memory only once it is written."""
         count, heads, key_width, value_width = self.blocks + 1, key.shape[1], key.shape[3], value.shape[3]
         if key.is_cpu:
             # As attention.c reads them: a vector has one number of many keys, or many numbers of one value.
@@ -106,19 +106,19 @@ class KVCache:
 
 
 class BatchLayout(NamedTuple):
-    """A batch on the host. Pieces of one token come first."""
+    """A batch on the host. Chunks of one token come first."""
 
-    pieces: Sequence[PromptChunk]
+    chunks: Sequence[PromptChunk]
     tokens: np.ndarray
     predictors: np.ndarray
-    """The places whose logits are wanted."""
+    """The indices of the tokens whose logits are needed."""
     targets: np.ndarray | None = None
     """For scoring: the token that follows each of those."""
 
     def padded(self, tokens: int, predictors: int, spare_slot: int) -> "BatchLayout":
         more_tokens, more_predictors = tokens - len(self.tokens), predictors - len(self.predictors)
         return BatchLayout(
-            [*self.pieces, *[PromptChunk(spare_slot, 0, 1, 1)] * more_tokens],
+            [*self.chunks, *[PromptChunk(spare_slot, 0, 1, 1)] * more_tokens],
             np.pad(self.tokens, (0, more_tokens)),
             np.pad(self.predictors, (0, more_predictors)),
             None if self.targets is None else np.pad(self.targets, (0, more_predictors)),
@@ -126,7 +126,7 @@ class BatchLayout(NamedTuple):
 
     def integers(self) -> np.ndarray:
         """All that the device needs, in one array whose size follows from the tokens and the predictors."""
-        slots, starts, lengths, _ = np.array(self.pieces).T
+        slots, starts, lengths, _ = np.array(self.chunks).T
         count = len(self.tokens)
         offsets = np.arange(count) - np.repeat(lengths.cumsum() - lengths, lengths)
         positions, slots = offsets + np.repeat(starts, lengths), np.repeat(slots, lengths)
@@ -144,8 +144,8 @@ class DecodeBatch:
 
     def __init__(self, cache: KVCache, layout: BatchLayout, integers: Tensor | None = None) -> None:
         """`integers` is where the layout's are on the device, if they are there already."""
-        self.cache, self.table, self._pieces = cache, cache.table, layout.pieces
-        self.lengths = tuple(piece.length for piece in layout.pieces)
+        self.cache, self.table, self._chunks = cache, cache.table, layout.chunks
+        self.lengths = tuple(chunk.length for chunk in layout.chunks)
         if integers is None:
             integers = integers_on(cache.device, layout.integers())
         count, wanted = len(layout.tokens), len(layout.predictors)
@@ -153,29 +153,32 @@ class DecodeBatch:
             [4 * count, count, count, count, wanted, wanted]
         )
         self.tiles = tiles.view(-1, 4)
-        """Each has its first token, its count, its slot and its first position. The last have no tokens."""
+        """For each tile of queries: its first token, its length, its slot and its first position.
+
+        Unused tiles, at the end, have a length of 0.
+        """
         self.memo: dict[Any, Any] = {}
         """What attention has worked out about the batch, for the next layer."""
         self._asked: list[tuple[Any, Any, list[Tensor]]] = []
 
     @property
-    def pieces(self) -> Sequence[PromptChunk]:
-        self.cache.needs_pieces = True
-        return self._pieces
+    def chunks(self) -> Sequence[PromptChunk]:
+        self.cache.reads_chunks = True
+        return self._chunks
 
     def calls(self) -> list[Call]:
-        """One for all the rows that add one token, and one for each piece of a prompt."""
+        """One for all the rows that add one token, and one for each chunk of a prompt."""
         start = self.lengths.count(1)
-        singles = self.pieces[:start]
-        calls = [Call(0, len(singles), 1, max(piece.start for piece in singles) + 1)] if singles else []
-        for piece in self.pieces[start:]:
-            calls.append(Call(start, 1, piece.length, piece.start + piece.length))
-            start += piece.length
+        singles = self.chunks[:start]
+        calls = [Call(0, len(singles), 1, max(chunk.start for chunk in singles) + 1)] if singles else []
+        for chunk in self.chunks[start:]:
+            calls.append(Call(start, 1, chunk.length, chunk.start + chunk.length))
+            start += chunk.length
         return calls
 
     def pasts(self, owner: Any, row_bytes: int, token_bytes: float) -> list[dict[Any, Any]]:
-        """For a layer with a cache of its own kind: a place for each piece's row, empty when that begins."""
-        return [self.cache.past(owner, piece, (row_bytes, token_bytes)) for piece in self.pieces]
+        """For a layer with a cache of its own kind: a dict for each chunk's row, which starts empty."""
+        return [self.cache.past(owner, chunk, (row_bytes, token_bytes)) for chunk in self.chunks]
 
     def states(self, owner: Any) -> dict[Any, Tensor]:
         """For a convolution or a recurrence. Those of a row that begins are zero."""
@@ -186,9 +189,9 @@ class DecodeBatch:
         return states
 
     def next_layer(self, key: Tensor, value: Tensor) -> tuple[list[Tensor], bool]:
-        """Its cache, and whether these are new to it. Layers are known by the order in which they ask."""
+        """The next layer's cache, and whether to store these in it. Layers are told apart by call order."""
         for earlier_key, earlier_value, pair in self._asked:
-            # Some layers use those of an earlier one.
+            # Some layers reuse the keys and values of an earlier one.
             if earlier_key() is key and earlier_value() is value:
                 self.cache.has_shared_layers = True
                 return pair, False
@@ -199,7 +202,7 @@ class DecodeBatch:
         return pair, True
 
     def add(self, key: Tensor, value: Tensor) -> list[Tensor]:
-        """Stores the next layer's, and returns its cache."""
+        """Stores the next layer's keys and values, and returns its cache."""
         pair, is_new = self.next_layer(key, value)
         if is_new:
             blocks, offsets = self._places
@@ -212,7 +215,7 @@ class DecodeBatch:
         return self.table[slots, positions // BLOCK], slice(None), positions % BLOCK
 
     def places_seen(self, call: Call) -> tuple[Tensor, slice, Tensor]:
-        """For each of its rows, `call.end` places. Its last is repeated, since what follows may be NaN."""
+        """`call.end` places for each row. A shorter row repeats its last, since what follows may be NaN."""
         if call not in self.memo:
             lasts = slice(call.start + call.length - 1, call.start + call.rows * call.length)
             positions = torch.arange(call.end, device=self.cache.device).minimum(self.positions[lasts, None])
@@ -226,5 +229,5 @@ class DecodeBatch:
 
     @functools.cached_property
     def _beginning(self) -> Tensor | None:
-        slots = [piece.slot for piece in self.pieces if not piece.start]
+        slots = [chunk.slot for chunk in self.chunks if not chunk.start]
         return integers_on(self.cache.device, slots) if slots else None

@@ -45,7 +45,7 @@ def _rules(module: Any) -> list[tuple[str, int]]:
 def _per_document(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], usual: Any) -> Any:
     named = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
     positions, lengths, decode_batch = named["position_ids"], document_lengths(), current_decode_batch()
-    totals = [piece.total for piece in decode_batch.pieces] if decode_batch else lengths
+    totals = [chunk.total for chunk in decode_batch.chunks] if decode_batch else lengths
     rules, ends = _rules(module), np.cumsum(lengths)
     # Documents with the same frequencies share a call.
     groups = defaultdict(list)

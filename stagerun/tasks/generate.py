@@ -86,9 +86,9 @@ class Generate(BuiltinTask):
         keys, found = self.job.infer, []
         is_greedy = keys.temperature == 0
         if is_greedy and keys.samples > 1:
-            found.append("infer.samples gives the same reply each time while infer.temperature is 0.")
+            found.append("infer.samples gives the same completion each time while infer.temperature is 0.")
         if is_greedy and any(getattr(keys, name) not in (None, off) for name, off in FILTERS_OFF.items()):
             found.append("infer.top_k, infer.top_p and infer.min_p do nothing while infer.temperature is 0.")
         if keys.schema and keys.stop:
-            found.append("infer.stop can end a reply before it is all that infer.schema asks for.")
+            found.append("infer.stop can end a completion before it satisfies infer.schema.")
         return found

@@ -98,5 +98,5 @@ class _Offsets:
 @torch.compiler.disable
 def _offsets(device: torch.device) -> Tensor:
     lengths, decode_batch = document_lengths(), current_decode_batch()
-    starts = np.array([piece.start for piece in decode_batch.pieces]) if decode_batch else 0
+    starts = np.array([chunk.start for chunk in decode_batch.chunks]) if decode_batch else 0
     return integers_on(device, np.repeat(starts - np.cumsum([0, *lengths[:-1]]), lengths))

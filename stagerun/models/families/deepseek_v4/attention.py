@@ -35,7 +35,7 @@ class PackedAttention(DeepseekV4Attention):
         self, hidden_states: Tensor, position_embeddings: dict[str, tuple[Tensor, Tensor]], **_: Any
     ) -> tuple[Tensor, None]:
         hidden, decode_batch, lengths = hidden_states, current_decode_batch(), list(document_lengths())
-        starts = [piece.start for piece in decode_batch.pieces] if decode_batch else [0] * len(lengths)
+        starts = [chunk.start for chunk in decode_batch.chunks] if decode_batch else [0] * len(lengths)
         spans = tuple(map(EntrySpan, starts, lengths))
         pasts = decode_batch.pasts(self, *self._cache_bytes(hidden.dtype)) if decode_batch else []
         cos, sin = position_embeddings[self.rope_layer_type]
