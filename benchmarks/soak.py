@@ -25,7 +25,6 @@ def main():
     options = parser.parse_args()
     with tempfile.TemporaryDirectory(prefix="stagerun-soak-") as scratch:
         folder, began = Path(scratch), time.monotonic()
-        os.environ[ranks.ROUTES] = tempfile.mkdtemp(dir=folder)
         job = runs.Job(tiny.save_model(folder / "model", "gpt2", hidden_size=128, **tiny.DROPOUT), folder)
         job.keys |= {"train__epochs": 10, "checkpoint__every": 2, "train__lr": 1e-3}
 

@@ -1,3 +1,5 @@
+import contextlib
+import gc
 import os
 import shutil
 
@@ -11,15 +13,29 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
 # Tiny models gain nothing from threads, and the ranks need the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Otherwise each rank that compiles imports torch again, to try each of the CPU's instruction sets.
+os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
+# gloo's polling thread spins while a thread that it has preempted holds a lock. Under this policy, which
+# every process of the tests inherits, a thread that wakes up preempts no other. Only Linux has it.
+with contextlib.suppress(AttributeError, OSError):
+    os.sched_setscheduler(0, os.SCHED_BATCH, os.sched_param(0))
+# Until the tests are collected. Imports make millions of objects, and next to no garbage.
+gc.disable()
 pytest.register_assert_rewrite("soaking", "storage_contract")
 pytest.register_assert_rewrite("plain_training", "published", "ranks", "reference", "runs", "shell", "steps")
 hypothesis.settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 hypothesis.settings.load_profile("seeded")
 
-import ranks  # noqa: E402
 import runs  # noqa: E402
 import tiny  # noqa: E402
 import transformers  # noqa: E402
+
+from stagerun.common.environment import default_cache  # noqa: E402
+
+
+def pytest_collection_finish():
+    gc.freeze()
+    gc.enable()
 
 
 @pytest.fixture(scope="session")
@@ -67,11 +83,12 @@ def _private_state(tmp_path_factory):
     os.environ["XDG_STATE_HOME"] = str(tmp_path_factory.mktemp("state"))
     os.environ.setdefault("HF_HOME", huggingface_hub.constants.HF_HOME)
     os.environ["XDG_CACHE_HOME"] = str(tmp_path_factory.mktemp("cache"))
-    # pytest-xdist gives each of its workers a folder inside the session's.
-    shared = tmp_path_factory.getbasetemp()
-    routes = (shared.parent if "PYTEST_XDIST_WORKER" in os.environ else shared) / "routes"
-    routes.mkdir(exist_ok=True)
-    os.environ[ranks.ROUTES] = str(routes)
+    # pytest-xdist's workers share their compiled code. Each has a folder inside the session's.
+    own = tmp_path_factory.getbasetemp()
+    compiled = (own.parent if "PYTEST_XDIST_WORKER" in os.environ else own) / "compiled"
+    compiled.mkdir(exist_ok=True)
+    default_cache().mkdir()
+    (default_cache() / "compiled").symlink_to(compiled)
 
 
 @pytest.fixture

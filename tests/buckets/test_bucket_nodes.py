@@ -23,7 +23,6 @@ cd "$HOME" && exec "$@"
 def start_node(address, first, words, home):
     own = dict.fromkeys(("HOME", "TMPDIR", "XDG_CACHE_HOME", "XDG_STATE_HOME", "HF_HOME"), str(home))
     env = os.environ | own | {"GLOO_SOCKET_IFNAME": "eth0"}
-    env.pop("STAGERUN_TEST_ROUTES", None)
     command = [sys.executable, "-m", "stagerun.apps.launcher", "--nnodes=2", "--nproc-per-node=1"]
     command += [
         f"--node-rank={address - first}",

@@ -1,6 +1,7 @@
 """Faults to plant in a rank. As a script, it is the training worker with the faults in $FAULTS planted."""
 
 import functools
+import gc
 import os
 import pkgutil
 import signal
@@ -133,10 +134,14 @@ WRITE = "stagerun.store.saver.write_tensors"
 
 if __name__ == "__main__":
     from stagerun.apps import train
+    from stagerun.common.imports import without_collection
     from stagerun.common.signals import STOP_SIGNALS
 
     # Planting imports torch, whose threads must start with the signals blocked, as they do in `main`.
     signal.pthread_sigmask(signal.SIG_BLOCK, STOP_SIGNALS)
-    for fault in eval(os.environ["FAULTS"]):
-        fault()
+    with without_collection():
+        for fault in eval(os.environ["FAULTS"]):
+            fault()
     train.main()
+    # Python's collections at exit would take a second.
+    gc.freeze()

@@ -1,12 +1,10 @@
 """Real gloo ranks that start in milliseconds: each is forked from a server that has done the imports."""
 
 import functools
-import hashlib
 import importlib
 import json
 import multiprocessing.forkserver
 import os
-import pickle
 import signal
 import sys
 import tempfile
@@ -18,9 +16,6 @@ from unittest import mock
 import torch
 import torch.distributed as dist
 
-from stagerun.storage import atomic
-
-ROUTES = "STAGERUN_TEST_ROUTES"
 _forks = multiprocessing.get_context("forkserver")
 
 
@@ -60,28 +55,9 @@ class Outcome:
         return self
 
 
-def _cache_self_check():
-    """Hundreds of jobs share a few models. The first job with each model and cut runs the real check."""
-    from stagerun.runtime.backends import building
-
-    find_route = building.find_route
-
-    def cached(config, *args):
-        keys = config.to_dict() | {"_name_or_path": None}
-        file = Path(os.environ[ROUTES]) / hashlib.sha256(repr((keys, args)).encode()).hexdigest()
-        if not file.exists():
-            with atomic.drafted(file) as draft:
-                draft.write_bytes(pickle.dumps(find_route(config, *args)))
-        return pickle.loads(file.read_bytes())
-
-    if ROUTES in os.environ:
-        building.find_route = cached
-
-
 def _rank(environment, log, work, args):
     os.environ.update(environment)
     torch.set_num_threads(1)
-    _cache_self_check()
     with open(log, "a") as file:
         os.dup2(file.fileno(), 1)
         os.dup2(file.fileno(), 2)

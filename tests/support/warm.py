@@ -4,18 +4,22 @@ import gc
 import importlib
 import importlib.util
 
-import torch
-from transformers.conversion_mapping import get_checkpoint_conversion_mapping
+gc.disable()
+
+import torch  # noqa: E402
+from transformers.conversion_mapping import get_checkpoint_conversion_mapping  # noqa: E402
 
 LIBRARIES = [name for name in ("pytest", "hypothesis", "datasets", "peft") if importlib.util.find_spec(name)]
 # With a GPU, importing bitsandbytes starts CUDA, after which no rank could be forked.
 if importlib.util.find_spec("bitsandbytes") and not torch.cuda.device_count():
     LIBRARIES += ["bitsandbytes", "peft.tuners.lora.bnb", "torch.utils.tensorboard"]
-MODELS = [f"transformers.models.{name}.modeling_{name}" for name in ("llama", "gpt2", "deepseek_v4")]
-for module in [*LIBRARIES, *MODELS, "stagerun.apps.worker", "stagerun.cli.main", "reference", "runs"]:
+FAMILIES = ("llama", "gpt2", "qwen3", "qwen3_moe", "deepseek_v4")
+MODELS = [f"transformers.models.{name}.modeling_{name}" for name in FAMILIES]
+OURS = ["stagerun.apps.worker", "stagerun.apps.entry", "stagerun.cli.main", "reference", "runs"]
+for module in [*LIBRARIES, *MODELS, *OURS]:
     importlib.import_module(module)
 # The first call compiles a thousand patterns.
 get_checkpoint_conversion_mapping("llama")
 # A rank's first full collection would otherwise copy every page that the imports filled.
-gc.collect()
 gc.freeze()
+gc.enable()
