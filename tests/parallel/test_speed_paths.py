@@ -5,7 +5,7 @@ import pytest
 import tiny
 import torch
 import torch.nn.functional as F
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from ranks import metrics, train
 from reference import Reference, relative_error
@@ -15,8 +15,12 @@ from stagerun.models.kernels import cpu_attention
 
 
 @settings(max_examples=25)
+@example(lengths=(1,), groups=1, sharers=1, dtype=torch.float32)
+@example(lengths=(1, 1), groups=2, sharers=2, dtype=torch.bfloat16)
+@example(lengths=(3, 1, 2), groups=2, sharers=3, dtype=torch.float32)
+@example(lengths=(2, 1, 2), groups=2, sharers=3, dtype=torch.bfloat16)
 @given(
-    lengths=st.lists(st.integers(1, 150), min_size=1, max_size=4).map(tuple),
+    lengths=st.lists(st.integers(1, 150), min_size=1, max_size=4).map(tuple).filter(lambda it: max(it) > 3),
     groups=st.integers(1, 2),
     sharers=st.integers(1, 3),
     dtype=st.sampled_from([torch.float32, torch.bfloat16]),
@@ -25,8 +29,9 @@ def test_attention_in_blocks_equals_torchs_on_each_document(lengths, groups, sha
     torch.manual_seed(0)
     shapes = [(groups * sharers, 8), (groups, 8), (groups, 6)]
     inputs = [torch.randn(1, heads, sum(lengths), width).to(dtype) for heads, width in shapes]
-    # Some models have keys so far from zero that scores in bf16 would be noise.
-    inputs[1] += 20 * (dtype == torch.bfloat16)
+    # Some models have keys so far from zero that scores in bf16 would be noise. Over so few tokens,
+    # such keys would leave the queries' gradient no larger than its rounding.
+    inputs[1] += 20 * (dtype == torch.bfloat16 and max(lengths) > 3)
     inputs = [it.requires_grad_() for it in inputs]
     plain = [
         F.scaled_dot_product_attention(*it, is_causal=True, scale=0.3, enable_gqa=True)
@@ -37,7 +42,7 @@ def test_attention_in_blocks_equals_torchs_on_each_document(lengths, groups, sha
     ours, theirs = ((it, *torch.autograd.grad((it * weights).sum(), inputs)) for it in outputs)
     tolerances = [1e-5] * 4 if dtype == torch.float32 else [0.01, 0.2, 0.02, 0.02]
     for actual, expected, tolerance in zip(ours, theirs, tolerances, strict=True):
-        assert relative_error(actual.float(), expected.float()) < tolerance or max(lengths) < 3
+        assert relative_error(actual.float(), expected.float()) < tolerance
 
 
 def test_the_metrics_give_the_share_of_the_peak_and_each_ranks_idle_time(llama, tmp_path, out):
