@@ -5,7 +5,7 @@ import sites
 
 NAMES = os.environ.get("CLUSTERS", "sbatch bsub local_docker k8s").split()
 # Two workers, each with the clusters that it alone starts.
-_WORKER = {"sbatch": "first", "bsub": "second", "local_docker": "second", "k8s": "second"}
+_WORKER = {"sbatch": "first", "local_docker": "first", "bsub": "second", "k8s": "second"}
 
 
 def pytest_configure(config):

@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from pathlib import Path
 
 import shell
 
@@ -29,6 +30,7 @@ class Site:
         self.env |= {"KUBECONFIG": str(folder / "kubeconfig"), "TORCHXCONFIG": "", "HF_HUB_OFFLINE": "1"}
         self.env |= {"HF_HOME": str(shared / "hub"), "LSF_MINUTE_SECONDS": "20"}
         self.env["PATH"] = f"{shell.ROOT}/.clusters/kubernetes/bin:/usr/bin:{os.environ['PATH']}"
+        self._poller = None
 
     def start(self):
         # Two workers may install at once, and apt would refuse the second.
@@ -38,6 +40,8 @@ class Site:
         )
 
     def stop(self):
+        if self._poller:
+            self._poller.communicate()
         subprocess.run([self.script, "stop", self.folder], check=True)
 
     def run(self, *words, status=0, env=None, text=None):
@@ -56,6 +60,20 @@ class Site:
 
     def torchx(self, *words, **options):
         return self.run(shell.BIN / "torchx", *words, **options)
+
+    def poll(self, *words):
+        """What a `torchx` command prints to stdout, whether or not it fails. One process runs them all."""
+        if not self._poller or self._poller.poll() is not None:
+            self._poller = subprocess.Popen(
+                [self.script, "enter", self.folder, sys.executable, Path(__file__).with_name("poller.py")],
+                env=self.env,
+                cwd=self.shared,
+                stdin=subprocess.PIPE,
+                stdout=subprocess.PIPE,
+                text=True,
+            )
+        print(json.dumps(words), file=self._poller.stdin, flush=True)
+        return json.loads(self._poller.stdout.readline())
 
     def submit(self, component, *words, cfg=None, flags=None, **options):
         """Returns the handle. Under `local_docker`, `torchx run` itself would wait for the end."""
@@ -83,7 +101,9 @@ class Site:
         return [*flags, *(f"--env={name}={value}" for name, value in THREADS.items())]
 
     def status(self, handle):
-        return json.loads(self.torchx("status", "--json", handle).splitlines()[-1])
+        output = self.poll("status", "--json", handle)
+        assert output.endswith("}\n"), output
+        return json.loads(output.splitlines()[-1])
 
     def wait(self, handle, state="SUCCEEDED"):
         """Returns the log."""
@@ -93,12 +113,12 @@ class Site:
         return log
 
     def see(self, handle, text):
-        until(lambda: text in self.torchx("log", handle, status=None))
+        until(lambda: text in self.poll("log", handle))
 
 
 def until(condition, seconds=200):
-    """Each question starts a process, so asking often would slow the job."""
-    shell.until(lambda: condition() or time.sleep(1), seconds)
+    """A scheduler's own commands answer each question, so asking more often would slow the job."""
+    shell.until(lambda: condition() or time.sleep(0.3), seconds)
 
 
 def job_id(handle):
