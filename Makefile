@@ -1,29 +1,45 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: venv serving-tools demo test test-slow test-clusters test-buckets lint bench bench-dpo bench-grpo bench-infer
+# A worker that runs out of tests takes over some of another's. Three keep two cores busy, since tests also wait.
+WORKERS ?= 3
+PYTEST := $(BIN)/pytest --durations 15
+
+.PHONY: venv bytecode test-tools demo test test-slow test-clusters test-buckets lint bench bench-dpo bench-grpo bench-infer
 
 venv: .venv/.installed
 
 # The tests use only the packing code of autoawq, and none of its dependencies.
+# pip would compile on one core. Like pip, we pass over the files that are for a newer Python.
 .venv/.installed: setup.cfg constraints.txt
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[dev]'
-	$(BIN)/pip install --quiet --no-deps autoawq==0.2.9
+	$(BIN)/pip install --quiet --no-compile -c constraints.txt -e '.[dev]'
+	$(BIN)/pip install --quiet --no-compile --no-deps autoawq==0.2.9
+	$(BIN)/python -W ignore -m compileall -qq -j 0 .venv/lib || true
 	touch $@
+
+# The tests start Python hundreds of times. With PYTHONDONTWRITEBYTECODE set, each would compile the package.
+bytecode: venv
+	$(BIN)/python -m compileall -q -x tests/stored stagerun torchx_plugins tests
 
 demo: venv
 	$(BIN)/torchx run components.py:pipeline_train
 
-test: venv
-	$(BIN)/pytest -n 2 -m 'not slow'
+test: bytecode
+	$(PYTEST) -n $(WORKERS) --dist worksteal -m 'not slow'
 
-test-slow: venv serving-tools
-	$(BIN)/pytest -n 2 -m slow
+test-slow: bytecode test-tools
+	$(PYTEST) -n $(WORKERS) --dist worksteal -m slow
 
-# What tests/serving opens exports with: transformers 4 beside the venv's torch, and llama.cpp with its converter.
+# What must stay out of the venv. tests/serving opens exports with transformers 4, and with llama.cpp and its converter.
 SERVING := .clusters/serving
-serving-tools: $(SERVING)/transformers4/.installed $(SERVING)/converter/.installed $(SERVING)/llama.cpp/.installed
+test-tools: $(SERVING)/transformers4/.installed $(SERVING)/converter/.installed $(SERVING)/llama.cpp/.installed
+test-tools: .clusters/mistral-common/.installed
+
+.clusters/mistral-common/.installed: | venv
+	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
+		mistral_common==1.13.1 pycountry==26.2.16 pydantic-extra-types==2.11.1 tiktoken==0.14.0
+	touch $@
 
 $(SERVING)/transformers4/.installed: | venv
 	$(BIN)/pip install --quiet --no-deps --no-compile --upgrade --target $(@D) \
@@ -42,13 +58,13 @@ $(SERVING)/llama.cpp/.installed:
 
 # It needs root. docs/development.md says what it installs.
 CLUSTERS ?= sbatch bsub local_docker k8s
-test-clusters: venv
-	CLUSTERS='$(CLUSTERS)' $(BIN)/pytest -n 2 --dist loadgroup tests/clusters
+test-clusters: bytecode
+	CLUSTERS='$(CLUSTERS)' $(PYTEST) -n 2 --dist loadgroup tests/clusters
 
 # It needs root too.
-test-buckets: venv
+test-buckets: bytecode
 	tests/buckets/cluster.sh install
-	tests/buckets/run.sh $(BIN)/pytest -n 2 tests/buckets
+	tests/buckets/run.sh $(PYTEST) -n 2 --dist worksteal tests/buckets
 
 lint: venv
 	$(BIN)/ruff check .

@@ -1,6 +1,5 @@
 """An adapter meets only the base model that it began on, and merged/ is never of an earlier step."""
 
-import base64
 import json
 import shutil
 from functools import partial
@@ -8,7 +7,6 @@ from functools import partial
 import pytest
 import tiny
 from faults import at_step, on_call
-from feeding import feed, samples
 from peft import PeftModel
 from ranks import infer, train
 from reference import Reference, assert_close, weights
@@ -113,18 +111,3 @@ def test_merged_is_never_of_an_earlier_step(gpt2, data, tmp_path, out):
     (out / "run.json").write_text(json.dumps(record))
     train(1, gpt2, data, out, **LORA, train__steps=3, model__lora__merge=True).succeeded()
     assert_merged(gpt2, out, out / "merged")
-
-
-def test_a_mistral_model_gets_the_same_tokenizer_with_mistral_common(tmp_path):
-    pytest.importorskip("mistral_common")
-    folder = tiny.save_model(tmp_path / "model", "mistral", vocab_size=300, bos_token_id=1, eos_token_id=2)
-    vocabulary = [
-        {"rank": byte, "token_bytes": base64.b64encode(bytes([byte])).decode(), "token_str": None}
-        for byte in range(256)
-    ]
-    config = {"pattern": r"\s+|\S+", "num_vocab_tokens": 256, "default_vocab_size": 286}
-    config |= {"default_num_special_tokens": 30, "version": "v3"}
-    (folder / "tekken.json").write_text(json.dumps({"config": config, "vocab": vocabulary}))
-    expected = tiny.tokenizer().encode("ab c", add_special_tokens=False)
-    [sample] = samples(feed(folder, tiny.save_rows(tmp_path / "rows.jsonl", [{"text": "ab c"}])))
-    assert sample.tokens.tolist()[1:-1] == expected

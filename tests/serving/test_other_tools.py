@@ -1,4 +1,4 @@
-"""Exports in transformers 4.57 and in llama.cpp, which `make serving-tools` installs."""
+"""Exports in transformers 4.57 and in llama.cpp, which `make test-tools` installs."""
 
 import json
 import os
@@ -38,7 +38,7 @@ torch.save(found, file)
 
 
 def run(*words):
-    assert TOOLS.is_dir(), "Run `make serving-tools` first."
+    assert TOOLS.is_dir(), "Run `make test-tools` first."
     environment = os.environ | {"PYTHONPATH": str(TOOLS / "transformers4")}
     done = subprocess.run(
         list(map(str, words)), env=environment, capture_output=True, stdin=subprocess.DEVNULL
