@@ -31,7 +31,7 @@ def chosen_keys(job: Job, feed: Feed | ItemFeed, has_value: Collection[str]) -> 
     """`has_value` are the keys that the command or the run so far has set."""
     train, task, chosen, boost = job.train, job.task("train"), dict[str, Any](), 1
     # A stream's length is unknown, and the steps of the other feeds count rows already.
-    if isinstance(feed, Feed) and not (job.data.streaming or job.task("train").on_policy):
+    if isinstance(feed, Feed) and not (job.data.streaming or task.on_policy):
         chosen |= _step_size(job, feed, has_value)
     if chosen and not train.steps:
         assert isinstance(feed, Feed)

@@ -54,6 +54,8 @@ _THEIRS = {
     "train.label_smoothing": "dpo_label_smoothing",
     "train.sft_weight": "rpo_alpha loss_weights",
     "train.reference": "ref_model",
+    "train.desirable_weight": "kto_desirable_weight",
+    "train.undesirable_weight": "kto_undesirable_weight",
     "train.eval_every": "eval_steps eval_strategy evals_per_epoch",
     "train.eval_first": "eval_on_start",
     "train.eval_samples": "eval_table_size log_completions",

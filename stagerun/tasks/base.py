@@ -1,4 +1,4 @@
-"""What a built-in task declares. `classify.py` is an example that uses most of it.
+"""What a built-in task declares. `kto/` is an example, which docs/development.md walks through.
 
 Submitting a job reads every task's keys, and must not wait for torch. So a task's file imports torch
 only inside its methods, and the rest of stagerun only for annotations.
@@ -98,7 +98,7 @@ class BuiltinTask(Task):
     - sampler: nothing. The generation loop runs in place of the task.
     """
     keys: ClassVar[Mapping[str, type[Section]]] = {}
-    """Its own keys, by the section that they join: train, infer or data."""
+    """Its own keys, by the section that they join: train, infer, data or rl."""
     borrowed_keys: ClassVar[tuple[str, ...]] = ()
     """Those of another task that it reads too."""
     metrics: ClassVar[tuple[str, ...]] = ()
@@ -113,6 +113,7 @@ class BuiltinTask(Task):
     """Of infer.temperature, for when the job generates."""
     own_rows: ClassVar[OwnRows | None] = None
     uses_dropout: ClassVar[bool] = True
+    """Turn it off if the loss compares two passes, which must then see the same model."""
     on_policy: ClassVar[bool] = False
     """Whether it trains on completions that the model samples in each step. Its evaluation has no loss."""
     prompt_sharing: ClassVar[PromptSharing | None] = None
@@ -156,6 +157,7 @@ class BuiltinTask(Task):
         return False
 
     def reference(self) -> Reference | None:
+        """The frozen model whose log-probabilities its loss needs."""
         return None
 
     def hooks(self) -> type[TrainHooks] | None:

@@ -144,5 +144,20 @@ def test_labels_are_read_as_people_type_them_or_refused(llama, tmp_path, capsys)
     shown = capsys.readouterr().out
     assert shown.count("Desirable:") == shown.count("Undesirable:") == 1
     file.write_text("prompt,completion,liked\na,b,1\nc,d,-1\n")
-    with pytest.raises(SystemExit, match="must be true or false"):
+    with pytest.raises(SystemExit, match="line 3: the label must be true or false"):
         stagerun([*words, f"data.path={file}"])
+    file.write_text("prompt,completion,stars\na,b,1\n")
+    with pytest.raises(SystemExit, match=r"no column 'liked', which data\.label needs"):
+        stagerun([*words, f"data.path={file}"])
+    file.write_text("text,liked\nab,1\n")
+    with pytest.raises(SystemExit, match="needs a prompt"):
+        stagerun([*words, f"data.path={file}"])
+
+
+def test_a_chats_label_judges_only_its_last_answer(small_chat_model, tmp_path, capsys):
+    turns = [("user", "one"), ("assistant", "two"), ("user", "three"), ("assistant", "four")]
+    row = {"messages": [{"role": role, "content": text} for role, text in turns], "kto_tag": False}
+    data = tiny.save_rows(tmp_path / "rows.jsonl", [row])
+    stagerun(["data", f"model.name={small_chat_model}", "train.task=kto", f"data.path={data}"])
+    shown = capsys.readouterr().out
+    assert "Undesirable:" in shown and "⟦four" in shown and "⟦two" not in shown

@@ -37,7 +37,7 @@ def test_the_table_has_every_default_that_differs_from_trls(tmp_path):
     from trl.experimental.orpo import ORPOConfig
 
     kinds = {"causal_lm": trl.SFTConfig, "dpo": trl.DPOConfig, "orpo": ORPOConfig}
-    kinds |= {"reward": trl.RewardConfig, "grpo": trl.GRPOConfig}
+    kinds |= {"kto": trl.KTOConfig, "reward": trl.RewardConfig, "grpo": trl.GRPOConfig}
     configs = {task: kind(str(tmp_path), use_cpu=True) for task, kind in kinds.items()}
     by_name = {type(it).__name__: it for it in [*configs.values(), trl.ModelConfig()]}
     listed = set()

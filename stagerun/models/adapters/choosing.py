@@ -15,6 +15,7 @@ from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job
 from stagerun.spec.key_rules import split_list
+from stagerun.tasks.registry import key_for
 
 
 def tuning_for_inference(source: ModelSource, model: Any) -> Tuning:
@@ -119,7 +120,8 @@ def _take_whole_tensors(
     known |= {folder.naming(name) + ROWS_KEY for name in end_names(model) if name}
     for key in sorted(folder.tensors.keys() - known):
         if key == HEAD:
-            raise JobError(f"{source.adapter} is a classifier's adapter. Set train.task=classify.")
+            key = key_for("train", "classifier")
+            raise JobError(f"{source.adapter} is a classifier's adapter. Set {key}.")
         # A classifier does not use the language model's head.
         if not (wants_head(model.config) and "lm_head." in key):
             raise folder.refusal(f"the model has no place for its {key}")

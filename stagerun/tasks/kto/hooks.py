@@ -67,10 +67,9 @@ class KtoHooks(TrainHooks):
     def _warn_of_imbalance(self, sets: list[Corpus]) -> None:
         keys, counts = self.run.job.train, np.zeros(2, int)
         for corpus in sets:
-            rows, fields = corpus.rows(), corpus.stored.fields
+            rows, labels = corpus.rows(), corpus.stored.fields
             # A pair has no label, and gives one completion of each kind.
-            good = len(rows) if fields is None else int((fields[corpus.reader.data.label][rows] == 1).sum())
-            counts += (good if fields is None else len(rows) - good, good)
+            counts += len(rows) if labels is None else np.bincount(labels[rows].astype(int), minlength=2)
         bad, good = counts * (keys.undesirable_weight, keys.desirable_weight)
         if counts.all() and max(bad / good, good / bad) > _MOST_IMBALANCE:
             key = "undesirable" if bad < good else "desirable"
