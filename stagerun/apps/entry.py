@@ -7,6 +7,7 @@ from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 from stagerun.common.cgroups import usable_cores
+from stagerun.common.imports import without_collection
 from stagerun.common.masking import mask_logs
 from stagerun.common.signals import StopSignals, die_with_launcher
 from stagerun.protocols import DataProvider, ModelProvider, Task
@@ -50,8 +51,9 @@ def enter(
     if os.environ.get("RANK", "0") == "0":
         print("Importing torch and transformers.", flush=True)
 
-    from stagerun.apps.worker import run_worker
-    from stagerun.preflight.stored_keys import as_resumed_on_disk
+    with without_collection():
+        from stagerun.apps.worker import run_worker
+        from stagerun.preflight.stored_keys import as_resumed_on_disk
 
     def read_command() -> Command:
         if not arguments.resolved:

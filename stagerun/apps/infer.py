@@ -1,6 +1,7 @@
 """`python -m stagerun.apps.infer`, alone or under torchrun."""
 
 import functools
+import gc
 
 from stagerun.apps.entry import enter
 
@@ -8,3 +9,5 @@ main = functools.partial(enter, "infer")
 
 if __name__ == "__main__":
     main()
+    # Python's collections at exit would take a second.
+    gc.freeze()

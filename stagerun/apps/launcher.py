@@ -15,6 +15,7 @@ from pathlib import Path
 import psutil
 
 from stagerun.common.environment import PYTHON_PREFIX
+from stagerun.common.imports import without_collection
 from stagerun.common.signals import LAUNCHER_PID, RUN_ME_AGAIN, STOP_MARKER, StopSignals
 
 # Other nodes learn of a stop through their workers, so a rendezvous that is under way may finish.
@@ -46,10 +47,11 @@ def main() -> int:
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     print(f"Starting the ranks on {platform.node()}.", flush=True)
 
-    from torch.distributed import DistError
-    from torch.distributed.elastic.rendezvous import RendezvousError
+    with without_collection():
+        from torch.distributed import DistError
+        from torch.distributed.elastic.rendezvous import RendezvousError
 
-    from stagerun.apps import torchrun
+        from stagerun.apps import torchrun
 
     with tempfile.TemporaryDirectory() as scratch:
         marker = Path(scratch) / "stopped"
