@@ -80,7 +80,7 @@ def _settings(source: ModelSource) -> dict[str, Any]:
 
 
 def _flattened(config: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in config.items():
         if not _HARMLESS.search(key):
             flat |= _flattened(value, f"{prefix}{key}.") if isinstance(value, dict) else {prefix + key: value}
