@@ -15,14 +15,12 @@ from stagerun.store.folder import RunFolder
 _SUBJECTS = ("model.name", "data.path", "data.mix", "code.data")
 
 
-def as_resumed(command: Command) -> Job:
-    """With the keys that it keeps from the run in its folder, if there is one."""
-    job, given = command
-    # Whatever is wrong with the run folder, its own check reports.
+def _stored_keys(job: Job) -> dict[str, Any]:
+    """Of the run in the job's folder, if there is one. The check of that folder reports any fault in it."""
     with contextlib.suppress(OSError):
         if earlier := RunFolder(job.out).earlier_run():
-            return with_kept_keys(job, given, earlier.keys)
-    return job
+            return earlier.keys
+    return {}
 
 
 def keys_of_own_run(command: Command) -> dict[str, Any]:
@@ -30,13 +28,15 @@ def keys_of_own_run(command: Command) -> dict[str, Any]:
 
     If it names no folder, the default one may hold a run of other data or another model. That does not count.
     """
+    keys, stored = flatten(command.job), _stored_keys(command.job)
+    is_own = "out" in command.given or all(keys[key] == stored.get(key) for key in _SUBJECTS)
+    return stored if is_own else {}
+
+
+def as_resumed(command: Command) -> Job:
+    """With the keys that it keeps from the run in its folder, if there is one."""
     job, given = command
-    with contextlib.suppress(OSError):
-        if earlier := RunFolder(job.out).earlier_run():
-            keys = flatten(job)
-            if "out" in given or all(keys[key] == earlier.keys.get(key) for key in _SUBJECTS):
-                return earlier.keys
-    return {}
+    return with_kept_keys(job, given, stored) if (stored := _stored_keys(job)) else job
 
 
 def as_resumed_on_disk(command: Command) -> Job:
@@ -47,9 +47,8 @@ def as_resumed_on_disk(command: Command) -> Job:
 def as_run(command: Command, kind: Kind, sees: Callable[[str], bool] = lambda path: True) -> Job:
     """With the keys that it keeps from its run, or else with those that it takes from its model."""
     job, given = command
-    with contextlib.suppress(OSError):
-        if sees(job.out) and RunFolder(job.out).earlier_run():
-            return as_resumed(command)
+    if sees(job.out) and (stored := _stored_keys(job)):
+        return with_kept_keys(job, given, stored)
     if not (job.model.name and sees(job.model.name)):
         return job
 

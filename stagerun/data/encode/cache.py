@@ -77,8 +77,8 @@ def tokenized(reader: Reader, shape: Shape, encoder: Encoder, progress: Progress
     with contextlib.suppress(OSError):
         os.utime(folder)
     read = short_hash([contents, reader.formats, data.quotes, data.columns, data.limit])
-    digests = about["digest"], read, encoder.tokenizer_digest
-    return CacheEntry(*digests, about["skipped"], about.get("notes", {}), **arrays)
+    skipped, notes = about["skipped"], about.get("notes", {})
+    return CacheEntry(about["digest"], read, encoder.tokenizer_digest, skipped, notes, **arrays)
 
 
 def _dtypes(extras: ExtraColumns) -> dict[str, np.dtype]:

@@ -18,7 +18,7 @@ from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Content, Shape, TextList, Texts
 from stagerun.data.read.tokens import Tokens
 from stagerun.data.samples import SEPARATOR
-from stagerun.tasks.registry import names_of_tasks
+from stagerun.tasks.registry import key_for
 
 VERSION = 4
 """It is part of the token cache's key. Raise it whenever a row's tokens change."""
@@ -92,10 +92,9 @@ class Encoder(EncoderSettings):
             return Prepared(lambda _: (np.array(content.ids, np.int32), np.array(content.labelled, bool)), [])
         if isinstance(content, TextList):
             if self.needs != "text":
-                embedding = names_of_tasks("infer", lambda task: task.head == "pooled")
                 raise JobError(
                     f"{row.place}: the request's input is a list, as one for embeddings has. "
-                    f"Set infer.task={embedding}, or give each text a line of its own."
+                    f"Set {key_for('infer', 'pooled')}, or give each text a line of its own."
                 )
             items = [self._prepare(row, item, shape) for item in content.items]
             return Prepared(functools.partial(self._joined, items), [])

@@ -15,7 +15,7 @@ from stagerun.data.read.tokens import Tokens, read_tokens
 from stagerun.data.read.unused import refuse_unused
 from stagerun.spec.job import Data
 from stagerun.spec.key_rules import split_list
-from stagerun.tasks.registry import OWN_ROWS, names_of_tasks, tasks_that_read
+from stagerun.tasks.registry import OWN_ROWS, key_for, tasks_that_read
 
 _COMPLETION_COLUMNS = ("completion", "response", "output")
 # Also a list that pandas wrote into a CSV file, with Python's quotes.
@@ -202,11 +202,10 @@ class Shape:
             return found
         if self.templates[1:] == ("completion",) and not cells.has(row, "completion"):
             _refuse_rows_of_other_tasks(row)
-            generating = names_of_tasks("infer", lambda task: task.head == "sampler")
             raise JobError(
                 f"{row.place}: there is no column 'completion' to go with the prompt. The columns are "
                 f"{listed(row.cells)}. Set data.completion, or run prompts alone with "
-                f"infer.task={generating}."
+                f"{key_for('infer', 'sampler')}."
             )
         keys = ("data.text",) if self.kind == "text" else ("data.prompt", "data.completion")
         parts = [
