@@ -146,7 +146,11 @@ def test_unusable_pairs_are_counted_and_both_sides_are_shown(llama, tmp_path, ca
         ([{"prompt": "p", "a": "x", "b": "y"}], [DPO], "Name yours with data.chosen"),
         ([{"question": "Why?", "chosen": "x", "rejected": "y"}], [DPO], "set data.prompt=question"),
         ([{"prompt": "p", "chosen": "x", "rejected": "y"}], [], "these rows are preference pairs"),
-        (UNUSABLE, [DPO, "data.streaming=true", "train.steps=1"], "it needs a new adapter"),
+        (
+            UNUSABLE,
+            [DPO, "data.streaming=true", "train.steps=1", "train.reference=other"],
+            "unset data.streaming",
+        ),
         (UNUSABLE, [DPO, "data.completion=chosen"], "whose rows are pairs"),
         (UNUSABLE, ["data.chosen=a"], "Set train.task to dpo"),
         (
@@ -187,16 +191,16 @@ def test_a_fitted_pair_fits_and_its_repeats_follow_the_same_tokens(prompt, chose
 
 def test_stored_log_probabilities_end_at_damage_and_belong_to_one_model(tmp_path):
     file, values = tmp_path / "stored.bin", {bytes([n]) * 16: (-n / 3, -10.0 * n) for n in range(9, 12)}
-    assert open_logprobs(file, "a") == {}
+    assert open_logprobs(file, "a", 2) == {}
     append_logprobs(file, values)
-    assert open_logprobs(file, "a") == values
+    assert open_logprobs(file, "a", 2) == values
     file.write_bytes(file.read_bytes()[:-10] + b"0123456789")
-    assert open_logprobs(file, "a") == dict(list(values.items())[:2])
+    assert open_logprobs(file, "a", 2) == dict(list(values.items())[:2])
     append_logprobs(file, values)
-    assert open_logprobs(file, "a") == values and open_logprobs(file, "b") == {}
+    assert open_logprobs(file, "a", 2) == values and open_logprobs(file, "b", 2) == {}
     file.write_text('{"version": 99, "model": "b"}\n')
     with pytest.raises(JobError, match="version"):
-        open_logprobs(file, "b")
+        open_logprobs(file, "b", 2)
 
 
 class _PairsOrRated(PairFormat):
