@@ -1,4 +1,4 @@
-"""Whether this machine can check a bucket for the workers, whose credentials and network may differ."""
+"""Tells whether this machine can check a bucket for the workers, whose credentials and network may differ."""
 
 import logging
 import os

@@ -44,7 +44,7 @@ def with_initial_model(job: Job, has_begun: bool, mesh: Mesh, console: Console) 
 
 
 def _digest_to_export(checkpoint: Checkpoint, folder: Place, has_begun: bool) -> str | None:
-    """None if the folder has what the job needs."""
+    """The checkpoint's digest, or None if its export is there already."""
     origin = json.loads((folder / _ORIGIN).read_bytes()) if (folder / _ORIGIN).exists() else {}
     require_version(origin.get("version", VERSION), VERSION, folder)
     if origin and not checkpoint.path.exists():

@@ -27,7 +27,7 @@ def refuse_url(name: str, path: str | os.PathLike[str] | None) -> None:
 
 
 def require_place(name: str, path: AnyPlace | None, takes_hub_names: bool = False) -> None:
-    """The same, where a bucket will do."""
+    """Like `refuse_url`, but a bucket's URL is allowed."""
     if path and local_path(path) and (url := _as_url(path)):
         hub = ", a hub name such as owner/name" if takes_hub_names else ""
         mangled = " pathlib drops a slash, so give a URL as text." if re.match(r"(s3|gs):/[^/]", url) else ""
@@ -58,5 +58,5 @@ def refuse_urls(job: Job) -> None:
 
 
 def _as_url(path: object) -> str | None:
-    """Fit to be shown."""
+    """The URL without its password, or None if it is no URL."""
     return _PASSWORD.sub("/", str(path)) if path is not None and _URL.match(str(path)) else None

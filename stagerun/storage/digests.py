@@ -1,4 +1,4 @@
-"""Tells one file from another: by every byte, or at the cost of a few reads."""
+"""Digests of files: of every byte, or of a few sampled blocks."""
 
 import contextlib
 import functools
@@ -76,7 +76,7 @@ def full_digests(paths: list[Path], cache: Path) -> list[str]:
 
 
 def compute_digest(path: Path) -> str:
-    """The same, and never remembered."""
+    """The SHA-256, without the cache."""
     with path.open("rb") as file:
         return hash_all(file)
 

@@ -1,4 +1,4 @@
-"""This machine's copies of what is in buckets, and its room for what is on its way there."""
+"""This machine's cache of files from buckets, and its scratch space for uploads."""
 
 import atexit
 import contextlib
@@ -19,7 +19,7 @@ from stagerun.storage.digests import lease, short_hash
 from stagerun.storage.retries import Changed
 
 FOLDER, SOURCE = "buckets", ".source"
-"""In the cache, and in each of its entries. The latter has the URL, and the time of the last use."""
+"""The folder in the cache, and a file in each entry that has its URL and dates its last use."""
 _cache: Path | None = None
 
 
@@ -29,7 +29,7 @@ def keep_in(cache: Path) -> None:
 
 
 def entry_for(source: BucketPath, content: object) -> Path:
-    """A folder for copies from `source`. Whenever they change, `content` must."""
+    """A folder for copies from `source`. `content` identifies their version, as an ETag does."""
     folder = _root() / short_hash([str(source), content])
     folder.mkdir(parents=True, exist_ok=True)
     (folder / SOURCE).write_text(str(source), encoding="utf-8")

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import IO, Generic, Protocol, TypeVar
 
 from stagerun.common.errors import JobError
-from stagerun.storage.transaction import Gather, Transaction
+from stagerun.storage.transaction import Transaction
 
 P = TypeVar("P")
 
@@ -59,6 +59,9 @@ class WorkingCopy(Protocol):
 
 
 class Storage(ABC, Generic[P]):
+    transaction: type[Transaction]
+    """Call it with a folder, to write or replace all of that."""
+
     @abstractmethod
     def check(self, folder: P) -> list[str]:
         """Refuses a folder that cannot be a run's. Returns the names in it."""
@@ -78,12 +81,6 @@ class Storage(ABC, Generic[P]):
         """Whether some job has renewed the lock lately."""
 
     # Changes
-
-    @abstractmethod
-    def transaction(
-        self, folder: P, leads: bool = True, gather: Gather | None = None, manifest_version: int | None = None
-    ) -> Transaction:
-        """Writes or replaces a whole folder."""
 
     @abstractmethod
     def writing(self, path: P) -> AbstractContextManager[Path]:

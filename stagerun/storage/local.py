@@ -13,12 +13,56 @@ from typing import IO
 from stagerun.common.errors import JobError
 from stagerun.storage import atomic, lock
 from stagerun.storage.interface import Log, Storage
-from stagerun.storage.transaction import Gather, Transaction, files_in
+from stagerun.storage.transaction import Transaction, files_in
+
+
+class LocalTransaction(Transaction):
+    """All ranks write into one draft folder, and renaming that is the commit."""
+
+    path: Path
+
+    @property
+    def _draft(self) -> Path:
+        return atomic.draft_of(self.path)
+
+    def _scratch_root(self) -> Path:
+        lock.confirm()
+        self._draft.mkdir(parents=True, exist_ok=True)
+        return self._draft
+
+    @contextlib.contextmanager
+    def _create(self, name: str) -> Iterator[IO[bytes]]:
+        with (self._scratch_root() / name).open("wb") as file:
+            yield file
+            file.flush()
+            os.fsync(file.fileno())
+
+    def _hand_in(self) -> list[str]:
+        files = files_in(self.scratch)
+        lock.confirm()
+        for name, file in files.items():
+            (target := self._draft / name).parent.mkdir(parents=True, exist_ok=True)
+            atomic.open_up(file.rename(target))
+            atomic.fsync(target)
+        shutil.rmtree(self.scratch)
+        return list(files)
+
+    def _publish(self, names: set[str]) -> None:
+        if not all((self._draft / name).exists() for name in names):
+            lock.confirm()
+            raise JobError(f"The nodes do not share {self.path.parent}. Put --out on a shared file system.")
+        atomic.publish(self._draft, self.path)
+        # The parent may be new too, as checkpoints/ is at the first save.
+        with contextlib.suppress(PermissionError):
+            atomic.fsync(self.path.parent.parent)
+
+    def _discard(self) -> None:
+        atomic.remove_draft(self._draft)
 
 
 class LocalStorage(Storage[Path]):
     held, join, is_held = staticmethod(lock.held), staticmethod(lock.join), staticmethod(lock.is_held)
-    writing = staticmethod(atomic.writing)
+    transaction, writing = LocalTransaction, staticmethod(atomic.writing)
 
     def check(self, folder: Path) -> list[str]:
         nearest = next(path for path in (folder, *folder.parents) if os.path.exists(path))
@@ -29,15 +73,6 @@ class LocalStorage(Storage[Path]):
         if not os.access(nearest, os.W_OK):
             raise JobError(f"You cannot write to {nearest}. Choose another --out.")
         return os.listdir(folder) if nearest == folder else []
-
-    def transaction(
-        self,
-        folder: Path,
-        leads: bool = True,
-        gather: Gather | None = None,
-        manifest_version: int | None = None,
-    ) -> Transaction:
-        return LocalTransaction(folder, leads, gather, manifest_version)
 
     def log(self, path: Path) -> Log:
         return _LocalLog(path)
@@ -74,53 +109,6 @@ class LocalStorage(Storage[Path]):
 
     def local_copy(self, path: Path) -> Path:
         return path
-
-
-class LocalTransaction(Transaction):
-    """All ranks write into one draft folder, and renaming that is the commit."""
-
-    path: Path
-
-    def __init__(self, path: Path, leads: bool, gather: Gather | None, manifest_version: int | None) -> None:
-        super().__init__(path, leads, gather, manifest_version)
-        self._draft = atomic.draft_of(path)
-        if self._is_alone:
-            # A command that was killed may have left it.
-            self._discard()
-
-    def _scratch_root(self) -> Path:
-        lock.confirm()
-        self._draft.mkdir(parents=True, exist_ok=True)
-        return self._draft
-
-    @contextlib.contextmanager
-    def _create(self, name: str) -> Iterator[IO[bytes]]:
-        with (self._scratch_root() / name).open("wb") as file:
-            yield file
-            file.flush()
-            os.fsync(file.fileno())
-
-    def _hand_in(self) -> list[str]:
-        files = files_in(self.scratch)
-        lock.confirm()
-        for name, file in files.items():
-            (target := self._draft / name).parent.mkdir(parents=True, exist_ok=True)
-            atomic.open_up(file.rename(target))
-            atomic.fsync(target)
-        shutil.rmtree(self.scratch)
-        return list(files)
-
-    def _publish(self, names: set[str]) -> None:
-        if not all((self._draft / name).exists() for name in names):
-            lock.confirm()
-            raise JobError(f"The nodes do not share {self.path.parent}. Put --out on a shared file system.")
-        atomic.publish(self._draft, self.path)
-        # The parent may be new too, as checkpoints/ is at the first save.
-        with contextlib.suppress(PermissionError):
-            atomic.fsync(self.path.parent.parent)
-
-    def _discard(self) -> None:
-        atomic.remove_draft(self._draft)
 
 
 @dataclass

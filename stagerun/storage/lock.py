@@ -68,7 +68,7 @@ def join(folder: Path, marker: bytes) -> Iterator[None]:
 
 @contextlib.contextmanager
 def claimed(marker: bytes, confirm: Callable[[], None]) -> Iterator[None]:
-    """The same for any kind of lock. `confirm` raises once that is lost."""
+    """`join` for any kind of lock. `confirm` raises once that is lost."""
     global _claim
     _claim = _Claim(marker, confirm)
     yield

@@ -15,6 +15,7 @@ import tempfile
 import zlib
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import IO, Any, Self, TypeVar
 
@@ -26,6 +27,10 @@ T = TypeVar("T")
 Gather = Callable[[Any], list[Any]]
 """Gives every rank each rank's value."""
 MANIFEST = "manifest.json"
+
+
+def _alone(own: Any) -> list[Any]:
+    return [own]
 
 
 class Manifest(BaseModel):
@@ -59,28 +64,31 @@ class _ChecksummedFile(io.RawIOBase):
         return self.size
 
 
+@dataclass
 class Transaction(ABC):
-    earlier_files: frozenset[str] = frozenset()
-    """On the leading rank: the old version's files, where new ones go in among them.
+    path: Any
+    leads: bool = True
+    gather: Gather = _alone
+    manifest_version: int | None = None
+    """If given, a manifest lists the files that were written through `open`."""
+    earlier_files: frozenset[str] = field(init=False, default=frozenset())
+    """On the leading rank: the old version's files, if the storage puts the new ones in among them.
 
-    A reader sees it at once if one of these is written again. So new weights must either be a single file,
-    or have `unique` names.
+    Readers see at once when one is replaced. So new weights must be one file, or have `unique` names.
     """
-
-    def __init__(self, path: Place, leads: bool, gather: Gather | None, manifest_version: int | None) -> None:
-        """With no `gather`, one process writes. With a version, a manifest lists the files from `open`."""
-        self.path, self._leads, self._manifest_version = path, leads, manifest_version
-        self._is_alone, self._gather = not gather, gather or (lambda own: [own])
-        self._checksums: dict[str, tuple[int, int]] = {}
-        self._etags: dict[str, str] = {}
+    _checksums: dict[str, tuple[int, int]] = field(init=False, default_factory=dict)
+    _etags: dict[str, str] = field(init=False, default_factory=dict)
 
     def __enter__(self) -> Self:
+        if self.gather is _alone:
+            # A command that was killed may have left a draft.
+            self._discard()
         return self
 
     def __exit__(self, error_type: object, *_: object) -> None:
         if not error_type:
-            self.commit()
-        elif self._is_alone:
+            self._commit()
+        elif self.gather is _alone:
             # Other ranks would still be writing, and fail in turn. The next job removes their draft.
             self._discard()
 
@@ -105,25 +113,25 @@ class Transaction(ABC):
         try:
             result = step()
         except Exception as error:
-            self._gather(error)
+            self.gather(error)
             self._discard()
             raise
-        for failure in filter(None, self._gather(None)):
+        for failure in filter(None, self.gather(None)):
             self._discard()
             raise failure
         return result
 
-    def commit(self) -> None:
+    def _commit(self) -> None:
         own, names = self.together(self._hand_in), set[str]()
-        for handed_in, checksums, etags in self._gather((own, self._checksums, self._etags)):
+        for handed_in, checksums, etags in self.gather((own, self._checksums, self._etags)):
             names |= {*handed_in, *checksums}
             self._checksums |= checksums
             self._etags |= etags
-        self.together(lambda: self._finish(names) if self._leads else None)
+        self.together(lambda: self._finish(names) if self.leads else None)
 
     def _finish(self, names: set[str]) -> None:
-        if self._manifest_version:
-            manifest = Manifest(version=self._manifest_version, files=self._checksums, etags=self._etags)
+        if self.manifest_version:
+            manifest = Manifest(version=self.manifest_version, files=self._checksums, etags=self._etags)
             with self._create(MANIFEST) as file:
                 file.write(manifest.model_dump_json(exclude_defaults=True).encode())
             names.add(MANIFEST)

@@ -29,7 +29,7 @@ class Best:
 
     @classmethod
     def kept_in(cls, folder: RunFolder, record: RunRecord, last_step: float = math.inf) -> Self | None:
-        """For train.best. A step from before that key was set counts only if it has a checkpoint."""
+        """The best step by train.best, if that is set. Only steps that still have a checkpoint count."""
         if not (key := record.keys.get("train.best")):
             return None
         best = cls(Goal.of(key))
@@ -43,11 +43,11 @@ class Best:
                 best.consider(line["step"], line, folder.checkpoint(line["step"]) in saved)
         return best
 
-    def consider(self, step: int, figures: Mapping[str, Any], can_be_kept: bool = True) -> None:
+    def consider(self, step: int, metrics: Mapping[str, Any], can_be_kept: bool = True) -> None:
         """A tie goes to the earlier step."""
-        if self.goal.metric not in figures:
+        if self.goal.metric not in metrics:
             return
-        value = figures[self.goal.metric]
+        value = metrics[self.goal.metric]
         is_number = value is not None and math.isfinite(value)
         if not step:
             self.at_start = value if is_number else None

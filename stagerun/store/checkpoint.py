@@ -34,7 +34,7 @@ _FLOAT = "__float__"
 
 class State(BaseModel):
     version: int = VERSION
-    """The manifest's again, here under a checksum."""
+    """Repeats the manifest's version. Unlike the manifest, this file has a checksum."""
     step: int
     total: int
     """With the step and the keys, this is the whole state of the learning-rate schedule."""
@@ -80,7 +80,7 @@ class Checkpoint:
         return list(map(cls, checkpoints_in(folder)))
 
     def damage(self, reader: int = 0, readers: int = 1) -> str | None:
-        """What is wrong with this reader's share of the files."""
+        """What is wrong, if anything. With several readers, each checks its share of the files."""
         try:
             text = (self.path / MANIFEST).read_bytes()
             version = json.loads(text)["version"]

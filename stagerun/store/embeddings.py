@@ -31,8 +31,8 @@ def to_text(vectors: Sequence[np.ndarray]) -> list[str]:
     words = pa.array(values).cast(pa.string())
     # Arrow writes 1.0 as 1, which is an integer in JSON.
     whole = pa.array(values == np.trunc(values))
-    mended = pc.replace_substring_regex(words.filter(whole), r"^(-?\d+)$", r"\1.0")
-    words = pc.replace_with_mask(words, whole, mended)
+    as_floats = pc.replace_substring_regex(words.filter(whole), r"^(-?\d+)$", r"\1.0")
+    words = pc.replace_with_mask(words, whole, as_floats)
     offsets = np.cumsum([0, *map(len, vectors)])
     return pc.binary_join(pa.ListArray.from_arrays(offsets, words), _SEPARATOR).to_pylist()
 

@@ -39,7 +39,7 @@ _DRAFTS = (
 
 
 def read_lines(path: Place) -> Iterator[dict[str, Any]]:
-    """Of a file that a job may be writing, or may have left with a torn line."""
+    """The lines of a JSONL log. A line that a job has not finished writing is skipped."""
     with storage_of(path).log(path).open() as file:
         for line in file:
             with contextlib.suppress(ValueError):
@@ -47,7 +47,7 @@ def read_lines(path: Place) -> Iterator[dict[str, Any]]:
 
 
 def last_lines(path: Place, count: int) -> list[dict[str, Any]]:
-    """It reads only the end of the file."""
+    """Like `read_lines`, but it reads only the end of the log."""
     lines: list[bytes] = []
     with storage_of(path).log(path).open() as file:
         size, reach = file.seek(0, os.SEEK_END), 2**15
@@ -63,7 +63,7 @@ def last_lines(path: Place, count: int) -> list[dict[str, Any]]:
 
 
 def is_evaluated(line: dict[str, Any]) -> bool:
-    """For a line of the metrics."""
+    """Whether a line of the metrics has an evaluation."""
     return "eval_loss" in line or "eval_reward" in line
 
 
@@ -120,7 +120,7 @@ class RunFolder:
         return record if has_logs or self.checkpoints.exists() or self.model.exists() else None
 
     def is_a_run(self) -> bool:
-        """Or about to be one."""
+        """Also true while its first job is starting."""
         return any((self.path / name).is_file() for name in (self.record_file.name, lock.LOCK, lock.LEASE))
 
     def last_change(self) -> float:
@@ -131,7 +131,7 @@ class RunFolder:
         return max(times)
 
     def remove_drafts(self) -> None:
-        """Those of earlier jobs. One that was only paused then has nothing left to publish."""
+        """Removes what earlier jobs left uncommitted, so that a paused one has nothing to publish."""
         drafts = [draft for pattern in _DRAFTS for draft in self.path.glob(pattern + atomic.PARTIAL)]
         drafts += [it for it in _step_folders(self.checkpoints) if not self.storage.is_committed(it)]
         for draft in drafts:

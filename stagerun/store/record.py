@@ -20,7 +20,7 @@ _PATH_KEYS = ("model.name", "data.path")
 
 
 class Resolved(BaseModel):
-    """What the keys came to, with this model and this hardware. None is unknown, or does not apply."""
+    """What the keys resolved to, with this model and this hardware. None is unknown, or does not apply."""
 
     precision: str | None = None
     adapted: list[str] | None = None
@@ -32,10 +32,10 @@ class Resolved(BaseModel):
     code: dict[str, str] = {}
     """The digest of each file of the user's code, by its key and the function's name."""
     adapter_keys: dict[str, Any] = {}
-    """The keys model.lora.* that come from the adapter which the run trains further."""
+    """The model.lora.* keys that the run took from the adapter that it started from."""
 
     def filled(self, keys: dict[str, Any]) -> dict[str, Any]:
-        """With the adapter's value for each of those that is not set."""
+        """The keys, with the adapter's values for those that are not set."""
         return keys | {key: value for key, value in self.adapter_keys.items() if not keys.get(key)}
 
     def sampling_changes(self, new: "Resolved") -> list[str]:
@@ -73,7 +73,7 @@ class RunRecord(BaseModel):
     """The step that model/ holds, if that is known. Otherwise it is the last."""
     ran_out_of_patience: bool = False
     scorings: list[tuple[int, str]] = []
-    """From which step on which held-out rows and rewards scored it, as a digest. Only like scores compare."""
+    """Each change in how steps are scored: its first step, and a digest of the held-out rows and rewards."""
     former_bests: list[int] = []
     """Steps that were the best by another measure. No later step compares with them, so they are kept."""
     id: str = Field(default_factory=lambda: uuid.uuid4().hex)
@@ -127,8 +127,10 @@ class RunRecord(BaseModel):
             return f" ({found})" if found else ""
 
         fixed = [key for key in changed if on_resume(key, self.kind) == "fixed"]
-        draws = new.keys["infer.temperature"] and new.keys["infer.seed"] is None
-        if "train.seed" in changed.keys() - fixed and (draws or new.keys["model.init"] == "random"):
+        is_sampled_with_it = new.keys["infer.temperature"] and new.keys["infer.seed"] is None
+        if "train.seed" in changed.keys() - fixed and (
+            is_sampled_with_it or new.keys["model.init"] == "random"
+        ):
             fixed.append("train.seed")
         yield from (changed[key] for key in fixed)
 

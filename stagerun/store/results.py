@@ -42,9 +42,9 @@ class Summary:
             self.logprob += result["logprob"]
             self.scored_tokens += result["tokens"]
         samples = result.get("samples")
-        for reply in samples if isinstance(samples, list) else [result]:
-            if isinstance(reply, dict) and "generated" in reply and isinstance(reply.get("finish"), str):
-                self.finishes[reply["finish"]] += 1
+        for sample in samples if isinstance(samples, list) else [result]:
+            if isinstance(sample, dict) and "generated" in sample and isinstance(sample.get("finish"), str):
+                self.finishes[sample["finish"]] += 1
 
     def describe(self) -> str:
         text = f"{self.rows:,} rows, {self.errors:,} with an error."
@@ -68,7 +68,7 @@ class ResultsFile:
         self._inputs = itertools.islice(inputs, self.summary.rows, None)
 
     def add(self, results: Mapping[int, Result]) -> None:
-        """Writes those whose turn has come, and holds the others until it does."""
+        """Writes the rows that come next in input order, and holds the others back."""
         if self._whole_bytes is not None:
             self._log.truncate(self._whole_bytes)
             self._whole_bytes = None
@@ -77,7 +77,7 @@ class ResultsFile:
         if summary.rows not in self._early:
             return
         while lines := list(itertools.islice(self._due(), _LINES_AT_ONCE)):
-            # The replacement for half a character is its JSON escape.
+            # A lone surrogate is written as its JSON escape.
             self._log.append(_as_json(lines).encode(errors="backslashreplace"))
             for line in lines:
                 summary.count(line)
@@ -128,7 +128,7 @@ class ResultsWriter:
 
 
 def as_stored(value: Any) -> Any:
-    """What it is once it has been written and read again."""
+    """The value as it would be read back from results.jsonl."""
     return json.loads(json.dumps(value, default=_plain), parse_constant=lambda _: None)
 
 

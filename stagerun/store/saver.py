@@ -89,7 +89,7 @@ class Saver:
             with folder.storage.transaction(path, mesh.leads, self._gather, VERSION) as transaction:
                 own = transaction.together(lambda: write_tensors(transaction, tensors, mesh.rank))
                 everyones = mesh.to_leader(own, self._group)
-                transaction.together(lambda: mesh.leads and self._describe(transaction, everyones, state))
+                transaction.together(lambda: self._describe(transaction, everyones, state))
         except OSError as error:
             # A job that takes the folder over removes this one's draft, which makes its writes fail.
             lock.confirm()
@@ -108,6 +108,8 @@ class Saver:
             )
 
     def _describe(self, transaction: Transaction, tensors: list[WrittenTensors], state: State) -> None:
+        if not self._mesh.leads:
+            return
         write_metadata(transaction, tensors)
         with transaction.open(STATE) as file:
             file.write(state.model_dump_json().encode())

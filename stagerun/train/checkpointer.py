@@ -34,7 +34,7 @@ class Checkpointer:
         self._saver = Saver(folder, mesh, keys.keep)
         self._saved_step, self._saved_at = step, time.monotonic()
         self.best_step = 0
-        """It is saved when it comes, and kept whatever checkpoint.keep is."""
+        """This step is always saved, and is kept whatever checkpoint.keep is."""
         self.former_bests: list[int] = []
 
     def after_step(self, step: int) -> float:
@@ -59,7 +59,7 @@ class Checkpointer:
             self._stop(step, name)
 
     def secure(self, step: int) -> None:
-        """Returns once this step is on disk."""
+        """Returns once this step's checkpoint is committed."""
         self._save(step, background=False)
         self._saver.wait()
 

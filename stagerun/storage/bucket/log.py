@@ -35,7 +35,7 @@ _LEAST_SECONDS, _MOST_SECONDS, _SHARE_OF_AGE = 1.0, 30.0, 0.05
 
 
 class View(NamedTuple):
-    """A log as it stands."""
+    """The pieces of objects that make up a log at one moment."""
 
     path: BucketPath
     pieces: list[Piece]

@@ -1,4 +1,4 @@
-"""A place in a bucket, with the part of pathlib that only reads. Changes go through `storage`."""
+"""A place in a bucket, with the part of pathlib that only reads. Changes go through `Storage`."""
 
 import fnmatch
 import glob

@@ -19,13 +19,15 @@ from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.bucket.transaction import BucketTransaction
 from stagerun.storage.digests import Stamp
 from stagerun.storage.interface import Log, Storage
-from stagerun.storage.transaction import MANIFEST, Gather, Transaction, files_in
+from stagerun.storage.transaction import MANIFEST, files_in
 
 _PROBE = ".probe"
 _LARGEST_COPY = 5 * 10**9
 
 
 class BucketStorage(Storage[BucketPath]):
+    transaction = BucketTransaction
+
     def __init__(self) -> None:
         self._backlog = Backlog()
         self._logs: dict[BucketPath, Log] = {}
@@ -71,15 +73,6 @@ class BucketStorage(Storage[BucketPath]):
 
     def is_held(self, folder: BucketPath) -> bool:
         return lease.is_held(folder)
-
-    def transaction(
-        self,
-        folder: BucketPath,
-        leads: bool = True,
-        gather: Gather | None = None,
-        manifest_version: int | None = None,
-    ) -> Transaction:
-        return BucketTransaction(folder, leads, gather, manifest_version)
 
     @contextlib.contextmanager
     def writing(self, path: BucketPath) -> Iterator[Path]:

@@ -9,12 +9,12 @@ import shutil
 import tempfile
 from collections.abc import Iterator
 from pathlib import Path, PurePosixPath
-from typing import IO
+from typing import IO, Self
 
 from stagerun.storage import downloads, lock
 from stagerun.storage.bucket.fencing import MARKERS, remove_files, upload
 from stagerun.storage.bucket.path import BucketPath
-from stagerun.storage.transaction import Gather, Transaction, files_in
+from stagerun.storage.transaction import Transaction, files_in
 
 _MOST_BYTES_IN_MEMORY = 2**29
 _WEIGHTS = ".safetensors"
@@ -23,12 +23,10 @@ _WEIGHTS = ".safetensors"
 class BucketTransaction(Transaction):
     path: BucketPath
 
-    def __init__(
-        self, path: BucketPath, leads: bool, gather: Gather | None, manifest_version: int | None
-    ) -> None:
-        super().__init__(path, leads, gather, manifest_version)
-        if leads:
-            self.earlier_files = frozenset(path.files())
+    def __enter__(self) -> Self:
+        if self.leads:
+            self.earlier_files = frozenset(self.path.files())
+        return self
 
     def unique(self, name: str) -> str:
         file = PurePosixPath(name)
@@ -46,8 +44,8 @@ class BucketTransaction(Transaction):
     def _hand_in(self) -> list[str]:
         """The leading rank keeps back all but its weights, which the old version would otherwise lose."""
         names = list(files_in(self.scratch))
-        self._upload([name for name in names if name.endswith(_WEIGHTS) or not self._leads])
-        if not self._leads:
+        self._upload([name for name in names if name.endswith(_WEIGHTS) or not self.leads])
+        if not self.leads:
             self._discard()
         return names
 
