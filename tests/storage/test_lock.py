@@ -98,7 +98,7 @@ def assert_nothing_written(outcome, out):
         ("store.saver.Saver.save", {}),
         ("storage.local.LocalTransaction._publish", {}),
         ("train.loop.Trainer._export", {}),
-        ("models.weights.export.Exporter.finish", {}),
+        ("models.weights.export.exporter.Exporter.finish", {}),
         ("telemetry.profiler.write_lanes", {"profile__active": 1, "profile__wait": 0, "profile__warmup": 0}),
     ],
 )
