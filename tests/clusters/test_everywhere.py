@@ -52,7 +52,7 @@ def test_sh_gets_its_text_and_its_secret_and_streams_its_log(site, exchange):
     flags = {"env": {"A": AWKWARD, "A_TOKEN": "hush$$" + AWKWARD}, "num_replicas": 2}
     handle = site.submit("sh", sys.executable, "-c", code, exchange / "go", AWKWARD, flags=flags)
     site.see(f"{handle}/sh/1", json.dumps([[AWKWARD], AWKWARD, "hush$$" + AWKWARD]))
-    assert site.status(handle)["state"] == "RUNNING"
+    until(lambda: site.status(handle)["state"] == "RUNNING", 20)
     assert job_id(handle) in site.torchx("list", "-s", site.name)
     described = site.torchx("describe", handle)
     assert "'num_replicas': 2" in described and ("'memMB': 1024" in described or site.name not in OURS)
@@ -77,7 +77,7 @@ def test_a_cancelled_job_saves_and_stays_cancelled(site, exchange):
     site.see(handle, "ready")
     site.torchx("cancel", handle)
     assert (exchange / "saved").exists()
-    assert site.status(handle)["state"] == "CANCELLED"
+    assert json.loads(site.torchx("status", "--json", handle).splitlines()[-1])["state"] == "CANCELLED"
     if site.name == "k8s":
         assert job_id(handle).partition(":")[2] not in site.run(
             "kubectl", "get", "all,secrets,endpointslices"
