@@ -203,6 +203,11 @@ def test_stored_log_probabilities_end_at_damage_and_belong_to_one_model(tmp_path
         open_logprobs(file, "b", 2)
 
 
+def test_a_column_that_groups_pairs_is_no_prompt(llama, tmp_path):
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", [{"chosen": "So x", "rejected": "So y", "team": "red"}])
+    assert len(documents(llama, data, DPO, "data.group=team")) == 2
+
+
 class _PairsOrRated(PairFormat):
     """A format that a task could bring: rated completions, or pairs that become two of them."""
 

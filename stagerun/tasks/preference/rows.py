@@ -44,8 +44,10 @@ _LIKE_METADATA = re.compile(
     r"|category|domain|topic|type|kind|tag|label|model|score|rating|difficulty|level|url|file|license|version"
     r"|date|time|timestamp|author|annotator)s?(?:$|[\W_])"
 )
-# Such as gpt-4, helpful_base or a hash.
-_LIKE_A_NAME = re.compile(r"(?=.*[a-z])\w+(?:[-_./:]+\w+)+|[\da-f]{8,}", re.IGNORECASE | re.ASCII)
+# Such as gpt-4, helpful_base, a hash, 007 or a date.
+_LIKE_A_NAME = re.compile(
+    r"(?=.*[a-z])\w+(?:[-_./:]+\w+)+|[\da-f]{8,}|\d+|\d{4}-\d\d-\d\d.*", re.IGNORECASE | re.ASCII
+)
 _LIKE_PROSE = re.compile(rf"[^\W\d]\S*\s+\S*[^\W\d]|[{_UNSPACED}]")
 _OPENS_ASSISTANT_TURN = re.compile(r"assistant\s*(?:[:|\n])|\[/INST\]|### Response", re.IGNORECASE)
 
@@ -66,7 +68,7 @@ class PairShape(Shape):
         if self.finds_sides:
             sides = list(_side_columns(row) or sides)
         if self.finds_prompt:
-            prompt = _prompt_column(row, sides, prompt)
+            prompt = _prompt_column(row, sides, prompt, self.extras.columns)
         templates = (prompt, *sides)
         return self if templates == self.templates else replace(self, templates=templates)
 
@@ -140,8 +142,8 @@ def _side_columns(row: Row) -> tuple[str, str] | None:
     return min(present, key=lambda sides: sum(cells.is_empty(named[it]) for it in sides), default=None)
 
 
-def _prompt_column(row: Row, sides: list[str], of_first_row: str) -> str:
-    """Empty if the sides hold their prompt."""
+def _prompt_column(row: Row, sides: list[str], of_first_row: str, extras: set[str]) -> str:
+    """Empty if the sides hold their prompt. The job has another use for the columns in `extras`."""
     if cells.optional(row, "prompt") is not None:
         return "prompt"
     both = [_part(template, row, key) for template, key in zip(sides, _KEYS[1:], strict=True)]
@@ -155,7 +157,8 @@ def _prompt_column(row: Row, sides: list[str], of_first_row: str) -> str:
         return "input.messages"
     if any(plain(name) == "prompt" and value == "" for name, value in row.cells.items()):
         return "prompt"
-    others = {name: it for name, it in row.cells.items() if not any(plain(name) in roots(u) for u in used)}
+    taken = {root for column in used | extras for root in roots(column)}
+    others = {name: it for name, it in row.cells.items() if plain(name) not in taken}
     if others and all(map(_says_something, both)) and both[0] != both[1]:
         shared = both[0][: _common_length(*both)] if all(isinstance(it, str) for it in both) else ""
         for name in sorted(others, key=lambda it: plain(it) not in _LIKE_PROMPTS):

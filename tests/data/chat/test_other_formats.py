@@ -152,7 +152,7 @@ def test_a_pair_does_not_lose_its_prompt(tmp_path, fields):
 def test_pairs_that_hold_their_prompt_may_have_other_columns(tmp_path):
     start = "Human: Why?\n\nAssistant:"
     row = {"chosen": f"{start} So.", "rejected": f"{start} No.", "question": "Why?", "id": "a-1", "votes": 3}
-    metadata = {"source": "web", "maker": "gpt-4", "votes": "3", "safe": "True", "row id": "abc"}
+    metadata = {"source": "web", "maker": "gpt-4", "no": "007", "safe": "True", "row id": "abc"}
     assert chosen(tmp_path, metadata | {"chosen": "It is so.", "rejected": "It is not."}) == ("It is", " so.")
     assert chosen(tmp_path, row | {"note": "The second reply is much too curt."}) == (start, " So.")
     row = {"messages": CHAT, "rejected_response": "B", "rejected_tools": json.dumps(TOOLS)}
