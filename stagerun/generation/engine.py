@@ -160,7 +160,7 @@ class Engine:
         trials = [runner.trial_cache() for runner in self._runners]
         if self.scores:
             # A scored sequence needs its blocks only while its batches are in the ring.
-            blocks, logits = (self.depth + 2) * blocks_for(batch_tokens + max_length) + 2 * slots, 0
+            blocks, logits = (self.depth + 2) * blocks_for(batch_tokens + max_length) + 2 * slots, 0.0
         else:
             vocabulary = model.model.config.get_text_config().vocab_size if model.is_last else 0
             blocks, logits = slots * blocks_for(max_length), slots * vocabulary / mesh.pipeline_size

@@ -134,7 +134,7 @@ class Scheduler:
             self._decode(draft)
             self._prefill(draft)
         work = sorted(draft.work, key=lambda it: it[1].length > 1)
-        tokens, predictors, targets, sampled_slots, answered = [], [], [], [], []
+        tokens, predictors, targets, sampled_slots, answered = list[int](), list[int](), [], [], []
         for sequence, chunk in work:
             span, before = slice(chunk.start, chunk.start + chunk.length), len(predictors)
             if (own := sequence.request.targets) is not None:
@@ -148,7 +148,7 @@ class Scheduler:
             answered.append((sequence, len(predictors) - before))
         self._in_flight.append(answered)
         return BatchPlan(
-            np.array([chunk for _, chunk in work], np.int64),
+            np.fromiter(itertools.chain(*(chunk for _, chunk in work)), np.int64).reshape(-1, 4),
             np.array(tokens, np.int64),
             np.array(predictors, np.int64),
             np.concatenate(targets) if targets else None,

@@ -3,7 +3,7 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import Future
 
 from stagerun.data.pack.batches import Batch, prepared_ahead
@@ -19,8 +19,6 @@ from stagerun.store.results import Result
 from stagerun.tasks.base import NOT_FINITE, RowError
 
 _Piece = tuple[Place, Result]
-# So that a field of the results has one type in every row.
-_PLURALS = {"embedding": "embeddings"}
 
 
 def forward_passes(
@@ -30,6 +28,8 @@ def forward_passes(
 
     A round's results are read after the next round, so the first stage never waits for the last to finish.
     """
+
+    plurals = setup.job.task("infer").plurals
 
     def run(batch: Batch, stretch: range, captures: bool = True) -> Future[list[list[_Piece]]]:
         watchdog.allow_step(f"Rows {stretch.start:,} to {stretch.stop - 1:,}")
@@ -53,19 +53,19 @@ def forward_passes(
                 again = dict(itertools.chain(*run(retry, stretch, captures=False).result()))
                 ran = [(place, again.get(place, result)) for place, result in ran]
             pieces += ran
-        found = _by_row(pieces, feed.holds_list)
+        found = _by_row(pieces, feed.holds_list, plurals)
         found |= {row: {"error": feed.why_left_out(row)} for row in stretch if row not in found}
         return Progress(found, stretch.stop, sum(batch.token_count for batch in batches))
 
     # The profiler and the time budget act on a round as it ends.
-    is_prompt = setup.job.profile.active or setup.job.time.budget_minutes or setup.mesh.size == 1
+    reads_at_once = setup.job.profile.active or setup.job.time.budget_minutes or setup.mesh.size == 1
     unread: deque[Callable[[], Progress[Result]]] = deque()
     with prepared_ahead(feed.stretches(pipeline.packs_per_round, rows)) as stretches:
         for stretch, batches in stretches:
             pipeline.timeline.begin()
             unread.append(functools.partial(finish, stretch, batches, [run(it, stretch) for it in batches]))
             pipeline.timeline.end()
-            if is_prompt or len(unread) > 1:
+            if reads_at_once or len(unread) > 1:
                 yield unread.popleft()()
     if unread:
         yield unread.pop()()
@@ -90,7 +90,9 @@ def _failed_documents_apart(batch: Batch, pieces: list[_Piece]) -> Iterator[Batc
         yield Batch(packs + [EMPTY] * (size - len(packs)), batch.position)
 
 
-def _by_row(pieces: list[_Piece], holds_list: Callable[[int], bool]) -> dict[int, Result]:
+def _by_row(
+    pieces: list[_Piece], holds_list: Callable[[int], bool], plurals: Mapping[str, str]
+) -> dict[int, Result]:
     """The pieces of a split row add up: numbers as sums, and lists or texts end to end."""
     found: dict[int, Result] = {}
     for (row, _), result in sorted(pieces, key=lambda piece: piece[0]):
@@ -99,6 +101,6 @@ def _by_row(pieces: list[_Piece], holds_list: Callable[[int], bool]) -> dict[int
             found[row] = NOT_FINITE
             continue
         if holds_list(row):
-            result = {_PLURALS.get(name, name): [it] for name, it in result.items()}
+            result = {plurals.get(name, name): [it] for name, it in result.items()}
         found[row] = {name: before[name] + it if name in before else it for name, it in result.items()}
     return found

@@ -20,7 +20,7 @@ _SCORED_ROWS_IN_FLIGHT = 1024
 def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> Iterator[Progress[Result]]:
     corpus = feed.rows
     assert isinstance(corpus, Corpus)
-    job, engine, console = setup.job, generator.engine, setup.console
+    job, engine, console, task = setup.job, generator.engine, setup.console, setup.job.task("infer")
     generates, captured = job.generates("infer"), setup.activation_writer.wanted_rows
     sampling = generator.sampling._replace(samples=job.infer.samples, logprobs=job.infer.token_logprobs)
 
@@ -35,16 +35,13 @@ def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> I
         return Request(tokens[:end].tolist(), targets=targets)
 
     max_length = generator.within_context(corpus.longest + (job.infer.max_new_tokens if generates else 0))
-    with engine.running(
-        max_length, job.infer.rows_in_flight if generates else _SCORED_ROWS_IN_FLIGHT
-    ) as size:
+    slots = job.infer.rows_in_flight if generates else _SCORED_ROWS_IN_FLIGHT
+    with engine.running(max_length, slots) as size:
         if generates and size:
             console.say(_described(engine, size, "infer.cache_gb" if job.infer.cache_gb else "the memory"))
         for notice in generator.notices:
             console.say(notice)
-        yield from run_on_replicas(
-            engine, rows, request_of, job.task("infer").result_of, generator.before_lap
-        )
+        yield from run_on_replicas(engine, rows, request_of, task.result_of, generator.before_lap)
     counts = setup.mesh.gather((engine.stats.shared_tokens, engine.stats.prompt_tokens))
     shared, total = map(sum, zip(*counts, strict=True))
     if shared:

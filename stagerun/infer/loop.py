@@ -41,7 +41,7 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
     if spans := [span for span in (unwritten, uncaptured) if span]:
         rows = range(min(span.start for span in spans), max(span.stop for span in spans))
         with _writing(results, setup) as writer:
-            for progress in _reported(_run(setup, feed, history, rows, watchdog), rows, setup, watchdog):
+            for progress in _run(setup, feed, history, rows, watchdog):
                 if writer:
                     writer.add({row: result | feed.marks(row) for row, result in progress.results.items()})
                 activation_writer.note(progress.rows_done)
@@ -88,17 +88,14 @@ def _run(
         updates = generation(setup, generator, feed, rows)
     else:
         updates = forward_passes(setup, model.pipeline, feed, rows, watchdog)
-    return _watched(
-        _recorded(updates, setup, history, model.holding, rows.start, feed.row_count),
-        setup,
-        model.pipeline.timeline,
-    )
+    updates = _recorded(updates, setup, history, model.holding, rows.start, feed.row_count)
+    return _reported(updates, rows, setup, watchdog, model.pipeline.timeline)
 
 
 def _recorded(
     updates: Iterator[Progress], setup: Setup, history: History, holding: Holding, done: int, total: int
 ) -> Iterator[Progress]:
-    """A resumed job waits for its first results, so one that fails before those has changed nothing."""
+    """Writes the run's record. A resume waits for its first results, so that a failure changes nothing."""
     first = list(itertools.islice(updates, 1)) if done else []
     if setup.mesh.leads:
         history.folder.write_record(history.record)
@@ -108,24 +105,15 @@ def _recorded(
     yield from updates
 
 
-def _watched(updates: Iterator[Progress], setup: Setup, timeline: Timeline) -> Iterator[Progress]:
-    mesh, peaks = setup.mesh, None
-    with profiling(setup.job, mesh, timeline, setup.console) as profile:
-        for number, progress in enumerate(updates, 1):
-            yield progress
-            profile(number)
-            if peaks:
-                setup.attempt_log.note_memory(peaks.result())
-            # Ever more seldom, since it soon stops rising.
-            peaks = mesh.gather_later(hardware.peak_mb(mesh.device)) if number.bit_count() == 1 else None
-    setup.attempt_log.note_memory(mesh.gather_later(hardware.peak_mb(mesh.device)).result())
-
-
 def _reported(
-    updates: Iterator[Progress], rows: range, setup: Setup, watchdog: Watchdog
+    updates: Iterator[Progress], rows: range, setup: Setup, watchdog: Watchdog, timeline: Timeline
 ) -> Iterator[Progress]:
-    start, tokens, done, budgeted = time.perf_counter(), 0, rows.start, setup.job.time.budget_minutes
-    with garbage_collection.collected_in_step() as collect_garbage:
+    """After each update: shows the progress, checks the time budget, profiles, and notes the peak memory."""
+    mesh, start, tokens, done, peaks = setup.mesh, time.perf_counter(), 0, rows.start, None
+    with (
+        garbage_collection.collected_in_step() as collect_garbage,
+        profiling(setup.job, mesh, timeline, setup.console) as profile,
+    ):
         for number, progress in enumerate(updates, 1):
             yield progress
             seconds = time.perf_counter() - start
@@ -134,12 +122,15 @@ def _reported(
             left = seconds * (rows.stop - done) / (done - rows.start) if done > rows.start else None
             setup.console.progress(text, left, keep=done == rows.stop)
             collect_garbage(number)
-            if (
-                budgeted
-                and any(setup.mesh.gather(watchdog.out_of_time))
-                and rows.start < progress.rows_done < rows.stop
-            ):
+            is_late = setup.job.time.budget_minutes and any(mesh.gather(watchdog.out_of_time))
+            if is_late and rows.start < progress.rows_done < rows.stop:
                 raise Stopped(f"Stopped by time.budget_minutes. {_CARRY_ON}")
+            profile(number)
+            if peaks:
+                setup.attempt_log.note_memory(peaks.result())
+            # Less and less often, since the peak soon stops rising.
+            peaks = mesh.gather_later(hardware.peak_mb(mesh.device)) if number.bit_count() == 1 else None
+    setup.attempt_log.note_memory(mesh.gather_later(hardware.peak_mb(mesh.device)).result())
 
 
 def _finish(setup: Setup, history: History, rows: int, watchdog: Watchdog) -> None:

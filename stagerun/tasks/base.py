@@ -109,6 +109,8 @@ class BuiltinTask(Task):
     """The one that says how a run is doing."""
     rates: ClassVar[Rates] = Rates(full=2e-5, lora=2e-4)
     """The defaults of train.lr. They must suit a model of 8B parameters."""
+    plurals: ClassVar[Mapping[str, str]] = {}
+    """What its results' fields are called for a row that is a list of texts, so that each keeps one type."""
     default_temperature: ClassVar[float] = 0.0
     """Of infer.temperature, for when the job generates."""
     own_rows: ClassVar[OwnRows | None] = None

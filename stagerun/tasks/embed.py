@@ -41,6 +41,7 @@ class EmbedKeys(PoolingKeys):
 class Embed(BuiltinTask):
     head = "pooled"
     keys = {"infer": EmbedKeys}
+    plurals = {"embedding": "embeddings"}
 
     def check(self, changed: Collection[str]) -> list[str]:
         if self.job.infer.prompt and self.job.infer.prompt_name:

@@ -46,7 +46,7 @@ class CompletionEvaluator:
         self._prompts = [it for number, it in prompts if it.is_scored or number < run.job.train.eval_samples]
         if not self._prompts:
             raise JobError(
-                "No held-out row has a prompt to reply to, within the limit for a row. See data.overlong."
+                "No held-out row has a prompt to complete, within the limit for a row. See data.overlong."
             )
 
     def evaluate(self, step: int, policy: Policy) -> list[Metric]:
@@ -69,7 +69,7 @@ class CompletionEvaluator:
         if not keys.eval_metric_rows and len(prompts) < scored:
             self._run.console.say(
                 f"Warning: train.eval_metric leaves out {scored - len(prompts):,} of {scored:,} held-out "
-                f"rows, which have no reply, or a prompt over the limit of {limit:,} tokens."
+                f"rows, which have no completion, or a prompt over the limit of {limit:,} tokens."
             )
         return prompts
 
