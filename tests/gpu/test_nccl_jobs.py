@@ -64,7 +64,9 @@ def test_scoring_over_several_rounds(model, tmp_path, out):
     assert [it["logprob"] for it in read_lines(out / "results.jsonl")] == pytest.approx(expected, rel=1e-5)
 
 
-@pytest.mark.parametrize(("count", "keys"), [(3, {}), (4, SHARDED)], ids=["3", "2x2-fsdp"])
+@pytest.mark.parametrize(
+    ("count", "keys"), [(3, {}), pytest.param(4, SHARDED, marks=pytest.mark.slow)], ids=["3", "2x2-fsdp"]
+)
 def test_the_generation_ring(model, rows, data, out, count, keys):
     keys = keys | {"infer__task": "generate", "infer__rows_in_flight": 3, "infer__max_new_tokens": 6}
     assert len(senders(checked("infer", count, model, data, out, **keys))) == 2

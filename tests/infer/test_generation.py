@@ -61,7 +61,13 @@ def test_real_models_write_what_transformers_does(out, model, ranks, pp):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "pp", "shard"), [(1, 1, False), (2, 2, False), (3, 3, False), (4, 2, True)]
+    ("ranks", "pp", "shard"),
+    [
+        (1, 1, False),
+        (2, 2, False),
+        pytest.param(3, 3, False, marks=pytest.mark.slow),
+        pytest.param(4, 2, True, marks=pytest.mark.slow),
+    ],
 )
 def test_a_sliding_window_holds_past_its_end_on_any_layout(windowed, out, ranks, pp, shard):
     rows = tiny.rows(15)

@@ -53,6 +53,7 @@ def test_short_packs_weigh_no_more_than_their_labels(llama, tmp_path, out, pp):
     assert_reference_step(llama, rows, out)
 
 
+@pytest.mark.slow
 def test_five_adamw_steps_keep_tied_embeddings_one_parameter(llama, rows, data, tmp_path, out):
     keys = {
         "train__steps": 5,
@@ -86,7 +87,7 @@ def test_five_adamw_steps_keep_tied_embeddings_one_parameter(llama, rows, data, 
     assert exported.lm_head.weight is exported.model.embed_tokens.weight
 
 
-@pytest.mark.parametrize("init", ["pretrained", "random"])
+@pytest.mark.parametrize("init", [pytest.param("pretrained", marks=pytest.mark.slow), "random"])
 def test_dropout_and_random_weights_do_not_depend_on_the_layout(tmp_path, data, init):
     model = tiny.save_model(tmp_path / "model", "gpt2", **tiny.DROPOUT)
     keys = ONE_STEP | {"train__steps": 2, "train__lr": 0.1, "model__init": init}

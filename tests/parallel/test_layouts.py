@@ -80,7 +80,9 @@ def test_each_layout_trains_the_adapter_that_plain_peft_does(
         (3, {"parallel__schedule": "dualpipe_v"}),
         (3, {"parallel__schedule": "zero_bubble", "train__microbatches": 7}),
         (4, {"parallel__schedule": "zero_bubble_v", "parallel__pp": 2} | SHARDED),
-        (4, {"parallel__schedule": "interleaved_1f1b", "parallel__pp": 2} | SHARDED),
+        pytest.param(
+            4, {"parallel__schedule": "interleaved_1f1b", "parallel__pp": 2} | SHARDED, marks=pytest.mark.slow
+        ),
         (3, {"parallel__pp": 1, "train__microbatches": 1, "data__micro_tokens": 400} | SHARDED),
         (2, {"parallel__cut": "1,4,1,1"}),
     ],

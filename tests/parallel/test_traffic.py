@@ -52,7 +52,7 @@ def watching(*args, **keys):
     [
         (2, {"parallel__pp": 1, "parallel__recompute": True}),
         (4, {"parallel__pp": 2, "parallel__schedule": "zero_bubble_v"}),
-        (4, {"parallel__pp": 2, "parallel__schedule": "looped_bfs"}),
+        pytest.param(4, {"parallel__pp": 2, "parallel__schedule": "looped_bfs"}, marks=pytest.mark.slow),
     ],
 )
 def test_replicas_sum_buckets_during_the_last_backward_pass(llama, rows, data, out, ranks, keys):

@@ -51,7 +51,7 @@ def _poison(row, what):
     CausalLM.loss = poisoned
 
 
-@pytest.mark.parametrize("what", ["loss", "gradient"])
+@pytest.mark.parametrize("what", [pytest.param("loss", marks=pytest.mark.slow), "gradient"])
 def test_a_step_that_is_not_finite_is_named_and_never_applied(job, out, what):
     outcome = job.run(out, partial(_poison, 17, what)).refused("is not finite", "train.nonfinite=skip")
     step, rows = re.search(
@@ -85,7 +85,7 @@ def _fill_the_disk():
     resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
 
-@pytest.mark.parametrize("background", [True, False])
+@pytest.mark.parametrize("background", [True, pytest.param(False, marks=pytest.mark.slow)])
 def test_a_full_disk_keeps_the_last_good_checkpoint(job, out, background):
     """A limit on file size stands in for the disk: real writes fail part of the way through."""
     full = on_call(WRITE, _fill_the_disk, rank=1, mentioning="step-6")

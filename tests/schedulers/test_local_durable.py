@@ -51,6 +51,7 @@ def state(handle):
         return runner.status(handle).state.name
 
 
+@pytest.mark.slow
 def test_another_process_sees_a_job_and_cancels_it_after_its_save(tmp_path):
     process, handle = submit(tmp_path, SAVER)
     assert "RUNNING" in shell.run("torchx", "status", handle)

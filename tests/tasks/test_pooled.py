@@ -89,7 +89,9 @@ def test_embeddings_equal_the_plain_models(tmp_path, labelled, out, family, rank
         torch.testing.assert_close(torch.tensor(result["embedding"]), wanted, rtol=1e-4, atol=1e-5)
 
 
-@pytest.mark.parametrize(("ranks", "pp", "shard"), [(1, 1, False), (3, 3, False), (4, 2, True)])
+@pytest.mark.parametrize(
+    ("ranks", "pp", "shard"), [(1, 1, False), (3, 3, False), pytest.param(4, 2, True, marks=pytest.mark.slow)]
+)
 def test_a_step_and_its_probabilities_equal_transformers_classifier(
     classifier, labelled, tmp_path, out, ranks, pp, shard
 ):

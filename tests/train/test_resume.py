@@ -70,8 +70,10 @@ def test_ten_steps_equal_five_plus_five(job, tmp_path, out, keys):
     ("first", "second"),
     [
         ({"count": 2}, {"count": 1}),
-        ({"count": 2}, {"count": 3, "parallel__schedule": "gpipe"}),
-        ({"count": 4, "parallel__pp": 2}, {"count": 4, "parallel__pp": 1}),
+        pytest.param({"count": 2}, {"count": 3, "parallel__schedule": "gpipe"}, marks=pytest.mark.slow),
+        pytest.param(
+            {"count": 4, "parallel__pp": 2}, {"count": 4, "parallel__pp": 1}, marks=pytest.mark.slow
+        ),
         ({"count": 4, "parallel__pp": 2, "parallel__shard": True}, {"count": 2}),
         ({"count": 2, "parallel__recompute": True}, {"count": 3, "parallel__pp": 1, "parallel__shard": True}),
     ],
@@ -251,6 +253,7 @@ def _log_labels(path):
     TrainStep.step = logged
 
 
+@pytest.mark.slow
 def test_another_run_is_refused_and_a_moved_one_is_not(job, tmp_path, out):
     job.run(out, stop_at(5)).stopped()
     before = contents(out)

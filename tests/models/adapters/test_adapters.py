@@ -107,7 +107,11 @@ def rounded_to_nf4(model):
 
 
 @pytest.mark.parametrize(
-    ("family", "ranks", "keys"), [("llama", 2, {}), ("gpt2", 4, SHARDED | {"parallel__recompute": True})]
+    ("family", "ranks", "keys"),
+    [
+        ("llama", 2, {}),
+        pytest.param("gpt2", 4, SHARDED | {"parallel__recompute": True}, marks=pytest.mark.slow),
+    ],
 )
 def test_nf4_trains_and_scores_as_its_dequantized_model(tmp_path, rows, data, out, family, ranks, keys):
     model = tiny.save_model(tmp_path / "model", family)
