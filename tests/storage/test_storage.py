@@ -6,11 +6,20 @@ import pytest
 import shell
 import storage_contract
 
+from stagerun.storage.lookup import storage_of
+
 
 class TestLocal(storage_contract.Contract):
     @pytest.fixture
     def new_folder(self, tmp_path_factory):
         return lambda: tmp_path_factory.mktemp("run")
+
+
+def test_exported_weights_are_as_readable_as_other_files(tmp_path):
+    with storage_of(tmp_path).transaction(tmp_path / "model") as transaction:
+        (transaction.scratch / "model.safetensors").touch(0o600)
+    (tmp_path / "other").touch()
+    assert (tmp_path / "model/model.safetensors").stat().st_mode == (tmp_path / "other").stat().st_mode
 
 
 def test_only_code_that_deals_with_mounts_asks_whether_a_place_is_local():

@@ -1,4 +1,4 @@
-"""replies/step-N.json: what the model answered at an evaluation."""
+"""replies/step-N.json: the completions that the model generated at an evaluation."""
 
 from pydantic import BaseModel, Field, ValidationError
 
@@ -8,29 +8,29 @@ from stagerun.store.folder import RunFolder
 VERSION = 1
 
 
-class Reply(BaseModel):
+class Completion(BaseModel):
     file: str
     line: int
     prompt: str
     reference: str
-    """The held-out row's own reply."""
+    """The held-out row's own answer."""
     generated: str = ""
     finish: str = ""
     scores: dict[str, float] = {}
 
 
-class _Replies(BaseModel):
+class _File(BaseModel):
     version: int = Field(default=VERSION, le=VERSION)
-    replies: list[Reply]
+    replies: list[Completion]
 
 
-def write_replies(folder: RunFolder, step: int, replies: list[Reply]) -> None:
-    text = _Replies(replies=replies).model_dump_json(indent=1)
+def write_completions(folder: RunFolder, step: int, completions: list[Completion]) -> None:
+    text = _File(replies=completions).model_dump_json(indent=1)
     folder.storage.later(lambda: write_text(folder.replies / f"step-{step}.json", text + "\n"), len(text))
 
 
-def read_replies(folder: RunFolder, step: int) -> list[Reply]:
+def read_completions(folder: RunFolder, step: int) -> list[Completion]:
     try:
-        return _Replies.model_validate_json((folder.replies / f"step-{step}.json").read_bytes()).replies
+        return _File.model_validate_json((folder.replies / f"step-{step}.json").read_bytes()).replies
     except (FileNotFoundError, ValidationError):
         return []
