@@ -14,7 +14,7 @@ from stagerun.report.status import Status, duration
 from stagerun.spec.keys.train import Goal
 from stagerun.storage.places import AnyPlace
 from stagerun.store.best import Best
-from stagerun.store.completions import Completion, read_completions
+from stagerun.store.completions import EvalCompletion, read_completions
 from stagerun.store.folder import is_evaluated, read_lines
 from stagerun.store.profiles import read_lanes
 from stagerun.store.results import Summary
@@ -60,12 +60,12 @@ class Run:
         return kept or Best.among(alike, Goal.of("eval_loss"))
 
     @cached_property
-    def completions(self) -> list[tuple[Completion, list[tuple[int, Completion]]]]:
+    def completions(self) -> list[tuple[EvalCompletion, list[tuple[int, EvalCompletion]]]]:
         """The first few prompts, each with its completions at the first, the best and the last evaluation."""
         steps = [int(line["step"]) for line in self.metrics if is_evaluated(line)]
         chosen = sorted({*steps[:1], *steps[-1:], *({self.best.step} & set(steps))})
         count = min(_SAMPLES, self.record.keys.get("train.eval_samples") or _SAMPLES // 2)
-        found: dict[tuple[str, int, str], tuple[Completion, list[tuple[int, Completion]]]] = {}
+        found: dict[tuple[str, int, str], tuple[EvalCompletion, list[tuple[int, EvalCompletion]]]] = {}
         for step in chosen:
             for it in read_completions(self.folder, step)[:count]:
                 found.setdefault((it.file, it.line, it.prompt), (it, []))[1].append((step, it))

@@ -8,7 +8,7 @@ from stagerun.store.folder import RunFolder
 VERSION = 1
 
 
-class Completion(BaseModel):
+class EvalCompletion(BaseModel):
     file: str
     line: int
     prompt: str
@@ -21,15 +21,15 @@ class Completion(BaseModel):
 
 class _File(BaseModel):
     version: int = Field(default=VERSION, le=VERSION)
-    replies: list[Completion]
+    replies: list[EvalCompletion]
 
 
-def write_completions(folder: RunFolder, step: int, completions: list[Completion]) -> None:
+def write_completions(folder: RunFolder, step: int, completions: list[EvalCompletion]) -> None:
     text = _File(replies=completions).model_dump_json(indent=1)
     folder.storage.later(lambda: write_text(folder.replies / f"step-{step}.json", text + "\n"), len(text))
 
 
-def read_completions(folder: RunFolder, step: int) -> list[Completion]:
+def read_completions(folder: RunFolder, step: int) -> list[EvalCompletion]:
     try:
         return _File.model_validate_json((folder.replies / f"step-{step}.json").read_bytes()).replies
     except (FileNotFoundError, ValidationError):

@@ -17,7 +17,7 @@ from stagerun.data.samples import Sample
 from stagerun.generation.detokenizer import Detokenizer
 from stagerun.generation.request import Completion, Request
 from stagerun.runtime.metric_names import LARGEST_VALUE, Metric, is_number, mean
-from stagerun.store.completions import Completion, write_completions
+from stagerun.store.completions import EvalCompletion, write_completions
 from stagerun.telemetry.console import printable
 from stagerun.train.run import Policy, Run
 from stagerun.user_code.lookup import find
@@ -79,7 +79,7 @@ class CompletionEvaluator:
         for prompt, completion in zip(self._prompts, completions, strict=True):
             file, line = self._corpora[prompt.set_name].place(prompt.row)
             opens_message = detokenizer.opens_message(prompt.tokens.tolist())
-            reply = Completion(
+            reply = EvalCompletion(
                 file=file,
                 line=line,
                 prompt=tokenizer.decode(prompt.tokens),
@@ -98,7 +98,7 @@ class CompletionEvaluator:
             for (name, set_name), own in values.items()
         ]
 
-    def _score(self, prompt: _Prompt, reply: Completion) -> dict[str, float]:
+    def _score(self, prompt: _Prompt, reply: EvalCompletion) -> dict[str, float]:
         metric = self._metric
         where = f"train.eval_metric={self._run.job.train.eval_metric}, on {reply.file}, line {reply.line}"
         try:
@@ -125,7 +125,7 @@ class CompletionEvaluator:
         return found
 
 
-def keep_and_show(replies: list[Completion], step: int, run: Run) -> None:
+def keep_and_show(replies: list[EvalCompletion], step: int, run: Run) -> None:
     write_completions(run.folder, step, replies)
     for reply in replies[: run.job.train.eval_samples]:
         run.console.say("\n".join(_shown(reply, step)))
@@ -146,7 +146,7 @@ def _name_of(metric: Any) -> str:
     return name if name.isidentifier() else "metric"
 
 
-def _shown(reply: Completion, step: int) -> Iterator[str]:
+def _shown(reply: EvalCompletion, step: int) -> Iterator[str]:
     def cut(text: str, keeps_end: bool = False) -> str:
         if len(text) > _CHARACTERS_SHOWN:
             text = f"…{text[-_CHARACTERS_SHOWN:]}" if keeps_end else f"{text[:_CHARACTERS_SHOWN]}…"

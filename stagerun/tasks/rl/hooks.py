@@ -11,7 +11,7 @@ from stagerun.generation.request import NotFiniteOutput, Request, with_distinct_
 from stagerun.models.seeds import seed_for
 from stagerun.runtime.metric_names import Metric, MetricNames
 from stagerun.runtime.task_runner import NotFinite
-from stagerun.store.completions import Completion
+from stagerun.store.completions import EvalCompletion
 from stagerun.store.rollouts import rewind_rollouts, write_rollouts
 from stagerun.tasks.rl.advantages import Rollout, advantages, group_metrics, rollout_metrics
 from stagerun.tasks.rl.packing import packed, rollout
@@ -135,10 +135,10 @@ class GrpoHooks(TrainHooks):
             own, self.run.feed
         )
 
-    def _as_reply(self, own: Rollout) -> Completion:
+    def _as_reply(self, own: Rollout) -> EvalCompletion:
         each = {"reward_reward" if name == "reward" else name: it for name, it in own.rewards.items()}
         scores = {"reward": own.reward} | (each if len(each) > 1 else {})
-        return Completion(
+        return EvalCompletion(
             **self._origin(own, self.run.held_out),
             reference="",
             generated=own.generated,
