@@ -1,6 +1,7 @@
 """Quantized checkpoints stay small, and give the answers of the weights that they stand for."""
 
 import functools
+import json
 import shutil
 
 import awq_files
@@ -181,6 +182,20 @@ def test_each_quantized_weight_stays_packed_and_unpacks_to_the_reference(checkpo
 )
 def test_on_two_stages_it_equals_its_dequantized_model(checkpoint, rows, data, out, name, check):
     getattr(published, f"assert_{check}")(*checkpoint(name), rows, data, out)
+
+
+@pytest.mark.slow
+def test_its_adapter_merges_into_the_original_unless_that_has_another_config(checkpoint, data, tmp_path, out):
+    folder, plain = checkpoint("awq")
+    train(1, folder, data, out, train__steps=1, model__lora__rank=2).succeeded()
+    base = shutil.copytree(plain, tmp_path / "base")
+    merge = ["export", "--merge", "--model", str(base), str(out / "model")]
+    stagerun([*merge, str(tmp_path / "merged")])
+    assert weights(tmp_path / "merged").keys() == weights(base).keys()
+    config = json.loads((base / "config.json").read_text())
+    (base / "config.json").write_text(json.dumps(config | {"hidden_act": "relu"}))
+    with pytest.raises(SystemExit, match="its config has hidden_act=relu"):
+        stagerun([*merge, str(tmp_path / "other")])
 
 
 @pytest.mark.slow
