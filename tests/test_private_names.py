@@ -64,7 +64,7 @@ NAMES = [
 ON_INSTANCES = {"_from_model_config", "_is_hf_initialized", "_name_or_path"}
 # tests/models runs models that need these.
 ON_INSTANCES |= {"_apply_post_expert_norm", "_weight_conversions"}
-OF_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_replace"}
+OF_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_make", "_replace"}
 
 
 @pytest.mark.parametrize("name", NAMES)
