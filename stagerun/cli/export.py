@@ -14,7 +14,7 @@ from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place, place
 from stagerun.storage.transaction import MANIFEST
 from stagerun.store.best import Best
-from stagerun.store.checkpoint import Checkpoint
+from stagerun.store.checkpoints.format import Checkpoint
 from stagerun.store.folder import RunFolder
 
 

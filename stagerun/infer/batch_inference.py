@@ -15,7 +15,7 @@ from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Microbatches, Results
 from stagerun.runtime.watchdog import Watchdog
-from stagerun.store.results import Result
+from stagerun.store.results.lines import Result
 from stagerun.tasks.base import NOT_FINITE, RowError
 
 _Piece = tuple[Place, Result]

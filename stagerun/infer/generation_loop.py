@@ -12,7 +12,7 @@ from stagerun.generation.request import NO_TARGET, Request
 from stagerun.generation.sizing import CacheSize
 from stagerun.runtime.generation import Generator
 from stagerun.runtime.setup import Setup
-from stagerun.store.results import Result
+from stagerun.store.results.lines import Result
 
 _SCORED_ROWS_IN_FLIGHT = 1024
 

@@ -18,8 +18,8 @@ from stagerun.runtime.setup import Setup
 from stagerun.runtime.shutdown import Stopped
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.folder import RunFolder, finalize
-from stagerun.store.parquet import write_parquet
-from stagerun.store.results import ResultsFile, ResultsWriter
+from stagerun.store.results.lines import ResultsFile, ResultsWriter
+from stagerun.store.results.parquet import write_parquet
 from stagerun.telemetry.profiler import profiling
 
 _CARRY_ON = "The results so far are kept. Run the same command to carry on."

@@ -11,7 +11,7 @@ from stagerun.report import charts
 from stagerun.report.run import Run
 from stagerun.storage.lookup import write_file
 from stagerun.storage.places import AnyPlace, Place
-from stagerun.store.results import Summary
+from stagerun.store.results.lines import Summary
 
 _WITH_EVALUATION = ("reward", "loss")
 _FIRST = {"reward": "Reward", "loss": "Loss", "grad_norm": "Gradient norm", "lr": "Learning rate"}

@@ -17,7 +17,7 @@ from stagerun.store.best import Best
 from stagerun.store.completions import EvalCompletion, read_completions
 from stagerun.store.folder import is_evaluated, read_lines
 from stagerun.store.profiles import read_lanes
-from stagerun.store.results import Summary
+from stagerun.store.results.lines import Summary
 from stagerun.store.rollouts import newest_rollouts
 
 _SAMPLES, _EXTREMES, _LONGEST_CELL = 10, 3, 600

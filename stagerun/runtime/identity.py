@@ -8,7 +8,7 @@ from stagerun.runtime.backends.base import AnyFeed
 from stagerun.storage.places import is_absolute, place
 from stagerun.store.attempts import read_attempts
 from stagerun.store.folder import RunFolder, read_lines
-from stagerun.store.results import as_stored
+from stagerun.store.results.lines import as_stored
 
 # A run folder and its data that are copied together get nearly the same time.
 _SPARE_SECONDS = 1

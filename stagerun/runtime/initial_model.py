@@ -15,7 +15,7 @@ from stagerun.spec.origin import is_checkpoint
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place, place
 from stagerun.storage.transaction import MANIFEST, Transaction
-from stagerun.store.checkpoint import Checkpoint
+from stagerun.store.checkpoints.format import Checkpoint
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import exporting, write_model
 from stagerun.telemetry.console import Console

@@ -10,7 +10,7 @@ from stagerun.spec.job import changes, on_resume
 from stagerun.spec.key_rules import Change
 from stagerun.storage.digests import short_hash
 from stagerun.store.best import Best
-from stagerun.store.checkpoint import Checkpoint, State
+from stagerun.store.checkpoints.format import Checkpoint, State
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import RunRecord
 from stagerun.telemetry.console import Console

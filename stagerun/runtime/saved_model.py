@@ -27,7 +27,7 @@ from stagerun.spec.model_format import format_in_state
 from stagerun.spec.origin import is_checkpoint
 from stagerun.storage.digests import full_digests
 from stagerun.storage.hub import Commits
-from stagerun.store.checkpoint import WEIGHTS, Checkpoint
+from stagerun.store.checkpoints.format import WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import training_in
 from stagerun.store.record import Resolved

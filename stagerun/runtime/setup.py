@@ -25,7 +25,7 @@ from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.resuming import describe_kept, keys_with_values, with_kept_keys
 from stagerun.spec.schema import grammar_of
 from stagerun.storage.hub import Commits
-from stagerun.store.checkpoint import WEIGHTS, Checkpoint
+from stagerun.store.checkpoints.format import WEIGHTS, Checkpoint
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import Resolved, RunRecord
 from stagerun.telemetry.activation_writer import ActivationWriter

@@ -12,7 +12,7 @@ from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import Job
 from stagerun.store.attempts import Attempt, Rank, read_attempts, write_attempts
 from stagerun.store.folder import RunFolder
-from stagerun.store.results import Summary
+from stagerun.store.results.lines import Summary
 from stagerun.telemetry.console import Console
 
 _SECONDS_BETWEEN_WRITES = 30

@@ -10,9 +10,9 @@ from stagerun.parallel.mesh import Mesh
 from stagerun.runtime.shutdown import Stopped
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Checkpoints
-from stagerun.store.checkpoint import State
+from stagerun.store.checkpoints.format import State
+from stagerun.store.checkpoints.saver import Saver
 from stagerun.store.folder import RunFolder
-from stagerun.store.saver import Saver
 
 Snapshot = Callable[[], tuple[dict[str, Tensor], State]]
 

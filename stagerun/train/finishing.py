@@ -6,7 +6,7 @@ from stagerun.common.errors import JobError
 from stagerun.runtime import hardware
 from stagerun.spec.keys.train import Goal, Train
 from stagerun.store.best import Best
-from stagerun.store.checkpoint import Checkpoint
+from stagerun.store.checkpoints.format import Checkpoint
 from stagerun.store.folder import RunFolder, read_lines
 from stagerun.store.record import RunRecord
 from stagerun.train.run import Policy, Run

@@ -8,7 +8,7 @@ from stagerun.data.pack.batches import Position
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.spec.job import BATCH_KEYS, Job, changes, flatten
 from stagerun.spec.keys.train import Train
-from stagerun.store.checkpoint import State
+from stagerun.store.checkpoints.format import State
 
 
 def total_steps(

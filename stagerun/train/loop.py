@@ -19,7 +19,7 @@ from stagerun.runtime.task_runner import NotFinite
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Checkpoints, flatten, unflatten
 from stagerun.storage.data_files import ReadFailure
-from stagerun.store.checkpoint import Checkpoint, State
+from stagerun.store.checkpoints.format import Checkpoint, State
 from stagerun.store.folder import finalize
 from stagerun.telemetry.profiler import profiling
 from stagerun.train.checkpointer import Checkpointer

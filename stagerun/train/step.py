@@ -13,7 +13,7 @@ from stagerun.runtime.backends.base import AnyFeed, LoadedModel
 from stagerun.runtime.backends.parallelize import start_gradients
 from stagerun.runtime.metric_names import MetricNames, metrics_of
 from stagerun.runtime.task_runner import Losses, Microbatches, NotFinite
-from stagerun.store.checkpoint import OPTIMIZER, WEIGHTS, Checkpoint, prefixed
+from stagerun.store.checkpoints.format import OPTIMIZER, WEIGHTS, Checkpoint, prefixed
 from stagerun.telemetry.activation_writer import ActivationWriter
 from stagerun.train.optimizer import Optimizer
 from stagerun.train.run import Run

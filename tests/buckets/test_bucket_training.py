@@ -27,7 +27,7 @@ from stagerun import activations
 from stagerun.cli.main import main as stagerun
 
 UPLOAD = "stagerun.storage.bucket.transaction.upload"
-SAVED = "stagerun.store.saver.Saver._remove_old"
+SAVED = "stagerun.store.checkpoints.saver.Saver._remove_old"
 
 
 def own_cache(folder):

@@ -221,7 +221,7 @@ def test_a_stopped_run_resumes_bit_for_bit(job, tmp_path, out, keys):
     train(2, job.model, job.data, tmp_path / "whole", **keys).succeeded()
     # The kill leaves the checkpoint of step 3, which was written in the background.
     late = faults.on_call("stagerun.train.checkpointer.Checkpointer.secure", faults.KILL)
-    wait = faults.on_call("stagerun.store.saver.Saver.save", faults.sleep(3), after=True)
+    wait = faults.on_call("stagerun.store.checkpoints.saver.Saver.save", faults.sleep(3), after=True)
     train(2, job.model, job.data, out, late, wait, **keys).killed()
     stop = faults.at_step(4, faults.send())
     assert "Resuming after step 3" in train(2, job.model, job.data, out, stop, **keys).stopped().output

@@ -15,7 +15,7 @@ from reference import Reference
 from transformers import AutoModelForSequenceClassification
 
 from stagerun.models.kernels import tiled
-from stagerun.store.results import ResultsFile
+from stagerun.store.results.lines import ResultsFile
 from stagerun.tasks.causal_lm import CausalLM
 
 POISON = "#"

@@ -26,8 +26,8 @@ from transformers import AutoModelForSequenceClassification
 
 from stagerun.common.errors import JobError
 from stagerun.spec.load import load_job
-from stagerun.store.parquet import write_parquet
-from stagerun.store.results import ResultsFile, ResultsWriter
+from stagerun.store.results.lines import ResultsFile, ResultsWriter
+from stagerun.store.results.parquet import write_parquet
 
 TASKS = {
     "score": {"infer__token_logprobs": True},

@@ -28,7 +28,7 @@ from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.weights.loading.fill import filled_units, from_source
 from stagerun.models.weights.source import ModelSource
-from stagerun.store.checkpoint import WEIGHTS, Checkpoint
+from stagerun.store.checkpoints.format import WEIGHTS, Checkpoint
 
 ALL = [*families.TEXT_MODELS, *families.WRAPPERS]
 CHECKS = ("scores", "greedy_text", "lora_step")

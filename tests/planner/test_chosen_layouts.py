@@ -174,7 +174,7 @@ def test_a_resume_finds_its_ranks_when_the_nodes_meet_in_another_order(llama, tm
 
 
 def _say_how_it_saves():
-    from stagerun.store.saver import Saver
+    from stagerun.store.checkpoints.saver import Saver
 
     save = Saver.save
     Saver.save = lambda *args: print(f"<{dist.get_rank()} {args[3]}>") or save(*args)

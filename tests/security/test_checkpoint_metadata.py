@@ -10,8 +10,8 @@ import torch
 import torch.distributed.checkpoint as dcp
 
 from stagerun.common.errors import JobError
-from stagerun.store.checkpoint import WEIGHTS, Checkpoint
-from stagerun.store.tensors import TensorReader
+from stagerun.store.checkpoints.format import WEIGHTS, Checkpoint
+from stagerun.store.checkpoints.tensors import TensorReader
 
 
 class MakesAFolder:

@@ -20,7 +20,7 @@ from stagerun.parallel.messages import decode, encode
 from stagerun.storage.bucket.client import Stat
 from stagerun.storage.places import place
 from stagerun.store.attempts import Attempt, Rank
-from stagerun.store.checkpoint import Checkpoint
+from stagerun.store.checkpoints.format import Checkpoint
 
 SCALARS = (
     st.none()
@@ -87,7 +87,7 @@ def test_a_users_classes_go_as_a_checkpoint_stores_them():
         ["record", "stagerun.user_code.payload", "received", ["list"]],
         ["record", "stagerun.user_code.payload", "Path", ["list"]],
         ["record", "stagerun.user_code.payload", "os.terminal_size", ["list"]],
-        ["record", "stagerun.store.saver", "Saver", ["list"]],
+        ["record", "stagerun.store.checkpoints.saver", "Saver", ["list"]],
         ["torch", "load"],
         ["eval", "1"],
     ],

@@ -60,7 +60,7 @@ def test_a_paused_inference_job_adds_no_results_to_those_of_the_next(llama, tmp_
     def run(*faults):
         return infer(1, llama, data, out, before=partial(runs.plant, faults), data__micro_tokens=40)
 
-    overtaken(run, partial(on_call, "stagerun.store.results._as_json"), tmp_path, out)
+    overtaken(run, partial(on_call, "stagerun.store.results.lines._as_json"), tmp_path, out)
     assert [line["input"] for line in read_lines(out / "results.jsonl")] == rows
 
 
@@ -95,7 +95,7 @@ def assert_nothing_written(outcome, out):
     [
         ("train.loop.Trainer.run", {}),
         ("train.metrics_logger.MetricsLogger.record", {}),
-        ("store.saver.Saver.save", {}),
+        ("store.checkpoints.saver.Saver.save", {}),
         ("storage.local.LocalTransaction._publish", {}),
         ("train.loop.Trainer._export", {}),
         ("models.weights.export.exporter.Exporter.finish", {}),

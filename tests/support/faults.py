@@ -52,7 +52,7 @@ def after_rows(count, action):
     def due(results, *_):
         return results.summary.rows >= count
 
-    _hook("stagerun.store.results.ResultsFile.add", action, 0, due, False)
+    _hook("stagerun.store.results.lines.ResultsFile.add", action, 0, due, False)
 
 
 def _send(number):
@@ -118,7 +118,7 @@ def in_small_pieces():
     from stagerun.models.cut import transformers_model
     from stagerun.models.kernels.inference import swapped_linear
     from stagerun.parallel import gradients, host_memory, offload
-    from stagerun.store import tensors
+    from stagerun.store.checkpoints import tensors
     from stagerun.train import optimizer
 
     transformers_model.chunk_rows = lambda *_: 16
@@ -129,7 +129,7 @@ def in_small_pieces():
 
 THROUGH_ONEDNN = "multiplied through oneDNN"
 KILL = send(signal.SIGKILL)
-WRITE = "stagerun.store.saver.write_tensors"
+WRITE = "stagerun.store.checkpoints.saver.write_tensors"
 
 
 if __name__ == "__main__":

@@ -17,7 +17,7 @@ import runs
 # Where the clock starts, and the most seconds until the signal.
 _MOMENTS = {
     "training": ("stagerun.train.loop.Trainer.run", 0.6),
-    "save": ("stagerun.store.saver.Saver._write", 0.08),
+    "save": ("stagerun.store.checkpoints.saver.Saver._write", 0.08),
     "export": ("stagerun.train.loop.Trainer._export", 0.08),
 }
 _PLACES = {"_export": "the export", "_write": "a save", "_advance": "training", "after_step": "training"}

@@ -11,7 +11,7 @@ from reference import Reference, assert_close, weights
 from steps import ONE_BATCH
 
 from stagerun.spec.job import Train
-from stagerun.store.checkpoint import OPTIMIZER, Checkpoint
+from stagerun.store.checkpoints.format import OPTIMIZER, Checkpoint
 from stagerun.train import update_rules
 
 KEYS = {"train__optimizer": "adamw_8bit"}

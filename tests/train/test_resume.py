@@ -20,7 +20,7 @@ from safetensors.torch import load_file, save_file
 
 from stagerun.cli.main import main as stagerun
 from stagerun.common.errors import JobError
-from stagerun.store.checkpoint import Checkpoint
+from stagerun.store.checkpoints.format import Checkpoint
 
 STEPS = 12
 

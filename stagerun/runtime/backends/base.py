@@ -23,7 +23,7 @@ from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.task_runner import completed
 from stagerun.spec.job import Job, Kind
 from stagerun.storage.hub import Commits
-from stagerun.store.checkpoint import State
+from stagerun.store.checkpoints.format import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import Resolved
 from stagerun.telemetry.console import Console

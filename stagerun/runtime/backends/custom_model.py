@@ -23,7 +23,7 @@ from stagerun.runtime.backends.base import Built, LoadedModel, ModelBackend, ann
 from stagerun.runtime.backends.parallelize import parallelize_custom
 from stagerun.runtime.backends.planning import Placement
 from stagerun.storage.digests import short_hash
-from stagerun.store.checkpoint import State
+from stagerun.store.checkpoints.format import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.model import export_tensors
 

@@ -22,7 +22,7 @@ from stagerun.planner.survey import Survey
 from stagerun.planner.workload import Workload
 from stagerun.spec.job import BATCH_KEYS, Job, changes, flatten
 from stagerun.spec.lists import offloaded
-from stagerun.store.checkpoint import State
+from stagerun.store.checkpoints.format import State
 from stagerun.telemetry.console import Console
 
 # A job of fewer FLOPs would be over before its speeds and links were measured.

@@ -35,7 +35,7 @@ from stagerun.spec.job import KEYS
 from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.reference_model import reference_job
 from stagerun.storage.digests import short_hash
-from stagerun.store.checkpoint import State
+from stagerun.store.checkpoints.format import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import Resolved
 

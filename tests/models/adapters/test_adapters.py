@@ -23,7 +23,7 @@ from transformers import AutoModelForCausalLM
 from transformers.pytorch_utils import Conv1D
 
 from stagerun.cli.main import main as stagerun
-from stagerun.store.checkpoint import Checkpoint
+from stagerun.store.checkpoints.format import Checkpoint
 
 LORA = ONE_BATCH | {"model__lora__rank": 3, "train__steps": 3, "train__lr": 3e-2}
 SHARDED = {"parallel__pp": 2, "parallel__shard": True}

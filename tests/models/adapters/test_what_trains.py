@@ -26,7 +26,7 @@ from safetensors.torch import load_file
 from stagerun.cli.main import main as stagerun
 from stagerun.models.adapters.patterns import matching
 from stagerun.models.cut.skeleton import meta_model
-from stagerun.store.checkpoint import Checkpoint
+from stagerun.store.checkpoints.format import Checkpoint
 
 slow = pytest.mark.slow
 TOKEN_KEYS = {"model__new_tokens": "ab,<x>,fg,zz", "model__new_special_tokens": "<|end|>"}

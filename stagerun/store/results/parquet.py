@@ -9,7 +9,7 @@ import pyarrow.parquet as pq
 
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place
-from stagerun.store import embeddings
+from stagerun.store.results import embeddings
 
 _BLOCK_BYTES = 2**24
 _EMBEDDING = (embeddings.FIELD,)

@@ -22,8 +22,8 @@ from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place
 from stagerun.storage.transaction import MANIFEST, Manifest
 from stagerun.store import migrations
+from stagerun.store.checkpoints.tensors import TensorReader
 from stagerun.store.folder import checkpoints_in
-from stagerun.store.tensors import TensorReader
 
 VERSION = 1
 STATE = "state.json"

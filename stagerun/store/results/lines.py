@@ -12,7 +12,7 @@ from typing import Any
 
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place
-from stagerun.store import embeddings
+from stagerun.store.results import embeddings
 
 Result = dict[str, Any]
 # Enough that a writing thread seldom needs the interpreter's lock, and few enough to take little memory.

@@ -17,9 +17,9 @@ from stagerun.parallel.sharding import local
 from stagerun.storage import lock
 from stagerun.storage.places import Place
 from stagerun.storage.transaction import Transaction
-from stagerun.store.checkpoint import STATE, VERSION, WEIGHTS, State
+from stagerun.store.checkpoints.format import STATE, VERSION, WEIGHTS, State
+from stagerun.store.checkpoints.tensors import WrittenTensors, write_metadata, write_tensors
 from stagerun.store.folder import RunFolder, checkpoints_in
-from stagerun.store.tensors import WrittenTensors, write_metadata, write_tensors
 
 
 class Saver:

@@ -1,0 +1,1 @@
+"""checkpoints/step-N/: its format, and writing and reading it."""

@@ -1,0 +1,1 @@
+"""Inference results: results.jsonl, and its copy in Parquet."""
