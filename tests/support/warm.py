@@ -15,11 +15,13 @@ if importlib.util.find_spec("bitsandbytes") and not torch.cuda.device_count():
     LIBRARIES += ["bitsandbytes", "peft.tuners.lora.bnb", "torch.utils.tensorboard"]
 FAMILIES = ("llama", "gpt2", "qwen3", "qwen3_moe", "deepseek_v4")
 MODELS = [f"transformers.models.{name}.modeling_{name}" for name in FAMILIES]
-OURS = ["stagerun.apps.worker", "stagerun.apps.entry", "stagerun.cli.main", "reference", "runs"]
-for module in [*LIBRARIES, *MODELS, *OURS]:
+OURS = ["stagerun.apps.worker", "stagerun.apps.entry", "stagerun.cli.main", "stagerun.report.page"]
+for module in [*LIBRARIES, *MODELS, *OURS, "reference", "runs"]:
     importlib.import_module(module)
 # The first call compiles a thousand patterns.
 get_checkpoint_conversion_mapping("llama")
-# A rank's first full collection would otherwise copy every page that the imports filled.
+# A full collection in a rank would copy every page that the imports filled, which takes most of a second.
+# The training loop unfreezes them when it ends, so full collections also run only when they are asked for.
 gc.freeze()
+gc.set_threshold(*gc.get_threshold()[:2], 10**9)
 gc.enable()

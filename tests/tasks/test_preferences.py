@@ -196,7 +196,8 @@ def _kill_in_the_reference_pass(marker):
 
 
 @slow
-def test_kills_in_the_reference_pass_and_in_training_lose_nothing(llama, tmp_path, out):
+def test_kills_in_the_reference_pass_and_in_training_lose_nothing(tmp_path, out):
+    model = tiny.save_model(tmp_path / "model", tie_word_embeddings=True)
     rows = preferences.pairs(150) + preferences.pairs(20)
     data = tiny.save_rows(tmp_path / "many.jsonl", rows)
     keys = {"train__task": "dpo", "data__micro_tokens": 48, "train__microbatches": 24, "train__lr": 1e-3}
@@ -204,7 +205,7 @@ def test_kills_in_the_reference_pass_and_in_training_lose_nothing(llama, tmp_pat
     keys |= {"data__overlong": "truncate"}
 
     def run(ranks, out, before=None):
-        return train(ranks, llama, data, out, before, **keys)
+        return train(ranks, model, data, out, before, **keys)
 
     whole = run(ranks=2, out=tmp_path / "whole").succeeded().output
     assert "truncated to 48 tokens" in whole
