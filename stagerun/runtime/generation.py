@@ -50,7 +50,7 @@ class Generator:
         self.engine = Engine(model, mesh, layout.schedule, config)
         self.sampling, self.notices = Sampling(), []
         """The settings for one sample of each prompt, and what to tell the user about them."""
-        if job.draws_replies(kind):
+        if job.samples_completions(kind):
             own = sampling_of(job, kind, source.generation_config)
             self.notices = described(own, keys, source.generation_config)
             self.sampling = own._replace(

@@ -57,7 +57,7 @@ class Setup:
         code_cache.keep_in(job.data.cache_folder())
         if job.train.deterministic:
             hardware.use_deterministic_kernels()
-        if job.infer.schema and job.draws_replies(self.kind):
+        if job.infer.schema and job.samples_completions(self.kind):
             # The workers may lack the library that checked it before the queue.
             grammar_of(job.infer.schema)
         named: dict[str, Any] = {

@@ -176,7 +176,7 @@ def _check_evaluation(job: Job, changed: list[str]) -> None:
         _check_best(job, Goal.of(keys.best).metric)
     if keys.eval_metric_rows and not keys.eval_metric:
         raise JobError("train.eval_metric_rows is set, but train.eval_metric is not.")
-    if job.draws_replies("train") and job.task("train").pools():
+    if job.samples_completions("train") and job.task("train").pools():
         raise JobError(f"train.task={keys.task} gives no replies, for train.eval_samples or eval_metric.")
 
 

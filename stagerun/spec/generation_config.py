@@ -107,7 +107,7 @@ def sampling_of(job: Job, kind: Kind, published: Any) -> Sampling:
 
     Refuses a generation config that the job cannot follow, unless the job generates nothing.
     """
-    if not job.draws_replies(kind):
+    if not job.samples_completions(kind):
         return Sampling()
     task = job.task(kind)
     sampling = sampling_from(job.infer, published, task.default_temperature)

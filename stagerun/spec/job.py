@@ -223,7 +223,7 @@ class Job(Section):
             paths |= {"report.tracker": self.report.tracker, "train.eval_metric": self.train.eval_metric}
         return self.task(kind).named_code() + [NamedCode(key, path) for key, path in paths.items() if path]
 
-    def draws_replies(self, kind: Kind) -> bool:
+    def samples_completions(self, kind: Kind) -> bool:
         """In inference, or in the steps or the evaluations of training."""
         if kind == "train":
             return bool(self.train.eval_samples or self.train.eval_metric or self.task(kind).on_policy)

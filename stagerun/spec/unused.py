@@ -59,7 +59,7 @@ def _of_other_kind(job: Job, kind: Kind, key: str) -> str | None:
     is_for_sampling = any(TASKS["infer"][name].head == "sampler" for name in tasks_with_key("infer", key))
     if not is_for_sampling or key in _NOT_FOR_REPLIES_IN_TRAINING:
         return "It is for pipeline_infer, and for `stagerun data` or `plan` with --infer. Remove it."
-    if job.draws_replies(kind):
+    if job.samples_completions(kind):
         return None
     tasks = ", ".join(name for name, task in TASKS["train"].items() if task.on_policy)
     return f"Training generates only for {tasks}, train.eval_samples and train.eval_metric. Remove it."
@@ -72,7 +72,7 @@ def _why(job: Job, kind: Kind, key: str) -> str | None:
     if owners and task not in owners:
         return f"It has no meaning for {task}. It is for {kind}.task={' or '.join(owners)}."
     train, infer = job.train, job.infer
-    is_greedy = job.draws_replies(kind) and not job.task(kind).on_policy and infer.temperature is None
+    is_greedy = job.samples_completions(kind) and not job.task(kind).on_policy and infer.temperature is None
     needs = {
         ("infer.top_k", "infer.top_p", "infer.min_p", "infer.samples", "infer.seed"): (
             not is_greedy or infer.generation_config,

@@ -23,7 +23,7 @@ class TrainHooks:
     def __init__(self, run: Run) -> None:
         self.run, job = run, run.job
         # An on-policy task evaluates by sampling anyway.
-        generates = run.held_out and job.draws_replies("train") and not job.task("train").on_policy
+        generates = run.held_out and job.samples_completions("train") and not job.task("train").on_policy
         self._completions = CompletionEvaluator(run) if generates else None
 
     def learn(self, batch: Batch, step: int, lr: float, policy: Policy) -> dict[str, Any]:

@@ -154,7 +154,7 @@ class Trainer:
         train_step = TrainStep(run, model, checkpoint, self.activation_writer)
         backend.tune_allocator(model)
         generator = None
-        if self.job.draws_replies("train"):
+        if self.job.samples_completions("train"):
             generator = Generator(backend, model, self.activation_writer, self.watchdog)
         return Policy(
             model, train_step, reference, generator, lambda: self.checkpointer.stop_if_signalled(self.step)

@@ -47,7 +47,7 @@ class TransformersBackend(ModelBackend):
         self.job = job = with_keys_of(source, self.job, self.training)
         hardware.avoid_cudnn_attention()
         dtype = choose_dtype(job, self.mesh, self.console)
-        sampling = sampling_of(job, kind, source.generation_config) if job.draws_replies(kind) else None
+        sampling = sampling_of(job, kind, source.generation_config) if job.samples_completions(kind) else None
         self._with_rows = with_provided_rows(job, self.code.data, self.training) if self.code.data else job
         heads = Heads(self._with_rows, kind, source, self.console, bool(self.code.task))
         tuning = outline(source, job, dtype, self.training, self.began_with)
