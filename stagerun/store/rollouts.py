@@ -1,4 +1,4 @@
-"""rollouts/step-N.jsonl: the replies that a step of reinforcement learning drew, a line for each."""
+"""rollouts/step-N.jsonl: the completions that a step of reinforcement learning sampled, a line for each."""
 
 import json
 import re
@@ -27,7 +27,7 @@ def write_rollouts(folder: RunFolder, step: int, lines: Iterable[dict[str, Any]]
 
 
 def rewind_rollouts(folder: RunFolder, step: int) -> None:
-    """Removes those of later steps, which a resumed run draws again."""
+    """Removes those of later steps, which a resumed run samples again."""
     _remove(path for number, path in _files(folder).items() if number > step)
 
 

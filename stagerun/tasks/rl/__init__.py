@@ -1,1 +1,1 @@
-"""Reinforcement learning: drawing a step's replies, and scoring them."""
+"""Reinforcement learning: sampling a step's completions, and scoring them."""

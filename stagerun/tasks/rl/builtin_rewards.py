@@ -10,7 +10,7 @@ from stagerun.tasks.rl.answers import expected_number, final_number
 
 @dataclass(frozen=True)
 class BuiltinRewards:
-    """Each method scores one reply."""
+    """Each method scores one completion."""
 
     job: Job
 

@@ -45,7 +45,7 @@ NEEDS_A_TEMPERATURE = (
 
 
 class Grpo(BuiltinTask):
-    """Its batch is `Rollouts`. Each step's replies are learnt from once, so there is no ratio to clip."""
+    """Its batch is `Rollouts`. Each step's completions are learnt from once, so there is no ratio to clip."""
 
     head = "token losses"
     keys = {"rl": RlKeys}
@@ -130,7 +130,7 @@ class Grpo(BuiltinTask):
         logprobs = -outputs
         gaps = on_device_of(outputs, batch.token_fields[REFERENCE][batch.labelled]) - logprobs
         divergences = gaps.expm1() - gaps
-        # The ratio is 1. Its gradient accounts for the tokens' being drawn from the model that trains.
+        # The ratio is 1. Its gradient accounts for the tokens' being sampled from the model that trains.
         ratios = (logprobs - logprobs.detach()).exp()
         kl = (divergences * ratios).sum()
         return loss + self.job.rl.kl * kl, {"kl": Averaged(kl.detach())}

@@ -14,7 +14,7 @@ class RlKeys(Section):
     prompts: Annotated[int, REPACKS] = Field(default=8, ge=1, le=2**16)
     """For train.task=grpo, as are all rl.* keys: the rows in one step."""
     samples: Annotated[int, NOTICE] = Field(default=8, ge=2, le=2**12)
-    """Replies to each row. The infer.* keys say how to draw them."""
+    """Completions to each row. The infer.* keys say how to sample them."""
     rewards: Annotated[str | None, NOTICE, COMMA_LIST] = None
     """Functions as FILE.py:name or module:name, or any of final_number, regex and length_penalty."""
     weights: Annotated[Weights, NOTICE, COMMA_LIST] = None
@@ -22,17 +22,17 @@ class RlKeys(Section):
     answer: Annotated[str, NOTICE] = "answer"
     """For the reward final_number: the column whose last number is the right one."""
     regex: Annotated[str | None, NOTICE] = None
-    """For the reward regex: a pattern that a reply must contain."""
+    """For the reward regex: a pattern that a completion must contain."""
     kl: Annotated[NonNegativeFloat, NOTICE] = 0.0
     """The weight of a KL term against the model as the run starts."""
     divide_by_std: Annotated[bool, NOTICE] = True
     """Divide advantages by the standard deviation of their group's rewards."""
     drop_cut_off: Annotated[bool, NOTICE] = False
-    """Learn nothing from replies that reach infer.max_new_tokens, or the model's last position."""
+    """Learn nothing from completions that reach infer.max_new_tokens, or the model's last position."""
     keep_rollouts: Annotated[NonNegativeInt, FREE] = 100
-    """rollouts/ keeps the replies of the last so many steps."""
+    """rollouts/ keeps the completions of the last so many steps."""
     reward_seconds: Annotated[float, FREE] = Field(default=600, gt=0, le=10**6)
-    """A reward function counts as hung if it takes longer for a step's replies, or an evaluation's."""
+    """A reward function counts as hung if it takes longer for a step's completions, or an evaluation's."""
 
     @property
     def reward_paths(self) -> list[str]:

@@ -1,4 +1,4 @@
-"""Packs the replies that reinforcement learning has drawn, so that those of a group share their prompt."""
+"""Packs a step's sampled completions, so that those of a group share their prompt."""
 
 import math
 from collections.abc import Sequence
@@ -13,13 +13,13 @@ from stagerun.spec.job import Job
 # A repeated prompt takes memory only in attention, which is about this share of a layer's.
 _REPEAT_COST = 0.25
 Group = Sequence[Sample]
-"""Replies, each after the same prompt. Only their own tokens have labels."""
+"""Completions, each after the same prompt. Only their own tokens have labels."""
 
 
 @dataclass(frozen=True, eq=False)
 class Rollouts(SharingPack):
     tokens_passed_over: int = 0
-    """Of the step's replies that need no pass, and still count in its mean. Its first pack has them."""
+    """Of the step's completions that need no pass, and still count in its mean. Its first pack has them."""
 
     @cached_property
     def advantages_of_labels(self) -> np.ndarray:
@@ -28,15 +28,15 @@ class Rollouts(SharingPack):
     @cached_property
     def sources(self) -> np.ndarray:
         sources, start, firsts = np.arange(len(self)), 0, dict[int, int]()
-        for reply in split(self):
-            prompt = _prompt_length(reply)
-            sources[start : start + prompt] -= start - firsts.setdefault(reply.row, start)
-            start += len(reply)
+        for completion in split(self):
+            prompt = _prompt_length(completion)
+            sources[start : start + prompt] -= start - firsts.setdefault(completion.row, start)
+            start += len(completion)
         return sources
 
 
-def rollout(row: int, prompt: Sequence[int], reply: Sequence[int], advantage: float) -> Sample:
-    tokens = np.array([*prompt, *reply], np.int64)
+def rollout(row: int, prompt: Sequence[int], completion: Sequence[int], advantage: float) -> Sample:
+    tokens = np.array([*prompt, *completion], np.int64)
     return Sample(tokens, np.arange(len(tokens)) >= len(prompt), row, fields={"advantage": advantage})
 
 
@@ -49,7 +49,7 @@ def packed(groups: Sequence[Group], budget: int, least: int, shares: bool, passe
     loads = [0.0] * count
     for index in sorted(range(len(pieces)), key=costs.__getitem__, reverse=True):
         place = loads.index(min(loads))
-        # A reply that is over the budget by itself has a pack of its own.
+        # A completion that is over the budget by itself has a pack of its own.
         if loads[place] and loads[place] + costs[index] > budget:
             place = len(loads)
             chosen.append([])
@@ -61,16 +61,16 @@ def packed(groups: Sequence[Group], budget: int, least: int, shares: bool, passe
 
 
 def with_largest_step(job: Job, longest_prompt: int) -> Job:
-    """For the planner: the job with the packs that it has if every reply reaches its limit."""
+    """For the planner: the job with the packs that it has if every completion reaches its limit."""
     keys, budget, least = job.rl, job.data.micro_tokens, job.train.microbatches
-    reply = job.infer.max_new_tokens
-    repeat = reply + _REPEAT_COST * longest_prompt
-    together = min(keys.samples, 1 + int(max(0, budget - longest_prompt - reply) / repeat))
+    completion = job.infer.max_new_tokens
+    repeat = completion + _REPEAT_COST * longest_prompt
+    together = min(keys.samples, 1 + int(max(0, budget - longest_prompt - completion) / repeat))
     pieces = keys.prompts * math.ceil(keys.samples / together)
-    in_a_pack = max(1, int(budget / (longest_prompt + reply + (together - 1) * repeat)))
+    in_a_pack = max(1, int(budget / (longest_prompt + completion + (together - 1) * repeat)))
     packs = max(min(least, pieces), math.ceil(pieces / in_a_pack))
     # Whether the model can share prompts is not yet known.
-    tokens = min(budget, math.ceil(pieces / packs) * keys.samples * (longest_prompt + reply))
+    tokens = min(budget, math.ceil(pieces / packs) * keys.samples * (longest_prompt + completion))
     train = job.train.model_copy(update={"microbatches": packs})
     return job.model_copy(
         update={"train": train, "data": job.data.model_copy(update={"micro_tokens": tokens})}
@@ -79,22 +79,22 @@ def with_largest_step(job: Job, longest_prompt: int) -> Job:
 
 def _divided(group: Group, budget: int, shares: bool) -> list[list[Sample]]:
     pieces, load = [[group[0]]], float(len(group[0]))
-    for reply in group[1:]:
-        load += _cost_of_repeat(reply, shares)
+    for completion in group[1:]:
+        load += _cost_of_repeat(completion, shares)
         if load > budget:
             pieces.append([])
-            load = len(reply)
-        pieces[-1].append(reply)
+            load = len(completion)
+        pieces[-1].append(completion)
     return pieces
 
 
 def _cost(piece: Group, shares: bool) -> float:
-    return len(piece[0]) + sum(_cost_of_repeat(reply, shares) for reply in piece[1:])
+    return len(piece[0]) + sum(_cost_of_repeat(completion, shares) for completion in piece[1:])
 
 
-def _cost_of_repeat(reply: Sample, shares: bool) -> float:
-    return len(reply) - (1 - _REPEAT_COST) * _prompt_length(reply) if shares else len(reply)
+def _cost_of_repeat(completion: Sample, shares: bool) -> float:
+    return len(completion) - (1 - _REPEAT_COST) * _prompt_length(completion) if shares else len(completion)
 
 
-def _prompt_length(reply: Sample) -> int:
-    return int(np.argmax(reply.labelled))
+def _prompt_length(completion: Sample) -> int:
+    return int(np.argmax(completion.labelled))

@@ -1,4 +1,4 @@
-"""Scores replies on the leading rank, through a process that runs the reward functions."""
+"""Scores completions on the leading rank, through a process that runs the reward functions."""
 
 import contextlib
 import itertools
@@ -28,7 +28,7 @@ class Rewards:
         self.names = _made_unique(self._start())
 
     def score(self, answers: list[Answer], state: dict[str, Any]) -> dict[str, Scores]:
-        """By function. Each gets all the replies in one call."""
+        """By function. Each gets all the completions in one call."""
         found = {}
         for index, name in enumerate(self.names):
             self._watchdog.allow_long(f"The reward {name}")
