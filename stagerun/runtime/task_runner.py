@@ -1,6 +1,7 @@
 """Running any task over the microbatches of a step."""
 
 import functools
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -117,14 +118,21 @@ class Losses:
 
     def metrics(self, mesh: Mesh) -> dict[str, float]:
         total = torch.stack([loss for loss, _ in self._losses]).double().sum().item() if self._losses else 0.0
-        own = {("loss", True): total}
+        own = defaultdict(float, {("loss", "mean"): total})
         for name, value in (entry for part in self._metrics for entry in part.items()):
-            averaged = isinstance(value, Averaged)
-            own[name, averaged] = own.get((name, averaged), 0.0) + float(value.total if averaged else value)
-        return {
-            name: value / (self.weight or 1) if averaged else value
-            for (name, averaged), value in mesh.sum_by_name(own).items()
-        }
+            if not isinstance(value, Averaged):
+                own[name, "sum"] += float(value)
+                continue
+            own[name, "mean"] += float(value.total)
+            if value.over is not None:
+                own[name, "count"] += float(value.over)
+        sums, found = mesh.sum_by_name(dict(own)), {}
+        for (name, kind), value in sums.items():
+            if kind == "sum":
+                found[name] = value
+            elif kind == "mean" and (count := sums.get((name, "count"), self.weight or 1)):
+                found[name] = value / count
+        return found | (self._task.derived_metrics(found) if isinstance(self._task, BuiltinTask) else {})
 
     def broken_rows(self, mesh: Mesh) -> list[int]:
         """The rows of the microbatches whose loss is not finite."""

@@ -114,6 +114,8 @@ class BuiltinTask(Task):
     default_temperature: ClassVar[float] = 0.0
     """Of infer.temperature, for when the job generates."""
     own_rows: ClassVar[OwnRows | None] = None
+    reads_ratings: ClassVar[bool] = False
+    """Whether it learns from completions that are rated good or bad. Other tasks point to it."""
     uses_dropout: ClassVar[bool] = True
     """Turn it off if the loss compares two passes, which must then see the same model."""
     on_policy: ClassVar[bool] = False
@@ -177,6 +179,10 @@ class BuiltinTask(Task):
     def survey(self, batches: Iterable[Any]) -> None:
         """Gets all the batches of a step, or of a set to evaluate on, before `loss` gets any of them."""
 
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        """Those that follow from the others, once these are averaged over a step or an evaluation."""
+        return {}
+
     def fields(self) -> list[str]:
         """Columns of numbers that it reads, as `batch.fields[column]`."""
         return []
@@ -213,6 +219,8 @@ class Averaged(NamedTuple):
     """A metric that is divided by the weight, as the loss is."""
 
     total: Tensor
+    over: Tensor | None = None
+    """A count to divide by instead. If that is 0 for the whole step, the metric is left out."""
 
 
 class Pending(NamedTuple):

@@ -3,7 +3,6 @@
 import csv
 import datetime
 import json
-from dataclasses import replace
 
 import feeding
 import numpy as np
@@ -14,8 +13,6 @@ from hypothesis import strategies as st
 
 from stagerun.cli.main import main as stagerun
 from stagerun.common.errors import JobError
-from stagerun.data.read.extras import NO_EXTRAS
-from stagerun.data.row_format import RowFormat
 from stagerun.data.samples import Sample, join, split
 from stagerun.models.weights.opening import open_source
 from stagerun.preflight.checks import check_job
@@ -23,10 +20,7 @@ from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.load import load_job
 from stagerun.store.reference import append_logprobs, open_logprobs
 from stagerun.tasks.preference.encoding import PairFit
-from stagerun.tasks.preference.orpo import Orpo
-from stagerun.tasks.preference.packing import Pairs, is_pair, joined, sides
-from stagerun.tasks.preference.row_format import PairFormat
-from stagerun.tasks.preference.rows import has_pairs
+from stagerun.tasks.preference.packing import Pairs, joined, sides
 from stagerun.telemetry.console import Console
 
 DPO = "train.task=dpo"
@@ -208,30 +202,14 @@ def test_a_column_that_groups_pairs_is_no_prompt(llama, tmp_path):
     assert len(documents(llama, data, DPO, "data.group=team")) == 2
 
 
-class _PairsOrRated(PairFormat):
-    """A format that a task could bring: rated completions, or pairs that become two of them."""
+def test_a_short_text_is_taken_for_a_prompt_only_where_the_sides_hold_none(llama, tmp_path):
+    def feed(start):
+        row = {"chosen": f"{start}Paris", "rejected": f"{start}Rome", "subject": "France"}
+        return feeding.feed(llama, tiny.save_rows(tmp_path / f"{len(start)}.jsonl", [row]), train__task="dpo")
 
-    def open(self, files, data, extras=NO_EXTRAS):
-        if has_pairs(files, data):
-            return super().open(files, data, extras)
-        return RowFormat.open(self, files, data, replace(extras, fields=("label",)))
-
-    def documents(self, sample):
-        if not is_pair(sample):
-            return [sample]
-        return [replace(it, fields={"label": n}) for it, n in zip(sides(sample), (1.0, 0.0), strict=True)]
-
-
-def test_a_task_can_bring_a_row_format_of_its_own(llama, tmp_path, monkeypatch):
-    monkeypatch.setattr(Orpo, "row_format", lambda task: _PairsOrRated(task))
-    pairs = tiny.save_rows(tmp_path / "pairs.jsonl", [{"prompt": "p", "chosen": "yes", "rejected": "no"}])
-    (tmp_path / "rated.csv").write_text("prompt,completion,label\np,yes,True\np,no,False\n")
-    expected = fine_tuned(llama, tmp_path, "p", ["yes", "no"])
-    for data in (pairs, tmp_path / "rated.csv"):
-        [batch] = feeding.feed(llama, data, train__task="orpo", data__shuffle=False).batches(1)
-        found = split(batch.packs[0])
-        assert [(it.tokens.tolist(), it.labelled.tolist()) for it in found] == expected
-        assert [it.fields["label"] for it in found] == [1, 0]
+    assert feed("What is its capital? It is ").row_count == 1
+    with pytest.raises(JobError, match="If 'subject' is that"):
+        feed("It is ")
 
 
 def test_openais_pairs_have_the_tokens_of_fine_tuning(small_chat_model, tmp_path):

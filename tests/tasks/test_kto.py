@@ -1,6 +1,7 @@
 """KTO, against its definition on the plain model, and against TRL."""
 
 import faults
+import feeding
 import preferences
 import pytest
 import tiny
@@ -41,7 +42,7 @@ def data(tmp_path_factory, rows):
 
 def _two_steps(reference, rows, together=1):
     """Each step's metrics, with an evaluation after the second. `together` rows have one prompt."""
-    others = [rows[number - number % together - 1] for number in range(len(rows))]
+    others = [rows[number - together] for number in range(len(rows))]
     mismatched = [it | {"completion": other["completion"]} for it, other in zip(rows, others, strict=True)]
 
     def sums(rows):
@@ -135,6 +136,45 @@ def test_a_run_resumes_on_another_layout_and_scores_the_epochs_that_it_gains(lla
     torch.testing.assert_close(weights(out / "model"), weights(tmp_path / "whole/model"), rtol=0, atol=1e-5)
     for name in ("loss", "kl", "eval_loss", "eval_kl"):
         assert metrics(out)[-1][name] == pytest.approx(metrics(tmp_path / "whole")[-1][name], abs=1e-4)
+
+
+@slow
+def test_each_mean_reward_of_a_mix_is_over_the_completions_of_its_label(llama, rows, tmp_path, out):
+    keys = {"train__best": "eval_reward_margin"}
+    for name, label in (("good", True), ("bad", False)):
+        file = tiny.save_rows(tmp_path / f"{name}.jsonl", [it for it in rows if it["label"] == label])
+        keys |= {f"data__mix__{name}__path": file, f"data__mix__{name}__eval_path": file}
+    train(1, llama, "", out, **KTO | keys).succeeded()
+    last = metrics(out)[-1]
+    good, bad = last["eval_reward_chosen_good"], last["eval_reward_rejected_bad"]
+    assert [last[f"eval_reward_{it}"] for it in ("chosen", "rejected", "margin")] == pytest.approx(
+        [good, bad, good - bad]
+    )
+
+
+def test_steps_mix_the_labels_even_if_each_label_has_a_length_of_its_own(llama, tmp_path):
+    rows = [
+        {"prompt": f"{n:03}", "completion": "a" * (11 if n % 2 else 12), "label": n % 2} for n in range(80)
+    ]
+    keys = {"train__task": "kto", "data__micro_tokens": 128, "data__shuffle": False}
+    batches = feeding.feed(llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), **keys).batches(1)
+    assert all(0 < it.packs[0].fields["desirable"].mean() < 1 for it in batches)
+
+
+def test_a_row_that_is_both_a_pair_and_rated_needs_a_key(llama, tmp_path, capsys):
+    row = {"prompt": "a", "completion": "b", "label": False, "chosen": "c", "rejected": "d"}
+    words = [
+        "data",
+        f"model.name={llama}",
+        "train.task=kto",
+        f"data.path={tiny.save_rows(tmp_path / 'a.jsonl', [row])}",
+    ]
+    with pytest.raises(SystemExit, match="has a pair"):
+        stagerun(words)
+    for key, desirable in (("data.completion=completion", 0), ("data.ignore=label", 1)):
+        stagerun([*words, key])
+        shown = capsys.readouterr().out
+        assert (shown.count("Desirable:"), shown.count("Undesirable:")) == (desirable, 1)
 
 
 def test_labels_are_read_as_people_type_them_or_refused(llama, tmp_path, capsys):

@@ -8,6 +8,7 @@ from stagerun.data.chat.messages import SYSTEM_COLUMNS, history_of
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
+from stagerun.tasks.registry import names_of_tasks
 
 _FOR_CHATS = (*SYSTEM_COLUMNS, "tools", "functions", "chat_template_kwargs")
 _MEDIA = ("image", "images", "audio", "audios", "video", "videos", "rejected_images")
@@ -29,7 +30,8 @@ def refuse_unused(
             continue
         why = _changes_the_loss(column, value) if has_loss else None
         if has_loss and has_verdicts and kind != "text" and _marks_as_bad(column, value, used, kind):
-            why = "It marks a reply to avoid, and this task would teach that reply."
+            task = names_of_tasks("train", lambda it: it.reads_ratings)
+            why = f"It marks a completion to avoid, which this task would teach. Set train.task={task}."
         # Beside a finished text or tokens, such columns are what those were made from.
         if not why and kind not in ("text", "tokens"):
             why = _changes_the_input(row, column, value, used, kind, text)

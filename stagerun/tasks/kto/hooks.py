@@ -3,6 +3,7 @@
 The estimate takes each prompt with the completion of another row of the same step.
 """
 
+from collections import defaultdict
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
@@ -26,6 +27,7 @@ class KtoHooks(TrainHooks):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         sets = [it.rows for it in run.feed.sets().values()]
+        self._has_warned = False
         self._limit = min(it.fit.limit for it in sets)
         if all(isinstance(it, Corpus) for it in sets):
             self._warn_of_imbalance(sets)
@@ -42,6 +44,12 @@ class KtoHooks(TrainHooks):
 
     def _estimate_kl(self, mismatched: list[Pack], policy: Policy) -> float:
         if not mismatched:
+            if not self._has_warned:
+                self._has_warned = True
+                self.run.console.say(
+                    "Warning: a batch has only one prompt, so its KL estimate is 0. If that is common, raise "
+                    "train.microbatches, or shuffle the data."
+                )
             return 0.0
         packs = super().prepare(mismatched, policy)
         ratios = [
@@ -71,24 +79,30 @@ class KtoHooks(TrainHooks):
             # A pair has no label, and gives one completion of each kind.
             counts += len(rows) if labels is None else np.bincount(labels[rows].astype(int), minlength=2)
         bad, good = counts * (keys.undesirable_weight, keys.desirable_weight)
-        if counts.all() and max(bad / good, good / bad) > _MOST_IMBALANCE:
+        if not counts.all():
+            kind = "desirable" if counts[1] else "undesirable"
+            self.run.console.say(f"Warning: all completions are {kind}. KTO learns best from both kinds.")
+        elif max(bad / good, good / bad) > _MOST_IMBALANCE:
             key = "undesirable" if bad < good else "desirable"
             weight = getattr(keys, f"{key}_weight") * max(bad / good, good / bad)
             self.run.console.say(
                 f"Warning: {counts[1]:,} completions are desirable, and {counts[0]:,} are not. "
-                f"train.{key}_weight={weight:.2g} would balance them."
+                f"train.{key}_weight={float(f'{weight:.2g}'):g} would balance them."
             )
 
 
 def _mismatched(documents: list[Sample], limit: int) -> Iterator[Sample]:
-    """Each prompt, with the completion of the nearest earlier document that has another prompt."""
-    prompts = [it.tokens[: it.labelled.argmax()] for it in documents]
-    for index, (own, prompt) in enumerate(zip(documents, prompts, strict=True)):
-        earlier = range(index - 1, index - len(documents), -1)
-        other = next((it for it in earlier if not np.array_equal(prompts[it], prompt)), None)
-        if other is not None:
-            completion = documents[other].part(len(prompts[other]) - 1, len(documents[other]))
-            tokens = np.append(prompt, completion.tokens[1:])
-            labelled = np.append(np.zeros(len(prompt), bool), completion.labelled[1:])
+    """Each prompt with the completion of another. None is used twice, so neither label is favoured."""
+    by_prompt = defaultdict(list)
+    for document in documents:
+        by_prompt[document.tokens[: document.labelled.argmax()].tobytes()].append(document)
+    ordered = [(prompt, it) for prompt, own in by_prompt.items() for it in own]
+    shift = max(map(len, by_prompt.values()))
+    for index, (prompt, own) in enumerate(ordered):
+        other_prompt, other = ordered[index - shift]
+        if other_prompt != prompt:
+            start, other_start = own.labelled.argmax(), other.labelled.argmax()
+            tokens = np.append(own.tokens[:start], other.tokens[other_start:])
+            labelled = np.append(own.labelled[:start], other.labelled[other_start:])
             # It must fit wherever the row itself does.
             yield Sample(tokens, labelled, own.row).part(0, max(limit, len(own)))

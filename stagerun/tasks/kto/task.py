@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import PositiveFloat
@@ -48,8 +48,8 @@ class Kto(BuiltinTask):
     metrics = ("kl", "reward_chosen", "reward_rejected", "reward_margin")
     rates = PreferenceTask.rates
     own_rows = PreferenceTask.own_rows
+    reads_ratings = True
     uses_dropout = False
-    _desirable_share = 0.5
 
     def row_format(self) -> RowFormat:
         from stagerun.tasks.kto.rows import KtoFormat
@@ -57,7 +57,7 @@ class Kto(BuiltinTask):
         return KtoFormat(self)
 
     def reference(self) -> Reference:
-        return reference_of(self.job)
+        return reference_of(self.job)._replace(unit="matched and mismatched completions")
 
     def hooks(self) -> type[TrainHooks]:
         from stagerun.tasks.kto.hooks import KtoHooks
@@ -72,10 +72,6 @@ class Kto(BuiltinTask):
         for key in (key for key in changed if key in _REFUSED):
             raise JobError(f"{key} does not go with train.task=kto, which also runs rows of its own making.")
         return []
-
-    def survey(self, batches: Iterable[Pack]) -> None:
-        labels = [label for batch in batches for label in batch.fields[DESIRABLE]]
-        self._desirable_share = float(sum(labels) / len(labels))
 
     def weight(self, batch: Pack) -> float:
         return len(batch.lengths)
@@ -92,16 +88,12 @@ class Kto(BuiltinTask):
             keys.desirable_weight * (-gains).sigmoid(),
             keys.undesirable_weight * gains.sigmoid(),
         )
-        totals = {"kl": torch.tensor(kl * len(rewards))} | self._reward_totals(rewards.detach(), is_desirable)
-        return losses.sum().float(), {name: Averaged(total) for name, total in totals.items()}
+        metrics = {"kl": Averaged(torch.tensor(kl * len(rewards)))}
+        for name, chosen in (("reward_chosen", is_desirable), ("reward_rejected", ~is_desirable)):
+            metrics[name] = Averaged((rewards.detach() * chosen).sum(), chosen.sum())
+        return losses.sum().float(), metrics
 
-    def _reward_totals(self, rewards: Tensor, is_desirable: Tensor) -> dict[str, Tensor]:
-        """Once divided by all the step's completions, each is the mean over those of its kind."""
-        share, totals = self._desirable_share, {}
-        if share > 0:
-            totals["reward_chosen"] = (rewards * is_desirable).sum() / share
-        if share < 1:
-            totals["reward_rejected"] = (rewards * ~is_desirable).sum() / (1 - share)
-        if 0 < share < 1:
-            totals["reward_margin"] = totals["reward_chosen"] - totals["reward_rejected"]
-        return totals
+    def derived_metrics(self, metrics: Mapping[str, float]) -> dict[str, float]:
+        if metrics.keys() >= {"reward_chosen", "reward_rejected"}:
+            return {"reward_margin": metrics["reward_chosen"] - metrics["reward_rejected"]}
+        return {}

@@ -49,6 +49,7 @@ _LIKE_A_NAME = re.compile(
     r"(?=.*[a-z])\w+(?:[-_./:]+\w+)+|[\da-f]{8,}|\d+|\d{4}-\d\d-\d\d.*", re.IGNORECASE | re.ASCII
 )
 _LIKE_PROSE = re.compile(rf"[^\W\d]\S*\s+\S*[^\W\d]|[{_UNSPACED}]")
+_WORD, _LEAST_WORDS_OF_A_PROMPT = re.compile(rf"[{_UNSPACED}]|[^\s{_UNSPACED}]+"), 5
 _OPENS_ASSISTANT_TURN = re.compile(r"assistant\s*(?:[:|\n])|\[/INST\]|### Response", re.IGNORECASE)
 
 
@@ -66,7 +67,7 @@ class PairShape(Shape):
     def of(self, row: Row) -> "PairShape":
         prompt, *sides = self.templates
         if self.finds_sides:
-            sides = list(_side_columns(row) or sides)
+            sides = list(side_columns(row) or sides)
         if self.finds_prompt:
             prompt = _prompt_column(row, sides, prompt, self.extras.columns)
         templates = (prompt, *sides)
@@ -119,7 +120,7 @@ def open_pairs(files: list[str], data: Data, extras: ExtraColumns) -> tuple[Read
     shapes = [PairShape(kind, (data.prompt or "", *it), extras, ignored_by(data), **finding) for it in sides]
     reader = Reader(files, data, [it.columns for it in shapes])
     first = reader.first()
-    if not (has_keys or _side_columns(first)):
+    if not (has_keys or side_columns(first)):
         raise JobError(
             f"{first.place}: this task needs the columns chosen and rejected. The columns are "
             f"{listed(first.cells)}. Name yours with data.chosen and data.rejected."
@@ -128,15 +129,13 @@ def open_pairs(files: list[str], data: Data, extras: ExtraColumns) -> tuple[Read
     return reader, shapes[0].of(shapes[0].cleaned(first))
 
 
-def has_pairs(files: list[str], data: Data) -> bool:
-    """By its keys or its first row, for a task that takes other rows too."""
-    if data.chosen or data.rejected:
-        return True
+def first_row(files: list[str], data: Data) -> Row:
+    """For a task that takes other rows as well as pairs."""
     headers = [*map(set, _SIDES), *(shape.columns for shape in Shape.candidates(data, "labels"))]
-    return bool(_side_columns(Reader(files, data, headers).first()))
+    return Reader(files, data, headers).first()
 
 
-def _side_columns(row: Row) -> tuple[str, str] | None:
+def side_columns(row: Row) -> tuple[str, str] | None:
     named = cells.by_name(row)
     present = [sides for sides in _SIDES if all(name in named for name in sides)]
     return min(present, key=lambda sides: sum(cells.is_empty(named[it]) for it in sides), default=None)
@@ -189,7 +188,9 @@ def _could_be_prompt(column: str, value: Any, shared: str) -> bool:
     is_text = isinstance(cells.parsed(value), str)
     if text.endswith("?") or (is_text and _LIKE_PROSE.search(text) and len(text) > len(shared)):
         return True
-    # A short text may be a prompt too, unless its column's name or its form says that it is metadata.
+    if len(_WORD.findall(shared)) >= _LEAST_WORDS_OF_A_PROMPT:
+        return False
+    # The sides hold no prompt, so a short text may be it, unless its name or its form marks it as metadata.
     is_metadata = _LIKE_METADATA.search(column) or _LIKE_A_NAME.fullmatch(text)
     return is_text and not is_metadata and text.lower() not in ("true", "false", "none", "nan")
 
