@@ -13,6 +13,8 @@ os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 os.environ.setdefault("AWS_ENDPOINT_URL", "http://127.0.0.1:1")
 # Tiny models gain nothing from threads, and the ranks need the cores.
 os.environ["OMP_NUM_THREADS"] = "1"
+# Tests wait for lines that a command prints into a pipe.
+os.environ["PYTHONUNBUFFERED"] = "1"
 # Otherwise each rank that compiles imports torch again, to try each of the CPU's instruction sets.
 os.environ["TORCHINDUCTOR_VEC_ISA_OK"] = "1"
 # gloo's polling thread spins while a thread that it has preempted holds a lock. Under this policy, which

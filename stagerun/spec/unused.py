@@ -4,7 +4,7 @@ from collections.abc import Collection, Iterable, Iterator
 
 from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, Kind
-from stagerun.tasks.registry import TASKS, tasks_with_key
+from stagerun.tasks.registry import TASKS, either, tasks_with_key
 
 _FOR_TRAINING = (
     "train.",
@@ -70,7 +70,7 @@ def _why(job: Job, kind: Kind, key: str) -> str | None:
     if key in job.task(kind).borrowed_keys:
         return None
     if owners and task not in owners:
-        return f"It has no meaning for {task}. It is for {kind}.task={' or '.join(owners)}."
+        return f"It has no meaning for {task}. It is for {kind}.task={either(owners)}."
     train, infer = job.train, job.infer
     is_greedy = job.samples_completions(kind) and not job.task(kind).on_policy and infer.temperature is None
     needs = {

@@ -1,6 +1,6 @@
 """The built-in tasks by name. A task's keys join the job's from here."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from typing import Annotated, Any, Literal
 
 from stagerun.spec.key_rules import FIXED_IN_INFERENCE, FIXED_IN_TRAINING, Kind, Section
@@ -31,8 +31,12 @@ OWN_ROWS = list(dict.fromkeys(task.own_rows for task in TASKS["train"].values() 
 
 
 def names_of_tasks(kind: Kind, suits: Callable[[type[BuiltinTask]], bool]) -> str:
+    return either(name for name, task in TASKS[kind].items() if suits(task))
+
+
+def either(names: Iterable[str]) -> str:
     """For a message, as "a, b or c"."""
-    *others, last = (name for name, task in TASKS[kind].items() if suits(task))
+    *others, last = names
     return f"{', '.join(others)} or {last}" if others else last
 
 

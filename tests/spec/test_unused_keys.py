@@ -25,7 +25,7 @@ GRPO = "train.task=grpo rl.rewards=length_penalty"
         ("infer", "infer.task=generate", "infer.samples=4", "needs infer.temperature"),
         ("train", "", "infer.task=generate", "pipeline_infer"),
         ("train", "", "infer.max_new_tokens=8", "train.eval_samples"),
-        ("train", "", "train.beta=0.2", "train.task=dpo or orpo"),
+        ("train", "", "train.beta=0.2", "train.task=dpo, kto or orpo"),
         ("train", "", "data.label=class", "train.task=classify"),
         ("train", "", "data.shuffle_rows=5", "data.streaming"),
         ("train", "train.optimizer=sgd", "train.epsilon=0.1", "than sgd"),
