@@ -2,15 +2,19 @@
 
 import functools
 import sys
+import textwrap
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
+from torch.utils._pytree import tree_leaves
 
 from stagerun.models.kernels import tiled
 from stagerun.models.kernels.masks import PackMask, Scoring
 
+Results = Callable[[], tuple[Any, Any]]
+"""Returns the fast path's result and the plain one: each a tensor, or a list of them."""
 Attend = Callable[[Tensor, Tensor, Tensor, PackMask, int | None, Scoring], Tensor]
 _LENGTHS, _WINDOW = (5, 130, 1, 300, 33), 20
 _TOLERANCE = 0.03
@@ -70,16 +74,29 @@ def passes(attend: Attend, form: Form) -> bool:
     return False
 
 
-def agrees(name: str, ours_and_plain: Callable[[], tuple[Tensor, Tensor]]) -> bool:
-    """For a Triton kernel. Triton may be missing or lack a compiler, and a card may lack shared memory."""
+def agrees(
+    name: str, ours_and_plain: Results, tolerance: float = _TOLERANCE, instead: str = "a slower kind runs"
+) -> bool:
+    """Runs a trial. If that fails, one line says so, and says what happens `instead`."""
+    if why := failure(ours_and_plain, tolerance):
+        warn(name, why, instead)
+    return not why
+
+
+def failure(ours_and_plain: Results, tolerance: float = _TOLERANCE) -> str | None:
+    """Why a trial fails, if it does. Triton may lack a compiler, and a card may lack shared memory."""
     try:
-        ours, plain = (it.float() for it in ours_and_plain())
-        if (ours - plain).norm() <= _TOLERANCE * plain.norm():
-            return True
-        why = "its results differ"
+        ours, plain = map(tree_leaves, ours_and_plain())
+        for a, b in zip(ours, plain, strict=True):
+            # Written so that NaN fails.
+            if not (a.shape == b.shape and (a.float() - b.float()).norm() <= tolerance * b.float().norm()):
+                return "its results differ"
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        why = str(error).strip()[-300:]
-    print(f"Warning: {name} failed its trial, so a slower kind runs: {why}", file=sys.stderr)
-    return False
+        return textwrap.shorten(f"{type(error).__name__}: {error}", 400)
+    return None
+
+
+def warn(name: str, why: str, instead: str = "a slower kind runs") -> None:
+    print(f"Warning: {name} failed its trial, so {instead}: {why}", file=sys.stderr)
