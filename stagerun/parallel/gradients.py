@@ -28,6 +28,9 @@ class Gradients:
 
     def __init__(self, rank_model: RankModel, mesh: Mesh) -> None:
         self._rank_model, self._mesh = rank_model, mesh
+        mesh.connect(mesh.replica_group)
+        if rank_model.tied & rank_model.trained.keys():
+            mesh.connect(mesh.ends_group)
 
     def begin(self, microbatches: int) -> None:
         raise NotImplementedError

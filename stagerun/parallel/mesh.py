@@ -90,10 +90,15 @@ class Mesh:
         self.replica_group = self._own_group(grid)
         self.replica_mesh = DeviceMesh.from_group(self.replica_group, self.device.type)
         self.ends_group = self._own_group(grid[sorted({0, self.pipeline_size - 1})].T)
-        if self.comm_device.type == "cuda":
-            # NCCL connects a group at its first use, in which all its ranks must take part. A schedule's
-            # first use may be an exchange between two of them.
-            self.sum_in_place(torch.zeros(1, device=self.comm_device), self.pipeline_group)
+        self.connect(self.pipeline_group)
+
+    def connect(self, group: Any) -> None:
+        """NCCL connects a group at its first use, which waits for all its ranks and takes GPU memory.
+
+        That must not be an exchange between two of them, or happen in a backward pass, when memory is full.
+        """
+        if self.comm_device.type != "cpu":
+            self.sum_in_place(torch.zeros(1, device=self.comm_device), group)
 
     @property
     def leads(self) -> bool:

@@ -28,6 +28,7 @@ class TiedTable:
         self.parameter = rank_model.trained[name].parameter
         self._ids = torch.zeros(0, dtype=torch.long, device=mesh.device)
         self._gradient = torch.zeros(0)
+        mesh.connect(mesh.ends_group)
         rank_model.tied.remove(name)
         if rank_model.is_first:
             del rank_model.trained[name]

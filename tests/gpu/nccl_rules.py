@@ -9,6 +9,7 @@ It replays them as torch would run them on GPUs:
 - Sends meet receives in order, since there are no tags.
 - The host waits at a communicator's first call until all members have come. It also waits at the first
   message from one rank to another, until both have come.
+- That first call also takes GPU memory, so it must not come in a backward pass, when memory is full.
 - `wait()` stops the host. On a GPU it stops only the stream, but the host may wait for that at any time.
 
 The CPU's tensors travel by gloo, where no call waits for an earlier one.
@@ -38,6 +39,7 @@ class Call:
     reduction: int | None
     tensors: list
     contiguous: bool
+    in_backward: bool
     background: bool
     partners: list = field(default_factory=list)
     """The calls that meet in one message or collective, this one among them."""
@@ -87,9 +89,16 @@ def check(folder):
     assert calls, "No rank has logged a call."
     for call in calls:
         _check_alone(call)
+    for first in first_calls(calls):
+        assert not first.in_backward, f"A group must be connected before a backward pass uses it: {first}"
     _match([call for call in calls if not call.background])
     _Replay([log.steps for log in logs]).run()
     return calls
+
+
+def first_calls(calls):
+    """Each rank's first call on each of NCCL's communicators."""
+    return {(it.rank, it.communicator): it for it in reversed(calls) if it.backend == "nccl"}.values()
 
 
 def _read(path):

@@ -85,6 +85,7 @@ class StrictGroup:
             reduction=None if reduction is None else reduction.op(),
             tensors=[(str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in tensors],
             contiguous=all(tensor.is_contiguous() for tensor in tensors),
+            in_backward=torch._C._current_graph_task_id() != -1,
         )
         return number
 

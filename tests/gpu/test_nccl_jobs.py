@@ -1,5 +1,6 @@
 """Every schedule and the generation ring keep NCCL's rules, and give the reference on the stand-in device."""
 
+import faults
 import nccl_rules
 import policy_gradient
 import preferences
@@ -53,6 +54,18 @@ def test_a_step_and_an_evaluation(llama, rows, data, out, layout):
     assert len(senders(calls)) == count
     assert_reference_step(llama, rows, out, lr=10)
     assert metrics(out)[0]["eval_loss"] == pytest.approx(Reference(out / "model").loss(rows).item(), rel=1e-4)
+
+
+@pytest.mark.slow
+def test_replicas_and_the_ends_of_a_tied_table_connect_before_the_step(llama, rows, data, out):
+    """With small buckets, the replicas' sums start in the backward pass."""
+    keys = ONE_STEP | {"parallel__pp": 2, "data__micro_tokens": 48}
+    calls = checked("train", 4, llama, data, out, faults.in_small_pieces, **keys)
+    assert any(call.in_backward for call in calls)
+    # On each rank: the pipeline's group, the ends' and the replicas'.
+    firsts = [call.tensors for call in nccl_rules.first_calls(calls) if call.peer is None]
+    assert firsts == [[["float32", 1]]] * 3 * 4
+    assert_reference_step(llama, rows, out)
 
 
 def test_scoring_over_several_rounds(model, tmp_path, out):

@@ -108,6 +108,12 @@ def from_another_thread(rank, peer):
     thread.join()
 
 
+def begun_in_a_backward_pass(rank, peer):
+    group, weight = dist.new_group(), torch.ones((), requires_grad=True)
+    weight.register_hook(lambda _: dist.all_reduce(values(), group=group))
+    (2 * weight).backward()
+
+
 SOUND = [exchange_in_one_batch, exchange_on_the_cpu, send_beside_a_collective]
 FAULTY = {
     both_send_first: "would deadlock",
@@ -122,6 +128,7 @@ FAULTY = {
     hidden_states_on_the_cpu: "must travel on the device",
     transposed: "only contiguous",
     from_another_thread: "two threads",
+    begun_in_a_backward_pass: "must be connected before",
 }
 
 
