@@ -23,7 +23,9 @@ def main():
     parser.add_argument("--machine", default="x86_64", choices=["x86_64", "aarch64"])
     options = parser.parse_intermixed_args()
     if any(options.folder.glob("*.whl")):
-        parser.error(f"{options.folder} already holds wheels, which could clash with these. Name a new folder.")
+        parser.error(
+            f"{options.folder} already holds wheels, which could clash with these. Name a new folder."
+        )
     download = [sys.executable, "-m", "pip", "download", "--quiet", "--only-binary=:all:"]
     download += [f"--dest={options.folder}", f"--python-version={options.python}"]
     download.append(f"--constraint={CONSTRAINTS}")

@@ -57,9 +57,7 @@ class _Activations:
     """Host copies of what one call of a layer has saved. They are freed when autograd drops them."""
 
     def __init__(self, copier: Copier, buffers: list[Tensor], earlier: "_Activations | None") -> None:
-        self._copier = copier
-        self._on_host = [torch.empty_like(it, device="cpu", pin_memory=it.is_cuda) for it in buffers]
-        copier.store(buffers, self._on_host)
+        self._start_fetch = copier.stash(buffers)
         self._earlier = earlier and weakref.ref(earlier)
         self._fetched: Arriving | None = None
 
@@ -70,7 +68,7 @@ class _Activations:
         return buffer
 
     def _fetch(self) -> Arriving:
-        self._fetched = self._fetched or self._copier.fetch(self._on_host)
+        self._fetched = self._fetched or self._start_fetch()
         return self._fetched
 
 

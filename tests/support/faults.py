@@ -123,7 +123,7 @@ def in_small_pieces():
 
     transformers_model.chunk_rows = lambda *_: 16
     gradients._BUCKET_VALUES = host_memory._LEAST_PINNED_BYTES = tensors._FILE_BYTES = 2**13
-    offload._LEAST_BYTES, optimizer._VALUES_AT_ONCE = 256, 2**11
+    offload._LEAST_BYTES, host_memory._PAGE_BYTES, optimizer._VALUES_AT_ONCE = 256, 2**13, 2**11
     swapped_linear._LEAST_WEIGHTS = 1
 
 
