@@ -55,6 +55,12 @@ def plain_loss(weight, hidden, labels):
     return F.cross_entropy(F.linear(hidden, weight).float(), labels)
 
 
+def liger_loss(*arguments):
+    from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
+
+    return LigerFusedLinearCrossEntropyLoss()(*arguments)
+
+
 def measure(model, optimizer, loss_of, size):
     batches = passes(size)
     for step in range(WARM_UP_STEPS + STEPS):
@@ -86,11 +92,8 @@ def settings(model):
         module.compile()
     compiled_loss = torch.compile(plain_loss, dynamic=False)
     yield "compiled", compiled_loss, STEP_TOKENS
-    has_liger = importlib.util.find_spec("liger_kernel")
-    if has_liger:
-        from liger_kernel.transformers import LigerFusedLinearCrossEntropyLoss
-
-        yield "compiled, with Liger's loss", LigerFusedLinearCrossEntropyLoss(), STEP_TOKENS
+    if importlib.util.find_spec("liger_kernel"):
+        yield "compiled, with Liger's loss", liger_loss, STEP_TOKENS
     # Else a second size would make every shape dynamic, and slower.
     torch._dynamo.reset()
     yield "compiled", compiled_loss, 2048

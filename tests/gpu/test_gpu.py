@@ -1,4 +1,8 @@
-"""What benchmarks/gpu/check.py runs. They download nothing, and need a GPU unless that rehearses on a CPU."""
+"""What benchmarks/gpu/check.py runs. They download nothing, and need a GPU unless that rehearses on a CPU.
+
+The most telling come first, in case time runs out. Those that need no NCCL come before those that could hang
+in it, and a dozen share one GPU at a time.
+"""
 
 import functools
 import importlib.util
@@ -27,6 +31,7 @@ from steps import ONE_STEP, assert_reference_step
 from stagerun.models import compiling
 from stagerun.models.kernels.inference import paged_attention
 from stagerun.models.quantization import few_rows
+from stagerun.parallel.host_memory import Copier, room_on_host
 from stagerun.parallel.mesh import Mesh, World
 from stagerun.parallel.pipeline import runner
 from stagerun.parallel.pipeline.schedules import SCHEDULES
@@ -37,6 +42,9 @@ from stagerun.spec.job import Job
 GPUS = torch.cuda.device_count()
 DEVICE = os.environ.get("STAGERUN_CHECK_DEVICE", "cuda" if GPUS else None)
 pytestmark = pytest.mark.skipif(not DEVICE, reason="There is no GPU.")
+needs_bitsandbytes = pytest.mark.skipif(
+    not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed."
+)
 BF16, SHARDED = {"model__precision": "bf16"}, {"parallel__shard": True}
 # Packs of this size are all rounded up to it, and so all compiled.
 COMPILED = {"model__compile": "always", "data__micro_tokens": 32, "train__microbatches": 14}
@@ -107,7 +115,33 @@ def waiting_is_an_error():
     runner._Round.run, runner.Pipeline._run = guarded, allowed
 
 
-# The slowest come first, so that they overlap the others.
+@pytest.mark.parametrize(("count", "keys"), [(1, {}), (2, {"parallel__schedule": "zero_bubble_v"})])
+def test_compiled_layers_give_the_reference_step(llama, rows, data, out, count, keys):
+    keys = ONE_STEP | COMPILED | BF16 | keys
+    assert "Compiling" in train(count, llama, data, out, strictly_compiled, **keys).succeeded().output
+    assert_reference_step(llama, rows, out, tolerance=0.1)
+
+
+@pytest.mark.parametrize("task", ["causal_lm", "score", "embed"])
+def test_no_pack_waits_for_the_gpu(tmp_path, data, out, task):
+    model = tiny.save_model(tmp_path / "model", "mistral", pad_token_id=5)
+    keys = BF16 | {"data__micro_tokens": 64}
+    if task == "causal_lm":
+        train(1, model, data, out, waiting_is_an_error, **keys, train__steps=2).succeeded()
+    else:
+        infer(1, model, data, out, waiting_is_an_error, **keys, infer__task=task).succeeded()
+
+
+@pytest.mark.parametrize(
+    ("family", "precision"),
+    [("gemma2", "fp32"), ("gpt_oss", "fp32"), ("mistral", "bf16"), ("qwen3_moe", "fp32"), ("gpt2", "fp32")],
+)
+def test_each_family_gives_the_reference_step(tmp_path, rows, data, out, family, precision):
+    model = tiny.save_model(tmp_path / "model", family)
+    train(1, model, data, out, **ONE_STEP, model__precision=precision).succeeded()
+    assert_reference_step(model, rows, out, tolerance=1e-3 if precision == "fp32" else 0.1)
+
+
 @pytest.mark.parametrize(
     ("dtype", "options"),
     [
@@ -176,66 +210,42 @@ def test_replies_equal_the_reference(tmp_path, rows, out, family, count, keys, h
     assert [line["generated"] for line in read_lines(out / "results.jsonl")] == expected
 
 
-@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
-def test_replies_in_bf16_have_the_references_log_probabilities(tmp_path, data, rows, out, family):
-    model = tiny.save_model(tmp_path / "model", family)
-    keys = {"infer__task": "generate", "infer__max_new_tokens": 8, "infer__token_logprobs": True}
-    keys |= {"infer__temperature": 1, "infer__samples": 2, "infer__repetition_penalty": 1.2}
-    infer(2, model, data, out, **keys | BF16).succeeded()
-    reference = Reference(model)
-    for row, line in zip(rows, read_lines(out / "results.jsonl"), strict=True):
-        for sample in line["samples"]:
-            wanted = reference.reply_logprobs(
-                reference.tokenizer(row["prompt"]).input_ids, sample["token_ids"]
-            )
-            assert sample["token_logprobs"] == pytest.approx(wanted, abs=0.15)
+def stash_and_fetch():
+    device = torch.device("cuda", 0)
+    assert room_on_host(torch.zeros(()), device).is_pinned()
+    buffers = [torch.randn(count * 2**18, device=device) for count in (65, 129, 33)]
+    torch.testing.assert_close(Copier(device).stash(buffers)().get(), buffers, rtol=0, atol=0)
+    pinned = torch.cuda.host_memory_stats()["allocated_bytes.peak"]
+    assert pinned == pytest.approx(sum(it.nbytes for it in buffers), rel=0.05)
 
 
-def test_scores_that_share_their_prompts_equal_the_reference(llama, rows, tmp_path, out):
-    rows = [row | {"prompt": "The same question, asked at some length. " * 2} for row in rows]
-    assert "Shared prefixes" in infer(2, llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), out).output
-    wanted = [Reference(llama).logprobs(row).sum().item() for row in rows]
-    assert [line["logprob"] for line in read_lines(out / "results.jsonl")] == pytest.approx(wanted, rel=1e-3)
-
-
-@pytest.mark.parametrize(("count", "keys"), [(2, {"parallel__schedule": "zero_bubble_v"}), (1, {})])
-def test_compiled_layers_give_the_reference_step(llama, rows, data, out, count, keys):
-    keys = ONE_STEP | COMPILED | BF16 | keys
-    assert "Compiling" in train(count, llama, data, out, strictly_compiled, **keys).succeeded().output
-    assert_reference_step(llama, rows, out, tolerance=0.1)
+@pytest.mark.skipif(DEVICE != "cuda", reason="Only CUDA pins memory.")
+def test_offloaded_activations_pin_what_the_planner_counts():
+    ranks.on_ranks(1, stash_and_fetch).succeeded()
 
 
 @pytest.mark.parametrize(
-    ("family", "precision"),
-    [("gemma2", "fp32"), ("gpt_oss", "fp32"), ("mistral", "bf16"), ("qwen3_moe", "fp32"), ("gpt2", "fp32")],
+    ("kinds", "keys"), [("optimizer,activations", {}), ("weights,activations", {"model__lora__rank": 2})]
 )
-def test_each_family_gives_the_reference_step(tmp_path, rows, data, out, family, precision):
-    model = tiny.save_model(tmp_path / "model", family)
-    train(1, model, data, out, **ONE_STEP, model__precision=precision).succeeded()
-    assert_reference_step(model, rows, out, tolerance=1e-3 if precision == "fp32" else 0.1)
+def test_offloading_changes_no_figure(llama, data, tmp_path, kinds, keys):
+    keys = keys | {"data__micro_tokens": 96, "train__steps": 4, "train__lr": 1e-2, "checkpoint__every": 2}
+    for name in ("none", kinds):
+        train(1, llama, data, tmp_path / name, **keys, parallel__offload=name).succeeded()
+    torch.testing.assert_close(
+        runs.figures(tmp_path / kinds), runs.figures(tmp_path / "none"), rtol=1e-4, atol=0
+    )
 
 
-@pytest.mark.parametrize("keys", [{}, {"parallel__pp": 1} | SHARDED], ids=["pipeline", "fsdp"])
-def test_a_stopped_run_resumes_bit_for_bit(job, tmp_path, out, keys):
-    keys = job.keys | keys | BF16 | {"train__deterministic": True, "train__steps": 5}
-    train(2, job.model, job.data, tmp_path / "whole", **keys).succeeded()
-    # The kill leaves the checkpoint of step 3, which was written in the background.
-    late = faults.on_call("stagerun.train.checkpointer.Checkpointer.secure", faults.KILL)
-    wait = faults.on_call("stagerun.store.checkpoints.saver.Saver.save", faults.sleep(3), after=True)
-    train(2, job.model, job.data, out, late, wait, **keys).killed()
-    stop = faults.at_step(4, faults.send())
-    assert "Resuming after step 3" in train(2, job.model, job.data, out, stop, **keys).stopped().output
-    train(2, job.model, job.data, out, **keys).succeeded()
-    assert runs.figures(out) == runs.figures(tmp_path / "whole")
-    torch.testing.assert_close(weights(out / "model"), weights(tmp_path / "whole/model"), rtol=0, atol=0)
+def sum_over_all_ranks():
+    mesh = Mesh(World.join(), Job(device=DEVICE))
+    dist.all_reduce(total := torch.full([3], mesh.rank + 1.0, device=mesh.comm_device))
+    assert total.tolist() == [mesh.size * (mesh.size + 1) / 2] * 3
+    assert ("nccl" in dist.get_backend()) == (DEVICE == "cuda")
+    dist.destroy_process_group()
 
 
-def test_a_run_from_a_cpu_carries_on_in_another_layout(llama, data, tmp_path, out):
-    keys = ONE_STEP | {"train__steps": 3, "train__lr": 0.1}
-    ranks.train(1, llama, data, tmp_path / "whole", **keys, report__tensorboard=False).succeeded()
-    ranks.train(2, llama, data, out, **keys | {"train__steps": 1}, report__tensorboard=False).succeeded()
-    train(2, llama, data, out, **keys, parallel__pp=1, **SHARDED).succeeded()
-    assert_close(weights(out / "model"), weights(tmp_path / "whole/model"))
+def test_nccl_joins_every_gpu():
+    ranks.on_ranks(max(1, GPUS), sum_over_all_ranks).succeeded()
 
 
 LAYOUTS = {name: (2, {"parallel__schedule": name}) for name in SCHEDULES} | {
@@ -269,6 +279,27 @@ def test_each_layout_gives_the_reference_step_and_evaluates(llama, rows, data, o
     assert metrics(out)[0]["eval_loss"] == pytest.approx(expected, rel=tolerance / 2)
 
 
+@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble_v"])
+def test_grpo_follows_the_plain_gradient_of_its_replies(llama, tmp_path, out, schedule):
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
+    train(2, llama, data, out, **policy_gradient.KEYS, rl__kl=1, parallel__schedule=schedule).succeeded()
+    assert_lines(out, policy_gradient.follow(Reference(llama), out, kl=1, start=Reference(llama)))
+
+
+def test_dpo_takes_the_plain_steps(llama, tmp_path, out):
+    rows = preferences.pairs(9)
+    data = tiny.save_rows(tmp_path / "pairs.jsonl", rows)
+    train(2, llama, data, out, **preferences.KEYS, train__task="dpo", data__eval_path=data).succeeded()
+    assert_lines(out, preferences.two_steps(Reference(llama), rows, preferences.dpo))
+
+
+def test_kto_takes_the_plain_steps(llama, tmp_path, out):
+    rows = preferences.labelled(14)
+    data = tiny.save_rows(tmp_path / "rows.jsonl", rows)
+    train(2, llama, data, out, **preferences.KTO, data__eval_path=data).succeeded()
+    assert_lines(out, preferences.two_kto_steps(Reference(llama), rows))
+
+
 @pytest.mark.parametrize("keys", [{}, {"parallel__pp": 1} | SHARDED], ids=["pipeline", "fsdp"])
 def test_lora_trains_the_adapter_that_plain_peft_does(llama, rows, data, tmp_path, out, keys):
     keys = ONE_STEP | keys | {"model__lora__rank": 2, "model__lora__merge": True, "train__lr": 3}
@@ -286,19 +317,52 @@ def test_lora_trains_the_adapter_that_plain_peft_does(llama, rows, data, tmp_pat
     assert_close({name: stored[name] for name in expected}, expected, 1e-3)
 
 
-@pytest.mark.parametrize(
-    ("kinds", "keys"), [("optimizer,activations", {}), ("weights,activations", {"model__lora__rank": 2})]
-)
-def test_offloading_changes_no_figure(llama, data, tmp_path, kinds, keys):
-    keys = keys | {"data__micro_tokens": 96, "train__steps": 4, "train__lr": 1e-2, "checkpoint__every": 2}
-    for name in ("none", kinds):
-        train(1, llama, data, tmp_path / name, **keys, parallel__offload=name).succeeded()
-    torch.testing.assert_close(
-        runs.figures(tmp_path / kinds), runs.figures(tmp_path / "none"), rtol=1e-4, atol=0
-    )
+@pytest.mark.parametrize("family", ["llama", "qwen3_moe"])
+def test_replies_in_bf16_have_the_references_log_probabilities(tmp_path, data, rows, out, family):
+    model = tiny.save_model(tmp_path / "model", family)
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 8, "infer__token_logprobs": True}
+    keys |= {"infer__temperature": 1, "infer__samples": 2, "infer__repetition_penalty": 1.2}
+    infer(2, model, data, out, **keys | BF16).succeeded()
+    reference = Reference(model)
+    for row, line in zip(rows, read_lines(out / "results.jsonl"), strict=True):
+        for sample in line["samples"]:
+            wanted = reference.reply_logprobs(
+                reference.tokenizer(row["prompt"]).input_ids, sample["token_ids"]
+            )
+            assert sample["token_logprobs"] == pytest.approx(wanted, abs=0.15)
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed.")
+def test_scores_that_share_their_prompts_equal_the_reference(llama, rows, tmp_path, out):
+    rows = [row | {"prompt": "The same question, asked at some length. " * 2} for row in rows]
+    assert "Shared prefixes" in infer(2, llama, tiny.save_rows(tmp_path / "rows.jsonl", rows), out).output
+    wanted = [Reference(llama).logprobs(row).sum().item() for row in rows]
+    assert [line["logprob"] for line in read_lines(out / "results.jsonl")] == pytest.approx(wanted, rel=1e-3)
+
+
+@pytest.mark.parametrize("keys", [{}, {"parallel__pp": 1} | SHARDED], ids=["pipeline", "fsdp"])
+def test_a_stopped_run_resumes_bit_for_bit(job, tmp_path, out, keys):
+    keys = job.keys | keys | BF16 | {"train__deterministic": True, "train__steps": 5}
+    train(2, job.model, job.data, tmp_path / "whole", **keys).succeeded()
+    # The kill leaves the checkpoint of step 3, which was written in the background.
+    late = faults.on_call("stagerun.train.checkpointer.Checkpointer.secure", faults.KILL)
+    wait = faults.on_call("stagerun.store.checkpoints.saver.Saver.save", faults.sleep(3), after=True)
+    train(2, job.model, job.data, out, late, wait, **keys).killed()
+    stop = faults.at_step(4, faults.send())
+    assert "Resuming after step 3" in train(2, job.model, job.data, out, stop, **keys).stopped().output
+    train(2, job.model, job.data, out, **keys).succeeded()
+    assert runs.figures(out) == runs.figures(tmp_path / "whole")
+    torch.testing.assert_close(weights(out / "model"), weights(tmp_path / "whole/model"), rtol=0, atol=0)
+
+
+def test_a_run_from_a_cpu_carries_on_in_another_layout(llama, data, tmp_path, out):
+    keys = ONE_STEP | {"train__steps": 3, "train__lr": 0.1}
+    ranks.train(1, llama, data, tmp_path / "whole", **keys, report__tensorboard=False).succeeded()
+    ranks.train(2, llama, data, out, **keys | {"train__steps": 1}, report__tensorboard=False).succeeded()
+    train(2, llama, data, out, **keys, parallel__pp=1, **SHARDED).succeeded()
+    assert_close(weights(out / "model"), weights(tmp_path / "whole/model"))
+
+
+@needs_bitsandbytes
 def test_8_bit_adamw_follows_the_plain_one(data, tmp_path):
     model = tiny.save_model(tmp_path / "model", hidden_size=272)
     for name in ("adamw", "adamw_8bit"):
@@ -308,21 +372,7 @@ def test_8_bit_adamw_follows_the_plain_one(data, tmp_path):
     assert ours == pytest.approx(plain, rel=0.01) and ours[-1] < ours[0]
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("bitsandbytes"), reason="bitsandbytes is not installed.")
-def test_dpo_takes_the_plain_steps(llama, tmp_path, out):
-    rows = preferences.pairs(9)
-    data = tiny.save_rows(tmp_path / "pairs.jsonl", rows)
-    train(2, llama, data, out, **preferences.KEYS, train__task="dpo", data__eval_path=data).succeeded()
-    assert_lines(out, preferences.two_steps(Reference(llama), rows, preferences.dpo))
-
-
-@pytest.mark.parametrize("schedule", ["1f1b", "zero_bubble_v"])
-def test_grpo_follows_the_plain_gradient_of_its_replies(llama, tmp_path, out, schedule):
-    data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
-    train(2, llama, data, out, **policy_gradient.KEYS, rl__kl=1, parallel__schedule=schedule).succeeded()
-    assert_lines(out, policy_gradient.follow(Reference(llama), out, kl=1, start=Reference(llama)))
-
-
+@needs_bitsandbytes
 def test_lora_on_nf4_starts_near_the_plain_loss_and_learns(llama, rows, data, out):
     keys = ONE_STEP | BF16 | {"model__quantize": "nf4", "model__lora__rank": 2}
     train(2, llama, data, out, **keys | {"train__steps": 3, "train__lr": 1}).succeeded()
@@ -373,25 +423,3 @@ def test_sampled_replies_do_not_depend_on_the_layout(llama, data, tmp_path):
         infer(count, llama, data, tmp_path / str(count), **keys, infer__rows_in_flight=3 * count).succeeded()
     one, two = ([it["generated"] for it in read_lines(tmp_path / name / "results.jsonl")] for name in "12")
     assert one == two and len(set(one)) == len(one)
-
-
-@pytest.mark.parametrize("task", ["causal_lm", "score", "embed"])
-def test_no_pack_waits_for_the_gpu(tmp_path, data, out, task):
-    model = tiny.save_model(tmp_path / "model", "mistral", pad_token_id=5)
-    keys = BF16 | {"data__micro_tokens": 64}
-    if task == "causal_lm":
-        train(1, model, data, out, waiting_is_an_error, **keys, train__steps=2).succeeded()
-    else:
-        infer(1, model, data, out, waiting_is_an_error, **keys, infer__task=task).succeeded()
-
-
-def sum_over_all_ranks():
-    mesh = Mesh(World.join(), Job(device=DEVICE))
-    dist.all_reduce(total := torch.full([3], mesh.rank + 1.0, device=mesh.comm_device))
-    assert total.tolist() == [mesh.size * (mesh.size + 1) / 2] * 3
-    assert ("nccl" in dist.get_backend()) == (DEVICE == "cuda")
-    dist.destroy_process_group()
-
-
-def test_nccl_joins_every_gpu():
-    ranks.on_ranks(max(1, GPUS), sum_over_all_ranks).succeeded()

@@ -11,6 +11,7 @@ from torch.nn.functional import logsigmoid
 
 KEYS = {"data__micro_tokens": 128, "train__microbatches": 6, "train__lr_schedule": "constant"}
 KEYS |= {"train__steps": 2, "train__optimizer": "sgd", "train__lr": 0.2, "train__clip": 0}
+KTO = KEYS | {"train__task": "kto", "train__beta": 0.3, "train__undesirable_weight": 1.5}
 
 
 def pairs(count, seed=0):
@@ -26,6 +27,14 @@ def pairs(count, seed=0):
     for row in rows[::3]:
         row["rejected"] = row["chosen"][:3] + row["rejected"]
     return rows
+
+
+def labelled(count):
+    """Mostly desirable, so that mismatched completions become likelier, and the KL estimate is above 0."""
+    return [
+        {"prompt": it["prompt"], "completion": it["chosen"], "label": bool(number % 4)}
+        for number, it in enumerate(pairs(count))
+    ]
 
 
 def logprobs(reference, rows):
@@ -75,6 +84,41 @@ def two_steps(reference, rows, objective, start=None):
     loss, rewards = objective(reference, rows, start)
     last = figures(loss, rewards) | {"reward_accuracy": (rewards[:, 0] > rewards[:, 1]).float().mean().item()}
     lines[-1] |= {f"eval_{name}": value for name, value in last.items()}
+    return lines
+
+
+def two_kto_steps(reference, rows, together=1):
+    """Each step's metrics, with an evaluation after the second. `together` rows have one prompt."""
+    others = [rows[number - number % together - 1] for number in range(len(rows))]
+    mismatched = [it | {"completion": other["completion"]} for it, other in zip(rows, others, strict=True)]
+
+    def sums(rows):
+        return torch.stack([reference.logprobs(it, end=True).sum() for it in rows])
+
+    start, start_mismatched = sums(rows).detach(), sums(mismatched).detach()
+    good = torch.tensor([it["label"] for it in rows])
+
+    def measure():
+        ratios, kl = sums(rows) - start, (sums(mismatched) - start_mismatched).mean().clamp(min=0).detach()
+        losses = [
+            1 - torch.sigmoid(0.3 * (ratios[good] - kl)),
+            1.5 - 1.5 * torch.sigmoid(0.3 * (kl - ratios[~good])),
+        ]
+        found = {"loss": torch.cat(losses).mean(), "kl": kl}
+        return found | {
+            "reward_chosen": 0.3 * ratios[good].mean(),
+            "reward_rejected": 0.3 * ratios[~good].mean(),
+        }
+
+    parameters = [it for it in reference.model.parameters() if it.requires_grad]
+    optimizer, lines = torch.optim.SGD(parameters, lr=KEYS["train__lr"]), []
+    for _ in range(2):
+        optimizer.zero_grad()
+        found = measure()
+        found["loss"].backward()
+        optimizer.step()
+        lines.append({name: it.item() for name, it in found.items()})
+    lines[-1] |= {f"eval_{name}": it.item() for name, it in measure().items()}
     return lines
 
 

@@ -6,14 +6,13 @@ import pytest
 import tiny
 import torch
 from plain_training import assert_lines, assert_trained
-from preferences import KEYS, started_as_the_job
+from preferences import KTO, started_as_the_job, two_kto_steps
 from ranks import metrics, train
 from reference import Reference, weights
 
 from stagerun.cli.main import main as stagerun
 
 slow = pytest.mark.slow
-KTO = KEYS | {"train__task": "kto", "train__beta": 0.3, "train__undesirable_weight": 1.5}
 LORA = {"model__lora__rank": 4}
 
 
@@ -27,51 +26,12 @@ def unpaired(pairs):
 
 @pytest.fixture(scope="module")
 def rows():
-    """Mostly desirable, so that mismatched completions become likelier, and the KL estimate is above 0."""
-    return [
-        {"prompt": it["prompt"], "completion": it["chosen"], "label": bool(number % 4)}
-        for number, it in enumerate(preferences.pairs(14))
-    ]
+    return preferences.labelled(14)
 
 
 @pytest.fixture(scope="module")
 def data(tmp_path_factory, rows):
     return tiny.save_rows(tmp_path_factory.mktemp("kto") / "rows.jsonl", rows)
-
-
-def _two_steps(reference, rows, together=1):
-    """Each step's metrics, with an evaluation after the second. `together` rows have one prompt."""
-    others = [rows[number - number % together - 1] for number in range(len(rows))]
-    mismatched = [it | {"completion": other["completion"]} for it, other in zip(rows, others, strict=True)]
-
-    def sums(rows):
-        return torch.stack([reference.logprobs(it, end=True).sum() for it in rows])
-
-    start, start_mismatched = sums(rows).detach(), sums(mismatched).detach()
-    good = torch.tensor([it["label"] for it in rows])
-
-    def measure():
-        ratios, kl = sums(rows) - start, (sums(mismatched) - start_mismatched).mean().clamp(min=0).detach()
-        losses = [
-            1 - torch.sigmoid(0.3 * (ratios[good] - kl)),
-            1.5 - 1.5 * torch.sigmoid(0.3 * (kl - ratios[~good])),
-        ]
-        found = {"loss": torch.cat(losses).mean(), "kl": kl}
-        return found | {
-            "reward_chosen": 0.3 * ratios[good].mean(),
-            "reward_rejected": 0.3 * ratios[~good].mean(),
-        }
-
-    parameters = [it for it in reference.model.parameters() if it.requires_grad]
-    optimizer, lines = torch.optim.SGD(parameters, lr=KEYS["train__lr"]), []
-    for _ in range(2):
-        optimizer.zero_grad()
-        found = measure()
-        found["loss"].backward()
-        optimizer.step()
-        lines.append({name: it.item() for name, it in found.items()})
-    lines[-1] |= {f"eval_{name}": it.item() for name, it in measure().items()}
-    return lines
 
 
 @pytest.mark.parametrize(
@@ -85,7 +45,7 @@ def _two_steps(reference, rows, together=1):
 )
 def test_two_steps_equal_the_plain_ones(llama, rows, data, tmp_path, out, ranks, keys):
     reference = started_as_the_job(llama, tmp_path, keys)
-    expected = _two_steps(reference, rows)
+    expected = two_kto_steps(reference, rows)
     assert "model__lora__rank" in keys or expected[1]["kl"] > 0.01
     outcome = train(ranks, llama, data, out, faults.in_small_pieces, **KTO | keys, data__eval_path=data)
     assert ("train.undesirable_weight=2.5 would" in outcome.succeeded().output) != ("data__streaming" in keys)
@@ -98,7 +58,7 @@ def test_a_pair_counts_as_two_rows(llama, tmp_path, out):
     pairs = preferences.pairs(9)
     data = tiny.save_rows(tmp_path / "pairs.jsonl", pairs)
     train(2, llama, data, out, **KTO, data__eval_path=data).succeeded()
-    assert_lines(out, _two_steps(Reference(llama), unpaired(pairs), together=2))
+    assert_lines(out, two_kto_steps(Reference(llama), unpaired(pairs), together=2))
 
 
 @slow
