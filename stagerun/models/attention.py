@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
-from stagerun.models.kernels import cpu_attention, flex, tiled, varlen
+from stagerun.models.kernels import cpu_attention, flex, tiled, trial, varlen
 from stagerun.models.kernels.inference import paged_attention
 from stagerun.models.kernels.masks import NO_WINDOW, PackMask, Scoring
 from stagerun.models.kv_cache import DecodeBatch
@@ -105,16 +105,24 @@ def _attend_outside_graphs(
 def _attend_to_documents(
     query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
 ) -> Tensor:
+    # It is chosen even for short documents, so that its trial does not wait for the first long one.
+    kernel = _gpu_kernel(query, key, value, window, scoring)
     if mask.reach and max(mask.lengths) <= mask.reach:
-        window = NO_WINDOW
-    if varlen.applies(query, key, value, window, scoring):
-        return varlen.attend(query, key, value, mask, window, scoring)
-    if flex.applies(query, key, value, scoring):
-        return flex.attend(query, key, value, mask, window, scoring)
+        window, kernel = NO_WINDOW, _gpu_kernel(query, key, value, NO_WINDOW, scoring)
+    if kernel:
+        return kernel(query, key, value, mask, window, scoring)
     plain = window == NO_WINDOW and scoring.is_softmax and not scoring.dropout
     if plain and cpu_attention.applies(query, mask.lengths):
         return cpu_attention.attend(query, key, value, mask.lengths, scoring.scale)
     return tiled.attend(query, key, value, mask, window, scoring)
+
+
+def _gpu_kernel(
+    query: Tensor, key: Tensor, value: Tensor, window: int | None, scoring: Scoring
+) -> trial.Attend | None:
+    if varlen.applies(query, key, value, window, scoring):
+        return varlen.attend
+    return flex.kernel_for(query, key, value, scoring)
 
 
 @torch.compiler.disable

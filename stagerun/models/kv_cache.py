@@ -1,5 +1,6 @@
 """The paged cache of a stage's keys and values, and the batch of tokens that one forward pass adds to it."""
 
+import copy
 import functools
 import weakref
 from collections.abc import Sequence
@@ -165,6 +166,12 @@ class DecodeBatch:
     def chunks(self) -> Sequence[PromptChunk]:
         self.cache.reads_chunks = True
         return self._chunks
+
+    def fork(self) -> "DecodeBatch":
+        """A copy on which the next layer can run without using up its turn."""
+        forked = copy.copy(self)
+        forked._asked = list(self._asked)
+        return forked
 
     def calls(self) -> list[Call]:
         """One for all the rows that add one token, and one for each chunk of a prompt."""

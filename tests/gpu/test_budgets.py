@@ -60,7 +60,7 @@ class Counting(TorchDispatchMode):
 @pytest.fixture(autouse=True)
 def _with_flash_attention(monkeypatch):
     monkeypatch.setattr(varlen, "runs_on", lambda device: device == META)
-    monkeypatch.setattr(trial, "passes", lambda *_: True)
+    monkeypatch.setattr(trial, "first_to_pass", lambda *_: True)
 
 
 def stage_of(family, pooling=None):

@@ -8,16 +8,16 @@ import tiny
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
-from plain_attention import assert_right, through_stagerun
-from torch.nn.attention.flex_attention import create_mask
+from plain_attention import assert_one_dropout, assert_right, by_definition, through_stagerun
+from torch.nn.attention.flex_attention import create_mask, flex_attention
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from transformers import masking_utils
 
 from stagerun.models import attention, compiling
 from stagerun.models.cut.skeleton import plain_model
-from stagerun.models.kernels import flex, tiled
-from stagerun.models.kernels.masks import PackMask
+from stagerun.models.kernels import flex, tiled, trial, varlen
+from stagerun.models.kernels.masks import PackMask, Scoring
 
 CPU = torch.device("cpu")
 LENGTHS = st.lists(st.integers(1, 70), min_size=1, max_size=4)
@@ -97,6 +97,76 @@ def test_a_kernel_that_fails_its_trial_is_not_used(capsys):
     with gpu_kernels.flash_on_cpu(without_window):
         assert_right((30, 9), CPU, torch.bfloat16, window=4)
     assert "varlen attention failed its trial" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("hip", [None, "7.0"], ids=["nvidia", "amd"])
+def test_flash_attentions_backward_pass_gets_the_dropout_of_its_forward_pass(monkeypatch, capsys, hip):
+    monkeypatch.setattr(torch.version, "hip", hip)
+    with gpu_kernels.flash_on_cpu(), mock.patch.object(attention, "tiled"):
+        assert_one_dropout(CPU, torch.bfloat16)
+    assert "failed its trial" not in capsys.readouterr().err
+
+
+def test_a_backward_pass_with_another_dropout_fails_its_trial(capsys):
+    def with_another_seed(*args, **options):
+        return gpu_kernels._backward(*args[:-2], torch.tensor([1, 2]), args[-1], **options)
+
+    with gpu_kernels.flash_on_cpu(backward=with_another_seed):
+        assert_one_dropout(CPU, torch.bfloat16)
+    assert capsys.readouterr().err.count("varlen attention failed its trial") == 1
+
+
+def test_fp32_with_dropout_never_reaches_the_kernel_whose_masks_differ():
+    with gpu_kernels.flash_on_cpu(), mock.patch.object(varlen, "_memory_efficient") as kernel:
+        assert_one_dropout(CPU, torch.float32)
+    kernel.assert_not_called()
+
+
+def test_on_amd_flash_attention_stays_outside_graphs(monkeypatch):
+    states = [torch.zeros(1, 1, 4, 8, dtype=torch.bfloat16)] * 3
+    monkeypatch.setattr(torch.version, "hip", "7.0")
+    with gpu_kernels.flash_on_cpu():
+        assert varlen.applies(*states, 0, Scoring(1.0))
+        with mock.patch.object(torch.compiler, "is_compiling", lambda: True):
+            assert not varlen.applies(*states, 0, Scoring(1.0))
+
+
+def test_one_token_starts_the_trials_for_long_documents_and_leaves_the_seed_alone():
+    def attend(length):
+        states = [torch.ones(1, 1, length, 64, dtype=torch.bfloat16)] * 3
+        through_stagerun(*states, None, (length,), window=4, dropout=0.1)
+
+    with gpu_kernels.flash_on_cpu(), mock.patch.object(trial, "failure", wraps=trial.failure) as trials:
+        states = []
+        for length in (1, 1, 30):
+            torch.manual_seed(0)
+            attend(length)
+            states.append(torch.get_rng_state())
+            assert trials.call_count == 2
+    assert torch.equal(*states[:2])
+
+
+@pytest.mark.slow
+def test_flex_attention_retries_with_smaller_tiles_and_scores_without_a_backward_pass(monkeypatch, capsys):
+    """On a CPU it has no backward pass."""
+    tiles = []
+
+    def with_little_shared_memory(*args, kernel_options, **options):
+        tiles.append(kernel_options and kernel_options["fwd_BLOCK_M"])
+        if not kernel_options:
+            raise RuntimeError("out of resource: shared memory")
+        return flex_attention(*args, kernel_options=kernel_options, **options)
+
+    monkeypatch.setattr(flex, "runs_on", lambda _: True)
+    monkeypatch.setattr(flex, "_compiled", lambda: flex._attend)
+    monkeypatch.setattr(flex, "flex_attention", with_little_shared_memory)
+    assert_right((40, 9), CPU, torch.float32, softcap=2.0)
+    assert tiles == [None, 64, 16] and capsys.readouterr().err.count("failed its trial") == 1
+    arguments = *(torch.randn(1, heads, 49, 16) for heads in (4, 2, 2)), None, (40, 9)
+    outputs = (it(*arguments, softcap=2.0).float() for it in (through_stagerun, by_definition))
+    torch.testing.assert_close(*outputs)
+    assert tiles[3:] == [None, 64, 64] and "failed its trial" not in capsys.readouterr().err
+    trial.first_to_pass.cache_clear()
 
 
 @pytest.mark.parametrize("family", ["llama", "mistral"])

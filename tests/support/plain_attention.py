@@ -55,3 +55,14 @@ def assert_right(lengths, device, dtype, heads=(4, 2), widths=(16, 16), sinks=Fa
         # A document of one token has no gradient for its query or key.
         if expected.norm() > 1e-6:
             assert relative_error(actual.double(), expected.double()) < (1e-4 if dtype.itemsize > 2 else 0.02)
+
+
+def assert_one_dropout(device, dtype):
+    """The output is linear in the values, so this holds only if both passes drop the same weights."""
+    torch.manual_seed(0)
+    q, k, v = (torch.randn(1, heads, 90, 64).to(device, dtype).requires_grad_() for heads in (4, 2, 2))
+    output = through_stagerun(q, k, v, None, (70, 20), dropout=0.3)
+    square = output.float().square().sum()
+    (gradient,) = torch.autograd.grad(square, v)
+    assert abs((v.float() * gradient).sum() / (2 * square) - 1) < 0.01
+    assert relative_error(output.double(), by_definition(q, k, v, None, (70, 20))) > 0.2

@@ -27,6 +27,8 @@ class Work:
     """The positions whose logits are wanted. By default, those before the labelled tokens."""
     step_weight: float = 1.0
     """What the step's summed loss is divided by."""
+    is_warm_up: bool = False
+    """Whether it only starts the trials of the fast paths, before the first real pack."""
 
 
 class Trained(NamedTuple):

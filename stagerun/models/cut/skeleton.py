@@ -64,6 +64,10 @@ def layer_input(args: tuple[Any, ...], kwargs: dict[str, Any]) -> Tensor:
     return args[0] if args else kwargs["hidden_states"]
 
 
+def with_layer_input(hidden: Tensor, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
+    return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+
+
 def stand_in(like: Tensor, device: torch.device | str) -> Tensor:
     """A tensor that takes no memory. It is NaN, so that any result that reads it is visibly wrong."""
     value = torch.nan if like.is_floating_point() else 0

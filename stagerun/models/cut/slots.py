@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stagerun.models.cut.carried import Carrier, arguments_of
-from stagerun.models.cut.skeleton import Reached, Skeleton, layer_input
+from stagerun.models.cut.skeleton import Reached, Skeleton, layer_input, with_layer_input
 
 RunLayer = Callable[[int, tuple[Any, ...], dict[str, Any]], Any]
 """Gets a layer's index and its arguments."""
@@ -76,7 +76,7 @@ class Slots:
     def _with_hidden(self, received: Tensor, args: Any, kwargs: dict[str, Any]) -> tuple[Any, dict[str, Any]]:
         # `contiguous` would leave an odd stride on the batch axis, and matmuls choose their kernel by it.
         hidden = received.movedim(0, self._skeleton.token_axis).clone(memory_format=torch.contiguous_format)
-        return ((hidden, *args[1:]), kwargs) if args else (args, kwargs | {"hidden_states": hidden})
+        return with_layer_input(hidden, args, kwargs)
 
     def _pass_on(self, *args: Any, **kwargs: Any) -> Any:
         hidden, outputs = layer_input(args, kwargs), self._skeleton.route.layer_outputs

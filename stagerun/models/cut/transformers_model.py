@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from stagerun.common.transfer import integers_on
-from stagerun.data.samples import EMPTY, SharingPack
+from stagerun.data.samples import EMPTY, Pack, SharingPack
 from stagerun.models import attention, capture
 from stagerun.models.cut import calls, frozen
 from stagerun.models.cut.calls import LENGTH_STEP, Call
@@ -27,7 +27,7 @@ from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
 from stagerun.models.cut.skeleton import Reached, Skeleton, drop_tensor, is_remote, model_inputs
 from stagerun.models.cut.slots import Slot, Slots
 from stagerun.models.head import Head, chunk_rows
-from stagerun.models.kernels import fast_linear
+from stagerun.models.kernels import cross_entropy, fast_linear, trial
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
@@ -35,6 +35,8 @@ from stagerun.models.side_loss import SideLoss
 
 # In bf16 the head's rows are padded to a multiple of this. oneDNN keeps a kernel for each count of rows.
 _HEAD_STEP = 16
+# The length of the documents in a warm-up pack, which any model has positions for.
+_WARM_UP_LENGTH = 30
 
 
 class _Pooling(Exception):
@@ -131,11 +133,33 @@ class TransformersRankModel(RankModel):
         self.eval()
         for stage in range(self.count - 1):
             if stage in self.stages:
-                likes = self.boundary(stage - 1) if stage else ()
-                self(stage, Work(EMPTY), *(torch.zeros_like(it[:1], device=self.device) for it in likes))
+                self._run_on_zeros(stage, Work(EMPTY))
             for forms in gather(self.carried_forms):
                 self.carried_forms |= forms
         self.train(training)
+
+    def warm_up(self, training: bool) -> None:
+        """Runs a pack without labels forward through each stage, which starts every fast path's trial.
+
+        The pack is one token or, for compiled layers, a full one. Sharded replicas must all call it.
+        """
+        was_training, pack = self.training, EMPTY
+        self.train(training)
+        if self.layer_runner.compiles_packs:
+            lengths = np.diff([*range(0, self.budget, _WARM_UP_LENGTH), self.budget]).tolist()
+            tokens = np.zeros(self.budget, int)
+            pack = Pack(tokens, tokens > 0, tuple(lengths), (0,) * len(lengths))
+        with trial.keeping_random_state(self.device), torch.set_grad_enabled(training):
+            for stage in self.stages:
+                self._run_on_zeros(stage, Work(pack, is_warm_up=True))
+        for side in self.side_losses:
+            side.take_sums()
+        self.train(was_training)
+
+    def _run_on_zeros(self, stage: int, work: Work) -> None:
+        likes = self.boundary(stage - 1) if stage else ()
+        received = [torch.zeros_like(it[: self.rows_used(work)], device=self.device) for it in likes]
+        self(stage, work, *(it.requires_grad_(self.training and it.is_floating_point()) for it in received))
 
     def learn_where_training_starts(self, gather: Callable[[int], list[int]]) -> None:
         at_entry = {it for module in self.skeleton.entry_modules for it in module.parameters(recurse=False)}
@@ -171,10 +195,13 @@ class TransformersRankModel(RankModel):
 
     def compile_layers(self, training: bool) -> None:
         self.layer_runner.compile(training)
-        # On a CPU the loss gains nothing. And it is not deterministic: the first pack picks its kernels.
-        self.head.compiles_loss = (
-            self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-        )
+        # On a CPU the loss gains nothing. And it is not deterministic: torch picks kernels by timing.
+        gains = self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
+        if gains and self.is_last and self.gives_losses:
+            sizes = min(self.budget, self._chunk_rows()), self.model.config.get_text_config().vocab_size
+            self.head.compiles_loss = cross_entropy.compiles_right(
+                *sizes, self.compute_dtype, self.device, training
+            )
 
     def forget_compiled_layers(self) -> None:
         self.layer_runner.compiled = {}
@@ -309,7 +336,7 @@ class TransformersRankModel(RankModel):
 
         predictors, captured = on_device(call.predictors), call.work.watch and self._captures_head
         if self.gives_losses and self.skeleton.route.chunks_head and not captured:
-            rows = chunk_rows(self.model.config.get_text_config().vocab_size, self.device.type != "cpu")
+            rows = self._chunk_rows()
             output = self.head.losses_in_chunks(
                 forward, self.without_layers, predictors, on_device(call.targets), rows, call.work.step_weight
             )
@@ -318,6 +345,9 @@ class TransformersRankModel(RankModel):
             if self.gives_losses:
                 output = self.head.losses(output, on_device(call.targets))
         return output[:-spare] if spare else output
+
+    def _chunk_rows(self) -> int:
+        return chunk_rows(self.model.config.get_text_config().vocab_size, self.device.type != "cpu")
 
     def _pooled(self, hidden: Tensor, call: Call) -> Tensor:
         skeleton, tokens, lengths = self.skeleton, call.tokens, call.lengths[: call.documents]

@@ -7,8 +7,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from stagerun.models.kernels import trial
+
 # On a CPU, a block that stays in the cache. On a GPU, one that is worth a kernel launch.
 _CPU_BLOCK_VALUES, _GPU_BLOCK_VALUES = 2**18, 2**26
+_TRIAL_ROWS = 16
 
 
 def token_losses(logits: Tensor, targets: Tensor, compiled: bool = False, temperature: float = 1.0) -> Tensor:
@@ -17,6 +20,26 @@ def token_losses(logits: Tensor, targets: Tensor, compiled: bool = False, temper
     if compiled and len(logits) > 1 and temperature == 1:
         return _Compiled.apply(logits, targets)
     return _InBlocks.apply(logits, targets, temperature)
+
+
+def compiles_right(
+    rows: int, vocabulary: int, dtype: torch.dtype, device: torch.device, trains: bool
+) -> bool:
+    """The trial of the compiled loss. `rows` is the usual number, for which torch then tunes its kernels."""
+    generator = torch.Generator(device).manual_seed(0)
+    logits = torch.empty(rows, vocabulary, dtype=dtype, device=device).normal_(std=4, generator=generator)
+    targets = torch.randint(vocabulary, [rows], generator=generator, device=device)
+
+    @torch.enable_grad()
+    def results(part: slice, compiled: bool) -> list[Tensor]:
+        own = logits[part].requires_grad_(trains)
+        losses = token_losses(own, targets[part], compiled)
+        gradients = torch.autograd.grad(losses.square().sum(), own) if trains else ()
+        return [it[-_TRIAL_ROWS:] for it in (losses, *gradients)]
+
+    return trial.agrees(
+        "the compiled loss", lambda: (results(slice(None), True), results(slice(-_TRIAL_ROWS, None), False))
+    )
 
 
 def _scaled(logits: Tensor, temperature: float) -> Tensor:

@@ -35,11 +35,12 @@ def use_fast_linears(model: nn.Module) -> None:
 
 
 def add_gradients_to(model: nn.Module, totals: dict[Tensor, Tensor]) -> None:
-    """`totals` has the sum for each weight that trains."""
+    """`totals` has the sum for each weight that trains, which must still be zero."""
     for module in model.modules():
         if isinstance(module, FastLinear) and module.weight in totals:
             # `data` has its own version counter, so autograd does not mind that the sum changes.
             module.gradient_sum = totals[module.weight].data
+            weight_gradients.try_fusing(module.gradient_sum, module.weight.dtype)
 
 
 def set_generating(model: nn.Module, generates: bool) -> None:

@@ -19,13 +19,11 @@ _BLOCK, _NARROWEST = 128, 16
 _LEAST_LENGTH_STEP, _MOST_VARIANTS = 1024, 256
 
 
-def applies(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> bool:
-    """The tensors are batch by heads by tokens by width."""
+def kernel_for(query: Tensor, key: Tensor, value: Tensor, scoring: Scoring) -> trial.Attend | None:
+    """`attend` with the largest tiles that work. The tensors are batch by heads by tokens by width."""
     if not runs_on(query.device) or scoring.dropout:
-        return False
-    sizes = (query.shape[1], key.shape[1], key.shape[3], value.shape[3])
-    form = trial.Form(query.device, query.dtype, *sizes, True, scoring.softcap, scoring.sinks is not None)
-    return trial.passes(attend, form)
+        return None
+    return trial.first_to_pass("flex attention", _KERNELS, trial.form_of(query, key, value, True, scoring))
 
 
 def runs_on(device: torch.device) -> bool:
@@ -33,9 +31,15 @@ def runs_on(device: torch.device) -> bool:
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: PackMask,
+    window: int | None,
+    scoring: Scoring,
+    tile: tuple[int, int] | None = None,
 ) -> Tensor:
-    """It returns batch by tokens by heads by width."""
+    """It returns batch by tokens by heads by width. `tile` is the queries and keys in a kernel's block."""
     tokens = query.shape[2]
     step = max(_LEAST_LENGTH_STEP, 2 ** tokens.bit_length() // 8)
     length = -(-tokens // step) * step
@@ -48,9 +52,13 @@ def attend(
     # Past its limit of variants, torch would fall back to a whole matrix of scores.
     with torch._dynamo.config.patch(recompile_limit=_MOST_VARIANTS, suppress_errors=False):
         output = _compiled()(
-            q, k, v, mask.cache["flex", window], scoring.scale, scoring.softcap, scoring.sinks
+            q, k, v, mask.cache["flex", window], scoring.scale, scoring.softcap, scoring.sinks, tile
         )
     return output[:, :, :tokens, : value.shape[3]].transpose(1, 2).contiguous()
+
+
+# torch's own tiles suit an A100. For wide heads they exceed the shared memory of a card such as a 4090.
+_KERNELS = tuple(functools.partial(attend, tile=it) for it in (None, (64, 32), (16, 16)))
 
 
 def block_mask(mask: PackMask, window: int | None, length: int) -> BlockMask:
@@ -109,13 +117,19 @@ def _attend(
     scale: float,
     softcap: float | None,
     sinks: Tensor | None,
+    tile: tuple[int, int] | None,
 ) -> Tensor:
     def capped(score: Tensor, batch: Tensor, head: Tensor, query: Tensor, key: Tensor) -> Tensor:
         assert softcap
         return softcap * torch.tanh(score / softcap)
 
+    options: Any = None
+    if tile:
+        options = {"fwd_BLOCK_M": tile[0], "fwd_BLOCK_N": tile[1], "num_stages": 1, "num_warps": 4}
+        options |= {f"bwd_BLOCK_{side}": tile[1] for side in ("M1", "N1", "M2", "N2")}
+    score_mod, wanted = capped if softcap else None, AuxRequest(lse=True)
     output, extras = flex_attention(
-        q, k, v, capped if softcap else None, blocks, scale, enable_gqa=True, return_aux=AuxRequest(lse=True)
+        q, k, v, score_mod, blocks, scale, enable_gqa=True, kernel_options=options, return_aux=wanted
     )
     if sinks is None:
         return output

@@ -21,12 +21,13 @@ def applies(query: Tensor, key: Tensor, value: Tensor, window: int | None, scori
     """The tensors are batch by heads by tokens by width."""
     if window is None or not scoring.is_softmax or not runs_on(query.device):
         return False
-    widths = (key.shape[3], value.shape[3])
-    if query.dtype.itemsize == 2:
-        suits = max(widths) <= _WIDEST
-    else:
-        suits = not window and not torch.compiler.is_compiling()
-    return suits and _passes(query.device, query.dtype, query.shape[1], key.shape[1], *widths, bool(window))
+    is_flash = query.dtype.itemsize == 2
+    # On AMD the shape of the logsumexp depends on the documents, so the kernel stays outside graphs.
+    if torch.compiler.is_compiling() and (torch.version.hip or not is_flash):
+        return False
+    # The fp32 kernel numbers its dropout differently in the backward pass, which gives wrong gradients.
+    suits = max(key.shape[3], value.shape[3]) <= _WIDEST if is_flash else not (window or scoring.dropout)
+    return suits and _passes(*trial.form_of(query, key, value, bool(window), scoring))
 
 
 def runs_on(device: torch.device) -> bool:
@@ -35,7 +36,7 @@ def runs_on(device: torch.device) -> bool:
 
 @torch.compiler.assume_constant_result
 def _passes(*form: Any) -> bool:
-    return trial.passes(attend, trial.Form(*form))
+    return trial.first_to_pass("varlen attention", (attend,), trial.Form(*form)) is not None
 
 
 def attend(
@@ -44,13 +45,15 @@ def attend(
     """It returns batch by tokens by heads by width."""
     width = -(-max(key.shape[3], value.shape[3]) // _WIDTH_STEP) * _WIDTH_STEP
     q, k, v = (_tokens_first(states, width) for states in (query, key, value))
-    if query.dtype.itemsize == 2:
-        left = window - 1 if window else -1
-        output = _Flash.apply(
-            q, k, v, mask.ends, mask.count_and_longest, scoring.dropout, scoring.scale, left
-        )
-    else:
+    left = window - 1 if window else -1
+    settings = mask.ends, mask.count_and_longest, scoring.dropout, scoring.scale, left
+    if query.dtype.itemsize > 2:
         output = _memory_efficient(q, k, v, mask, scoring)
+    elif torch.version.hip:
+        # Our operators know only NVIDIA's random state. torch's own backward pass gets AMD's seed and offset.
+        output = _forward(q, k, v, *settings)[0]
+    else:
+        output = _Flash.apply(q, k, v, *settings)
     return (output if width == value.shape[3] else output[..., : value.shape[3]])[None]
 
 
@@ -113,10 +116,12 @@ def _documents(ends: Tensor, sizes: Tensor) -> tuple[Tensor, Tensor, int, int]:
 
 
 def _options(scale: float, left: int) -> dict[str, Any]:
+    if torch.version.hip and left < 0:
+        # AMD's kernel may take -1 for a window, where NVIDIA's takes it for none.
+        return {"scale": scale}
     return {"scale": scale, "window_size_left": left, "window_size_right": 0}
 
 
-@torch.library.impl("stagerun::flash", "default")
 def _forward(
     q: Tensor, k: Tensor, v: Tensor, ends: Tensor, sizes: Tensor, dropout: float, scale: float, left: int
 ) -> tuple[Tensor, ...]:
@@ -125,9 +130,13 @@ def _forward(
     )[:3]
 
 
+torch.library.impl("stagerun::flash", "default", _forward)
+
+
 @torch.library.impl("stagerun::flash_backward", "default")
 def _backward(*arguments: Any) -> tuple[Tensor, ...]:
     *tensors, rng_state, ends, sizes, dropout, scale, left = arguments
+    # The state holds both seed and offset. The argument after it is not read.
     return torch.ops.aten._flash_attention_backward.default(
         *tensors, *_documents(ends, sizes), dropout, True, rng_state, rng_state, **_options(scale, left)
     )

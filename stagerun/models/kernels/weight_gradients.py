@@ -12,10 +12,13 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from stagerun.models.kernels import onednn_linear
+from stagerun.models.kernels import onednn_linear, trial
 
 # The deferred weight gradients. It is a global because a compiled graph cannot reach our objects.
 _deferred: list[Callable[[], None]] | None = None
+# The verdicts of `try_fusing`, by the sum's shape and the layer's dtype.
+_fuses: dict[tuple[torch.Size, torch.dtype], bool] = {}
+_TRIAL_TOKENS, _TRIAL_ROWS = 128, 64
 
 
 def linear(input: Tensor, weight: Tensor, total: Tensor) -> Tensor:
@@ -66,16 +69,44 @@ def _add(total: Tensor, gradient: Tensor, input: Tensor) -> None:
     left, right = gradient.flatten(0, -2).T, input.flatten(0, -2)
     if left.dtype == torch.float32:
         onednn_linear.add_product(total, left, right)
-    elif total.is_cuda and _multiplies_into_fp32(total.device):
-        torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+    elif _fuses.get((total.shape, left.dtype)):
+        _add_fused(total, left, right)
     else:
         total += left @ right
 
 
-@functools.cache
+def _add_fused(total: Tensor, left: Tensor, right: Tensor) -> None:
+    torch.addmm(total, left, right, out_dtype=torch.float32, out=total)
+
+
+def try_fusing(total: Tensor, dtype: torch.dtype) -> None:
+    """Tries the matmul that adds into fp32. It works in `total`, which must be zero, and leaves it so."""
+    if dtype == torch.float32 or (total.shape, dtype) in _fuses or not _multiplies_into_fp32(total.device):
+        return
+
+    def results() -> tuple[Tensor, Tensor]:
+        generator, rows = (
+            torch.Generator(total.device).manual_seed(0),
+            slice(0, None, len(total) // _TRIAL_ROWS | 1),
+        )
+        gradient, input = (
+            torch.randn(_TRIAL_TOKENS, side, generator=generator, dtype=dtype, device=total.device)
+            for side in total.shape
+        )
+        # Twice, to see that it adds.
+        for _ in range(2):
+            _add_fused(total, gradient.T, input)
+        return total[rows], 2 * gradient.T[rows].float() @ input.float()
+
+    _fuses[total.shape, dtype] = all(_fuses.values()) and trial.agrees("the fused weight gradient", results)
+    total.zero_()
+
+
 def _multiplies_into_fp32(device: torch.device) -> bool:
     """torch has this product only on NVIDIA's GPUs from Ampere on."""
-    return not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    return (
+        device.type == "cuda" and not torch.version.hip and torch.cuda.get_device_capability(device) >= (8, 0)
+    )
 
 
 class _Product(torch.autograd.Function):

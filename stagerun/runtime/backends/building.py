@@ -15,7 +15,7 @@ from stagerun.parallel.mesh import Mesh
 from stagerun.planner.layout import Layout
 from stagerun.runtime.backends.base import Built, announce_ranks
 from stagerun.runtime.backends.opened import OpenedModel
-from stagerun.runtime.backends.parallelize import Parallelizer, add_side_losses
+from stagerun.runtime.backends.parallelize import Parallelizer, add_side_losses, warm_up
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.sizing import longest_row
 from stagerun.spec.job import Job
@@ -71,6 +71,9 @@ class Builder:
         parallelizer.parallelize(
             resuming, placement.flops / mesh.size, options.offload, task.uses_dropout, captured
         )
+        # Passes over the cache have other kernels, which the engine tries as it starts.
+        if opened.training or not uses_engine or route.why_no_cache or job.capture.on:
+            warm_up(rank_model, mesh, training=False)
         return Built(rank_model, holding, uses_engine, route.shares_prefixes)
 
     def _gains_from_cache(self, feed: Feed) -> bool:

@@ -9,7 +9,8 @@
 7. Compiling, which traces each layer as the other steps have left it.
 
 In training, `add_side_losses` comes before these. `start_gradients` comes after them, and has the fast
-linears add straight into the step's gradient sums.
+linears add straight into the step's gradient sums. `warm_up` has all these fast paths tried before the first
+pack: once the model is built, and for training again in `start_gradients`.
 
 Steps 1 to 5 are done for one layer before the next is read, so a rank never holds more than one layer that
 is not yet quantized, sharded or offloaded.
@@ -30,12 +31,13 @@ from stagerun.models.adapters.dora import MAGNITUDE
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import HEAD
 from stagerun.models.cut.custom_model import CustomRankModel
-from stagerun.models.cut.rank_model import RankModel, Trained
+from stagerun.models.cut.rank_model import RankModel, Trained, Work
 from stagerun.models.cut.skeleton import in_fp32
 from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.experts import stacked
 from stagerun.models.experts.routers import Routers
 from stagerun.models.families.base import family_losses, family_of
-from stagerun.models.kernels import fast_linear
+from stagerun.models.kernels import fast_linear, grouped, trial
 from stagerun.models.kernels.inference import panels
 from stagerun.models.quantization import holding
 from stagerun.models.side_loss import SideLoss
@@ -139,6 +141,15 @@ class Parallelizer:
 
     def _apply_fast_linears(self, prefix: str, unit: nn.Module) -> None:
         fast_linear.use_fast_linears(unit)
+        device = self.rank_model.device
+        if (
+            device.type != "cpu"
+            and self.job.samples_completions(self.kind)
+            and not grouped.is_native(device, self._dtype)
+        ):
+            # transformers' experts would wait for the GPU in each layer, which rules out CUDA graphs.
+            for experts in filter(stacked.weights_of, unit.modules()):
+                stacked.take_over(experts)
         if not (self._is_whole_on_cpu and self.kind == "infer"):
             return
         # A head that is tied to the embedding would be held twice.
@@ -238,13 +249,24 @@ def start_gradients(
     rank_model: RankModel, mesh: Mesh, tied_table: TiedTable | None, layout: Layout
 ) -> Gradients:
     """Call it after a checkpoint has been read, so that the sums do not add to that peak in memory."""
+    gradients: Gradients
     if rank_model.sharded:
-        return ShardedGradients(rank_model, mesh, layout.stays_gathered)
-    gradients = BucketedGradients(rank_model, mesh, tied_table)
-    # An adapter's matrices are too small to gain from it.
-    large = [it.parameter for name, it in rank_model.trained.items() if ".lora_" not in name]
-    fast_linear.add_gradients_to(rank_model, {it: gradients.totals[it] for it in large})
+        gradients = ShardedGradients(rank_model, mesh, layout.stays_gathered)
+    else:
+        gradients = BucketedGradients(rank_model, mesh, tied_table)
+        # An adapter's matrices are too small to gain from it.
+        large = [it.parameter for name, it in rank_model.trained.items() if ".lora_" not in name]
+        fast_linear.add_gradients_to(rank_model, {it: gradients.totals[it] for it in large})
+    warm_up(rank_model, mesh, training=True, tied_table=tied_table)
     return gradients
+
+
+def warm_up(rank_model: RankModel, mesh: Mesh, training: bool, tied_table: TiedTable | None = None) -> None:
+    """A collective. If any rank has a GPU then all take part, since sharded layers are gathered."""
+    if isinstance(rank_model, TransformersRankModel) and any(mesh.gather(trial.runs_on(mesh.device))):
+        if tied_table:
+            tied_table.send_rows([Work(rank_model.filler)])
+        rank_model.warm_up(training)
 
 
 def _remove_dropout(model: nn.Module) -> None:

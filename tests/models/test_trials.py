@@ -1,0 +1,198 @@
+"""A GPU's fast paths are tried before the first pack, and a wrong one is dropped. Here they run on a CPU."""
+
+import functools
+import os
+
+import gpu_kernels
+import pytest
+import runs
+import tiny
+import torch
+from ranks import infer, read_lines, train
+from reference import Reference, assert_close, weights
+from steps import ONE_STEP, assert_reference_step
+
+from stagerun.models import compiling
+from stagerun.models.kernels import cross_entropy, fast_linear, grouped, trial, weight_gradients
+from stagerun.parallel.pipeline.runner import Pipeline
+
+CPU, TRIED, FAILED = torch.device("cpu"), "A trial began.", "failed its trial"
+COMPILED = {"model__compile": "always", "data__micro_tokens": 32, "train__microbatches": 14}
+SHARDED = {"parallel__pp": 1, "parallel__shard": True}
+_kept = []
+
+
+def as_on_a_gpu():
+    """Each trial prints a line, and one that starts after the first pack fails the job."""
+    usual_run, usual_failure, packs = Pipeline._run, trial.failure, []
+
+    def failure(*args):
+        assert not packs, "A trial started late."
+        print(TRIED, flush=True)
+        return usual_failure(*args)
+
+    trial.runs_on, trial.failure, compiling.BACKEND = lambda _: True, failure, "aot_eager"
+    Pipeline._run = lambda *args: packs.append(1) or usual_run(*args)
+
+
+def with_flash_attention():
+    _kept.append(gpu_kernels.flash_on_cpu())
+    _kept[0].__enter__()
+
+
+def compiling_only_at_start_up():
+    """Otherwise the graphs that were tried would not be those that run."""
+    usual = Pipeline._run
+    Pipeline._run = lambda *args: torch.compiler.set_stance("fail_on_recompile") and usual(*args)
+
+
+def miscompiled(fault):
+    """On the first rank only."""
+    usual = compiling.compiled
+
+    def raising(_):
+        raise RuntimeError("planted")
+
+    def compiled(layer):
+        run = usual(layer)
+
+        def wrong(*args, **kwargs):
+            output = run(*args, **kwargs)
+            if fault != "forward":
+                output.register_hook(raising if fault == "raises" else torch.Tensor.neg)
+            return 2 * output.detach() + output if fault == "forward" else output
+
+        return run if layer is compiling._trial or os.environ["RANK"] != "0" else wrong
+
+    compiling.compiled = compiled
+
+
+def hooks(*functions):
+    return functools.partial(runs.plant, [as_on_a_gpu, *functions])
+
+
+@pytest.fixture(scope="module")
+def tied(tmp_path_factory):
+    return tiny.save_model(tmp_path_factory.mktemp("tied"), num_hidden_layers=2, tie_word_embeddings=True)
+
+
+def test_attention_is_tried_before_the_first_pack_and_changes_no_weight(tmp_path, data):
+    model = tiny.save_model(tmp_path / "model", "mistral", num_hidden_layers=2, attention_dropout=0.2)
+    keys = {"model__precision": "bf16", "data__micro_tokens": 64, "train__steps": 1, "data__eval_path": data}
+    output = (
+        train(1, model, data, tmp_path / "a", before=hooks(with_flash_attention), **keys).succeeded().output
+    )
+    assert output.count(TRIED) == 4 and FAILED not in output
+    train(1, model, data, tmp_path / "b", before=with_flash_attention, **keys).succeeded()
+    torch.testing.assert_close(weights(tmp_path / "a/model"), weights(tmp_path / "b/model"), rtol=0, atol=0)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("keys", [{"parallel__recompute": True}, SHARDED], ids=["pipeline", "fsdp"])
+def test_the_graphs_that_pass_are_those_that_train(tied, rows, data, out, keys):
+    before = hooks(compiling_only_at_start_up)
+    output = train(2, tied, data, out, before=before, **ONE_STEP | COMPILED | keys).succeeded().output
+    assert output.count(TRIED) == (4 if keys == SHARDED else 2) and FAILED not in output
+    assert_reference_step(tied, rows, out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("fault", "count", "keys"), [("backward", 1, {}), ("raises", 2, SHARDED)])
+def test_a_wrong_compiled_layer_is_dropped_even_on_one_replica(tied, rows, data, out, fault, count, keys):
+    before = hooks(functools.partial(miscompiled, fault))
+    output = train(count, tied, data, out, before=before, **ONE_STEP | COMPILED | keys).succeeded().output
+    assert output.count(f"compiled layer 0 {FAILED}") == output.count(FAILED) == 1
+    assert_reference_step(tied, rows, out)
+
+
+@pytest.mark.slow
+def test_trials_add_nothing_to_the_routers_loss_or_the_gradients(tmp_path, data):
+    model = tiny.save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=2)
+    keys = ONE_STEP | COMPILED | {"train__router_loss": 1}
+    output = train(1, model, data, tmp_path / "a", before=hooks(), **keys).succeeded().output
+    assert TRIED in output and FAILED not in output
+    train(1, model, data, tmp_path / "b", **keys | {"model__compile": "never"}).succeeded()
+    assert_close(weights(tmp_path / "a/model"), weights(tmp_path / "b/model"))
+    torch.testing.assert_close(runs.figures(tmp_path / "a"), runs.figures(tmp_path / "b"), rtol=1e-4, atol=0)
+
+
+@pytest.mark.slow
+def test_a_wrong_compiled_layer_does_not_score(tied, rows, data, out):
+    before = hooks(functools.partial(miscompiled, "forward"))
+    keys = {"model__compile": "always", "data__micro_tokens": 32}
+    assert infer(1, tied, data, out, before=before, **keys).succeeded().output.count(FAILED) == 1
+    expected = [Reference(tied).logprobs(row).sum().item() for row in rows]
+    assert [it["logprob"] for it in read_lines(out / "results.jsonl")] == pytest.approx(expected, rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("is_wrong", [False, True])
+def test_compiled_layers_are_tried_on_the_cache(tied, rows, data, out, is_wrong):
+    before = hooks(*[functools.partial(miscompiled, "forward")] * is_wrong)
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 4, "model__compile": "always"}
+    output = infer(1, tied, data, out, before=before, **keys).succeeded().output
+    assert output.count(TRIED) == 2 and output.count(FAILED) == is_wrong
+    reference = Reference(tied)
+    expected = [reference.generate(reference.tokenizer(row["prompt"]).input_ids, 4)[0] for row in rows]
+    assert [line["generated"] for line in read_lines(out / "results.jsonl")] == expected
+
+
+@pytest.mark.parametrize("fault", [None, "overwrites", "raises"])
+def test_the_fused_weight_gradient_is_used_only_if_it_adds(monkeypatch, capsys, fault):
+    calls = []
+
+    def addmm(total, left, right, out_dtype, out):
+        calls.append(total)
+        if fault == "raises":
+            raise RuntimeError("self and mat2 must have the same dtype")
+        out.copy_(left.to(out_dtype) @ right.to(out_dtype) + (0 if fault else total))
+
+    monkeypatch.setattr(torch, "addmm", addmm)
+    monkeypatch.setattr(weight_gradients, "_multiplies_into_fp32", lambda _: True)
+    monkeypatch.setattr(weight_gradients, "_fuses", {})
+    model = torch.nn.Sequential(torch.nn.Linear(8, 200, False), torch.nn.Linear(200, 4, False)).bfloat16()
+    input = torch.randn(5, 8, dtype=torch.bfloat16, requires_grad=True)
+    expected = [2 * it.float() for it in torch.autograd.grad(model(input).sum(), list(model.parameters()))]
+    totals = {it: torch.zeros(it.shape) for it in model.parameters()}
+    fast_linear.use_fast_linears(model)
+    fast_linear.add_gradients_to(model, totals)
+    calls.clear()
+    for _ in range(2):
+        model(input).sum().backward()
+    torch.testing.assert_close(list(totals.values()), expected, rtol=0.02, atol=0.02)
+    assert len(calls) == (0 if fault else 4) and capsys.readouterr().err.count(FAILED) == bool(fault)
+
+
+@pytest.mark.parametrize(
+    ("trains", "factor", "passes"), [(True, 1, True), (True, 2, False), (False, 2, True)]
+)
+def test_the_compiled_loss_is_tried(monkeypatch, capsys, trains, factor, passes):
+    usual = cross_entropy._gradient
+    monkeypatch.setattr(cross_entropy, "_for_any_rows", lambda function: function)
+    monkeypatch.setattr(cross_entropy, "_gradient", lambda *args: factor * usual(*args))
+    assert cross_entropy.compiles_right(40, 300, torch.bfloat16, CPU, trains) == passes
+    assert (FAILED in capsys.readouterr().err) != passes
+
+
+@pytest.mark.parametrize(
+    ("major", "dtype", "is_native"),
+    [
+        (8, torch.bfloat16, False),
+        (9, torch.bfloat16, True),
+        (9, torch.float32, False),
+        (12, torch.bfloat16, False),
+    ],
+)
+def test_grouped_matmuls_are_native_only_where_torch_has_a_kernel(monkeypatch, major, dtype, is_native):
+    monkeypatch.setattr(torch.cuda, "get_device_capability", lambda _: (major, 0))
+    assert grouped.is_native(torch.device("cuda"), dtype) == is_native
+
+
+@torch.no_grad()
+def test_few_rows_go_through_their_experts_without_a_wait(monkeypatch):
+    input, stack, ends = torch.randn(7, 8), torch.randn(4, 16, 8).mT, torch.tensor([0, 3, 3, 7]).int()
+    # Meta tensors have no values to wait for.
+    assert grouped.grouped_matmul(*(it.to("meta") for it in (input, stack, ends))).shape == (7, 16)
+    monkeypatch.setattr(torch.Tensor, "is_cpu", False)
+    expected = torch.cat([input[:3] @ stack[1], input[3:] @ stack[3]])
+    torch.testing.assert_close(grouped.grouped_matmul(input, stack, ends), expected)
