@@ -28,6 +28,7 @@ from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import KEYS, Job, flatten
 from stagerun.spec.origin import with_model_behind_checkpoint
 from stagerun.spec.resuming import keys_with_values
+from stagerun.spec.sampling import ROWS_IN_FLIGHT
 from stagerun.telemetry.console import Console
 
 _MB = 2**20
@@ -87,7 +88,10 @@ class JobPlan:
         sharded = " (sharded)" if job.parallel.shard else ""
         each = f"{work.packs} packs of {job.data.micro_tokens:,} tokens"
         if self._work.generates:
-            each = f"up to {job.infer.rows_in_flight} rows in flight. Activations include the largest cache"
+            each = f"up to {job.infer.rows_in_flight or ROWS_IN_FLIGHT} rows in flight"
+            if not job.infer.rows_in_flight and any(it.on_gpu for it in self._cluster.devices):
+                each += ", or more if memory is left"
+            each += ". Activations include the largest cache"
         return (
             f"{job.model.name}: {self._model.num_parameters():,} parameters in "
             f"{self._precision()}{labelled}\n"

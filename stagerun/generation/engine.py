@@ -2,28 +2,35 @@
 
 The first stage plans a batch, every stage runs it, and the last stage sends the sampled tokens back to the
 first. This ring holds a batch for each rank, so that each always has one to work on.
+
+On a GPU a batch is planned before the tokens that it continues have come back, and they are filled in later.
+So the host plans, and checks for stops, while the GPU computes. A sequence that stops wastes one token.
 """
 
 import contextlib
+import itertools
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor
 
+from stagerun.generation import graphs
 from stagerun.generation.grammar import Grammars
-from stagerun.generation.plan import Answer, BatchPlan
+from stagerun.generation.plan import Answer, BatchPlan, fill_in
 from stagerun.generation.request import Completion, Request
 from stagerun.generation.ring import Ring
 from stagerun.generation.runner import Capturing, StageRunner
-from stagerun.generation.sampling import Sampler
+from stagerun.generation.sampling import Sampled, Sampler
 from stagerun.generation.scheduler import Limits, Scheduler
-from stagerun.generation.sizing import CacheSize, room_for_cache, size_cache
+from stagerun.generation.sizing import CacheSize, room_for_cache, size_cache, slots_that_fit
 from stagerun.generation.stopping import StopChecker
 from stagerun.models import rotary
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.kv_cache import KVCache, blocks_for
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.schedules import Schedule
+from stagerun.spec.sampling import ROWS_IN_FLIGHT, Sampling
 
 
 class EngineConfig(NamedTuple):
@@ -39,6 +46,14 @@ class EngineConfig(NamedTuple):
     uses_graphs: bool = False
     """CUDA graphs need weights that stay in place, and hold memory of their own."""
     capturing: Capturing | None = None
+    follows_cache: bool = False
+    """If set, it has more slots than ROWS_IN_FLIGHT only where the cache holds them all at full length."""
+    spare_bytes: float = 0
+    """What this rank has left while it trains. A cache that fits in there is kept, along with its graphs."""
+
+
+def plans_ahead_on(device: torch.device) -> bool:
+    return device.type != "cpu"
 
 
 class Engine:
@@ -48,7 +63,7 @@ class Engine:
             engine.add_request("a", Request(prompt, Sampling(temperature=0.7)))
             finished = engine.step()
 
-    Outside `running` it holds no cache, so the model can train, and no stale prefix outlives an update.
+    Outside `running` it holds at most `spare_bytes`, so the model can train, and it remembers no prefix.
     """
 
     def __init__(
@@ -59,6 +74,14 @@ class Engine:
         self._is_v = schedule.v_shaped
         self._grammars = Grammars(config.tokenizer, config.end_tokens)
         self._stop_checker = StopChecker(config.tokenizer, config.end_tokens)
+        self._runners = [StageRunner(model, stage, config.capturing) for stage in model.stages]
+        self._kept_for: Hashable = None
+        """If the runners keep their caches: all that their graphs depend on."""
+
+    def check(self, sampling: Sampling) -> None:
+        """Raises now the JobError that a request with these settings would."""
+        if sampling.grammar:
+            self._grammars.matcher(sampling.grammar)
 
     @contextlib.contextmanager
     def running(self, max_length: int, slots: int) -> Iterator[CacheSize | None]:
@@ -70,11 +93,13 @@ class Engine:
         self.scores = model.gives_losses
         self.depth = ranks * (2 if self.scores else 1)
         """The batches in the ring. Scoring waits for no sampled token, so its batches can queue up."""
-        self._runners = [StageRunner(model, stage, self._config.capturing) for stage in model.stages]
         size, self.limits = None, Limits(max_length, ranks, ranks)
         if self._config.batch_tokens:
             size, self.limits = self._make_cache(max_length, slots, self._config.batch_tokens)
-        self._scheduler = Scheduler(self.limits, lambda it: self._stop_checker.completion(it, max_length))
+        self._scheduler = Scheduler(self.limits, self._stop_checker.completion)
+        self._plans_ahead = bool(size) and not self.scores and plans_ahead_on(model.device)
+        self._sampled: Sampled | None = None
+        """With a single stage that plans ahead: the batch that the device is on."""
         self.stats = self._scheduler.stats
         self._sampler = Sampler(self.limits.slots, self._config.end_tokens, self._grammars)
         self._in_flight = self._behind = 0
@@ -83,11 +108,13 @@ class Engine:
             yield size
             self._drain()
         finally:
-            del self._runners, self._scheduler, self._sampler
+            del self._scheduler, self._sampler, self._sampled
+            for runner in () if self._kept_for else self._runners:
+                runner.release()
 
     @property
     def has_graphs(self) -> bool:
-        return self._runners[0].has_graphs
+        return all(runner.has_graphs for runner in self._runners)
 
     @property
     def wants_requests(self) -> bool:
@@ -104,14 +131,12 @@ class Engine:
     def step(self) -> dict[Hashable, list[Completion]]:
         """Runs one batch. Returns the requests that have finished, with a completion for each sample."""
         finished, runner = {}, self._runners[0]
-        if self._model.is_first:
-            if self._in_flight == self.depth:
-                finished = self._scheduler.advance(self._ring.receive(0))
-                self._in_flight -= 1
-            self._in_flight += 1
-            self._run(runner, self._scheduler.plan())
-        else:
+        if not self._model.is_first:
             self._pass_on(runner)
+        elif self._plans_ahead and runner.is_last:
+            finished = self._step_on_device(runner)
+        else:
+            finished = self._start_batch(runner)
         self._behind += len(self._runners) - 1
         if self._is_v:
             # The second stage lags by as many batches as the later ranks can work on.
@@ -119,6 +144,31 @@ class Engine:
         elif self._behind == self.depth:
             # In an interleaved schedule, all the batches go through one stage, and then through the other.
             self._catch_up(0)
+        return finished
+
+    def _start_batch(self, runner: StageRunner) -> dict[Hashable, list[Completion]]:
+        scheduler = self._scheduler
+        if self._in_flight < self.depth:
+            self._in_flight += 1
+            self._run(runner, scheduler.plan())
+            return {}
+        plan = scheduler.plan(ahead=True) if self._plans_ahead else None
+        answer = Answer.unpacked(self._ring.receive(0))
+        if not plan:
+            finished = scheduler.advance(answer)
+            self._run(runner, scheduler.plan())
+            return finished
+        fill_in(plan.tokens, answer.tokens)
+        self._run(runner, plan)
+        return scheduler.advance(answer)
+
+    def _step_on_device(self, runner: StageRunner) -> dict[Hashable, list[Completion]]:
+        """With a single stage the tokens pass from batch to batch on the device, which so never runs dry."""
+        before = self._sampled
+        plan = self._scheduler.plan(ahead=bool(before))
+        outputs = runner.run(plan, [], before.tokens if before else None)
+        finished = self._scheduler.advance(before.answer()) if before else {}
+        self._sampled = self._sample(plan, outputs[0] if outputs else torch.empty(0))
         return finished
 
     def _catch_up(self, lag: int) -> None:
@@ -136,7 +186,7 @@ class Engine:
         self._ring.wait_for_sends()
 
     def _pass_on(self, runner: StageRunner) -> None:
-        self._run(runner, self._ring.receive(runner.stage))
+        self._run(runner, BatchPlan.unpacked(self._ring.receive(runner.stage)))
 
     def _run(self, runner: StageRunner, plan: BatchPlan) -> None:
         model, ring, stage = self._model, self._ring, runner.stage
@@ -144,16 +194,19 @@ class Engine:
         likes = model.boundary(stage - 1) if count and stage else ()
         outputs = runner.run(plan, [ring.receive_hidden(stage, count, like) for like in likes])
         if runner.is_last:
-            ring.send(stage, self._answer(plan, outputs[0]) if outputs else Answer.blank(0))
+            ring.send(stage, (self._answer(plan, outputs[0]) if outputs else Answer.blank(0)).packed())
         else:
-            ring.send(stage, plan)
+            ring.send(stage, plan.packed())
             for tensor, like in zip(outputs, model.boundary(stage) if count else (), strict=True):
                 ring.send_hidden(stage, tensor, like)
 
     def _answer(self, plan: BatchPlan, output: Tensor) -> Answer:
-        if plan.targets is None:
-            return self._sampler.sample(plan.admissions, plan.sampled_slots, output)
+        if not self.scores:
+            return self._sample(plan, output).answer()
         return Answer.blank(len(output))._replace(tokens=plan.targets, logprobs=-output.cpu().numpy())
+
+    def _sample(self, plan: BatchPlan, logits: Tensor) -> Sampled:
+        return self._sampler.sample(plan.admissions, plan.sampled_slots.tolist(), logits)
 
     def _make_cache(self, max_length: int, slots: int, batch_tokens: int) -> tuple[CacheSize, Limits]:
         model, mesh, config = self._model, self.mesh, self._config
@@ -163,12 +216,18 @@ class Engine:
             blocks, logits = (self.depth + 2) * blocks_for(batch_tokens + max_length) + 2 * slots, 0.0
         else:
             vocabulary = model.model.config.get_text_config().vocab_size if model.is_last else 0
+            each = vocabulary / mesh.pipeline_size
+            if config.follows_cache:
+                fit = min(
+                    mesh.gather(slots_that_fit(trials, max_length, config.free_bytes, each, config.cache_gb))
+                )
+                slots = int(min(slots, max(fit, ROWS_IN_FLIGHT)))
             blocks, logits = slots * blocks_for(max_length), slots * vocabulary / mesh.pipeline_size
         room = room_for_cache(config.free_bytes, logits)
         size = size_cache(mesh, trials, slots, blocks, max_length, room, config.cache_gb)
-        for runner, trial in zip(self._runners, trials, strict=True):
-            cache = KVCache(size.slots, max_length, size.blocks, model.device)
-            runner.use_cache(cache, trial, batch_tokens + size.slots, config.uses_graphs)
+        self._give_caches(trials, size, max_length, batch_tokens + size.slots)
+        if not (self.has_graphs and size.bytes <= room_for_cache(config.spare_bytes, logits)):
+            self._kept_for = None
         # Keys that depend on the length of their whole sequence can be neither shared nor recomputed.
         rescales = rotary.rescales(model.model, max_length)
         return size, Limits(
@@ -181,3 +240,20 @@ class Engine:
             reserves=rescales,
             switching_lengths=rotary.switching_lengths(model.model),
         )
+
+    def _give_caches(self, trials: list[KVCache], size: CacheSize, max_length: int, most_tokens: int) -> None:
+        """A kept cache may have more blocks. Any other difference could change how a batch rounds."""
+        model, shape = self._model, None
+        if uses_graphs := self._config.uses_graphs and graphs.runs_on(model.device):
+            # The longest prompt changes from step to step, and the block table should not.
+            max_length = 1 << (max_length - 1).bit_length()
+            addresses = (it.data_ptr() for it in itertools.chain(model.parameters(), model.buffers()))
+            shape = (size.slots, max_length, *addresses)
+        kept = self._runners[0].cache
+        if not (kept and kept.blocks >= size.blocks and self._kept_for == shape):
+            for runner in self._runners:
+                runner.release()
+        self._kept_for, kept = shape, None
+        for runner, trial in zip(self._runners, trials, strict=True):
+            cache = runner.cache or KVCache(size.slots, max_length, size.blocks, model.device)
+            runner.use_cache(cache, trial, most_tokens, uses_graphs)

@@ -1,16 +1,26 @@
-"""CUDA graphs of a stage's whole forward pass: one for each size of batch, made when that first comes."""
+"""CUDA graphs of a stage's whole forward pass, one for each size of batch that keeps coming.
 
+A size's first batch runs plainly, which compiles and tries its kernels. The second is captured. The third is
+both replayed and run plainly, and the two must agree: a graph that had kept anything of its own batch would
+not. A batch may run twice, since each pass writes the same cache entries. Recurrent layers get no graphs.
+"""
+
+import contextlib
 import functools
-import sys
+from collections import Counter
 from collections.abc import Callable
+from typing import ClassVar
 
 import torch
 from torch import Tensor
 
+from stagerun.generation.fusing import finite
+from stagerun.models.kernels import trial
 from stagerun.models.kv_cache import BatchLayout
 
 Forward = Callable[[BatchLayout, Tensor, list[Tensor]], list[Tensor]]
 """Gets a batch, its integers on the device, and what the stage has received."""
+_CAPTURED, _TRIED = 2, 3
 
 
 def padded_size(count: int) -> int:
@@ -39,64 +49,105 @@ def never_waits(run: Callable[[], object]) -> bool:
     return True
 
 
-class Graphs:
-    """All the graphs use the same input and output buffers, and one memory pool."""
+@functools.cache
+def _capturing_stream(device: torch.device) -> torch.cuda.Stream:
+    """There is only one, since cuBLAS keeps a workspace for each."""
+    return torch.cuda.Stream(device)
 
-    def __init__(self, forward: Forward, device: torch.device, most_tokens: int, most_outputs: int) -> None:
-        self._forward, self._most_tokens, self._most_outputs = forward, most_tokens, most_outputs
+
+class Graphs:
+    """All the graphs use the same input and output buffers, and one memory pool.
+
+    They also hold the addresses of the weights and of the cache, so those must stay in place.
+    """
+
+    failed: ClassVar[list[torch.cuda.CUDAGraph]] = []
+    """After a failure this rank replays nothing. The graph is kept, since torch may still point at it."""
+
+    def __init__(self, device: torch.device, most_tokens: int, most_outputs: int) -> None:
+        self._device, self._most_tokens, self._most_outputs = device, most_tokens, most_outputs
         self._integers = torch.empty(9 * most_tokens, dtype=torch.long, device=device)
         self._received: list[Tensor] = []
         self._outputs: list[Tensor] = []
-        self._graphs: dict[int, tuple[torch.cuda.CUDAGraph, list[Tensor]] | None] = {}
-        """None for a size at which the host must wait, as it does for quantized experts with many rows."""
-        self._has_failed = False
-        self._pool, self._stream = torch.cuda.graph_pool_handle(), torch.cuda.Stream(device)
+        self._batches = Counter[int]()
+        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        """It lacks a size at which the host must wait, as it does for quantized experts with many rows."""
+        self._pool = torch.cuda.graph_pool_handle()
 
-    def run(self, layout: BatchLayout, received: list[Tensor]) -> list[Tensor]:
-        """`layout` is padded, and `received` is not. The next call overwrites what it returns."""
-        count, on_host = len(layout.tokens), torch.from_numpy(layout.integers()).pin_memory()
-        integers = self._integers[: len(on_host)].copy_(on_host, non_blocking=True)
+    def run(
+        self, forward: Forward, layout: BatchLayout, integers: Tensor, received: list[Tensor], rows: int
+    ) -> list[Tensor]:
+        """The outputs' first `rows`, until the next call. `layout` is padded, and `received` is not."""
+        size, integers = len(layout.tokens), self._integers[: len(integers)].copy_(integers)
         if not self._received:
             self._received = [it.new_zeros(self._most_tokens, *it.shape[1:]) for it in received]
         for room, tensor in zip(self._received, received, strict=True):
             room[: len(tensor)] = tensor
-        forward = functools.partial(self._forward, layout, integers, [it[:count] for it in self._received])
-        if count not in self._graphs and not self._has_failed:
-            self._graphs[count] = self._capture(forward)
-        if not (captured := self._graphs.get(count)):
-            return forward()
-        graph, outputs = captured
-        graph.replay()
-        return outputs
+        self._batches[size] += 1
+        batch, graph = self._batches[size], None if self.failed else self._graphs.get(size)
 
-    def _capture(
-        self, forward: Callable[[], list[Tensor]]
-    ) -> tuple[torch.cuda.CUDAGraph, list[Tensor]] | None:
-        """It runs the batch several times, which is harmless: each pass writes the same cache entries."""
-        # Kernels are compiled and tried in a plain pass.
-        likes = forward()
-        if not self._outputs:
-            self._outputs = [it.new_empty(self._most_outputs, *it.shape[1:]) for it in likes]
-        outputs = [room[: len(like)] for room, like in zip(self._outputs, likes, strict=True)]
-        usual = torch.cuda.current_stream()
-        self._stream.wait_stream(usual)
-        try:
-            with torch.cuda.stream(self._stream):
-                return (self._record(forward, outputs), outputs) if never_waits(forward) else None
-        except RuntimeError as error:
-            why, self._has_failed = str(error).strip().partition("\n")[0], True
-            print(f"Warning: a CUDA graph failed its trial, so batches run without: {why}", file=sys.stderr)
-            return None
-        finally:
-            usual.wait_stream(self._stream)
+        def write() -> None:
+            outputs = forward(layout, integers, [it[:size] for it in self._received])
+            if not self._outputs:
+                self._outputs = [it.new_empty(self._most_outputs, *it.shape[1:]) for it in outputs]
+            for room, output in zip(self._outputs, outputs, strict=True):
+                room[: len(output)] = output
 
-    def _record(self, forward: Callable[[], list[Tensor]], outputs: list[Tensor]) -> torch.cuda.CUDAGraph:
-        graph = torch.cuda.CUDAGraph()
-        # NCCL's own threads go on calling CUDA meanwhile.
-        graph.capture_begin(self._pool, capture_error_mode="thread_local")
+        if graph and batch > _TRIED:
+            graph.replay()
+        elif graph:
+            self._try(graph, write, rows)
+        elif self.failed or batch != _CAPTURED or not self._capture(size, write):
+            write()
+        return [it[:rows] for it in self._outputs]
+
+    def release(self) -> None:
+        """Call it for all of a rank's graphs at once: any one's end frees the workspace that they share."""
+        torch.cuda.current_stream().synchronize()
+        while self._graphs:
+            self._graphs.popitem()[1].reset()
+
+    def _capture(self, size: int, write: Callable[[], None]) -> bool:
+        """If it returns true, the batch has run too."""
+        usual, stream = torch.cuda.current_stream(), _capturing_stream(self._device)
+        stream.wait_stream(usual)
+        with torch.cuda.stream(stream):
+            can_capture = never_waits(write)
+        usual.wait_stream(stream)
+        if not can_capture:
+            return False
+        # The pool cannot use the memory that torch has cached, and during a capture torch frees none.
+        torch.cuda.empty_cache()
+        graph = self._graphs[size] = torch.cuda.CUDAGraph()
         try:
-            for room, output in zip(outputs, forward(), strict=True):
-                room.copy_(output)
-        finally:
-            graph.capture_end()
-        return graph
+            with torch.cuda.stream(stream):
+                # NCCL's own threads go on calling CUDA meanwhile.
+                graph.capture_begin(self._pool, capture_error_mode="thread_local")
+                try:
+                    write()
+                finally:
+                    graph.capture_end()
+        except Exception as error:
+            # Where CUDA itself refuses, torch 2.11 leaves its allocator and its generator in mid-capture.
+            with contextlib.suppress(RuntimeError):
+                torch.cuda.memory._cuda_endAllocateToPool(self._device.index, self._pool)
+            generator = torch.cuda.default_generators[self._device.index]
+            generator.graphsafe_set_state(generator.clone_state())
+            self._fail(graph, str(error).strip().partition("\n")[0])
+        return True
+
+    def _try(self, graph: torch.cuda.CUDAGraph, write: Callable[[], None], rows: int) -> None:
+        """The replay comes first, so it finds no cache entries but its own. Padding is not compared."""
+
+        def result_of(run: Callable[[], None]) -> list[Tensor]:
+            run()
+            return [finite(it[:rows]) for it in self._outputs]
+
+        if why := trial.failure(lambda: (result_of(graph.replay), result_of(write))):
+            self._fail(graph, why)
+            write()
+
+    def _fail(self, graph: torch.cuda.CUDAGraph, why: str) -> None:
+        trial.warn("a CUDA graph", why, "batches run without")
+        self.failed.append(graph)
+        self.release()

@@ -1,6 +1,7 @@
 """The messages that go round the pipeline: the first stage's plan of a batch, and the last stage's answer."""
 
-from typing import NamedTuple
+import itertools
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -27,11 +28,12 @@ class BatchPlan(NamedTuple):
     chunks: np.ndarray
     """For each sequence in the batch, the fields of a `PromptChunk`."""
     tokens: np.ndarray
+    """In a plan that is made ahead, a negative one is an index into the tokens of the answer that is due."""
     predictors: np.ndarray
     """The indices of the tokens whose logits are needed."""
-    targets: np.ndarray | None
+    targets: np.ndarray
     """For scoring: the token that follows each of those."""
-    sampled_slots: list[int]
+    sampled_slots: np.ndarray
     """For sampling: the slot of each of those."""
     assigned: np.ndarray
     """New entries of the block table: a slot, an index among its blocks, and a block."""
@@ -40,6 +42,27 @@ class BatchPlan(NamedTuple):
     admissions: list[Admission]
     captured_row: int | None
     """If set, the batch runs this row's finished sequence again, whole, to capture its activations."""
+
+    def packed(self) -> list[Any]:
+        """With all its integers in one array, which is several times as quick to send."""
+        *arrays, admissions, captured_row = self
+        ends = itertools.accumulate(it.size for it in arrays)
+        return [np.concatenate([it.ravel() for it in arrays]), admissions, captured_row, *ends]
+
+    @classmethod
+    def unpacked(cls, message: list[Any]) -> "BatchPlan":
+        integers, admissions, captured_row, *ends = message
+        arrays = (integers[start:end] for start, end in itertools.pairwise([0, *ends]))
+        chunks, tokens, predictors, targets, slots, assigned, copies = arrays
+        chunks, assigned, copies = chunks.reshape(-1, 4), assigned.reshape(-1, 3), copies.reshape(-1, 2)
+        return cls(chunks, tokens, predictors, targets, slots, assigned, copies, admissions, captured_row)
+
+
+def fill_in(tokens: Any, sampled: Any) -> None:
+    """Completes the tokens of a plan that was made ahead. Both are arrays, or tensors on one device."""
+    if len(sampled):
+        # A sequence that has just failed runs once more, on token 0.
+        tokens += (tokens < 0) * (sampled[tokens.clip(max=-1)].clip(min=0) - tokens)
 
 
 class Answer(NamedTuple):
@@ -52,3 +75,10 @@ class Answer(NamedTuple):
     @classmethod
     def blank(cls, count: int) -> "Answer":
         return cls(np.zeros(count, np.int64), np.zeros(count), np.zeros(count))
+
+    def packed(self) -> np.ndarray:
+        return np.array(self, np.float64)
+
+    @classmethod
+    def unpacked(cls, message: np.ndarray) -> "Answer":
+        return cls(message[0].astype(np.int64), message[1], message[2])

@@ -1,6 +1,7 @@
 """Runs batches on one of this rank's stages, with the cache of its own layers."""
 
 import contextlib
+import functools
 from collections.abc import Callable
 
 import numpy as np
@@ -8,10 +9,10 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from stagerun.common.transfer import integers_on
 from stagerun.data.samples import Pack
-from stagerun.generation import graphs
 from stagerun.generation.graphs import Graphs, never_waits, padded_size
-from stagerun.generation.plan import BatchPlan
+from stagerun.generation.plan import BatchPlan, fill_in
 from stagerun.models.capture import Watch
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.transformers_model import TransformersRankModel
@@ -30,7 +31,7 @@ class StageRunner:
     def __init__(self, model: TransformersRankModel, stage: int, capturing: Capturing | None) -> None:
         self._model, self._capturing = model, capturing
         self.stage, self.is_last = stage, stage == model.count - 1
-        self._cache: KVCache | None = None
+        self.cache: KVCache | None = None
         self._graphs: Graphs | None = None
         self._pads = False
 
@@ -42,32 +43,36 @@ class StageRunner:
         return cache
 
     def use_cache(self, cache: KVCache, trial: KVCache, most_tokens: int, uses_graphs: bool) -> None:
-        model, self._cache = self._model, cache
+        """If it has this cache already, it keeps its graphs."""
+        model, is_new, self.cache = self._model, cache is not self.cache, cache
         if trial.has_shared_layers or trial.reads_chunks:
             # A compiled layer would hide that its keys are an earlier layer's. And one that reads the batch
             # on the host would be compiled again for each length.
             model.forget_compiled_layers()
-        if trial.reads_chunks:
+        if trial.reads_chunks or not is_new:
             return
         # oneDNN keeps a kernel for each shape in bf16, and memory would creep up.
         self._pads = model.device.type == "cpu" and model.skeleton.dtype == torch.bfloat16
-        if (
-            graphs.runs_on(model.device)
-            and uses_graphs
-            and not model.gives_losses
-            and never_waits(self.trial_cache)
-        ):
+        if uses_graphs and not model.gives_losses and never_waits(self.trial_cache):
             most = padded_size(most_tokens)
-            self._graphs = Graphs(self._forward, model.device, most, cache.slots if self.is_last else most)
+            self._graphs = Graphs(model.device, most, cache.slots if self.is_last else most)
+
+    def release(self) -> None:
+        if self._graphs:
+            self._graphs.release()
+        self.cache, self._graphs, self._pads = None, None, False
 
     @property
     def has_graphs(self) -> bool:
-        return self._graphs is not None
+        return self._graphs is not None and not Graphs.failed
 
     @torch.no_grad()
-    def run(self, plan: BatchPlan, received: list[Tensor]) -> list[Tensor]:
-        """What the next stage gets. On the last: the logits to sample from, or the targets' losses."""
-        model, cache = self._model, self._cache
+    def run(self, plan: BatchPlan, received: list[Tensor], sampled: Tensor | None = None) -> list[Tensor]:
+        """What the next stage gets. On the last: the logits to sample from, or the targets' losses.
+
+        `sampled` has the tokens that a plan which was made ahead still lacks.
+        """
+        model, cache = self._model, self.cache
         if not len(plan.tokens):
             # Sharded replicas must all run their layers as often.
             if model.sharded and cache:
@@ -75,27 +80,33 @@ class StageRunner:
             elif model.sharded:
                 self._run_whole(_ONE_TOKEN, None, self._blanks())
             return []
-        chunks = list(map(PromptChunk._make, plan.chunks.tolist()))
-        layout = BatchLayout(chunks, plan.tokens, plan.predictors, plan.targets)
+        layout = BatchLayout(
+            plan.chunks, plan.tokens, plan.predictors, plan.targets if model.gives_losses else None
+        )
         if not cache or plan.captured_row is not None:
             return self._run_whole(layout, plan.captured_row, received)
         cache.assign(plan.assigned)
         cache.copy(plan.copies)
         count, wanted = len(layout.tokens), len(layout.predictors)
+        size, rows = padded_size(count), wanted if self.is_last else count
         if self._graphs:
-            size = padded_size(count)
-            outputs = self._graphs.run(layout.padded(size, min(size, cache.slots), cache.slots), received)
-            # A send may still be under way when the next batch runs.
-            return [outputs[0][:wanted]] if self.is_last else [it[:count].clone() for it in outputs]
-        if self._pads:
-            layout = layout.padded(size := padded_size(count), padded_size(wanted), cache.slots)
+            layout = layout.padded(size, min(size, cache.slots), cache.slots)
+        elif self._pads:
+            layout = layout.padded(size, padded_size(wanted), cache.slots)
             received = [F.pad(it.movedim(0, -1), (0, size - count)).movedim(-1, 0) for it in received]
-        return [it[: wanted if self.is_last else count] for it in self._forward(layout, None, received)]
+        integers = integers_on(model.device, layout.integers())
+        if sampled is not None:
+            fill_in(layout.split(integers)[1], sampled)
+        if not self._graphs:
+            return [it[:rows] for it in self._forward(cache, layout, integers, received)]
+        outputs = self._graphs.run(functools.partial(self._forward, cache), layout, integers, received, rows)
+        # A send may still be under way when the next batch runs.
+        return outputs if self.is_last else [it.clone() for it in outputs]
 
-    def _forward(self, layout: BatchLayout, integers: Tensor | None, received: list[Tensor]) -> list[Tensor]:
-        assert self._cache
-        model = self._model
-        output = model(self.stage, Work(DecodeBatch(self._cache, layout, integers)), *received)
+    def _forward(
+        self, cache: KVCache, layout: BatchLayout, integers: Tensor, received: list[Tensor]
+    ) -> list[Tensor]:
+        output = self._model(self.stage, Work(DecodeBatch(cache, layout, integers)), *received)
         return [output] if self.is_last else list(output)
 
     def _run_whole(

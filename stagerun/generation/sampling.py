@@ -3,7 +3,7 @@
 import math
 import weakref
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -11,6 +11,7 @@ import transformers
 from torch import Tensor
 
 from stagerun.common.transfer import integers_on
+from stagerun.generation.fusing import fused
 from stagerun.generation.grammar import Grammars, accepts
 from stagerun.generation.plan import NO_MATCH, NOT_FINITE, Admission, Answer
 from stagerun.generation.token_rules import History, TokenRules
@@ -47,6 +48,14 @@ class _Slot(NamedTuple):
         return (*key, sample) if sample else key
 
 
+class Sampled(NamedTuple):
+    """A batch's tokens, which the device may still be computing."""
+
+    tokens: Tensor
+    answer: Callable[[], Answer]
+    """Waits for them. It must be called once, before the next batch is sampled."""
+
+
 class Sampler:
     def __init__(self, slots: int, end_tokens: frozenset[int], grammars: Grammars) -> None:
         self._slot_count, self._end_tokens, self._grammars = slots, end_tokens, grammars
@@ -55,26 +64,41 @@ class Sampler:
         self._has_token: Tensor | None = None
         """Slots by tokens, for the repetition penalty."""
 
-    def sample(self, admissions: Sequence[Admission], slots: Sequence[int], logits: Tensor) -> Answer:
-        """`logits` has a row for each of `slots`."""
+    def sample(self, admissions: Sequence[Admission], slots: Sequence[int], logits: Tensor) -> Sampled:
+        """`logits` has a row for each of `slots`. Of the usual settings, only top_p waits for the device."""
         for admission in admissions:
             self._admit(admission, logits)
-        members: dict[_Group, list[int]] = defaultdict(list)
-        for index, slot in enumerate(slots):
-            members[self._slots[slot].group].append(index)
-        answer = Answer.blank(len(slots))
+        states, members = [self._slots[slot] for slot in slots], defaultdict[_Group, list[int]](list)
+        for index, state in enumerate(states):
+            members[state.group].append(index)
+        tokens, parts = logits.new_empty(len(states), dtype=torch.long), list[tuple[Any, list[Any]]]()
+        rows: slice | list[int]
         for group, indices in members.items():
-            own = logits if len(members) == 1 else logits[integers_on(logits.device, indices)]
-            found = self._sample_group(group, [self._slots[slots[index]] for index in indices], own)
-            for whole, part in zip(answer, found, strict=True):
-                if part is not None:
-                    whole[indices] = part.cpu().numpy()
-        for index, (slot, token) in enumerate(zip(slots, answer.tokens.tolist(), strict=True)):
-            state = self._slots[slot]
-            state.history.tokens.append(token)
-            if state.matcher and token >= 0 and not accepts(state.matcher, token):
-                answer.tokens[index] = NO_MATCH
-        return answer
+            if len(members) == 1:
+                rows, found = slice(None), self._sample_group(group, states, logits)
+                tokens = found[0]
+            else:
+                rows, own = indices, integers_on(logits.device, indices)
+                found = self._sample_group(group, [states[index] for index in indices], logits[own])
+                tokens[own] = found[0]
+            parts.append((rows, [it if it is None else it.to("cpu", non_blocking=True) for it in found]))
+        arrived = torch.get_device_module(logits.device).Event()
+        arrived.record()
+
+        def answer() -> Answer:
+            arrived.synchronize()
+            answer = Answer.blank(len(states))
+            for rows, found in parts:
+                for whole, part in zip(answer, found, strict=True):
+                    if part is not None:
+                        whole[rows] = part.numpy()
+            for index, (state, token) in enumerate(zip(states, answer.tokens.tolist(), strict=True)):
+                state.history.tokens.append(token)
+                if state.matcher and token >= 0 and not accepts(state.matcher, token):
+                    answer.tokens[index] = NO_MATCH
+            return answer
+
+        return Sampled(tokens, answer)
 
     def _sample_group(
         self, group: _Group, slots: list[_Slot], logits: Tensor
@@ -92,14 +116,17 @@ class Sampler:
         if group.matcher and limited is not scores:
             # The grammar wins where both cannot hold, as when it is complete before min_new_tokens.
             limited = limited.where(limited.amax(1, True).isfinite(), scores)
-        tokens = choose(limited, [it.noise_key for it in slots], sampling)
+        tokens = choose(limited, [it.noise_key for it in slots] if sampling.temperature else [], sampling)
         if limited is not logits:
             tokens.masked_fill_((tokens < 0) & logits.amax(1).isfinite(), NO_MATCH)
-        valid, logprobs = tokens.clamp(min=0), None
+        logprobs = None
         if has_token is not None:
-            has_token[own, valid] = True
+            # Assigning a plain True would wait for the device.
+            has_token[own, tokens.clamp(min=0)] = has_token.new_ones(())
         if sampling.logprobs:
-            logprobs = logits.log_softmax(1, dtype=torch.float32).gather(1, valid[:, None])[:, 0]
+            logprobs = logits.log_softmax(1, dtype=torch.float32).gather(1, tokens.clamp(min=0)[:, None])[
+                :, 0
+            ]
         return tokens, logprobs, _entropies(logits, sampling.temperature or 1) if sampling.entropy else None
 
     def _admit(self, admission: Admission, logits: Tensor) -> None:
@@ -127,21 +154,20 @@ class Sampler:
 def choose(logits: Tensor, noise_keys: Sequence[tuple[int, ...]], sampling: Sampling) -> Tensor:
     """A token for each row of `logits`, whose random numbers depend on its noise key alone."""
     best, tokens = logits.max(1)
-    finite = best.isfinite()
     if sampling.temperature:
-        scores = (
-            torch.where(finite[:, None], logits.float() - best[:, None].float(), 0) / sampling.temperature
-        )
+        scores = _scaled(logits, best[:, None], sampling.temperature)
         if sampling.has_rare_filters:
             scores, sampling = _filtered(scores, sampling), Sampling()
         if 0 < sampling.top_k < scores.shape[1]:
             scores.masked_fill_(scores < scores.topk(sampling.top_k).values[:, -1:], -torch.inf)
-        noise = _gumbel_noise(scores, noise_keys)
-        if sampling.min_p:
-            # It comes after top_p, so what it rules out still counts towards the nucleus.
-            noise.masked_fill_(scores < math.log(sampling.min_p), -torch.inf)
-        tokens = _argmax_in_nucleus(scores, noise, sampling.top_p)
-    return torch.where(finite, tokens, NOT_FINITE)
+        # min_p comes after top_p, so what it rules out still counts towards the nucleus.
+        tokens = _argmax_in_nucleus(scores, _noisy(scores, noise_keys, sampling.min_p), sampling.top_p)
+    return torch.where(best.isfinite(), tokens, NOT_FINITE)
+
+
+@fused
+def _scaled(logits: Tensor, best: Tensor, temperature: float) -> Tensor:
+    return torch.where(best.isfinite(), logits.float() - best.float(), 0) / temperature
 
 
 def _filtered(scores: Tensor, keys: Sampling) -> Tensor:
@@ -160,34 +186,53 @@ def _filtered(scores: Tensor, keys: Sampling) -> Tensor:
     return scores
 
 
+@fused
 def _entropies(logits: Tensor, temperature: float) -> Tensor:
     logprobs = (logits.float() / temperature).log_softmax(1).clamp_(min=_LEAST_LOGPROB)
     return -torch.linalg.vecdot(logprobs.exp(), logprobs)
 
 
-def _gumbel_noise(like: Tensor, keys: Sequence[tuple[int, ...]]) -> Tensor:
+def _noisy(scores: Tensor, keys: Sequence[tuple[int, ...]], min_p: float) -> Tensor:
     """With one random number for each token, rounding can change the choice only at a near-tie."""
-    if like.is_cpu:
-        uniform = torch.empty_like(like)
-        for values, key in zip(uniform, keys, strict=True):
-            seed_by(like.device, "sample", *key)
-            values.uniform_()
-    else:
-        seeds = [seed_for("sample", *key) >> 1 for key in keys]
-        uniform = hashed_uniform(integers_on(like.device, seeds), like.shape[1])
-    return uniform.clamp_(min=1e-30).log_().neg_().log_().neg_()
+    floor = math.log(min_p) if min_p else None
+    if not scores.is_cpu:
+        seeds = integers_on(scores.device, [seed_for("sample", *key) >> 1 for key in keys])
+        # Made in the fused kernel, these would have too few bits for the hash.
+        indices = torch.arange(scores.shape[1], device=scores.device)[None]
+        return _with_hashed_noise(scores, seeds, indices, floor)
+    uniform = torch.empty_like(scores)
+    for values, key in zip(uniform, keys, strict=True):
+        seed_by(scores.device, "sample", *key)
+        values.uniform_()
+    return _with_gumbel_noise(scores, uniform, floor)
 
 
-def _argmax_in_nucleus(scores: Tensor, noise: Tensor, top_p: float) -> Tensor:
+@fused
+def _with_hashed_noise(scores: Tensor, seeds: Tensor, indices: Tensor, floor: float | None) -> Tensor:
+    return _with_gumbel_noise(scores, hashed_uniform(seeds, indices), floor)
+
+
+def _with_gumbel_noise(scores: Tensor, uniform: Tensor, floor: float | None) -> Tensor:
+    noisy = uniform.clamp_(min=1e-30).log_().neg_().log_().neg_().add_(scores)
+    return noisy if floor is None else noisy.masked_fill_(scores < floor, -torch.inf)
+
+
+def _argmax_in_nucleus(scores: Tensor, noisy: Tensor, top_p: float) -> Tensor:
     """Top-p with no sort: a winner from outside the nucleus is dropped, with all less likely tokens."""
-    noisy = noise.add_(scores)
     winners = noisy.argmax(1)
     if top_p == 1:
         return winners
     probabilities = scores.softmax(1)
     while True:
-        likelier = scores > scores.gather(1, winners[:, None])
-        outside = (probabilities * likelier).sum(1) >= top_p
+        least = scores.gather(1, winners[:, None])
+        outside = _mass_above(scores, probabilities, least) >= top_p
         if not outside.any():
             return winners
-        winners = noisy.masked_fill_(outside[:, None] & ~likelier, -torch.inf).argmax(1)
+        winners = noisy.masked_fill_(scores <= least.where(outside[:, None], -torch.inf), -torch.inf).argmax(
+            1
+        )
+
+
+@fused
+def _mass_above(scores: Tensor, probabilities: Tensor, least: Tensor) -> Tensor:
+    return (probabilities * (scores > least)).sum(1)

@@ -1,6 +1,5 @@
 """Chooses the tokens of each batch. It knows sequences, slots and blocks, and no tensors."""
 
-import itertools
 from collections import deque
 from collections.abc import Callable, Hashable
 from dataclasses import dataclass, field
@@ -22,9 +21,12 @@ _SEQUENCES_AHEAD, _TOKENS_AHEAD = 256, 2**19
 class Sequence:
     """The state of one sample of a request."""
 
-    def __init__(self, request_id: Hashable, request: Request, index: int) -> None:
+    def __init__(self, request_id: Hashable, request: Request, index: int, max_length: int) -> None:
         self.request_id, self.request, self.index = request_id, request, index
         self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
+        self.max_length = min(
+            max_length, self.prompt_length + request.sampling.max_tokens(self.prompt_length)
+        )
         targets = request.targets
         self.scored: list[int] = [] if targets is None else targets[targets != NO_TARGET].tolist()
         self.logprobs: list[float] = []
@@ -36,13 +38,12 @@ class Sequence:
         self.cached = 0
         """How many of its tokens some batch has been given, or another sequence had cached."""
         self.shares_prefix = False
-        self.is_awaited = False
-        """Whether its next token is on its way round the ring."""
         self.opens_message = False
         """Whether its completion starts a message of a chat. The stop checker finds out."""
 
     @property
     def uncached(self) -> int:
+        """0 or less while its next token is on its way round the ring."""
         return len(self.tokens) - self.cached
 
     @property
@@ -78,7 +79,12 @@ class Stats:
 
 @dataclass
 class _Draft:
+    decoding: list[Sequence] = field(default_factory=list)
+    chunks: list[int] = field(default_factory=list)
+    """The fields of each `PromptChunk`, one after another."""
+    tokens: list[int] = field(default_factory=list)
     work: list[tuple[Sequence, PromptChunk]] = field(default_factory=list)
+    """All that runs besides the sequences that are decoding."""
     assigned: list[tuple[int, int, int]] = field(default_factory=list)
     copies: list[tuple[int, int]] = field(default_factory=list)
     admissions: list[Admission] = field(default_factory=list)
@@ -119,40 +125,44 @@ class Scheduler:
             raise ValueError("A request to score must have a target.")
         self._completions[request_id] = {}
         for index in range(request.sampling.samples):
-            sequence = Sequence(request_id, request, index)
+            sequence = Sequence(request_id, request, index, self._limits.max_length)
             if self._limits.shares:
                 sequence.path = self.pool.expect(request.prompt, request.salt)
             self._waiting.append(sequence)
             self._waiting_tokens += sequence.prompt_length
 
-    def plan(self) -> BatchPlan:
+    def plan(self, ahead: bool = False) -> BatchPlan:
+        """A plan `ahead` comes before the answer to the oldest, and assumes that no sequence stops there."""
         self._batch += 1
         draft = _Draft()
         if captured := self._to_capture.popleft() if self._to_capture else None:
             draft.work.append((captured, PromptChunk(0, 0, len(captured.tokens), len(captured.tokens))))
         else:
-            self._decode(draft)
+            due = [sequence for sequence, count in self._in_flight[0] if count] if ahead else []
+            self._decode(draft, dict(zip(due, range(-len(due), 0), strict=True)))
             self._prefill(draft)
-        work = sorted(draft.work, key=lambda it: it[1].length > 1)
-        tokens, predictors, targets, sampled_slots, answered = list[int](), list[int](), [], [], []
-        for sequence, chunk in work:
+        chunks, tokens, targets = draft.chunks, draft.tokens, list[int]()
+        predictors, sampled_slots = list(range(len(tokens))), chunks[::4]
+        answered = [(sequence, 1) for sequence in draft.decoding]
+        for sequence, chunk in sorted(draft.work, key=lambda it: it[1].length > 1):
             span, before = slice(chunk.start, chunk.start + chunk.length), len(predictors)
             if (own := sequence.request.targets) is not None:
                 scored = np.flatnonzero(own[span] != NO_TARGET)
                 predictors += (len(tokens) + scored).tolist()
-                targets.append(own[span][scored])
+                targets += own[span][scored].tolist()
             elif span.stop == chunk.total and not captured:
                 predictors.append(len(tokens) + chunk.length - 1)
                 sampled_slots.append(chunk.slot)
+            chunks += chunk
             tokens += sequence.tokens[span]
             answered.append((sequence, len(predictors) - before))
         self._in_flight.append(answered)
         return BatchPlan(
-            np.fromiter(itertools.chain(*(chunk for _, chunk in work)), np.int64).reshape(-1, 4),
+            np.array(chunks, np.int64).reshape(-1, 4),
             np.array(tokens, np.int64),
             np.array(predictors, np.int64),
-            np.concatenate(targets) if targets else None,
-            sampled_slots,
+            np.array(targets, np.int64),
+            np.array(sampled_slots, np.int64),
             np.array(draft.assigned, np.int64),
             np.array(draft.copies, np.int64),
             draft.admissions,
@@ -161,14 +171,22 @@ class Scheduler:
 
     def advance(self, answer: Answer) -> dict[Hashable, list[Completion]]:
         """Takes the answer to the oldest plan in the ring, and returns the requests that have finished."""
-        tokens, logprobs, entropies = (iter(it.tolist()) for it in answer)
-        self.stats.output_tokens += len(answer.tokens)
-        finished = {}
+        tokens, logprobs, entropies = (it.tolist() for it in answer)
+        limits, finished, end = self._limits, {}, 0
+        self.stats.output_tokens += len(tokens)
         for sequence, count in self._in_flight.popleft():
+            start, end = end, end + count
+            if count and sequence.completion:
+                # It had stopped before this batch, which was planned ahead.
+                self.stats.output_tokens -= count
+                continue
             if count:
-                sequence.logprobs += itertools.islice(logprobs, count)
+                sequence.logprobs += logprobs[start:end]
                 if sequence.request.targets is None:
-                    self._append(sequence, next(tokens), next(entropies))
+                    if not limits.blocks or len(sequence.tokens) in limits.switching_lengths:
+                        sequence.cached = 0
+                    sequence.tokens.append(tokens[start])
+                    sequence.entropy += entropies[start]
                 sequence.completion = self._completion_of(sequence)
             # A sequence that has a completion and gets no token is back from being captured.
             if sequence.completion and (not count or self._retire(sequence, sequence.completion)):
@@ -179,13 +197,6 @@ class Scheduler:
                     finished[sequence.request_id] = [samples[index] for index in sorted(samples)]
         return finished
 
-    def _append(self, sequence: Sequence, token: int, entropy: float) -> None:
-        if not self._limits.blocks or len(sequence.tokens) in self._limits.switching_lengths:
-            sequence.cached = 0
-        sequence.tokens.append(token)
-        sequence.entropy += entropy
-        sequence.is_awaited = False
-
     def _retire(self, sequence: Sequence, completion: Completion) -> bool:
         """Frees its slot. Returns false if it has to run once more."""
         failed = completion.error is not None
@@ -193,7 +204,9 @@ class Scheduler:
         self.pool.leave(sequence.path, is_spoiled=failed)
         if failed and sequence.shares_prefix:
             # Another sequence's NaN can have reached the prefix, as 0 times NaN. So it runs again, unshared.
-            self._requeue(Sequence(sequence.request_id, sequence.request, sequence.index))
+            self._requeue(
+                Sequence(sequence.request_id, sequence.request, sequence.index, sequence.max_length)
+            )
             return False
         if not failed and sequence.request.captured and not sequence.index:
             self._to_capture.append(sequence)
@@ -204,22 +217,29 @@ class Scheduler:
         self._waiting.appendleft(sequence)
         self._waiting_tokens += sequence.prompt_length
 
-    def _decode(self, draft: _Draft) -> None:
-        """Each of the batches in the ring gets an equal share of the sequences."""
-        most = -(-len(self._running) // self._limits.stages)
+    def _decode(self, draft: _Draft, due: dict[Sequence, int]) -> None:
+        """Each batch in the ring gets an equal share of the sequences. `due` has placeholder tokens."""
+        room, switching = -(-len(self._running) // self._limits.stages), self._limits.switching_lengths
         for sequence in list(self._running):
-            if len(draft.work) == most:
-                return
-            is_ready = sequence.uncached == 1 and len(sequence.tokens) > sequence.prompt_length
-            if is_ready and sequence.cached and self._grow(sequence, draft):
-                self._schedule(sequence, 1, draft)
+            position, length = sequence.cached, len(sequence.tokens)
+            if sequence.prompt_length <= position == length - 1:
+                token = sequence.tokens[-1]
+            elif sequence in due and length + 1 < sequence.max_length and length not in switching:
+                token = due[sequence]
+            else:
+                continue
+            if position < BLOCK * len(sequence.blocks) or self._grow(sequence, draft):
+                sequence.cached = position + 1
+                draft.decoding.append(sequence)
+                draft.chunks += sequence.slot, position, 1, position + 1
+                draft.tokens.append(token)
+                if len(draft.decoding) == room:
+                    return
 
     def _grow(self, sequence: Sequence, draft: _Draft) -> bool:
-        """Gives it a block if its newest token needs one. Returns false if there is none to be had."""
-        if blocks_for(len(sequence.tokens)) <= len(sequence.blocks):
-            return True
+        """Gives it another block. Returns false if there is none to be had."""
         younger = self._running[self._running.index(sequence) + 1 :]
-        victims = [it for it in younger if not it.is_awaited]
+        victims = [it for it in younger if it.uncached > 0]
         while victims and not self.pool.available():
             self._release(victim := victims.pop())
             self._requeue(victim)
@@ -230,7 +250,7 @@ class Scheduler:
 
     def _prefill(self, draft: _Draft) -> None:
         limits = self._limits
-        prefilling = [it for it in self._running if it.uncached and self._is_prefilling(it)]
+        prefilling = [it for it in self._running if it.cached < len(it.tokens) and self._is_prefilling(it)]
         if not limits.blocks:
             # Without a cache, a batch is one whole sequence.
             if sequence := prefilling[0] if prefilling else self._admit_next(draft, set()):
@@ -305,7 +325,7 @@ class Scheduler:
 
     def _schedule(self, sequence: Sequence, length: int, draft: _Draft) -> None:
         start, end, total = sequence.cached, sequence.cached + length, len(sequence.tokens)
-        sequence.cached, sequence.is_awaited = end, end == total
+        sequence.cached = end
         draft.work.append((sequence, PromptChunk(sequence.slot, start, length, total)))
         if start < sequence.prompt_length:
             whole = len(sequence.path) if end >= sequence.prompt_length else end // BLOCK

@@ -1,6 +1,7 @@
 """How many slots and blocks the cache gets. Every rank arrives at the same numbers."""
 
 import decimal
+import math
 from typing import NamedTuple
 
 from stagerun.common.errors import JobError
@@ -27,6 +28,16 @@ def room_for_cache(free_bytes: float, logits: float) -> float:
     """`logits` is the most that this rank samples from in one batch."""
     room = free_bytes * _CACHE_SHARE
     return max(room - _SAMPLING_BYTES * logits, room / 2)
+
+
+def slots_that_fit(
+    trials: list[KVCache], max_length: int, free_bytes: float, logits: float, cache_gb: float | None
+) -> float:
+    """How many sequences of `max_length` this rank has room for. `logits` are those for each slot."""
+    row = max(1, sum(it.block_bytes * blocks_for(max_length) + it.slot_bytes(max_length) for it in trials))
+    return min(
+        free_bytes * _CACHE_SHARE / (row + _SAMPLING_BYTES * logits), (cache_gb or math.inf) * _GB / row
+    )
 
 
 def size_cache(

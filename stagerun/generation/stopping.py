@@ -15,12 +15,14 @@ class StopChecker:
         self._end_tokens = end_tokens
         self._detokenizer = functools.lru_cache(functools.partial(Detokenizer, tokenizer))
 
-    def completion(self, sequence: Sequence, max_length: int) -> Completion | None:
+    def completion(self, sequence: Sequence) -> Completion | None:
         """None while it goes on. This runs after each answer for the sequence."""
         if sequence.request.targets is not None:
             return _scored(sequence)
         tokens, start, sampling = sequence.tokens, sequence.prompt_length, sequence.request.sampling
-        count = len(tokens) - start
+        count, is_plain = len(tokens) - start, tokens[-1] >= 0 and tokens[-1] not in self._end_tokens
+        if is_plain and count > 1 and len(tokens) < sequence.max_length and not sampling.stop_strings:
+            return None
         if tokens[-1] == NOT_FINITE:
             return Completion(
                 [], [], error=NotFiniteOutput(f"The model's output for token {count} is not finite.")
@@ -42,7 +44,7 @@ class StopChecker:
             finish = "stop"
         elif is_full:
             finish = "length"
-        elif len(tokens) >= max_length:
+        elif len(tokens) >= sequence.max_length:
             finish = "context"
         else:
             return None

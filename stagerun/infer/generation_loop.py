@@ -35,7 +35,7 @@ def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> I
         return Request(tokens[:end].tolist(), targets=targets)
 
     max_length = generator.within_context(corpus.longest + (job.infer.max_new_tokens if generates else 0))
-    slots = job.infer.rows_in_flight if generates else _SCORED_ROWS_IN_FLIGHT
+    slots = generator.slots_for(len(rows), sampling.samples) if generates else _SCORED_ROWS_IN_FLIGHT
     with engine.running(max_length, slots) as size:
         if generates and size:
             console.say(_described(engine, size, "infer.cache_gb" if job.infer.cache_gb else "the memory"))

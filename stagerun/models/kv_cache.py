@@ -109,7 +109,7 @@ class KVCache:
 class BatchLayout(NamedTuple):
     """A batch on the host. Chunks of one token come first."""
 
-    chunks: Sequence[PromptChunk]
+    chunks: Sequence[PromptChunk] | np.ndarray
     tokens: np.ndarray
     predictors: np.ndarray
     """The indices of the tokens whose logits are needed."""
@@ -117,27 +117,35 @@ class BatchLayout(NamedTuple):
     """For scoring: the token that follows each of those."""
 
     def padded(self, tokens: int, predictors: int, spare_slot: int) -> "BatchLayout":
-        more_tokens, more_predictors = tokens - len(self.tokens), predictors - len(self.predictors)
+        chunks = np.full((len(self.chunks) + tokens - len(self.tokens), 4), PromptChunk(spare_slot, 0, 1, 1))
+        chunks[: len(self.chunks)] = self.chunks
+        targets = None if self.targets is None else _padded(self.targets, predictors)
         return BatchLayout(
-            [*self.chunks, *[PromptChunk(spare_slot, 0, 1, 1)] * more_tokens],
-            np.pad(self.tokens, (0, more_tokens)),
-            np.pad(self.predictors, (0, more_predictors)),
-            None if self.targets is None else np.pad(self.targets, (0, more_predictors)),
+            chunks, _padded(self.tokens, tokens), _padded(self.predictors, predictors), targets
         )
 
     def integers(self) -> np.ndarray:
         """All that the device needs, in one array whose size follows from the tokens and the predictors."""
-        slots, starts, lengths, _ = np.array(self.chunks).T
-        count = len(self.tokens)
-        offsets = np.arange(count) - np.repeat(lengths.cumsum() - lengths, lengths)
-        positions, slots = offsets + np.repeat(starts, lengths), np.repeat(slots, lengths)
-        firsts = np.flatnonzero(offsets % TILE == 0)
+        (slots, positions, lengths, _), count = np.asarray(self.chunks).T, len(self.tokens)
+        firsts = np.arange(count)
+        if len(slots) < count:
+            offsets = firsts - (lengths.cumsum() - lengths).repeat(lengths)
+            positions, slots = offsets + positions.repeat(lengths), slots.repeat(lengths)
+            firsts = np.flatnonzero(offsets % TILE == 0)
+            lengths = np.diff(firsts, append=count)
         tiles = np.zeros((count, 4), np.int64)
-        tiles[: len(firsts)] = np.stack(
-            [firsts, np.diff(firsts, append=count), slots[firsts], positions[firsts]], 1
-        )
+        tiles[: len(firsts)].T[:] = firsts, lengths, slots[firsts], positions[firsts]
         targets = self.predictors if self.targets is None else self.targets
         return np.concatenate([tiles.ravel(), self.tokens, positions, slots, self.predictors, targets])
+
+    def split(self, integers: Tensor) -> Sequence[Tensor]:
+        """Views of the tiles, tokens, positions, slots, predictors and targets in `integers`."""
+        count, wanted = len(self.tokens), len(self.predictors)
+        return integers.split_with_sizes([4 * count, count, count, count, wanted, wanted])
+
+
+def _padded(values: np.ndarray, length: int) -> np.ndarray:
+    return np.concatenate([values, np.zeros(length - len(values), values.dtype)])
 
 
 class DecodeBatch:
@@ -145,14 +153,11 @@ class DecodeBatch:
 
     def __init__(self, cache: KVCache, layout: BatchLayout, integers: Tensor | None = None) -> None:
         """`integers` is where the layout's are on the device, if they are there already."""
-        self.cache, self.table, self._chunks = cache, cache.table, layout.chunks
-        self.lengths = tuple(chunk.length for chunk in layout.chunks)
+        self.cache, self.table, self._chunks = cache, cache.table, np.asarray(layout.chunks)
+        self.lengths = tuple(self._chunks[:, 2].tolist())
         if integers is None:
             integers = integers_on(cache.device, layout.integers())
-        count, wanted = len(layout.tokens), len(layout.predictors)
-        tiles, self.tokens, self.positions, self.slots, self.predictors, self.targets = integers.split(
-            [4 * count, count, count, count, wanted, wanted]
-        )
+        tiles, self.tokens, self.positions, self.slots, self.predictors, self.targets = layout.split(integers)
         self.tiles = tiles.view(-1, 4)
         """For each tile of queries: its first token, its length, its slot and its first position.
 
@@ -162,10 +167,10 @@ class DecodeBatch:
         """What attention has worked out about the batch, for the next layer."""
         self._asked: list[tuple[Any, Any, list[Tensor]]] = []
 
-    @property
+    @functools.cached_property
     def chunks(self) -> Sequence[PromptChunk]:
         self.cache.reads_chunks = True
-        return self._chunks
+        return list(map(PromptChunk._make, self._chunks.tolist()))
 
     def fork(self) -> "DecodeBatch":
         """A copy on which the next layer can run without using up its turn."""

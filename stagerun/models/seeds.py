@@ -20,9 +20,9 @@ def seed_by(device: torch.device, *purpose: int | str) -> None:
     generator.manual_seed(seed_for(*purpose))
 
 
-def hashed_uniform(seeds: Tensor, count: int) -> Tensor:
-    """`count` uniform numbers in [0, 1) for each seed. Generators would need a kernel launch each."""
-    bits = seeds[:, None] + torch.arange(1, count + 1, device=seeds.device) * _STEP
+def hashed_uniform(seeds: Tensor, indices: Tensor) -> Tensor:
+    """For each seed, the uniform numbers in [0, 1) at those indices. Generators would need a launch each."""
+    bits = seeds[:, None] + (indices + 1) * _STEP
     bits = (bits ^ _top(bits, 34)) * _FIRST
     bits = (bits ^ _top(bits, 37)) * _SECOND
     return _top(bits, 24) / 2**24

@@ -11,6 +11,7 @@ from stagerun.planner.layout import Layout, MemoryOptions
 from stagerun.planner.sizes import CPU_BASE, GPU_BASE
 from stagerun.planner.workload import Workload
 from stagerun.spec.lists import OFFLOADABLE, offloaded
+from stagerun.spec.sampling import ROWS_IN_FLIGHT
 
 # What the allocator holds for each byte in use.
 _FRAGMENTATION = 1.05
@@ -117,10 +118,18 @@ def room_for_cache(work: Workload, layout: Layout, rank: int, device: Device) ->
     return room_for_tensors(device) - used
 
 
+def room_beside_training(work: Workload, layout: Layout, rank: int, device: Device) -> float:
+    """For a cache that lasts through the steps. Its graphs keep a forward pass's activations too."""
+    training = estimate(work, layout, rank, device, layout.memory_options_of(rank)).activations
+    return room_for_cache(work, layout, rank, device) - training
+
+
 def largest_cache(work: Workload, layers: int) -> float:
     """The KV cache's bytes with every row in flight at its longest."""
     keys = work.job.infer
-    return min((keys.cache_gb or math.inf) * GB, _cache_of_rows(work, layers, keys.rows_in_flight))
+    return min(
+        (keys.cache_gb or math.inf) * GB, _cache_of_rows(work, layers, keys.rows_in_flight or ROWS_IN_FLIGHT)
+    )
 
 
 def _cache_of_rows(work: Workload, layers: int, rows: int) -> float:

@@ -14,9 +14,12 @@ from stagerun.runtime.backends.base import LoadedModel, ModelBackend
 from stagerun.runtime.backends.sizing import short_pack
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.generation_config import described, sampling_of
-from stagerun.spec.sampling import Sampling
+from stagerun.spec.sampling import ROWS_IN_FLIGHT, Sampling
 from stagerun.spec.schema import grammar_of
 from stagerun.telemetry.activation_writer import ActivationWriter
+
+# With more rows than this in a batch, a GPU is bound by its arithmetic, and gains little.
+_MOST_IN_A_BATCH = 512
 
 
 class Generator:
@@ -34,6 +37,7 @@ class Generator:
         keys, layout, budget = job.infer, placement.layout, job.data.micro_tokens
         self._model, self._pipeline, self._max_positions = model, pipeline, source.max_positions
         self._rows_in_flight = keys.rows_in_flight
+        self._follows_cache = not keys.rows_in_flight and all(mesh.gather(mesh.device.type != "cpu"))
         self.before_lap = functools.partial(watchdog.allow_step, "A round of generation")
         is_static = not (model.sharded or layout.offloads("weights") or job.capture.on)
         config = EngineConfig(
@@ -43,9 +47,11 @@ class Generator:
             placement.room_for_cache,
             keys.cache_gb,
             compresses=job.parallel.compress == "int8",
-            # Graphs would keep their memory from training.
-            uses_graphs=is_static and kind == "infer",
+            uses_graphs=is_static,
             capturing=functools.partial(_capturing, activation_writer),
+            follows_cache=self._follows_cache,
+            # Evaluations are too rare to keep anything between them.
+            spare_bytes=placement.room_beside_training if job.task(kind).on_policy else 0,
         )
         self.engine = Engine(model, mesh, layout.schedule, config)
         self.sampling, self.notices = Sampling(), []
@@ -60,6 +66,14 @@ class Generator:
                 grammar=grammar_of(keys.schema) if keys.schema else "",
                 special_tokens=keys.special_tokens,
             )
+            self.engine.check(self.sampling)
+
+    def slots_for(self, rows: int, samples: int) -> int:
+        """The most completions that a replica should generate at a time."""
+        if not self._follows_cache:
+            return self._rows_in_flight or ROWS_IN_FLIGHT
+        mesh = self.engine.mesh
+        return min(-(-rows // mesh.replicas) * samples, _MOST_IN_A_BATCH * mesh.pipeline_size)
 
     def within_context(self, length: int) -> int:
         return min(length, self._max_positions or length)
@@ -67,17 +81,18 @@ class Generator:
     def generate(self, requests: Sequence[Request], on_step: Callable[[], None]) -> list[list[Completion]]:
         """For training, between its steps. Every rank gives all the requests, and gets all the completions.
 
-        All ranks call `on_step` together, every few batches. The cache is freed before this returns.
+        All ranks call `on_step` together, every few batches.
         """
         engine, rows = self.engine, range(len(requests))
         lengths = (len(it.prompt) + it.sampling.max_tokens(len(it.prompt)) for it in requests)
         max_length = self.within_context(max(lengths))
-        sequences = -(-len(requests) // engine.mesh.replicas) * max(it.sampling.samples for it in requests)
+        samples = max(it.sampling.samples for it in requests)
+        slots = min(-(-len(rows) // engine.mesh.replicas) * samples, self.slots_for(len(rows), samples))
         completions: dict[int, list[Completion]] = {}
         with (
             self._pipeline.lent(),
             self._model.generating(max_length),
-            engine.running(max_length, min(sequences, self._rows_in_flight)),
+            engine.running(max_length, slots),
         ):
             for progress in run_on_replicas(engine, rows, requests.__getitem__, list, self.before_lap):
                 on_step()

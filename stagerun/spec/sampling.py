@@ -8,6 +8,8 @@ FILTERS_OFF = {"top_k": 0, "top_p": 1.0, "min_p": 0.0}
 GREEDY = {"temperature": 0.0, **FILTERS_OFF, "repetition_penalty": 1.0}
 """What the sampling keys mean when they are unset."""
 MAX_NEW_TOKENS = 256
+ROWS_IN_FLIGHT = 64
+"""While infer.rows_in_flight is unset. A GPU takes more if its cache has room."""
 RARE_FILTERS = ("top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 

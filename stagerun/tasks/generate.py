@@ -50,8 +50,8 @@ class GenerateKeys(ScoreKeys):
     """A JSON schema for the completions, a JSON list of choices, or a file of either. Needs llguidance."""
     special_tokens: Annotated[bool, FIXED_IN_INFERENCE] = False
     """Keep special tokens, such as <think>, in the text. The end token is never part of it."""
-    rows_in_flight: Annotated[int, FREE] = Field(default=64, ge=1, le=2**16)
-    """The completions that one replica generates at a time, if the cache holds so many."""
+    rows_in_flight: Annotated[int | None, FREE] = Field(default=None, ge=1, le=2**16)
+    """Completions that a replica generates at a time. Default: 64, or on a GPU more if the cache has room."""
     cache_gb: Annotated[PositiveFloat | None, FREE] = None
     """The most key-value cache on a rank. Default: what its memory has left."""
 

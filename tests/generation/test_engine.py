@@ -9,6 +9,7 @@ import torch
 from ranks import on_ranks
 from reference import Reference
 
+from stagerun.generation import engine as engine_module
 from stagerun.generation.engine import Engine, EngineConfig
 from stagerun.generation.grammar import Grammars
 from stagerun.generation.plan import Admission
@@ -120,7 +121,7 @@ def nothing_cached_outlives_an_update(harness):
         engine.add_request(0, request)
         for _ in range(3):
             engine.step()
-        keys = weakref.ref(engine._runners[0]._cache.layers[0][0])
+        keys = weakref.ref(engine._runners[0].cache.layers[0][0])
     assert keys() is None
     for model in (harness.model, harness.reference.model):
         for name, parameter in model.named_parameters():
@@ -139,8 +140,23 @@ def a_failure_has_a_type(harness):
     harness.assert_plain(Request(STEM, GREEDY), sound)
 
 
-def _one_engine_through_every_case(folder, schedule):
+def planning_ahead_changes_no_token(harness):
+    """It leaves the engine planning ahead, as on a GPU."""
+    hot = Sampling(2.0, max_new_tokens=12, samples=3, stop_strings=list("aeiou12345"), no_repeat_ngram_size=1)
+    requests = [Request(STEM[: 9 * row + 1], hot, row) for row in range(5)]
+
+    def tokens():
+        return [(it.tokens, it.finish) for samples in harness.run(requests)[0] for it in samples]
+
+    plain = tokens()
+    engine_module.plans_ahead_on = lambda _: True
+    assert tokens() == plain and {finish for _, finish in plain} >= {"stop", "length"}
+
+
+def _one_engine_through_every_case(folder, schedule, ahead):
     harness = Harness(folder, schedule)
+    if ahead:
+        planning_ahead_changes_no_token(harness)
     mixed_settings_give_what_each_gives_alone(harness)
     a_request_can_join_those_that_run(harness)
     salts_keep_prefixes_apart(harness)
@@ -154,16 +170,19 @@ def lively(tmp_path_factory):
 
 
 @pytest.mark.parametrize(
-    ("ranks", "schedule"),
+    ("ranks", "schedule", "ahead"),
     [
-        (1, "gpipe"),
-        (2, "interleaved_1f1b"),
-        pytest.param(2, "zero_bubble_v", marks=pytest.mark.slow),
-        pytest.param(4, "gpipe", marks=pytest.mark.slow),
+        (1, "gpipe", False),
+        (1, "gpipe", True),
+        (2, "interleaved_1f1b", False),
+        pytest.param(2, "interleaved_1f1b", True, marks=pytest.mark.slow),
+        pytest.param(2, "zero_bubble_v", False, marks=pytest.mark.slow),
+        pytest.param(2, "zero_bubble_v", True, marks=pytest.mark.slow),
+        pytest.param(4, "gpipe", True, marks=pytest.mark.slow),
     ],
 )
-def test_one_engine_serves_any_requests_again_and_again(lively, ranks, schedule):
-    on_ranks(ranks, _one_engine_through_every_case, lively, schedule).succeeded()
+def test_one_engine_serves_any_requests_again_and_again(lively, ranks, schedule, ahead):
+    on_ranks(ranks, _one_engine_through_every_case, lively, schedule, ahead).succeeded()
 
 
 def test_a_repeated_row_gets_further_samples_and_the_others_keep_theirs():

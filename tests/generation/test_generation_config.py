@@ -61,7 +61,11 @@ def our_reply(model, prompt, sampling):
     sampler, tokens = new_sampler(), list(prompt)
     admissions = [Admission(2, np.array(prompt), len(prompt), 0, 0, sampling)]
     for _ in range(min(256, sampling.max_tokens(len(prompt)))):
-        tokens += sampler.sample(admissions, [2], model(torch.tensor([tokens])).logits[:, -1]).tokens.tolist()
+        tokens += (
+            sampler.sample(admissions, [2], model(torch.tensor([tokens])).logits[:, -1])
+            .answer()
+            .tokens.tolist()
+        )
         if tokens[-1] in (END, NO_MATCH):
             break
         admissions = []

@@ -7,16 +7,20 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from stagerun.generation.plan import Answer
+from stagerun.generation.plan import Answer, BatchPlan, fill_in
 from stagerun.generation.request import NO_TARGET, Completion, Request
 from stagerun.generation.scheduler import Limits, Scheduler
 from stagerun.models.kv_cache import BLOCK, PromptChunk, blocks_for
 from stagerun.parallel import messages
 from stagerun.spec.sampling import Sampling
 
+END = 4
+ENDS = "The salt of requests that stop at END"
+
 
 def next_token(tokens, sample):
-    return hash((tuple(tokens), sample)) % 5
+    number = hash((tuple(tokens), sample)) % 25
+    return number % END if number else END
 
 
 class Stage:
@@ -27,7 +31,7 @@ class Stage:
         self.samples = {}
 
     def run(self, plan):
-        plan = messages.decode(messages.encode(plan))
+        plan = BatchPlan.unpacked(messages.decode(messages.encode(plan.packed())))
         steps = list(map(PromptChunk._make, plan.chunks.tolist()))
         self.samples |= {it.slot: it.sample for it in plan.admissions}
         assert len({step.slot for step in steps}) == len(steps) <= self.limits.slots
@@ -71,10 +75,11 @@ class Stage:
 def completion_of(sequence):
     new, request = sequence.tokens[sequence.prompt_length :], sequence.request
     wanted = request.sampling.max_new_tokens if request.targets is None else len(sequence.scored)
-    return Completion(new, sequence.logprobs) if len(sequence.logprobs) == wanted else None
+    is_over = len(sequence.logprobs) == wanted or (request.salt == ENDS and END in new)
+    return Completion(new, sequence.logprobs) if is_over else None
 
 
-def run(requests, limits, batches_apart=0):
+def run(requests, limits, batches_apart=0, ahead=False):
     """The stage, and each request's completions."""
     scheduler, stage, ring = Scheduler(limits, completion_of), Stage(limits), collections.deque()
     added, finished = 0, {}
@@ -82,11 +87,15 @@ def run(requests, limits, batches_apart=0):
         while added < len(requests) and added * batches_apart <= batch and scheduler.wants_requests:
             scheduler.add(added, requests[added])
             added += 1
+        plan = None
         if len(ring) == limits.stages:
+            if ahead:
+                fill_in((plan := scheduler.plan(ahead=True)).tokens, ring[0].tokens)
             finished |= scheduler.advance(ring.popleft())
         if len(finished) == len(requests):
             break
-        ring.append(stage.run(scheduler.plan()))
+        ring.append(stage.run(plan or scheduler.plan()))
+    stage.output_tokens = scheduler.stats.output_tokens
     assert scheduler.pool.available() == limits.blocks
     return stage, [finished[number] for number in range(len(requests))]
 
@@ -114,18 +123,28 @@ def limits_for(longest, shape):
     st.lists(st.tuples(prompts, st.integers(1, 40), st.integers(1, 3)), min_size=1, max_size=8),
     shapes,
     st.integers(0, 4),
+    st.booleans(),
 )
-def test_every_completion_is_that_of_its_row_alone_however_small_the_cache(rows, shape, batches_apart):
-    requests = [Request(prompt, Sampling(max_new_tokens=new, samples=count)) for prompt, new, count in rows]
+def test_every_completion_is_that_of_its_row_alone_however_small_the_cache(rows, shape, batches_apart, ahead):
+    requests = [
+        Request(it, Sampling(max_new_tokens=new, samples=count), salt=ENDS) for it, new, count in rows
+    ]
     longest = max(len(prompt) + new for prompt, new, _ in rows)
-    _, found = run(requests, limits_for(longest, shape), batches_apart)
+    stage, found = run(requests, limits_for(longest, shape), batches_apart, ahead)
+    assert stage.output_tokens == sum(len(it.tokens) for completions in found for it in completions)
     for (prompt, new, count), completions in zip(rows, found, strict=True):
         assert len(completions) == count
         for sample, completion in enumerate(completions):
             wanted = prompt
-            for _ in range(new):
+            while len(wanted) < len(prompt) + new and wanted[-1] != END:
                 wanted = [*wanted, next_token(wanted, sample)]
             assert prompt + completion.tokens == wanted
+
+
+@pytest.mark.parametrize("stages", [1, 3])
+def test_planning_ahead_wastes_no_token_on_a_row_that_runs_to_its_limit(stages):
+    requests = [Request([row] * 5, Sampling(max_new_tokens=30)) for row in range(6)]
+    assert run(requests, Limits(35, 6, stages, 18, 64), ahead=True)[0].ran == 6 * 34
 
 
 @settings(max_examples=60)

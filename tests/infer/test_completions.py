@@ -1,13 +1,14 @@
 """What a batch engine is expected to offer, against transformers' own `generate`."""
 
 import json
+from unittest import mock
 
 import faults
 import pyarrow.parquet as pq
 import pytest
 import tiny
 import torch
-from ranks import infer, read_lines
+from ranks import infer, read_lines, train
 from reference import Reference
 from transformers import GenerationConfig
 
@@ -127,6 +128,18 @@ def test_replies_follow_a_schema_or_a_list_of_choices(model, tmp_path):
     choices = ['say "no"', "ça", "a|b\\", "a\nb"]
     lines, _ = generate(1, model, tmp_path / "c", **keys, infer__samples=6, infer__schema=json.dumps(choices))
     assert {sample["generated"] for line in lines for sample in line["samples"]} == set(choices)
+
+
+def _with_a_tokenizer_that_llguidance_refuses():
+    import llguidance.hf
+
+    llguidance.hf.from_tokenizer = mock.Mock(side_effect=ValueError("Only fast tokenizers are supported"))
+
+
+def test_a_schema_that_the_tokenizer_cannot_follow_stops_training_before_its_first_step(llama, data, out):
+    keys = {"data__eval_path": data, "train__eval_samples": 1, "train__steps": 1, "infer__schema": '["a"]'}
+    outcome = train(1, llama, data, out, _with_a_tokenizer_that_llguidance_refuses, **keys)
+    assert "step 1/1" not in outcome.refused("cannot be used with this model's tokenizer").output
 
 
 def schema_of(*words, config=None):

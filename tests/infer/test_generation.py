@@ -195,5 +195,5 @@ def test_a_gpus_draws_are_splitmix64s():
         return ((bits ^ bits >> 31) >> 40) / 2**24
 
     seeds = [0, 7, 2**63 - 1]
-    drawn = hashed_uniform(torch.tensor(seeds), 50)
+    drawn = hashed_uniform(torch.tensor(seeds), torch.arange(50))
     assert drawn.tolist() == [[plain(seed, index) for index in range(50)] for seed in seeds]

@@ -44,6 +44,8 @@ class Placement:
     costs: CostModel | None = None
     flops: float = 0.0
     """Of the whole job."""
+    room_beside_training: float = 0.0
+    """The part of `room_for_cache` that a training step does not need."""
 
     def to_json(self) -> dict[str, Any]:
         return self.layout.to_json() | {"ranks": list(self.ranks)}
@@ -100,7 +102,8 @@ class Planning:
         is_tight = not device.on_gpu and planner.peak(layout, own) > _TIGHT * (device.capacity or 0)
         has_room = all(planner.has_room_for_a_copy(layout, place) for place in places)
         room = memory.room_for_cache(self._work, layout, own, device)
-        return Placement(layout, self._ranks, is_tight, has_room, room, self._work.costs, flops)
+        spare = memory.room_beside_training(self._work, layout, own, device)
+        return Placement(layout, self._ranks, is_tight, has_room, room, self._work.costs, flops, spare)
 
     def _planner(self) -> Planner:
         cluster = self._survey.cluster.with_keys(self._work.job.parallel, self._survey.listed)
