@@ -14,6 +14,8 @@ from stagerun.models.kernels.inference import native
 from stagerun.models.kernels.masks import PackMask, Scoring
 from stagerun.models.kv_cache import BLOCK, BatchLayout, DecodeBatch, KVCache, PromptChunk, blocks_for
 
+_TRIAL_LENGTHS, _TRIAL_WINDOW, _TRIAL_POSITIONS = (20, 545), 512, 768
+
 
 def attend(
     batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, rule: int | PackMask, scoring: Scoring
@@ -26,7 +28,7 @@ def attend(
         if query.is_cpu and query.dtype in (torch.float32, torch.bfloat16) and native.library():
             return _through_c(batch, query, key, value, rule, scoring)
         sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
-        kind = rule, scoring.softcap, scoring.sinks is not None
+        kind = rule > 0, scoring.softcap, None if scoring.sinks is None else scoring.sinks.dtype
         if query.is_cuda and _triton_works(query.device, query.dtype, sizes, *kind):
             return through_triton(batch, query, key, value, rule, scoring)
     return plainly(batch, query, key, value, rule, scoring)
@@ -58,7 +60,7 @@ def through_triton(
     from stagerun.models.kernels.inference import triton_attention
 
     keys, values = batch.add(key, value)
-    tokens_first = _with_dense_heads(query)[0].transpose(0, 1)
+    tokens_first = query[0].transpose(0, 1).contiguous()
     return triton_attention.attend(batch, tokens_first, keys, values, window, scoring)[None]
 
 
@@ -102,23 +104,29 @@ def _triton_works(
     device: torch.device,
     dtype: torch.dtype,
     sizes: tuple[int, int, int, int],
-    window: int,
+    is_windowed: bool,
     softcap: float | None,
-    has_sinks: bool,
+    sinks_dtype: torch.dtype | None,
 ) -> bool:
+    """Tries two prompts, and then a single token for each, whose context is long enough to be split."""
     heads, key_heads, key_width, value_width = sizes
-    generator, lengths = torch.Generator().manual_seed(0), (1, 150)
     shapes = [(heads, key_width), (key_heads, key_width), (key_heads, value_width)]
-    states = [torch.randn(1, count, sum(lengths), width, generator=generator) for count, width in shapes]
-    sinks = torch.randn(heads, generator=generator).to(device, dtype) if has_sinks else None
-    pieces = [PromptChunk(slot, 0, length, length) for slot, length in enumerate(lengths)]
+    prompts = [PromptChunk(slot, 0, length, length) for slot, length in enumerate(_TRIAL_LENGTHS)]
+    singles = [PromptChunk(slot, length, 1, length + 1) for slot, length in enumerate(_TRIAL_LENGTHS)]
 
-    def run(kernel: Callable[..., Tensor]) -> Tensor:
-        each = blocks_for(max(lengths))
-        cache = KVCache(len(lengths), max(lengths), len(lengths) * each, device)
-        cache.table[:-1] = torch.arange(1, cache.blocks + 1, device=device).view(-1, each)
-        batch = DecodeBatch(cache, BatchLayout(pieces, np.zeros(sum(lengths), int), np.zeros(0, int)))
+    def run(kernel: Callable[..., Tensor]) -> list[Tensor]:
+        generator, each, outputs = torch.Generator().manual_seed(0), blocks_for(_TRIAL_POSITIONS), []
+        sinks = torch.randn(heads, generator=generator).to(device, sinks_dtype) if sinks_dtype else None
         scoring = Scoring(key_width**-0.5, 0.0, softcap, sinks)
-        return kernel(batch, *(it.to(device, dtype) for it in states), window, scoring)
+        cache = KVCache(len(prompts), _TRIAL_POSITIONS, len(prompts) * each, device)
+        cache.table[:-1] = torch.arange(1, cache.blocks + 1, device=device).view(-1, each)
+        for chunks in (prompts, singles):
+            tokens = sum(chunk.length for chunk in chunks)
+            batch = DecodeBatch(cache, BatchLayout(chunks, np.zeros(tokens, int), np.zeros(0, int)))
+            states = [torch.randn(1, count, tokens, width, generator=generator) for count, width in shapes]
+            window = _TRIAL_WINDOW if is_windowed else 0
+            outputs.append(kernel(batch, *(it.to(device, dtype) for it in states), window, scoring))
+        # The long context's output is the smallest, so it is compared by itself.
+        return [outputs[0], *outputs[1].unbind(1)]
 
     return trial.agrees("paged attention", lambda: (run(through_triton), run(plainly)))
