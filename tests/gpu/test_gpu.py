@@ -30,7 +30,7 @@ from steps import ONE_STEP, assert_reference_step
 
 from stagerun.models import compiling
 from stagerun.models.kernels.inference import paged_attention
-from stagerun.models.quantization import few_rows
+from stagerun.models.quantization import few_rows, on_gpu
 from stagerun.parallel.host_memory import Copier, room_on_host
 from stagerun.parallel.mesh import Mesh, World
 from stagerun.parallel.pipeline import runner
@@ -163,7 +163,7 @@ def test_attention_equals_its_definition(dtype, options):
 
 def check_paged_attention(dtype):
     attend = paged_attention.through_triton if DEVICE == "cuda" else paged_attention.attend
-    for options in inference_kernels.ATTENTION.values():
+    for options in (inference_kernels.ATTENTION | inference_kernels.LONG_ATTENTION).values():
         inference_kernels.assert_attention(attend, DEVICE, dtype, **options)
 
 
@@ -423,3 +423,12 @@ def test_sampled_replies_do_not_depend_on_the_layout(llama, data, tmp_path):
         infer(count, llama, data, tmp_path / str(count), **keys, infer__rows_in_flight=3 * count).succeeded()
     one, two = ([it["generated"] for it in read_lines(tmp_path / name / "results.jsonl")] for name in "12")
     assert one == two and len(set(one)) == len(one)
+
+
+def check_unpacking():
+    for name in (inference_kernels.FORMATS | inference_kernels.UNPACKED_FORMATS).keys() - {"nf4"}:
+        inference_kernels.assert_unpacking(on_gpu.unpack, DEVICE, torch.bfloat16, name)
+
+
+def test_the_fused_unpacking_gives_the_same_bits_as_torch():
+    assert "failed its trial" not in ranks.on_ranks(1, check_unpacking, timeout=240).succeeded().output

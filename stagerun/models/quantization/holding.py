@@ -13,7 +13,7 @@ from torch.utils.checkpoint import checkpoint
 from transformers.pytorch_utils import Conv1D
 
 from stagerun.models.kernels.lazy_weight import LazyWeight
-from stagerun.models.quantization import matmul
+from stagerun.models.quantization import matmul, on_gpu
 from stagerun.models.quantization.packed import Encoding, PackedWeight, small_integers
 
 _KERNEL_GROUPS, _KERNEL_ROWS = (32, 64, 128, 256), 16
@@ -42,7 +42,9 @@ class Holder(nn.Module):
         weight, dtype = self.packed(leaf), self.held[leaf].dtype
         if torch.compiler.is_compiling():
             return weight.unpack(dtype)
-        return LazyWeight(weight.shape, dtype, weight.values.device, lambda: self.packed(leaf).unpack(dtype))
+        return LazyWeight(
+            weight.shape, dtype, weight.values.device, lambda: on_gpu.unpack(self.packed(leaf), dtype)
+        )
 
 
 def is_linear(module: nn.Module) -> bool:

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from stagerun.common.transfer import integers_on
 from stagerun.models.kernels import onednn_linear
 from stagerun.models.kernels.grouped import grouped_matmul
-from stagerun.models.quantization import few_rows
+from stagerun.models.quantization import few_rows, on_gpu
 from stagerun.models.quantization.packed import PackedWeight
 
 Fetch = Callable[[], PackedWeight]
@@ -49,7 +49,7 @@ class _Product(torch.autograd.Function):
 def _multiply(input: Tensor, weight: PackedWeight, counts: list[int] | None) -> Tensor:
     if counts is not None:
         return _joined(_by_matrix(input, weight, counts), input.new_empty(len(input), weight.shape[1]), 0)
-    blocks = (block.unpack(input.dtype) for block in weight.blocks_of_rows())
+    blocks = (on_gpu.unpack(block, input.dtype) for block in weight.blocks_of_rows())
     if not weight.encoding.transposed:
         outputs = (onednn_linear.linear(input, block) for block in blocks)
         return _joined(outputs, input.new_empty(*input.shape[:-1], weight.shape[0]), -1)
@@ -83,5 +83,5 @@ def _by_matrix(input: Tensor, stack: PackedWeight, counts: list[int]) -> Iterato
         if len(numbers) == 1:
             yield _multiply(rows, stack.matrices(numbers[0]), None)
         else:
-            weights = stack.matrices(integers_on(input.device, numbers)).unpack(input.dtype)
+            weights = on_gpu.unpack(stack.matrices(integers_on(input.device, numbers)), input.dtype)
             yield grouped_matmul(rows, weights.mT, integers_on(input.device, ends, torch.int32))

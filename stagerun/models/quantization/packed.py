@@ -24,6 +24,7 @@ plain values are 16-bit floats, with no other part.
 UNSIGNED_CODES: dict[int, Code] = {2: "uint2", 4: "uint4", 8: "uint8"}
 BY_COLUMN = ("groups", "divisors")
 """These parts have one row, which holds for all the rows."""
+BITSANDBYTES_CODES = ("nf4", "fp4")
 
 _BITS = {"uint2": 2, "uint4": 4, "e2m1": 4, "nf4": 4, "fp4": 4}
 _E2M1 = (0.0, 0.5, 1.0, 1.5, 2.0, 3.0, 4.0, 6.0)
@@ -78,6 +79,10 @@ class PackedWeight:
     def values_at_once(self) -> int:
         return _CPU_VALUES if self.values.is_cpu else _GPU_VALUES
 
+    @property
+    def bitsandbytes_unpacks(self) -> bool:
+        return self.encoding.code in BITSANDBYTES_CODES and self.encoding.group in _BITSANDBYTES_BLOCKS
+
     def transposed(self, flips: bool = True) -> Self:
         return replace(self, encoding=self.encoding._replace(transposed=self.encoding.transposed != flips))
 
@@ -98,7 +103,7 @@ class PackedWeight:
         encoding = self.encoding
         if encoding.code == "plain":
             rows = self.values
-        elif encoding.code in ("nf4", "fp4") and encoding.group in _BITSANDBYTES_BLOCKS:
+        elif self.bitsandbytes_unpacks:
             rows = self._through_bitsandbytes(
                 dtype if encoding.rounding == torch.float32 else encoding.rounding
             )
@@ -228,3 +233,19 @@ def as_floats(scales: Tensor) -> Tensor:
         numbers, factor = numbers_of(scales.view(torch.uint8), "e4m3")
         return numbers * factor
     return scales.float()
+
+
+@functools.cache
+def value_table(code: Code, device: torch.device) -> Tensor:
+    """The number that each code stands for."""
+    codes = torch.arange(256, dtype=torch.uint8)[:, None]
+    numbers, factor = numbers_of(codes, code)
+    # Where a byte has two codes, every 17th has the same one twice.
+    return (numbers[:: 17 if numbers.shape[1] == 2 else 1, 0] * factor).to(device)
+
+
+@functools.cache
+def part_table(dtype: torch.dtype, is_scale: bool, device: torch.device) -> Tensor:
+    """The number that each pattern of 8 or 16 bits stands for."""
+    patterns = torch.arange(256**dtype.itemsize).to(torch.uint8 if dtype.itemsize == 1 else torch.int16)
+    return (as_floats if is_scale else Tensor.float)(patterns.view(dtype)).to(device)
