@@ -5,7 +5,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --durations 15
 
-.PHONY: venv bytecode test-tools demo test test-slow test-clusters test-buckets lint bench bench-dpo bench-grpo bench-infer
+.PHONY: venv bytecode test-tools demo test test-slow test-kernels test-clusters test-buckets lint bench bench-dpo bench-grpo bench-infer
 
 venv: .venv/.installed
 
@@ -54,6 +54,18 @@ $(SERVING)/converter/.installed: | venv
 
 $(SERVING)/llama.cpp/.installed:
 	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+# Triton stays out of the venv, where torch would find it. It reads TRITON_INTERPRET once, as it is imported.
+TRITON := .clusters/triton
+KERNEL_TESTS := PYTHONPATH=$(abspath $(TRITON)) $(BIN)/pytest --durations 5 --confcutdir tests/kernels -n 2
+test-kernels: bytecode $(TRITON)/.installed
+	TRITON_INTERPRET=1 $(KERNEL_TESTS) tests/kernels/test_interpreted_kernels.py
+	TRITON_INTERPRET=0 $(KERNEL_TESTS) tests/kernels/test_compiled_kernels.py
+
+# Its interpreter fails with numpy 2.4.
+$(TRITON)/.installed: | venv
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) triton==3.6.0 numpy==2.3.5
 	touch $@
 
 # It needs root. docs/development.md says what it installs.
