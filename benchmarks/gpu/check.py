@@ -75,11 +75,8 @@ def summary_of_tests(lines):
 
 
 def summary_of_speed(lines):
-    return (
-        line[:300]
-        for line in lines
-        if re.search(r"tokens/s|times its speed|^Warning|^Not timed|did not run|Error", line)
-    )
+    telling = r"(stagerun|transformers)[,: ]|Warning|Not timed|Generating|\S*Error"
+    return (line[:300] for line in lines if re.match(telling, line))
 
 
 class Report:

@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-from speed import HERE, SHAPES, prepare
+from speed import SHAPES, prepare, results_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # The rows, those in flight, and the new tokens.
@@ -22,13 +21,9 @@ def ours(folder, device):
     keys |= {"out": folder / "out", "device": device, "data.cache": folder / "cache", "report.html": False}
     keys |= {"infer.task": "generate", "infer.rows_in_flight": in_flight, "infer.max_new_tokens": new_tokens}
     keys["model.compile"] = "always" if device == "cuda" else "never"
-    words = [sys.executable, HERE / "timed_engine.py", *(f"{key}={it}" for key, it in keys.items())]
-    done = subprocess.run(words, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    lines = (done.stdout + done.stderr).splitlines()
-    print(*(line for line in lines if line.startswith(("Warning", "Generating"))), sep="\n")
-    rounds = [json.loads(line) for line in lines if line.startswith('{"')]
+    rounds = list(results_of("timed_engine.py", *(f"{key}={it}" for key, it in keys.items())))
+    if not rounds:
+        sys.exit("stagerun did not run.")
     print(
         f"Not timed: a first round of {rounds[0]['cold_seconds']:.0f} s, which compiles and captures graphs"
     )
@@ -43,7 +38,8 @@ def peer(folder, device, prompts):
     with torch.device(device):
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
-    model.generate(torch.ones(in_flight, 16, dtype=torch.long, device=device), max_new_tokens=4).cpu()
+    ids = torch.ones(in_flight, 16, dtype=torch.long, device=device)
+    model.generate(ids, attention_mask=ids, max_new_tokens=4, pad_token_id=0).cpu()
     prompts, start, tokens = sorted(prompts, key=len), time.perf_counter(), 0
     for first in range(0, len(prompts), in_flight):
         rows = [torch.tensor(prompt) for prompt in prompts[first : first + in_flight]]

@@ -22,8 +22,8 @@ SHAPES = {
 }
 HEAD_WIDTH = {"cuda": 64, "cpu": 16}
 WARM_UP_STEPS = 3
-# That of stagerun's default keys on a large set, which every contestant keeps.
-STEP_TOKENS = 8 * 2048
+# A step has 8 such packs, as with stagerun's default keys on a large set. Every contestant keeps its size.
+PACK_TOKENS = {"cuda": 2048, "cpu": 256}
 
 
 def prepare(folder, device):
@@ -38,7 +38,7 @@ def prepare(folder, device):
     settings = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<end>"}
     (folder / "tokenizer_config.json").write_text(json.dumps(settings))
     draw = np.random.RandomState(0)
-    lengths = draw.lognormal(np.log(350), 0.7, 2000).clip(16, 2048).astype(int)
+    lengths = draw.lognormal(np.log(350), 0.7, 2000).clip(16, PACK_TOKENS[device]).astype(int)
     rows = ({"input_ids": draw.randint(1, config["vocab_size"], length).tolist()} for length in lengths)
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
 
@@ -51,10 +51,7 @@ def ours(folder, options, keys):
     keys |= {"train.steps": 10_000 if options.device == "cuda" else 100, "report.tensorboard": False}
     words = [sys.executable, HERE.parent / "timed_train.py", *(f"{key}={it}" for key, it in keys.items())]
     environment = os.environ | {"STEPS": str(WARM_UP_STEPS + options.steps)}
-    done = subprocess.run(words, env=environment, capture_output=True, text=True)
-    if done.returncode or "Warning: " in done.stdout + done.stderr:
-        print(done.stdout + done.stderr)
-    if done.returncode:
+    if subprocess.run(words, env=environment).returncode:
         return None
     steps = [json.loads(line) for line in (out / "metrics.jsonl").read_text().splitlines()][WARM_UP_STEPS:]
     seconds = sum(step["seconds"] for step in steps)
@@ -65,11 +62,11 @@ def ours(folder, options, keys):
     }
 
 
-def peers(folder, options):
-    words = [sys.executable, HERE / "peer.py", folder, options.device]
-    words += map(str, (STEP_TOKENS, WARM_UP_STEPS, options.steps))
-    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as peer:
-        for line in peer.stdout:
+def results_of(script, *arguments):
+    """The script's lines of JSON. Its other output is shown at once, in case time runs out."""
+    words = [sys.executable, HERE / script, *map(str, arguments)]
+    with subprocess.Popen(words, stdout=subprocess.PIPE, text=True) as child:
+        for line in child.stdout:
             if line.startswith('{"'):
                 yield json.loads(line)
             else:
@@ -88,16 +85,18 @@ def main():
     parser.add_argument("--steps", type=int, help="how many are timed. Default: 20, or 1 on a CPU")
     options = parser.parse_args()
     options.steps = options.steps or (20 if options.device == "cuda" else 1)
+    pack = PACK_TOKENS[options.device]
     settings = {
-        "stagerun, default keys": {"data.micro_tokens": 2048, "train.microbatches": 8},
-        "stagerun, 2 packs of 8,192": {"data.micro_tokens": 8192, "train.microbatches": 2},
+        "stagerun, default keys": {"data.micro_tokens": pack, "train.microbatches": 8},
+        f"stagerun, 2 packs of {4 * pack:,}": {"data.micro_tokens": 4 * pack, "train.microbatches": 2},
     }
     with tempfile.TemporaryDirectory() as scratch:
         prepare(folder := Path(scratch), options.device)
         own = [
             shown(name, found) for name, keys in settings.items() if (found := ours(folder, options, keys))
         ]
-        others = [shown(figures["name"], figures) for figures in peers(folder, options)]
+        peers = results_of("peer.py", folder, options.device, 8 * pack, WARM_UP_STEPS, options.steps)
+        others = [shown(figures["name"], figures) for figures in peers]
     if others:
         best = max(others, key=lambda figures: figures["rate"])
         print(f"\nThe fastest peer is {best['name']}.")
