@@ -22,12 +22,14 @@ def ours(folder, device):
     keys |= {"infer.task": "generate", "infer.rows_in_flight": in_flight, "infer.max_new_tokens": new_tokens}
     keys["model.compile"] = "always" if device == "cuda" else "never"
     rounds = list(results_of("timed_engine.py", *(f"{key}={it}" for key, it in keys.items())))
-    if not rounds:
-        sys.exit("stagerun did not run.")
+    if len(rounds) < 4:
+        sys.exit("stagerun did not run to the end.")
+    *warm_up, last = rounds
     print(
-        f"Not timed: a first round of {rounds[0]['cold_seconds']:.0f} s, which compiles and captures graphs"
+        "Not timed: rounds that compile and capture, of",
+        ", ".join(f"{it['seconds']:.1f} s" for it in warm_up),
     )
-    return max(it["rate"] for it in rounds)
+    return last["tokens"] / last["seconds"]
 
 
 @torch.inference_mode()

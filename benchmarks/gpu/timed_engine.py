@@ -1,7 +1,7 @@
-"""The inference worker on one rank, which times its requests and then runs them twice more.
+"""The inference worker on one rank, which runs its requests three times more, and prints each round's time.
 
-The later rounds have the same batches, so they find every kernel compiled and every graph captured. Their
-tokens differ, so that they share no cached prefix.
+A size of batch is compiled when it first comes, captured the second time and tried the third. Every round has
+the same batches, so the last only replays. Their tokens differ, so that they share no cached prefix.
 """
 
 import contextlib
@@ -36,12 +36,11 @@ def timed(engine, *arguments, **options):
     start = time.perf_counter()
     with running(engine, *arguments, **options) as size:
         yield size
-        first = time.perf_counter() - start
-        for turn in (1, 2):
+        print(json.dumps({"seconds": time.perf_counter() - start}), flush=True)
+        for turn in (1, 2, 3):
             start = time.perf_counter()
             tokens = again(engine, turn)
-            rate = tokens / (time.perf_counter() - start)
-            print(json.dumps({"rate": rate, "cold_seconds": first}), flush=True)
+            print(json.dumps({"seconds": time.perf_counter() - start, "tokens": tokens}), flush=True)
 
 
 Engine.running, Engine.add_request = timed, noted
