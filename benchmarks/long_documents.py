@@ -26,6 +26,7 @@ SIZES |= {
 MODELS = {
     "Llama with 131,072 words": ("llama", {"vocab_size": 131072}),
     "Gemma 2": ("gemma2", {}),
+    "Soft-capped head with 49,152 words": ("gemma2", {"vocab_size": 49152}),
     "Mistral": ("mistral", {"sliding_window": 4096}),
 }
 

@@ -21,10 +21,17 @@ Forward = Callable[[], Tensor]
 # The logits in one chunk. Smaller chunks would read the weights, and add to their gradient, more often.
 _CPU_CHUNK_VALUES, _GPU_CHUNK_VALUES = 2**25, 2**27
 _ROW_STEP = 128
+_CAP_FIELDS = ("final_logit_softcapping", "logits_soft_cap", "output_logit_soft_cap")
 
 
-def chunk_rows(vocabulary: int, on_gpu: bool) -> int:
-    values = _GPU_CHUNK_VALUES if on_gpu else _CPU_CHUNK_VALUES
+def is_capped(text_config: Any) -> bool:
+    """With a soft-cap, five tensors of a chunk's size are alive at once, where a plain head has three."""
+    return any(getattr(text_config, name, None) for name in _CAP_FIELDS)
+
+
+def chunk_rows(vocabulary: int, on_gpu: bool, capped: bool) -> int:
+    # A GPU keeps its large chunks, since with smaller ones its matmuls would be bound by memory bandwidth.
+    values = _GPU_CHUNK_VALUES if on_gpu else _CPU_CHUNK_VALUES // (2 if capped else 1)
     return max(1, values // vocabulary // _ROW_STEP) * _ROW_STEP
 
 

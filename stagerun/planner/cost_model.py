@@ -13,7 +13,7 @@ from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.experts import stacked
 from stagerun.models.families.base import family_of
-from stagerun.models.head import chunk_rows
+from stagerun.models.head import chunk_rows, is_capped
 from stagerun.models.quantization.holding import is_linear
 from stagerun.models.quantization.settings import NF4, Quantization, Scheme
 from stagerun.planner.sizes import TrainedBytes
@@ -188,7 +188,7 @@ def profile(
     with_logits, head_tokens = labelled, math.inf
     if len(head) and (task.chunks_head() or task.head == "sampler") and not job.code.task:
         # One chunk waits for the backward pass while another is worked on.
-        rows = 1.5 * chunk_rows(len(head), on_gpu)
+        rows = 1.5 * chunk_rows(len(head), on_gpu, is_capped(config))
         with_logits = min(labelled, rows / job.data.micro_tokens)
         head_tokens = max(job.data.micro_tokens, rows / max(labelled, 1e-9))
     entry_work, entry_parameters = family_of(config).per_layer_inputs(config)
@@ -209,7 +209,7 @@ def profile(
         head=part(
             _HEAD_OVERHEAD * labelled * head.numel(),
             head.numel(),
-            with_logits * len(head) * size,
+            with_logits * len(head) * size * (5 / 3 if is_capped(config) else 1),
             head.numel() if head in in_full else 0,
         ),
         tied=head is table,

@@ -1,5 +1,7 @@
 """The head runs with the loss, in chunks, and gives the reference's answers."""
 
+import weakref
+
 import faults
 import numpy as np
 import pytest
@@ -62,21 +64,24 @@ def test_scores_in_chunks_equal_the_reference(llama, rows, data, out):
 
 
 class LiveLogits(TorchDispatchMode):
-    """The most rows of any tensor that is as wide as the vocabulary."""
+    """The most rows of any tensor that is as wide as the vocabulary, and the most bytes in all of them."""
 
-    rows = 0
+    def __init__(self):
+        super().__init__()
+        self.rows, self.bytes, self._alive = 0, 0, weakref.WeakSet()
 
     def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
         output = operator(*args, **kwargs or {})
         for tensor in tree_leaves(output):
             if torch.is_tensor(tensor) and tensor.shape[-1:] == (260,):
                 self.rows = max(self.rows, tensor.shape[:-1].numel())
+                self._alive.add(tensor.untyped_storage())
+        self.bytes = max(self.bytes, sum(it.nbytes() for it in self._alive))
         return output
 
 
-def test_all_the_logits_never_exist(monkeypatch):
-    monkeypatch.setattr(head, "_CPU_CHUNK_VALUES", 1)
-    config, cut = tiny.config("gemma2"), [range(3)]
+def live_logits(config):
+    cut = [range(3)]
     skeleton = Skeleton(config, torch.float32, find_route(config, cut, torch.float32)[0])
     stage = TransformersRankModel(skeleton, cut, [0], torch.device("cpu"), 700)
     list(filled_units(stage, from_seed(0), None))
@@ -84,7 +89,14 @@ def test_all_the_logits_never_exist(monkeypatch):
     pack = join([Sample(np.arange(700) % 260, np.arange(700) > 0, 0)])
     with LiveLogits() as live:
         stage(0, Work(pack)).sum().backward()
-    assert live.rows == 128
+    return live
+
+
+def test_all_the_logits_never_exist_and_a_soft_cap_takes_no_more_memory(monkeypatch):
+    monkeypatch.setattr(head, "_CPU_CHUNK_VALUES", 256 * 260)
+    monkeypatch.setattr(cross_entropy, "_CPU_BLOCK_VALUES", 8 * 260)
+    plain, capped = (live_logits(tiny.config("gemma2", final_logit_softcapping=it)) for it in (None, 30.0))
+    assert (plain.rows, capped.rows) == (256, 128) and capped.bytes <= plain.bytes
 
 
 @pytest.mark.parametrize("source", [None, "tokens", "parameter"])

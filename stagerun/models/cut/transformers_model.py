@@ -26,7 +26,7 @@ from stagerun.models.cut.layer_runner import LayerRunner
 from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
 from stagerun.models.cut.skeleton import Reached, Skeleton, drop_tensor, is_remote, model_inputs
 from stagerun.models.cut.slots import Slot, Slots
-from stagerun.models.head import Head, chunk_rows
+from stagerun.models.head import Head, chunk_rows, is_capped
 from stagerun.models.kernels import cross_entropy, fast_linear, trial
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.pooling import pool
@@ -347,7 +347,8 @@ class TransformersRankModel(RankModel):
         return output[:-spare] if spare else output
 
     def _chunk_rows(self) -> int:
-        return chunk_rows(self.model.config.get_text_config().vocab_size, self.device.type != "cpu")
+        config = self.model.config.get_text_config()
+        return chunk_rows(config.vocab_size, self.device.type != "cpu", is_capped(config))
 
     def _pooled(self, hidden: Tensor, call: Call) -> Tensor:
         skeleton, tokens, lengths = self.skeleton, call.tokens, call.lengths[: call.documents]
