@@ -29,6 +29,7 @@ from safetensors.torch import load_file
 from steps import ONE_STEP, assert_reference_step
 
 from stagerun.models import compiling
+from stagerun.models.kernels import flex, grouped
 from stagerun.models.kernels.inference import paged_attention
 from stagerun.models.quantization import few_rows, on_gpu
 from stagerun.parallel.host_memory import Copier, room_on_host
@@ -432,3 +433,34 @@ def check_unpacking():
 
 def test_the_fused_unpacking_gives_the_same_bits_as_torch():
     assert "failed its trial" not in ranks.on_ranks(1, check_unpacking, timeout=240).succeeded().output
+
+
+def check_dropout():
+    for dtype in (torch.bfloat16, torch.float32):
+        plain_attention.assert_one_dropout(DEVICE, dtype)
+
+
+def check_the_flex_tiles_of_a_smaller_card():
+    flex._KERNELS = flex._KERNELS[1:2]
+    plain_attention.assert_right((1, 600, 37), DEVICE, torch.bfloat16, widths=(256, 256), softcap=2.0)
+
+
+@torch.no_grad()
+def check_grouped_matmuls():
+    for dtype in (torch.bfloat16, torch.float32):
+        input, stack = torch.randn(7, 64).to(DEVICE, dtype), torch.randn(4, 32, 64).to(DEVICE, dtype).mT
+        ends = torch.tensor([0, 3, 3, 7], dtype=torch.int32, device=DEVICE)
+        if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+        output = grouped.grouped_matmul(input, stack, ends)
+        if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+        expected = torch.cat([input[:3] @ stack[1], input[3:] @ stack[3]])
+        torch.testing.assert_close(output, expected, rtol=0.02, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "check", [check_dropout, check_the_flex_tiles_of_a_smaller_card, check_grouped_matmuls]
+)
+def test_the_other_paths_of_attention_and_experts_are_right(check):
+    assert "failed its trial" not in ranks.on_ranks(1, check, timeout=240).succeeded().output

@@ -180,7 +180,7 @@ class Parallelizer:
             self.console.say(f"Warning: the layers run uncompiled, and a little slower: {why}")
         else:
             self.console.say(
-                "Compiling the layers, which makes the first step slow. model.compile=never skips it."
+                "Compiling the layers, which makes the start slow. model.compile=never skips it."
             )
             # A graph would hold on to the weights and the buffers that offloading swaps.
             if not offloads_layers:
