@@ -23,6 +23,7 @@ NAMES = [
     "torch._weight_int4pack_mm_for_cpu",
     "torch.cpu._is_amx_tile_supported",
     "torch.cpu._is_avx512_bf16_supported",
+    "torch.cuda.memory._cuda_endAllocateToPool",
     "torch.distributed.checkpoint.filesystem:_StorageInfo",
     "torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING",
     "torch.distributed.elastic.rendezvous.dynamic_rendezvous:DynamicRendezvousHandler._create_tcp_store_server",

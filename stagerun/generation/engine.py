@@ -109,12 +109,17 @@ class Engine:
             self._drain()
         finally:
             del self._scheduler, self._sampler, self._sampled
-            for runner in () if self._kept_for else self._runners:
+            for runner in () if self.keeps_cache else self._runners:
                 runner.release()
 
     @property
     def has_graphs(self) -> bool:
         return all(runner.has_graphs for runner in self._runners)
+
+    @property
+    def keeps_cache(self) -> bool:
+        """Whether this rank's cache and graphs outlast `running`."""
+        return self._kept_for is not None
 
     @property
     def wants_requests(self) -> bool:

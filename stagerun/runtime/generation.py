@@ -36,7 +36,7 @@ class Generator:
         model, pipeline, placement = loaded.rank_model, loaded.pipeline, loaded.placement
         keys, layout, budget = job.infer, placement.layout, job.data.micro_tokens
         self._model, self._pipeline, self._max_positions = model, pipeline, source.max_positions
-        self._rows_in_flight = keys.rows_in_flight
+        self._rows_in_flight, self._console, self._has_generated = keys.rows_in_flight, backend.console, False
         self._follows_cache = not keys.rows_in_flight and all(mesh.gather(mesh.device.type != "cpu"))
         self.before_lap = functools.partial(watchdog.allow_step, "A round of generation")
         is_static = not (model.sharded or layout.offloads("weights") or job.capture.on)
@@ -94,10 +94,20 @@ class Generator:
             self._model.generating(max_length),
             engine.running(max_length, slots),
         ):
+            self._announce_graphs()
             for progress in run_on_replicas(engine, rows, requests.__getitem__, list, self.before_lap):
                 on_step()
                 completions |= progress.results
         return [completions[row] for row in rows]
+
+    def _announce_graphs(self) -> None:
+        engine, is_first, self._has_generated = self.engine, not self._has_generated, True
+        if is_first and all(engine.mesh.gather(engine.has_graphs)):
+            lasts = all(engine.mesh.gather(engine.keeps_cache))
+            how = (
+                "kept between steps" if lasts else "captured again each time, so that the cache can be freed"
+            )
+            self._console.say(f"Generation runs as CUDA graphs, which are {how}.")
 
 
 @contextlib.contextmanager

@@ -1,12 +1,14 @@
 """Sampling's compiled chains give the tokens of the plain ones. Here they are compiled for a CPU."""
 
 import functools
+import math
 
 import pytest
 import torch
 from ranks import on_ranks
 
 from stagerun.generation import fusing, sampling
+from stagerun.models.seeds import seed_for
 from stagerun.spec.sampling import Sampling
 
 
@@ -28,10 +30,14 @@ def test_a_compiled_chain_is_used_only_if_it_passes_its_trial(monkeypatch, capsy
     assert capsys.readouterr().err.count("fused sampling failed its trial") == bool(fault)
 
 
+def _noisy_as_on_a_gpu(scores, keys, min_p):
+    seeds = torch.tensor([seed_for(*key) >> 1 for key in keys])
+    return sampling._with_hashed_noise(scores, seeds, torch.arange(scores.shape[1])[None], math.log(min_p))
+
+
 def _compare():
-    """A GPU's random numbers come from a hash. With `is_cpu` false, so do these."""
     torch._dynamo.config.error_on_recompile = True
-    torch.Tensor.is_cpu = False
+    sampling._noisy = _noisy_as_on_a_gpu
     keys = Sampling(0.7, top_p=0.9, min_p=1e-4)
     for rows in (5, 2, 9):
         logits = 3 * torch.randn(rows, fusing.LEAST_VOCABULARY + 3).bfloat16()

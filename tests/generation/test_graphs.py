@@ -17,6 +17,8 @@ from ranks import infer, read_lines, train
 from reference import Reference
 
 from stagerun.generation import engine, graphs
+from stagerun.models import compiling
+from stagerun.models.kernels import trial
 from stagerun.planner import memory
 from stagerun.runtime.generation import Generator
 
@@ -120,6 +122,7 @@ def test_grpo_keeps_its_graphs_if_it_can_and_samples_as_without_them(tmp_path, o
     data, keys = tiny.save_rows(tmp_path / "rows.jsonl", policy_gradient.ROWS), policy_gradient.KEYS | keys
     output = train(ranks, model, data, out, functools.partial(in_training, change), **keys).succeeded().output
     assert "failed its trial" not in output
+    assert output.count("CUDA graphs, which are kept between steps") == (change != "no room")
     assert output.count("Kept.") == (0 if change == "no room" else 2 * ranks)
     assert "Replayed." in output.rpartition("Generating.")[2]
     # Each stage captures the size of a decoding batch once, unless it must do so again in the second step.
@@ -129,3 +132,34 @@ def test_grpo_keeps_its_graphs_if_it_can_and_samples_as_without_them(tmp_path, o
         assert policy_gradient.rollouts(out, step) == policy_gradient.rollouts(tmp_path / "plain", step)
     kl = keys.get("rl__kl", 0)
     assert_lines(out, policy_gradient.follow(Reference(model), out, kl=kl, start=Reference(model)))
+
+
+def with_compiling_that_pays_only_for_generation(mode):
+    with_mock_graphs()
+    trial.runs_on, compiling.pays, compiling.BACKEND = lambda _: True, lambda *args: args[2], "aot_eager"
+    torch._dynamo.config.error_on_recompile, usual = mode == "auto", compiling.compiled
+
+    def compiled(layer):
+        run, torch._dynamo.config.suppress_errors = usual(layer), False
+
+        def shown(*args, **kwargs):
+            if isinstance(layer, torch.nn.Module):
+                print(f"Compiled, with gradients: {torch.is_grad_enabled()}.", flush=True)
+            return run(*args, **kwargs)
+
+        return shown
+
+    compiling.compiled = compiled
+
+
+@slow
+@pytest.mark.parametrize("mode", ["auto", "always"])
+def test_grpo_generates_with_compiled_layers_whether_or_not_it_trains_with_any(llama, tmp_path, out, mode):
+    data = tiny.save_rows(tmp_path / "rows.jsonl", policy_gradient.ROWS)
+    keys = policy_gradient.KEYS | {"model__lora__rank": 2, "train__lr": 3}
+    before = functools.partial(with_compiling_that_pays_only_for_generation, mode)
+    output = train(1, llama, data, out, before, model__compile=mode, **keys).succeeded().output
+    assert "gradients: False" in output and "failed its trial" not in output
+    assert ("gradients: True" in output) == (mode == "always")
+    train(1, llama, data, tmp_path / "plain", **keys).succeeded()
+    assert policy_gradient.rollouts(out, 2) == policy_gradient.rollouts(tmp_path / "plain", 2)

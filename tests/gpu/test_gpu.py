@@ -6,6 +6,7 @@ in it, and a dozen share one GPU at a time.
 
 import functools
 import importlib.util
+import itertools
 import os
 
 import families
@@ -28,6 +29,8 @@ from reference import Reference, assert_close, weights
 from safetensors.torch import load_file
 from steps import ONE_STEP, assert_reference_step
 
+from stagerun.generation import fusing, graphs
+from stagerun.generation.engine import Engine
 from stagerun.models import compiling
 from stagerun.models.kernels import flex, grouped
 from stagerun.models.kernels.inference import paged_attention
@@ -464,3 +467,50 @@ def check_grouped_matmuls():
 )
 def test_the_other_paths_of_attention_and_experts_are_right(check):
     assert "failed its trial" not in ranks.on_ranks(1, check, timeout=240).succeeded().output
+
+
+@pytest.mark.parametrize(("keys", "how"), [({"model__compile": "always"}, "kept"), ({}, "captured again")])
+def test_grpo_samples_the_same_with_graphs_as_without(llama, tmp_path, out, keys, how):
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
+    usual = policy_gradient.KEYS | {"rl__kl": 1, "infer__max_new_tokens": 12}
+    hook = strictly_compiled if how == "kept" else with_no_room_beside_training
+    output = train(1, llama, data, out, hook, **usual | keys).succeeded().output
+    assert (f"CUDA graphs, which are {how}" in output) == (DEVICE == "cuda"), output
+    train(1, llama, data, tmp_path / "plain", without_graphs, **usual).succeeded()
+    assert policy_gradient.rollouts(out, 2) == policy_gradient.rollouts(tmp_path / "plain", 2)
+
+
+def with_no_room_beside_training():
+    planning.memory.room_beside_training = lambda *_: 0
+
+
+def without_graphs():
+    graphs.runs_on = lambda _: False
+
+
+def without_fusing():
+    fusing.runs_on = lambda _: False
+
+
+def decoding_that_waits_is_an_error():
+    """For ten batches, once their graph and their kernels have had their trials."""
+    usual, count = Engine.step, itertools.count()
+
+    def step(engine):
+        if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode("error" if 5 <= next(count) < 15 else "default")
+        return usual(engine)
+
+    Engine.step = step
+
+
+def test_fused_sampling_gives_the_plain_tokens_and_never_waits(tmp_path, rows):
+    model = tiny.save_model(tmp_path / "model", vocab_size=fusing.LEAST_VOCABULARY)
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", rows[:8])
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 20, "infer__token_logprobs": True}
+    keys |= {"infer__temperature": 0.7, "infer__top_k": 50, "infer__repetition_penalty": 1.2}
+    tokens = []
+    for hook in (decoding_that_waits_is_an_error, without_fusing):
+        infer(1, model, data, tmp_path / hook.__name__, hook, **keys).succeeded()
+        tokens.append([it["token_ids"] for it in read_lines(tmp_path / hook.__name__ / "results.jsonl")])
+    assert tokens[0] == tokens[1]

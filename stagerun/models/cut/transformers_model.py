@@ -80,6 +80,8 @@ class TransformersRankModel(RankModel):
         self.layers = {index: skeleton.layers[index] for stage in stages for index in cut[stage]}
         self._cut = cut
         self.layer_runner = LayerRunner(self, self.layers, recomputed)
+        self.compiled_for_generating: dict[int, Callable[..., Any]] = {}
+        """The compiled layers of `generating`, which do not depend on whether training has any."""
         self._slots = Slots(skeleton)
         self.gives_losses = gives_losses
         """If set, the last stage gives each label's loss in place of its logits."""
@@ -177,7 +179,8 @@ class TransformersRankModel(RankModel):
     def generating(self, positions: int) -> Iterator[None]:
         """For generating during training: returns logits, for rows of up to `positions` tokens."""
         before = self.gives_losses, self.budget, self.layer_runner.compiled
-        self.gives_losses, self.budget, self.layer_runner.compiled = False, max(self.budget, positions), {}
+        self.gives_losses, self.budget = False, max(self.budget, positions)
+        self.layer_runner.compiled = self.compiled_for_generating
         fast_linear.set_generating(self, True)
         try:
             yield

@@ -167,34 +167,45 @@ class Parallelizer:
                 self.rank_model.trained[name] = Trained(parameter, moved_to_host(master.contiguous()))
 
     def _apply_compile(self, flops: float, offloads_layers: bool) -> None:
+        job, mesh, model = self.job, self.mesh, self.rank_model
+        compiles = self._gains_from_compiling(flops, job.generates(self.kind))
+        # Sampling takes one of training's three passes. A CPU's fast linears for it cannot be traced.
+        compiles_rollouts = (
+            job.task(self.kind).on_policy
+            and not model.sharded
+            and all(mesh.gather(trial.runs_on(mesh.device)))
+            and self._gains_from_compiling(flops / 3, generates=True)
+        )
+        if not (compiles or compiles_rollouts):
+            return
+        if why := next(filter(None, mesh.gather(compiling.why_it_cannot(mesh.device))), None):
+            return self.console.say(f"Warning: the layers run uncompiled, and a little slower: {why}")
+        self.console.say("Compiling the layers, which makes the start slow. model.compile=never skips it.")
+        # A graph would hold on to the weights and the buffers that offloading swaps.
+        if compiles and not offloads_layers:
+            model.compile_layers(self.kind == "train")
+        if compiles_rollouts and not offloads_layers:
+            model.compiled_for_generating = {at: compiling.compiled(it) for at, it in model.layers.items()}
+
+    def _gains_from_compiling(self, flops: float, generates: bool) -> bool:
         mode, mesh = self.job.model.compile, self.mesh
         if mode == "never":
-            return
-        pays = compiling.pays(flops, mesh.device, self.job.generates(self.kind))
-        if mode == "auto" and not all(mesh.gather(pays)):
-            return
-        if obstacle := self._obstacle_to_compiling():
-            if mode == "always":
-                self.console.say(f"Warning: model.compile does nothing with {obstacle}.")
-        elif why := next(filter(None, mesh.gather(compiling.why_it_cannot(mesh.device))), None):
-            self.console.say(f"Warning: the layers run uncompiled, and a little slower: {why}")
-        else:
-            self.console.say(
-                "Compiling the layers, which makes the start slow. model.compile=never skips it."
-            )
-            # A graph would hold on to the weights and the buffers that offloading swaps.
-            if not offloads_layers:
-                self.rank_model.compile_layers(self.kind == "train")
+            return False
+        if mode == "auto" and not all(mesh.gather(compiling.pays(flops, mesh.device, generates))):
+            return False
+        if (obstacle := self._obstacle_to_compiling(generates)) and mode == "always":
+            self.console.say(f"Warning: model.compile does nothing with {obstacle}.")
+        return not obstacle
 
-    def _obstacle_to_compiling(self) -> str | None:
-        if self.job.generates(self.kind) and self.rank_model.skeleton.route.why_no_cache:
+    def _obstacle_to_compiling(self, generates: bool) -> str | None:
+        if generates and self.rank_model.skeleton.route.why_no_cache:
             return "a model that generates without a cache"
         is_packed = any(isinstance(module, holding.Holder) for module in self.rank_model.modules())
-        if self.job.generates(self.kind) and any(self.mesh.gather(is_packed)):
+        if generates and any(self.mesh.gather(is_packed)):
             return "generation from quantized weights"
         if not self.rank_model.skeleton.route.packed:
             return "a model that runs a document at a time"
-        if self.rank_model.skeleton.route.shares_prefixes:
+        if self.rank_model.skeleton.route.shares_prefixes and not generates:
             return "completions that share their prompts"
         if not family_of(self.source.config).compiles:
             return "this architecture"
