@@ -20,6 +20,8 @@ from stagerun.models.kv_cache import BatchLayout
 
 Forward = Callable[[BatchLayout, Tensor, list[Tensor]], list[Tensor]]
 """Gets a batch, its integers on the device, and what the stage has received."""
+_Size = tuple[int, int]
+"""A padded batch's tokens and predictors."""
 _CAPTURED, _TRIED = 2, 3
 
 
@@ -69,8 +71,8 @@ class Graphs:
         self._integers = torch.empty(9 * most_tokens, dtype=torch.long, device=device)
         self._received: list[Tensor] = []
         self._outputs: list[Tensor] = []
-        self._batches = Counter[int]()
-        self._graphs: dict[int, torch.cuda.CUDAGraph] = {}
+        self._batches = Counter[_Size]()
+        self._graphs: dict[_Size, torch.cuda.CUDAGraph] = {}
         """It lacks a size at which the host must wait, as it does for quantized experts with many rows."""
         self._pool = torch.cuda.graph_pool_handle()
 
@@ -78,7 +80,8 @@ class Graphs:
         self, forward: Forward, layout: BatchLayout, integers: Tensor, received: list[Tensor], rows: int
     ) -> list[Tensor]:
         """The outputs' first `rows`, until the next call. `layout` is padded, and `received` is not."""
-        size, integers = len(layout.tokens), self._integers[: len(integers)].copy_(integers)
+        size = len(layout.tokens), len(layout.predictors)
+        integers = self._integers[: len(integers)].copy_(integers)
         if not self._received:
             self._received = [it.new_zeros(self._most_tokens, *it.shape[1:]) for it in received]
         for room, tensor in zip(self._received, received, strict=True):
@@ -87,7 +90,7 @@ class Graphs:
         batch, graph = self._batches[size], None if self.failed else self._graphs.get(size)
 
         def write() -> None:
-            outputs = forward(layout, integers, [it[:size] for it in self._received])
+            outputs = forward(layout, integers, [it[: len(layout.tokens)] for it in self._received])
             if not self._outputs:
                 self._outputs = [it.new_empty(self._most_outputs, *it.shape[1:]) for it in outputs]
             for room, output in zip(self._outputs, outputs, strict=True):
@@ -107,7 +110,7 @@ class Graphs:
         while self._graphs:
             self._graphs.popitem()[1].reset()
 
-    def _capture(self, size: int, write: Callable[[], None]) -> bool:
+    def _capture(self, size: _Size, write: Callable[[], None]) -> bool:
         """If it returns true, the batch has run too."""
         usual, stream = torch.cuda.current_stream(), _capturing_stream(self._device)
         stream.wait_stream(usual)

@@ -21,6 +21,8 @@ from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptCh
 Capturing = Callable[[Pack], contextlib.AbstractContextManager[Watch | None]]
 """It is entered around the forward pass of a sequence whose activations are captured."""
 
+# For fewer rows, reading the head's weights takes longer than the arithmetic.
+_LEAST_PREDICTORS = 128
 _ZERO = np.zeros(1, np.int64)
 _ONE_TOKEN = BatchLayout([PromptChunk(0, 0, 1, 1)], _ZERO, _ZERO)
 
@@ -90,7 +92,9 @@ class StageRunner:
         count, wanted = len(layout.tokens), len(layout.predictors)
         size, rows = padded_size(count), wanted if self.is_last else count
         if self._graphs:
-            layout = layout.padded(size, min(size, cache.slots), cache.slots)
+            # Most of a prompt's tokens need no logits. Only the last stage has graphs that differ in this.
+            predictors = max(_LEAST_PREDICTORS, 1 << (wanted - 1).bit_length()) if self.is_last else size
+            layout = layout.padded(size, min(size, cache.slots, predictors), cache.slots)
         elif self._pads:
             layout = layout.padded(size, padded_size(wanted), cache.slots)
             received = [F.pad(it.movedim(0, -1), (0, size - count)).movedim(-1, 0) for it in received]

@@ -18,8 +18,8 @@ from stagerun.spec.sampling import ROWS_IN_FLIGHT, Sampling
 from stagerun.spec.schema import grammar_of
 from stagerun.telemetry.activation_writer import ActivationWriter
 
-# With more rows than this in a batch, a GPU is bound by its arithmetic, and gains little.
-_MOST_IN_A_BATCH = 512
+# More rows than this gain little on a GPU, and their logits take gigabytes.
+_MOST_ROWS_IN_FLIGHT = 1024
 
 
 class Generator:
@@ -72,8 +72,7 @@ class Generator:
         """The most completions that a replica should generate at a time."""
         if not self._follows_cache:
             return self._rows_in_flight or ROWS_IN_FLIGHT
-        mesh = self.engine.mesh
-        return min(-(-rows // mesh.replicas) * samples, _MOST_IN_A_BATCH * mesh.pipeline_size)
+        return min(-(-rows // self.engine.mesh.replicas) * samples, _MOST_ROWS_IN_FLIGHT)
 
     def within_context(self, length: int) -> int:
         return min(length, self._max_positions or length)

@@ -16,7 +16,7 @@ from plain_training import assert_lines
 from ranks import infer, read_lines, train
 from reference import Reference
 
-from stagerun.generation import engine, graphs
+from stagerun.generation import engine, graphs, runner
 from stagerun.models import compiling
 from stagerun.models.kernels import trial
 from stagerun.planner import memory
@@ -34,7 +34,7 @@ class Graph:
     def capture_begin(self, *_, **__):
         caller = inspect.currentframe().f_back.f_locals
         self.write, self.owner = caller["write"], caller["self"]
-        print(f"Captured size {caller['size']}.", flush=True)
+        print(f"Captured size {caller['size'][0]}.", flush=True)
 
     def capture_end(self):
         if self.fault == "capture":
@@ -59,6 +59,7 @@ def with_mock_graphs(fault=None):
     torch.cuda.get_sync_debug_mode = torch.cuda.set_sync_debug_mode = mock.Mock()
     torch.cuda.memory._cuda_endAllocateToPool = lambda *_: print("Left the pool.", flush=True)
     torch.cuda.CUDAGraph = functools.partial(Graph, fault)
+    runner._LEAST_PREDICTORS = 2
     graphs.runs_on = engine.plans_ahead_on = lambda _: True
 
 
@@ -102,7 +103,7 @@ def in_training(change):
             norm.register_buffer("moved", torch.ones(1) + getattr(norm, "moved", 0), persistent=False)
         print("Generating.", flush=True)
         completions = usual(self, *args)
-        print("Kept." * any(runner.cache is not None for runner in self.engine._runners), flush=True)
+        print("Kept." * any(it.cache is not None for it in self.engine._runners), flush=True)
         return completions
 
     Generator.generate = generate
