@@ -58,7 +58,7 @@ $(SERVING)/llama.cpp/.installed:
 
 # Triton stays out of the venv, where torch would find it. It reads TRITON_INTERPRET once, as it is imported.
 TRITON := .clusters/triton
-KERNEL_TESTS := PYTHONPATH=$(abspath $(TRITON)) $(BIN)/pytest --durations 5 --confcutdir tests/kernels -n 2
+KERNEL_TESTS := PYTHONPATH=$(abspath $(TRITON)) $(BIN)/python -m pytest --durations 5 --confcutdir tests/kernels -n 2
 test-kernels: bytecode $(TRITON)/.installed
 	TRITON_INTERPRET=1 $(KERNEL_TESTS) tests/kernels/test_interpreted_kernels.py
 	TRITON_INTERPRET=0 $(KERNEL_TESTS) tests/kernels/test_compiled_kernels.py
