@@ -6,6 +6,7 @@ import os
 import gpu_kernels
 import pytest
 import runs
+import stand_in_jobs
 import tiny
 import torch
 from ranks import infer, read_lines, train
@@ -13,7 +14,8 @@ from reference import Reference, assert_close, weights
 from steps import ONE_STEP, assert_reference_step
 
 from stagerun.models import compiling
-from stagerun.models.kernels import cross_entropy, fast_linear, grouped, trial, weight_gradients
+from stagerun.models.experts import stacked
+from stagerun.models.kernels import cross_entropy, fast_linear, grouped, trial, varlen, weight_gradients
 from stagerun.parallel.pipeline.runner import Pipeline
 
 CPU, TRIED, FAILED = torch.device("cpu"), "A trial began.", "failed its trial"
@@ -36,6 +38,9 @@ def as_on_a_gpu():
 
 
 def with_flash_attention():
+    """The self-check runs in fp32, for which there is no stand-in."""
+    usual = varlen.applies
+    varlen.applies = lambda query, *args: query.dtype == torch.bfloat16 and usual(query, *args)
     _kept.append(gpu_kernels.flash_on_cpu())
     _kept[0].__enter__()
 
@@ -76,6 +81,7 @@ def tied(tmp_path_factory):
     return tiny.save_model(tmp_path_factory.mktemp("tied"), num_hidden_layers=2, tie_word_embeddings=True)
 
 
+@pytest.mark.slow
 def test_attention_is_tried_before_the_first_pack_and_changes_no_weight(tmp_path, data):
     model = tiny.save_model(tmp_path / "model", "mistral", num_hidden_layers=2, attention_dropout=0.2)
     keys = {"model__precision": "bf16", "data__micro_tokens": 64, "train__steps": 1, "data__eval_path": data}
@@ -94,6 +100,19 @@ def test_the_graphs_that_pass_are_those_that_train(tied, rows, data, out, keys):
     output = train(2, tied, data, out, before=before, **ONE_STEP | COMPILED | keys).succeeded().output
     assert output.count(TRIED) == (4 if keys == SHARDED else 2) and FAILED not in output
     assert_reference_step(tied, rows, out)
+
+
+def with_inductor():
+    compiling.BACKEND = "inductor"
+
+
+@pytest.mark.slow
+def test_real_kernels_in_bf16_pass_with_flash_attention_in_their_graphs(tied, rows, data, out):
+    before = hooks(with_inductor, with_flash_attention, compiling_only_at_start_up)
+    keys = ONE_STEP | COMPILED | {"model__precision": "bf16"}
+    output = train(1, tied, data, out, before=before, timeout=400, **keys).succeeded().output
+    assert output.count(TRIED) == 4 and FAILED not in output
+    assert_reference_step(tied, rows, out, tolerance=0.1)
 
 
 @pytest.mark.slow
@@ -196,3 +215,19 @@ def test_few_rows_go_through_their_experts_without_a_wait(monkeypatch):
     monkeypatch.setattr(torch.Tensor, "is_cpu", False)
     expected = torch.cat([input[:3] @ stack[1], input[3:] @ stack[3]])
     torch.testing.assert_close(grouped.grouped_matmul(input, stack, ends), expected)
+
+
+def showing_grouped_matmuls():
+    usual = stacked.grouped_matmul
+    stacked.grouped_matmul = lambda *args: print("Our experts ran.", flush=True) or usual(*args)
+
+
+@pytest.mark.slow
+def test_plain_experts_generate_that_way_where_torch_has_no_kernel(tmp_path, rows, out):
+    model = tiny.save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=2)
+    data, reference = tiny.save_rows(tmp_path / "rows.jsonl", rows[:2]), Reference(model)
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 4}
+    outcome, _ = stand_in_jobs.run("infer", 1, model, data, out, showing_grouped_matmuls, **keys)
+    assert "Our experts ran." in outcome.succeeded().output
+    expected = [reference.generate(reference.tokenizer(row["prompt"]).input_ids, 4)[0] for row in rows[:2]]
+    assert [line["generated"] for line in read_lines(out / "results.jsonl")] == expected
