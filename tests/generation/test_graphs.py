@@ -34,7 +34,7 @@ class Graph:
     def capture_begin(self, *_, **__):
         caller = inspect.currentframe().f_back.f_locals
         self.write, self.owner = caller["write"], caller["self"]
-        print(f"Captured size {caller['size'][0]}.", flush=True)
+        print(f"Captured size {caller['size']}.", flush=True)
 
     def capture_end(self):
         if self.fault == "capture":
@@ -127,7 +127,7 @@ def test_grpo_keeps_its_graphs_if_it_can_and_samples_as_without_them(tmp_path, o
     assert output.count("Kept.") == (0 if change == "no room" else 2 * ranks)
     assert "Replayed." in output.rpartition("Generating.")[2]
     # Each stage captures the size of a decoding batch once, unless it must do so again in the second step.
-    assert output.count(f"Captured size {16 // ranks}.") == (2 if change else 4 if ranks > 1 else 1)
+    assert output.count(f"Captured size {(16 // ranks,) * 2}.") == (2 if change else 4 if ranks > 1 else 1)
     train(1, model, data, tmp_path / "plain", **keys | {"parallel__schedule": "auto"}).succeeded()
     for step in (1, 2):
         assert policy_gradient.rollouts(out, step) == policy_gradient.rollouts(tmp_path / "plain", step)
