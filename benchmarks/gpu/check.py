@@ -25,6 +25,7 @@ MINUTES = 9.4
 TRAINING_SHARE = 0.65
 # Some machines return only the end of a command's output.
 SUMMARY_CHARACTERS = 10_000
+PLUGINS = ["-p", "xdist.plugin", "-p", "check", "-p", "no:cacheprovider", "-p", "no:terminal"]
 DESCRIBE = """
 import importlib.metadata as packages, os, platform, torch
 print("Python", platform.python_version(), "on", os.cpu_count(), "cores, with CUDA", torch.version.cuda)
@@ -160,8 +161,7 @@ def main():
         if options.only != "speed":
             workers = min(12, max(1, len(os.sched_getaffinity(0)) * 3 // 4))
             words = ["-m", "pytest", "tests/gpu/test_gpu.py", "-k", options.k, f"--basetemp={scratch}/tests"]
-            words += ["-p", "xdist.plugin", f"-n{workers}", "--maxschedchunk=1"]
-            words += ["-p", "check", "-p", "no:cacheprovider", "-p", "no:terminal"]
+            words += [*PLUGINS, f"-n{workers}", "--maxschedchunk=1"]
             # Else each rank that compiles would start a process for every core.
             report.run("Tests", words, left(), summary_of_tests, TORCHINDUCTOR_COMPILE_THREADS="1")
             deadline = time.monotonic() + 60 * options.minutes

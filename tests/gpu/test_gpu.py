@@ -1,7 +1,7 @@
 """What benchmarks/gpu/check.py runs. They download nothing, and need a GPU unless that rehearses on a CPU.
 
-The most telling come first, in case time runs out. Those that need no NCCL come before those that could hang
-in it, and a dozen share one GPU at a time.
+The most telling come first, in case time runs out. Most of those that could hang in NCCL come after the rest.
+A dozen share one GPU at a time, so each must take little of its memory.
 """
 
 import functools
@@ -101,7 +101,7 @@ def strictly_compiled():
 
 
 def waiting_is_an_error():
-    """From the second pack on, since the first tries the kernels out."""
+    """From the second pack on, since the first may copy a constant to the GPU."""
     usual, packs = runner._Round.run, []
 
     def guarded(*args):
@@ -165,6 +165,37 @@ def test_attention_equals_its_definition(dtype, options):
     assert "failed its trial" not in ranks.on_ranks(1, check, timeout=240).succeeded().output
 
 
+def check_dropout():
+    for dtype in (torch.bfloat16, torch.float32):
+        plain_attention.assert_one_dropout(DEVICE, dtype)
+
+
+def check_the_flex_tiles_of_a_smaller_card():
+    flex._KERNELS = flex._KERNELS[1:2]
+    plain_attention.assert_right((1, 600, 37), DEVICE, torch.bfloat16, widths=(256, 256), softcap=2.0)
+
+
+@torch.no_grad()
+def check_grouped_matmuls():
+    for dtype in (torch.bfloat16, torch.float32):
+        input, stack = torch.randn(7, 64).to(DEVICE, dtype), torch.randn(4, 32, 64).to(DEVICE, dtype).mT
+        ends = torch.tensor([0, 3, 3, 7], dtype=torch.int32, device=DEVICE)
+        if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode("error")
+        output = grouped.grouped_matmul(input, stack, ends)
+        if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode("default")
+        expected = torch.cat([input[:3] @ stack[1], input[3:] @ stack[3]])
+        torch.testing.assert_close(output, expected, rtol=0.02, atol=0.1)
+
+
+@pytest.mark.parametrize(
+    "check", [check_dropout, check_the_flex_tiles_of_a_smaller_card, check_grouped_matmuls]
+)
+def test_the_other_paths_of_attention_and_experts_are_right(check):
+    assert "failed its trial" not in ranks.on_ranks(1, check, timeout=240).succeeded().output
+
+
 def check_paged_attention(dtype):
     attend = paged_attention.through_triton if DEVICE == "cuda" else paged_attention.attend
     for options in (inference_kernels.ATTENTION | inference_kernels.LONG_ATTENTION).values():
@@ -181,6 +212,62 @@ def check_packed_products(dtype):
 @pytest.mark.parametrize("check", [check_paged_attention, check_packed_products])
 def test_the_kernels_of_generation_equal_their_definitions(check, dtype):
     ranks.on_ranks(1, check, dtype, timeout=240).succeeded()
+
+
+def check_unpacking():
+    for name in (inference_kernels.FORMATS | inference_kernels.UNPACKED_FORMATS).keys() - {"nf4"}:
+        inference_kernels.assert_unpacking(on_gpu.unpack, DEVICE, torch.bfloat16, name)
+
+
+def test_the_fused_unpacking_gives_the_same_bits_as_torch():
+    assert "failed its trial" not in ranks.on_ranks(1, check_unpacking, timeout=240).succeeded().output
+
+
+def with_no_room_beside_training():
+    planning.memory.room_beside_training = lambda *_: 0
+
+
+def without_graphs():
+    graphs.runs_on = lambda _: False
+
+
+@pytest.mark.parametrize(("keys", "how"), [({"model__compile": "always"}, "kept"), ({}, "captured again")])
+def test_grpo_samples_the_same_with_graphs_as_without(llama, tmp_path, out, keys, how):
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
+    usual = policy_gradient.KEYS | {"rl__kl": 1, "infer__max_new_tokens": 12}
+    hook = strictly_compiled if how == "kept" else with_no_room_beside_training
+    output = train(1, llama, data, out, hook, **usual | keys).succeeded().output
+    assert (f"CUDA graphs, which are {how}" in output) == (DEVICE == "cuda"), output
+    train(1, llama, data, tmp_path / "plain", without_graphs, **usual).succeeded()
+    assert policy_gradient.rollouts(out, 2) == policy_gradient.rollouts(tmp_path / "plain", 2)
+
+
+def without_fusing():
+    fusing.runs_on = lambda _: False
+
+
+def decoding_that_waits_is_an_error():
+    """For ten batches, once their graph and their kernels have had their trials."""
+    usual, count = Engine.step, itertools.count()
+
+    def step(engine):
+        if DEVICE == "cuda":
+            torch.cuda.set_sync_debug_mode("error" if 5 <= next(count) < 15 else "default")
+        return usual(engine)
+
+    Engine.step = step
+
+
+def test_fused_sampling_gives_the_plain_tokens_and_never_waits(tmp_path, rows):
+    model = tiny.save_model(tmp_path / "model", vocab_size=fusing.LEAST_VOCABULARY)
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", rows[:8])
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 20, "infer__token_logprobs": True}
+    keys |= {"infer__temperature": 0.7, "infer__top_k": 50, "infer__repetition_penalty": 1.2}
+    tokens = []
+    for hook in (decoding_that_waits_is_an_error, without_fusing):
+        infer(1, model, data, tmp_path / hook.__name__, hook, **keys).succeeded()
+        tokens.append([it["token_ids"] for it in read_lines(tmp_path / hook.__name__ / "results.jsonl")])
+    assert tokens[0] == tokens[1]
 
 
 @pytest.mark.parametrize(
@@ -216,7 +303,7 @@ def test_replies_equal_the_reference(tmp_path, rows, out, family, count, keys, h
 
 def stash_and_fetch():
     device = torch.device("cuda", 0)
-    assert room_on_host(torch.zeros(()), device).is_pinned()
+    assert room_on_host(torch.zeros((), device="meta"), device).is_pinned()
     buffers = [torch.randn(count * 2**18, device=device) for count in (65, 129, 33)]
     torch.testing.assert_close(Copier(device).stash(buffers)().get(), buffers, rtol=0, atol=0)
     pinned = torch.cuda.host_memory_stats()["allocated_bytes.peak"]
@@ -427,90 +514,3 @@ def test_sampled_replies_do_not_depend_on_the_layout(llama, data, tmp_path):
         infer(count, llama, data, tmp_path / str(count), **keys, infer__rows_in_flight=3 * count).succeeded()
     one, two = ([it["generated"] for it in read_lines(tmp_path / name / "results.jsonl")] for name in "12")
     assert one == two and len(set(one)) == len(one)
-
-
-def check_unpacking():
-    for name in (inference_kernels.FORMATS | inference_kernels.UNPACKED_FORMATS).keys() - {"nf4"}:
-        inference_kernels.assert_unpacking(on_gpu.unpack, DEVICE, torch.bfloat16, name)
-
-
-def test_the_fused_unpacking_gives_the_same_bits_as_torch():
-    assert "failed its trial" not in ranks.on_ranks(1, check_unpacking, timeout=240).succeeded().output
-
-
-def check_dropout():
-    for dtype in (torch.bfloat16, torch.float32):
-        plain_attention.assert_one_dropout(DEVICE, dtype)
-
-
-def check_the_flex_tiles_of_a_smaller_card():
-    flex._KERNELS = flex._KERNELS[1:2]
-    plain_attention.assert_right((1, 600, 37), DEVICE, torch.bfloat16, widths=(256, 256), softcap=2.0)
-
-
-@torch.no_grad()
-def check_grouped_matmuls():
-    for dtype in (torch.bfloat16, torch.float32):
-        input, stack = torch.randn(7, 64).to(DEVICE, dtype), torch.randn(4, 32, 64).to(DEVICE, dtype).mT
-        ends = torch.tensor([0, 3, 3, 7], dtype=torch.int32, device=DEVICE)
-        if DEVICE == "cuda":
-            torch.cuda.set_sync_debug_mode("error")
-        output = grouped.grouped_matmul(input, stack, ends)
-        if DEVICE == "cuda":
-            torch.cuda.set_sync_debug_mode("default")
-        expected = torch.cat([input[:3] @ stack[1], input[3:] @ stack[3]])
-        torch.testing.assert_close(output, expected, rtol=0.02, atol=0.1)
-
-
-@pytest.mark.parametrize(
-    "check", [check_dropout, check_the_flex_tiles_of_a_smaller_card, check_grouped_matmuls]
-)
-def test_the_other_paths_of_attention_and_experts_are_right(check):
-    assert "failed its trial" not in ranks.on_ranks(1, check, timeout=240).succeeded().output
-
-
-@pytest.mark.parametrize(("keys", "how"), [({"model__compile": "always"}, "kept"), ({}, "captured again")])
-def test_grpo_samples_the_same_with_graphs_as_without(llama, tmp_path, out, keys, how):
-    data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
-    usual = policy_gradient.KEYS | {"rl__kl": 1, "infer__max_new_tokens": 12}
-    hook = strictly_compiled if how == "kept" else with_no_room_beside_training
-    output = train(1, llama, data, out, hook, **usual | keys).succeeded().output
-    assert (f"CUDA graphs, which are {how}" in output) == (DEVICE == "cuda"), output
-    train(1, llama, data, tmp_path / "plain", without_graphs, **usual).succeeded()
-    assert policy_gradient.rollouts(out, 2) == policy_gradient.rollouts(tmp_path / "plain", 2)
-
-
-def with_no_room_beside_training():
-    planning.memory.room_beside_training = lambda *_: 0
-
-
-def without_graphs():
-    graphs.runs_on = lambda _: False
-
-
-def without_fusing():
-    fusing.runs_on = lambda _: False
-
-
-def decoding_that_waits_is_an_error():
-    """For ten batches, once their graph and their kernels have had their trials."""
-    usual, count = Engine.step, itertools.count()
-
-    def step(engine):
-        if DEVICE == "cuda":
-            torch.cuda.set_sync_debug_mode("error" if 5 <= next(count) < 15 else "default")
-        return usual(engine)
-
-    Engine.step = step
-
-
-def test_fused_sampling_gives_the_plain_tokens_and_never_waits(tmp_path, rows):
-    model = tiny.save_model(tmp_path / "model", vocab_size=fusing.LEAST_VOCABULARY)
-    data = tiny.save_rows(tmp_path / "prompts.jsonl", rows[:8])
-    keys = {"infer__task": "generate", "infer__max_new_tokens": 20, "infer__token_logprobs": True}
-    keys |= {"infer__temperature": 0.7, "infer__top_k": 50, "infer__repetition_penalty": 1.2}
-    tokens = []
-    for hook in (decoding_that_waits_is_an_error, without_fusing):
-        infer(1, model, data, tmp_path / hook.__name__, hook, **keys).succeeded()
-        tokens.append([it["token_ids"] for it in read_lines(tmp_path / hook.__name__ / "results.jsonl")])
-    assert tokens[0] == tokens[1]
