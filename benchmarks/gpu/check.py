@@ -58,7 +58,7 @@ def summary_of_tests(lines):
     """The counts, the failed tests with the last error of each, and those that did not finish."""
     outcomes, errors, name = {}, {}, None
     for line in lines:
-        if found := re.fullmatch(r"(queued|passed|failed|skipped) +(?:\d+ s  )?(test\S+)", line):
+        if found := re.fullmatch(r"(queued|passed|failed|skipped) +(?:\d+ s  )?(test.+)", line):
             name = found[2]
             outcomes[name] = found[1].replace("queued", "not finished")
         elif found := re.match(r"E +(.*(?:Error|Exception|failed its trial|ranks hung)\b.*)", line):

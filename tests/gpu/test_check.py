@@ -11,8 +11,8 @@ import os, signal, time, pytest
 
 def test_right(): pass
 def test_absent(): pytest.skip()
-@pytest.mark.parametrize("number", [1, 2])
-def test_wrong(number): raise RuntimeError("CUDA error: an illegal memory access")
+@pytest.mark.parametrize("name", ["a", "b c"])
+def test_wrong(name): raise RuntimeError("CUDA error: an illegal memory access")
 def test_last():
     while not os.path.exists(os.environ["SEEN"]): time.sleep(0.01)
     os.kill(os.getppid(), signal.SIGKILL)
@@ -27,7 +27,7 @@ def test_it_names_what_failed_and_what_did_not_finish(tmp_path, monkeypatch):
 
     class Watched(io.StringIO):
         def write(self, text):
-            if "test_wrong[2]" in text:
+            if "test_wrong[b c]" in text:
                 (tmp_path / "seen").touch()
 
     (tmp_path / "test_cases.py").write_text(CASES)
@@ -41,7 +41,7 @@ def test_it_names_what_failed_and_what_did_not_finish(tmp_path, monkeypatch):
     assert report.failures == ["Tests"]
     assert report.summary[1:] == [
         "2 failed, 2 not finished, 1 passed, 1 skipped",
-        "failed: test_wrong[1], test_wrong[2]\n    RuntimeError: CUDA error: an illegal memory access",
+        "failed: test_wrong[a], test_wrong[b c]\n    RuntimeError: CUDA error: an illegal memory access",
         "not finished: test_last, test_never",
         "skipped: test_absent",
     ]
