@@ -2,14 +2,13 @@
 
 import argparse
 import json
-import subprocess
 import sys
 import tempfile
 import time
 from pathlib import Path
 
 import torch
-from speed import HERE, SHAPES, prepare
+from speed import SHAPES, prepare, results_of
 from transformers import AutoConfig, AutoModelForCausalLM
 
 # The rows, those in flight, and the new tokens.
@@ -21,15 +20,16 @@ def ours(folder, device):
     keys = {"model.name": folder, "model.init": "random", "data.path": folder / "prompts.jsonl"}
     keys |= {"out": folder / "out", "device": device, "data.cache": folder / "cache", "report.html": False}
     keys |= {"infer.task": "generate", "infer.rows_in_flight": in_flight, "infer.max_new_tokens": new_tokens}
-    words = [sys.executable, HERE.parent / "timed_infer.py", *(f"{key}={it}" for key, it in keys.items())]
-    done = subprocess.run(words, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stdout + done.stderr)
-    lines = (done.stdout + done.stderr).splitlines()
-    print(*(line for line in lines if line.startswith(("Warning", "Generating"))), sep="\n")
-    seconds = next(json.loads(line)["seconds"] for line in lines if line.startswith('{"'))
-    results = (folder / "out/results.jsonl").read_text().splitlines()
-    return sum(json.loads(line)["tokens"] for line in results) / seconds
+    keys["model.compile"] = "always" if device == "cuda" else "never"
+    rounds = list(results_of("timed_engine.py", *(f"{key}={it}" for key, it in keys.items())))
+    if len(rounds) < 4:
+        sys.exit("stagerun did not run to the end.")
+    *warm_up, last = rounds
+    print(
+        "Not timed: rounds that compile and capture, of",
+        ", ".join(f"{it['seconds']:.1f} s" for it in warm_up),
+    )
+    return last["tokens"] / last["seconds"]
 
 
 @torch.inference_mode()
@@ -40,6 +40,8 @@ def peer(folder, device, prompts):
     with torch.device(device):
         dtype = torch.bfloat16 if device == "cuda" else torch.float32
         model = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(folder), dtype=dtype).eval()
+    ids = torch.ones(in_flight, 16, dtype=torch.long, device=device)
+    model.generate(ids, attention_mask=ids, max_new_tokens=4, pad_token_id=0).cpu()
     prompts, start, tokens = sorted(prompts, key=len), time.perf_counter(), 0
     for first in range(0, len(prompts), in_flight):
         rows = [torch.tensor(prompt) for prompt in prompts[first : first + in_flight]]

@@ -9,7 +9,8 @@
 7. Compiling, which traces each layer as the other steps have left it.
 
 In training, `add_side_losses` comes before these. `start_gradients` comes after them, and has the fast
-linears add straight into the step's gradient sums.
+linears add straight into the step's gradient sums. `warm_up` has all these fast paths tried before the first
+pack: once the model is built, and for training again in `start_gradients`.
 
 Steps 1 to 5 are done for one layer before the next is read, so a rank never holds more than one layer that
 is not yet quantized, sharded or offloaded.
@@ -30,12 +31,13 @@ from stagerun.models.adapters.dora import MAGNITUDE
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import HEAD
 from stagerun.models.cut.custom_model import CustomRankModel
-from stagerun.models.cut.rank_model import RankModel, Trained
+from stagerun.models.cut.rank_model import RankModel, Trained, Work
 from stagerun.models.cut.skeleton import in_fp32
 from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.experts import stacked
 from stagerun.models.experts.routers import Routers
 from stagerun.models.families.base import family_losses, family_of
-from stagerun.models.kernels import fast_linear
+from stagerun.models.kernels import fast_linear, grouped, trial
 from stagerun.models.kernels.inference import panels
 from stagerun.models.quantization import holding
 from stagerun.models.side_loss import SideLoss
@@ -139,6 +141,15 @@ class Parallelizer:
 
     def _apply_fast_linears(self, prefix: str, unit: nn.Module) -> None:
         fast_linear.use_fast_linears(unit)
+        device = self.rank_model.device
+        if (
+            device.type != "cpu"
+            and self.job.samples_completions(self.kind)
+            and not grouped.is_native(device, self._dtype)
+        ):
+            # transformers' experts would wait for the GPU in each layer, which rules out CUDA graphs.
+            for experts in filter(stacked.weights_of, unit.modules()):
+                stacked.take_over(experts)
         if not (self._is_whole_on_cpu and self.kind == "infer"):
             return
         # A head that is tied to the embedding would be held twice.
@@ -156,34 +167,45 @@ class Parallelizer:
                 self.rank_model.trained[name] = Trained(parameter, moved_to_host(master.contiguous()))
 
     def _apply_compile(self, flops: float, offloads_layers: bool) -> None:
+        job, mesh, model = self.job, self.mesh, self.rank_model
+        compiles = self._gains_from_compiling(flops, job.generates(self.kind))
+        # Sampling takes one of training's three passes. A CPU's fast linears for it cannot be traced.
+        compiles_rollouts = (
+            job.task(self.kind).on_policy
+            and not model.sharded
+            and all(mesh.gather(trial.runs_on(mesh.device)))
+            and self._gains_from_compiling(flops / 3, generates=True)
+        )
+        if not (compiles or compiles_rollouts):
+            return
+        if why := next(filter(None, mesh.gather(compiling.why_it_cannot(mesh.device))), None):
+            return self.console.say(f"Warning: the layers run uncompiled, and a little slower: {why}")
+        self.console.say("Compiling the layers, which makes the start slow. model.compile=never skips it.")
+        # A graph would hold on to the weights and the buffers that offloading swaps.
+        if compiles and not offloads_layers:
+            model.compile_layers(self.kind == "train")
+        if compiles_rollouts and not offloads_layers:
+            model.compiled_for_generating = {at: compiling.compiled(it) for at, it in model.layers.items()}
+
+    def _gains_from_compiling(self, flops: float, generates: bool) -> bool:
         mode, mesh = self.job.model.compile, self.mesh
         if mode == "never":
-            return
-        pays = compiling.pays(flops, mesh.device, self.job.generates(self.kind))
-        if mode == "auto" and not all(mesh.gather(pays)):
-            return
-        if obstacle := self._obstacle_to_compiling():
-            if mode == "always":
-                self.console.say(f"Warning: model.compile does nothing with {obstacle}.")
-        elif why := next(filter(None, mesh.gather(compiling.why_it_cannot(mesh.device))), None):
-            self.console.say(f"Warning: the layers run uncompiled, and a little slower: {why}")
-        else:
-            self.console.say(
-                "Compiling the layers, which makes the first step slow. model.compile=never skips it."
-            )
-            # A graph would hold on to the weights and the buffers that offloading swaps.
-            if not offloads_layers:
-                self.rank_model.compile_layers(self.kind == "train")
+            return False
+        if mode == "auto" and not all(mesh.gather(compiling.pays(flops, mesh.device, generates))):
+            return False
+        if (obstacle := self._obstacle_to_compiling(generates)) and mode == "always":
+            self.console.say(f"Warning: model.compile does nothing with {obstacle}.")
+        return not obstacle
 
-    def _obstacle_to_compiling(self) -> str | None:
-        if self.job.generates(self.kind) and self.rank_model.skeleton.route.why_no_cache:
+    def _obstacle_to_compiling(self, generates: bool) -> str | None:
+        if generates and self.rank_model.skeleton.route.why_no_cache:
             return "a model that generates without a cache"
         is_packed = any(isinstance(module, holding.Holder) for module in self.rank_model.modules())
-        if self.job.generates(self.kind) and any(self.mesh.gather(is_packed)):
+        if generates and any(self.mesh.gather(is_packed)):
             return "generation from quantized weights"
         if not self.rank_model.skeleton.route.packed:
             return "a model that runs a document at a time"
-        if self.rank_model.skeleton.route.shares_prefixes:
+        if self.rank_model.skeleton.route.shares_prefixes and not generates:
             return "completions that share their prompts"
         if not family_of(self.source.config).compiles:
             return "this architecture"
@@ -238,13 +260,24 @@ def start_gradients(
     rank_model: RankModel, mesh: Mesh, tied_table: TiedTable | None, layout: Layout
 ) -> Gradients:
     """Call it after a checkpoint has been read, so that the sums do not add to that peak in memory."""
+    gradients: Gradients
     if rank_model.sharded:
-        return ShardedGradients(rank_model, mesh, layout.stays_gathered)
-    gradients = BucketedGradients(rank_model, mesh, tied_table)
-    # An adapter's matrices are too small to gain from it.
-    large = [it.parameter for name, it in rank_model.trained.items() if ".lora_" not in name]
-    fast_linear.add_gradients_to(rank_model, {it: gradients.totals[it] for it in large})
+        gradients = ShardedGradients(rank_model, mesh, layout.stays_gathered)
+    else:
+        gradients = BucketedGradients(rank_model, mesh, tied_table)
+        # An adapter's matrices are too small to gain from it.
+        large = [it.parameter for name, it in rank_model.trained.items() if ".lora_" not in name]
+        fast_linear.add_gradients_to(rank_model, {it: gradients.totals[it] for it in large})
+    warm_up(rank_model, mesh, training=True, tied_table=tied_table)
     return gradients
+
+
+def warm_up(rank_model: RankModel, mesh: Mesh, training: bool, tied_table: TiedTable | None = None) -> None:
+    """A collective. If any rank has a GPU then all take part, since sharded layers are gathered."""
+    if isinstance(rank_model, TransformersRankModel) and any(mesh.gather(trial.runs_on(mesh.device))):
+        if tied_table:
+            tied_table.send_rows([Work(rank_model.filler)])
+        rank_model.warm_up(training)
 
 
 def _remove_dropout(model: nn.Module) -> None:
