@@ -230,7 +230,7 @@ class Engine:
             blocks, logits = slots * blocks_for(max_length), slots * vocabulary / mesh.pipeline_size
         room = room_for_cache(config.free_bytes, logits)
         size = size_cache(mesh, trials, slots, blocks, max_length, room, config.cache_gb)
-        self._give_caches(trials, size, max_length, batch_tokens + size.slots)
+        self._give_caches(trials, size, max_length, batch_tokens)
         if not (self.has_graphs and size.bytes <= room_for_cache(config.spare_bytes, logits)):
             self._kept_for = None
         # Keys that depend on the length of their whole sequence can be neither shared nor recomputed.
@@ -246,7 +246,9 @@ class Engine:
             switching_lengths=rotary.switching_lengths(model.model),
         )
 
-    def _give_caches(self, trials: list[KVCache], size: CacheSize, max_length: int, most_tokens: int) -> None:
+    def _give_caches(
+        self, trials: list[KVCache], size: CacheSize, max_length: int, batch_tokens: int
+    ) -> None:
         """A kept cache may have more blocks. Any other difference could change how a batch rounds."""
         model, shape = self._model, None
         if uses_graphs := self._config.uses_graphs and graphs.runs_on(model.device):
@@ -261,4 +263,4 @@ class Engine:
         self._kept_for, kept = shape, None
         for runner, trial in zip(self._runners, trials, strict=True):
             cache = runner.cache or KVCache(size.slots, max_length, size.blocks, model.device)
-            runner.use_cache(cache, trial, most_tokens, uses_graphs)
+            runner.use_cache(cache, trial, batch_tokens, uses_graphs)

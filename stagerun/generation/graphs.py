@@ -67,7 +67,7 @@ class Graphs:
     """After a failure this rank replays nothing. The graph is kept, since torch may still point at it."""
 
     def __init__(self, device: torch.device, most_tokens: int, most_outputs: int) -> None:
-        self._device, self._most_tokens, self._most_outputs = device, most_tokens, most_outputs
+        self._device, self.most_tokens, self._most_outputs = device, most_tokens, most_outputs
         self._integers = torch.empty(9 * most_tokens, dtype=torch.long, device=device)
         self._received: list[Tensor] = []
         self._outputs: list[Tensor] = []
@@ -83,7 +83,7 @@ class Graphs:
         size = len(layout.tokens), len(layout.predictors)
         integers = self._integers[: len(integers)].copy_(integers)
         if not self._received:
-            self._received = [it.new_zeros(self._most_tokens, *it.shape[1:]) for it in received]
+            self._received = [it.new_zeros(self.most_tokens, *it.shape[1:]) for it in received]
         for room, tensor in zip(self._received, received, strict=True):
             room[: len(tensor)] = tensor
         self._batches[size] += 1
@@ -144,7 +144,8 @@ class Graphs:
 
         def result_of(run: Callable[[], None]) -> list[Tensor]:
             run()
-            return [finite(it[:rows]) for it in self._outputs]
+            # A batch in the middle of a prompt wants no logits. Its first row then has its first token's.
+            return [finite(it[: rows or 1]) for it in self._outputs]
 
         if why := trial.failure(lambda: (result_of(graph.replay), result_of(write))):
             self._fail(graph, why)

@@ -16,6 +16,7 @@ from stagerun.generation.plan import BatchPlan, fill_in
 from stagerun.models.capture import Watch
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.kernels import trial
 from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
 
 Capturing = Callable[[Pack], contextlib.AbstractContextManager[Watch | None]]
@@ -23,6 +24,9 @@ Capturing = Callable[[Pack], contextlib.AbstractContextManager[Watch | None]]
 
 # For fewer rows, reading the head's weights takes longer than the arithmetic.
 _LEAST_PREDICTORS = 128
+# A batch with more prompt tokens keeps a GPU busy anyway, and a graph would hold its activations for good.
+_MOST_IN_A_GRAPH = 2048
+_WARM_UP_ROWS, _WARM_UP_LENGTH = 25, 8
 _ZERO = np.zeros(1, np.int64)
 _ONE_TOKEN = BatchLayout([PromptChunk(0, 0, 1, 1)], _ZERO, _ZERO)
 
@@ -44,19 +48,22 @@ class StageRunner:
         self._model(self.stage, Work(DecodeBatch(cache, _ONE_TOKEN)), *self._blanks())
         return cache
 
-    def use_cache(self, cache: KVCache, trial: KVCache, most_tokens: int, uses_graphs: bool) -> None:
+    def use_cache(self, cache: KVCache, tried: KVCache, batch_tokens: int, uses_graphs: bool) -> None:
         """If it has this cache already, it keeps its graphs."""
         model, is_new, self.cache = self._model, cache is not self.cache, cache
-        if trial.has_shared_layers or trial.reads_chunks:
+        if tried.has_shared_layers or tried.reads_chunks:
             # A compiled layer would hide that its keys are an earlier layer's. And one that reads the batch
             # on the host would be compiled again for each length.
             model.forget_compiled_layers()
-        if trial.reads_chunks or not is_new:
+        if tried.reads_chunks or not is_new:
             return
+        # Sharded replicas must all run their layers as often, but may differ in which are compiled.
+        if model.layer_runner.compiled and trial.runs_on(model.device) and not model.sharded:
+            self._warm_up()
         # oneDNN keeps a kernel for each shape in bf16, and memory would creep up.
         self._pads = model.device.type == "cpu" and model.skeleton.dtype == torch.bfloat16
         if uses_graphs and not model.gives_losses and never_waits(self.trial_cache):
-            most = padded_size(most_tokens)
+            most = padded_size(min(batch_tokens, _MOST_IN_A_GRAPH) + cache.slots)
             self._graphs = Graphs(model.device, most, cache.slots if self.is_last else most)
 
     def release(self) -> None:
@@ -91,7 +98,8 @@ class StageRunner:
         cache.copy(plan.copies)
         count, wanted = len(layout.tokens), len(layout.predictors)
         size, rows = padded_size(count), wanted if self.is_last else count
-        if self._graphs:
+        graphs = self._graphs if self._graphs and size <= self._graphs.most_tokens else None
+        if graphs:
             # Most of a prompt's tokens need no logits. Only the last stage has graphs that differ in this.
             predictors = max(_LEAST_PREDICTORS, 1 << (wanted - 1).bit_length()) if self.is_last else size
             layout = layout.padded(size, min(size, cache.slots, predictors), cache.slots)
@@ -101,11 +109,24 @@ class StageRunner:
         integers = integers_on(model.device, layout.integers())
         if sampled is not None:
             fill_in(layout.split(integers)[1], sampled)
-        if not self._graphs:
+        if not graphs:
             return [it[:rows] for it in self._forward(cache, layout, integers, received)]
-        outputs = self._graphs.run(functools.partial(self._forward, cache), layout, integers, received, rows)
+        outputs = graphs.run(functools.partial(self._forward, cache), layout, integers, received, rows)
         # A send may still be under way when the next batch runs.
         return outputs if self.is_last else [it.clone() for it in outputs]
+
+    @torch.no_grad()
+    def _warm_up(self) -> None:
+        """Compiles and tries the layers. On a real batch, the stages would do so one after another."""
+        rows, length, count = _WARM_UP_ROWS, _WARM_UP_LENGTH, _WARM_UP_ROWS * _WARM_UP_LENGTH
+        cache, received = KVCache(rows, length, rows, self._model.device), self._blanks(count)
+        cache.assign(np.array([(slot, 0, slot + 1) for slot in range(rows)]))
+        for hidden in received[:1]:
+            # Small values, so that the residual connection does not hide what a layer adds.
+            hidden.copy_(0.02 * torch.randn(hidden.shape, generator=torch.Generator().manual_seed(0)))
+        chunks = [PromptChunk(slot, 0, length, length) for slot in range(rows)]
+        layout = BatchLayout(chunks, np.arange(count) % length, _ZERO)
+        self._model(self.stage, Work(DecodeBatch(cache, layout)), *received)
 
     def _forward(
         self, cache: KVCache, layout: BatchLayout, integers: Tensor, received: list[Tensor]
@@ -123,7 +144,7 @@ class StageRunner:
             output = self._model(self.stage, Work(pack, predictors=layout.predictors, watch=watch), *received)
         return [output] if self.is_last else [it[:length] for it in output]
 
-    def _blanks(self) -> list[Tensor]:
+    def _blanks(self, tokens: int = 1) -> list[Tensor]:
         model = self._model
         likes = () if self.stage == 0 else model.boundary(self.stage - 1)
-        return [torch.zeros_like(like[:1], device=model.device) for like in likes]
+        return [like.new_zeros(tokens, *like.shape[1:], device=model.device) for like in likes]

@@ -6,19 +6,22 @@ So it is right only if all that differs between batches is in the graphs' buffer
 import functools
 import inspect
 import os
+import re
 from unittest import mock
 
+import numpy as np
 import policy_gradient
 import pytest
 import tiny
 import torch
 from plain_training import assert_lines
-from ranks import infer, read_lines, train
+from ranks import infer, on_ranks, read_lines, train
 from reference import Reference
 
 from stagerun.generation import engine, graphs, runner
 from stagerun.models import compiling
 from stagerun.models.kernels import trial
+from stagerun.models.kv_cache import BatchLayout, PromptChunk
 from stagerun.planner import memory
 from stagerun.runtime.generation import Generator
 
@@ -89,6 +92,36 @@ def test_replies_from_replayed_batches_are_the_references(tmp_path, out, ranks, 
     assert [line["generated"] for line in read_lines(out / "results.jsonl")] == [
         reference.generate(reference.tokenizer(prompt).input_ids, 7)[0] for prompt in prompts
     ]
+
+
+def with_graphs_for_few_tokens():
+    with_mock_graphs()
+    runner._MOST_IN_A_GRAPH = 4
+
+
+def test_large_batches_run_without_graphs(llama, tmp_path, out):
+    rows = [{"prompt": letter + " long enough prompt"} for letter in "abcd"]
+    data = tiny.save_rows(tmp_path / "rows.jsonl", rows)
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 5, "infer__rows_in_flight": 1}
+    output = infer(1, llama, data, out, with_graphs_for_few_tokens, **keys).succeeded().output
+    assert set(re.findall(r"Captured size \((\d+)", output)) == {"8"} and "Replayed." in output
+    reference = Reference(llama)
+    assert [line["generated"] for line in read_lines(out / "results.jsonl")] == [
+        reference.generate(reference.tokenizer(row["prompt"]).input_ids, 5)[0] for row in rows
+    ]
+
+
+def _replay_wrongly_with_no_logits_wanted():
+    with_mock_graphs("wrong")
+    own, zeros = graphs.Graphs(torch.device("cpu"), 8, 2), np.zeros(8, int)
+    layout = BatchLayout([PromptChunk(0, 0, 8, 99)], zeros, zeros[:2])
+    for _ in range(3):
+        own.run(lambda *_: [torch.ones(2, 5)], layout, torch.tensor(layout.integers()), [], rows=0)
+
+
+def test_a_graph_is_tried_even_in_the_middle_of_a_long_prompt():
+    output = on_ranks(1, _replay_wrongly_with_no_logits_wanted).succeeded().output
+    assert "a CUDA graph failed its trial" in output
 
 
 def in_training(change):

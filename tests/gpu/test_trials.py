@@ -13,6 +13,7 @@ from ranks import infer, read_lines, train
 from reference import Reference, assert_close, weights
 from steps import ONE_STEP, assert_reference_step
 
+from stagerun.generation.runner import StageRunner
 from stagerun.models import compiling
 from stagerun.models.experts import stacked
 from stagerun.models.kernels import cross_entropy, fast_linear, grouped, trial, varlen, weight_gradients
@@ -144,12 +145,25 @@ def test_a_wrong_compiled_layer_does_not_score(tied, rows, data, out):
     assert [it["logprob"] for it in read_lines(out / "results.jsonl")] == pytest.approx(expected, rel=1e-4)
 
 
+def with_nothing_new_in_a_batch():
+    usual = StageRunner.run
+
+    def run(*args):
+        torch.compiler.set_stance("fail_on_recompile")
+        torch._dynamo.config.suppress_errors, trial.failure = False, None
+        return usual(*args)
+
+    StageRunner.run = run
+
+
 @pytest.mark.slow
-@pytest.mark.parametrize("is_wrong", [False, True])
-def test_compiled_layers_are_tried_on_the_cache(tied, rows, data, out, is_wrong):
-    before = hooks(*[functools.partial(miscompiled, "forward")] * is_wrong)
+@pytest.mark.parametrize(("ranks", "is_wrong"), [(2, False), (1, True)])
+def test_compiled_layers_are_tried_on_the_cache_before_the_first_batch(
+    tied, rows, data, out, ranks, is_wrong
+):
+    before = hooks(with_nothing_new_in_a_batch, *[functools.partial(miscompiled, "forward")] * is_wrong)
     keys = {"infer__task": "generate", "infer__max_new_tokens": 4, "model__compile": "always"}
-    output = infer(1, tied, data, out, before=before, **keys).succeeded().output
+    output = infer(ranks, tied, data, out, before=before, **keys).succeeded().output
     assert output.count(TRIED) == 2 and output.count(FAILED) == is_wrong
     reference = Reference(tied)
     expected = [reference.generate(reference.tokenizer(row["prompt"]).input_ids, 4)[0] for row in rows]
