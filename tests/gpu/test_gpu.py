@@ -178,6 +178,7 @@ def check_the_flex_tiles_of_a_smaller_card():
 @torch.no_grad()
 def check_grouped_matmuls():
     for dtype in (torch.bfloat16, torch.float32):
+        assert not grouped.fails_its_trial(torch.device(DEVICE), dtype, True)
         input, stack = torch.randn(7, 64).to(DEVICE, dtype), torch.randn(4, 32, 64).to(DEVICE, dtype).mT
         ends = torch.tensor([0, 3, 3, 7], dtype=torch.int32, device=DEVICE)
         if DEVICE == "cuda":

@@ -141,14 +141,8 @@ class Parallelizer:
 
     def _apply_fast_linears(self, prefix: str, unit: nn.Module) -> None:
         fast_linear.use_fast_linears(unit)
-        device = self.rank_model.device
-        if (
-            device.type != "cpu"
-            and self.job.samples_completions(self.kind)
-            and not grouped.is_native(device, self._dtype)
-        ):
-            # transformers' experts would wait for the GPU in each layer, which rules out CUDA graphs.
-            for experts in filter(stacked.weights_of, unit.modules()):
+        for experts in filter(stacked.weights_of, unit.modules()):
+            if self._runs_own_experts():
                 stacked.take_over(experts)
         if not (self._is_whole_on_cpu and self.kind == "infer"):
             return
@@ -158,6 +152,13 @@ class Parallelizer:
         else:
             embedding = self.rank_model.model.get_input_embeddings() if self.rank_model.is_first else None
             fast_linear.lay_out_for_inference(unit, embedding)
+
+    def _runs_own_experts(self) -> bool:
+        device = self.rank_model.device
+        # transformers' experts would wait for the GPU in each layer, which rules out CUDA graphs.
+        waits = device.type != "cpu" and not grouped.is_native(device, self._dtype)
+        is_wrong = grouped.fails_its_trial(device, self._dtype, self.kind == "train")
+        return is_wrong or (waits and self.job.samples_completions(self.kind))
 
     def _offload_masters(self, names: Iterable[str]) -> None:
         """In fp32, and under FSDP, the master is the weight itself."""
