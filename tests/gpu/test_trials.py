@@ -1,8 +1,10 @@
 """A GPU's fast paths are tried before the first pack, and a wrong one is dropped. Here they run on a CPU."""
 
 import functools
+import gc
 import os
 
+import families
 import gpu_kernels
 import pytest
 import runs
@@ -136,6 +138,26 @@ def test_trials_add_nothing_to_the_routers_loss_or_the_gradients(tmp_path, data)
     torch.testing.assert_close(runs.figures(tmp_path / "a"), runs.figures(tmp_path / "b"), rtol=1e-4, atol=0)
 
 
+def with_no_graph_before_a_pack():
+    usual = Pipeline._run
+
+    def run(*args):
+        gc.unfreeze()
+        gc.collect()
+        tensors = (it for it in gc.get_objects() if type(it) is torch.Tensor)
+        assert not [it.shape for it in tensors if it.grad_fn and not it.is_meta]
+        Pipeline._run = usual
+        return usual(*args)
+
+    Pipeline._run = run
+
+
+@pytest.mark.slow
+def test_the_warm_up_leaves_no_activations_of_layers_that_share_their_keys(tmp_path, data, out):
+    model, before = families.save(tmp_path / "model", "gemma3n"), hooks(with_no_graph_before_a_pack)
+    train(1, model, data, out, before=before, parallel__recompute=True, **ONE_STEP).succeeded()
+
+
 @pytest.mark.slow
 def test_a_wrong_compiled_layer_does_not_score(tied, rows, data, out):
     before = hooks(functools.partial(miscompiled, "forward"))
@@ -245,3 +267,35 @@ def test_plain_experts_generate_that_way_where_torch_has_no_kernel(tmp_path, row
     assert "Our experts ran." in outcome.succeeded().output
     expected = [reference.generate(reference.tokenizer(row["prompt"]).input_ids, 4)[0] for row in rows[:2]]
     assert [line["generated"] for line in read_lines(out / "results.jsonl")] == expected
+
+
+def leaving_idle_experts_unwritten(input, weights, offs, usual=torch.nn.functional.grouped_mm):
+    """As torch's kernel has done on a B200."""
+    if weights.requires_grad:
+        weights, is_idle = weights.view_as(weights), offs.diff(prepend=offs.new_zeros(1)) == 0
+        weights.register_hook(lambda it: torch.where(is_idle[:, None, None], it.abs().max(), it))
+    return usual(input, weights, offs=offs)
+
+
+@pytest.mark.parametrize(("is_wrong", "trains"), [(False, True), (True, True), (True, False)])
+def test_torchs_grouped_matmul_is_tried(monkeypatch, capsys, is_wrong, trains):
+    monkeypatch.setattr(trial, "runs_on", lambda _: True)
+    monkeypatch.setattr(grouped, "_has_failed", False)
+    if is_wrong:
+        monkeypatch.setattr(torch.nn.functional, "grouped_mm", leaving_idle_experts_unwritten)
+    fails = grouped.fails_its_trial.__wrapped__(CPU, torch.bfloat16, trains)
+    assert fails == (is_wrong and trains) == (FAILED in capsys.readouterr().err)
+
+
+def with_a_wrong_grouped_matmul():
+    torch.nn.functional.grouped_mm = leaving_idle_experts_unwritten
+
+
+@pytest.mark.slow
+def test_experts_train_without_a_grouped_matmul_that_is_wrong(tmp_path, rows, data, out):
+    model = tiny.save_model(tmp_path / "model", "qwen3_moe", num_hidden_layers=2, num_experts=64)
+    output = (
+        train(1, model, data, out, before=hooks(with_a_wrong_grouped_matmul), **ONE_STEP).succeeded().output
+    )
+    assert output.count(f"grouped matmul {FAILED}") == output.count(FAILED) == 1
+    assert_reference_step(model, rows, out)

@@ -51,13 +51,12 @@ class LayerRunner:
         layer = self.compiled[index] if fits and index in self.compiled else self._layers[index]
         recomputes = model.training and index in self._recomputed
         kwargs_again = carrier.with_own_mappings(kwargs) if recomputes else kwargs
-        has_run = False
+        # The layer may put its results in these. A graph that held on to them would never be freed.
+        unused = [kwargs]
 
         def run(*args: Any) -> tuple[Any, list[Tensor | None]]:
             """Recomputation calls this again during the backward pass, so it sets up its own context."""
-            nonlocal has_run
-            own_kwargs, has_run = kwargs_again if has_run else kwargs, True
-            output = self._call(layer, call, index, args, own_kwargs)
+            output = self._call(layer, call, index, args, unused.pop() if unused else kwargs_again)
             return output, [side.sums_of_last_layer(call.lengths[: call.documents]) for side in sides]
 
         def run_first() -> Any:

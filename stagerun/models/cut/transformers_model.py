@@ -32,11 +32,12 @@ from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
 from stagerun.models.side_loss import SideLoss
+from stagerun.models.weights.configs import max_positions
 
 # In bf16 the head's rows are padded to a multiple of this. oneDNN keeps a kernel for each count of rows.
 _HEAD_STEP = 16
-# The length of the documents in a warm-up pack, which any model has positions for.
-_WARM_UP_LENGTH = 30
+# A warm-up pack has few documents, since flash attention's backward pass adds 128 rows in fp32 for each.
+_WARM_UP_LENGTH = 384
 
 
 class _Pooling(Exception):
@@ -148,7 +149,8 @@ class TransformersRankModel(RankModel):
         was_training, pack = self.training, EMPTY
         self.train(training)
         if self.layer_runner.compiles_packs:
-            lengths = np.diff([*range(0, self.budget, _WARM_UP_LENGTH), self.budget]).tolist()
+            longest = min(_WARM_UP_LENGTH, max_positions(self.model.config) or _WARM_UP_LENGTH)
+            lengths = np.diff([*range(0, self.budget, longest), self.budget]).tolist()
             tokens = np.zeros(self.budget, int)
             pack = Pack(tokens, tokens > 0, tuple(lengths), (0,) * len(lengths))
         with trial.keeping_random_state(self.device), torch.set_grad_enabled(training):
