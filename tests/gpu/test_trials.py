@@ -142,10 +142,13 @@ def with_no_graph_before_a_pack():
     usual = Pipeline._run
 
     def run(*args):
+        # The job has frozen what it made at start-up, so garbage that is still there would stay for good.
         gc.unfreeze()
-        gc.collect()
         tensors = (it for it in gc.get_objects() if type(it) is torch.Tensor)
-        assert not [it.shape for it in tensors if it.grad_fn and not it.is_meta]
+        left = [
+            it.shape for it in tensors if it.grad_fn and not (it.is_meta or torch._is_functional_tensor(it))
+        ]
+        assert not left, left
         Pipeline._run = usual
         return usual(*args)
 
@@ -155,7 +158,7 @@ def with_no_graph_before_a_pack():
 @pytest.mark.slow
 def test_the_warm_up_leaves_no_activations_of_layers_that_share_their_keys(tmp_path, data, out):
     model, before = families.save(tmp_path / "model", "gemma3n"), hooks(with_no_graph_before_a_pack)
-    train(1, model, data, out, before=before, parallel__recompute=True, **ONE_STEP).succeeded()
+    train(1, model, data, out, before=before, parallel__recompute=True, **ONE_STEP | COMPILED).succeeded()
 
 
 @pytest.mark.slow

@@ -19,6 +19,7 @@ Gradient checkpointing changes no module: `LayerRunner` wraps the call. What an 
 to run packed is no choice of a job's: `Skeleton` does that, so that the self-check covers it.
 """
 
+import gc
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
@@ -279,6 +280,8 @@ def warm_up(rank_model: RankModel, mesh: Mesh, training: bool, tied_table: TiedT
         if tied_table:
             tied_table.send_rows([Work(rank_model.filler)])
         rank_model.warm_up(training)
+        # Cycles may hold the pack's activations, and the loops never collect what start-up has made.
+        gc.collect()
 
 
 def _remove_dropout(model: nn.Module) -> None:
