@@ -83,12 +83,12 @@ class RowFormat:
         """The batch that the task's `loss` or `results` gets."""
         return pack
 
-    def check_row(self, row: Row, shape: Shape) -> None:
+    def check_row(self, row: Row, shape: Shape, data: Data) -> None:
         """Before the queue, for each of a set's first rows. No tokenizer is at hand."""
         shape.read(row)
         shape.extras.check(row)
         if self.task.reads_classes():
-            label_of(row, self.job.data.label)
+            label_of(row, data.label)
 
     def check_set(self, path: str, reader: Reader, shape: Shape) -> None:
         """Before the queue, once for each set. It must be quick on a set of any size."""

@@ -36,7 +36,7 @@ def check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> N
     reader, shape = row_format.open(files, data, row_format.extras(kind))
     deadline = time.monotonic() + _READING_SECONDS
     for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
-        row_format.check_row(row, shape)
+        row_format.check_row(row, shape, data)
         if time.monotonic() > deadline:
             break
     row_format.check_set(path, reader, shape)

@@ -131,11 +131,11 @@ def test_a_job_that_loses_its_lock_ends(job, out):
 
 
 HOLDER = """
-import socket, sys
+import pathlib, socket, sys
 socket.gethostname = lambda: "another-node"
 from stagerun.storage import lock
 lock._LEASE_SECONDS = 3
-with lock.held(sys.argv[1], print):
+with lock.held(pathlib.Path(sys.argv[1]), print):
     print(flush=True)
     input()
 """

@@ -12,6 +12,7 @@ from stagerun.data.read.shapes import Shape
 from stagerun.data.row_format import PromptFormat
 from stagerun.data.samples import Pack, Sample, join
 from stagerun.data.selectors import first_fit
+from stagerun.spec.job import Data
 from stagerun.tasks.rl.answers import expected_number, require_answers
 
 _BY_ROWS = Packing(cost=lambda _: 1, selector=first_fit)
@@ -62,8 +63,8 @@ class RolloutPromptFormat(PromptFormat):
         advice += ", which must hold a prompt and infer.max_new_tokens"
         return tokens - self.job.infer.max_new_tokens, advice
 
-    def check_row(self, row: Row, shape: Shape) -> None:
-        super().check_row(row, shape)
+    def check_row(self, row: Row, shape: Shape, data: Data) -> None:
+        super().check_row(row, shape, data)
         if self._reads_answers:
             expected_number(row, self.job.rl.answer, bool(self.job.data.mix))
 
