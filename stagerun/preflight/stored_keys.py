@@ -10,6 +10,7 @@ from stagerun.spec.load import Command
 from stagerun.spec.model_format import with_model_format
 from stagerun.spec.resuming import with_kept_keys
 from stagerun.storage.places import Place, is_absolute, local_path, place
+from stagerun.storage.retries import Denied, NoAccess
 from stagerun.store.folder import RunFolder
 
 _SUBJECTS = ("model.name", "data.path", "data.mix", "code.data")
@@ -28,7 +29,11 @@ def keys_of_own_run(command: Command) -> dict[str, Any]:
 
     If it names no folder, the default one may hold a run of other data or another model. That does not count.
     """
-    keys, stored = flatten(command.job), _stored_keys(command.job)
+    try:
+        keys, stored = flatten(command.job), _stored_keys(command.job)
+    except (NoAccess, Denied):
+        # A cluster's job file may name a bucket that this machine cannot read.
+        return {}
     is_own = "out" in command.given or all(keys[key] == stored.get(key) for key in _SUBJECTS)
     return stored if is_own else {}
 

@@ -45,7 +45,11 @@ def with_initial_model(job: Job, has_begun: bool, mesh: Mesh, console: Console) 
 
 def _digest_to_export(checkpoint: Checkpoint, folder: Place, has_begun: bool) -> str | None:
     """The checkpoint's digest, or None if its export is there already."""
-    origin = json.loads((folder / _ORIGIN).read_bytes()) if (folder / _ORIGIN).exists() else {}
+    try:
+        origin = json.loads((folder / _ORIGIN).read_bytes())
+    except (FileNotFoundError, ValueError):
+        # A job that was killed while it removed the folder may have left a tombstone.
+        origin = {}
     require_version(origin.get("version", VERSION), VERSION, folder)
     if origin and not checkpoint.path.exists():
         return None

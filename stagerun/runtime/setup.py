@@ -84,6 +84,9 @@ class Setup:
         self._reference_digests = self.backend.reference_digests()
         self.activation_writer = ActivationWriter(job, self.mesh, self.console)
         self.attempt_log = AttemptLog(job, self.mesh, self.console)
+        if training and job.train.eval_metric:
+            # A failing import should not wait for the data.
+            find("train.eval_metric", job.train.eval_metric)
         self.tracker: Any = None
         if training and job.report.tracker in SERVICES:
             require_service(job.report.tracker)

@@ -108,6 +108,10 @@ class Transaction(ABC):
         """A name that no other job writes. Where each job has its own draft, any name is."""
         return name
 
+    def remove_earlier_files(self) -> None:
+        """On the leading rank, for a folder in which no single file could switch readers over."""
+        self.earlier_files = frozenset()
+
     def together(self, step: Callable[[], T]) -> T:
         """A collective. If `step` fails on any rank, all wait for the rest, drop the draft, and raise."""
         try:

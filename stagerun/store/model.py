@@ -75,11 +75,10 @@ def export_adapter(
 def export_tensors(weights: dict[str, Tensor], mesh: Mesh, folder: Place) -> None:
     """For a model from the user's code: a file for each stage."""
     with exporting(folder, mesh) as transaction:
-        name = f"rank-{mesh.stage}.safetensors"
-        if mesh.from_leader(lambda: transaction.earlier_files):
-            name = transaction.unique(name)
+        # No index says which files belong together, so a reader must never find those of two steps.
+        mesh.from_leader(transaction.remove_earlier_files)
         if own := _on_host(weights, mesh):
-            save_file(own, transaction.scratch / name)
+            save_file(own, transaction.scratch / f"rank-{mesh.stage}.safetensors")
 
 
 def _on_host(weights: dict[str, Tensor], mesh: Mesh) -> dict[str, Tensor]:

@@ -11,6 +11,8 @@ from stagerun.storage.places import Place
 from stagerun.telemetry.console import Console
 from stagerun.telemetry.sender import scalars
 
+# About a megabyte. A bucket gets the whole of the current file at each push.
+_EVENTS_IN_A_FILE = 20_000
 _SECONDS_BETWEEN_PUSHES = 600
 
 
@@ -18,17 +20,24 @@ class TensorBoard:
     """The events go into a working copy, which is stored after each save, and every few minutes."""
 
     def __init__(self, folder: Place, steps_done: int) -> None:
-        from torch.utils.tensorboard import SummaryWriter
-
         self._storage = storage_of(folder)
         self._copy, self._pushed_at = self._storage.working_copy(folder, lambda _: False), time.monotonic()
         # The purge hides the steps that an earlier job logged and this one repeats.
-        self._writer = SummaryWriter(str(self._copy.path), purge_step=steps_done and steps_done + 1)
+        self._begin_file(purge_step=steps_done and steps_done + 1)
+
+    def _begin_file(self, purge_step: int | None = None) -> None:
+        from torch.utils.tensorboard import SummaryWriter
+
+        self._writer, self._events = SummaryWriter(str(self._copy.path), purge_step=purge_step), 0
 
     def __call__(self, metrics: Mapping[str, Any], /) -> None:
         for name, value in scalars(metrics).items():
             self._writer.add_scalar(name, value, metrics["step"])
+            self._events += 1
         self._writer.flush()
+        if self._events >= _EVENTS_IN_A_FILE:
+            self._writer.close()
+            self._begin_file()
         if "save_seconds" in metrics or time.monotonic() - self._pushed_at > _SECONDS_BETWEEN_PUSHES:
             self._pushed_at = time.monotonic()
             self._storage.later(self._copy.push)

@@ -60,7 +60,7 @@ def open_reference(
     if not (reference := run.job.task("train").reference()):
         return None
     if not reference.ahead:
-        return StartingWeights(run.mesh)
+        return StartingWeights(run)
     return ScoredAhead(
         reference, run, history, functools.partial(_coming_packs, run, hooks, start, steps_left)
     )
@@ -92,8 +92,8 @@ class StartingWeights:
 
     needs_starting_weights = True
 
-    def __init__(self, mesh: Mesh) -> None:
-        self._mesh = mesh
+    def __init__(self, run: Run) -> None:
+        self._mesh, self._contents = run.mesh, run.feed.contents
 
     def attach(self, model: LoadedModel) -> None:
         self._model = model
@@ -101,7 +101,9 @@ class StartingWeights:
 
     def annotated(self, packs: Sequence[Pack]) -> list[Pack]:
         self._swap()
-        logprobs = token_logprobs(packs, self._model, self._mesh)
+        # As training sees them, so that a shared prompt is computed once here too.
+        contents = [self._contents(it) if len(it) else it for it in packs]
+        logprobs = token_logprobs(contents, self._model, self._mesh)
         self._swap()
         return [
             replace(

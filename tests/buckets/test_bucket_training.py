@@ -301,3 +301,18 @@ def test_preferences_and_reinforcement_resume(llama, url, out, tmp_path, task):
     assert_same_files(copy / "model", out / "model")
     kept = "reference-logprobs.bin" if task == "dpo" else "rollouts/step-3.jsonl"
     assert (copy / kept).read_bytes() == (out / kept).read_bytes()
+
+
+def test_a_later_export_of_a_users_own_model_has_the_same_names_and_no_earlier_file(url):
+    example = shell.ROOT / "apps/spirals.py"
+    keys = {
+        "code__model": f"{example}:Stage",
+        "code__data": f"{example}:rows",
+        "code__task": f"{example}:Classify",
+    }
+    for count, steps in ((3, 1), (2, 2)):
+        words = ranks.overrides(
+            keys | {"out": url, "device": "cpu", "train__steps": steps, "report__html": False}
+        )
+        ranks.on_ranks(count, ranks.app, "train", words, None).succeeded()
+        assert sorted(s3.names(f"{url}/model")) == [f"rank-{stage}.safetensors" for stage in range(count)]

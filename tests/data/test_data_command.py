@@ -5,6 +5,8 @@ import tiny
 from ranks import train
 
 from stagerun.cli.main import main as stagerun
+from stagerun.storage.retries import Denied
+from stagerun.store.folder import RunFolder
 
 
 @pytest.mark.slow
@@ -26,3 +28,12 @@ def test_it_takes_the_keys_that_a_stored_run_keeps(llama, tmp_path, monkeypatch,
     # The default folder's run is no reason to read other data in its way.
     assert "⟦usual</s>⟧" in shown("--data", new)
     assert "⟦kept</s>⟧" in shown("--data", new, "--out", "runs/train")
+
+
+def test_a_run_folder_in_a_bucket_out_of_reach_is_no_obstacle(llama, data, monkeypatch, capsys):
+    def denied(_):
+        raise Denied("Cannot read the bucket.")
+
+    monkeypatch.setattr(RunFolder, "earlier_run", denied)
+    stagerun(["data", "--model", str(llama), "--data", str(data), "--out", "s3://elsewhere/run"])
+    assert "⟦" in capsys.readouterr().out

@@ -86,16 +86,19 @@ def _count_tokens():
     forward = LlamaDecoderLayer.forward
 
     def spy(layer, hidden, *args, **kwargs):
-        if layer.training and not layer.self_attn.layer_idx:
+        if not layer.self_attn.layer_idx:
             print(f"<{hidden.shape[1]} tokens>", flush=True)
         return forward(layer, hidden, *args, **kwargs)
 
     LlamaDecoderLayer.forward = spy
 
 
-def test_the_layers_get_the_prompt_once(llama, tmp_path, out):
+@pytest.mark.parametrize("streaming", [False, pytest.param(True, marks=slow)])
+def test_the_layers_get_the_prompt_once(llama, tmp_path, out, streaming):
     data = tiny.save_rows(tmp_path / "long.jsonl", [{"prompt": "p" * 57, "chosen": "ab", "rejected": "cd"}])
-    output = train(1, llama, data, out, _count_tokens, **DPO | {"train__steps": 1}).succeeded().output
+    keys = {"train__steps": 1, "data__streaming": streaming}
+    output = train(1, llama, data, out, _count_tokens, **DPO | keys).succeeded().output
+    output = output.partition("Loading the weights")[2]
     assert "<64 tokens>" in output and "<128 tokens>" not in output
     assert metrics(out)[0]["tokens"] == 2 * 61
     assert metrics(out)[0]["loss"] == pytest.approx(math.log(2)) and metrics(out)[0]["reward_margin"] == 0

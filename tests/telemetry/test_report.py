@@ -177,3 +177,17 @@ def test_inference_that_was_stopped_with_all_its_results_is_then_reported_as_fin
     assert Page(out / "report.html").after("State") == ["stopped"]
     infer(1, llama, data, out, report__html=True).succeeded()
     assert Page(out / "report.html").after("State") == ["finished"]
+
+
+def test_tensorboard_reads_every_step_from_files_of_bounded_size(tmp_path, monkeypatch):
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    from stagerun.telemetry import trackers
+
+    monkeypatch.setattr(trackers, "_EVENTS_IN_A_FILE", 4)
+    tracker = trackers.TensorBoard(tmp_path, 0)
+    for step in range(1, 10):
+        tracker({"step": step, "loss": 1.0})
+    tracker.close()
+    assert len(list(tmp_path.iterdir())) == 3
+    assert [it.step for it in EventAccumulator(str(tmp_path)).Reload().Scalars("loss")] == list(range(1, 10))

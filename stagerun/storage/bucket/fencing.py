@@ -17,7 +17,14 @@ from stagerun.storage.bucket.path import BucketPath
 from stagerun.storage.retries import Changed
 from stagerun.storage.transaction import MANIFEST
 
-MARKERS = ("model.safetensors.index.json", "adapter_config.json", "config.json", ".origin.json", MANIFEST)
+MARKERS = (
+    "model.safetensors.index.json",
+    "README.md",
+    "adapter_config.json",
+    "config.json",
+    ".origin.json",
+    MANIFEST,
+)
 """Readers go by these, so they are written last, in this order, and removed first."""
 TOMBSTONE = b"removed\n"
 _HAS_JOB_TAG = re.compile(r"[-_][0-9a-f]{8}[._]")

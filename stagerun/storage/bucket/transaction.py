@@ -32,6 +32,10 @@ class BucketTransaction(Transaction):
         file = PurePosixPath(name)
         return str(file.with_stem(f"{file.stem}-{lock.job_tag()}"))
 
+    def remove_earlier_files(self) -> None:
+        remove_files(self.path, self.earlier_files)
+        super().remove_earlier_files()
+
     def _scratch_root(self) -> Path:
         return downloads.scratch()
 
