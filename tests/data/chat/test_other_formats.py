@@ -121,7 +121,7 @@ def test_a_system_prompt_and_an_effort_take_effect():
 
 def test_a_label_of_zero_is_a_verdict_only_on_a_reply():
     for row in ({"messages": CHAT}, {"prompt": "Q", "completion": "A"}):
-        with pytest.raises(JobError, match="reply to avoid"):
+        with pytest.raises(JobError, match=r"completion to avoid.*train\.task=kto"):
             encode(row | {"label": 0})
     review = {"text": "Dull.", "name": " bad", "label": 0}
     assert encode(review).text.endswith("Dull.</s>")
