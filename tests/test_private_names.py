@@ -16,6 +16,7 @@ NAMES = [
     "torch._dynamo.maybe_mark_dynamic",
     "torch._foreach_mul_",
     "torch._foreach_norm",
+    "torch._int_mm",
     "torch._functorch.config.donated_buffer",
     "torch._inductor.config.cpp_cache_precompile_headers",
     "torch._inductor.runtime.cache_dir_utils:default_cache_dir",
@@ -23,9 +24,11 @@ NAMES = [
     "torch._weight_int4pack_mm_for_cpu",
     "torch.cpu._is_amx_tile_supported",
     "torch.cpu._is_avx512_bf16_supported",
+    "torch.cpu._is_vnni_supported",
     "torch.cuda.memory._cuda_endAllocateToPool",
     "torch.distributed.checkpoint.filesystem:_StorageInfo",
     "torch.distributed.checkpoint.metadata:_MEM_FORMAT_ENCODING",
+    "torch.distributed.elastic.multiprocessing.subprocess_handler:SubprocessHandler._popen",
     "torch.distributed.elastic.rendezvous.dynamic_rendezvous:DynamicRendezvousHandler._create_tcp_store_server",
     "torch.distributed.launcher.api:LocalElasticAgent._monitor_workers",
     "torch.distributed.launcher.api:LocalElasticAgent._restart_workers",
@@ -43,6 +46,7 @@ NAMES = [
     "torch:ops.aten._softmax_backward_data",
     "torch:ops.mkldnn._is_mkldnn_bf16_supported",
     "torch:ops.mkldnn._linear_pointwise",
+    "torch:ops.mkldnn._reorder_linear_weight",
     "torch.utils._pytree:tree_leaves",
     "torch.utils._pytree:tree_map_only",
     "torchx.components.dist:_TORCH_DEBUG_FLAGS",
@@ -65,6 +69,8 @@ NAMES = [
 ON_INSTANCES = {"_from_model_config", "_is_hf_initialized", "_name_or_path"}
 # tests/models runs models that need these.
 ON_INSTANCES |= {"_apply_post_expert_norm", "_weight_conversions"}
+# tests/launch/test_head_start.py has torchrun close these.
+ON_INSTANCES |= {"_stdout", "_stderr"}
 OF_PYTHON = {"_asdict", "_current_frames", "_exit", "_fields", "_make", "_replace"}
 
 

@@ -6,6 +6,7 @@ import os
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
+from stagerun.apps.head_start import wait_for_torchrun
 from stagerun.common.cgroups import usable_cores
 from stagerun.common.imports import without_collection
 from stagerun.common.masking import mask_logs
@@ -29,7 +30,6 @@ def enter(
     """`argv` is the command line. The keywords take the place of the keys code.* and packing.*."""
     signals = StopSignals()
     signals.allow_process_pools()
-    die_with_launcher()
     mask_logs()
     if os.path.exists("/sys/kernel/mm/transparent_hugepage"):
         # torch then aligns large tensors to pages, which fragments the heap less. It reads this only once.
@@ -48,12 +48,14 @@ def enter(
     code = {"model": model, "data": data, "task": task}
     # So that the job is checked, and recorded, as one that has this code.
     arguments.overrides += [f"code.{name}={GIVEN_IN_PYTHON}" for name in code if code[name]]
-    if os.environ.get("RANK", "0") == "0":
+    if os.environ.get("RANK", os.environ.get("LOCAL_RANK", "0")) == "0":
         print("Importing torch and transformers.", flush=True)
 
     with without_collection():
         from stagerun.apps.worker import run_worker
         from stagerun.preflight.stored_keys import as_resumed_on_disk
+    wait_for_torchrun()
+    die_with_launcher()
 
     def read_command() -> Command:
         if not arguments.resolved:

@@ -14,6 +14,7 @@ from pathlib import Path
 
 import psutil
 
+from stagerun.apps.head_start import HeadStart
 from stagerun.common.environment import PYTHON_PREFIX
 from stagerun.common.imports import without_collection
 from stagerun.common.signals import LAUNCHER_PID, RUN_ME_AGAIN, STOP_MARKER, StopSignals
@@ -22,7 +23,7 @@ from stagerun.common.signals import LAUNCHER_PID, RUN_ME_AGAIN, STOP_MARKER, Sto
 _RENDEZVOUS_PATIENCE_SECONDS = 20
 
 
-def _pass_on(signals: StopSignals) -> None:
+def _pass_on(signals: StopSignals, head_start: HeadStart) -> None:
     signals.arrived.wait()
     print(f"Got {signals.received}. Waiting for the ranks to save and stop.", file=sys.stderr, flush=True)
     told: set[psutil.Process] = set()
@@ -33,7 +34,8 @@ def _pass_on(signals: StopSignals) -> None:
             # A child with no rank is a helper of some import, or has yet to become a worker.
             with contextlib.suppress(psutil.Error):
                 is_python = worker.cmdline()[:2] == [sys.executable, "-u"]
-                if "TORCHELASTIC_RUN_ID" in worker.environ() and (is_python or not wrapped):
+                has_rank = worker.pid in head_start.released or "TORCHELASTIC_RUN_ID" in worker.environ()
+                if has_rank and (is_python or not wrapped):
                     worker.terminate()
                     told.add(worker)
         time.sleep(0.1)
@@ -42,10 +44,11 @@ def _pass_on(signals: StopSignals) -> None:
 
 def main() -> int:
     signals = StopSignals()
-    threading.Thread(target=_pass_on, args=(signals,), daemon=True).start()
     # torch's C++ warnings about lost connections would bury the cause of a failure.
     os.environ.setdefault("TORCH_CPP_LOG_LEVEL", "ERROR")
     print(f"Starting the ranks on {platform.node()}.", flush=True)
+    head_start = HeadStart(sys.argv[1:])
+    threading.Thread(target=_pass_on, args=(signals, head_start), daemon=True).start()
 
     with without_collection():
         from torch.distributed import DistError
@@ -53,7 +56,8 @@ def main() -> int:
 
         from stagerun.apps import torchrun
 
-    with tempfile.TemporaryDirectory() as scratch:
+    head_start.hand_to_torchrun()
+    with tempfile.TemporaryDirectory() as scratch, contextlib.closing(head_start):
         marker = Path(scratch) / "stopped"
         os.environ |= {LAUNCHER_PID: str(os.getpid()), STOP_MARKER: str(marker)}
         try:

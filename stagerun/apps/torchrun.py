@@ -10,7 +10,7 @@ import shlex
 import shutil
 import sys
 import uuid
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 
 import torch
 from torch.distributed import run as torchrun
@@ -20,37 +20,18 @@ from torch.distributed.elastic.rendezvous.dynamic_rendezvous import DynamicRende
 from torch.distributed.elastic.rendezvous.utils import parse_rendezvous_endpoint
 
 from stagerun.apps.elastic import NodeLeft, use_elastic_agent
+from stagerun.apps.host import host_share
 from stagerun.apps.network import gloo_interface
 from stagerun.common.cgroups import usable_cores
-from stagerun.common.environment import LOG_WORKERS, NEEDS_GPU, NODE_RANKS, PYTHON_PREFIX
+from stagerun.common.environment import LOG_WORKERS, NEEDS_GPU, PYTHON_PREFIX
 from stagerun.common.errors import NO_GPU_FOR_A_PROGRAM, OUT_OF_MEMORY_ADVICE
 from stagerun.common.masking import masked
-from stagerun.common.signals import LOCAL_JOB, RUN_ME_AGAIN
+from stagerun.common.signals import RUN_ME_AGAIN
 from stagerun.parallel import loopback
 
 _DEFAULT_PORT = 29400
 _stores: list[torch.distributed.TCPStore] = []
 """Kept for as long as this process runs."""
-
-
-def host_share(
-    environment: Mapping[str, str], nodes: int, processes: int, cores: int, gpus: int
-) -> dict[str, str]:
-    """The variables that confine one node's ranks. On a local scheduler, all nodes share one host."""
-    local = environment.get("TORCHX_JOB_ID", "").startswith("local") or LOCAL_JOB in environment
-    neighbours = nodes if local else 1
-    # A container sees all of its host's cores, although it may use only its quota.
-    cores = min(cores, neighbours * int(environment.get("STAGERUN_CORES", cores)))
-    sizes = [processes] * neighbours
-    if local and NODE_RANKS in environment:
-        sizes = [int(size) for size in environment[NODE_RANKS].split(",")]
-    share = {"OMP_NUM_THREADS": environment.get("OMP_NUM_THREADS", str(max(1, cores // sum(sizes))))}
-    if neighbours > 1 and gpus >= sum(sizes):
-        visible = environment.get("CUDA_VISIBLE_DEVICES", ",".join(map(str, range(gpus)))).split(",")
-        node, spare = int(environment["STAGERUN_NODE"]), (gpus - sum(sizes)) // neighbours
-        start = sum(sizes[:node]) + node * spare
-        share["CUDA_VISIBLE_DEVICES"] = ",".join(visible[start : start + sizes[node] + spare])
-    return share
 
 
 def _explain(error: ChildFailedError, our_workers: bool) -> None:

@@ -1,10 +1,12 @@
 """A sample is one document's tokens. A pack is several, end to end."""
 
 import base64
+import bisect
 import dataclasses
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, Self
 
 import numpy as np
@@ -117,6 +119,30 @@ class Pack:
     def labels_of_documents(self) -> np.ndarray:
         return np.diff(np.append(0, self.labelled.cumsum())[np.cumsum([0, *self.lengths])])
 
+    @cached_property
+    def sources(self) -> np.ndarray:
+        """For each position, itself, or the first whose document has the same tokens up to there."""
+        sources, earlier = np.arange(len(self)), list[tuple[bytes, int, int]]()
+        for end, length in zip(itertools.accumulate(self.lengths), self.lengths, strict=True):
+            start = end - length
+            entry = self.tokens[start:end].tobytes(), start, end
+            # In sorted order, a document has most in common with one of its two neighbours.
+            at = bisect.bisect(earlier, entry)
+            # It keeps a token of its own, so that no document is empty.
+            matches = (
+                (common_length(self.tokens[start : end - 1], self.tokens[first:last]), first)
+                for _, first, last in earlier[max(0, at - 1) : at + 1]
+            )
+            common, first = max(matches, default=(0, 0))
+            sources[start : start + common] = sources[first : first + common]
+            earlier.insert(at, entry)
+        return sources
+
+    @cached_property
+    def repeated_tokens(self) -> int:
+        """How many belong to a prefix that an earlier document has too."""
+        return int((self.sources != np.arange(len(self))).sum())
+
 
 @dataclass(frozen=True, eq=False)
 class Classified(Pack):
@@ -126,16 +152,6 @@ class Classified(Pack):
     @property
     def label_count(self) -> int:
         return len(self.classes)
-
-
-@dataclass(frozen=True, eq=False)
-class SharingPack(Pack):
-    """Some of its documents begin alike, and those tokens need computing only once."""
-
-    @property
-    def sources(self) -> np.ndarray:
-        """For each position, itself, or an earlier one whose document has the same tokens up to there."""
-        raise NotImplementedError
 
 
 class _Fields(dict[str, np.ndarray]):
@@ -197,10 +213,12 @@ def in_groups(samples: Iterable[Sample]) -> list[list[Sample]]:
     return groups
 
 
-def common_length(one: Sequence[Any], other: Sequence[Any]) -> int:
+def common_length(one: Sequence[Any] | np.ndarray, other: Sequence[Any] | np.ndarray) -> int:
     """Of the prefix that two sequences share."""
-    differences = (at for at, (a, b) in enumerate(zip(one, other, strict=False)) if a != b)
-    return next(differences, min(len(one), len(other)))
+    most = min(len(one), len(other))
+    if isinstance(one, np.ndarray):
+        return int(np.append(one[:most] != other[:most], True).argmax())
+    return next((at for at in range(most) if one[at] != other[at]), most)
 
 
 def _to_text(values: np.ndarray) -> str:

@@ -9,13 +9,14 @@ So the host plans, and checks for stops, while the GPU computes. A sequence that
 
 import contextlib
 import itertools
+import sys
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 
-from stagerun.generation import graphs
+from stagerun.generation import drafts, graphs
 from stagerun.generation.grammar import Grammars
 from stagerun.generation.plan import Answer, BatchPlan, fill_in
 from stagerun.generation.request import Completion, Request
@@ -23,14 +24,17 @@ from stagerun.generation.ring import Ring
 from stagerun.generation.runner import Capturing, StageRunner
 from stagerun.generation.sampling import Sampled, Sampler
 from stagerun.generation.scheduler import Limits, Scheduler
-from stagerun.generation.sizing import CacheSize, room_for_cache, size_cache, slots_that_fit
+from stagerun.generation.sizing import CacheSize, choose_rings, room_for_cache, size_cache, slots_that_fit
 from stagerun.generation.stopping import StopChecker
 from stagerun.models import rotary
 from stagerun.models.cut.transformers_model import TransformersRankModel
-from stagerun.models.kv_cache import KVCache, blocks_for
+from stagerun.models.kv_cache import RING_CHUNK, KVCache, blocks_for
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.schedules import Schedule
 from stagerun.spec.sampling import ROWS_IN_FLIGHT, Sampling
+
+# On a CPU, a pass of about this many tokens spends as long on arithmetic as on reading the weights.
+_CPU_DRAFT_TOKENS = 24
 
 
 class EngineConfig(NamedTuple):
@@ -50,6 +54,7 @@ class EngineConfig(NamedTuple):
     """If set, it has more slots than ROWS_IN_FLIGHT only where the cache holds them all at full length."""
     spare_bytes: float = 0
     """What this rank has left while it trains. A cache that fits in there is kept, along with its graphs."""
+    speculates: bool = True
 
 
 def plans_ahead_on(device: torch.device) -> bool:
@@ -84,10 +89,11 @@ class Engine:
             self._grammars.matcher(sampling.grammar)
 
     @contextlib.contextmanager
-    def running(self, max_length: int, slots: int) -> Iterator[CacheSize | None]:
+    def running(self, max_length: int, slots: int, usual_length: int = 0) -> Iterator[CacheSize | None]:
         """A collective. It makes a cache for up to `slots` sequences of up to `max_length` tokens.
 
         It scores if the model gives losses, and else samples. At the end, unfinished requests are dropped.
+        Given a `usual_length`, it may give up prefix caching for a cache that is much smaller at that length.
         """
         model, ranks = self._model.eval(), self.mesh.pipeline_size
         self.scores = model.gives_losses
@@ -95,7 +101,7 @@ class Engine:
         """The batches in the ring. Scoring waits for no sampled token, so its batches can queue up."""
         size, self.limits = None, Limits(max_length, ranks, ranks)
         if self._config.batch_tokens:
-            size, self.limits = self._make_cache(max_length, slots, self._config.batch_tokens)
+            size, self.limits = self._make_cache(max_length, slots, self._config.batch_tokens, usual_length)
         self._scheduler = Scheduler(self.limits, self._stop_checker.completion)
         self._plans_ahead = bool(size) and not self.scores and plans_ahead_on(model.device)
         self._sampled: Sampled | None = None
@@ -125,6 +131,11 @@ class Engine:
     def wants_requests(self) -> bool:
         """False once enough are waiting to keep it busy. A caller with many rows adds them until then."""
         return self._model.is_first and self._scheduler.wants_requests
+
+    @property
+    def backlog(self) -> int:
+        """How many sequences wait, beyond those that can start at once."""
+        return self._scheduler.backlog
 
     def add_request(self, request_id: Hashable, request: Request) -> None:
         """It may come between any two steps. Only the first rank needs it."""
@@ -157,7 +168,7 @@ class Engine:
             self._in_flight += 1
             self._run(runner, scheduler.plan())
             return {}
-        plan = scheduler.plan(ahead=True) if self._plans_ahead else None
+        plan = scheduler.plan(ahead=True) if self._plans_ahead and not scheduler.needs_answer else None
         answer = Answer.unpacked(self._ring.receive(0))
         if not plan:
             finished = scheduler.advance(answer)
@@ -169,10 +180,13 @@ class Engine:
 
     def _step_on_device(self, runner: StageRunner) -> dict[Hashable, list[Completion]]:
         """With a single stage the tokens pass from batch to batch on the device, which so never runs dry."""
-        before = self._sampled
+        before, finished = self._sampled, {}
+        if before and self._scheduler.needs_answer:
+            finished = self._scheduler.advance(before.answer())
+            before = None
         plan = self._scheduler.plan(ahead=bool(before))
         outputs = runner.run(plan, [], before.tokens if before else None)
-        finished = self._scheduler.advance(before.answer()) if before else {}
+        finished = self._scheduler.advance(before.answer()) if before else finished
         self._sampled = self._sample(plan, outputs[0] if outputs else torch.empty(0))
         return finished
 
@@ -211,11 +225,19 @@ class Engine:
         return Answer.blank(len(output))._replace(tokens=plan.targets, logprobs=-output.cpu().numpy())
 
     def _sample(self, plan: BatchPlan, logits: Tensor) -> Sampled:
+        if len(plan.targets):
+            answer = self._sampler.check_drafts(plan, logits)
+            return Sampled(torch.empty(0), lambda: answer)
         return self._sampler.sample(plan.admissions, plan.sampled_slots.tolist(), logits)
 
-    def _make_cache(self, max_length: int, slots: int, batch_tokens: int) -> tuple[CacheSize, Limits]:
+    def _make_cache(
+        self, max_length: int, slots: int, batch_tokens: int, usual_length: int
+    ) -> tuple[CacheSize, Limits]:
         model, mesh, config = self._model, self.mesh, self._config
         trials = [runner.trial_cache() for runner in self._runners]
+        choose_rings(
+            mesh, trials, max_length, usual_length, room_for_cache(config.free_bytes, 0), config.cache_gb
+        )
         if self.scores:
             # A scored sequence needs its blocks only while its batches are in the ring.
             blocks, logits = (self.depth + 2) * blocks_for(batch_tokens + max_length) + 2 * slots, 0.0
@@ -229,21 +251,30 @@ class Engine:
                 slots = int(min(slots, max(fit, ROWS_IN_FLIGHT)))
             blocks, logits = slots * blocks_for(max_length), slots * vocabulary / mesh.pipeline_size
         room = room_for_cache(config.free_bytes, logits)
-        size = size_cache(mesh, trials, slots, blocks, max_length, room, config.cache_gb)
+        size = size_cache(mesh, trials, slots, blocks, max_length, room, config.cache_gb, usual_length)
         self._give_caches(trials, size, max_length, batch_tokens)
         if not (self.has_graphs and size.bytes <= room_for_cache(config.spare_bytes, logits)):
             self._kept_for = None
         # Keys that depend on the length of their whole sequence can be neither shared nor recomputed.
         rescales = rotary.rescales(model.model, max_length)
+        own = [
+            (it.is_all_in_blocks, it.has_only_keys, not any(it.rings), it.device.type != "cpu")
+            for it in trials
+        ]
+        everyones = itertools.chain.from_iterable(mesh.gather(own))
+        shares, can_rewind, lacks_rings, on_gpus = map(all, zip(*everyones, strict=True))
+        speculates = config.speculates and can_rewind and not (rescales or self.scores)
         return size, Limits(
             max_length,
             size.slots,
             mesh.pipeline_size,
             size.blocks,
             batch_tokens,
-            shares=all(mesh.gather(all(it.is_all_in_blocks for it in trials))) and not rescales,
+            shares=shares and not rescales,
             reserves=rescales,
             switching_lengths=rotary.switching_lengths(model.model),
+            chunk_tokens=sys.maxsize if lacks_rings else RING_CHUNK,
+            draft_tokens=(drafts.MOST_TOKENS if on_gpus else _CPU_DRAFT_TOKENS) if speculates else 0,
         )
 
     def _give_caches(
@@ -255,12 +286,12 @@ class Engine:
             # The longest prompt changes from step to step, and the block table should not.
             max_length = 1 << (max_length - 1).bit_length()
             addresses = (it.data_ptr() for it in itertools.chain(model.parameters(), model.buffers()))
-            shape = (size.slots, max_length, *addresses)
+            shape = (size.slots, max_length, *(tuple(it.rings) for it in trials), *addresses)
         kept = self._runners[0].cache
         if not (kept and kept.blocks >= size.blocks and self._kept_for == shape):
             for runner in self._runners:
                 runner.release()
         self._kept_for, kept = shape, None
         for runner, trial in zip(self._runners, trials, strict=True):
-            cache = runner.cache or KVCache(size.slots, max_length, size.blocks, model.device)
+            cache = runner.cache or KVCache(size.slots, max_length, size.blocks, model.device, trial.rings)
             runner.use_cache(cache, trial, batch_tokens, uses_graphs)

@@ -9,6 +9,8 @@ from stagerun.spec.sampling import Sampling
 
 NOT_FINITE, NO_MATCH = -1, -2
 """What an answer has in place of a token that could not be sampled."""
+UNUSED = -3
+"""What it has after a wrong guess of a draft."""
 
 
 class Admission(NamedTuple):
@@ -32,7 +34,7 @@ class BatchPlan(NamedTuple):
     predictors: np.ndarray
     """The indices of the tokens whose logits are needed."""
     targets: np.ndarray
-    """For scoring: the token that follows each of those."""
+    """For scoring: the token that follows each of those. With drafts: the guess of it, or NO_TARGET."""
     sampled_slots: np.ndarray
     """For sampling: the slot of each of those."""
     assigned: np.ndarray

@@ -1,5 +1,6 @@
 """Deals rows out to the replicas' engines, and brings their results together on every rank."""
 
+import itertools
 from collections.abc import Callable, Iterator
 from typing import Any, Generic, NamedTuple, TypeVar
 
@@ -25,41 +26,80 @@ class Progress(NamedTuple, Generic[T]):
     """Those that were sampled or scored meanwhile."""
 
 
+class _Dealer:
+    """Gives this replica its rows: a fixed share or, if it `balances`, the next ones whenever it has room."""
+
+    def __init__(self, engine: Engine, rows: range, balances: bool) -> None:
+        self._engine, self._rows, self._balances, mesh = engine, rows, balances, engine.mesh
+        self._share = -(-len(rows) // mesh.replicas)
+        self._together = max(1, min(_SCORED_NEIGHBOURS, self._share // 8)) if engine.scores else 1
+        self._turns = mesh.shared_counter() if balances else itertools.count(mesh.replica, mesh.replicas)
+        self._taken, self._reached = rows[:0], rows.start
+        self.unfinished = 0
+
+    def take(self, horizon: int) -> Iterator[int]:
+        """Rows before `horizon`, for as long as the engine has room for them."""
+        while self._engine.wants_requests:
+            if not self._taken and self._reached < self._rows.stop and self._may_take_more():
+                start = next(self._turns) * self._together
+                self._taken = self._rows[start : start + self._together]
+                self._reached = self._rows.start + start + self._together
+            if not self._taken or self._taken[0] >= horizon:
+                return
+            self.unfinished += 1
+            row, self._taken = self._taken[0], self._taken[1:]
+            yield row
+
+    def _may_take_more(self) -> bool:
+        """Towards the end it keeps fewer rows waiting, since another replica may come free first."""
+        allowed = (self._rows.stop - self._reached) // (4 * self._engine.mesh.replicas)
+        return not self._balances or (self.unfinished < self._share and self._engine.backlog < allowed)
+
+
 def run_on_replicas(
     engine: Engine,
     rows: range,
     request_of: Callable[[int], Request | T],
     result_of: Callable[[list[Completion]], T],
     before_lap: Callable[[], None],
+    balances: bool = False,
 ) -> Iterator[Progress[T]]:
-    """A collective, on a running engine. `request_of` may give a row's result in place of a request."""
-    mesh, together = engine.mesh, _SCORED_NEIGHBOURS if engine.scores else 1
+    """A collective, on a running engine. `request_of` may give a row's result in place of a request.
+
+    If it `balances`, a faster replica takes more rows. Which rows share a batch then depends on timing.
+    """
+    mesh, dealer = engine.mesh, _Dealer(engine, rows, balances)
     laps = _LAPS_BETWEEN_EXCHANGES if engine.limits.blocks and not engine.scores else 1
-    own = (row for row in rows if row // together % mesh.replicas == mesh.replica)
-    next_row, done, ahead, last_exchange = next(own, rows.stop), rows.start, set[int](), None
-    while done < rows.stop:
-        horizon = min(rows.stop, done + _LEAD * engine.limits.slots * mesh.replicas)
-        results, tokens_before = dict[Any, T](), engine.stats.output_tokens
+
+    def run_laps(horizon: int) -> dict[Any, T]:
+        results = dict[Any, T]()
         for step in range(laps * engine.depth):
             if not step % engine.depth:
                 before_lap()
-            while next_row < horizon and engine.wants_requests:
-                if isinstance(found := request_of(next_row), Request):
-                    engine.add_request(next_row, found)
+            for row in dealer.take(horizon):
+                if isinstance(found := request_of(row), Request):
+                    engine.add_request(row, found)
                 else:
-                    results[next_row] = found
-                next_row = next(own, rows.stop)
+                    results[row] = found
             results |= {row: result_of(completions) for row, completions in engine.step().items()}
+        dealer.unfinished -= len(results)
+        return results
+
+    done, ahead, exchange = rows.start, set[int](), None
+    while done < rows.stop:
+        horizon = min(rows.stop, done + _LEAD * engine.limits.slots * mesh.replicas)
+        tokens_before, results = engine.stats.output_tokens, run_laps(horizon)
+        while balances and exchange and mesh.from_first_stage(dealer.unfinished > 0 and not exchange.done()):
+            results |= run_laps(horizon)
         # An exchange is read at the next one, so that no rank waits for another to get there.
-        exchange = last_exchange
-        last_exchange = mesh.gather_later((results, engine.stats.output_tokens - tokens_before))
-        if exchange:
-            shares = exchange.result()
+        earlier, exchange = exchange, mesh.gather_later((results, engine.stats.output_tokens - tokens_before))
+        if earlier:
+            shares = earlier.result()
             new = {row: result for share, _ in shares for row, result in share.items()}
             ahead |= new.keys()
             while done in ahead:
                 ahead.remove(done)
                 done += 1
             yield Progress(new, done, sum(tokens for _, tokens in shares))
-    if last_exchange:
-        last_exchange.result()
+    if exchange:
+        exchange.result()

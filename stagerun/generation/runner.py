@@ -11,6 +11,7 @@ from torch import Tensor
 
 from stagerun.common.transfer import integers_on
 from stagerun.data.samples import Pack
+from stagerun.generation import drafts
 from stagerun.generation.graphs import Graphs, never_waits, padded_size
 from stagerun.generation.plan import BatchPlan, fill_in
 from stagerun.models.capture import Watch
@@ -51,10 +52,12 @@ class StageRunner:
     def use_cache(self, cache: KVCache, tried: KVCache, batch_tokens: int, uses_graphs: bool) -> None:
         """If it has this cache already, it keeps its graphs."""
         model, is_new, self.cache = self._model, cache is not self.cache, cache
-        if tried.has_shared_layers or tried.reads_chunks:
-            # A compiled layer would hide that its keys are an earlier layer's. And one that reads the batch
-            # on the host would be compiled again for each length.
+        # A layer that reads the batch on the host would be compiled again for each length.
+        if tried.forbids_compiling or tried.reads_chunks:
             model.forget_compiled_layers()
+        # Allocated during the first batch, each layer's would take the memory that its activations had freed.
+        for (keys, values), window in zip(tried.layers, tried.windows, strict=True) if is_new else ():
+            cache.add_layer(keys, values, window)
         if tried.reads_chunks or not is_new:
             return
         # Sharded replicas must all run their layers as often, but may differ in which are compiled.
@@ -64,7 +67,7 @@ class StageRunner:
         self._pads = model.device.type == "cpu" and model.skeleton.dtype == torch.bfloat16
         if uses_graphs and not model.gives_losses and never_waits(self.trial_cache):
             most = padded_size(min(batch_tokens, _MOST_IN_A_GRAPH) + cache.slots)
-            self._graphs = Graphs(model.device, most, cache.slots if self.is_last else most)
+            self._graphs = Graphs(model.device, most, _most_predictors(cache) if self.is_last else most)
 
     def release(self) -> None:
         if self._graphs:
@@ -89,9 +92,9 @@ class StageRunner:
             elif model.sharded:
                 self._run_whole(_ONE_TOKEN, None, self._blanks())
             return []
-        layout = BatchLayout(
-            plan.chunks, plan.tokens, plan.predictors, plan.targets if model.gives_losses else None
-        )
+        targets = plan.targets if model.gives_losses else None
+        untiled = 1 if model.device.type == "cpu" else 1 + drafts.LONGEST_DRAFT
+        layout = BatchLayout(plan.chunks, plan.tokens, plan.predictors, targets, untiled)
         if not cache or plan.captured_row is not None:
             return self._run_whole(layout, plan.captured_row, received)
         cache.assign(plan.assigned)
@@ -102,7 +105,7 @@ class StageRunner:
         if graphs:
             # Most of a prompt's tokens need no logits. Only the last stage has graphs that differ in this.
             predictors = max(_LEAST_PREDICTORS, 1 << (wanted - 1).bit_length()) if self.is_last else size
-            layout = layout.padded(size, min(size, cache.slots, predictors), cache.slots)
+            layout = layout.padded(size, min(size, _most_predictors(cache), predictors), cache.slots)
         elif self._pads:
             layout = layout.padded(size, padded_size(wanted), cache.slots)
             received = [F.pad(it.movedim(0, -1), (0, size - count)).movedim(-1, 0) for it in received]
@@ -148,3 +151,7 @@ class StageRunner:
         model = self._model
         likes = () if self.stage == 0 else model.boundary(self.stage - 1)
         return [like.new_zeros(tokens, *like.shape[1:], device=model.device) for like in likes]
+
+
+def _most_predictors(cache: KVCache) -> int:
+    return cache.slots + drafts.MOST_TOKENS

@@ -6,6 +6,7 @@ from collections import defaultdict
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 import transformers
 from torch import Tensor
@@ -13,7 +14,8 @@ from torch import Tensor
 from stagerun.common.transfer import integers_on
 from stagerun.generation.fusing import fused
 from stagerun.generation.grammar import Grammars, accepts
-from stagerun.generation.plan import NO_MATCH, NOT_FINITE, Admission, Answer
+from stagerun.generation.plan import NO_MATCH, NOT_FINITE, UNUSED, Admission, Answer, BatchPlan
+from stagerun.generation.request import NO_TARGET
 from stagerun.generation.token_rules import History, TokenRules
 from stagerun.models.seeds import hashed_uniform, seed_by, seed_for
 from stagerun.spec.sampling import Sampling
@@ -99,6 +101,19 @@ class Sampler:
             return answer
 
         return Sampled(tokens, answer)
+
+    def check_drafts(self, plan: BatchPlan, logits: Tensor) -> Answer:
+        """Samples as it would in separate batches, for as long as a sequence's guesses are right."""
+        answer, admissions, is_guessed = Answer.blank(len(logits)), plan.admissions, plan.targets != NO_TARGET
+        answer.tokens[:] = UNUSED
+        rows = np.flatnonzero(np.append(True, ~is_guessed[:-1]))
+        while len(rows):
+            own = logits[integers_on(logits.device, rows)]
+            found = self.sample(admissions, plan.sampled_slots[rows].tolist(), own).answer()
+            for whole, part in zip(answer, found, strict=True):
+                whole[rows] = part
+            rows, admissions = rows[is_guessed[rows] & (found.tokens == plan.targets[rows])] + 1, []
+        return answer
 
     def _sample_group(
         self, group: _Group, slots: list[_Slot], logits: Tensor

@@ -1,13 +1,15 @@
 """Chooses the tokens of each batch. It knows sequences, slots and blocks, and no tensors."""
 
+import sys
 from collections import deque
-from collections.abc import Callable, Hashable
+from collections.abc import Callable, Hashable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
 
 from stagerun.generation.blocks import BlockPool, Prefix
-from stagerun.generation.plan import Admission, Answer, BatchPlan
+from stagerun.generation.drafts import Drafter
+from stagerun.generation.plan import UNUSED, Admission, Answer, BatchPlan
 from stagerun.generation.request import NO_TARGET, Completion, Request
 from stagerun.models.kv_cache import BLOCK, PromptChunk, blocks_for
 from stagerun.spec.sampling import Sampling
@@ -27,6 +29,8 @@ class Sequence:
         self.max_length = min(
             max_length, self.prompt_length + request.sampling.max_tokens(self.prompt_length)
         )
+        self.drafter, self.guesses = Drafter(self.tokens), list[int]()
+        """`guesses` are the drafted tokens that a batch in the ring is checking."""
         targets = request.targets
         self.scored: list[int] = [] if targets is None else targets[targets != NO_TARGET].tolist()
         self.logprobs: list[float] = []
@@ -67,6 +71,10 @@ class Limits:
     """If set, each sequence takes the blocks for `max_length` at once, and so is never preempted."""
     switching_lengths: frozenset[int] = frozenset()
     """A sequence that grows past one of these gets other rotary positions, and is computed again."""
+    chunk_tokens: int = sys.maxsize
+    """The most prompt tokens of one sequence in a batch."""
+    draft_tokens: int = 0
+    """A batch of fewer sequences may be filled up to this many tokens with drafts."""
 
 
 @dataclass
@@ -75,10 +83,12 @@ class Stats:
     shared_tokens: int = 0
     """The prompt tokens that came from the cache."""
     output_tokens: int = 0
+    guessed_tokens: int = 0
+    """The output tokens that a draft had right, and that so needed no pass of their own."""
 
 
 @dataclass
-class _Draft:
+class _Batch:
     decoding: list[Sequence] = field(default_factory=list)
     chunks: list[int] = field(default_factory=list)
     """The fields of each `PromptChunk`, one after another."""
@@ -107,7 +117,7 @@ class Scheduler:
         """For each unfinished request, those of its samples that have finished."""
         self._in_flight: deque[list[tuple[Sequence, int]]] = deque()
         """For each batch in the ring: its sequences, with how many of the answer's tokens each gets."""
-        self._batch = 0
+        self._number = 0
         self._usual_prompt = float(limits.batch_tokens)
         """A running mean of the tokens that a new sequence has to prefill."""
 
@@ -115,6 +125,17 @@ class Scheduler:
     def wants_requests(self) -> bool:
         has_room = len(self._waiting) < len(self._free_slots) + _SEQUENCES_AHEAD
         return has_room and self._waiting_tokens < _TOKENS_AHEAD
+
+    @property
+    def backlog(self) -> int:
+        """How many sequences wait, beyond those that the next batches can start."""
+        is_sampling = not self._waiting or self._waiting[0].request.targets is None
+        return len(self._waiting) - len(self._free_slots) * is_sampling
+
+    @property
+    def needs_answer(self) -> bool:
+        """Whether the next plan should wait for the oldest answer, since drafts need all the tokens."""
+        return any(count > 1 or (count and self._guesses(it)) for it, count in self._in_flight[0])
 
     def add(self, request_id: Hashable, request: Request) -> None:
         if request_id in self._completions:
@@ -133,60 +154,62 @@ class Scheduler:
 
     def plan(self, ahead: bool = False) -> BatchPlan:
         """A plan `ahead` comes before the answer to the oldest, and assumes that no sequence stops there."""
-        self._batch += 1
-        draft = _Draft()
+        self._number += 1
+        batch = _Batch()
         if captured := self._to_capture.popleft() if self._to_capture else None:
-            draft.work.append((captured, PromptChunk(0, 0, len(captured.tokens), len(captured.tokens))))
+            batch.work.append((captured, PromptChunk(0, 0, len(captured.tokens), len(captured.tokens))))
         else:
             due = [sequence for sequence, count in self._in_flight[0] if count] if ahead else []
-            self._decode(draft, dict(zip(due, range(-len(due), 0), strict=True)))
-            self._prefill(draft)
-        chunks, tokens, targets = draft.chunks, draft.tokens, list[int]()
+            self._decode(batch, dict(zip(due, range(-len(due), 0), strict=True)))
+            self._prefill(batch)
+        chunks, tokens, targets = batch.chunks, batch.tokens, list[int]()
         predictors, sampled_slots = list(range(len(tokens))), chunks[::4]
-        answered = [(sequence, 1) for sequence in draft.decoding]
-        for sequence, chunk in sorted(draft.work, key=lambda it: it[1].length > 1):
+        answered = [(sequence, 1) for sequence in batch.decoding]
+        for sequence, chunk in sorted(batch.work, key=lambda it: it[1].length > 1):
             span, before = slice(chunk.start, chunk.start + chunk.length), len(predictors)
             if (own := sequence.request.targets) is not None:
                 scored = np.flatnonzero(own[span] != NO_TARGET)
                 predictors += (len(tokens) + scored).tolist()
                 targets += own[span][scored].tolist()
+            elif guesses := sequence.guesses:
+                predictors += range(len(tokens), len(tokens) + chunk.length)
+                targets += [*[NO_TARGET] * (before - len(targets)), *guesses, NO_TARGET]
+                sampled_slots += [chunk.slot] * chunk.length
             elif span.stop == chunk.total and not captured:
                 predictors.append(len(tokens) + chunk.length - 1)
                 sampled_slots.append(chunk.slot)
             chunks += chunk
-            tokens += sequence.tokens[span]
+            tokens += sequence.tokens[span] + sequence.guesses
             answered.append((sequence, len(predictors) - before))
         self._in_flight.append(answered)
+        if targets:
+            targets += [NO_TARGET] * (len(predictors) - len(targets))
         return BatchPlan(
             np.array(chunks, np.int64).reshape(-1, 4),
             np.array(tokens, np.int64),
             np.array(predictors, np.int64),
             np.array(targets, np.int64),
             np.array(sampled_slots, np.int64),
-            np.array(draft.assigned, np.int64),
-            np.array(draft.copies, np.int64),
-            draft.admissions,
+            np.array(batch.assigned, np.int64),
+            np.array(batch.copies, np.int64),
+            batch.admissions,
             captured.request.row if captured else None,
         )
 
     def advance(self, answer: Answer) -> dict[Hashable, list[Completion]]:
         """Takes the answer to the oldest plan in the ring, and returns the requests that have finished."""
         tokens, logprobs, entropies = (it.tolist() for it in answer)
-        limits, finished, end = self._limits, {}, 0
-        self.stats.output_tokens += len(tokens)
+        finished, end = {}, 0
         for sequence, count in self._in_flight.popleft():
-            start, end = end, end + count
+            own = slice(end, end := end + count)
             if count and sequence.completion:
                 # It had stopped before this batch, which was planned ahead.
-                self.stats.output_tokens -= count
                 continue
-            if count:
-                sequence.logprobs += logprobs[start:end]
-                if sequence.request.targets is None:
-                    if not limits.blocks or len(sequence.tokens) in limits.switching_lengths:
-                        sequence.cached = 0
-                    sequence.tokens.append(tokens[start])
-                    sequence.entropy += entropies[start]
+            if count and sequence.request.targets is None:
+                self._extend(sequence, zip(tokens[own], logprobs[own], entropies[own], strict=True))
+            elif count:
+                self.stats.output_tokens += count
+                sequence.logprobs += logprobs[own]
                 sequence.completion = self._completion_of(sequence)
             # A sequence that has a completion and gets no token is back from being captured.
             if sequence.completion and (not count or self._retire(sequence, sequence.completion)):
@@ -196,6 +219,28 @@ class Scheduler:
                     del self._completions[sequence.request_id]
                     finished[sequence.request_id] = [samples[index] for index in sorted(samples)]
         return finished
+
+    def _extend(self, sequence: Sequence, answers: Iterable[tuple[int, float, float]]) -> None:
+        if not self._limits.blocks or len(sequence.tokens) in self._limits.switching_lengths:
+            sequence.cached = 0
+        for number, (token, logprob, entropy) in enumerate(answers):
+            if token == UNUSED or sequence.completion:
+                break
+            sequence.tokens.append(token)
+            sequence.logprobs.append(logprob)
+            sequence.entropy += entropy
+            sequence.completion = self._completion_of(sequence)
+            self.stats.output_tokens += 1
+            self.stats.guessed_tokens += number > 0
+        if sequence.guesses:
+            # The keys of the wrong guesses are overwritten before anything reads them.
+            sequence.cached, sequence.guesses = len(sequence.tokens) - 1, []
+
+    def _guesses(self, sequence: Sequence) -> list[int]:
+        rows = -(-len(self._running) // self._limits.stages) or 1
+        most = min(self._limits.draft_tokens // rows - 1, sequence.max_length - len(sequence.tokens) - 1)
+        # The more rows a pass has, the less a right guess saves, while a wrong one costs the same.
+        return sequence.drafter.draft(most, 8 * rows // self._limits.draft_tokens) if most > 0 else []
 
     def _retire(self, sequence: Sequence, completion: Completion) -> bool:
         """Frees its slot. Returns false if it has to run once more."""
@@ -217,9 +262,10 @@ class Scheduler:
         self._waiting.appendleft(sequence)
         self._waiting_tokens += sequence.prompt_length
 
-    def _decode(self, draft: _Draft, due: dict[Sequence, int]) -> None:
+    def _decode(self, batch: _Batch, due: dict[Sequence, int]) -> None:
         """Each batch in the ring gets an equal share of the sequences. `due` has placeholder tokens."""
         room, switching = -(-len(self._running) // self._limits.stages), self._limits.switching_lengths
+        may_draft = 2 * room <= self._limits.draft_tokens
         for sequence in list(self._running):
             position, length = sequence.cached, len(sequence.tokens)
             if sequence.prompt_length <= position == length - 1:
@@ -228,15 +274,27 @@ class Scheduler:
                 token = due[sequence]
             else:
                 continue
-            if position < BLOCK * len(sequence.blocks) or self._grow(sequence, draft):
+            if position == BLOCK * len(sequence.blocks) and not self._grow(sequence, batch):
+                continue
+            if not (may_draft and token >= 0 and self._add_guesses(sequence, batch)):
                 sequence.cached = position + 1
-                draft.decoding.append(sequence)
-                draft.chunks += sequence.slot, position, 1, position + 1
-                draft.tokens.append(token)
-                if len(draft.decoding) == room:
-                    return
+                batch.decoding.append(sequence)
+                batch.chunks += sequence.slot, position, 1, position + 1
+                batch.tokens.append(token)
+            if not (room := room - 1):
+                return
 
-    def _grow(self, sequence: Sequence, draft: _Draft) -> bool:
+    def _add_guesses(self, sequence: Sequence, batch: _Batch) -> bool:
+        guesses, length = self._guesses(sequence), len(sequence.tokens)
+        if length + len(guesses) > BLOCK * len(sequence.blocks) and self.pool.available():
+            self._assign(sequence, [self.pool.take()], batch)
+        sequence.guesses = guesses = guesses[: BLOCK * len(sequence.blocks) - length]
+        if guesses:
+            sequence.cached = total = length + len(guesses)
+            batch.work.append((sequence, PromptChunk(sequence.slot, length - 1, 1 + len(guesses), total)))
+        return bool(guesses)
+
+    def _grow(self, sequence: Sequence, batch: _Batch) -> bool:
         """Gives it another block. Returns false if there is none to be had."""
         younger = self._running[self._running.index(sequence) + 1 :]
         victims = [it for it in younger if it.uncached > 0]
@@ -245,23 +303,23 @@ class Scheduler:
             self._requeue(victim)
         if not self.pool.available():
             return False
-        self._assign(sequence, [self.pool.take()], draft)
+        self._assign(sequence, [self.pool.take()], batch)
         return True
 
-    def _prefill(self, draft: _Draft) -> None:
+    def _prefill(self, batch: _Batch) -> None:
         limits = self._limits
         prefilling = [it for it in self._running if it.cached < len(it.tokens) and self._is_prefilling(it)]
         if not limits.blocks:
             # Without a cache, a batch is one whole sequence.
-            if sequence := prefilling[0] if prefilling else self._admit_next(draft, set()):
-                self._schedule(sequence, sequence.uncached, draft)
+            if sequence := prefilling[0] if prefilling else self._admit_next(batch, set()):
+                self._schedule(sequence, sequence.uncached, batch)
             return
         room, deferred = self._prefill_tokens(prefilling), set[Sequence]()
         while room > 0 and (
-            sequence := prefilling.pop(0) if prefilling else self._admit_next(draft, deferred)
+            sequence := prefilling.pop(0) if prefilling else self._admit_next(batch, deferred)
         ):
-            length = min(room, sequence.uncached)
-            self._schedule(sequence, length, draft)
+            length = min(room, sequence.uncached, limits.chunk_tokens)
+            self._schedule(sequence, length, batch)
             room -= length
 
     def _is_prefilling(self, sequence: Sequence) -> bool:
@@ -278,12 +336,12 @@ class Scheduler:
         backlog = sum(it.uncached for it in prefilling) + entering * self._usual_prompt
         return min(limits.batch_tokens, max(BLOCK, round(backlog * share)))
 
-    def _admit_next(self, draft: _Draft, deferred: set[Sequence]) -> Sequence | None:
+    def _admit_next(self, batch: _Batch, deferred: set[Sequence]) -> Sequence | None:
         """Sequences that wait for a prefix which this batch computes are `deferred`, and keep a slot free."""
         limits = self._limits
         while len(deferred) < min(len(self._free_slots), len(self._waiting)):
             sequence = self._waiting[len(deferred)]
-            match = self.pool.match(sequence.path, sequence.shareable, self._batch)
+            match = self.pool.match(sequence.path, sequence.shareable, self._number)
             if not match:
                 deferred.add(sequence)
                 continue
@@ -299,11 +357,11 @@ class Scheduler:
             sequence.slot, sequence.cached = self._free_slots.pop(), match.tokens
             sequence.shares_prefix |= bool(match.tokens)
             self.pool.hold(match.shared)
-            self._assign(sequence, [*match.shared, *(self.pool.take() for _ in range(needed))], draft)
+            self._assign(sequence, [*match.shared, *(self.pool.take() for _ in range(needed))], batch)
             if match.source:
-                draft.copies.append((match.source, sequence.blocks[len(match.shared)]))
+                batch.copies.append((match.source, sequence.blocks[len(match.shared)]))
             if sequence.request.targets is None:
-                draft.admissions.append(self._admission(sequence))
+                batch.admissions.append(self._admission(sequence))
             self._usual_prompt += (sequence.uncached - self._usual_prompt) / 8
             if len(sequence.tokens) == sequence.prompt_length:
                 self.stats.prompt_tokens += sequence.prompt_length
@@ -319,18 +377,18 @@ class Scheduler:
         sampling = None if is_known else request.sampling
         return Admission(slot, tokens, sequence.prompt_length, request.row, sample, sampling)
 
-    def _assign(self, sequence: Sequence, blocks: list[int], draft: _Draft) -> None:
-        draft.assigned += [(sequence.slot, *entry) for entry in enumerate(blocks, len(sequence.blocks))]
+    def _assign(self, sequence: Sequence, blocks: list[int], batch: _Batch) -> None:
+        batch.assigned += [(sequence.slot, *entry) for entry in enumerate(blocks, len(sequence.blocks))]
         sequence.blocks += blocks
 
-    def _schedule(self, sequence: Sequence, length: int, draft: _Draft) -> None:
+    def _schedule(self, sequence: Sequence, length: int, batch: _Batch) -> None:
         start, end, total = sequence.cached, sequence.cached + length, len(sequence.tokens)
         sequence.cached = end
-        draft.work.append((sequence, PromptChunk(sequence.slot, start, length, total)))
+        batch.work.append((sequence, PromptChunk(sequence.slot, start, length, total)))
         if start < sequence.prompt_length:
             whole = len(sequence.path) if end >= sequence.prompt_length else end // BLOCK
             for index in range(start // BLOCK, min(whole, len(sequence.path))):
-                self.pool.offer(sequence.path[index], sequence.blocks[index], self._batch)
+                self.pool.offer(sequence.path[index], sequence.blocks[index], self._number)
 
     def _release(self, sequence: Sequence) -> None:
         self._running.remove(sequence)

@@ -34,10 +34,20 @@ def slots_that_fit(
     trials: list[KVCache], max_length: int, free_bytes: float, logits: float, cache_gb: float | None
 ) -> float:
     """How many sequences of `max_length` this rank has room for. `logits` are those for each slot."""
-    row = max(1, sum(it.block_bytes * blocks_for(max_length) + it.slot_bytes(max_length) for it in trials))
+    row = max(1, sum(it.row_bytes(max_length) for it in trials))
     return min(
         free_bytes * _CACHE_SHARE / (row + _SAMPLING_BYTES * logits), (cache_gb or math.inf) * _GB / row
     )
+
+
+def choose_rings(
+    mesh: Mesh, trials: list[KVCache], max_length: int, usual_length: int, room: float, cache_gb: float | None
+) -> None:
+    """If the longest row would not fit without ring buffers, it gets them however short the others are."""
+    room = min(room, (cache_gb or math.inf) * _GB)
+    is_too_large = any(mesh.gather(sum(it.row_bytes(max_length) for it in trials) > room))
+    for trial in trials:
+        trial.plan_rings(max_length, max_length if is_too_large else usual_length)
 
 
 def size_cache(
@@ -48,6 +58,7 @@ def size_cache(
     max_length: int,
     room: float,
     cache_gb: float | None,
+    usual_length: int = 0,
 ) -> CacheSize:
     """Up to `slots` and `blocks`, within this rank's `room`. There is always enough for one sequence."""
     least = blocks_for(max_length)
@@ -67,10 +78,9 @@ def size_cache(
     wanted = slots, blocks
     for block, slot, own in ranks:
         if slot:
-            # Recurrent states must leave enough blocks for sequences of half the greatest length.
-            slots = max(
-                1, int(min(slots, min(own / (slot + block * least / 2), (own - block * least) / slot)))
-            )
+            # States and rings must leave blocks for sequences of the usual length, or else half the greatest.
+            usual = min(least, blocks_for(usual_length)) or least / 2
+            slots = max(1, int(min(slots, own / (slot + block * usual), (own - block * least) / slot)))
     blocks = min(blocks, slots * least)
     for block, slot, own in ranks:
         if block:

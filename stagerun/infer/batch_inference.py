@@ -3,14 +3,15 @@
 import functools
 import itertools
 from collections import deque
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 
 from stagerun.data.pack.batches import Batch, prepared_ahead
 from stagerun.data.samples import EMPTY, in_groups, join, split
 from stagerun.generation.replicas import Progress
 from stagerun.models.capture import Place, Watch
-from stagerun.parallel.pipeline.runner import Pipeline
+from stagerun.models.cut.rank_model import Work
+from stagerun.parallel.pipeline.runner import Finish, Pipeline
 from stagerun.runtime.backends.base import AnyFeed
 from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Microbatches, Results
@@ -21,6 +22,22 @@ from stagerun.tasks.base import NOT_FINITE, RowError
 _Piece = tuple[Place, Result]
 
 
+class _Balancer:
+    """For replicas of one rank each: a pack goes to whichever comes free first."""
+
+    def __init__(self, pipeline: Pipeline, turns: Iterator[int]) -> None:
+        self._pipeline, self._turns = pipeline, turns
+        self._before, self._taken = 0, next(turns)
+        """Packs are numbered through all the batches, so the one that it has taken may be in a later one."""
+
+    def infer(self, works: Sequence[Work | None], finish: Finish) -> None:
+        while (number := self._taken - self._before) < len(works):
+            if work := works[number]:
+                self._pipeline.infer_alone(work, number, finish)
+            self._taken = next(self._turns)
+        self._before += len(works)
+
+
 def forward_passes(
     setup: Setup, pipeline: Pipeline, feed: AnyFeed, rows: range, watchdog: Watchdog
 ) -> Iterator[Progress[Result]]:
@@ -29,7 +46,10 @@ def forward_passes(
     A round's results are read after the next round, so the first stage never waits for the last to finish.
     """
 
-    plurals = setup.job.task("infer").plurals
+    mesh, plurals, balancer = setup.mesh, setup.job.task("infer").plurals, None
+    is_own = setup.code.task or setup.code.model
+    if setup.job.balances_replicas and mesh.pipeline_size == 1 < mesh.replicas and not is_own:
+        balancer = _Balancer(pipeline, mesh.shared_counter())
 
     def run(batch: Batch, stretch: range, captures: bool = True) -> Future[list[list[_Piece]]]:
         watchdog.allow_step(f"Rows {stretch.start:,} to {stretch.stop - 1:,}")
@@ -38,7 +58,7 @@ def forward_passes(
             watches = setup.activation_writer.watches("infer", stretch.start, batch.packs)
         microbatches = Microbatches(batch, feed.contents, setup.backend.inputs, watches)
         results = Results(setup.task, microbatches)
-        pipeline.infer(microbatches.works(), results)
+        (balancer or pipeline).infer(microbatches.works(), results)
         setup.activation_writer.flush()
         return setup.mesh.gather_later(results.own())
 

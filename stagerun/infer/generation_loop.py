@@ -1,6 +1,7 @@
 """Inference through the generation engine: sampling, and scoring of rows that share prefixes."""
 
 from collections.abc import Iterator
+from dataclasses import astuple
 
 import numpy as np
 
@@ -9,12 +10,14 @@ from stagerun.data.pack.batches import Feed
 from stagerun.generation.engine import Engine
 from stagerun.generation.replicas import Progress, run_on_replicas
 from stagerun.generation.request import NO_TARGET, Request
+from stagerun.generation.scheduler import Stats
 from stagerun.generation.sizing import CacheSize
-from stagerun.runtime.generation import Generator
+from stagerun.runtime.generation import Generator, unshared_length
 from stagerun.runtime.setup import Setup
 from stagerun.store.results.lines import Result
 
 _SCORED_ROWS_IN_FLIGHT = 1024
+_ROWS_SAMPLED = 256
 
 
 def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> Iterator[Progress[Result]]:
@@ -36,16 +39,23 @@ def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> I
 
     max_length = generator.within_context(corpus.longest + (job.infer.max_new_tokens if generates else 0))
     slots = generator.slots_for(len(rows), sampling.samples) if generates else _SCORED_ROWS_IN_FLIGHT
-    with engine.running(max_length, slots) as size:
+    first = (it for it in map(request_of, rows[:_ROWS_SAMPLED]) if isinstance(it, Request))
+    balances = job.balances_replicas and setup.mesh.replicas > 1
+    with engine.running(max_length, slots, unshared_length(list(first)) if generates else 0) as size:
         if generates and size:
             console.say(_described(engine, size, "infer.cache_gb" if job.infer.cache_gb else "the memory"))
         for notice in generator.notices:
             console.say(notice)
-        yield from run_on_replicas(engine, rows, request_of, task.result_of, generator.before_lap)
-    counts = setup.mesh.gather((engine.stats.shared_tokens, engine.stats.prompt_tokens))
-    shared, total = map(sum, zip(*counts, strict=True))
-    if shared:
-        console.say(f"Shared prefixes spared {shared:,} of {total:,} tokens of input.")
+        yield from run_on_replicas(engine, rows, request_of, task.result_of, generator.before_lap, balances)
+    stats = Stats(*map(sum, zip(*setup.mesh.gather(astuple(engine.stats)), strict=True)))
+    if stats.shared_tokens:
+        console.say(
+            f"Shared prefixes spared {stats.shared_tokens:,} of {stats.prompt_tokens:,} tokens of input."
+        )
+    if stats.guessed_tokens:
+        console.say(
+            f"Speculative decoding guessed {stats.guessed_tokens:,} of {stats.output_tokens:,} new tokens."
+        )
 
 
 def _described(engine: Engine, size: CacheSize, bound: str) -> str:

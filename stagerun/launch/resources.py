@@ -13,7 +13,7 @@ from torchx.runner.config import find_configs
 
 from stagerun.launch.command_line import command_line
 from stagerun.launch.model_size import ModelSize, model_size
-from stagerun.models.quantization.settings import NF4
+from stagerun.models.quantization.settings import MADE_ON_LOADING
 from stagerun.planner.sizes import CPU_BASE, GPU_HOST_BASE, TrainedBytes
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.lists import offloaded
@@ -152,8 +152,8 @@ class Demand:
             whole = size.parameters * TrainedBytes.of(job, 4).resident
         elif on_gpus and "weights" not in offloads:
             whole = 0
-        elif job.model.quantize == "nf4":
-            whole = size.parameters * NF4.bits / 8
+        elif job.model.quantize != "none":
+            whole = size.parameters * MADE_ON_LOADING[job.model.quantize].bits / 8
         else:
             whole = size.quantized_bytes or size.parameters * (4 if job.model.precision == "fp32" else 2)
         replicas = 1 if job.parallel.shard else self.ranks[0] // (job.parallel.pp or self.ranks[0])

@@ -1,7 +1,6 @@
 """Attention inside each document of a pack, plugged in through transformers' own interfaces."""
 
 import contextlib
-import functools
 from collections.abc import Callable, Iterator
 from contextvars import ContextVar
 from typing import Any
@@ -11,6 +10,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
+from stagerun.models import latent_attention
 from stagerun.models.kernels import cpu_attention, flex, tiled, trial, varlen
 from stagerun.models.kernels.inference import paged_attention
 from stagerun.models.kernels.masks import NO_WINDOW, PackMask, Scoring
@@ -18,6 +18,7 @@ from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.shared_prefixes import SharedPrefixes
 
 NAME = "stagerun"
+_ONLY_INFERS = "stagerun_only_infers"
 _lengths: ContextVar[tuple[int, ...]] = ContextVar("document lengths")
 _decode_batch: ContextVar[DecodeBatch | None] = ContextVar("decode batch", default=None)
 _shared: ContextVar[SharedPrefixes | None] = ContextVar("shared prefixes", default=None)
@@ -35,6 +36,12 @@ def documents(
         _lengths.reset(tokens[0])
         _decode_batch.reset(tokens[1])
         _shared.reset(tokens[2])
+
+
+def use_inference_kernels(model: nn.Module) -> None:
+    """Not for a model that trains: its reference pass must round as its training pass does."""
+    for module in model.modules():
+        setattr(module, _ONLY_INFERS, True)
 
 
 def document_lengths() -> tuple[int, ...]:
@@ -84,37 +91,46 @@ def _attend(
             return torch.ops.stagerun.attend_to_cache(
                 query, key, value, s_aux, window, scoring.scale, softcap
             ), None
-        return _attend_to_cache(
-            query, key, value, attention_mask if window is None else window, scoring
-        ), None
+        rule = attention_mask if window is None else window
+        if absorbed := latent_attention.absorbed_in(module):
+            return absorbed.attend(query, lambda it: _attend_to_cache(it, key, value, rule, scoring)), None
+        return _attend_to_cache(query, key, value, rule, scoring), None
     # Only this kernel can be part of a compiled layer's graph.
     if torch.compiler.is_compiling() and varlen.applies(query, key, value, window, scoring):
         return varlen.attend(query, key, value, attention_mask, window, scoring), None
-    return _attend_outside_graphs(query, key, value, attention_mask, window, scoring), None
+    only_infers = getattr(module, _ONLY_INFERS, False)
+    return _attend_outside_graphs(query, key, value, attention_mask, window, scoring, only_infers), None
 
 
 @torch.compiler.disable
 def _attend_outside_graphs(
-    query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: PackMask,
+    window: int | None,
+    scoring: Scoring,
+    only_infers: bool,
 ) -> Tensor:
-    kernel = functools.partial(_attend_to_documents, mask=mask, window=window, scoring=scoring)
     shared = _shared.get()
-    return shared.attend(kernel, query, key, value) if shared else kernel(query, key, value)
-
-
-def _attend_to_documents(
-    query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
-) -> Tensor:
+    if only_infers and window is not None and not shared and paged_attention.has_c_kernel(query, key, value):
+        return paged_attention.attend_to_pack(query, key, value, mask, window, scoring)
     # It is chosen even for short documents, so that its trial does not wait for the first long one.
     kernel = _gpu_kernel(query, key, value, window, scoring)
     if mask.reach and max(mask.lengths) <= mask.reach:
         window, kernel = NO_WINDOW, _gpu_kernel(query, key, value, NO_WINDOW, scoring)
+    if kernel and shared:
+        q, k, v = map(shared.whole, (query, key, value))
+        return kernel(q, k, v, mask, window, scoring).index_select(1, shared.computed)
     if kernel:
         return kernel(query, key, value, mask, window, scoring)
+    own = shared.own_lengths if shared else mask.lengths
+    if shared:
+        key, value = shared.whole(key), shared.whole(value)
     plain = window == NO_WINDOW and scoring.is_softmax and not scoring.dropout
     if plain and cpu_attention.applies(query, mask.lengths):
-        return cpu_attention.attend(query, key, value, mask.lengths, scoring.scale)
-    return tiled.attend(query, key, value, mask, window, scoring)
+        return cpu_attention.attend(query, key, value, mask.lengths, scoring.scale, own)
+    return tiled.attend(query, key, value, mask, window, scoring, own)
 
 
 def _gpu_kernel(

@@ -14,6 +14,7 @@ from torch import Tensor, nn
 
 from stagerun.models.kernels import weight_gradients
 from stagerun.models.kernels.cross_entropy import token_losses
+from stagerun.models.shared_prefixes import take
 
 Forward = Callable[[], Tensor]
 """Runs the model's forward, and returns its logits."""
@@ -49,7 +50,7 @@ class Head:
             module.register_forward_pre_hook(self._replace_input)
 
     def logits(self, forward: Forward, predictors: Tensor) -> Tensor:
-        with self._choosing(lambda hidden: hidden.index_select(-2, predictors)):
+        with self._choosing(lambda hidden: take(hidden, -2, predictors)):
             logits = forward()
             return logits if self._choose is None else logits[predictors]
 
@@ -81,7 +82,7 @@ class Head:
         kept: list[Tensor] = []
 
         def keep_all_but_last(hidden: Tensor) -> Tensor:
-            early, last = hidden.index_select(-2, predictors).split([cut, len(predictors) - cut], -2)
+            early, last = take(hidden, -2, predictors).split([cut, len(predictors) - cut], -2)
             kept.append(early)
             return last
 

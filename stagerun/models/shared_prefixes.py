@@ -1,12 +1,11 @@
 """Computes the tokens that documents of a pack begin with in common only once.
 
-The layers run on the pack without the repeats. Attention alone needs whole documents, so its queries, keys
-and values are spread back over them, and only the outputs that are no repeats go on.
+The layers run on the pack without the repeats. Attention alone needs whole documents, so its keys and values
+are spread back over them. A GPU's kernels need the queries spread too.
 """
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
@@ -19,6 +18,8 @@ from stagerun.common.transfer import integers_on
 class SharedPrefixes:
     whole_lengths: tuple[int, ...]
     """The documents' full lengths, and then that of any padding."""
+    own_lengths: tuple[int, ...]
+    """How many tokens at the end of each are computed."""
     spread: Tensor
     """For each position of the full documents, the index of its computed token."""
     computed: Tensor
@@ -34,12 +35,30 @@ class SharedPrefixes:
         computed = np.unique(spread, return_index=True)[1]
         spare = -len(spread) % step
         lengths = (*lengths, padding + spare) if padding + spare else lengths
-        return cls(lengths, integers_on(device, np.pad(spread, (0, spare))), integers_on(device, computed))
+        own = tuple(np.diff(np.searchsorted(computed, np.cumsum([0, *lengths]))).tolist())
+        spread = np.pad(spread, (0, spare))
+        return cls(lengths, own, integers_on(device, spread), integers_on(device, computed))
 
-    def attend(self, kernel: Callable[..., Tensor], *inputs: Tensor) -> Tensor:
-        """The inputs have heads before tokens, and the output has tokens first."""
-        whole = (it.transpose(1, 2).index_select(1, self.spread).transpose(1, 2) for it in inputs)
-        return kernel(*whole).index_select(1, self.computed)
+    def whole(self, states: Tensor) -> Tensor:
+        """Both have heads before tokens."""
+        return take(states.transpose(1, 2), 1, self.spread).transpose(1, 2)
+
+
+def take(values: Tensor, axis: int, indices: Tensor) -> Tensor:
+    """`index_select`, whose backward pass sums in fp32. In bf16, a sum of many repeats would stop growing."""
+    return _Take.apply(values, axis, indices)
+
+
+class _Take(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, values: Tensor, axis: int, indices: Tensor) -> Tensor:
+        ctx.shape, ctx.axis, ctx.indices = values.shape, axis, indices
+        return values.index_select(axis, indices)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        total = gradient.new_zeros(ctx.shape, dtype=torch.float32)
+        return total.index_add_(ctx.axis, ctx.indices, gradient.float()).to(gradient.dtype), None, None
 
 
 def without_repeats(

@@ -1,10 +1,12 @@
 """The ranks of a job, arranged as pipeline stages by replicas."""
 
 import datetime
+import itertools
 import os
 import platform
 import threading
-from collections.abc import Callable, Hashable, Mapping, Sequence
+import uuid
+from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
 from typing import Any, TypeVar
@@ -59,7 +61,8 @@ class Mesh:
     """Until `arrange` has made the process groups, only collectives over all ranks are possible."""
 
     def __init__(self, world: World, job: Job) -> None:
-        self.rank, self.size = world.rank, world.size
+        self.rank, self.size, self._store = world.rank, world.size, world.store
+        self._tellings = itertools.count()
         self.divide(job.parallel.pp or world.size)
         self._background_group: Any = None
         self._last_gather: Future[Any] | None = None
@@ -178,6 +181,22 @@ class Mesh:
             message = bytearray(int(size))
         dist.broadcast(torch.frombuffer(message, dtype=torch.uint8), 0)
         return messages.decode(message)
+
+    def from_first_stage(self, value: bool) -> bool:
+        """The value of this pipeline's first rank, which does not wait for the others."""
+        name, (first, *others) = f"told/{next(self._tellings)}", self.pipeline_ranks
+        if self.rank == first:
+            for rank in others:
+                self._store.set(f"{name}/{rank}", str(int(value)))
+            return value
+        told = self._store.get(f"{name}/{self.rank}")
+        self._store.delete_key(f"{name}/{self.rank}")
+        return told == b"1"
+
+    def shared_counter(self) -> Iterator[int]:
+        """Counts from 0, and gives each number to only one rank. Making one is a collective."""
+        name = self.from_leader(lambda: f"counter/{uuid.uuid4()}")
+        return (self._store.add(name, 1) - 1 for _ in itertools.count())
 
     def barrier(self) -> None:
         dist.all_reduce(torch.zeros(1))

@@ -7,6 +7,8 @@ from typing import Any, NamedTuple
 
 from torch import nn
 
+from stagerun.data.prefixes import REPEAT_COST
+from stagerun.models import latent_attention
 from stagerun.models.adapters.patterns import end_names
 from stagerun.models.adapters.targets import OF_EXPERTS
 from stagerun.models.adapters.tuning import Tuning
@@ -15,7 +17,7 @@ from stagerun.models.experts import stacked
 from stagerun.models.families.base import family_of
 from stagerun.models.head import chunk_rows, is_capped
 from stagerun.models.quantization.holding import is_linear
-from stagerun.models.quantization.settings import NF4, Quantization, Scheme
+from stagerun.models.quantization.settings import MADE_ON_LOADING, Quantization, Scheme
 from stagerun.planner.sizes import TrainedBytes
 from stagerun.spec.job import Job
 
@@ -68,6 +70,8 @@ class CostModel:
     """What loading a layer takes in host memory, beyond the layer itself."""
     head_tokens: float = math.inf
     """Past this many tokens a pack holds no more logits at once, since the head runs in chunks."""
+    repeat_cost: float = REPEAT_COST
+    """The activations of a token in a shared prefix, as a share of those of any other token."""
 
     @property
     def passes(self) -> float:
@@ -146,7 +150,7 @@ def profile(
         own = own.replace(OF_EXPERTS, ".0.").replace("gate_up_proj", "gate_proj") if is_stack else own
         stored = quantization.scheme_of(own) if quantization else None
         stays = stored and quantization and quantization.bits <= 4
-        return NF4 if job.model.quantize == "nf4" and not stays else stored
+        return stored if stays else MADE_ON_LOADING.get(job.model.quantize, stored)
 
     def layer_part(name: str, layer: nn.Module) -> PartCost:
         work = outputs = packed = 0.0
@@ -182,6 +186,11 @@ def profile(
     heads = _count(config, "num_attention_heads", 1)
     shared_heads = _count(config, "num_key_value_heads", heads)
     head_width = _count(config, "head_dim", width // heads)
+    widths = _count(config, "qk_head_dim", head_width) + _count(config, "v_head_dim", head_width)
+    attended = (heads + shared_heads) * widths
+    cached_values = 2 * shared_heads * head_width
+    if latent_attention.has_latents(model):
+        cached_values = 2 * _count(config, "kv_lora_rank", 0) + _count(config, "qk_rope_head_dim", 0)
     task = job.task("train" if training else "infer")
     head = head[:0] if task.pools() else head
     # The share of a pack's tokens whose logits exist at once. The user's own task gets them all.
@@ -211,13 +220,16 @@ def profile(
             head.numel(),
             with_logits * len(head) * size * (5 / 3 if is_capped(config) else 1),
             head.numel() if head in in_full else 0,
+            # An 8-bit head that is tied is a second copy.
+            packed=head.numel() if head is table and job.model.quantize == "int8" and not training else 0,
         ),
         tied=head is table,
         token_bytes=(streams * width + family_of(config).carried_values(config)) * size,
         attention_width=heads * head_width,
         head_weights=head.numel(),
         head_tokens=head_tokens,
-        cache_bytes=2 * shared_heads * head_width * size,
+        repeat_cost=min(1, max(REPEAT_COST, attended * size / max(it.activations for it in parts))),
+        cache_bytes=cached_values * size,
         width=width,
         value_bytes=size,
         trained=trained,

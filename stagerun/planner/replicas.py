@@ -7,7 +7,7 @@ from stagerun.planner.cluster import Cluster
 from stagerun.planner.search import Planner
 from stagerun.planner.workload import Workload
 
-# Replicas get equal shares of the rows, so the slowest sets the pace. A pipeline's cut allows for speeds.
+# Unless replicas take rows as they come free, the slowest sets the pace. A pipeline's cut allows for speeds.
 _ALIKE = 0.8
 
 
@@ -17,10 +17,12 @@ def with_fewest_stages(work: Workload, cluster: Cluster) -> Workload:
     if work.training or keys.pp or keys.cut or keys.schedule != "auto" or keys.compress != "none":
         return work
     speeds = [device.flops or 1 for device in devices]
-    are_alike = len({device.name for device in devices}) == 1 and min(speeds) >= _ALIKE * max(speeds)
-    if not are_alike or not all(device.capacity for device in devices):
+    are_alike = min(speeds) >= _ALIKE * max(speeds)
+    if len({device.name for device in devices}) > 1 or not all(device.capacity for device in devices):
         return work
     for ranks in (count for count in range(1, work.ranks) if not work.ranks % count):
+        if not (are_alike or (ranks == 1 and work.job.balances_replicas)):
+            break
         shorter = replace(work, ranks=ranks, replicas=work.ranks // ranks)
         if _has_room(Planner(shorter, cluster), shorter):
             return shorter

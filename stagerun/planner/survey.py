@@ -22,7 +22,7 @@ from stagerun.planner.sizes import GPU_HOST_BASE
 
 # Rates this close count as equal, so that like ranks get the same cut in every run.
 _ALIKE = 1.15
-_WINDOWS, _WINDOW_SECONDS = 5, 0.08
+_WINDOWS, _WINDOWS_IF_UNLIKE, _WINDOW_SECONDS = 5, 25, 0.08
 # A message grows until it takes this long.
 _LEAST_BYTES, _MOST_BYTES, _ENOUGH_SECONDS = 2**14, 2**24, 0.08
 # Up to this many nodes, the link between each two is measured.
@@ -75,18 +75,23 @@ class Survey:
 
     def measure_speeds(self, dtype: torch.dtype) -> None:
         """Measures all ranks at the same time, since they will also work at the same time."""
+        rates = self._rates(dtype, _WINDOWS)
+        if len(set(rates)) > 1:
+            # The cut will follow these, and a moment of other load on one rank would skew it for good.
+            rates = self._rates(dtype, _WINDOWS_IF_UNLIKE)
+        devices = [replace(it, flops=rate) for it, rate in zip(self.cluster.devices, rates, strict=True)]
+        self.cluster = replace(self.cluster, devices=devices)
+
+    def _rates(self, dtype: torch.dtype, windows: int) -> list[float]:
         self._mesh.barrier()
-        rates = self._mesh.gather(_matmul_rate(self._mesh.device, dtype))
+        rates = self._mesh.gather(_matmul_rate(self._mesh.device, dtype, windows))
         processors = [report.processor for report in self._reports]
         # Ranks that share cores take turns on them, so a difference between those is chance.
         pooled = [
             statistics.mean(rate for rate, other in zip(rates, processors, strict=True) if other == own)
             for own in processors
         ]
-        devices = [
-            replace(it, flops=rate) for it, rate in zip(self.cluster.devices, evened(pooled), strict=True)
-        ]
-        self.cluster = replace(self.cluster, devices=devices)
+        return evened(pooled)
 
     def measure_links(self) -> None:
         mesh, own = self._mesh, {}
@@ -153,14 +158,14 @@ def _own_report(mesh: Mesh) -> _Report:
     )
 
 
-def _matmul_rate(device: torch.device, dtype: torch.dtype) -> float:
+def _matmul_rate(device: torch.device, dtype: torch.dtype, windows: int) -> float:
     side = 4096 if device.type == "cuda" else 1024
     rows = side if device.type == "cuda" else 256
     # Varied values, because a GPU uses less power on ones, and so would seem faster.
     weight = torch.arange(side * side, device=device).float().sin().view(side, side).to(dtype)
     at_once, rates = 8 if device.type == "cuda" else 1, []
     # The first window only warms up.
-    for _ in range(1 + _WINDOWS):
+    for _ in range(1 + windows):
         start, count = time.perf_counter(), 0
         while (seconds := time.perf_counter() - start) < _WINDOW_SECONDS:
             for _ in range(at_once):

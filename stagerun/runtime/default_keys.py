@@ -14,6 +14,7 @@ from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.items import ItemFeed
+from stagerun.data.prefixes import WORTH_SHARING, shared_in_batches
 from stagerun.spec.job import Job
 
 AnyFeed = TypeVar("AnyFeed", bound=Feed | ItemFeed)
@@ -79,7 +80,15 @@ def _step_size(job: Job, feed: Feed, has_value: Collection[str]) -> dict[str, in
     least = min(budget, max(_least_budgets(feed, budget))) if is_free else budget
     if "train.microbatches" not in has_value:
         small = max(least, _SMALL_PACK) if is_free else budget
-        chosen["train.microbatches"] = packs = _between(1, round(step / small), packs)
+        chosen["train.microbatches"] = _between(1, round(step / small), packs)
+        if is_free and (shared := shared_in_batches(feed, packs * budget)) >= WORTH_SHARING:
+            # A pack computes a common prefix once, and so needs more rows to keep a device busy.
+            row = tally.tokens / tally.rows
+            each = max(1, min(max(least, _SMALL_PACK / (1 - shared)), budget) // row)
+            fewer = math.ceil(step / row / each)
+            if fewer < chosen["train.microbatches"]:
+                chosen["train.microbatches"], step = fewer, fewer * math.ceil(step / row / fewer) * row
+        packs = chosen["train.microbatches"]
     if is_free:
         tokens = math.ceil(max(least, step / packs) / _PACK_MULTIPLE) * _PACK_MULTIPLE
         chosen["data.micro_tokens"] = min(tokens, budget)

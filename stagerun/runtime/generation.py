@@ -4,6 +4,9 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
+import numpy as np
+
+from stagerun.data.prefixes import WORTH_SHARING, repeated
 from stagerun.data.samples import Pack
 from stagerun.generation.engine import Engine, EngineConfig
 from stagerun.generation.replicas import run_on_replicas
@@ -52,6 +55,7 @@ class Generator:
             follows_cache=self._follows_cache,
             # Evaluations are too rare to keep anything between them.
             spare_bytes=placement.room_beside_training if job.task(kind).on_policy else 0,
+            speculates=keys.speculate,
         )
         self.engine = Engine(model, mesh, layout.schedule, config)
         self.sampling, self.notices = Sampling(), []
@@ -91,7 +95,7 @@ class Generator:
         with (
             self._pipeline.lent(),
             self._model.generating(max_length),
-            engine.running(max_length, slots),
+            engine.running(max_length, slots, unshared_length(requests)),
         ):
             self._announce_graphs()
             for progress in run_on_replicas(engine, rows, requests.__getitem__, list, self.before_lap):
@@ -107,6 +111,15 @@ class Generator:
                 "kept between steps" if lasts else "captured again each time, so that the cache can be freed"
             )
             self._console.say(f"Generation runs as CUDA graphs, which are {how}.")
+
+
+def unshared_length(requests: Sequence[Request]) -> int:
+    """A row's mean length if completions reach half their limit, or 0 if prefix caching would spare much."""
+    spared, total = repeated(np.array(it.prompt) for it in requests), 0
+    for prompt, sampling, *_ in requests:
+        spared += (sampling.samples - 1) * len(prompt)
+        total += sampling.samples * (len(prompt) + sampling.max_tokens(len(prompt)) // 2)
+    return 0 if spared >= WORTH_SHARING * total else total // sum(it.sampling.samples for it in requests)
 
 
 @contextlib.contextmanager

@@ -207,6 +207,11 @@ class Job(Section):
     def task(self, kind: Kind) -> BuiltinTask:
         return TASKS[kind][self.task_name(kind)](self)
 
+    @property
+    def balances_replicas(self) -> bool:
+        """Whether, in inference, a faster replica takes more rows. Sharded ones must keep in step."""
+        return not (self.parallel.shard or self.train.deterministic or self.code.task or self.code.model)
+
     def generates(self, kind: Kind) -> bool:
         return self.task(kind).head == "sampler"
 

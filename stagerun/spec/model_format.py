@@ -28,7 +28,7 @@ class ModelFormat(BaseModel):
     system: str | None = None
     chat_template_kwargs: dict[str, Any] | None = None
     control_tokens: Literal["auto", "parse", "text"] = "auto"
-    quantize: Literal["none", "nf4"] = "none"
+    quantize: Literal["none", "nf4", "int8"] = "none"
     """Only an adapter has it: a merged model's weights are already those that training saw."""
     head_input: Literal["with_end_token", "as_given"] | None = None
     """For a reward model or a classifier: whether a row gets an end token before the head reads it."""
@@ -131,7 +131,7 @@ def with_model_format(
     listed = ", ".join(f"{key}={json.dumps(it, ensure_ascii=False):.100}" for key, it in taken.items())
     say(f"As {job.model.name} was trained: {listed}. A key that you set wins, also as KEY= with no value.")
     if kind == "train" and "model.quantize" in taken and not job.model.lora.rank:
-        # NF4 is refused without LoRA, and a resume checks its keys before it has opened the adapter.
+        # Quantizing is refused without LoRA, and a resume checks its keys before it has opened the adapter.
         rank = earlier.model.lora.rank if earlier else _adapter_config(name, revision, find).get("r")
         taken["model.lora.rank"] = rank or 0
     return unflatten(keys | taken)

@@ -121,7 +121,7 @@ class BuiltinTask(Task):
     on_policy: ClassVar[bool] = False
     """Whether it trains on completions that the model samples in each step. Its evaluation has no loss."""
     prompt_sharing: ClassVar[PromptSharing | None] = None
-    """For a task whose packs repeat prompts, and are `SharingPack`s."""
+    """For a task whose packs always repeat prompts. Others share prefixes if their rows have enough."""
     output_name: ClassVar[str | None] = None
     """For a classifier head with one output, and no classes."""
 

@@ -54,6 +54,8 @@ class GenerateKeys(ScoreKeys):
     """Completions that a replica generates at a time. Default: 64, or on a GPU more if the cache has room."""
     cache_gb: Annotated[PositiveFloat | None, FREE] = None
     """The most key-value cache on a rank. Default: what its memory has left."""
+    speculate: Annotated[bool, FREE] = True
+    """Speculative decoding: with few rows in flight, guess tokens from a row's text, and check them."""
 
 
 class Generate(BuiltinTask):

@@ -5,7 +5,10 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from stagerun.data.pack.batches import Batch
+from stagerun.data.pack.hooks import Packing
+from stagerun.data.prefixes import regrouped
 from stagerun.data.samples import Pack
+from stagerun.runtime.backends.base import LoadedModel
 from stagerun.runtime.metric_names import Metric, metrics_of
 from stagerun.runtime.task_runner import Losses
 from stagerun.train.completions import CompletionEvaluator
@@ -32,7 +35,22 @@ class TrainHooks:
 
     def prepare(self, packs: Sequence[Pack], policy: Policy) -> list[Pack]:
         """A batch's packs, with all the fields that the loss reads. It serves training and evaluation."""
-        return policy.reference.annotated(packs) if policy.reference else list(packs)
+        if policy.reference:
+            return policy.reference.annotated(packs)
+        if not self.regroups(model := policy.model):
+            return list(packs)
+        assert model.placement.costs
+        ranks = self.run.mesh.pipeline_size, self.run.mesh.replicas
+        return regrouped(packs, model.rank_model.budget, *ranks, model.placement.costs.repeat_cost)
+
+    def regroups(self, model: LoadedModel) -> bool:
+        """Whether `prepare` repacks a batch, so that rows with a common prefix meet."""
+        run, task = self.run, self.run.job.task("train")
+        # A reference scores the feed's own packs, and must agree exactly with the first step.
+        if not model.shares_prefixes or task.reference() or task.on_policy:
+            return False
+        # The user's code may count on which rows a pack has.
+        return not run.backend.code.task and run.feed.packing == Packing()
 
     def reference_packs(self, packs: Sequence[Pack]) -> Sequence[Pack]:
         """All that `prepare` will have the reference score for this batch, so that it can be done ahead."""

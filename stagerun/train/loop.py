@@ -147,8 +147,9 @@ class Trainer:
         reference = open_reference(run, self.hooks, self._history, self.position, self.total - self.step)
         resuming = bool(checkpoint) and not (reference and reference.needs_starting_weights)
         model = backend.load(self.placement, self.feed, resuming)
-        # Sampled steps vary in size.
-        model.pipeline.keeps_every_schedule = not self.job.task("train").on_policy
+        # Sampled and regrouped steps vary in size.
+        varies = self.job.task("train").on_policy or self.hooks.regroups(model)
+        model.pipeline.keeps_every_schedule = not varies
         if reference:
             reference.attach(model)
         train_step = TrainStep(run, model, checkpoint, self.activation_writer)

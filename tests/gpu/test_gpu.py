@@ -464,6 +464,41 @@ def test_8_bit_adamw_follows_the_plain_one(data, tmp_path):
     assert ours == pytest.approx(plain, rel=0.01) and ours[-1] < ours[0]
 
 
+def test_int8_scores_near_the_reference_and_lora_on_it_learns(tmp_path, rows, data, out):
+    model, keys = tiny.save_model(tmp_path / "m", vocab_size=264), BF16 | {"model__quantize": "int8"}
+    infer(1, model, data, tmp_path / "scores", **keys).succeeded()
+    wanted = [Reference(model).logprobs(row).sum().item() for row in rows]
+    assert [it["logprob"] for it in read_lines(tmp_path / "scores/results.jsonl")] == pytest.approx(
+        wanted, rel=0.02
+    )
+    train(
+        1, model, data, out, **ONE_STEP | keys | {"model__lora__rank": 2, "train__steps": 3, "train__lr": 1}
+    ).succeeded()
+    assert metrics(out)[-1]["loss"] < metrics(out)[0]["loss"]
+
+
+def test_rows_that_share_a_prefix_give_the_reference_step(llama, rows, tmp_path, out):
+    rows = [row | {"prompt": "Rows that begin alike. " + row["prompt"]} for row in rows]
+    data = tiny.save_rows(tmp_path / "alike.jsonl", rows)
+    assert (
+        "prefix once"
+        in train(1, llama, data, out, **ONE_STEP | {"data__micro_tokens": 192}).succeeded().output
+    )
+    assert_reference_step(llama, rows, out)
+
+
+@pytest.mark.parametrize("family", ["gemma3_text", "deepseek_v3"])
+def test_drafts_with_ring_buffers_or_latents_keep_the_references_log_probabilities(tmp_path, out, family):
+    model = (tiny.save_model if family in tiny.FAMILIES else families.save)(tmp_path / "m", family)
+    prompt, reference = "".join(row["completion"] for row in tiny.rows(130)), Reference(model)
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 80, "infer__token_logprobs": True}
+    data = tiny.save_rows(tmp_path / "long.jsonl", [{"prompt": prompt}])
+    assert "decoding guessed" in infer(1, model, data, out, **keys).succeeded().output
+    [line] = read_lines(out / "results.jsonl")
+    wanted = reference.reply_logprobs(reference.tokenizer(prompt).input_ids, line["token_ids"])
+    assert line["token_logprobs"] == pytest.approx(wanted, abs=2e-3)
+
+
 @needs_bitsandbytes
 def test_lora_on_nf4_starts_near_the_plain_loss_and_learns(llama, rows, data, out):
     keys = ONE_STEP | BF16 | {"model__quantize": "nf4", "model__lora__rank": 2}

@@ -222,9 +222,14 @@ def test_the_choices_of_a_question_share_its_prompt(model, tmp_path, out, ranks,
 
 @pytest.mark.parametrize(
     ("keys", "shape"),
-    [({}, "no pipeline, 2 replicas"), ({"parallel__tflops": "1,3"}, "a pipeline of 2 ranks")],
+    [
+        ({}, "no pipeline, 2 replicas"),
+        ({"parallel__tflops": "1,3"}, "no pipeline, 2 replicas"),
+        # Replicas then have fixed shares of the rows, and the slow one would set the time.
+        ({"parallel__tflops": "1,3", "train__deterministic": True}, "a pipeline of 2 ranks"),
+    ],
 )
-def test_like_ranks_with_room_for_the_model_become_replicas(model, out, keys, shape):
+def test_ranks_with_room_for_the_model_become_replicas(model, out, keys, shape):
     lines, output = generate(2, model, out, parallel__pp="", infer__max_new_tokens=4, **keys)
     reference = Reference(model)
     assert shape in output

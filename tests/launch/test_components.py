@@ -11,7 +11,7 @@ from torchx import specs
 from torchx.specs.finder import ComponentValidationException
 
 from stagerun import components
-from stagerun.apps.torchrun import host_share
+from stagerun.apps.host import host_share
 
 AWKWARD = [
     "a b",

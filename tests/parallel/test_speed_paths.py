@@ -46,7 +46,7 @@ def test_attention_in_blocks_equals_torchs_on_each_document(lengths, groups, sha
 
 
 def test_the_metrics_give_the_share_of_the_peak_and_each_ranks_idle_time(llama, tmp_path, out):
-    rows = [{"text": "x" * length} for length in (30, 40, 50)]
+    rows = [{"text": text} for text in ("x" * 30, "y" * 40, "z" * 50)]
     keys = {
         "train__steps": 1,
         "train__peak_tflops": 1e-3,

@@ -10,7 +10,7 @@ GROUPS = st.lists(st.tuples(TOKENS, st.lists(TOKENS, max_size=6)), max_size=6)
 
 
 @given(GROUPS, st.integers(24, 90), st.integers(1, 4), st.booleans())
-def test_every_reply_is_packed_once_and_shares_only_its_own_prompt(drawn, budget, least, shares):
+def test_every_reply_is_packed_once_and_shares_only_a_common_prefix(drawn, budget, least, shares):
     groups = [
         [rollout(row, prompt, reply, 10 * row + sample) for sample, reply in enumerate(replies)]
         for row, (prompt, replies) in enumerate(drawn)
@@ -24,8 +24,11 @@ def test_every_reply_is_packed_once_and_shares_only_its_own_prompt(drawn, budget
         places = np.arange(len(pack))
         positions = np.concatenate([np.arange(length) for length in pack.lengths])
         rows = np.repeat(pack.rows, pack.lengths)
-        for values in (pack.tokens, positions, rows):
-            assert (values[pack.sources] == values).all()
-        assert (pack.sources == places)[pack.labelled].all()
+        for place, source in zip(places, pack.sources, strict=True):
+            before = positions[place]
+            assert positions[source] == before
+            assert (
+                pack.tokens[source - before : source + 1] == pack.tokens[place - before : place + 1]
+            ).all()
         assert ((pack.sources == places).sum() if shares else len(pack)) <= budget
         assert (pack.advantages_of_labels // 10 == rows[pack.labelled]).all()

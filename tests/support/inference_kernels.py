@@ -22,7 +22,7 @@ LONG_ATTENTION = {
     "split-window-sinks": {"heads": (2, 1), "window": 512, "sinks": True, "pieces": _LONG},
 }
 # The tokens that each of three rows adds, batch by batch.
-_PIECES = ((1, 37, 150), (1, 1, 19), (1, 1, 1), (15, 0, 1))
+_PIECES = ((1, 37, 150), (1, 1, 19), (1, 1, 1), (15, 0, 1), (0, 16, 3))
 
 
 def assert_attention(
@@ -39,7 +39,7 @@ def assert_attention(
     each = blocks_for(max(lengths))
     cache = KVCache(len(rows), max(lengths), len(rows) * each, torch.device(device))
     cache.table[:-1] = 1 + torch.randperm(cache.blocks).view(-1, each)
-    cache.add_layer(*(it[None].to(device) for it in rows[0][1:]))
+    cache.add_layer(*(it[None].to(device) for it in rows[0][1:]), window)
     for held in cache.layers[0]:
         held.fill_(torch.nan)
     for starts, sizes in zip(np.cumsum([[0] * 3, *pieces], 0).tolist(), pieces, strict=False):
@@ -47,7 +47,7 @@ def assert_attention(
         chunks.sort(key=lambda chunk: chunk.length > 1)
         spans = [(slot, slice(start, start + length)) for slot, start, length, _ in chunks]
         states = [torch.cat([rows[slot][kind][:, span] for slot, span in spans], 1) for kind in range(3)]
-        batch = DecodeBatch(cache, BatchLayout(chunks, np.zeros(sum(sizes), int), np.zeros(0, int)))
+        batch = DecodeBatch(cache, BatchLayout(chunks, np.zeros(sum(sizes), int), np.zeros(0, int), None, 15))
         output = attend(batch, *(it[None].to(device) for it in states), window, scoring)
         expected = torch.cat([wanted[slot][span] for slot, span in spans])[None]
         tolerance = 2e-5 if dtype == torch.float32 else 0.03

@@ -4,6 +4,7 @@ import datetime
 import json
 import signal
 
+import numpy as np
 import pytest
 import tiny
 from faults import at_step, send
@@ -22,7 +23,8 @@ SIZES = ("train.microbatches", "data.micro_tokens", "train.epochs")
 
 
 def rows_of(path, lengths, **columns):
-    rows = [{"input_ids": [3 + (n + at) % 20 for at in range(length)]} for n, length in enumerate(lengths)]
+    generator = np.random.default_rng(0)
+    rows = [{"input_ids": generator.integers(3, 23, length).tolist()} for length in lengths]
     for name, values in columns.items():
         rows = [row | {name: value} for row, value in zip(rows, values, strict=True)]
     return tiny.save_rows(path, rows)

@@ -14,8 +14,8 @@ import transformers
 from torch import Tensor
 
 from stagerun.common.errors import JobError
-from stagerun.data.samples import Sample, SharingPack, join
-from stagerun.models import attention, mixers, wrappers
+from stagerun.data.samples import Sample, join
+from stagerun.models import attention, latent_attention, mixers, wrappers
 from stagerun.models.cut import carried
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.shrink import shrunken
@@ -56,10 +56,10 @@ def find_route(
                 faults.append(_reason(error))
             else:
                 why_not_packed = None if route.packed else faults[0]
-                if generates:
-                    route = dataclasses.replace(
-                        route, why_no_cache=why_not_packed or plain.cache_fault(route, cut)
-                    )
+                if generates and route.packed:
+                    route = plain.with_cache(route, cut)
+                elif generates:
+                    route = dataclasses.replace(route, why_no_cache=why_not_packed)
                 if has_shared_prefixes and route.packed:
                     route = dataclasses.replace(route, shares_prefixes=plain.shares_prefixes(route, cut))
                 wide = dtype != torch.float32 and plain.has_fp32_stream(dtype)
@@ -93,17 +93,6 @@ def _plain_copy(config: Any, depth: int) -> "_Plain":
         f"This {config.model_type} model cannot be checked: {reason}. With parallel.pp=1 and "
         "model.self_check=false it runs whole on each rank, a document at a time."
     )
-
-
-class _Forked(SharingPack):
-    """Every second document begins with the same tokens as the one before it."""
-
-    @property
-    def sources(self) -> np.ndarray:
-        sources, starts = np.arange(len(self)), np.cumsum([0, *self.lengths])
-        for first, second in zip(starts[:-1:2], starts[1::2], strict=True):
-            sources[second : second + _PREFIX] = range(first, first + _PREFIX)
-        return sources
 
 
 class _Plain:
@@ -202,6 +191,12 @@ class _Plain:
         reached = {parameter for parameter in stage.parameters() if parameter.grad is not None}
         return _close(logits, self._logits[3:]) and reached <= set(stage.head.module.parameters())
 
+    def with_cache(self, route: Route, cut: list[range]) -> Route:
+        smaller = dataclasses.replace(route, caches_latents=True, why_no_cache=None)
+        if latent_attention.has_latents(self._model) and not self.cache_fault(smaller, cut):
+            return smaller
+        return dataclasses.replace(route, why_no_cache=self.cache_fault(route, cut))
+
     @torch.no_grad()
     def cache_fault(self, route: Route, cut: list[range]) -> str | None:
         """Feeds the documents through caches in uneven pieces, as generation does."""
@@ -246,7 +241,7 @@ class _Plain:
         output: Any = ()
         try:
             for index in stage.stages:
-                output = stage(index, Work(_Forked.of(join(documents))), *output)
+                output = stage(index, Work(join(documents)), *output)
         except Exception:
             return False
         return _close(output, torch.cat([self._run(sample)[:-1] for sample in documents]))

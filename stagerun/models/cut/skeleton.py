@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from stagerun.common.errors import JobError
-from stagerun.models import attention, classifier, mixers, rotary, wrappers
+from stagerun.models import attention, classifier, latent_attention, mixers, rotary, wrappers
 from stagerun.models.cut.carried import Carried
 from stagerun.models.families.base import family_of
 from stagerun.models.seeds import seed_by
@@ -38,6 +38,8 @@ class Route:
     unused: frozenset[str] = frozenset()
     why_no_cache: str | None = "it was not checked"
     """None if generation can keep keys and values in our cache."""
+    caches_latents: bool = False
+    """Whether that cache holds the latents of multi-head latent attention. See latent_attention.py."""
     chunks_head: bool = False
     """Whether the head can run in chunks: a position's logits depend only on its own input."""
     shares_prefixes: bool = False
@@ -165,6 +167,8 @@ class Skeleton:
             family_of(config).make_packed(self.model)
         if route.mixers:
             mixers.keep_documents_apart(self.layers)
+        if route.caches_latents:
+            latent_attention.absorb(self.layers, attention.current_decode_batch)
         self.classifies = classifier.wants_head(config)
         if pooling and not self.classifies:
             self._drop_head()

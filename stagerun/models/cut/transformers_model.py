@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 from stagerun.common.transfer import integers_on
-from stagerun.data.samples import EMPTY, Pack, SharingPack
+from stagerun.data.samples import EMPTY, Pack
 from stagerun.models import attention, capture
 from stagerun.models.cut import calls, frozen
 from stagerun.models.cut.calls import LENGTH_STEP, Call
@@ -31,6 +31,7 @@ from stagerun.models.kernels import cross_entropy, fast_linear, trial
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
+from stagerun.models.shared_prefixes import take
 from stagerun.models.side_loss import SideLoss
 from stagerun.models.weights.configs import max_positions
 
@@ -70,6 +71,7 @@ class TransformersRankModel(RankModel):
         recomputed: Container[int] = (),
         gives_losses: bool = False,
         side_losses: Sequence[SideLoss] = (),
+        has_dropout: bool = False,
     ) -> None:
         super().__init__(stages, len(cut), device, budget, sharded)
         self.side_losses = list(side_losses)
@@ -78,6 +80,8 @@ class TransformersRankModel(RankModel):
         self.filler = EMPTY
         self.unused = skeleton.route.unused
         self.runs_layers_once = skeleton.route.packed
+        self.shares_in_training = skeleton.route.shares_prefixes and not has_dropout
+        """With dropout, each row's copy of a prefix differs, so only evaluation can share it."""
         self.layers = {index: skeleton.layers[index] for stage in stages for index in cut[stage]}
         self._cut = cut
         self.layer_runner = LayerRunner(self, self.layers, recomputed)
@@ -237,7 +241,7 @@ class TransformersRankModel(RankModel):
     def rows_used(self, work: Work) -> int:
         step = LENGTH_STEP if self.skeleton.route.packed else 1
         pack = work.inputs
-        length = len(np.unique(pack.sources)) if self._shares(pack) else len(pack)
+        length = len(pack) - (pack.repeated_tokens if self._shares(pack) else 0)
         rounded = -(-length // step) * step
         return rounded if length > self.budget else min(self.budget, rounded) or 1
 
@@ -292,8 +296,9 @@ class TransformersRankModel(RankModel):
         hidden = TokenForm(like.shape[1:], torch.float32 if self.skeleton.route.fp32_stream else like.dtype)
         return [hidden, *(self.carried_forms[number] for number in self._crossing(first_layer))]
 
-    def _shares(self, pack: Any) -> bool:
-        return self.skeleton.route.shares_prefixes and isinstance(pack, SharingPack)
+    def _shares(self, pack: Pack) -> bool:
+        may = self.shares_in_training if self.training else self.skeleton.route.shares_prefixes
+        return may and bool(pack.repeated_tokens)
 
     def _run(self, span: range, call: Call) -> list[Tensor]:
         """Calls the model's forward with only the layers of `span` in it."""
@@ -360,7 +365,7 @@ class TransformersRankModel(RankModel):
         pad_token = self.model.config.get_text_config().pad_token_id if skeleton.classifies else None
         if call.shared:
             hidden, tokens, lengths = (
-                hidden[call.shared.spread],
+                take(hidden, 0, call.shared.spread),
                 call.work.inputs.tokens,
                 call.work.inputs.lengths,
             )

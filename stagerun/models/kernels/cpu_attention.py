@@ -22,9 +22,16 @@ def applies(query: Tensor, lengths: tuple[int, ...]) -> bool:
     return query.is_cpu and query.dtype == torch.bfloat16 and max(lengths) <= _LONGEST and _suits_cpu()
 
 
-def attend(query: Tensor, key: Tensor, value: Tensor, lengths: tuple[int, ...], scale: float) -> Tensor:
-    """It takes batch by heads by tokens by width, and returns batch by tokens by heads by width."""
-    return _Attention.apply(query[0], key[0], value[0], _plan(lengths), scale)[None]
+def attend(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    lengths: tuple[int, ...],
+    scale: float,
+    queries: tuple[int, ...] = (),
+) -> Tensor:
+    """The arguments and the result are as in `tiled.attend`."""
+    return _Attention.apply(query[0], key[0], value[0], _plan(lengths, queries or lengths), scale)[None]
 
 
 @functools.cache
@@ -32,11 +39,9 @@ def _suits_cpu() -> bool:
     return torch.cpu._is_avx512_bf16_supported() and not torch.cpu._is_amx_tile_supported()
 
 
-class _Plan(NamedTuple):
+class _Places(NamedTuple):
     documents: list[tuple[slice, slice]]
     """Each document's place in the pack, and in the padded pack."""
-    blocks: list[tuple[slice, slice]]
-    """Queries and the keys that they see, in the padded pack."""
     padded: int
 
     def spread(self, states: Tensor, groups: int) -> Tensor:
@@ -52,17 +57,30 @@ class _Plan(NamedTuple):
         return torch.cat([padded[:, place].transpose(0, 1) for _, place in self.documents]).flatten(1, 2)
 
 
+class _Plan(NamedTuple):
+    queries: _Places
+    keys: _Places
+    blocks: list[tuple[slice, slice]]
+    """Queries and the keys that they see, in their padded packs."""
+
+
 @functools.lru_cache(maxsize=64)
-def _plan(lengths: tuple[int, ...]) -> _Plan:
-    documents, blocks, start = [], [], 0
-    for length, packed_end in zip(lengths, itertools.accumulate(lengths), strict=True):
-        end = start + -(-length // _STEP) * _STEP
-        documents.append((slice(packed_end - length, packed_end), slice(start, start + length)))
-        for first in range(start, end, _BLOCK):
-            last = min(end, first + _BLOCK)
-            blocks.append((slice(first, last), slice(start, last)))
-        start = end
-    return _Plan(documents, blocks, start)
+def _plan(lengths: tuple[int, ...], queries: tuple[int, ...]) -> _Plan:
+    of_queries, of_keys, blocks, row, start = [], [], [], 0, 0
+    ends = zip(itertools.accumulate(lengths), itertools.accumulate(queries), strict=True)
+    for length, own, (keys_end, queries_end) in zip(lengths, queries, ends, strict=True):
+        skipped, padded = (length - own) // _STEP * _STEP, -(-length // _STEP) * _STEP
+        of_keys.append((slice(keys_end - length, keys_end), slice(start, start + length)))
+        # Adding it to a position in the document gives that query's place.
+        shift = row - skipped
+        of_queries.append(
+            (slice(queries_end - own, queries_end), slice(shift + length - own, shift + length))
+        )
+        for first in range(skipped, padded, _BLOCK):
+            last = min(padded, first + _BLOCK)
+            blocks.append((slice(shift + first, shift + last), slice(start, start + last)))
+        row, start = shift + padded, start + padded
+    return _Plan(_Places(of_queries, row), _Places(of_keys, start), blocks)
 
 
 @functools.cache
@@ -73,9 +91,9 @@ def _future(rows: int, sharers: int) -> Tensor:
 class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, query: Tensor, key: Tensor, value: Tensor, plan: _Plan, scale: float) -> Tensor:
-        q, k, v = (plan.spread(states, len(key)) for states in (query, key, value))
-        k, v, sharers = k[:, :, 0], v[:, :, 0], q.shape[2]
-        wide_q, wide_k = q.float(), k.float() * scale
+        q = plan.queries.spread(query, len(key))
+        k, v = (plan.keys.spread(states, len(key))[:, :, 0] for states in (key, value))
+        wide_q, wide_k, sharers = q.float(), k.float() * scale, q.shape[2]
         output, kept = q.new_empty(*q.shape[:3], v.shape[2]), []
         for rows, keys in plan.blocks:
             count = rows.stop - rows.start
@@ -86,12 +104,12 @@ class _Attention(torch.autograd.Function):
             kept.append(probabilities)
         ctx.save_for_backward(q, k, v, *kept)
         ctx.plan, ctx.scale = plan, scale
-        return plan.join(output)
+        return plan.queries.join(output)
 
     @staticmethod
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         (q, k, v, *kept), plan = ctx.saved_tensors, ctx.plan
-        gradient = plan.spread(gradient.transpose(0, 1), len(k))
+        gradient = plan.queries.spread(gradient.transpose(0, 1), len(k))
         to_q = torch.empty_like(q)
         to_k, to_v = (torch.zeros_like(states, dtype=torch.float32) for states in (k, v))
         for (rows, keys), probabilities in zip(plan.blocks, kept, strict=True):
@@ -100,5 +118,6 @@ class _Attention(torch.autograd.Function):
             to_scores = torch.ops.aten._softmax_backward_data(own @ v[:, keys].mT, probabilities, -1, q.dtype)
             to_q[:, rows] = (to_scores @ k[:, keys]).unflatten(1, (-1, q.shape[2]))
             to_k[:, keys] += to_scores.mT @ q[:, rows].flatten(1, 2)
-        found = to_q.mul_(ctx.scale), to_k.mul_(ctx.scale)[:, :, None], to_v[:, :, None]
-        return *(plan.join(it).to(q.dtype).transpose(0, 1) for it in found), None, None
+        found = [plan.queries.join(to_q.mul_(ctx.scale))]
+        found += [plan.keys.join(it[:, :, None]) for it in (to_k.mul_(ctx.scale), to_v)]
+        return *(it.to(q.dtype).transpose(0, 1) for it in found), None, None

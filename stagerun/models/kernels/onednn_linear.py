@@ -53,7 +53,7 @@ def _product(input: Tensor, weight: Tensor) -> Tensor:
     if input.shape[:-1].numel() * weight.numel() < _LEAST_MULTIPLICATIONS:
         output = F.linear(input, weight)
     else:
-        _limit_kernel_cache()
+        limit_kernel_cache()
         # Given a weight with gaps or repeats in its memory, oneDNN multiplies in a plain loop.
         weight = weight if weight.T.is_contiguous() else weight.contiguous()
         output = torch.ops.mkldnn._linear_pointwise(input, weight, None, "none", [], "")
@@ -62,7 +62,7 @@ def _product(input: Tensor, weight: Tensor) -> Tensor:
 
 
 @functools.cache
-def _limit_kernel_cache() -> None:
+def limit_kernel_cache() -> None:
     """oneDNN would keep 1,024 kernels of almost 1 MB, one for each shape. It reads these at its first use."""
     for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
         os.environ.setdefault(variable, "32")

@@ -17,22 +17,37 @@ _CPU_SCORES, _GPU_SCORES = 2**22, 2**26
 
 
 def attend(
-    query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: PackMask,
+    window: int | None,
+    scoring: Scoring,
+    queries: tuple[int, ...] = (),
 ) -> Tensor:
-    """It takes batch by heads by tokens by width, and returns batch by tokens by heads by width."""
+    """It takes batch by heads by tokens by width, and returns batch by tokens by heads by width.
+
+    If only each document's last tokens have a query, `queries` says how many.
+    """
     # Elsewhere torch may fall back to a whole matrix of scores.
     fused = query.is_cpu and scoring.is_softmax and not scoring.dropout and key.shape[3] == value.shape[3]
     outputs = []
     # Splitting along the axis that is outermost in memory makes the backward pass one plain concatenation.
-    pieces = (states.transpose(1, 2).split(mask.lengths, 1) for states in (query, key, value))
+    pieces = [query.transpose(1, 2).split(queries or mask.lengths, 1)]
+    pieces += [states.transpose(1, 2).split(mask.lengths, 1) for states in (key, value)]
     for document in zip(*pieces, strict=True):
         q, k, v = (states.transpose(1, 2) for states in document)
-        rows = range(q.shape[2])
-        causal = window is not None and (window == NO_WINDOW or len(rows) <= window)
-        if causal and scoring.is_softmax and (fused or len(rows) <= MOST_ROWS):
+        keys = range(k.shape[2])
+        if not (rows := keys[len(keys) - q.shape[2] :]):
+            continue
+        causal = window is not None and (window == NO_WINDOW or len(keys) <= window) and scoring.is_softmax
+        if causal and rows == keys and (fused or len(rows) <= MOST_ROWS):
             output = attend_tile(q, k, v, None, scoring)
-        elif len(rows) <= MOST_ROWS:
-            output = attend_tile(q, k, v, mask.tile(rows, rows, window), scoring)
+        elif len(keys) <= MOST_ROWS or (causal and fused and len(rows) <= MOST_ROWS):
+            output = attend_tile(q, k, v, mask.tile(rows, keys, window), scoring)
+        elif causal and fused and rows.start < len(rows):
+            # A few spare queries cost less than a mask does.
+            output = attend_tile(F.pad(q, (0, 0, rows.start, 0)), k, v, None, scoring)[:, :, rows.start :]
         else:
             output = _Tiles.apply(q, k, v, scoring.sinks, mask, window, scoring)
         outputs.append(output.transpose(1, 2))
@@ -44,7 +59,8 @@ def attend_tile(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, scoring: S
     sharers = q.shape[1] // k.shape[1]
     # A GPU's memory-efficient kernel takes no grouped heads.
     if sharers > 1 and not (q.is_cpu and scoring.is_softmax):
-        k, v = (states.repeat_interleave(sharers, 1) for states in (k, v))
+        # A single head, such as a latent, needs no copy for that.
+        k, v = (it[:, :, None].expand(-1, -1, sharers, -1, -1).flatten(1, 2) for it in (k, v))
     if scoring.is_softmax:
         return F.scaled_dot_product_attention(
             q,
@@ -67,17 +83,18 @@ def attend_tile(q: Tensor, k: Tensor, v: Tensor, seen: Tensor | None, scoring: S
     return F.dropout(weights, scoring.dropout).to(v.dtype) @ v
 
 
-def _tiles(q: Tensor, mask: PackMask, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
+def _tiles(q: Tensor, k: Tensor, mask: PackMask, window: int | None) -> Iterator[tuple[slice, slice, Tensor]]:
     """Each tile's queries, keys and mask."""
-    _, heads, length, _ = q.shape
+    heads, length, skipped = q.shape[1], k.shape[2], k.shape[2] - q.shape[2]
     most_keys = min(length, (mask.reach or length) + MOST_ROWS)
     count = (_CPU_SCORES if q.is_cpu else _GPU_SCORES) // (heads * most_keys)
     count = min(MOST_ROWS, max(_LEAST_ROWS, count))
     # The largest come first, so that the allocator can use their memory again for the others.
-    for start in reversed(range(0, length, count)):
+    for start in reversed(range(skipped, length, count)):
         rows = range(start, min(length, start + count))
         keys = mask.keys_seen(rows, length)
-        yield slice(rows.start, rows.stop), slice(keys.start, keys.stop), mask.tile(rows, keys, window)
+        own = slice(rows.start - skipped, rows.stop - skipped)
+        yield own, slice(keys.start, keys.stop), mask.tile(rows, keys, window)
 
 
 class _Tiles(torch.autograd.Function):
@@ -98,7 +115,7 @@ class _Tiles(torch.autograd.Function):
         ctx.mask, ctx.window, ctx.scoring = mask, window, scoring
         ctx.cpu_state, (ctx.gpus, ctx.gpu_states) = torch.get_rng_state(), get_device_states(q)
         output = q.new_empty(*q.shape[:3], v.shape[3])
-        for rows, keys, seen in _tiles(q, mask, window):
+        for rows, keys, seen in _tiles(q, k, mask, window):
             output[:, :, rows] = attend_tile(q[:, :, rows], k[:, :, keys], v[:, :, keys], seen, scoring)
         return output
 
@@ -111,7 +128,7 @@ class _Tiles(torch.autograd.Function):
         with torch.random.fork_rng(ctx.gpus), torch.enable_grad():
             torch.set_rng_state(ctx.cpu_state)
             set_device_states(ctx.gpus, ctx.gpu_states)
-            for rows, keys, seen in _tiles(q, ctx.mask, ctx.window):
+            for rows, keys, seen in _tiles(q, k, ctx.mask, ctx.window):
                 parts = (rows, keys, keys)
                 own_q, own_k, own_v = own = [
                     states[:, :, part].detach().requires_grad_()

@@ -62,6 +62,13 @@ def hold(module: Any, leaf: str, weight: PackedWeight, dtype: torch.dtype) -> No
     module.__class__ = _holding(module.__class__, leaf, is_linear(module))
 
 
+def release(module: Any, kind: type[nn.Linear]) -> None:
+    """Drops a linear layer's packed weight, and makes it a `kind`. It keeps its bias and its hooks."""
+    for name in vars(module).pop("held")["weight"].part_dtypes:
+        delattr(module, f"weight_{name}")
+    module.__class__ = kind
+
+
 def use_cpu_kernel(layer: nn.Module) -> None:
     """Switches 4-bit layers to torch's bf16 kernel, which is faster for up to about 100 tokens."""
     for name, module in list(layer.named_modules()):
@@ -74,7 +81,8 @@ def use_cpu_kernel(layer: nn.Module) -> None:
 @functools.cache
 def _holding(kind: Any, leaf: str, multiplies: bool) -> type:
     def linear(module: Any, input: Tensor) -> Tensor:
-        output = matmul.linear(input, lambda: module.packed(leaf).transposed(kind is Conv1D))
+        product = matmul.rotated_linear if module.held[leaf].encoding.rotated else matmul.linear
+        output = product(input, lambda: module.packed(leaf).transposed(kind is Conv1D))
         return output if module.bias is None else output + module.bias
 
     def embedding(module: Any, input: Tensor) -> Tensor:

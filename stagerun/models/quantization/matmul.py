@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 from stagerun.common.transfer import integers_on
 from stagerun.models.kernels import onednn_linear
 from stagerun.models.kernels.grouped import grouped_matmul
-from stagerun.models.quantization import few_rows, on_gpu
+from stagerun.models.quantization import few_rows, hadamard, int8, on_gpu
 from stagerun.models.quantization.packed import PackedWeight
 
 Fetch = Callable[[], PackedWeight]
@@ -33,6 +33,30 @@ def grouped_linear(input: Tensor, fetch: Fetch, ends: Tensor, counts: Callable[[
     if not torch.is_grad_enabled() and few_rows.applies(input, weight := fetch(), len(input)):
         return few_rows.multiply(input, weight, ends)
     return _Product.apply(input, fetch, counts())
+
+
+def rotated_linear(input: Tensor, fetch: Fetch) -> Tensor:
+    """For the weights of int8.py."""
+    if int8.multiplies(weight := fetch()):
+        if torch.is_grad_enabled():
+            # The trial of the backward pass's kernel must not wait for that pass.
+            on_gpu.unpacks(int8.unrotated(weight), input.dtype)
+        return _Int8Product.apply(input, fetch)
+    return linear(hadamard.rotated(input), lambda: int8.unrotated(fetch()))
+
+
+class _Int8Product(torch.autograd.Function):
+    """The gradient passes straight through the rounding of the input, and is not itself rounded."""
+
+    @staticmethod
+    def forward(ctx: Any, input: Tensor, fetch: Fetch) -> Tensor:
+        ctx.fetch = fetch
+        return int8.multiply(input, fetch())
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None]:
+        weight = int8.unrotated(ctx.fetch()).transposed()
+        return hadamard.rotated(_multiply(gradient.contiguous(), weight, None)), None
 
 
 class _Product(torch.autograd.Function):

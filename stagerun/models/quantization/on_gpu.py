@@ -16,7 +16,7 @@ _passed: dict[Any, bool] = {}
 
 def unpack(weight: PackedWeight, dtype: torch.dtype) -> Tensor:
     """As `weight.unpack`, on any device. On a GPU it is one kernel, which writes nothing but the result."""
-    return _kernels().unpack(weight, dtype) if _unpacks(weight, dtype) else weight.unpack(dtype)
+    return _kernels().unpack(weight, dtype) if unpacks(weight, dtype) else weight.unpack(dtype)
 
 
 def multiply(input: Tensor, weight: PackedWeight, ends: Tensor | None) -> Tensor:
@@ -25,14 +25,14 @@ def multiply(input: Tensor, weight: PackedWeight, ends: Tensor | None) -> Tensor
 
 def multiplies(weight: PackedWeight, dtype: torch.dtype) -> bool:
     """It tries the unpacking too, which a later batch with more rows or a backward pass would need."""
-    _unpacks(weight, dtype)
+    unpacks(weight, dtype)
     return _passes("product", _products, weight, dtype, weight.values.shape)
 
 
-def _unpacks(weight: PackedWeight, dtype: torch.dtype) -> bool:
+def unpacks(weight: PackedWeight, dtype: torch.dtype) -> bool:
     # The compiler and bitsandbytes each have one kernel of their own for it.
     is_fused = torch.compiler.is_compiling() or weight.bitsandbytes_unpacks
-    if is_fused or not weight.values.is_cuda or weight.encoding.code == "plain":
+    if is_fused or not weight.values.is_cuda or weight.encoding.code == "plain" or weight.encoding.rotated:
         return False
     return _passes("unpacking", _unpackings, weight, dtype, weight.values.shape[-1:])
 

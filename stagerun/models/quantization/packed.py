@@ -14,6 +14,7 @@ import torch
 from torch import Tensor
 
 from stagerun.common.errors import JobError
+from stagerun.models.quantization import hadamard
 
 Code = Literal["uint2", "uint4", "uint8", "int8", "e4m3", "e5m2", "e2m1", "nf4", "fp4", "plain"]
 """What the bits of a value mean. nf4 and fp4 are bitsandbytes' tables, and have the first value on top.
@@ -44,6 +45,8 @@ class Encoding(NamedTuple):
     """What the format's own dequantizer rounds to."""
     transposed: bool = False
     """Whether the weight is the transpose of these rows."""
+    rotated: bool = False
+    """Whether the rows are those of the weight after `hadamard.rotated`."""
 
     @property
     def bits(self) -> int:
@@ -109,6 +112,8 @@ class PackedWeight:
             )
         else:
             rows = self._scaled().to(encoding.rounding)
+        if encoding.rotated:
+            rows = hadamard.rotated(rows)
         return rows.to(dtype).mT if encoding.transposed else rows.to(dtype)
 
     def unpack_in_blocks(self, dtype: torch.dtype) -> Tensor:

@@ -62,6 +62,8 @@ class Scheme:
 
 
 NF4 = Scheme(4, (1, BITSANDBYTES_BLOCK), 4)
+MADE_ON_LOADING = {"nf4": NF4, "int8": Scheme(8, (1, WHOLE), 4)}
+"""By the value of model.quantize."""
 _MODELOPT_SCHEMES = {
     "FP8": Scheme(8, (WHOLE, WHOLE), 4),
     "FP8_PER_CHANNEL_PER_TOKEN": Scheme(8, (1, WHOLE), 4),

@@ -210,6 +210,13 @@ class Pipeline:
             ],
         )
 
+    @torch.no_grad()
+    def infer_alone(self, work: Work, number: int, finish: Finish) -> None:
+        """For a rank that has the whole model, and is not sharded. No other rank takes part."""
+        self._set_training(False)
+        with self.timeline.working("forward"):
+            finish(self._rank_model(0, work), number)
+
     def lent(self) -> contextlib.AbstractContextManager[None]:
         """Inside it, the stages are in evaluation mode and can be called directly, on any tokens."""
         self._set_training(False)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
-from stagerun.data.prefixes import shared_share
+from stagerun.data.prefixes import WORTH_SHARING, shared_by_neighbours
 from stagerun.models import rotary
 from stagerun.models.adapters import targets as lora_targets
 from stagerun.models.cut.selfcheck import find_route
@@ -21,9 +21,6 @@ from stagerun.runtime.backends.sizing import longest_row
 from stagerun.spec.job import Job
 from stagerun.telemetry.console import Console
 
-# Packs have faster attention than the cache has, so scoring shares prefixes only if that spares so much.
-_WORTH_SHARING = 0.2
-
 
 @dataclass
 class Builder:
@@ -33,6 +30,8 @@ class Builder:
     console: Console
     has_own_task: bool
     """Whether the user's task takes the place of the built-in one."""
+    shared: float
+    """The share of a batch's tokens that repeat the start of another row."""
 
     def build(self, placement: Placement, feed: Feed, resuming: bool, captured: set[str]) -> Built:
         job, opened, mesh, layout = self.job, self.opened, self.mesh, placement.layout
@@ -56,6 +55,7 @@ class Builder:
             recomputed=set(layout.layers_of(mesh.stage)[: options.recomputed]),
             gives_losses=task.head == "token losses" and not self.has_own_task,
             side_losses=add_side_losses(skeleton.model, job, opened.tuning) if opened.training else [],
+            has_dropout=opened.has_dropout,
         )
         rank_model.head.recomputes = not task.sums_token_losses()
         if opened.sampling and task.on_policy:
@@ -64,6 +64,8 @@ class Builder:
         holding = announce_ranks(what, layout.describe(mesh.stage), rank_model, mesh, self.console)
         if opened.training:
             self._announce_what_trains()
+        if self.shared >= WORTH_SHARING and not uses_engine:
+            self._announce_sharing(rank_model)
         self.console.say("Loading the weights.")
         parallelizer = Parallelizer(
             rank_model, job, opened.kind, source, opened.tuning, mesh, self.console, placement.is_tight
@@ -74,7 +76,7 @@ class Builder:
         # Passes over the cache have other kernels, which the engine tries as it starts.
         if opened.training or not uses_engine or route.why_no_cache or job.capture.on:
             warm_up(rank_model, mesh, training=False)
-        return Built(rank_model, holding, uses_engine, route.shares_prefixes)
+        return Built(rank_model, holding, uses_engine, rank_model.shares_in_training)
 
     def _gains_from_cache(self, feed: Feed) -> bool:
         """Whether a job that only wants log-probabilities has enough common prefixes to use the engine."""
@@ -87,7 +89,7 @@ class Builder:
         if feed.packing != Packing() or not isinstance(rows, Corpus) or rows.tally.outcomes["split"]:
             return False
         # A cache could be refused for its size, and packs never are.
-        return not job.infer.cache_gb and self.mesh.from_leader(lambda: shared_share(rows)) >= _WORTH_SHARING
+        return not job.infer.cache_gb and shared_by_neighbours(rows) >= WORTH_SHARING
 
     def _route(self, layout: Layout, feed: Feed, checks_cache: bool) -> Route:
         job, opened = self.job, self.opened
@@ -109,17 +111,13 @@ class Builder:
 
     def _checked_route(self, layout: Layout, feed: Feed, checks_cache: bool) -> Route:
         job, opened, say = self.job, self.opened, self.console.say
-        # Each of these needs every token of every document.
-        keeps_all = (
-            job.capture.on or job.model.compile == "always" or (opened.training and job.train.router_loss)
-        )
         sharing = feed.format.task.prompt_sharing
         route, why_not_packed = find_route(
             opened.source.language_config,
             layout.cut,
             opened.dtype,
             checks_cache,
-            bool(sharing and not keeps_all),
+            bool(sharing or self.shared >= WORTH_SHARING) and not opened.keeps_every_token(job),
         )
         if sharing:
             say(sharing.once if route.shares_prefixes else sharing.repeated)
@@ -128,6 +126,13 @@ class Builder:
         elif why_not_packed and not job.generates(opened.kind):
             say(f"Running a document at a time, since packed the model differs: {why_not_packed}.")
         return route
+
+    def _announce_sharing(self, rank_model: TransformersRankModel) -> None:
+        found = f"About {self.shared:.0%} of the tokens repeat the start of another row."
+        if rank_model.shares_in_training:
+            self.console.say(f"{found} A pack computes such a prefix once.")
+        elif rank_model.skeleton.route.shares_prefixes:
+            self.console.say(f"{found} Training computes each copy, because of dropout.")
 
     def _announce_what_trains(self) -> None:
         opened, say = self.opened, self.console.say

@@ -6,6 +6,7 @@ import torch
 from torch.torch_version import TorchVersion
 
 from stagerun.common.errors import JobError
+from stagerun.models import dropout
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.quantization.packed import bitsandbytes_kernels
@@ -39,6 +40,17 @@ class OpenedModel:
     @property
     def precision(self) -> str:
         return "bf16" if self.dtype.itemsize == 2 else "fp32"
+
+    @property
+    def has_dropout(self) -> bool:
+        adapter, is_used = self.tuning.adapter, self.training and self.heads.task.uses_dropout
+        return is_used and bool((adapter and adapter.config.lora_dropout) or dropout.is_on(self.tuning.model))
+
+    def keeps_every_token(self, job: Job) -> bool:
+        """Whether one of the job's keys needs all of each document, which rules out sharing prefixes."""
+        return bool(
+            job.capture.on or job.model.compile == "always" or (self.training and job.train.router_loss)
+        )
 
     def check(self, job: Job, mesh: Mesh) -> None:
         source, stored = self.source, self.quantization

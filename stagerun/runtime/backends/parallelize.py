@@ -1,6 +1,6 @@
 """The one place where a job changes a model's layers. It loads a rank's stages and applies, in this order:
 
-1. Quantization. Stored quantized weights stay packed, and NF4 is made one matrix at a time.
+1. Quantization. Stored quantized weights stay packed, and model.quantize takes one matrix at a time.
 2. Adapters, which wrap the layers, quantized or not. New tokens get rows of their own.
 3. Fast linears, which replace each remaining nn.Linear. For inference on a CPU their weights are repacked.
 4. Sharding. It replaces the parameters, so nothing may be added or cast after it.
@@ -20,14 +20,13 @@ to run packed is no choice of a job's: `Skeleton` does that, so that the self-ch
 """
 
 import gc
-import re
 from collections.abc import Iterable
 from dataclasses import dataclass
 
 import torch
 from torch import nn
 
-from stagerun.models import compiling
+from stagerun.models import attention, compiling, dropout
 from stagerun.models.adapters.dora import MAGNITUDE
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import HEAD
@@ -39,7 +38,7 @@ from stagerun.models.experts import stacked
 from stagerun.models.experts.routers import Routers
 from stagerun.models.families.base import family_losses, family_of
 from stagerun.models.kernels import fast_linear, grouped, trial
-from stagerun.models.kernels.inference import panels
+from stagerun.models.kernels.inference import panels, prepacked
 from stagerun.models.quantization import holding
 from stagerun.models.side_loss import SideLoss
 from stagerun.models.weights.loading import packing
@@ -62,8 +61,6 @@ from stagerun.planner.layout import Layout
 from stagerun.spec.job import Job, Kind
 from stagerun.telemetry.console import Console
 
-_NOISE = re.compile(r"dropout|pdrop|drop_path|jitter")
-
 
 @dataclass
 class Parallelizer:
@@ -78,7 +75,7 @@ class Parallelizer:
     """Whether the rank will use nearly all of its memory."""
 
     def parallelize(
-        self, resuming: bool, flops: float, offload: frozenset[str], dropout: bool, captured: set[str]
+        self, resuming: bool, flops: float, offload: frozenset[str], uses_dropout: bool, captured: set[str]
     ) -> None:
         """`flops` is this rank's work in the whole job, which decides whether compiling pays.
 
@@ -111,14 +108,21 @@ class Parallelizer:
             rank_model.learn_where_training_starts(self.mesh.gather)
         if rank_model.skeleton.route.carried:
             rank_model.learn_carried_forms(self.mesh.gather)
-        if not dropout:
-            _remove_dropout(rank_model)
+        if not uses_dropout:
+            dropout.turn_off(rank_model)
         rank_model.capture(captured)
         self._apply_compile(flops, offloads_layers=bool(layer_offload))
 
     def _apply_quantization(self, prefix: str, unit: nn.Module) -> None:
-        if prefix and self.job.model.quantize == "nf4":
-            packing.quantize_the_rest(prefix, unit, self._dtype, self.tuning.kept_plain)
+        quantizer, head = self._quantizer, self.rank_model.is_last and self.rank_model.head.module
+        if prefix and quantizer:
+            packing.quantize_the_rest(prefix, unit, self._dtype, self.tuning.kept_plain, quantizer)
+        # An adapter may add to the head, or replace it.
+        is_adapted = bool(self.tuning.rows or (self.tuning.adapter and self.tuning.adapter.ends))
+        is_adapted = is_adapted or any(self.rank_model.layer_of(it) is None for it in self.tuning.replaced)
+        is_for_head = head and not prefix and not is_adapted and self.kind == "infer"
+        if is_for_head and quantizer and quantizer.method == "int8":
+            packing.quantize_head(head, self._dtype, quantizer)
         if self._is_whole_on_cpu and self._dtype == torch.bfloat16 and self.job.generates(self.kind):
             holding.use_cpu_kernel(unit)
 
@@ -147,8 +151,14 @@ class Parallelizer:
                 stacked.take_over(experts)
         if not (self._is_whole_on_cpu and self.kind == "infer"):
             return
+        attention.use_inference_kernels(unit)
+        prepacked.lay_out_int8(unit)
         # A head that is tied to the embedding would be held twice.
-        if panels.gains(self.job.generates(self.kind)) and (prefix or not self.is_tight):
+        generates, has_room = self.job.generates(self.kind), prefix or not self.is_tight
+        # Packing gains little on many rows, and rules out compiling.
+        if generates and has_room and self.job.model.compile != "always":
+            prepacked.lay_out_bf16(unit)
+        if panels.gains(generates) and has_room:
             panels.lay_out(unit)
         else:
             embedding = self.rank_model.model.get_input_embeddings() if self.rank_model.is_first else None
@@ -202,13 +212,17 @@ class Parallelizer:
     def _obstacle_to_compiling(self, generates: bool) -> str | None:
         if generates and self.rank_model.skeleton.route.why_no_cache:
             return "a model that generates without a cache"
-        is_packed = any(isinstance(module, holding.Holder) for module in self.rank_model.modules())
+        if self.job.model.quantize == "int8":
+            return "model.quantize=int8"
+        is_packed = any(
+            isinstance(it, holding.Holder | prepacked.Prepacked) for it in self.rank_model.modules()
+        )
         if generates and any(self.mesh.gather(is_packed)):
             return "generation from quantized weights"
         if not self.rank_model.skeleton.route.packed:
             return "a model that runs a document at a time"
-        if self.rank_model.skeleton.route.shares_prefixes and not generates:
-            return "completions that share their prompts"
+        if self.rank_model.shares_in_training and not generates:
+            return "rows that share their prefixes"
         if not family_of(self.source.config).compiles:
             return "this architecture"
         if any(self.mesh.gather(compiling.loops_over_experts(self.rank_model.model))):
@@ -223,8 +237,12 @@ class Parallelizer:
             return from_seed(self.job.train.seed, is_frozen=not tuning.kept_plain - {HEAD})
         if self.kind == "train" and not tuning.adapter:
             return from_source(self.source)
-        to_nf4 = self.job.model.quantize == "nf4"
-        return packed_from_source(self.source, to_nf4, tuning.kept_plain)
+        return packed_from_source(self.source, self._quantizer, tuning.kept_plain)
+
+    @property
+    def _quantizer(self) -> packing.Quantizer | None:
+        method = self.job.model.quantize
+        return None if method == "none" else packing.Quantizer(method, self.rank_model.device)
 
     @property
     def _dtype(self) -> torch.dtype:
@@ -282,14 +300,3 @@ def warm_up(rank_model: RankModel, mesh: Mesh, training: bool, tied_table: TiedT
         rank_model.warm_up(training)
         # Cycles may hold the pack's activations, and the loops never collect what start-up has made.
         gc.collect()
-
-
-def _remove_dropout(model: nn.Module) -> None:
-    """`model.eval()` would do too much: some models then take paths that have no backward pass."""
-    for module in model.modules():
-        if isinstance(module, nn.Dropout):
-            module.p = 0.0
-        for holder in (module, getattr(module, "config", None)):
-            for name, value in list(getattr(holder, "__dict__", {}).items()):
-                if isinstance(value, float) and _NOISE.search(name):
-                    setattr(holder, name, 0.0)

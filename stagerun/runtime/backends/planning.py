@@ -78,11 +78,8 @@ class Planning:
         if saved and _has_other_keys(saved, job):
             saved = None
         layout = self._kept(saved)
-        if (
-            not layout
-            and mesh.pipeline_size > 1
-            and (flops >= _WORTH_MEASURING or keys.tflops or keys.link_mbit)
-        ):
+        is_worth_it = flops >= _WORTH_MEASURING or keys.tflops or keys.link_mbit
+        if not layout and mesh.pipeline_size > 1 and is_worth_it and not self._needs_no_pipeline():
             self._measure(dtype)
         if self._may_replicate:
             self._replicate()
@@ -108,6 +105,11 @@ class Planning:
     def _planner(self) -> Planner:
         cluster = self._survey.cluster.with_keys(self._work.job.parallel, self._survey.listed)
         return Planner(self._work, cluster)
+
+    def _needs_no_pipeline(self) -> bool:
+        """Replicas of one rank take rows as they come free, so their speeds do not matter."""
+        may = self._may_replicate and self._work.job.balances_replicas
+        return may and with_fewest_stages(self._work, self._planner().cluster).ranks == 1
 
     def _replicate(self) -> None:
         self._work = with_fewest_stages(self._work, self._planner().cluster)

@@ -5,6 +5,7 @@ import torch
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
+from stagerun.data.prefixes import shared_in_batches
 from stagerun.models.cut.calls import LENGTH_STEP
 from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import Job, Kind
@@ -35,6 +36,15 @@ def with_real_packs(job: Job, kind: Kind, feed: Feed) -> Job:
         most = feed.rows.longest if job.generates(kind) else feed.rows.tally.tokens
         tokens = min(tokens, max(LENGTH_STEP, most))
     return job.model_copy(update={"data": job.data.model_copy(update={"micro_tokens": tokens})})
+
+
+def shared_share(job: Job, kind: Kind, feed: Feed) -> float:
+    """The share of tokens that repeat the start of a row which could be in the same pack."""
+    if feed.format.needs == "prompt":
+        return 0
+    # Only training regroups its packs.
+    packs = job.train.microbatches if kind == "train" else 1
+    return shared_in_batches(feed, packs * (feed.short_budget or job.data.micro_tokens))
 
 
 def job_tokens(job: Job, kind: Kind, feed: Feed, steps: int | None) -> int:

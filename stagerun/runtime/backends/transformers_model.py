@@ -9,6 +9,7 @@ from torch import Tensor
 from stagerun.common.errors import JobError
 from stagerun.data.pack.batches import Batch, Feed
 from stagerun.data.pack.hooks import Packing
+from stagerun.data.prefixes import WORTH_SHARING
 from stagerun.data.read.provided import with_provided_rows
 from stagerun.models import capture
 from stagerun.models.adapters.base_digest import base_digests, require_its_base
@@ -144,7 +145,11 @@ class TransformersBackend(ModelBackend):
     def place(self, feed: Feed, saved: State | None = None, steps: int | None = None) -> Placement:
         job, mesh = sizing.with_real_packs(self.job, self.kind, feed), self.mesh
         on_gpu = any(mesh.gather(mesh.device.type != "cpu"))
-        costs_of = Costs(self.source, self._opened.tuning, self.training, feed.labelled_share, on_gpu)
+        is_ruled_out = self.code.task or self._opened.has_dropout or self._opened.keeps_every_token(job)
+        shared = sizing.shared_share(job, self.kind, feed) if self.training and not is_ruled_out else 0
+        # The head runs for every label, and the layers only once for a shared prefix.
+        labelled = min(1, feed.labelled_share / (1 - shared * (shared >= WORTH_SHARING)))
+        costs_of = Costs(self.source, self._opened.tuning, self.training, labelled, on_gpu)
         costs, long = costs_of(job), (feed.long_packs(), feed.long_held_out())
         work = Workload(costs, job, self.training, mesh.pipeline_size, mesh.replicas, *long)
         # A stream's count of tokens is that of the rows that this rank has read so far.
@@ -163,7 +168,8 @@ class TransformersBackend(ModelBackend):
         return costs.passes * costs.flops(lengths, batch.label_count) / (peak * 1e12 * mesh.size)
 
     def _build(self, placement: Placement, feed: Feed, resuming: bool) -> Built:
-        builder = Builder(self.job, self._opened, self.mesh, self.console, bool(self.code.task))
+        shared = sizing.shared_share(self.job, self.kind, feed)
+        builder = Builder(self.job, self._opened, self.mesh, self.console, bool(self.code.task), shared)
         built = builder.build(placement, feed, resuming, self._captured)
         self._pinned.require_unchanged("while it was loading")
         if (adapter := self._opened.tuning.adapter) and self.job.model.init == "pretrained":
@@ -176,7 +182,7 @@ class TransformersBackend(ModelBackend):
     def load_reference(self, feed: Feed) -> LoadedModel:
         job, mesh = reference_job(self.job), self.mesh
         if job.model.name != self.job.model.name:
-            # It scores this job's tokens, so of its own format only NF4 applies.
+            # It scores this job's tokens, so of its own format only model.quantize applies.
             job = with_model_format(job, "infer", KEYS.keys() - {"model.quantize"}, pinned_by(self.commits))
         job = job.model_copy(update={"parallel": job.parallel.model_copy(update={"pp": mesh.pipeline_size})})
         common = (mesh, "infer", self.console, UserCode(), self.commits, self.began_with)

@@ -44,8 +44,8 @@ class Model(Section):
     """Tokens to add to the tokenizer. The embeddings are resized if needed, and the new rows always train."""
     new_special_tokens: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
     """Like model.new_tokens, for special tokens such as <|im_end|>, which are left out of generated text."""
-    quantize: Annotated[Literal["none", "nf4"], FIXED] = "none"
-    """nf4 holds frozen linear layers and experts in 4 bits, for QLoRA or inference. It needs bitsandbytes."""
+    quantize: Annotated[Literal["none", "nf4", "int8"], FIXED] = "none"
+    """Lossy, for LoRA or inference. nf4: frozen weights in 4 bits (bitsandbytes). int8: 8-bit matmuls."""
     compile: Annotated[Literal["auto", "always", "never"], FREE] = "auto"
     """Compile the layers with torch.compile. auto compiles if the job is long enough to gain from it."""
     remote_code: Annotated[bool, FREE] = False

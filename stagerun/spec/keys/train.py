@@ -84,7 +84,7 @@ class _TrainKeys(Section):
     peak_tflops: Annotated[PositiveFloat | None, NOTICE] = None
     """A rank's peak TFLOP/s, for the metric mfu. Default: known for A100, H100, H200 and L40S in bf16."""
     deterministic: Annotated[bool, NOTICE] = False
-    """On GPUs, use only deterministic kernels, so that a resumed run is bit-exact. It is slower."""
+    """Bit-exact but slower: only deterministic GPU kernels and, in inference, fixed shares for replicas."""
 
     @property
     def moment_bytes(self) -> float:

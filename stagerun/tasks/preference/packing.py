@@ -4,11 +4,10 @@ So a pair is shuffled, held out, mixed and saved as any row is, and its sides al
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
 
 import numpy as np
 
-from stagerun.data.samples import SEPARATOR, Sample, SharingPack
+from stagerun.data.samples import SEPARATOR, Pack, Sample
 
 
 def joined(
@@ -34,21 +33,9 @@ def with_sides(pair: Sample, chosen: Sample, rejected: Sample) -> Sample:
 
 
 @dataclass(frozen=True, eq=False)
-class Pairs(SharingPack):
+class Pairs(Pack):
     """Each chosen document is followed by its rejected one."""
 
     @property
     def label_count(self) -> int:
         return len(self.lengths) // 2
-
-    @cached_property
-    def sources(self) -> np.ndarray:
-        sources, start = np.arange(len(self)), 0
-        for chosen, rejected in zip(self.lengths[::2], self.lengths[1::2], strict=True):
-            # The rejected side keeps a token of its own, so that no document is empty.
-            second, most = start + chosen, min(chosen, rejected - 1)
-            differs = self.tokens[start : start + most] != self.tokens[second : second + most]
-            common = int(np.argmax(differs)) if differs.any() else most
-            sources[second : second + common] -= chosen
-            start = second + rejected
-        return sources

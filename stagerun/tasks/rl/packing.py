@@ -7,32 +7,22 @@ from functools import cached_property
 
 import numpy as np
 
-from stagerun.data.samples import EMPTY, Pack, Sample, SharingPack, join, split
+from stagerun.data.prefixes import REPEAT_COST
+from stagerun.data.samples import EMPTY, Pack, Sample, join, split
 from stagerun.spec.job import Job
 
-# A repeated prompt takes memory only in attention, which is about this share of a layer's.
-_REPEAT_COST = 0.25
 Group = Sequence[Sample]
 """Completions, each after the same prompt. Only their own tokens have labels."""
 
 
 @dataclass(frozen=True, eq=False)
-class Rollouts(SharingPack):
+class Rollouts(Pack):
     tokens_passed_over: int = 0
     """Of the step's completions that need no pass, and still count in its mean. Its first pack has them."""
 
     @cached_property
     def advantages_of_labels(self) -> np.ndarray:
         return np.repeat(self.fields["advantage"], [it.labelled.sum() for it in split(self)])
-
-    @cached_property
-    def sources(self) -> np.ndarray:
-        sources, start, firsts = np.arange(len(self)), 0, dict[int, int]()
-        for completion in split(self):
-            prompt = _prompt_length(completion)
-            sources[start : start + prompt] -= start - firsts.setdefault(completion.row, start)
-            start += len(completion)
-        return sources
 
 
 def rollout(row: int, prompt: Sequence[int], completion: Sequence[int], advantage: float) -> Sample:
@@ -64,7 +54,7 @@ def with_largest_step(job: Job, longest_prompt: int) -> Job:
     """For the planner: the job with the packs that it has if every completion reaches its limit."""
     keys, budget, least = job.rl, job.data.micro_tokens, job.train.microbatches
     completion = job.infer.max_new_tokens
-    repeat = completion + _REPEAT_COST * longest_prompt
+    repeat = completion + REPEAT_COST * longest_prompt
     together = min(keys.samples, 1 + int(max(0, budget - longest_prompt - completion) / repeat))
     pieces = keys.prompts * math.ceil(keys.samples / together)
     in_a_pack = max(1, int(budget / (longest_prompt + completion + (together - 1) * repeat)))
@@ -93,7 +83,7 @@ def _cost(piece: Group, shares: bool) -> float:
 
 
 def _cost_of_repeat(completion: Sample, shares: bool) -> float:
-    return len(completion) - (1 - _REPEAT_COST) * _prompt_length(completion) if shares else len(completion)
+    return len(completion) - (1 - REPEAT_COST) * _prompt_length(completion) if shares else len(completion)
 
 
 def _prompt_length(completion: Sample) -> int:

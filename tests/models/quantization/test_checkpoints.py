@@ -145,7 +145,7 @@ def rank_model(folder, dtype=torch.float32, cut=None, own=0):
     stage = TransformersRankModel(
         skeleton, cut or [range(len(skeleton.layers))], [own], torch.device("cpu"), 8
     )
-    for _ in filled_units(stage, packed_from_source(source, False), None):
+    for _ in filled_units(stage, packed_from_source(source, None), None):
         pass
     return stage
 

@@ -58,7 +58,11 @@ def test_stored_stacks_become_nf4_an_expert_at_a_time(tmp_path, monkeypatch):
     model = ModelSource(str(tiny.save_model(tmp_path, "gpt_oss", intermediate_size=64)))
     whole = bnb.to_nf4(load(tmp_path).model.layers[1].mlp.experts.down_proj.mT, CPU)
     monkeypatch.setattr(files, "VALUES_AT_ONCE", 200)
-    found, _ = filled(model.config, torch.float32, loading.packed_from_source(model, True))
+    found, _ = filled(
+        model.config,
+        torch.float32,
+        loading.packed_from_source(model, loading.packing.Quantizer("nf4", torch.device("cpu"))),
+    )
     assert torch.equal(found["model.layers.1.mlp.experts.down_proj_values"], whole.values)
 
 

@@ -4,6 +4,8 @@
 
 #define BLOCK 16
 #define VECTORS (BLOCK / LANES)
+// So many blocks of keys, or of a value's columns, go together. Their sums fill the registers.
+#define TOGETHER (LANES == 16 ? 4 : 1)
 
 typedef struct {
     int64_t first, count, slot, start;
@@ -28,11 +30,6 @@ typedef struct {
 } Call;
 
 INLINE int64_t whole_blocks(int64_t count) { return (count + BLOCK - 1) / BLOCK * BLOCK; }
-
-INLINE floats load(int narrow, const void *values, int64_t at) {
-    if (!narrow) return *(const floats *)((const float *)values + at);
-    return (floats)(__builtin_convertvector(*(const halves *)((const uint16_t *)values + at), words) << 16);
-}
 
 INLINE float load_one(int narrow, const void *values, int64_t at) {
     if (!narrow) return ((const float *)values)[at];
@@ -67,13 +64,32 @@ static float soften(float *scores, int64_t first, int64_t end, int64_t length, f
     return sum_of(sums) + expf(sink - top);
 }
 
+// Scores against TOGETHER blocks of keys. It fetches the `next` blocks of keys, and these keys' `values`.
+INLINE void score(int rows, int narrow, const float *queries, int64_t width, const char **keys, const char **next,
+                  const char **values, float *scores, int64_t length) {
+    floats sums[MOST_ROWS][TOGETHER * VECTORS] = {0};
+    for (int64_t at = 0; at < width; at++)
+        UNROLLED for (int part = 0; part < TOGETHER * VECTORS; part++) {
+            // The blocks lie apart, so the hardware cannot guess them. With more rows, they are in its cache.
+            if (rows < MOST_ROWS || TOGETHER == 1) {
+                __builtin_prefetch(next[part / VECTORS] + at * BLOCK * (narrow ? 2 : 4), 0, 3);
+                __builtin_prefetch(values[part / VECTORS] + at * BLOCK * (narrow ? 2 : 4), 0, 2);
+            }
+            floats key = load(narrow, keys[part / VECTORS], at * BLOCK + part % VECTORS * LANES);
+            UNROLLED for (int row = 0; row < rows; row++) sums[row][part] += queries[row * width + at] * key;
+        }
+    UNROLLED for (int row = 0; row < rows; row++)
+        UNROLLED for (int part = 0; part < TOGETHER * VECTORS; part++) ((floats *)(scores + row * length))[part] = sums[row][part];
+}
+
 // The tile's queries that share a head of keys are numbered token by token. This does `rows` from `from`.
 INLINE void attend(int rows, int narrow, const Call *call, Tile tile, int64_t head, int64_t from,
                    float scale, float cap, float *scratch) {
     int64_t sharers = call->heads / call->key_heads, width = call->key_width, size = narrow ? 2 : 4;
     int64_t stride = whole_blocks(call->value_width), window = call->window ? call->window : INT32_MAX;
     int64_t begin = MAX(0, tile.start + from / sharers + 1 - window) / BLOCK * BLOCK;
-    int64_t count = tile.start + (from + rows - 1) / sharers + 1 - begin, length = whole_blocks(count);
+    int64_t count = tile.start + (from + rows - 1) / sharers + 1 - begin, last = whole_blocks(count) - 1;
+    int64_t length = (last / (TOGETHER * BLOCK) + 1) * TOGETHER * BLOCK;
     const int64_t *blocks = call->table + tile.slot * call->table_width + begin / BLOCK;
     float *queries = scratch, *scores = scratch + MOST_ROWS * width, totals[MOST_ROWS], *outputs[MOST_ROWS];
 #define PLACE(at) (blocks[(at) / BLOCK] * call->key_heads + head)
@@ -85,41 +101,38 @@ INLINE void attend(int rows, int narrow, const Call *call, Tile tile, int64_t he
             queries[row * width + at] = scale * load_one(narrow, call->query.values, start + at);
         outputs[row] = call->output + (token * call->heads + own) * stride;
     }
-    for (int64_t key = 0; key < length; key += BLOCK) {
-        const char *keys = (char *)call->keys + PLACE(key) * width * BLOCK * size;
-        const char *next = (char *)call->keys + PLACE(MIN(key + BLOCK, length - 1)) * width * BLOCK * size;
-        const char *values = (char *)call->values + PLACE(key) * stride * BLOCK * size;
-        floats sums[MOST_ROWS][VECTORS] = {0};
-        for (int64_t at = 0; at < width; at++) {
-            // The blocks lie apart, so the hardware cannot guess the next.
-            __builtin_prefetch(next + at * BLOCK * size, 0, 3);
-            __builtin_prefetch(values + at * BLOCK * size, 0, 2);
-            UNROLLED for (int row = 0; row < rows; row++)
-                UNROLLED for (int part = 0; part < VECTORS; part++)
-                    sums[row][part] += queries[row * width + at] * load(narrow, keys, at * BLOCK + part * LANES);
+    for (int64_t key = 0; key < length; key += TOGETHER * BLOCK) {
+        const char *keys[TOGETHER], *next[TOGETHER], *values[TOGETHER];
+        // Past the row's end, its last block stands in.
+        for (int64_t part = 0, at = key; part < TOGETHER; part++, at += BLOCK) {
+            keys[part] = (char *)call->keys + PLACE(MIN(at, last)) * width * BLOCK * size;
+            next[part] = (char *)call->keys + PLACE(MIN(at + TOGETHER * BLOCK, last)) * width * BLOCK * size;
+            values[part] = (char *)call->values + PLACE(MIN(at, last)) * stride * BLOCK * size;
         }
-        UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int part = 0; part < VECTORS; part++)
-                ((floats *)(scores + row * length + key))[part] = sums[row][part];
+        score(rows, narrow, queries, width, keys, next, values, scores + key, length);
     }
     for (int row = 0; row < rows; row++) {
         int64_t end = tile.start + (from + row) / sharers + 1 - begin;
         float sink = call->sinks ? call->sinks[head * sharers + (from + row) % sharers] : -INFINITY;
-        totals[row] = soften(scores + row * length, MAX(0, end - window), end, length, cap, sink);
+        totals[row] = soften(scores + row * length, MAX(0, end - window), end, last + 1, cap, sink);
     }
-    for (int64_t column = 0; column < stride; column += BLOCK) {
-        floats sums[MOST_ROWS][VECTORS] = {0};
+    for (int64_t column = 0; column < stride; column += TOGETHER * BLOCK) {
+        floats sums[MOST_ROWS][TOGETHER * VECTORS] = {0};
+        // Past a value's end, its last vector stands in.
+        int64_t parts[TOGETHER * VECTORS];
+        for (int part = 0; part < TOGETHER * VECTORS; part++) parts[part] = MIN(column + part * LANES, stride - LANES);
         for (int64_t key = 0; key < count; key += BLOCK) {
-            int64_t start = PLACE(key) * BLOCK * stride + column;
+            int64_t start = PLACE(key) * BLOCK * stride;
             // Past the row's end a block holds what its last user left, which may be NaN.
             for (int64_t at = key; at < MIN(count, key + BLOCK); at++, start += stride)
-                UNROLLED for (int row = 0; row < rows; row++)
-                    UNROLLED for (int part = 0; part < VECTORS; part++)
-                        sums[row][part] += scores[row * length + at] * load(narrow, call->values, start + part * LANES);
+                UNROLLED for (int part = 0; part < TOGETHER * VECTORS; part++) {
+                    floats value = load(narrow, call->values, start + parts[part]);
+                    UNROLLED for (int row = 0; row < rows; row++) sums[row][part] += scores[row * length + at] * value;
+                }
         }
         UNROLLED for (int row = 0; row < rows; row++)
-            UNROLLED for (int part = 0; part < VECTORS; part++)
-                ((floats *)(outputs[row] + column))[part] = sums[row][part] / totals[row];
+            UNROLLED for (int part = 0; part < TOGETHER * VECTORS; part++)
+                *(floats *)(outputs[row] + parts[part]) = sums[row][part] / totals[row];
     }
 }
 
@@ -141,7 +154,7 @@ void attention(const Call *call, double scale, double cap) {
     int64_t tiles = call->tile_count, jobs = tiles * call->key_heads, stores = call->key.values ? jobs : 0;
 #pragma omp parallel num_threads(call->threads) if (call->threads > 1)
     {
-        float *scratch = malloc(4 * MOST_ROWS * (call->key_width + call->table_width * BLOCK));
+        float *scratch = malloc(4 * MOST_ROWS * (call->key_width + (call->table_width + TOGETHER) * BLOCK));
 #pragma omp for schedule(static)
         for (int64_t job = 0; job < stores; job++) {
             if (call->narrow) store(1, call, call->tiles[job % tiles], job / tiles);

@@ -17,14 +17,17 @@ typedef struct {
     int64_t inputs, outputs, pace, width;
 } Tile;
 
-INLINE void multiply(int rows, int narrow, const Tile *tile) {
+// A panel has fp32 or bf16. Of a HALF one, which has fp32, only the first vector matters.
+enum { WIDE, NARROW, HALF };
+
+INLINE void multiply(int rows, int kind, const Tile *tile) {
     const float *input = tile->input;
     const char *panel = tile->panel, *coming = tile->coming;
     int64_t inputs = tile->inputs, pace = tile->pace;
     floats sums[MOST_ROWS][2] = {0};
     for (int64_t column = 0; column < inputs; column++) {
         floats low, high;
-        if (narrow) {
+        if (kind == NARROW) {
             // A word holds two bf16 weights, one of each half of the panel.
             words pairs = ((const words *)panel)[column];
             low = (floats)(pairs << 16), high = (floats)(pairs & 0xFFFF0000);
@@ -35,7 +38,8 @@ INLINE void multiply(int rows, int narrow, const Tile *tile) {
         coming += pace;
         UNROLLED for (int row = 0; row < rows; row++) {
             floats value = splat(input[row * inputs + column]);
-            sums[row][0] += value * low, sums[row][1] += value * high;
+            sums[row][0] += value * low;
+            if (kind != HALF) sums[row][1] += value * high;
         }
     }
     floats last[MOST_ROWS][2];
@@ -48,10 +52,13 @@ INLINE void multiply(int rows, int narrow, const Tile *tile) {
 }
 
 // Inlined into the loops below, it would be left too few registers.
-static __attribute__((noinline)) void multiply_any(int64_t rows, int64_t narrow, const Tile *tile) {
-#define NARROW(rows) multiply(rows, 1, tile)
-#define WIDE(rows) multiply(rows, 0, tile)
-    if (narrow) WITH_ROWS(rows, NARROW) else WITH_ROWS(rows, WIDE)
+static __attribute__((noinline)) void multiply_any(int64_t rows, int64_t kind, const Tile *tile) {
+#define OF_WIDE(rows) multiply(rows, WIDE, tile)
+#define OF_NARROW(rows) multiply(rows, NARROW, tile)
+#define OF_HALF(rows) multiply(rows, HALF, tile)
+    if (kind == WIDE) WITH_ROWS(rows, OF_WIDE)
+    else if (kind == NARROW) WITH_ROWS(rows, OF_NARROW)
+    else WITH_ROWS(rows, OF_HALF)
 }
 
 void linear(const float *input, const char *panels, float *output, int64_t rows, int64_t inputs,
@@ -70,8 +77,9 @@ void linear(const float *input, const char *panels, float *output, int64_t rows,
             for (int64_t tile = 0, row = first; tile < tiles; tile++) {
                 int64_t own = count / tiles + (tile < count % tiles);
                 const char *coming = panel + panel_bytes + tile * pace * inputs;
-                multiply_any(own, narrow, &(Tile){input + row * inputs, panel, coming, output + row * outputs + start,
-                                                  inputs, outputs, pace, MIN(PANEL, outputs - start)});
+                multiply_any(own, narrow ? NARROW : WIDE,
+                             &(Tile){input + row * inputs, panel, coming, output + row * outputs + start,
+                                     inputs, outputs, pace, MIN(PANEL, outputs - start)});
                 row += own;
             }
         }
@@ -92,8 +100,8 @@ void swapped_linear(const float *input, const float *weight, float *output, floa
         for (int64_t first = 0; first < rows; first += PANEL) {
             float sums[MOST_ROWS][PANEL];
             const char *coming = (const char *)(lines + MOST_ROWS * inputs) + first / PANEL * pace * inputs;
-            multiply_any(own, 0, &(Tile){lines, (const char *)(panels + first * inputs), coming, sums[0], inputs, PANEL,
-                                         pace, PANEL});
+            multiply_any(own, rows - first > LANES ? WIDE : HALF,
+                         &(Tile){lines, (const char *)(panels + first * inputs), coming, sums[0], inputs, PANEL, pace, PANEL});
             for (int64_t row = first; row < MIN(first + PANEL, rows); row++)
                 for (int64_t line = 0; line < own; line++) output[row * outputs + start + line] = sums[line][row - first];
         }

@@ -18,6 +18,7 @@ _ARGUMENTS = {
     "linear": [_POINTER] * 3 + [_INTEGER] * 5,
     "swapped_linear": [_POINTER] * 4 + [_INTEGER] * 4,
     "packed_linear": [_POINTER],
+    "quantize_rows": [_POINTER] * 3 + [_INTEGER] * 6,
     "attention": [_POINTER, _FLOAT, _FLOAT],
 }
 

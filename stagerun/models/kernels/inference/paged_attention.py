@@ -25,7 +25,7 @@ def attend(
     `rule` is the sliding window, 0 for none, or a mask that follows some other rule.
     """
     if isinstance(rule, int) and query.dtype == key.dtype == value.dtype:
-        if query.is_cpu and query.dtype in (torch.float32, torch.bfloat16) and native.library():
+        if has_c_kernel(query, key, value):
             return _through_c(batch, query, key, value, rule, scoring)
         sizes = query.shape[1], key.shape[1], key.shape[3], value.shape[3]
         kind = rule > 0, scoring.softcap, None if scoring.sinks is None else scoring.sinks.dtype
@@ -34,11 +34,32 @@ def attend(
     return plainly(batch, query, key, value, rule, scoring)
 
 
+def has_c_kernel(query: Tensor, key: Tensor, value: Tensor) -> bool:
+    is_known = query.dtype == key.dtype == value.dtype and query.dtype in (torch.float32, torch.bfloat16)
+    return query.is_cpu and is_known and native.library() is not None
+
+
+def attend_to_pack(
+    query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int, scoring: Scoring
+) -> Tensor:
+    """With no backward pass, attention.c beats torch. Its cache holds one layer at a time."""
+    if (form := ("paged", key.shape, value.shape, key.dtype)) not in mask.cache:
+        sizes = list(map(blocks_for, mask.lengths))
+        cache = KVCache(len(sizes), max(mask.lengths), sum(sizes), query.device)
+        firsts = torch.tensor([1, *sizes[:-1]]).cumsum(0)
+        cache.table[:-1] = firsts[:, None] + torch.arange(cache.table.shape[1])
+        chunks = [PromptChunk(slot, 0, length, length) for slot, length in enumerate(mask.lengths)]
+        mask.cache[form] = DecodeBatch(
+            cache, BatchLayout(chunks, np.zeros(query.shape[2], int), np.zeros(0, int))
+        )
+    return _through_c(mask.cache[form].fork(), query, key, value, window, scoring)
+
+
 def plainly(
     batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, rule: int | PackMask, scoring: Scoring
 ) -> Tensor:
     """The torch version. It gathers keys once for all one-token rows, and once for each prompt."""
-    pair, outputs = batch.add(key, value), []
+    pair, outputs = batch.add(key, value, rule if isinstance(rule, int) else 0), []
     for call in batch.calls():
         own = slice(call.start, call.start + call.rows * call.length)
         k, v = (held[batch.places_seen(call)].transpose(1, 2) for held in pair)
@@ -59,7 +80,7 @@ def through_triton(
 ) -> Tensor:
     from stagerun.models.kernels.inference import triton_attention
 
-    keys, values = batch.add(key, value)
+    keys, values = batch.add(key, value, window)
     tokens_first = query[0].transpose(0, 1).contiguous()
     return triton_attention.attend(batch, tokens_first, keys, values, window, scoring)[None]
 
@@ -78,7 +99,7 @@ def _with_dense_heads(states: Tensor) -> Tensor:
 def _through_c(
     batch: DecodeBatch, query: Tensor, key: Tensor, value: Tensor, window: int, scoring: Scoring
 ) -> Tensor:
-    (keys, values), is_new = batch.next_layer(key, value)
+    (keys, values), is_new = batch.next_layer(key, value, window)
     (_, heads, tokens, key_width), value_width = query.shape, value.shape[3]
     if key.shape[2] != len(batch.tokens) or tokens != len(batch.tokens) or keys.shape[3] != key_width:
         raise ValueError("its attention has other tokens or widths than the cache")

@@ -70,11 +70,13 @@ def _width() -> int:
 def _panels(weight: Tensor) -> Tensor:
     width, inputs = _width(), weight.shape[1]
     at_once = max(1, _VALUES_AT_ONCE // (width * inputs))
-    parts = weight.split(at_once * width)
-    narrow = all(torch.equal(part.bfloat16().float(), part) for part in parts)
+    parts = weight.contiguous().split(at_once * width)
+    # A number fits bf16 if the lower half of its bits is zero.
+    narrow = not any(part.view(torch.int16)[:, ::2].count_nonzero() for part in parts)
     panels = weight.new_empty(-(-len(weight) // width), inputs, width // 2 if narrow else width)
     for part, place in zip(parts, panels.split(at_once), strict=True):
-        own = F.pad(part, (0, 0, 0, -len(part) % width)).unflatten(0, (-1, width)).mT
+        whole = F.pad(part, (0, 0, 0, spare)) if (spare := -len(part) % width) else part
+        own = (whole.view(torch.bfloat16)[:, 1::2] if narrow else whole).unflatten(0, (-1, width)).mT
         if narrow:
             place.view(torch.bfloat16).unflatten(2, (-1, 2)).copy_(own.unflatten(2, (2, -1)).mT)
         else:

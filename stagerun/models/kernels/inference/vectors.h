@@ -41,6 +41,12 @@ typedef uint16_t halves __attribute__((vector_size(2 * LANES), aligned(2), may_a
 
 INLINE floats splat(float value) { return value - (floats){0}; }
 
+// From an array of fp32 or, if it is narrow, of bf16.
+INLINE floats load(int narrow, const void *values, int64_t at) {
+    if (!narrow) return *(const floats *)((const float *)values + at);
+    return (floats)(__builtin_convertvector(*(const halves *)((const uint16_t *)values + at), words) << 16);
+}
+
 INLINE floats choose(integers mask, floats yes, floats no) {
     return (floats)((mask & (integers)yes) | (~mask & (integers)no));
 }

@@ -139,14 +139,14 @@ class Exporter:
                     path, _, leaf = name.rpartition(".")
                     module = stage.model.get_submodule(path)
                     empty = getattr(module, leaf)
-                    was_nf4 = prefix and self._trained_on_nf4 and name not in tuning.kept_plain
-                    was_nf4 = was_nf4 and leaf in packing.nf4_leaves(module)
-                    is_wide = is_changed or was_nf4 or holds_update or name in tuning.replaced
+                    is_quantized = name not in tuning.kept_plain and leaf in packing.quantized_leaves(module)
+                    quantizer = self._quantizer if prefix and is_quantized else None
+                    is_wide = is_changed or quantizer or holds_update or name in tuning.replaced
                     if isinstance(empty, nn.Parameter) and not is_wide:
                         empty.data = empty.data.to(self._dtypes[name])
                     fill(stage, [names])
-                    if was_nf4 and not self._is_stored_in_4_bits(names):
-                        packing.round_to_nf4(module, leaf, self._device)
+                    if quantizer and not self._is_stored_in_4_bits(names):
+                        packing.round_as_quantized(module, leaf, quantizer)
                     tuning.merge_into(module, name, trained)
                     merged = self._rounded(name, getattr(module, leaf))
                     assign(stage.model, names, empty)
@@ -209,10 +209,10 @@ class Exporter:
             yield name, self._rounded(name, tensor)
 
     @property
-    def _trained_on_nf4(self) -> bool:
-        """Then an adapter has learnt to correct those values, and not the original ones."""
-        recorded = self._source.exported_format
-        return bool(recorded and recorded.quantize == "nf4")
+    def _quantizer(self) -> packing.Quantizer | None:
+        """If the run had one, its adapter has learnt to correct those values, and not the original ones."""
+        method = recorded.quantize if (recorded := self._source.exported_format) else "none"
+        return None if method == "none" else packing.Quantizer(method, self._device)
 
     def _is_stored_in_4_bits(self, names: list[str]) -> bool:
         """model.quantize leaves such a weight as it is."""

@@ -106,10 +106,12 @@ def from_source(source: ModelSource, one_by_one: bool = False) -> Fill:
     return _Reader(source, one_by_one).fill
 
 
-def packed_from_source(source: ModelSource, to_nf4: bool, kept_plain: Container[str] = ()) -> Fill:
-    """Keeps quantized weights packed. `to_nf4` also converts plain and 8-bit weights to NF4."""
+def packed_from_source(
+    source: ModelSource, quantizer: packing.Quantizer | None, kept_plain: Container[str] = ()
+) -> Fill:
+    """Keeps quantized weights packed. A `quantizer` converts those that have more than 4 bits."""
     reader = _Reader(source)
-    is_quantized = to_nf4 or source.quantization
+    is_quantized = quantizer or source.quantization
     has_4_bits = source.quantization and source.quantization.bits <= 4
 
     def packed(stage: TransformersRankModel, names: list[str]) -> PackedWeight | None:
@@ -120,11 +122,11 @@ def packed_from_source(source: ModelSource, to_nf4: bool, kept_plain: Container[
         leaf, weight = names[0].rpartition(".")[2], None
         shape = getattr(modules[0], leaf).shape
         if stage.skeleton.is_in_layer(names[0]):
-            becomes_nf4 = to_nf4 and leaf in packing.nf4_leaves(modules[0])
-            if has_4_bits or not becomes_nf4:
+            converts = quantizer and leaf in packing.quantized_leaves(modules[0])
+            if has_4_bits or not converts:
                 weight = packing.as_stored(origins[0], reader.tensors, shape)
-            if becomes_nf4 and not weight:
-                return packing.as_nf4(origins[0], reader.tensors, modules[0], shape, stage.device)
+            if quantizer and converts and not weight:
+                return packing.as_quantized(origins[0], reader.tensors, modules[0], shape, quantizer)
         usual = leaf == "weight" and {type(module) for module in modules} <= {nn.Linear, nn.Embedding}
         if weight is None and usual and stage.skeleton.dtype == torch.float32:
             weight = packing.in_16_bits(origins[0], reader.tensors)

@@ -1,7 +1,7 @@
 """Reads a layer's weights in their quantized form, one stored matrix at a time."""
 
 from collections.abc import Callable, Container
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
@@ -9,11 +9,26 @@ from transformers.core_model_loading import Transpose
 from transformers.pytorch_utils import Conv1D
 
 from stagerun.models.experts import stacked as experts
-from stagerun.models.quantization import bnb, holding
+from stagerun.models.quantization import bnb, holding, int8
 from stagerun.models.quantization.packed import Encoding, PackedWeight
 from stagerun.models.quantization.stored import StoredWeight, Tensors, UnlikeParts, joined, stacked
 from stagerun.models.weights.files import StoredTensor
 from stagerun.models.weights.names import Origin
+
+
+class Quantizer(NamedTuple):
+    """What model.quantize does."""
+
+    method: str
+    device: torch.device
+
+    def __call__(self, weight: torch.Tensor, module: nn.Module, transposes: bool = False) -> PackedWeight:
+        """Its blocks run along the inputs. With `transposes`, `weight` is the module's transposed."""
+        flips = _is_input_by_output(module) != transposes
+        rows = weight.mT if flips else weight
+        if self.method == "int8":
+            return int8.to_int8(rows, self.device, holding.is_linear(module)).transposed(flips)
+        return bnb.to_nf4(rows, self.device).transposed(flips)
 
 
 def as_stored(origin: Origin, tensors: Tensors, shape: torch.Size) -> PackedWeight | None:
@@ -23,15 +38,15 @@ def as_stored(origin: Origin, tensors: Tensors, shape: torch.Size) -> PackedWeig
     return _assembled(origin, shape, lambda key, _: tensors[key].packed())
 
 
-def as_nf4(
-    origin: Origin, tensors: Tensors, module: nn.Module, shape: torch.Size, device: torch.device
+def as_quantized(
+    origin: Origin, tensors: Tensors, module: nn.Module, shape: torch.Size, quantizer: Quantizer
 ) -> PackedWeight | None:
     def read(key: str, transposes: bool) -> PackedWeight:
-        stored, flips = tensors[key], _is_input_by_output(module) != transposes
+        stored = tensors[key]
         if len(shape) == 3 and isinstance(stored, StoredTensor) and len(stored.shape) == 3:
             matrices = (matrix for some in stored.slices() for matrix in some)
-            return stacked((nf4_of(matrix, flips, device) for matrix in matrices), stored.shape[0])
-        return nf4_of(stored[...], flips, device)
+            return stacked((quantizer(matrix, module, transposes) for matrix in matrices), stored.shape[0])
+        return quantizer(stored[...], module, transposes)
 
     return _assembled(origin, shape, read)
 
@@ -45,33 +60,39 @@ def in_16_bits(origin: Origin, tensors: Tensors) -> PackedWeight | None:
     return PackedWeight(Encoding("plain", values.shape[-1], values.shape[-1]), {"values": values})
 
 
-def nf4_of(weight: torch.Tensor, input_by_output: bool, device: torch.device) -> PackedWeight:
-    """Quantizes to NF4, with blocks that run along the inputs."""
-    return bnb.to_nf4(weight.mT if input_by_output else weight, device).transposed(input_by_output)
-
-
 @torch.no_grad()
-def round_to_nf4(module: nn.Module, leaf: str, device: torch.device) -> None:
-    """Gives a plain weight the values that it has in NF4."""
+def round_as_quantized(module: nn.Module, leaf: str, quantizer: Quantizer) -> None:
+    """Gives a plain weight the values that it has when quantized."""
     weight = getattr(module, leaf)
     for matrix in weight if weight.ndim == 3 else [weight]:
-        matrix.copy_(nf4_of(matrix, _is_input_by_output(module), device).unpack_in_blocks(matrix.dtype))
+        matrix.copy_(quantizer(matrix, module).unpack_in_blocks(matrix.dtype))
 
 
-def nf4_leaves(module: nn.Module) -> list[str]:
+def quantized_leaves(module: nn.Module) -> list[str]:
     """The module's own weights that `model.quantize` applies to."""
     if holding.is_linear(module):
         return ["weight"]
     return experts.weights_of(module)
 
 
-def quantize_the_rest(prefix: str, layer: nn.Module, dtype: torch.dtype, kept_plain: Container[str]) -> None:
+def quantize_the_rest(
+    prefix: str, layer: nn.Module, dtype: torch.dtype, kept_plain: Container[str], quantizer: Quantizer
+) -> None:
     """Quantizes the weights that were initialised at random, or could only be loaded plain."""
     for name, module in list(layer.named_modules(prefix=prefix.rstrip("."))):
-        for leaf in nf4_leaves(module):
+        for leaf in quantized_leaves(module):
             if leaf not in getattr(module, "held", ()) and f"{name}.{leaf}" not in kept_plain:
-                weight = getattr(module, leaf)
-                hold(module, leaf, nf4_of(weight, _is_input_by_output(module), weight.device), dtype)
+                hold(module, leaf, quantizer(getattr(module, leaf), module), dtype)
+
+
+def quantize_head(head: Any, dtype: torch.dtype, quantizer: Quantizer) -> None:
+    """If it is tied, the embedding keeps the original."""
+    if isinstance(head, holding.Holder) and head.packed("weight").encoding.code == "plain":
+        weight = head.packed("weight").values
+        holding.release(head, nn.Linear)
+        head.weight = nn.Parameter(weight, requires_grad=False)
+    if type(head) is nn.Linear:
+        hold(head, "weight", quantizer(head.weight, head), dtype)
 
 
 def hold(module: nn.Module, leaf: str, weight: PackedWeight, dtype: torch.dtype) -> None:
