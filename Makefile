@@ -5,7 +5,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --durations 15
 
-.PHONY: venv bytecode test-tools demo test test-slow test-kernels test-clusters test-buckets lint bench bench-dpo bench-grpo bench-infer
+.PHONY: venv bytecode test-tools demo test test-slow test-kernels test-clusters test-buckets lint bench
 
 venv: .venv/.installed
 
@@ -84,30 +84,13 @@ lint: venv
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-.venv-peers/.installed: benchmarks/peers/requirements.txt constraints.txt
-	$(PYTHON) -m venv .venv-peers
-	.venv-peers/bin/pip install --quiet -c constraints.txt -r benchmarks/peers/requirements.txt
-	touch $@
-
-bench: venv .venv-peers/.installed
-	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl: make bench GSM8K=FOLDER))
-	$(BIN)/python benchmarks/speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)
-
-bench-dpo: venv .venv-peers/.installed
-	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl: make bench-dpo GSM8K=FOLDER))
-	$(BIN)/python benchmarks/dpo_speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)
-
-bench-grpo: venv .venv-peers/.installed
-	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl: make bench-grpo GSM8K=FOLDER))
-	$(BIN)/python benchmarks/grpo_speed.py "$(GSM8K)" --peer-python .venv-peers/bin/python $(BENCH_ARGS)
-
-# The export needs no torchvision, and one that does not match torch breaks it.
-.venv-openvino/.installed: benchmarks/peers/openvino-requirements.txt
+# pip builds llama.cpp for this CPU. OpenVINO's export needs no torchvision, and one that does not match torch breaks it.
+.venv-openvino/.installed: benchmarks/speed/requirements.txt
 	$(PYTHON) -m venv .venv-openvino
-	.venv-openvino/bin/pip install --quiet -r benchmarks/peers/openvino-requirements.txt
+	.venv-openvino/bin/pip install --quiet $(shell grep ^torch= constraints.txt) -r $<
 	.venv-openvino/bin/pip uninstall --quiet --yes torchvision
 	touch $@
 
-bench-infer: venv .venv-openvino/.installed
-	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl and test.jsonl: make bench-infer GSM8K=FOLDER))
-	$(BIN)/python benchmarks/infer_speed.py "$(GSM8K)" $(BENCH_ARGS)
+bench: bytecode .venv-openvino/.installed $(SERVING)/transformers4/.installed $(SERVING)/converter/.installed
+	$(if $(GSM8K),,$(error Name the folder that holds GSM8K's train.jsonl and test.jsonl: make bench GSM8K=FOLDER))
+	$(BIN)/python benchmarks/speed/run.py "$(GSM8K)" $(BENCH_ARGS)

@@ -5,10 +5,11 @@ import tempfile
 from pathlib import Path
 
 from running import HERE, first_rows, on_ranks, overrides, read_lines
-from speed import KEYS, WARM_UP_STEPS
 from transformers import AutoTokenizer
 
-STEPS, PACKS, ROWS = 2, 4, 64
+WARM_UP_STEPS, STEPS, PACKS, ROWS = 1, 2, 4, 64
+KEYS = {"model.name": "HuggingFaceTB/SmolLM2-135M", "device": "cpu"}
+KEYS |= {"data.prompt": "question", "data.completion": "answer"}
 
 
 def training(gsm8k, scratch):

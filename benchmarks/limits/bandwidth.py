@@ -2,6 +2,7 @@
 
 import argparse
 import json
+import sys
 from pathlib import Path
 
 import matplotlib
@@ -22,7 +23,7 @@ def peer(name, link, rates, options):
     flags = {"model": MODEL, "data": options.gsm8k / "train.jsonl", "precision": "fp32", "lora": 0}
     flags |= {"packs": PACKS, "pack-tokens": PACK_TOKENS, "pass-tokens": PACKS * PACK_TOKENS // 2}
     flags |= {"steps": len(rates) + 1, "variant": PEERS[name], "compile": 0}
-    words = [options.peer_python, BENCHMARKS / "peers/trl_peer.py", *(f"--{k}={v}" for k, v in flags.items())]
+    words = [sys.executable, BENCHMARKS / "peers/trl_peer.py", *(f"--{k}={v}" for k, v in flags.items())]
     # At the lowest rate a step is nearly all waiting, so the peer need not hold on to 20 GB.
     environment = {} if rates == [10] else ALLOCATOR
     return timed_steps(link, lambda out: [*words, f"--out={out}"], rates, environment)[0]
@@ -62,7 +63,6 @@ def draw(found, file):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="the folder that holds train.jsonl")
-    parser.add_argument("--peer-python", required=True)
     parser.add_argument("--figures", type=Path, required=True, help="a JSONL file, which it adds to")
     parser.add_argument("--only", nargs="*", default=list(COLOURS), choices=list(COLOURS))
     parser.add_argument("--links", nargs="+", default=[*SHARED, DELAYED], choices=[*SHARED, DELAYED])

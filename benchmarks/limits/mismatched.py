@@ -17,6 +17,7 @@ def main():
     parser.add_argument("gsm8k", type=Path, help="the folder that holds train.jsonl")
     parser.add_argument("--cases", nargs="+", default=list(CASES), choices=list(CASES))
     parser.add_argument("--steps", type=int, default=2, help="timed ones, after one that is not")
+    parser.add_argument("--keys", nargs="+", default=[], help="more key=value")
     options = parser.parse_args()
     first = None
     for case in options.cases:
@@ -26,7 +27,7 @@ def main():
                 loop = ["taskset", "-c", str(network.CORES[slowed]), sys.executable, "-c", "while True: pass"]
                 stack.enter_context(network.running(loop))
             link = stack.enter_context(network.shared_link())
-            found = ours(link, options.gsm8k, mbit, options.steps, ["model.lora.rank=16"])
+            found = ours(link, options.gsm8k, mbit, options.steps, ["model.lora.rank=16", *options.keys])
         rate, first = found["rate"], first or found["rate"]
         print(f"{case:10} {rate:5.0f} tokens/s ({rate / first:.0%}), {found['mb']:.0f} MB a step")
 

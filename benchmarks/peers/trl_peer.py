@@ -1,4 +1,4 @@
-"""TRL's SFTTrainer on the benchmark's job: packed, padded, or with FSDP. It runs in the peers' venv."""
+"""TRL's SFTTrainer on the benchmark's job: packed, padded, or with FSDP."""
 
 import torch
 from datasets import load_dataset

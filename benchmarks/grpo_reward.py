@@ -1,5 +1,0 @@
-"""The reward of the GRPO benchmark. It differs within every group, so that no reply is passed over."""
-
-
-def variety(completion_ids, **_):
-    return [len(set(ids)) / len(ids) for ids in completion_ids]

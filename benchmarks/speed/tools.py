@@ -1,0 +1,124 @@
+"""The command that each tool runs for a job. What it prepares once, such as an export, is not timed."""
+
+import functools
+import json
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+from huggingface_hub import snapshot_download
+
+HERE = Path(__file__).resolve().parent
+ROOT, BIN = HERE.parents[1], Path(sys.executable).parent
+PEERS = ROOT / ".venv-openvino"
+# What stagerun sets for itself. The peers get it too.
+ALLOCATOR = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**62}", "THP_MEM_ALLOC_ENABLE=1"]
+_TASKS = {"sft": "causal_lm"}
+
+
+def stagerun(job, ranks=2, **keys):
+    if job["task"] == "merge":
+        return [BIN / "stagerun", "export", folder_of(job["model"]), job["out"], "--merge"]
+    flags = ["--model", folder_of(job["model"]), "--data", job["data"]]
+    if job["task"] == "data":
+        return [BIN / "stagerun", "data", *flags, f"data.cache={job['out']}"]
+    kind = "train" if job.get("trains") else "infer"
+    keys |= {f"{kind}.task": _TASKS.get(job["task"], job["task"]), "model.precision": job["precision"]}
+    keys |= {"train.epochs": 1} if job.get("trains") else {}
+    keys |= {
+        key: job[name]
+        for name, key in (("new_tokens", "infer.max_new_tokens"), ("lora", "model.lora.rank"))
+        if name in job
+    }
+    words = [BIN / "torchx", "run", "-s", "local_durable", f"stagerun.components.pipeline_{kind}"]
+    return [
+        *words,
+        "-j",
+        f"1x{ranks}",
+        *flags,
+        "--out",
+        job["out"],
+        *(f"{key}={it}" for key, it in keys.items()),
+    ]
+
+
+def trl(job, **settings):
+    return _script("trl_peer.py", job | settings)
+
+
+def transformers(job, **settings):
+    return _script("transformers_peer.py", job | settings)
+
+
+def openvino(job, weights="fp16", **settings):
+    task = "feature-extraction" if job["task"] in ("embed", "classify") else "text-generation-with-past"
+    model = job["model"].removesuffix("+classifier")
+    if not (folder := PEERS / "models" / f"{Path(model).name}-{task}-{weights}").exists():
+        flags = [
+            f"--model={folder_of(model)}",
+            f"--weight-format={weights}",
+            f"--task={task}",
+            "--library=transformers",
+        ]
+        _prepare(PEERS / "bin/optimum-cli", "export", "openvino", *flags, folder)
+    return _in_peers_venv("openvino_peer.py", job | settings | {"model": str(folder), "weights": weights})
+
+
+def llama_cpp(job, **settings):
+    if not (file := PEERS / "models" / f"{Path(job['model']).name}-q8_0.gguf").exists():
+        serving = ROOT / ".clusters/serving"
+        words = ["env", f"PYTHONPATH={serving / 'transformers4'}", sys.executable]
+        words += [serving / "converter/convert_hf_to_gguf.py", folder_of(job["model"])]
+        file.parent.mkdir(exist_ok=True)
+        _prepare(*words, "--outtype=q8_0", f"--outfile={file}")
+    return _in_peers_venv("llama_cpp_peer.py", job | settings | {"model": str(file)})
+
+
+@functools.cache
+def folder_of(model):
+    """Every tool gets a folder, so that none waits for the hub. NAME+KIND is a model made from NAME."""
+    name, _, kind = model.partition("+")
+    if not kind:
+        return snapshot_download(name, allow_patterns=["*.json", "*.txt", "model.safetensors"])
+    if not (folder := PEERS / "models" / Path(model).name).exists():
+        _make(folder_of(name), kind, folder)
+    return str(folder)
+
+
+def _make(base, kind, folder):
+    import peft
+    import transformers
+
+    transformers.set_seed(0)
+    if kind == "tiny":
+        sizes = {"hidden_size": 36, "head_dim": 4, "intermediate_size": 48, "num_hidden_layers": 3}
+        model = transformers.AutoModelForCausalLM.from_config(
+            transformers.AutoConfig.from_pretrained(base, **sizes)
+        )
+    elif kind == "classifier":
+        model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
+    else:
+        config = peft.LoraConfig(
+            r=16, target_modules="all-linear", init_lora_weights=False, task_type="CAUSAL_LM"
+        )
+        model = peft.get_peft_model(transformers.AutoModelForCausalLM.from_pretrained(base), config)
+    model.save_pretrained(folder)
+    transformers.AutoTokenizer.from_pretrained(base).save_pretrained(folder)
+
+
+def _script(name, job):
+    job = {"ranks": 1} | job | {"model": folder_of(job["model"])}
+    torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={job['ranks']}"]
+    threads = f"OMP_NUM_THREADS={max(1, os.cpu_count() // job['ranks'])}"
+    python = [sys.executable, *(torchrun if job["ranks"] > 1 else [])]
+    return ["env", *ALLOCATOR, threads, "GLOO_SOCKET_IFNAME=lo", *python, HERE / name, json.dumps(job)]
+
+
+def _in_peers_venv(name, job):
+    return [PEERS / "bin/python", HERE / name, json.dumps(job)]
+
+
+def _prepare(*words):
+    if (done := subprocess.run(words, capture_output=True, text=True)).returncode:
+        sys.exit(done.stdout + done.stderr)
