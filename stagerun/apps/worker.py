@@ -68,6 +68,7 @@ def _run_loop(setup: Setup, watchdog: Watchdog, shutdown: Shutdown) -> None:
         shutdown.before_stop()
         raise
     except Exception as error:
+        shutdown.wait_if_leaving()
         if not isinstance(error, JobError):
             # A job that takes the folder over removes this one's drafts, which makes any write to them fail.
             lock.confirm()

@@ -12,10 +12,10 @@ NO_GPU_FOR_A_PROGRAM = (
     "To run without, ask for none, or add --env STAGERUN_NEEDS_GPU=0."
 )
 OUT_OF_MEMORY_ADVICE = (
-    "Lower data.micro_tokens, and raise train.microbatches to keep a step's size; or set "
-    "parallel.recompute=true, or a lower parallel.memory_gb; or use more stages (-j, parallel.pp). For rows "
-    "that are longer than a pack, set data.overlong. If it happened "
-    "at a save, set checkpoint.background=false. With any of these, the same command resumes."
+    "Lower data.micro_tokens or parallel.memory_gb, or use more stages (-j, parallel.pp). For rows that are "
+    "longer than a pack, set data.overlong. In generation, lower infer.rows_in_flight or infer.cache_gb. In "
+    "training, raise train.microbatches to keep a step's size, or set parallel.recompute=true; if it "
+    "happened at a save, set checkpoint.background=false. With any of these, the same command resumes."
 )
 _LISTED_CHARACTERS, _NAME_CHARACTERS = 600, 80
 

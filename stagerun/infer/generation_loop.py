@@ -54,7 +54,8 @@ def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> I
         )
     if stats.guessed_tokens:
         console.say(
-            f"Speculative decoding guessed {stats.guessed_tokens:,} of {stats.output_tokens:,} new tokens."
+            f"Speculative decoding guessed {stats.guessed_tokens:,} of {stats.output_tokens:,} new tokens "
+            "rightly, and so spared their passes."
         )
 
 

@@ -60,6 +60,11 @@ class Shutdown:
             noting.start()
             noting.join(2)
 
+    def wait_if_leaving(self) -> None:
+        """If another thread is ending this rank, that one still needs the folder's lock."""
+        with self._leaving:
+            pass
+
     def hang(self, error: JobError) -> NoReturn:
         with self._leaving:
             print(_stacks(self._world.rank), end="", file=sys.stderr, flush=True)

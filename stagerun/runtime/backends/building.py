@@ -61,6 +61,8 @@ class Builder:
         if opened.sampling and task.on_policy:
             rank_model.head.temperature = opened.sampling.temperature
         what = f"{job.model.name} on {mesh.device.type} in {opened.precision}"
+        if job.model.quantize != "none":
+            what += f" with {job.model.quantize} weights"
         holding = announce_ranks(what, layout.describe(mesh.stage), rank_model, mesh, self.console)
         if opened.training:
             self._announce_what_trains()
@@ -133,6 +135,8 @@ class Builder:
             self.console.say(f"{found} A pack computes such a prefix once.")
         elif rank_model.skeleton.route.shares_prefixes:
             self.console.say(f"{found} Training computes each copy, because of dropout.")
+        else:
+            self.console.say(f"{found} Each copy is computed, since this model or a key rules out sharing.")
 
     def _announce_what_trains(self) -> None:
         opened, say = self.opened, self.console.say
