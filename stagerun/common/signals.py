@@ -1,5 +1,6 @@
 """The signals that ask a job to stop. Nothing here imports torch, so they are safe from the first moment."""
 
+import ctypes
 import os
 import signal
 import threading
@@ -21,6 +22,7 @@ LOCAL_JOB = "STAGERUN_LOCAL_JOB"
 
 # One key press can arrive twice: directly, and passed on by a parent.
 _ECHO_SECONDS = 1
+_SET_PARENT_DEATH_SIGNAL = 1
 
 
 class StopSignals:
@@ -62,6 +64,12 @@ class StopSignals:
                 first_interrupt = first_interrupt or time.monotonic()
                 if time.monotonic() - first_interrupt > _ECHO_SECONDS:
                     os._exit(128 + number)
+
+
+def signal_at_death_of(parent: int, number: int) -> bool:
+    """Has Linux send this process a signal when its parent dies. False if it has died already."""
+    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number)
+    return os.getppid() == parent
 
 
 def die_with_launcher() -> None:

@@ -15,6 +15,7 @@ import numpy as np
 from stagerun.common.errors import JobError
 from stagerun.data.encode.encoder import Encoded, Encoder
 from stagerun.data.encode.notes import Notes
+from stagerun.data.encode.pool import encode_in_pool
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.rows import Reader
 from stagerun.data.read.shapes import Shape
@@ -128,7 +129,7 @@ def _write_arrays(
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((draft / name).open("wb")) for name in dtypes}
         for number in range(reader.files_in_use):
-            for it in notes.counting(encoder.encode(reader.rows_of(number), shape)):
+            for it in notes.counting(encode_in_pool(encoder, reader.rows_of(number), shape)):
                 length = len(it.tokens)
                 entry = (start, length, np.count_nonzero(it.labelled), number, it.row.line)
                 files["index"].write(np.array(entry, _INDEX).tobytes())

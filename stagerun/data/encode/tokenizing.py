@@ -1,5 +1,6 @@
 """Runs a tokenizer, and tells which tokens a stretch of the text became."""
 
+import itertools
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any, NamedTuple
@@ -113,7 +114,7 @@ class Tokenizing:
             Tokenized(
                 text,
                 np.array(found["input_ids"][number], np.int32),
-                np.array(found["offset_mapping"][number], np.int32).reshape(-1, 2) if fast else None,
+                _as_array(found["offset_mapping"][number]) if fast else None,
             )
             for number, text in enumerate(texts)
         ]
@@ -143,6 +144,11 @@ class Tokenizing:
         [found] = self._call([text[start:end]])
         assert found.offsets is not None
         return np.column_stack([found.ids, found.offsets + start])
+
+
+def _as_array(offsets: list[tuple[int, int]]) -> np.ndarray:
+    """Three times as fast as `np.array`."""
+    return np.fromiter(itertools.chain.from_iterable(offsets), np.int32, 2 * len(offsets)).reshape(-1, 2)
 
 
 def _ending_in(tokens: np.ndarray, after: int, until: int) -> np.ndarray:

@@ -6,7 +6,6 @@ no rank with it.
 
 import asyncio
 import contextlib
-import ctypes
 import difflib
 import faulthandler
 import functools
@@ -20,7 +19,7 @@ from types import SimpleNamespace
 from typing import Any
 
 from stagerun.common.errors import JobError, listed
-from stagerun.common.signals import STOP_SIGNALS
+from stagerun.common.signals import STOP_SIGNALS, signal_at_death_of
 from stagerun.data.read.formats.base import plain
 from stagerun.runtime.metric_names import LARGEST_VALUE, is_number
 from stagerun.spec.job import Job
@@ -30,7 +29,6 @@ from stagerun.tasks.rl.reward_protocol import Answer, Failure, Scores
 from stagerun.user_code.lookup import find
 from stagerun.user_code.payload import PREFIX
 
-_SET_PARENT_DEATH_SIGNAL = 1
 # Where advantages are not divided, the square of a gradient must stay finite in fp32.
 _LARGEST_UNDIVIDED = 1e12
 _ALWAYS_GIVEN = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
@@ -139,26 +137,20 @@ def _scored(
     return scores
 
 
-def _signal_at_death_of(parent: int, number: int) -> bool:
-    """False if it has died already."""
-    ctypes.CDLL(None).prctl(_SET_PARENT_DEATH_SIGNAL, number)
-    return os.getppid() == parent
-
-
 def _end_group_with_this_process(descriptor: int) -> None:
     """Else the workers of a function's pool would outlive a rank that is killed."""
     worker = os.getpid()
     if not os.fork():
         os.close(descriptor)
         signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, *STOP_SIGNALS})
-        if _signal_at_death_of(worker, signal.SIGHUP):
+        if signal_at_death_of(worker, signal.SIGHUP):
             signal.sigwait({signal.SIGHUP})
         os.killpg(worker, signal.SIGKILL)
 
 
 def _live_as_long_as(parent: int) -> None:
     """A scheduler's signal is for the ranks, which still need this process to finish their step."""
-    if not _signal_at_death_of(parent, signal.SIGKILL):
+    if not signal_at_death_of(parent, signal.SIGKILL):
         sys.exit(1)
     for number in STOP_SIGNALS:
         signal.signal(number, lambda *_: None)
