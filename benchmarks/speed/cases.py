@@ -1,6 +1,7 @@
 """Each row of the benchmark: a job, stagerun's keys for it, and its peers at their best settings."""
 
 from functools import partial
+from pathlib import Path
 from typing import NamedTuple
 
 from rows import LARGE, LONG_TOKENS, SMALL
@@ -23,17 +24,21 @@ def _trl(batch, ranks=2, **settings):
     return {"TRL": partial(trl, batch=batch, ranks=ranks, **settings)}
 
 
+# Elsewhere bf16 is emulated, and nobody would choose it.
+HAS_BF16 = "bf16" in Path("/proc/cpuinfo").read_text()
+_FASTEST = "bf16" if HAS_BF16 else "fp32"
 _training = partial(_job, trains=True)
-_PACKED = _trl(1, step=2, config={"packing": True, "max_length": 1024})
+_packed = partial(_trl, 1, step=2, config={"packing": True, "max_length": 1024})
+_PACKED = _packed()
 _PLAIN = {"transformers": partial(transformers, batch=8)}
 _OPENVINO = {"OpenVINO": openvino}
 _GRPO = partial(stagerun, **{"rl.prompts": 4, "rl.samples": 8, "rl.rewards": f"{HERE}/reward.py:variety"})
 _INT8 = partial(stagerun, **{"model.quantize": "int8"})
 _OPENVINO_INT8 = {"OpenVINO, int8": partial(openvino, weights="int8")}
 _EIGHT_BITS = _OPENVINO_INT8 | {"llama.cpp, Q8_0": partial(llama_cpp, flash=True, unified=False)}
-_CHATS = partial(_job, "generate", "chats", 288, new_tokens=128)
-_FIVE_SHOT = partial(_job, "generate", "five_shot", 480, new_tokens=16)
-_SCORING = partial(_job, "score", "scored", 448)
+_CHATS = partial(_job, "generate", "chats", 160, new_tokens=128)
+_FIVE_SHOT = partial(_job, "generate", "five_shot", 288, new_tokens=16)
+_SCORING = partial(_job, "score", "scored", 224)
 _COPIES = _job("generate", "copies", 4, new_tokens=600)
 
 GROUPS = {
@@ -55,39 +60,42 @@ GROUPS = {
         ),
     },
     "Training": {
-        "sft": Case("Full fine-tuning, 96 rows", _training("sft", "completions", 96), _PACKED),
-        "sft-bf16": Case("The same in bf16", _training("sft", "completions", 96, precision="bf16"), _PACKED),
-        "lora": Case("LoRA, 96 rows", _training("sft", "completions", 96, lora=16), _PACKED),
+        "sft": Case("Full fine-tuning, 64 rows", _training("sft", "completions", 64), _PACKED),
+        "sft-bf16": Case("The same in bf16", _training("sft", "completions", 64, precision="bf16"), _PACKED),
+        "lora": Case("LoRA, 64 rows", _training("sft", "completions", 64, lora=16), _PACKED),
         "system": Case(
-            "48 chats with a system message of 400 tokens",
-            _training("sft", "with_system_message", 48),
+            "32 chats with a system message of 400 tokens",
+            _training("sft", "with_system_message", 32),
             _trl(1),
         ),
-        "sft-large": Case("The 360M model, 24 rows", _training("sft", "completions", 24, LARGE), _PACKED),
+        # For the next two, a second rank of TRL would not fit in 24 GB.
+        "sft-large": Case(
+            "The 360M model, 16 rows", _training("sft", "completions", 16, LARGE), _packed(ranks=1)
+        ),
         "sft-long": Case(
             "2 rows of 4,000 tokens",
             _training("sft", "long_texts", 2),
-            _trl(1, config={"max_length": LONG_TOKENS + 8}),
+            _trl(1, ranks=1, config={"max_length": LONG_TOKENS + 8}),
         ),
-        "dpo": Case("DPO, 40 pairs", _training("dpo", "pairs", 40), _trl(1)),
-        "orpo": Case("ORPO, 24 pairs", _training("orpo", "pairs", 24), _trl(1)),
-        "kto": Case("KTO, 32 rows", _training("kto", "rated", 32), _trl(2)),
-        "reward": Case("Reward model, 32 pairs", _training("reward", "pairs", 32), _trl(1)),
+        "dpo": Case("DPO, 24 pairs", _training("dpo", "pairs", 24), _trl(1)),
+        "orpo": Case("ORPO, 16 pairs", _training("orpo", "pairs", 16), _trl(1)),
+        "kto": Case("KTO, 24 rows", _training("kto", "rated", 24), _trl(2)),
+        "reward": Case("Reward model, 24 pairs", _training("reward", "pairs", 24), _trl(1)),
         "classifier": Case("Classifier, 128 rows", _training("classify", "classes", 128), _trl(4)),
         "grpo": Case(
-            "GRPO, 3 steps of 32 completions",
-            _training("grpo", "questions", 12, new_tokens=96),
+            "GRPO, 2 steps of 32 completions",
+            _training("grpo", "questions", 8, new_tokens=96),
             _trl(8),
             _GRPO,
         ),
     },
     "Inference": {
-        "chats": Case("288 chats, up to 128 new tokens", _CHATS(), _OPENVINO),
+        "chats": Case("160 chats, up to 128 new tokens", _CHATS(), _OPENVINO),
         "chats-bf16": Case("The same in bf16", _CHATS(precision="bf16"), _OPENVINO),
         "chats-large": Case(
-            "64 chats with the 360M model", _job("generate", "chats", 64, LARGE, new_tokens=128), _OPENVINO
+            "48 chats with the 360M model", _job("generate", "chats", 48, LARGE, new_tokens=128), _OPENVINO
         ),
-        "five-shot": Case("480 five-shot prompts, 16 new tokens", _FIVE_SHOT(), _OPENVINO),
+        "five-shot": Case("288 five-shot prompts, 16 new tokens", _FIVE_SHOT(), _OPENVINO),
         "copies": Case(
             "4 rows that copy 600 tokens",
             _COPIES,
@@ -96,22 +104,24 @@ GROUPS = {
                 "stagerun without speculation": partial(stagerun, **{"infer.speculate": False}),
             },
         ),
-        "score": Case("Scoring 448 rows", _SCORING(), _OPENVINO),
+        "score": Case("Scoring 224 rows", _SCORING(), _OPENVINO),
         "score-bf16": Case("The same in bf16", _SCORING(precision="bf16"), _OPENVINO),
-        "score-long": Case("Scoring 6 rows of 4,000 tokens", _job("score", "scored_long", 6), _OPENVINO),
+        "score-long": Case("Scoring 4 rows of 4,000 tokens", _job("score", "scored_long", 4), _OPENVINO),
         "embed": Case(
-            "Embedding 448 rows",
-            _job("embed", "texts", 448),
+            "Embedding 224 rows",
+            _job("embed", "texts", 224),
             _OPENVINO,
             partial(stagerun, **{"infer.pooling": "mean"}),
         ),
         "classify": Case(
-            "Classifying 448 rows", _job("classify", "texts", 448, f"{SMALL}+classifier"), _OPENVINO
+            "Classifying 224 rows", _job("classify", "texts", 224, f"{SMALL}+classifier"), _OPENVINO
         ),
     },
     "Inference in 8 bits": {
-        "chats-int8": Case("288 chats", _CHATS(precision="bf16"), _EIGHT_BITS, _INT8),
-        "five-shot-int8": Case("480 five-shot prompts", _FIVE_SHOT(precision="bf16"), _OPENVINO_INT8, _INT8),
-        "score-int8": Case("Scoring 448 rows", _SCORING(precision="bf16"), _EIGHT_BITS, _INT8),
+        "chats-int8": Case("160 chats", _CHATS(precision=_FASTEST), _EIGHT_BITS, _INT8),
+        "five-shot-int8": Case(
+            "288 five-shot prompts", _FIVE_SHOT(precision=_FASTEST), _OPENVINO_INT8, _INT8
+        ),
+        "score-int8": Case("Scoring 224 rows", _SCORING(precision=_FASTEST), _EIGHT_BITS, _INT8),
     },
 }

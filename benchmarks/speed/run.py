@@ -13,11 +13,13 @@ from functools import partial
 from pathlib import Path
 
 import psutil
-from cases import GROUPS
+from cases import GROUPS, HAS_BF16
 from rows import Rows
 
 # A job of a few seconds is run this many times, and counts with its median.
 _SHORT_SECONDS, _SHORT_ROUNDS = 8, 3
+# A machine without swap can hang when its memory runs out, so a job is killed before that.
+_LEAST_FREE_BYTES = 3 * 2**30
 
 
 def run_once(tool, job, rows, most_seconds=300):
@@ -41,7 +43,16 @@ def run_once(tool, job, rows, most_seconds=300):
 
 
 def _ends_soon(process):
-    return any(process.poll() is not None or time.sleep(0.02) for _ in range(25))
+    for _ in range(25):
+        if process.poll() is not None:
+            return True
+        if psutil.virtual_memory().available < _LEAST_FREE_BYTES:
+            for each in [*process.children(recursive=True), process]:
+                with contextlib.suppress(psutil.Error):
+                    each.kill()
+            raise subprocess.SubprocessError("The job was killed, since it left too little memory free")
+        time.sleep(0.02)
+    return False
 
 
 def _resident_bytes(process):
@@ -81,9 +92,10 @@ def table_rows(title, found):
 
 def main():
     names = [name for cases in GROUPS.values() for name in cases]
+    usual = [it for it in names if HAS_BF16 or not it.endswith("-bf16")]
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("gsm8k", type=Path, help="the folder that holds train.jsonl and test.jsonl")
-    parser.add_argument("--cases", nargs="+", default=names, choices=names)
+    parser.add_argument("--cases", nargs="+", default=usual, choices=names)
     parser.add_argument("--only", nargs="+", help="the tools of these names")
     parser.add_argument("--keys", nargs="+", default=[], help="more key=value for stagerun")
     parser.add_argument("--first-row", type=int, default=500, help="of GSM8K")
