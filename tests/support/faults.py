@@ -109,7 +109,7 @@ def through_onednn(change=setattr):
     limits = {"_LEAST_WEIGHTS": 1, "_LEAST_MULTIPLICATIONS": 1, "_LEAST_ROWS": 7, "_BLOCK_VALUES": 1}
     for name, value in limits.items():
         change(onednn_linear, name, value)
-    change(onednn_linear, "_limit_kernel_cache", functools.cache(partial(print, THROUGH_ONEDNN, flush=True)))
+    change(onednn_linear, "limit_kernel_cache", functools.cache(partial(print, THROUGH_ONEDNN, flush=True)))
     change(onednn_linear, "suits_machine", _always)
 
 
