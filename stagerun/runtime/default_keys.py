@@ -24,6 +24,8 @@ _USUAL_STEPS = 100
 _LEAST_ROWS = 8
 # A smaller pack leaves a device idle. Above it, more packs keep a pipeline's stages busy.
 _SMALL_PACK, _PACK_MULTIPLE = 512, 64
+# Stages take turns on a step of one pack. So a small step is cut into a few packs, down to this size.
+_FEW_PACKS, _TINY_PACK = 4, 128
 _LEAST_STEPS, _MOST_EPOCHS = 40, 3
 _EVALUATIONS, _MOST_STEPS_BETWEEN_EVALUATIONS = 10, 500
 
@@ -80,7 +82,8 @@ def _step_size(job: Job, feed: Feed, has_value: Collection[str]) -> dict[str, in
     least = min(budget, max(_least_budgets(feed, budget))) if is_free else budget
     if "train.microbatches" not in has_value:
         small = max(least, _SMALL_PACK) if is_free else budget
-        chosen["train.microbatches"] = _between(1, round(step / small), packs)
+        few = min(_FEW_PACKS, round(step / max(least, _TINY_PACK))) if is_free else 1
+        chosen["train.microbatches"] = _between(1, max(few, round(step / small)), packs)
         if is_free and (shared := shared_in_batches(feed, packs * budget)) >= WORTH_SHARING:
             # A pack computes a common prefix once, and so needs more rows to keep a device busy.
             row = tally.tokens / tally.rows

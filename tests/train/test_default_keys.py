@@ -42,16 +42,16 @@ def choose(model, data, words=""):
 @pytest.mark.parametrize(
     ("count", "words", "sizes"),
     [
-        (40, "", (1, 256, 3)),
-        (400, "", (1, 256, 1)),
+        (40, "", (2, 128, 3)),
+        (400, "", (2, 128, 1)),
         (6400, "", (4, 512, 1)),
         (40, "train.microbatches=2", (None, 128, 3)),
         (40, "data.micro_tokens=64", (4, None, 3)),
         (40, "data.micro_tokens=2048 train.microbatches=8", (None, None, None)),
-        (40, "train.microbatches=2 train.microbatches= train.epochs=1", (1, 256, None)),
-        (40, "train.steps=9", (1, 256, None)),
+        (40, "train.microbatches=2 train.microbatches= train.epochs=1", (2, 128, None)),
+        (40, "train.steps=9", (2, 128, None)),
         (40, "train.steps=9 data.streaming=true", (None, None, None)),
-        (40, "parallel.pp=2", (1, 256, 3)),
+        (40, "parallel.pp=2", (2, 128, 3)),
         pytest.param(60_000, "", (8, 2048, 1), marks=pytest.mark.slow),
     ],
 )
@@ -95,14 +95,14 @@ def test_a_pack_holds_the_largest_group(llama, tmp_path):
 def test_a_mix_goes_by_all_its_sets(llama, tmp_path):
     words = [f"data.mix.{name}.path={rows_of(tmp_path / f'{name}.jsonl', [32] * 200)}" for name in "ab"]
     job, given = load_command("train", words, model=str(llama))
-    assert tuple(map(chosen_keys(job, feed_of(job), given).get, SIZES)) == (1, 256, 1)
+    assert tuple(map(chosen_keys(job, feed_of(job), given).get, SIZES)) == (2, 128, 1)
 
 
 def test_stagerun_data_prints_what_the_job_would_choose(llama, tmp_path, capsys):
     data = rows_of(tmp_path / "rows.jsonl", [32] * 40)
     stagerun(["data", "--model", str(llama), "--data", str(data), "model.lora.rank=4"])
     output = capsys.readouterr().out
-    assert "train.lr=0.0002 train.microbatches=1 data.micro_tokens=256 train.epochs=3" in output
+    assert "train.lr=0.0002 train.microbatches=2 data.micro_tokens=128 train.epochs=3" in output
     assert "Steps in an epoch: 5," in output
 
 
@@ -125,9 +125,9 @@ def test_a_run_records_its_keys_and_evaluates_each_epoch_on_any_layout(llama, tm
     data, held = rows_of(tmp_path / "rows.jsonl", [32] * 36), rows_of(tmp_path / "held.jsonl", [9] * 3)
     keys = {"pinned": False, "data__eval_path": held, "train__eval_every": "epoch"}
     whole, broken = tmp_path / "whole", tmp_path / "broken"
-    assert "data.micro_tokens=256" in train(1, llama, data, whole, **keys).succeeded().output
+    assert "data.micro_tokens=128" in train(1, llama, data, whole, **keys).succeeded().output
     recorded = json.loads((whole / "run.json").read_text())["keys"]
-    assert [recorded[key] for key in ("train.lr", *SIZES)] == [2e-5, 1, 256, 3]
+    assert [recorded[key] for key in ("train.lr", *SIZES)] == [2e-5, 2, 128, 3]
     assert [it["step"] for it in metrics(whole) if "eval_loss" in it] == [5, 10, 15]
     assert [it["tokens"] for it in metrics(whole)] == [256, 256, 256, 256, 128] * 3
 
