@@ -32,7 +32,10 @@ def test_two_nodes_train_the_local_runs_weights_and_then_score(site, job, tmp_pa
     words = [f"--model={out}/model", f"--data={job.data}", f"--out={scores}", "model.precision=fp32"]
     site.torchx(*start, "stagerun.components.pipeline_infer", "-j=2x1", *site.words(), *words)
     ranks.infer(2, out / "model", job.data, tmp_path / "local").succeeded()
-    assert (scores / "results.jsonl").read_text() == (tmp_path / "local/results.jsonl").read_text()
+    # An image may lack the C compiler for the linear layers' kernel, and then rounds otherwise.
+    local = ranks.read_lines(tmp_path / "local/results.jsonl")
+    expected = [it | {"logprob": pytest.approx(it["logprob"], abs=1e-4)} for it in local]
+    assert ranks.read_lines(scores / "results.jsonl") == expected
 
 
 def test_ddp_and_spmd_meet_across_nodes_and_get_their_text_unchanged(site, exchange):

@@ -78,7 +78,10 @@ def _kills(hits):
 
 def _assert_same(out, job):
     assert runs.figures(out) == runs.figures(job.unbroken), out
-    ours, theirs = (
-        {it.name: it.read_bytes() for it in (run / "model").iterdir()} for run in (out, job.unbroken)
-    )
-    assert ours == theirs, out
+    assert _exported(out) == _exported(job.unbroken), out
+
+
+def _exported(run):
+    """In a bucket, the shards of an export that replaces another have their job's tag in their names."""
+    untagged = partial(re.compile(rb"-[0-9a-f]{8}(?=\.safetensors)").sub, b"")
+    return {untagged(it.name.encode()): untagged(it.read_bytes()) for it in (run / "model").iterdir()}
