@@ -60,7 +60,9 @@ def test_the_commands_work(small_chat_model, tmp_path, monkeypatch):
             kind, job = found[0], json.loads(json.dumps(found[1]))
             job["train"] |= {"steps": 2 + 2 * bool(job["profile"]["active"]), "indexer_warmup_steps": 0}
             job["infer"]["max_new_tokens"] = 3
-            ranks.on_ranks(2, ranks.app, kind, ["--resolved", json.dumps(job)], None).succeeded()
+            # A batch file chooses its own task.
+            words = ["--given", ",".join(KEYS.keys() - {"infer.task"}), "--resolved", json.dumps(job)]
+            ranks.on_ranks(2, ranks.app, kind, words, None).succeeded()
             assert (tmp_path / job["out"] / "report.html").exists()
     assert len(done) >= 12
     exec(blocks(shell.ROOT / "docs/extending/activations.md", "python")[0], {})
@@ -69,22 +71,28 @@ def test_the_commands_work(small_chat_model, tmp_path, monkeypatch):
 
 @pytest.mark.slow
 def test_the_project_page_works_on_the_real_model(tmp_path, monkeypatch):
-    """Its filter needs a model that gets some answers right. Only the sizes are cut down."""
+    """Best-of-n needs a model that gets some answers right. Only the sizes are cut down."""
     shutil.copytree(shell.ROOT / "apps", tmp_path / "apps")
     monkeypatch.chdir(tmp_path)
     for words in commands([PROJECT]):
         if found := job_of(words):
             kind, job = found
             job["data"]["limit"] = 10
-            job["train"] |= {"steps": 1 if "sums-2" in job["out"] else 4, "eval_every": 2, "eval_samples": 0}
+            job["train"] |= {"steps": 4 if job["out"].endswith("/sums") else 1, "eval_samples": 0}
             job["model"]["precision"] = "fp32"
             ranks.on_ranks(2, ranks.app, kind, ["--resolved", json.dumps(job)], None, timeout=400).succeeded()
         else:
             shell.run(*words, cwd=tmp_path)
-    kept = ranks.read_lines("runs/sums-kept.jsonl")
-    assert 2 <= len(kept) < 40 and all(row["input"]["number"] in row["generated"] for row in kept)
-    first, second = (ranks.metrics(f"runs/{name}") for name in ("sums", "sums-2"))
-    assert first[-1]["eval_loss"] < first[0]["eval_loss"] / 2 and second[1]["loss"] < first[1]["loss"] / 2
+    best, pairs = (ranks.read_lines(f"runs/sampled/{name}.jsonl") for name in ("best", "pairs"))
+    assert len(best) >= 2 and all(it["input"]["number"] in it["completion"][0]["content"] for it in best)
+    assert pairs and all((it["chosen_reward"], it["rejected_reward"]) == (1, 0) for it in pairs)
+    first, second = (ranks.metrics(f"runs/{name}") for name in ("sums", "sums-best"))
+    assert first[-1]["eval_loss"] < first[0]["eval_loss"] / 2 and second[0]["loss"] < first[1]["loss"] / 2
+    before, after = (
+        json.loads((tmp_path / f"runs/{it}/summary.json").read_text()) for it in ("before", "after")
+    )
+    assert after["reward"] > before["reward"]
+    assert "What got better" in (tmp_path / "compared.html").read_text()
     assert (tmp_path / "sums-merged/config.json").exists()
 
 

@@ -25,6 +25,7 @@ from stagerun.schedulers.files import refresh
 from stagerun.storage.places import Place, local_path, place
 from stagerun.store.best import exported_metrics
 from stagerun.store.folder import RunFolder, last_lines, read_lines
+from stagerun.store.results.summary import read_summary
 from stagerun.user_code.payload import Payload
 
 NOTHING_TO_DO = "finished://torchx/"
@@ -108,6 +109,16 @@ class Handle:
         if frame and self._ticket.kind != "call":
             found = [{"error": str(it)} if isinstance(it, JobFailed) else _spread(it) for it in found]
         return _table(found, frame)
+
+    def summary(self, frame: bool = False) -> Any:
+        """Waits, and gives summary.json of a job that has infer.rewards. For a sweep, one for each point."""
+        self.wait()
+        found = []
+        for part in self._ticket.parts:
+            if not (part.out and (summary := read_summary(RunFolder(part.out).summary))):
+                raise JobError(f"{self.id} has no summary. Only inference with infer.rewards writes one.")
+            found.append(part.point | summary.model_dump(exclude={"version", "digest"}))
+        return _table(found, frame) if frame or self._ticket.is_array else found[0]
 
     def __repr__(self) -> str:
         return f"<Handle {self.id}>"

@@ -12,6 +12,7 @@ from stagerun.storage.places import Place
 from stagerun.user_code.payload import PREFIX
 
 _TAKE_CODE = ("code.", "packing.", "report.tracker", "train.eval_metric")
+_TAKE_REWARDS = ("rl.rewards", "infer.rewards")
 _FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}
 _CODE_FOR_NAMES = {"model.name": "code.model", "data.path": "code.data"}
 # The keys that name files: those that this process reads, and those that the workers read.
@@ -40,8 +41,8 @@ def as_words(
     words, objects = [], dict[str, Any]()
     for key, value in keys.items():
         value = path_as_text(value)
-        if key == "rl.rewards" and value is not None:
-            value = _reward_paths(value, objects)
+        if key in _TAKE_REWARDS and value is not None:
+            value = _reward_paths(key, value, objects)
         if value is not None and not isinstance(value, str):
             key = _CODE_FOR_NAMES.get(key, key)
             if key.startswith(_TAKE_CODE):
@@ -60,15 +61,15 @@ def as_words(
     return words, objects
 
 
-def _reward_paths(given: Any, objects: dict[str, Any]) -> str:
+def _reward_paths(key: str, given: Any, objects: dict[str, Any]) -> str:
     """Names and functions may be mixed. The functions are added to `objects`."""
     paths = []
     for number, reward in enumerate(given if isinstance(given, list | tuple) else [given]):
-        if not isinstance(reward, str):
+        if not isinstance(reward := path_as_text(reward), str):
             if not callable(reward):
-                raise JobError(f"rl.rewards takes functions and their names, and not {reward!r:.80}.")
-            objects[f"rl.rewards.{number}"] = reward
-            reward = f"{PREFIX}rl.rewards.{number}"
+                raise JobError(f"{key} takes functions and their names, and not {reward!r:.80}.")
+            objects[f"{key}.{number}"] = reward
+            reward = f"{PREFIX}{key}.{number}"
         paths.append(reward)
     return ",".join(paths)
 

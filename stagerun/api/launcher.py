@@ -1,6 +1,7 @@
 """Builds AppDefs from Python values, and submits them through TorchX's runner."""
 
 import contextlib
+import functools
 import inspect
 import os
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -134,7 +135,7 @@ class Launcher:
         workspace, files = copy_workspace(here)
         file = None if config is None else files.get(os.fspath(config), os.fspath(config))
         words, objects = as_words(keys, files)
-        command = load_command(kind, words, file, as_resumed=as_resumed_on_disk)
+        command = load_command(kind, words, file, as_resumed=functools.partial(as_resumed_on_disk, kind))
         job = command.job
         folder = self._folder or (here if local_path(job.out) else place(job.out) / PAYLOADS)
         if workspace and folder != here:
@@ -142,7 +143,7 @@ class Launcher:
                 RunFolder(job.out).check(as_resumed(command), kind)
             workspace, sent = copy_workspace(folder)
             words, objects = as_words(keys, files, sent)
-            command = load_command(kind, words, file, as_resumed=as_resumed_on_disk)
+            command = load_command(kind, words, file, as_resumed=functools.partial(as_resumed_on_disk, kind))
         unsent = Payload(folder / unique(kind)) if objects and not payload else None
         payload = str(unsent.folder) if unsent else payload
         with self._as_torchx_run():

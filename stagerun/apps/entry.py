@@ -1,6 +1,7 @@
 """A worker's entry point. It sets up signals and the environment before the imports that take seconds."""
 
 import argparse
+import functools
 import json
 import os
 from collections.abc import Callable, Mapping, Sequence
@@ -59,7 +60,7 @@ def enter(
 
     def read_command() -> Command:
         if not arguments.resolved:
-            return command_from(arguments, kind, as_resumed=as_resumed_on_disk)
+            return command_from(arguments, kind, as_resumed=functools.partial(as_resumed_on_disk, kind))
         job = Job.model_validate(json.loads(arguments.resolved))
         return Command(job, frozenset(arguments.given.split(",")))
 

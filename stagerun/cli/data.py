@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 
 from stagerun.common.errors import JobError
+from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import holds_list
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
@@ -79,7 +80,7 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
         fitted = rows.fit.pieces(sample)[: _TEXTS_SHOWN if is_list else 2]
         pieces = [feed.format.show(it, lambda doc: _marked(doc, tokenizer, has_labels)) for it in fitted]
         between = "\n(next text)\n" if is_list else "\n(next piece)\n"
-        print(between.join(pieces) or f"(left out: {rows.fit.why_left_out(sample)})")
+        print(between.join(pieces) or f"(left out: {_why_left_out(rows, sample)})")
         for name, value in sample.fields.items():
             print(f"Field {name!r}: {value:g}")
         if sample.group is not None:
@@ -91,6 +92,10 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
         print(f"Tokens in ⟦brackets⟧ have labels: {rows.tally.labels / rows.tally.tokens:.1%} of all.")
     spread = [f"{name} {np.percentile(lengths, at, method='nearest'):,}" for name, at in _PERCENTILES.items()]
     print("Tokens in a row:", ", ".join(spread))
+
+
+def _why_left_out(rows: Corpus | Stream, sample: Sample) -> str:
+    return rows.why_left_out(sample.row) if isinstance(rows, Corpus) else rows.fit.why_left_out(sample)
 
 
 def _describe_packs(feed: Feed, job: Job, training: bool) -> None:

@@ -12,6 +12,7 @@ from stagerun.common.errors import JobError
 from stagerun.common.masking import mask_logs, masked
 from stagerun.spec.job import KEYS, Data, Job, Kind
 from stagerun.spec.key_docs import choices
+from stagerun.spec.load import Command
 from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.nodes import ranks_of_nodes
 from stagerun.spec.paths import refuse_url, require_place
@@ -56,13 +57,18 @@ def _data(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
 
 def _as_resumed(arguments: argparse.Namespace) -> tuple[Job, set[str]]:
     """The job with the keys that its stored run keeps, if it has one, and the names of all that are set."""
+    from stagerun.preflight.data import with_task_of_data
     from stagerun.preflight.stored_keys import keys_of_own_run
 
     kind: Kind = "infer" if arguments.infer else "train"
+
+    def with_task(command: Command) -> Job:
+        return with_task_of_data(command.job, kind, command.given, lambda _: True)
+
     command = command_from(
-        arguments, kind, as_resumed=lambda it: with_kept_keys(it.job, it.given, keys_of_own_run(it))
+        arguments, kind, as_resumed=lambda it: with_kept_keys(with_task(it), it.given, keys_of_own_run(it))
     )
-    asked, given = command
+    asked, given = with_task(command), command.given
     if not (stored := keys_of_own_run(command)):
         return with_model_format(asked, kind, given, pinned_by(Commits()), print), keys_with_values(given)
     if (job := with_kept_keys(asked, given, stored)) != asked:

@@ -69,7 +69,9 @@ def _facts(status: Status) -> Iterator[tuple[str, str | None]]:
     yield "Job", attempt.job if attempt else None
     share = f" ({status.done / status.total:.0%})" if status.total else ""
     yield "Step" if record.kind == "train" else "Done", status.progress + share
-    if status.reward is not None:
+    if status.summary:
+        yield from status.summary.facts().items()
+    elif status.reward is not None:
         yield "Reward", f"{status.reward:.4f}"
     elif status.loss is not None:
         yield "Loss", f"{status.loss:.4f}"

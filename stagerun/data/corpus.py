@@ -1,5 +1,6 @@
 """A tokenized data set, with random access to its rows."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -10,6 +11,7 @@ import numpy as np
 from stagerun.common.errors import JobError
 from stagerun.data.encode.cache import CacheEntry
 from stagerun.data.encode.fit import Fit, Tally
+from stagerun.data.read.batch_file import RowRequest
 from stagerun.data.read.rows import Reader
 from stagerun.data.samples import SEPARATOR, Sample
 
@@ -35,6 +37,24 @@ class Corpus:
             token_fields=_by_name(stored.token_fields, span),
             group=self.group_around(row).start if self.has_groups else None,
         )
+
+    def request(self, row: int) -> RowRequest:
+        if self.stored.requests is None or self.stored.request_index is None:
+            return RowRequest()
+        start, end, _ = self.stored.request_index[row].item()
+        return RowRequest(*json.loads(self.stored.requests[start:end].tobytes()))
+
+    def why_left_out(self, row: int) -> str:
+        return self.request(row).error or self.fit.why_left_out(self[row])
+
+    def longest_with_completion(self, max_new_tokens: int) -> int:
+        """A request's own limit takes the place of `max_new_tokens`, but counts only within the context."""
+        index = self.stored.request_index
+        if index is None or not (own := index["max_new_tokens"].astype(np.int64)).any():
+            return self.longest + max_new_tokens
+        lengths = self.stored.index["length"].clip(max=self.longest).astype(np.int64)
+        within = np.minimum(lengths + own, np.maximum(self.fit.context, lengths + 1))
+        return int(np.where(own > 0, within, lengths + max_new_tokens).max())
 
     @property
     def has_groups(self) -> bool:

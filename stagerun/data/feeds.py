@@ -88,7 +88,8 @@ class Opener:
             first = map(shape.read, itertools.islice(reader.rows(), _ROWS_SAMPLED))
             self.are_chats.extend(isinstance(it, Chat) for it in first if not isinstance(it, Tokens))
         plain_prompts = self.format.needs == "prompt" and shape.kind in ("opening", "text")
-        plain_prompts = plain_prompts and not held_out and isinstance(shape.read(reader.first()), Texts)
+        plain_prompts = plain_prompts and not (held_out or shape.is_batch_file)
+        plain_prompts = plain_prompts and isinstance(shape.read(reader.first()), Texts)
         if plain_prompts and not data.chat and self.encoder.tokenizer.chat_template:
             self.say("Notice: this model has a chat template. Plain prompts use it only with data.chat=true.")
         if data.streaming and not held_out:
@@ -122,6 +123,12 @@ class Opener:
         counts = tally.describe()
         if isinstance(rows, Stream):
             counts = f"first {counts}"
+        elif rows.stored.is_batch_file:
+            counts = tally.describe(empty="invalid, each with an error of its own")
+        if not tally.tokens and isinstance(rows, Corpus) and rows.stored.is_batch_file:
+            raise JobError(
+                "No request can be answered. {}, line {}: ".format(*rows.place(0)) + rows.why_left_out(0)
+            )
         if not tally.tokens and not self.fit.needs_labels:
             raise JobError(
                 f"{name} has nothing to run in its {counts}. Check the columns, or {self.fit.advice}."

@@ -8,19 +8,23 @@ from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from typing import Any, ClassVar
 
+from stagerun.common.errors import JobError
 from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit
 from stagerun.data.encode.labels import label_of
 from stagerun.data.pack.batches import Feed
-from stagerun.data.read import requests
+from stagerun.data.read import batch_file, requests
 from stagerun.data.read.extras import NO_EXTRAS, ExtraColumns
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Reader, Row
-from stagerun.data.read.shapes import Needs, Shape, open_rows
+from stagerun.data.read.shapes import Needs, Shape, ignored_by, open_rows
 from stagerun.data.samples import Pack, Sample
 from stagerun.spec.job import Data
 from stagerun.spec.key_rules import Kind, split_list
 from stagerun.tasks.base import BuiltinTask
+
+# Enough for the largest file that OpenAI takes. The workers check all of a larger one.
+_ID_SECONDS = 5
 
 
 class RowFormat:
@@ -57,6 +61,7 @@ class RowFormat:
             has_loss=has_loss,
             has_verdicts=has_loss and self.imitates_completions,
             settings=self.request_settings() if kind == "infer" else None,
+            endpoints=self.task.endpoints if kind == "infer" and not self.job.code.task else (),
         )
 
     def request_settings(self) -> dict[str, Any]:
@@ -85,16 +90,23 @@ class RowFormat:
 
     def check_row(self, row: Row, shape: Shape, data: Data) -> None:
         """Before the queue, for each of a set's first rows. No tokenizer is at hand."""
-        shape.read(row)
+        if not shape.is_batch_file:
+            shape.read(row)
         shape.extras.check(row)
         if self.task.reads_classes():
             label_of(row, data.label)
 
     def check_set(self, path: str, reader: Reader, shape: Shape) -> None:
         """Before the queue, once for each set. It must be quick on a set of any size."""
+        if shape.is_batch_file:
+            batch_file.refuse_repeated_ids(map(shape.cleaned, reader.rows()), _ID_SECONDS)
+            _refuse_unless_any_can_run(reader, shape)
 
     def check_feeds(self, feeds: Iterable[Feed]) -> None:
-        """For `stagerun data`: what the task would refuse only once it has all the rows."""
+        """What is refused only once all the rows are at hand. `stagerun data` and inference call it."""
+        for feed in feeds:
+            if feed.is_batch_file and "custom_id" not in ignored_by(self.job.data):
+                batch_file.refuse_repeated_ids(feed.rows_in_use())
 
     def show(self, sample: Sample, text_of: Callable[[Sample], str]) -> str:
         """For `stagerun data`. `text_of` decodes a document, and marks its labels."""
@@ -124,3 +136,15 @@ class PromptFormat(RowFormat):
     def fit(self, usual: Fit) -> Fit:
         # The completion follows on from the prompt's end.
         return replace(usual, cuts_start=True)
+
+
+def _refuse_unless_any_can_run(reader: Reader, shape: Shape) -> None:
+    first: JobError | None = None
+    for row in reader.rows():
+        try:
+            shape.request_in(row)
+            shape.read(row)
+            return
+        except JobError as error:
+            first = first or error
+    raise JobError(f"No request can be answered. {first}")

@@ -112,7 +112,7 @@ class Stream:
                     token_fields=extras.token_fields_of(row, len(tokens)),
                     group=file * _LINES_IN_A_FILE + first.line if extras.group else None,
                 )
-                for row, tokens, labelled, _ in group
+                for row, tokens, labelled, *_ in group
             ]
             yield samples, last.after
 

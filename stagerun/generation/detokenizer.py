@@ -2,6 +2,7 @@
 
 import functools
 import itertools
+import re
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,6 +21,7 @@ class Detokenizer:
         self._lead: list[int] = tokenizer.encode("a", add_special_tokens=False)
         self._lead_length = len(self._decode(self._lead, True))
         self._window = max((len(stop.encode()) for stop in stops), default=0) + _CHARACTER_TOKENS
+        self._token_text = functools.cache(lambda token: self._text([token], True))
         self._is_hidden = functools.cache(lambda token: not self._text([token], False))
 
     def opens_message(self, prompt: Sequence[int]) -> bool:
@@ -44,6 +46,25 @@ class Detokenizer:
                 before = text_of(tokens[:index], False) + whole[end:stop]
                 break
         return min(text, before, key=len)
+
+    def token_text(self, token: int) -> str:
+        """A token that is only part of a character gives U+FFFD."""
+        return self._token_text(token)
+
+    def token_bytes(self, token: int) -> bytes:
+        """In UTF-8. Those of consecutive tokens join up to whole characters."""
+        if "\ufffd" not in (text := self.token_text(token)):
+            return text.encode()
+        from transformers.convert_slow_tokenizer import bytes_to_unicode
+
+        name = self._tokenizer.convert_ids_to_tokens(token)
+        if byte := re.fullmatch(r"<0x(..)>", name):
+            return bytes.fromhex(byte[1])
+        codes = {letter: code for code, letter in bytes_to_unicode().items()}
+        return bytes(map(codes.__getitem__, name)) if codes.keys() >= set(name) else text.encode()
+
+    def count(self, text: str) -> int:
+        return len(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
 
     def has_just_stopped(self, tokens: Sequence[int], start: int, opens_message: bool = False) -> bool:
         """Whether the newest token of the completion, `tokens[start:]`, ends a stop string."""

@@ -13,12 +13,13 @@ import sys
 from collections.abc import Hashable, Iterator
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
 from stagerun.generation import drafts, graphs
 from stagerun.generation.grammar import Grammars
-from stagerun.generation.plan import Answer, BatchPlan, fill_in
+from stagerun.generation.plan import NO_MATCH, Answer, BatchPlan, fill_in
 from stagerun.generation.request import Completion, Request
 from stagerun.generation.ring import Ring
 from stagerun.generation.runner import Capturing, StageRunner
@@ -28,6 +29,7 @@ from stagerun.generation.sizing import CacheSize, choose_rings, room_for_cache, 
 from stagerun.generation.stopping import StopChecker
 from stagerun.models import rotary
 from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.head import TokenScores
 from stagerun.models.kv_cache import RING_CHUNK, KVCache, blocks_for
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.pipeline.schedules import Schedule
@@ -144,7 +146,7 @@ class Engine:
         if self._model.is_first:
             self._scheduler.add(request_id, request)
 
-    def step(self) -> dict[Hashable, list[Completion]]:
+    def step(self) -> dict[Any, list[Completion]]:
         """Runs one batch. Returns the requests that have finished, with a completion for each sample."""
         finished, runner = {}, self._runners[0]
         if not self._model.is_first:
@@ -222,7 +224,9 @@ class Engine:
     def _answer(self, plan: BatchPlan, output: Tensor) -> Answer:
         if not self.scores:
             return self._sample(plan, output).answer()
-        return Answer.blank(len(output))._replace(tokens=plan.targets, logprobs=-output.cpu().numpy())
+        scores = TokenScores.of(output.cpu().numpy())
+        tokens = np.where(scores.is_greedy, plan.targets, NO_MATCH)
+        return Answer(tokens, scores.logprobs, np.zeros(len(tokens)), scores.top)
 
     def _sample(self, plan: BatchPlan, logits: Tensor) -> Sampled:
         if len(plan.targets):

@@ -71,16 +71,21 @@ class Answer(NamedTuple):
     """Each has a value for each of the plan's predictors."""
 
     tokens: np.ndarray
+    """In scoring: the target if it is the likeliest token, or else NO_MATCH."""
     logprobs: np.ndarray
     entropies: np.ndarray
+    top: np.ndarray
+    """The likeliest tokens, each as its id and log-probability. Often there are none."""
 
     @classmethod
-    def blank(cls, count: int) -> "Answer":
-        return cls(np.zeros(count, np.int64), np.zeros(count), np.zeros(count))
+    def blank(cls, count: int, top: int = 0) -> "Answer":
+        return cls(np.zeros(count, np.int64), np.zeros(count), np.zeros(count), np.zeros((count, top, 2)))
 
     def packed(self) -> np.ndarray:
-        return np.array(self, np.float64)
+        top = self.top.reshape(len(self.top), 2 * self.top.shape[1])
+        return np.vstack([*self[:3], top.T], dtype=np.float64)
 
     @classmethod
     def unpacked(cls, message: np.ndarray) -> "Answer":
-        return cls(message[0].astype(np.int64), message[1], message[2])
+        top = message[3:].T.reshape(message.shape[1], (len(message) - 3) // 2, 2)
+        return cls(message[0].astype(np.int64), message[1], message[2], top)

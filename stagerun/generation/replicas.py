@@ -60,7 +60,7 @@ def run_on_replicas(
     engine: Engine,
     rows: range,
     request_of: Callable[[int], Request | T],
-    result_of: Callable[[list[Completion]], T],
+    result_of: Callable[[int, list[Completion]], T],
     before_lap: Callable[[], None],
     balances: bool = False,
 ) -> Iterator[Progress[T]]:
@@ -81,7 +81,7 @@ def run_on_replicas(
                     engine.add_request(row, found)
                 else:
                     results[row] = found
-            results |= {row: result_of(completions) for row, completions in engine.step().items()}
+            results |= {row: result_of(row, completions) for row, completions in engine.step().items()}
         dealer.unfinished -= len(results)
         return results
 

@@ -1,7 +1,7 @@
 """What goes into the engine, and what comes out. It imports no torch, so tasks can use it."""
 
 from collections import Counter
-from collections.abc import Hashable, Iterable, Iterator
+from collections.abc import Hashable, Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -26,6 +26,8 @@ class Request(NamedTuple):
     """For each token of the prompt: the next token if that is to be scored, or else NO_TARGET."""
     captured: bool = False
     """Whether to capture the activations of its first sample."""
+    stream: int | None = None
+    """If set, the random numbers depend on this in place of `row`."""
 
 
 class GenerationError(Exception):
@@ -51,6 +53,10 @@ class Completion(NamedTuple):
     entropy: float = 0.0
     """With `Sampling.entropy`: the sum over its tokens."""
     error: GenerationError | None = None
+    top: Sequence[np.ndarray] = ()
+    """If they were asked for: at each position, the likeliest tokens, each as its id and log-probability."""
+    is_greedy: bool = True
+    """For tokens that were scored: whether each was the likeliest."""
 
 
 def with_distinct_samples(requests: Iterable[Request]) -> Iterator[Request]:

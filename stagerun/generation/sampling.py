@@ -17,6 +17,7 @@ from stagerun.generation.grammar import Grammars, accepts
 from stagerun.generation.plan import NO_MATCH, NOT_FINITE, UNUSED, Admission, Answer, BatchPlan
 from stagerun.generation.request import NO_TARGET
 from stagerun.generation.token_rules import History, TokenRules
+from stagerun.models.head import likeliest
 from stagerun.models.seeds import hashed_uniform, seed_by, seed_for
 from stagerun.spec.sampling import Sampling
 
@@ -65,6 +66,8 @@ class Sampler:
         self._groups = weakref.WeakValueDictionary[str, _Group]()
         self._has_token: Tensor | None = None
         """Slots by tokens, for the repetition penalty."""
+        self._top = 0
+        """The most `top_logprobs` that any sequence has asked for."""
 
     def sample(self, admissions: Sequence[Admission], slots: Sequence[int], logits: Tensor) -> Sampled:
         """`logits` has a row for each of `slots`. Of the usual settings, only top_p waits for the device."""
@@ -84,12 +87,13 @@ class Sampler:
                 found = self._sample_group(group, [states[index] for index in indices], logits[own])
                 tokens[own] = found[0]
             parts.append((rows, [it if it is None else it.to("cpu", non_blocking=True) for it in found]))
+        top = self._top
         arrived = torch.get_device_module(logits.device).Event()
         arrived.record()
 
         def answer() -> Answer:
             arrived.synchronize()
-            answer = Answer.blank(len(states))
+            answer = Answer.blank(len(states), top)
             for rows, found in parts:
                 for whole, part in zip(answer, found, strict=True):
                     if part is not None:
@@ -104,21 +108,23 @@ class Sampler:
 
     def check_drafts(self, plan: BatchPlan, logits: Tensor) -> Answer:
         """Samples as it would in separate batches, for as long as a sequence's guesses are right."""
-        answer, admissions, is_guessed = Answer.blank(len(logits)), plan.admissions, plan.targets != NO_TARGET
+        for admission in plan.admissions:
+            self._admit(admission, logits)
+        answer, is_guessed = Answer.blank(len(logits), self._top), plan.targets != NO_TARGET
         answer.tokens[:] = UNUSED
         rows = np.flatnonzero(np.append(True, ~is_guessed[:-1]))
         while len(rows):
             own = logits[integers_on(logits.device, rows)]
-            found = self.sample(admissions, plan.sampled_slots[rows].tolist(), own).answer()
+            found = self.sample((), plan.sampled_slots[rows].tolist(), own).answer()
             for whole, part in zip(answer, found, strict=True):
                 whole[rows] = part
-            rows, admissions = rows[is_guessed[rows] & (found.tokens == plan.targets[rows])] + 1, []
+            rows = rows[is_guessed[rows] & (found.tokens == plan.targets[rows])] + 1
         return answer
 
     def _sample_group(
         self, group: _Group, slots: list[_Slot], logits: Tensor
-    ) -> tuple[Tensor, Tensor | None, Tensor | None]:
-        """The tokens and, where they are wanted, their log-probabilities and the entropies."""
+    ) -> tuple[Tensor, Tensor | None, Tensor | None, Tensor | None]:
+        """The fields of an `Answer`, or None for those that are not wanted."""
         sampling, histories = group.sampling, [it.history for it in slots]
         scores, penalty = group.rules.biased(histories, logits), sampling.repetition_penalty
         has_token = self._has_token if penalty != 1 else None
@@ -134,15 +140,16 @@ class Sampler:
         tokens = choose(limited, [it.noise_key for it in slots] if sampling.temperature else [], sampling)
         if limited is not logits:
             tokens.masked_fill_((tokens < 0) & logits.amax(1).isfinite(), NO_MATCH)
-        logprobs = None
+        logprobs = top = None
         if has_token is not None:
             # Assigning a plain True would wait for the device.
             has_token[own, tokens.clamp(min=0)] = has_token.new_ones(())
         if sampling.logprobs:
-            logprobs = logits.log_softmax(1, dtype=torch.float32).gather(1, tokens.clamp(min=0)[:, None])[
-                :, 0
-            ]
-        return tokens, logprobs, _entropies(logits, sampling.temperature or 1) if sampling.entropy else None
+            every = logits.log_softmax(1, dtype=torch.float32)
+            logprobs = every.gather(1, tokens.clamp(min=0)[:, None])[:, 0]
+            top = likeliest(every, self._top) if sampling.top_logprobs else None
+        entropies = _entropies(logits, sampling.temperature or 1) if sampling.entropy else None
+        return tokens, logprobs, entropies, top
 
     def _admit(self, admission: Admission, logits: Tensor) -> None:
         slot, tokens = admission.slot, admission.tokens
@@ -150,6 +157,7 @@ class Sampler:
             key = repr(sampling._asdict() | _PER_SEQUENCE)
             group = self._groups.get(key) or _Group(sampling, self._end_tokens, self._grammars)
             self._groups[key] = group
+            self._top = min(max(self._top, sampling.top_logprobs), logits.shape[1])
         else:
             sampling, group = self._slots[slot].sampling, self._slots[slot].group
         history = History(

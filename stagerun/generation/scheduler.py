@@ -9,7 +9,7 @@ import numpy as np
 
 from stagerun.generation.blocks import BlockPool, Prefix
 from stagerun.generation.drafts import Drafter
-from stagerun.generation.plan import UNUSED, Admission, Answer, BatchPlan
+from stagerun.generation.plan import NO_MATCH, UNUSED, Admission, Answer, BatchPlan
 from stagerun.generation.request import NO_TARGET, Completion, Request
 from stagerun.models.kv_cache import BLOCK, PromptChunk, blocks_for
 from stagerun.spec.sampling import Sampling
@@ -34,7 +34,8 @@ class Sequence:
         targets = request.targets
         self.scored: list[int] = [] if targets is None else targets[targets != NO_TARGET].tolist()
         self.logprobs: list[float] = []
-        self.entropy = 0.0
+        self.top: list[np.ndarray] = []
+        self.entropy, self.is_greedy = 0.0, True
         self.completion: Completion | None = None
         self.path: list[Prefix] = []
         self.slot = 0
@@ -198,7 +199,7 @@ class Scheduler:
 
     def advance(self, answer: Answer) -> dict[Hashable, list[Completion]]:
         """Takes the answer to the oldest plan in the ring, and returns the requests that have finished."""
-        tokens, logprobs, entropies = (it.tolist() for it in answer)
+        tokens, logprobs, entropies = (it.tolist() for it in answer[:3])
         finished, end = {}, 0
         for sequence, count in self._in_flight.popleft():
             own = slice(end, end := end + count)
@@ -206,10 +207,14 @@ class Scheduler:
                 # It had stopped before this batch, which was planned ahead.
                 continue
             if count and sequence.request.targets is None:
+                if top := sequence.request.sampling.top_logprobs:
+                    sequence.top += list(answer.top[own, :top][answer.tokens[own] != UNUSED])
                 self._extend(sequence, zip(tokens[own], logprobs[own], entropies[own], strict=True))
             elif count:
                 self.stats.output_tokens += count
                 sequence.logprobs += logprobs[own]
+                sequence.top += list(answer.top[own]) if answer.top.size else []
+                sequence.is_greedy &= NO_MATCH not in tokens[own]
                 sequence.completion = self._completion_of(sequence)
             # A sequence that has a completion and gets no token is back from being captured.
             if sequence.completion and (not count or self._retire(sequence, sequence.completion)):
@@ -375,7 +380,8 @@ class Scheduler:
         self._sampling_in_slot[slot] = request.sampling
         tokens, sample = np.array(sequence.tokens), request.first_sample + sequence.index
         sampling = None if is_known else request.sampling
-        return Admission(slot, tokens, sequence.prompt_length, request.row, sample, sampling)
+        stream = request.row if request.stream is None else request.stream
+        return Admission(slot, tokens, sequence.prompt_length, stream, sample, sampling)
 
     def _assign(self, sequence: Sequence, blocks: list[int], batch: _Batch) -> None:
         batch.assigned += [(sequence.slot, *entry) for entry in enumerate(blocks, len(sequence.blocks))]

@@ -50,7 +50,7 @@ class StopChecker:
             return None
         text = detokenizer.text(tokens[start:], sequence.opens_message, has_end_token)
         logprobs = sequence.logprobs if sampling.logprobs else []
-        return Completion(tokens[start:], logprobs, text, finish, sequence.entropy)
+        return Completion(tokens[start:], logprobs, text, finish, sequence.entropy, top=sequence.top[:count])
 
 
 def _scored(sequence: Sequence) -> Completion | None:
@@ -58,4 +58,6 @@ def _scored(sequence: Sequence) -> Completion | None:
         return None
     is_finite = all(map(math.isfinite, sequence.logprobs))
     error = None if is_finite else NotFiniteOutput("The model's output is not finite.")
-    return Completion(sequence.scored, sequence.logprobs, error=error)
+    return Completion(
+        sequence.scored, sequence.logprobs, error=error, top=sequence.top, is_greedy=sequence.is_greedy
+    )

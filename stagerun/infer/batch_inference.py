@@ -5,8 +5,10 @@ import itertools
 from collections import deque
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
+from typing import Any
 
-from stagerun.data.pack.batches import Batch, prepared_ahead
+from stagerun.data.corpus import Corpus
+from stagerun.data.pack.batches import Batch, Feed, prepared_ahead
 from stagerun.data.samples import EMPTY, in_groups, join, split
 from stagerun.generation.replicas import Progress
 from stagerun.models.capture import Place, Watch
@@ -46,7 +48,7 @@ def forward_passes(
     A round's results are read after the next round, so the first stage never waits for the last to finish.
     """
 
-    mesh, plurals, balancer = setup.mesh, setup.job.task("infer").plurals, None
+    mesh, task, balancer = setup.mesh, setup.job.task("infer"), None
     is_own = setup.code.task or setup.code.model
     if setup.job.balances_replicas and mesh.pipeline_size == 1 < mesh.replicas and not is_own:
         balancer = _Balancer(pipeline, mesh.shared_counter())
@@ -73,7 +75,9 @@ def forward_passes(
                 again = dict(itertools.chain(*run(retry, stretch, captures=False).result()))
                 ran = [(place, again.get(place, result)) for place, result in ran]
             pieces += ran
-        found = _by_row(pieces, feed.holds_list, plurals)
+        found = _by_row(pieces, feed.holds_list, task.plurals)
+        if isinstance(feed, Feed) and isinstance(corpus := feed.rows, Corpus) and feed.is_batch_file:
+            found = {row: task.for_request(it, corpus.request(row)) for row, it in found.items()}
         found |= {row: {"error": feed.why_left_out(row)} for row in stretch if row not in found}
         return Progress(found, stretch.stop, sum(batch.token_count for batch in batches))
 
@@ -113,7 +117,7 @@ def _failed_documents_apart(batch: Batch, pieces: list[_Piece]) -> Iterator[Batc
 def _by_row(
     pieces: list[_Piece], holds_list: Callable[[int], bool], plurals: Mapping[str, str]
 ) -> dict[int, Result]:
-    """The pieces of a split row add up: numbers as sums, and lists or texts end to end."""
+    """The pieces of a split row add up: numbers as sums, lists or texts end to end, and flags by `and`."""
     found: dict[int, Result] = {}
     for (row, _), result in sorted(pieces, key=lambda piece: piece[0]):
         before = found.get(row, {})
@@ -122,5 +126,11 @@ def _by_row(
             continue
         if holds_list(row):
             result = {plurals.get(name, name): [it] for name, it in result.items()}
-        found[row] = {name: before[name] + it if name in before else it for name, it in result.items()}
+        found[row] = before | {
+            name: _added(before[name], it) if name in before else it for name, it in result.items()
+        }
     return found
+
+
+def _added(one: Any, other: Any) -> Any:
+    return one and other if isinstance(one, bool) else one + other

@@ -9,6 +9,7 @@ from stagerun.data.pack.batches import Feed
 from stagerun.generation.replicas import Progress
 from stagerun.infer.batch_inference import forward_passes
 from stagerun.infer.generation_loop import generation
+from stagerun.infer.outputs import Outputs
 from stagerun.parallel.pipeline.timeline import Timeline
 from stagerun.runtime import garbage_collection, hardware
 from stagerun.runtime.backends.base import AnyFeed, Holding
@@ -19,7 +20,6 @@ from stagerun.runtime.shutdown import Stopped
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.folder import RunFolder, finalize
 from stagerun.store.results.lines import ResultsFile, ResultsWriter
-from stagerun.store.results.parquet import write_parquet
 from stagerun.telemetry.profiler import profiling
 
 _CARRY_ON = "The results so far are kept. Run the same command to carry on."
@@ -28,15 +28,28 @@ _CARRY_ON = "The results so far are kept. Run the same command to carry on."
 def infer(setup: Setup, watchdog: Watchdog) -> None:
     watchdog.parting_words = f"Stopped. {_CARRY_ON}"
     feed, _, history = setup.open()
+    with contextlib.closing(Outputs(setup, feed, history, watchdog)) as outputs:
+        _infer(setup, feed, history, outputs, watchdog)
+        if setup.mesh.leads:
+            outputs.announce_rewards()
+
+
+def _infer(setup: Setup, feed: AnyFeed, history: History, outputs: Outputs, watchdog: Watchdog) -> None:
     mesh, folder, activation_writer = setup.mesh, history.folder, setup.activation_writer
     activation_writer.look_back()
     uncaptured = activation_writer.wanted_rows[: max(0, feed.row_count - activation_writer.wanted_rows.start)]
-    if history.has_all_results() and not uncaptured:
-        return _say_finished(setup, history)
+    has_all = history.has_all_results()
+    if has_all and not uncaptured and mesh.from_leader(outputs.are_current):
+        setup.console.say(f"This job has already finished. The results are in {folder.results}")
+        return history.announce_ignored()
+    mesh.from_leader(lambda: outputs.prepare(has_all))
     results = ResultsFile(folder.results, feed.inputs()) if mesh.leads else None
     done = mesh.from_leader(lambda: results.summary.rows if results else 0)
     setup.attempt_log.results = results.summary if results else None
-    history.announce_rows(done, feed.row_count)
+    if has_all:
+        setup.console.say("Every row has its result already, and keeps it.")
+    else:
+        history.announce_rows(done, feed.row_count)
     unwritten = range(done, feed.row_count)
     if spans := [span for span in (unwritten, uncaptured) if span]:
         rows = range(min(span.start for span in spans), max(span.stop for span in spans))
@@ -50,7 +63,7 @@ def infer(setup: Setup, watchdog: Watchdog) -> None:
             results.add({})
         setup.attempt_log.begin_with_all_done(feed.row_count)
     watchdog.allow_long("Finishing the results")
-    _finish(setup, history, feed.row_count, watchdog)
+    _finish(setup, history, outputs, feed.row_count, watchdog)
     setup.attempt_log.end("finished")
     if results:
         setup.console.say(f"Done. {results.summary.describe()} The results are in {folder.results}")
@@ -133,13 +146,21 @@ def _reported(
     setup.attempt_log.note_memory(mesh.gather_later(hardware.peak_mb(mesh.device)).result())
 
 
-def _finish(setup: Setup, history: History, rows: int, watchdog: Watchdog) -> None:
+def _finish(setup: Setup, history: History, outputs: Outputs, rows: int, watchdog: Watchdog) -> None:
     mesh, folder = setup.mesh, history.folder
     if mesh.leads:
         folder.seal_logs()
-    if mesh.leads and setup.job.infer.parquet:
-        write_parquet(folder.results, folder.parquet)
-    mesh.barrier()
+    steps = outputs.write()
+    while progress := mesh.from_leader(lambda: next(steps, None)):
+        watchdog.allow_long("Finishing the results")
+        setup.console.progress(progress, None)
+        if (
+            setup.job.time.budget_minutes
+            and setup.job.infer.rewards
+            and any(mesh.gather(watchdog.out_of_time))
+        ):
+            mesh.from_leader(folder.storage.settle)
+            raise Stopped(f"Stopped by time.budget_minutes. {_CARRY_ON}")
     if mesh.stage == mesh.pipeline_size - 1 and mesh.replica == 0:
         finalize(setup.task, folder)
     mesh.barrier()
@@ -147,16 +168,8 @@ def _finish(setup: Setup, history: History, rows: int, watchdog: Watchdog) -> No
     watchdog.leave_stops_to_the_loop()
     if mesh.leads:
         setup.activation_writer.note(rows, finished=True)
+        folder.write_config(setup.job)
         folder.write_record(
             history.record.model_copy(update={"results_bytes": folder.results.stat().st_size})
         )
     mesh.barrier()
-
-
-def _say_finished(setup: Setup, history: History) -> None:
-    folder = history.folder
-    setup.console.say(f"This job has already finished. The results are in {folder.results}")
-    history.announce_ignored()
-    if setup.mesh.leads and setup.job.infer.parquet and not folder.parquet.exists():
-        write_parquet(folder.results, folder.parquet)
-    setup.mesh.barrier()

@@ -10,7 +10,9 @@ from collections.abc import Callable
 from pathlib import Path
 
 from stagerun.common.errors import JobError, suggestion
+from stagerun.preflight.model import check_reward_model
 from stagerun.spec.job import Job, Kind
+from stagerun.spec.rewards import BATCH_ARGUMENTS, BUILTIN_REWARDS, is_reward_model
 from stagerun.user_code.lookup import SERVICES, require_service
 from stagerun.user_code.payload import PREFIX
 
@@ -28,6 +30,9 @@ def check_code(job: Job, kind: Kind, sees: Callable[[str], bool], has_our_module
         if path in words or path.startswith(PREFIX):
             if key == "report.tracker" and path in words and has_our_modules:
                 require_service(path)
+        elif builtins == BUILTIN_REWARDS and is_reward_model(path):
+            if sees(path):
+                check_reward_model(key, path)
         elif not colon and "." not in path.removesuffix(".py"):
             if (key, path.lower()) == ("report.tracker", "tensorboard"):
                 raise JobError(
@@ -69,16 +74,21 @@ def _check_file(key: str, path: str, file: Path, name: str) -> None:
     makes_names = words & {"*", "globals", "vars", "exec", "__getattr__"} or "global " in source
     if name not in names and not makes_names:
         raise JobError(f"{key}: cannot import {path}: {file} has no {name!r}.{suggestion(name, names)}")
-    if key == "train.eval_metric" and not _may_take_two(tree, name):
-        raise JobError(f"{key}: {path} must take two arguments, as in def {name}(completion, row).")
+    if key == "train.eval_metric" and not _may_score(tree, name):
+        raise JobError(
+            f"{key}: {path} must take two arguments, as in def {name}(completion, row), or lists by name, "
+            f"as in def {name}(completions, **columns)."
+        )
 
 
-def _may_take_two(tree: ast.Module, name: str) -> bool:
+def _may_score(tree: ast.Module, name: str) -> bool:
     """False only for a plain function that nothing wraps or replaces."""
     plain = [it for it in tree.body if isinstance(it, ast.FunctionDef) and it.name == name]
     stored = (it for it in ast.walk(tree) if isinstance(it, ast.Name) and isinstance(it.ctx, ast.Store))
     if len(plain) != 1 or plain[0].decorator_list or any(it.id == name for it in stored):
         return True
     takes = plain[0].args
+    if takes.kwarg or {it.arg for it in (*takes.args, *takes.kwonlyargs)} & set(BATCH_ARGUMENTS):
+        return True
     count = len(takes.posonlyargs) + len(takes.args)
     return count - len(takes.defaults) <= 2 and (count >= 2 or takes.vararg is not None)

@@ -51,7 +51,9 @@ def pipeline_app(
     if late_flags:
         options = component_args_from_str(component, late_flags, config=options).kwargs
     flags = {flag: options.pop(flag) for flag in ("config", "model", "data", "out")}
-    job, given = command = load_command(kind, overrides, as_resumed=as_resumed_on_disk, **flags)
+    job, given = command = load_command(
+        kind, overrides, as_resumed=functools.partial(as_resumed_on_disk, kind), **flags
+    )
     words = ["--given", ",".join(sorted(given)), "--resolved", json.dumps(job.model_dump())]
     if options["name"].endswith("/") or not options["name"]:
         options["name"] += slug(os.path.basename(job.out))

@@ -7,8 +7,9 @@ forward, and a hook chooses what the head gets.
 import contextlib
 import functools
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -36,6 +37,28 @@ def chunk_rows(vocabulary: int, on_gpu: bool, capped: bool) -> int:
     return max(1, values // vocabulary // _ROW_STEP) * _ROW_STEP
 
 
+def likeliest(logprobs: Tensor, count: int) -> Tensor:
+    """For each row, that many tokens, each as its id and its log-probability. fp32 holds any id exactly."""
+    values, ids = logprobs.topk(min(count, logprobs.shape[1]))
+    return torch.stack([ids.float(), values.clamp(min=torch.finfo(torch.float32).min)], 2)
+
+
+class TokenScores(NamedTuple):
+    """What `Head.losses` gives, on the host."""
+
+    logprobs: np.ndarray
+    is_greedy: np.ndarray
+    top: np.ndarray
+    """As `likeliest` gives them."""
+
+    @classmethod
+    def of(cls, output: np.ndarray) -> "TokenScores":
+        if output.ndim == 1:
+            output = np.column_stack([output, np.zeros_like(output)])
+        top = output[:, 2:].reshape(len(output), output.shape[1] // 2 - 1, 2)
+        return cls(-output[:, 0], output[:, 1] > 0, top)
+
+
 class Head:
     def __init__(self, module: nn.Module | None) -> None:
         """`module` is None if the model has no separate head module. It then computes every position."""
@@ -45,6 +68,8 @@ class Head:
         """The logits are divided by this before the loss."""
         self.recomputes = False
         """Set if the task's loss is no plain sum of token losses. Chunks then run again in backward."""
+        self.top_logprobs: int | None = None
+        """If set, `losses` also gives so many of the likeliest tokens. `TokenScores` reads that."""
         self._choose: Callable[[Tensor], Tensor] | None = None
         if module is not None:
             module.register_forward_pre_hook(self._replace_input)
@@ -59,7 +84,14 @@ class Head:
             return without_layers()
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
-        return token_losses(logits, targets, self.compiles_loss, self.temperature)
+        if self.top_logprobs is None:
+            return token_losses(logits, targets, self.compiles_loss, self.temperature)
+        columns = [(logits.gather(1, targets[:, None]) == logits.amax(1, True)).float()]
+        if self.top_logprobs:
+            columns.append(
+                likeliest(logits.log_softmax(1, dtype=torch.float32), self.top_logprobs).flatten(1)
+            )
+        return torch.cat([token_losses(logits, targets, self.compiles_loss)[:, None], *columns], 1)
 
     def losses_in_chunks(
         self,

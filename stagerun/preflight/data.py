@@ -4,17 +4,21 @@ import contextlib
 import itertools
 import re
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from typing import Any
 
 from stagerun.common.errors import JobError
+from stagerun.data.read.batch_file import endpoint_of
 from stagerun.data.read.files import find_files, is_hub_name
+from stagerun.data.read.requests import body_of
+from stagerun.data.read.rows import Reader
 from stagerun.data.row_format import RowFormat
 from stagerun.preflight.hub import ask_the_hub
 from stagerun.spec.job import Data, Job, Kind, changes, flatten, unflatten
 from stagerun.spec.keys.data import SHAPE_KEYS
 from stagerun.storage.places import place
 from stagerun.store.folder import RunFolder
+from stagerun.tasks.registry import TASKS
 
 # These bounds keep submission quick. The workers check the rest before they load weights.
 _ROWS_CHECKED, _ROWS_COMPARED = 2000, 20
@@ -40,6 +44,27 @@ def check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> N
         if time.monotonic() > deadline:
             break
     row_format.check_set(path, reader, shape)
+
+
+def with_task_of_data(job: Job, kind: Kind, given: Collection[str], sees: Callable[[str], Any]) -> Job:
+    """Unless infer.task is set, a batch file gets the task that answers its first request."""
+    path = job.data.path
+    if (
+        kind != "infer"
+        or "infer.task" in given
+        or not path
+        or job.code.task
+        or is_hub_name(path)
+        or not sees(path)
+    ):
+        return job
+    # Whatever is wrong with the data, its own check reports.
+    with contextlib.suppress(JobError, OSError):
+        row = Reader(find_files(path, job.data).paths, job.data, []).first()
+        for name, task in TASKS[kind].items():
+            if body_of(row) and endpoint_of(row) in task.endpoints:
+                return job.with_keys({"infer.task": name})
+    return job
 
 
 def check_same_rows(job: Job, kind: Kind, sees: Callable[[str], bool]) -> None:

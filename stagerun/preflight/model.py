@@ -114,3 +114,18 @@ def _model_revision(job: Job, sees: Callable[[str], bool]) -> str | None:
             earlier = RunFolder(job.out).earlier_run()
     commits = (earlier.commits if earlier else None) or {}
     return commits.get(commit_key(job.model.name, job.model.revision), job.model.revision)
+
+
+def check_reward_model(key: str, name: str) -> None:
+    """An adapter passes, since its head is among its weights."""
+    folder = place(name)
+    try:
+        config = _read_config(folder / "config.json" if folder.is_dir() else hub_config(name, None))
+    except FileNotFoundError:
+        config = {} if (folder / "adapter_config.json").is_file() else {"architectures": [""]}
+    except JobError as error:
+        raise JobError(
+            f"{key}: {name} is neither a function, as FILE.py:name, nor a model. {error}"
+        ) from None
+    if not all("SequenceClassification" in it for it in config.get("architectures") or ()):
+        raise JobError(f"{key}: {name} is no reward model, which is a sequence classifier with one output.")

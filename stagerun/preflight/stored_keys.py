@@ -4,6 +4,7 @@ import contextlib
 from collections.abc import Callable
 from typing import Any
 
+from stagerun.preflight.data import with_task_of_data
 from stagerun.preflight.hub import file_from_hub
 from stagerun.spec.job import Job, Kind, flatten
 from stagerun.spec.load import Command
@@ -44,16 +45,18 @@ def as_resumed(command: Command) -> Job:
     return with_kept_keys(job, given, stored) if (stored := _stored_keys(job)) else job
 
 
-def as_resumed_on_disk(command: Command) -> Job:
+def as_resumed_on_disk(kind: Kind, command: Command) -> Job:
     """For a caller that does not yet know whether it can reach a bucket."""
+    command = command._replace(job=with_task_of_data(command.job, kind, command.given, local_path))
     return as_resumed(command) if local_path(command.job.out) else command.job
 
 
 def as_run(command: Command, kind: Kind, sees: Callable[[str], bool] = lambda path: True) -> Job:
-    """With the keys that it keeps from its run, or else with those that it takes from its model."""
+    """With the keys that it keeps from its run, or else takes from its data and its model."""
     job, given = command
     if sees(job.out) and (stored := _stored_keys(job)):
         return with_kept_keys(job, given, stored)
+    job = with_task_of_data(job, kind, given, sees)
     if not (job.model.name and sees(job.model.name)):
         return job
 

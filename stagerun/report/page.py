@@ -8,6 +8,7 @@ from typing import Any
 import jinja2
 
 from stagerun.report import charts
+from stagerun.report.comparison import compare
 from stagerun.report.run import Run
 from stagerun.storage.lookup import write_file
 from stagerun.storage.places import AnyPlace, Place
@@ -37,6 +38,7 @@ def write_report(folders: Sequence[AnyPlace], file: Place, results: Summary | No
         facts={title: [own.get(title, "") for own in facts] for each in facts for title in each},
         differing={key: values for key, values in differing.items() if values[1:] != values[:-1]},
         charts=_charts(runs),
+        comparisons=[None, *(compare(runs[0], run) for run in runs[1:])],
     )
     # The job and `stagerun report` may write at once.
     write_file(file, page.encode(errors="backslashreplace"))

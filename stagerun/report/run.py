@@ -40,7 +40,7 @@ class Run:
         self.job = folder.config.read_text(encoding="utf-8") if folder.config.exists() else ""
         self.metrics = [line | self._rates(line) for line in read_lines(folder.metrics)]
         self.samples = [
-            {name: _cell(value) for name, value in line.items()}
+            {name: cell(value) for name, value in line.items() if not _repeats_text(name, line)}
             for line in itertools.islice(_one_line_per_completion(read_lines(folder.results)), _SAMPLES)
         ]
 
@@ -96,7 +96,8 @@ class Run:
         if elapsed := self.status.elapsed or sum(line["seconds"] for line in self.metrics):
             found["Elapsed"] = duration(elapsed)
         if self.record.kind == "infer":
-            return found | {"Results": (results or Summary.of(read_lines(self.folder.results))).describe()}
+            found["Results"] = (results or Summary.of(read_lines(self.folder.results))).describe()
+            return found | (self.status.summary.facts() if self.status.summary else {})
         total = f" of {self.attempts[-1].total:,}" if self.attempts else ""
         found["Steps"] = f"{self.metrics[-1]['step'] if self.metrics else 0:,}{total}"
         for title, name in _LATEST.items():
@@ -131,6 +132,11 @@ class Run:
         return rates
 
 
+def _repeats_text(name: str, result: dict[str, Any]) -> bool:
+    is_plain = name == "message" and result[name] == {"role": "assistant", "content": result.get("generated")}
+    return is_plain or (name == "token_ids" and "rewards" in result)
+
+
 def _is_number(value: Any) -> bool:
     return type(value) in (int, float) and math.isfinite(value)
 
@@ -146,11 +152,11 @@ def _one_line_per_completion(results: Iterable[dict[str, Any]]) -> Iterator[dict
             yield result
 
 
-def _cell(value: Any) -> str:
+def cell(value: Any) -> str:
     if isinstance(value, dict):
-        return "\n".join(f"{name}: {_cell(inner)}" for name, inner in value.items())
+        return "\n".join(f"{name}: {cell(inner)}" for name, inner in value.items())
     if isinstance(value, list) and (messages := as_messages(value)):
-        return "".join(f"\n  {role}: {_cell(_words(content))}" for role, content in map(said_by, messages))
+        return "".join(f"\n  {role}: {cell(_words(content))}" for role, content in map(said_by, messages))
     text = value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
     longest = _LONGEST_CELL if isinstance(value, str) else _LONGEST_CELL // 6
     return text if len(text) <= longest else f"{text[:longest]}…"

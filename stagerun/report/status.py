@@ -10,6 +10,7 @@ from stagerun.storage.places import AnyPlace
 from stagerun.store.attempts import read_attempts
 from stagerun.store.best import exported_metrics
 from stagerun.store.folder import RunFolder, last_lines
+from stagerun.store.results.summary import read_summary
 
 _STEPS_AVERAGED = 50
 _UNITS = (("d", 86400), ("h", 3600), ("m", 60), ("s", 1))
@@ -42,11 +43,18 @@ class Status:
         task = self.record and self.record.task
         shows_reward = task and task.headline_metric == "reward" and self._steps
         self.reward = self._steps[-1].get("reward") if shows_reward else None
+        self.summary = read_summary(folder.summary) if self.record and self.record.kind == "infer" else None
+        if self.summary:
+            self.reward = self.summary.reward
 
     @property
     def state(self) -> str:
         record, attempt = self.record, self.attempt
-        if record and (record.finished_steps or record.results_bytes) and not self._is_held:
+        # Scoring a finished run's results again may fail, or be stopped.
+        has_results = (
+            record and record.results_bytes and not (attempt and attempt.ending in ("failed", "stopped"))
+        )
+        if record and (record.finished_steps or has_results) and not self._is_held:
             return "finished early" if record.ran_out_of_patience else "finished"
         if attempt and attempt.ending and not self._is_held:
             return attempt.ending

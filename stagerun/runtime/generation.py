@@ -98,7 +98,9 @@ class Generator:
             engine.running(max_length, slots, unshared_length(requests)),
         ):
             self._announce_graphs()
-            for progress in run_on_replicas(engine, rows, requests.__getitem__, list, self.before_lap):
+            for progress in run_on_replicas(
+                engine, rows, requests.__getitem__, lambda _, it: it, self.before_lap
+            ):
                 on_step()
                 completions |= progress.results
         return [completions[row] for row in rows]

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable, Mapping
 from typing import Any
 
+from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit
 from stagerun.data.feeds import Opener
 from stagerun.data.pack.batches import Feed
@@ -29,17 +30,8 @@ def open_feeds(
     today: datetime.date,
     parts: Parts,
 ) -> tuple[Feed, Feed | None]:
-    data = job.data
-    vocabulary = source.config.get_text_config().vocab_size
     kind: Kind = "train" if training else "infer"
-    row_format = job.task(kind).row_format()
-    end_token = source.end_token if training and row_format.needs == "labels" else None
-    ends_plain_texts = True
-    if source.classifier and not training and row_format.needs == "text":
-        ends_completions, ends_plain_texts = _ends_for_head(source.classifier.labels, source.format)
-        end_token = source.tokenizer.eos_token_id if ends_completions else None
-    common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, data)
-    encoder = row_format.encoder(*common, row_format.needs, source.input_prefix, ends_plain_texts)
+    row_format, encoder = job.task(kind).row_format(), encoder_for(job, source, kind, today)
     fit = _fit(row_format, training, source, encoder.tokenizing.around)
     # Whichever rank gets to the cache first does the work, so it need not be the one that leads.
     own_console, start = Console(speaks=True), time.monotonic()
@@ -57,6 +49,17 @@ def open_feeds(
     return feeds
 
 
+def encoder_for(job: Job, source: ModelSource, kind: Kind, today: datetime.date) -> Encoder:
+    row_format, vocabulary = job.task(kind).row_format(), source.config.get_text_config().vocab_size
+    end_token = source.end_token if kind == "train" and row_format.needs == "labels" else None
+    ends_plain_texts = True
+    if source.classifier and kind == "infer" and row_format.needs == "text":
+        ends_completions, ends_plain_texts = _ends_for_head(source.classifier.labels, source.format)
+        end_token = source.tokenizer.eos_token_id if ends_completions else None
+    common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, job.data)
+    return row_format.encoder(*common, row_format.needs, source.input_prefix, ends_plain_texts)
+
+
 def _ends_for_head(labels: tuple[str, ...], recorded: ModelFormat | None) -> tuple[bool, bool]:
     """Whether completions get an end token, as they do in a reward model's training, and plain texts too."""
     if recorded and recorded.head_input:
@@ -72,8 +75,9 @@ def _fit(
     overlong, (limit, advice) = job.data.overlong, row_format.row_budget()
     # A prompt must leave room for a completion.
     room = int(row_format.needs == "prompt")
+    context = _context_length(source.config.get_text_config())
     if overlong == "auto":
-        limit = max(limit, _context_length(source.config.get_text_config()) - room)
+        limit = max(limit, context - room)
         advice += " beyond the positions that the model was made for"
     if source.max_positions and source.max_positions - room <= limit:
         limit, advice = source.max_positions - room, "choose a model with more positions"
@@ -84,7 +88,7 @@ def _fit(
     splits_texts = row_format.may_split and (training or not job.code.task)
     cuts_start = bool(source.max_input_tokens) and source.tokenizer.truncation_side == "left"
     needs_labels = row_format.needs == "labels"
-    return row_format.fit(Fit(limit, overlong, needs_labels, advice, ends, splits_texts, cuts_start))
+    return row_format.fit(Fit(limit, overlong, needs_labels, advice, ends, splits_texts, cuts_start, context))
 
 
 def _context_length(config: Any) -> int:

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 
 from stagerun.common.errors import JobError
 from stagerun.parallel.mesh import Mesh
-from stagerun.spec.job import changes, on_resume
+from stagerun.spec.job import KEYS, changes, on_resume
 from stagerun.spec.key_rules import Change
 from stagerun.storage.digests import short_hash
 from stagerun.store.best import Best
@@ -17,6 +17,8 @@ from stagerun.telemetry.console import Console
 
 # Scores from before and after a change to one of these do not compare.
 _SCORING_KEYS = ("rl.rewards", "rl.weights", "rl.regex", "rl.answer", "train.eval_metric_rows")
+# These count only where they are set, so that the digests in earlier records stay valid.
+_OPTIONAL_SCORING_KEYS = ("rl.eval_temperature", "infer.answer", "infer.regex")
 _SCORING_CODE = ("rl.rewards:", "train.eval_metric:")
 _READ_OTHERWISE = "this release of stagerun gives the same data other tokens. CHANGELOG.md says why"
 
@@ -177,12 +179,17 @@ class History:
     def _scoring(self) -> str:
         record = self.record
         code = {name: it for name, it in record.resolved.code.items() if name.startswith(_SCORING_CODE)}
-        return short_hash([record.digests.get("held_out"), [record.keys[it] for it in _SCORING_KEYS], code])
+        keys = [record.keys[it] for it in _SCORING_KEYS]
+        keys += [
+            [it, record.keys[it]] for it in _OPTIONAL_SCORING_KEYS if record.keys[it] != KEYS[it].default
+        ]
+        return short_hash([record.digests.get("held_out"), keys, code])
 
     def _why_scores_differ(self) -> str | None:
         if not self.earlier:
             return None
-        changed = changes(self.earlier.keys, self.record.keys).keys() & _SCORING_KEYS
+        scoring = {*_SCORING_KEYS, *_OPTIONAL_SCORING_KEYS}
+        changed = changes(self.earlier.keys, self.record.keys).keys() & scoring
         if changed - {"train.eval_metric_rows"}:
             return "the rewards differ"
         if any(name.startswith(_SCORING_CODE) for name in self._changed_code):

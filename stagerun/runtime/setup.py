@@ -13,6 +13,7 @@ from stagerun.data.read.files import at_commits
 from stagerun.models.adapters.targets import adapted_in
 from stagerun.models.kernels import code_cache
 from stagerun.parallel.mesh import Mesh
+from stagerun.preflight.data import with_task_of_data
 from stagerun.runtime import hardware, identity
 from stagerun.runtime.backends.base import AnyFeed, ModelBackend, UserCode
 from stagerun.runtime.backends.custom_model import CustomBackend
@@ -51,6 +52,8 @@ class Setup:
             asked, self.job = self.job, with_kept_keys(self.job, self.given, earlier.keys)
             if self.job != asked:
                 self.console.say(describe_kept(asked, self.job))
+        else:
+            self.job = with_task_of_data(self.job, self.kind, self.given, lambda _: True)
         job, training = self.job, self.kind == "train"
         if any(self.mesh.gather(self.mesh.comm_device != self.mesh.device)):
             self.console.say("Some ranks share a GPU, or have none, so tensors travel through host memory.")
@@ -84,9 +87,6 @@ class Setup:
         self._reference_digests = self.backend.reference_digests()
         self.activation_writer = ActivationWriter(job, self.mesh, self.console)
         self.attempt_log = AttemptLog(job, self.mesh, self.console)
-        if training and job.train.eval_metric:
-            # A failing import should not wait for the data.
-            find("train.eval_metric", job.train.eval_metric)
         self.tracker: Any = None
         if training and job.report.tracker in SERVICES:
             require_service(job.report.tracker)

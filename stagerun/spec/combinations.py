@@ -174,6 +174,8 @@ def _check_evaluation(job: Job, changed: list[str]) -> None:
         raise JobError("A mix of streams has no epochs. Set train.eval_every to a number of steps.")
     if keys.best:
         _check_best(job, Goal.of(keys.best).metric)
+    if rewards := job.rewards("train"):
+        rewards.check()
     if keys.eval_metric_rows and not keys.eval_metric:
         raise JobError("train.eval_metric_rows is set, but train.eval_metric is not.")
     if job.samples_completions("train") and job.task("train").pools():

@@ -24,6 +24,7 @@ from stagerun.spec.keys.data import Data
 from stagerun.spec.keys.model import Model
 from stagerun.spec.keys.train import Train
 from stagerun.spec.lists import Numbers, Offload
+from stagerun.spec.rewards import BUILTIN_REWARDS, RewardSpec
 from stagerun.spec.sampling import GREEDY
 from stagerun.tasks.base import BuiltinTask, NamedCode
 from stagerun.tasks.registry import TASKS, InferTaskKey, task_keys
@@ -225,8 +226,19 @@ class Job(Section):
         paths = {f"code.{name}": path for name, path in self.code}
         paths |= {f"packing.{name}": path for name, path in self.packing if name != "state"}
         if kind == "train":
-            paths |= {"report.tracker": self.report.tracker, "train.eval_metric": self.train.eval_metric}
-        return self.task(kind).named_code() + [NamedCode(key, path) for key, path in paths.items() if path]
+            paths |= {"report.tracker": self.report.tracker}
+        named = self.task(kind).named_code() + [NamedCode(key, path) for key, path in paths.items() if path]
+        if rewards := self.rewards(kind):
+            named += [NamedCode(rewards.key, path, BUILTIN_REWARDS) for path in rewards.paths]
+        return named
+
+    def rewards(self, kind: Kind) -> RewardSpec | None:
+        """What scores the job's completions: its task's rewards, or else in training train.eval_metric."""
+        if (own := self.task(kind).rewards()) or kind == "infer" or not self.train.eval_metric:
+            return own
+        paths, limit = [self.train.eval_metric], (60 * self.time.startup_minutes, "time.startup_minutes")
+        columns = self.infer.answer, self.infer.regex
+        return RewardSpec("train.eval_metric", paths, [1.0], "infer", *columns, *limit, is_metric=True)
 
     def samples_completions(self, kind: Kind) -> bool:
         """In inference, or in the steps or the evaluations of training."""

@@ -13,7 +13,7 @@ from stagerun.storage.places import AnyPlace, local_path
 _URL = re.compile(r"\s*[A-Za-z][\w+.-]+(::[\w+.-]+)*:/|\s*(?i:s3|gs);?//")
 _PASSWORD = re.compile(r"(?<=:/).*@")
 _HUB_KEYS = ("model.name", "data.path", "data.eval_path", "train.reference")
-_PATH_KEYS = ("data.cache", "report.tracker", "train.eval_metric")
+_PATH_KEYS = ("data.cache", "report.tracker")
 _CODE_SECTIONS = ("code.", "packing.")
 
 
@@ -43,7 +43,7 @@ def refuse_urls(job: Job) -> None:
             require_place(key, value, takes_hub_names=key in _HUB_KEYS)
         elif key in _PATH_KEYS or key.startswith(_CODE_SECTIONS):
             refuse_url(key, value)
-    for key, path, _ in job.task("train").named_code():
+    for key, path, _ in (*job.named_code("train"), *job.named_code("infer")):
         refuse_url(key, path)
     for name, keys in (job.data.mix or {}).items():
         for key in ("path", "eval_path"):

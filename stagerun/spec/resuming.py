@@ -49,8 +49,10 @@ _BELONG_TO = {
     "model.name": ("model.revision",),
     "data.path": ("data.revision", "data.config", "data.split"),
     "train.best": ("train.patience",),
-    "train.eval_metric": ("train.eval_metric_rows",),
+    "train.eval_metric": ("train.eval_metric_rows", "infer.regex"),
     "rl.rewards": ("rl.weights", "rl.regex"),
+    "infer.rewards": ("infer.weights", "infer.regex"),
+    "infer.keep": ("infer.min_reward",),
 }
 
 

@@ -10,6 +10,7 @@ GREEDY = {"temperature": 0.0, **FILTERS_OFF, "repetition_penalty": 1.0}
 MAX_NEW_TOKENS = 256
 ROWS_IN_FLIGHT = 64
 """While infer.rows_in_flight is unset. A GPU takes more if its cache has room."""
+MOST_TOP_LOGPROBS = 256
 RARE_FILTERS = ("top_h", "typical_p", "epsilon_cutoff", "eta_cutoff")
 
 
@@ -46,6 +47,8 @@ class Sampling(NamedTuple):
     special_tokens: bool = False
     """Whether they stay in the text."""
     logprobs: bool = False
+    top_logprobs: int = 0
+    """How many of the likeliest tokens to report at each position."""
     entropy: bool = False
     """Whether to measure the entropy of each token's distribution, at the temperature and before filters."""
 

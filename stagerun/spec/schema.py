@@ -1,5 +1,7 @@
 """infer.schema: a JSON schema or a list of choices, given as JSON or as a file."""
 
+import functools
+import importlib.util
 import json
 from pathlib import Path
 from typing import Any
@@ -37,12 +39,17 @@ def schema_text(given: str) -> str:
     return text
 
 
-def grammar_of(text: str) -> str:
+def require_llguidance() -> None:
+    if not importlib.util.find_spec("llguidance"):
+        raise JobError("A schema needs llguidance. Install it with `pip install llguidance`.")
+
+
+@functools.lru_cache
+def grammar_of(text: str, owner: str = "infer.schema") -> str:
     schema = json.loads(text)
-    try:
-        from llguidance import LLMatcher
-    except ImportError:
-        raise JobError("infer.schema needs llguidance. Install it with `pip install llguidance`.") from None
+    require_llguidance()
+    from llguidance import LLMatcher
+
     try:
         if isinstance(schema, list):
             choices = " | ".join(json.dumps(choice, ensure_ascii=False) for choice in schema)
@@ -53,7 +60,7 @@ def grammar_of(text: str) -> str:
     except ValueError as error:
         fault = str(error)
     if fault:
-        raise JobError(f"infer.schema cannot be followed: {fault.strip()[:300]}")
+        raise JobError(f"{owner} cannot be followed: {fault.strip()[:300]}")
     return grammar
 
 

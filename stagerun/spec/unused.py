@@ -32,7 +32,20 @@ _FOR_TRAINING = (
 )
 _ALSO_FOR_INFERENCE = ("train.seed", "train.deterministic")
 # Training gives one reply to a held-out row, and keeps only its text.
-_NOT_FOR_REPLIES_IN_TRAINING = ("infer.samples", "infer.token_logprobs")
+_NOT_FOR_REPLIES_IN_TRAINING = (
+    "infer.samples",
+    "infer.token_logprobs",
+    "infer.top_logprobs",
+    "infer.keep",
+    "infer.min_reward",
+)
+# Keys that do the same in the two kinds of job.
+_IN_INFERENCE = {
+    f"rl.{it}": f"infer.{it}" for it in ("rewards", "weights", "answer", "regex", "reward_seconds")
+}
+_IN_TRAINING = {ours: theirs for theirs, ours in _IN_INFERENCE.items()}
+_IN_TRAINING["infer.rewards"] += ", or train.eval_metric"
+_IN_INFERENCE["train.eval_metric"] = "infer.rewards"
 
 
 def refuse_unused(job: Job, kind: Kind, typed: Iterable[str]) -> None:
@@ -51,6 +64,11 @@ def warnings_of_unused(job: Job, kind: Kind, changed: Collection[str]) -> Iterat
 
 
 def _of_other_kind(job: Job, kind: Kind, key: str) -> str | None:
+    if kind == "infer" and key in _IN_INFERENCE:
+        return f"It is for training. In inference, set {_IN_INFERENCE[key]}."
+    if kind == "train" and key in _IN_TRAINING:
+        is_for_metric = job.train.eval_metric and key in ("infer.answer", "infer.regex")
+        return None if is_for_metric else f"It is for pipeline_infer. In training, set {_IN_TRAINING[key]}."
     if kind == "infer":
         is_unused = key.startswith(_FOR_TRAINING) and key not in _ALSO_FOR_INFERENCE
         return "It is for training. Remove it." if is_unused else None
@@ -78,6 +96,8 @@ def _why(job: Job, kind: Kind, key: str) -> str | None:
             not is_greedy or infer.generation_config,
             "infer.temperature, without which each row has one greedy reply",
         ),
+        ("infer.weights", "infer.answer", "infer.reward_seconds"): (job.rewards(kind), "infer.rewards"),
+        ("infer.min_reward",): (infer.keep != "none", "infer.keep"),
         ("train.betas", "train.epsilon"): (train.optimizer != "sgd", "another train.optimizer than sgd"),
         ("train.min_lr",): (train.lr_schedule != "constant", "a train.lr_schedule that falls"),
         ("train.indexer_warmup_lr",): (train.indexer_warmup_steps, "train.indexer_warmup_steps"),

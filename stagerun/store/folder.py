@@ -92,6 +92,9 @@ class RunFolder:
         self.reference = self.path / "reference-logprobs.bin"
         self.results = self.path / "results.jsonl"
         self.parquet = self.path / "results.parquet"
+        self.summary = self.path / "summary.json"
+        self.scores = self.path / "scores-so-far.jsonl"
+        self.batch_output = self.path / "batch_output.jsonl"
         self.activations = self.path / "activations"
         self.attempts = self.path / "attempts.json"
         self.report = self.path / "report.html"
@@ -101,6 +104,10 @@ class RunFolder:
 
     def checkpoint(self, step: int) -> Place:
         return self.checkpoints / f"step-{step}"
+
+    def kept(self, kind: str) -> Place:
+        """The training rows of infer.keep."""
+        return self.path / f"{kind}.jsonl"
 
     def check(self, job: Job, kind: Kind) -> None:
         names = self.storage.check(self.path)

@@ -17,12 +17,15 @@ if TYPE_CHECKING:
     import numpy as np
     from torch import Tensor
 
+    from stagerun.data.read.batch_file import RowRequest
     from stagerun.data.row_format import RowFormat
     from stagerun.data.samples import Pack
-    from stagerun.generation.request import Completion
+    from stagerun.generation.request import Completion, Request
     from stagerun.models.classifier import Classifier
     from stagerun.models.embedding.embedder import Embedder
+    from stagerun.models.weights.source import ModelSource
     from stagerun.spec.job import Job
+    from stagerun.spec.rewards import RewardSpec
     from stagerun.spec.sampling import Sampling
     from stagerun.train.hooks import TrainHooks
 
@@ -124,9 +127,13 @@ class BuiltinTask(Task):
     """For a task whose packs always repeat prompts. Others share prefixes if their rows have enough."""
     output_name: ClassVar[str | None] = None
     """For a classifier head with one output, and no classes."""
+    endpoints: ClassVar[tuple[str, ...]] = ()
+    """Those of OpenAI's API whose batch files it answers, as `data/read/batch_file.py` names them."""
 
     embedder: Embedder
     """With a pooled head, the workers set it."""
+    source: ModelSource
+    """The workers set it."""
 
     def __init__(self, job: Job) -> None:
         self.job = job
@@ -176,6 +183,18 @@ class BuiltinTask(Task):
         """The user's functions that its keys name. They are checked before the queue, and on a resume."""
         return []
 
+    def rewards(self) -> RewardSpec | None:
+        """What scores its completions."""
+        return None
+
+    def top_logprobs(self) -> int | None:
+        """If set, `outputs` has so many of the likeliest tokens beside each loss. See `TokenScores`."""
+        return None
+
+    def for_request(self, result: dict[str, Any], request: RowRequest) -> dict[str, Any]:
+        """For an inference task that runs on packs: a row's result, with the row's own settings applied."""
+        return result
+
     def survey(self, batches: Iterable[Any]) -> None:
         """Gets all the batches of a step, or of a set to evaluate on, before `loss` gets any of them."""
 
@@ -202,7 +221,7 @@ class BuiltinTask(Task):
     def check_sampling(self, sampling: Sampling) -> None:
         """Raises JobError for settings that it cannot work with. The model's config may give them."""
 
-    def result_of(self, completions: list[Completion]) -> dict[str, Any]:
+    def result_of(self, completions: list[Completion], request: Request, asked: RowRequest) -> dict[str, Any]:
         """For an inference task that runs on the generation engine: a row's result."""
         raise NotImplementedError
 

@@ -15,6 +15,7 @@ from stagerun.tasks.base import NOT_FINITE, BuiltinTask, Pending
 if TYPE_CHECKING:
     from torch import Tensor
 
+    from stagerun.data.read.batch_file import RowRequest
     from stagerun.data.samples import Pack
 
 Pooling = Literal["mean", "last", "first"]
@@ -42,6 +43,7 @@ class Embed(BuiltinTask):
     head = "pooled"
     keys = {"infer": EmbedKeys}
     plurals = {"embedding": "embeddings"}
+    endpoints = ("embeddings",)
 
     def check(self, changed: Collection[str]) -> list[str]:
         if self.job.infer.prompt and self.job.infer.prompt_name:
@@ -50,6 +52,22 @@ class Embed(BuiltinTask):
 
     def results(self, outputs: Tensor, batch: Pack) -> Any:
         return Pending(self.embedder(outputs), self._embeddings)
+
+    def for_request(self, result: dict[str, Any], request: RowRequest) -> dict[str, Any]:
+        if not request.dimensions or "error" in result:
+            return result
+        name = "embedding" if "embedding" in result else "embeddings"
+        vectors = np.asarray(result[name], np.float32)
+        if request.dimensions >= (width := vectors.shape[-1]):
+            too_many = {
+                "error": f"The request has dimensions={request.dimensions}, and a vector has {width}."
+            }
+            return result if request.dimensions == width else too_many
+        cut = vectors[..., : request.dimensions]
+        # As in OpenAI's API, a vector of length 1 keeps that length.
+        if np.allclose(np.linalg.norm(vectors, axis=-1), 1, atol=1e-4):
+            cut = cut / np.linalg.norm(cut, axis=-1, keepdims=True).clip(min=1e-12)
+        return result | {name: cut}
 
     def _embeddings(self, vectors: np.ndarray) -> list[dict[str, Any]]:
         return [{"embedding": it} if np.isfinite(it).all() else NOT_FINITE for it in vectors]

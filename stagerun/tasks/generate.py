@@ -2,22 +2,25 @@
 
 from __future__ import annotations
 
+import functools
 import warnings
 from collections.abc import Collection
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import numpy as np
-from pydantic import Field, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat
 
 from stagerun.common.errors import JobError
-from stagerun.spec.key_rules import COMMA_LIST, FIXED_IN_INFERENCE, FREE
+from stagerun.spec.key_rules import COMMA_LIST, FIXED_IN_INFERENCE, FREE, split_list
+from stagerun.spec.lists import Weights
+from stagerun.spec.rewards import HOW_TO_NAME, RewardSpec
 from stagerun.spec.sampling import FILTERS_OFF, GREEDY, MAX_NEW_TOKENS
-from stagerun.tasks.base import BuiltinTask, short_floats
-from stagerun.tasks.score import ScoreKeys
+from stagerun.tasks.score import ScoreKeys, TokenTask
 
 if TYPE_CHECKING:
+    from stagerun.data.read.batch_file import RowRequest
     from stagerun.data.row_format import RowFormat
-    from stagerun.generation.request import Completion
+    from stagerun.generation.messages import MessageParser
+    from stagerun.generation.request import Completion, Request
 
 # pydantic's models have an obsolete method of that name.
 warnings.filterwarnings("ignore", 'Field name "schema" in "(GenerateKeys|Infer)" shadows', UserWarning)
@@ -56,31 +59,63 @@ class GenerateKeys(ScoreKeys):
     """The most key-value cache on a rank. Default: what its memory has left."""
     speculate: Annotated[bool, FREE] = True
     """Speculative decoding: with few rows in flight, guess tokens from a row's text, and check them."""
+    rewards: Annotated[str | None, FREE, COMMA_LIST] = None
+    """What scores each completion: functions as FILE.py:name, reward models, or built-in rewards."""
+    weights: Annotated[Weights, FREE, COMMA_LIST] = None
+    """One for each of those, such as 1,0.2. Default: all 1."""
+    answer: Annotated[str, FREE] = "answer"
+    """For the rewards final_number and exact_match: the column that has the right answer."""
+    regex: Annotated[str | None, FREE] = None
+    """For the reward regex: a pattern that a completion must contain."""
+    reward_seconds: Annotated[float, FREE] = Field(default=600, gt=0, le=10**6)
+    """A reward function counts as hung if it takes longer for one call, of about 256 completions."""
+    keep: Annotated[Literal["none", "best", "pairs"], FREE] = "none"
+    """Also write training rows: each row's best completion, or its best and its worst as a pair."""
+    min_reward: Annotated[FiniteFloat | None, FREE] = None
+    """For infer.keep: leave out a row whose best reward is lower than this."""
 
 
-class Generate(BuiltinTask):
+class Generate(TokenTask):
     head = "sampler"
     keys = {"infer": GenerateKeys}
+    endpoints = ("completions", "chat/completions", "responses")
 
     def row_format(self) -> RowFormat:
-        from stagerun.data.row_format import PromptFormat
+        from stagerun.rewards.row_format import RewardedPromptFormat
 
-        return PromptFormat(self, GREEDY)
+        return RewardedPromptFormat(self, GREEDY)
 
-    def result_of(self, completions: list[Completion]) -> dict[str, Any]:
-        samples = list(map(self._result, completions))
+    def rewards(self) -> RewardSpec | None:
+        keys = self.job.infer
+        if not (paths := split_list(keys.rewards)):
+            return None
+        weights = list(map(float, split_list(keys.weights))) or [1.0] * len(paths)
+        limit = keys.reward_seconds, "infer.reward_seconds"
+        return RewardSpec("infer.rewards", paths, weights, "infer", keys.answer, keys.regex, *limit)
+
+    def result_of(self, completions: list[Completion], request: Request, asked: RowRequest) -> dict[str, Any]:
+        samples = [self._result(it, request, asked) for it in completions]
         if len(samples) == 1:
             return samples[0]
         return {"samples": samples} | next((it for it in samples if "error" in it), {})
 
-    def _result(self, completion: Completion) -> dict[str, Any]:
+    def _result(self, completion: Completion, request: Request, asked: RowRequest) -> dict[str, Any]:
         if completion.error:
             return {"error": str(completion.error)}
         result = {"generated": completion.text, "finish": completion.finish, "tokens": len(completion.tokens)}
-        if self.job.infer.token_logprobs:
-            logprobs = short_floats(np.array(completion.logprobs))
-            result |= {"token_ids": completion.tokens, "token_logprobs": logprobs}
+        if asked.is_chat and (message := self._parser.message(request, completion, asked.tools)):
+            result["message"] = message
+        if request.sampling.logprobs:
+            result |= self.token_fields(completion.tokens, completion.logprobs, completion.top)
+        elif self.job.infer.rewards:
+            result["token_ids"] = completion.tokens
         return result
+
+    @functools.cached_property
+    def _parser(self) -> MessageParser:
+        from stagerun.generation.messages import MessageParser
+
+        return MessageParser(self.source.tokenizer)
 
     def check(self, changed: Collection[str]) -> list[str]:
         if self.job.code.task:
@@ -93,4 +128,17 @@ class Generate(BuiltinTask):
             found.append("infer.top_k, infer.top_p and infer.min_p do nothing while infer.temperature is 0.")
         if keys.schema and keys.stop:
             found.append("infer.stop can end a completion before it satisfies infer.schema.")
-        return found
+        return found + self._check_rewards(changed)
+
+    def _check_rewards(self, changed: Collection[str]) -> list[str]:
+        keys = self.job.infer
+        if rewards := self.rewards():
+            rewards.check()
+        elif keys.keep != "none":
+            raise JobError(
+                f"infer.keep chooses completions by their reward. Set infer.rewards: {HOW_TO_NAME}."
+            )
+        if keys.keep == "pairs" and keys.samples == 1:
+            raise JobError("infer.keep=pairs needs several completions of a row. Set infer.samples.")
+        for_training = [key for key in ("train.eval_metric", "rl.rewards") if key in changed and not rewards]
+        return [f"{key} scores nothing in inference. For that, set infer.rewards." for key in for_training]

@@ -3,11 +3,9 @@
 import itertools
 import math
 import os
-import traceback
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
-from functools import cached_property
-from typing import Any, NamedTuple
+from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -16,11 +14,14 @@ from stagerun.data.corpus import Corpus
 from stagerun.data.samples import Sample
 from stagerun.generation.detokenizer import Detokenizer
 from stagerun.generation.request import Completion, Request
-from stagerun.runtime.metric_names import LARGEST_VALUE, Metric, is_number, mean
+from stagerun.rewards.builtin import BuiltinRewards
+from stagerun.rewards.client import Rewards
+from stagerun.rewards.protocol import Answer
+from stagerun.rewards.questions import Questions
+from stagerun.runtime.metric_names import Metric, mean
 from stagerun.store.completions import EvalCompletion, write_completions
 from stagerun.telemetry.console import printable
 from stagerun.train.run import Policy, Run
-from stagerun.user_code.lookup import find
 
 _CHARACTERS_SHOWN = 300
 
@@ -35,9 +36,8 @@ class _Prompt(NamedTuple):
 
 class CompletionEvaluator:
     def __init__(self, run: Run) -> None:
-        held_out, path = run.held_out, run.job.train.eval_metric
+        held_out = run.held_out
         self._run, self._source = run, run.backend.source
-        self._metric: Any = find("train.eval_metric", path) if path else None
         self._format = held_out.format
         self._corpora = {name: it.rows for name, it in held_out.sets().items() if isinstance(it.rows, Corpus)}
         # The sets take turns, so that the first few completions show them all.
@@ -48,6 +48,12 @@ class CompletionEvaluator:
             raise JobError(
                 "No held-out row has a prompt to complete, within the limit for a row. See data.overlong."
             )
+        self._metric: Rewards | None = None
+        run.on_leader(self._open_metric)
+
+    def close(self) -> None:
+        if self._metric:
+            self._metric.close()
 
     def evaluate(self, step: int, policy: Policy) -> list[Metric]:
         """The means of the user's metric. It is a collective."""
@@ -55,6 +61,13 @@ class CompletionEvaluator:
         completions = [completion for [completion] in policy.generate(requests)]
         self._run.watchdog.allow_long(f"Scoring the completions of step {step}")
         return self._run.on_leader(lambda: self._metrics(completions, step))
+
+    def _open_metric(self) -> None:
+        run = self._run
+        if spec := run.job.rewards("train"):
+            BuiltinRewards(run.job, spec).check_rows(run.held_out.rows_in_use())
+            self._questions = Questions(run.held_out, self._source.tokenizer, run.job.data.cache_folder())
+            self._metric = Rewards(run.job, spec, {"held-out": list(self._questions.columns)}, run.watchdog)
 
     def _prompts_of(self, name: str) -> list[_Prompt]:
         corpus, keys = self._corpora[name], self._run.job.train
@@ -75,7 +88,7 @@ class CompletionEvaluator:
 
     def _metrics(self, completions: list[Completion], step: int) -> list[Metric]:
         tokenizer, replies, values = self._source.tokenizer, [], defaultdict(list)
-        detokenizer = Detokenizer(tokenizer)
+        detokenizer, scores = Detokenizer(tokenizer), iter(self._scores(completions, step))
         for prompt, completion in zip(self._prompts, completions, strict=True):
             file, line = self._corpora[prompt.set_name].place(prompt.row)
             opens_message = detokenizer.opens_message(prompt.tokens.tolist())
@@ -88,7 +101,7 @@ class CompletionEvaluator:
                 finish=completion.finish or str(completion.error),
             )
             replies.append(reply)
-            reply.scores = self._score(prompt, reply) if prompt.is_scored else {}
+            reply.scores = next(scores) if prompt.is_scored else {}
             for name, score in reply.scores.items():
                 for set_name in dict.fromkeys(("", prompt.set_name)):
                     values[name, set_name].append(score)
@@ -98,31 +111,24 @@ class CompletionEvaluator:
             for (name, set_name), own in values.items()
         ]
 
-    def _score(self, prompt: _Prompt, reply: EvalCompletion) -> dict[str, float]:
-        metric = self._metric
-        where = f"train.eval_metric={self._run.job.train.eval_metric}, on {reply.file}, line {reply.line}"
-        try:
-            answer = metric(reply.generated, dict(self._cells[prompt.set_name, prompt.row]))
-        except (Exception, SystemExit) as error:
-            trace = "".join(traceback.format_exception(error)[-2:]).rstrip()
-            raise JobError(f"{where}, failed:\n{trace}") from None
-        named = answer if isinstance(answer, Mapping) else {_name_of(metric): answer}
-        scores = {str(name): score for name, score in named.items() if score is not None}
-        if not all(map(is_number, scores.values())):
-            raise JobError(
-                f"{where}, gave {answer!r:.200}. It must give a finite number within ±{LARGEST_VALUE:g}, a "
-                "dict of them, or None."
-            )
-        return {name: float(score) for name, score in scores.items()}
+    def _scores(self, completions: list[Completion], step: int) -> list[dict[str, float]]:
+        """For each completion that is scored."""
+        if not self._metric:
+            return []
+        pairs = zip(self._prompts, completions, strict=True)
+        answers = [self._answer(prompt, completion) for prompt, completion in pairs if prompt.is_scored]
+        state = {"global_step": step, "max_steps": self._run.steps}
+        [(function, scores)] = self._metric.score(answers, state).items()
+        named = [(function, scores.values), *scores.parts.items()]
+        return [{name: it for name, own in named if (it := own[n]) is not None} for n in range(len(answers))]
 
-    @cached_property
-    def _cells(self) -> dict[tuple[str, int], dict[str, Any]]:
-        found: dict[tuple[str, int], dict[str, Any]] = {}
-        for name, corpus in self._corpora.items():
-            wanted = {it.row for it in self._prompts if it.set_name == name}
-            rows = enumerate(itertools.islice(corpus.reader.rows(), max(wanted, default=-1) + 1))
-            found |= {(name, number): row.cells for number, row in rows if number in wanted}
-        return found
+    def _answer(self, prompt: _Prompt, completion: Completion) -> Answer:
+        names = list(self._corpora)
+        question = self._questions[prompt.row * len(names) + names.index(prompt.set_name)]
+        if not question.chat:
+            text = self._source.tokenizer.decode(prompt.tokens, skip_special_tokens=True)
+            question = question._replace(prompt=text)
+        return Answer(question, completion.text, completion.tokens, len(completion.tokens))
 
 
 def keep_and_show(replies: list[EvalCompletion], step: int, run: Run) -> None:
@@ -139,11 +145,6 @@ def _prompt_and_reference(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
         return sample.tokens[:0], sample.tokens[:0]
     start = starts[-1] if starts[-1] > 1 else len(sample) // 2
     return sample.tokens[:start], sample.tokens[start:][labelled[start:]]
-
-
-def _name_of(metric: Any) -> str:
-    name = getattr(metric, "__name__", "")
-    return name if name.isidentifier() else "metric"
 
 
 def _shown(reply: EvalCompletion, step: int) -> Iterator[str]:

@@ -80,6 +80,8 @@ class TrainHooks:
 
     def close(self) -> None:
         """Runs when the loop ends, however it does."""
+        if self._completions:
+            self._completions.close()
 
     def _held_out_batches(self, feed: Any, step: int, policy: Policy) -> Iterator[Batch]:
         size = self.run.job.train.microbatches

@@ -200,7 +200,8 @@ OFFERED = {
 METHODS = {
     Launcher: "infer(config keys) map(function arguments at_once) run(function args kwargs) "
     "sweep(grid config out kind at_once keys) train(config keys) using(cfg flags)",
-    Handle: "cancel() logs(follow) metrics(frame) results(frame return_exceptions) status() wait(timeout)",
+    Handle: "cancel() logs(follow) metrics(frame) results(frame return_exceptions) status() "
+    "summary(frame) wait(timeout)",
 }
 
 
@@ -213,3 +214,10 @@ def test_the_names_on_offer_are_these_and_are_documented():
         public = [it for it in inspect.getmembers(kind, inspect.isfunction) if it[0][0] != "_"]
         shown = [f"{name}({' '.join(list(inspect.signature(it).parameters)[1:])})" for name, it in public]
         assert " ".join(shown) == methods
+
+
+@pytest.mark.slow
+def test_a_handle_gives_the_summary_of_a_function_from_here(launcher, llama, rows):
+    keys = {"task": "generate", "max_new_tokens": 2, "rewards": [lambda completion, row: len(row["prompt"])]}
+    handle = launcher.infer(model=llama, data=rows, out="scored", infer=keys, **SMALL)
+    assert handle.summary()["reward"] == pytest.approx(sum(len(it["prompt"]) for it in rows) / len(rows))

@@ -9,6 +9,7 @@ from functools import partial
 import datasets
 import pyarrow.parquet as pq
 import pytest
+import rewards
 import runs
 import s3
 import tiny
@@ -139,3 +140,18 @@ def test_a_stream_reads_in_place_resumes_and_notices_other_rows(job, url, out, t
     run().succeeded()
     assert runs.figures(s3.download(f"{url}/run", tmp_path / "copy")) == runs.figures(out)
     assert not list((tmp_path / "cache").rglob(file.name))
+
+
+def test_rewards_are_added_to_results_in_a_bucket(llama, data, url, out, tmp_path):
+    keys = {"infer__task": "generate", "infer__max_new_tokens": 4, "infer__keep": "best", "infer__stop": "a"}
+    run = partial(infer, 2, llama, data, **keys)
+    run(out, infer__rewards=rewards.named("in_parts")).succeeded()
+    run(f"{url}/run", infer__rewards=rewards.named("vowels")).succeeded()
+    fault = on_call("stagerun.infer.scoring.write_summary", KILL)
+    run(f"{url}/run", before=fault, infer__rewards=rewards.named("in_parts")).killed()
+    run(f"{url}/run", infer__rewards=rewards.named("in_parts")).succeeded()
+    copy = s3.download(f"{url}/run", tmp_path / "copy")
+    for name in ("results.jsonl", "summary.json", "best.jsonl"):
+        assert (copy / name).read_bytes() == (out / name).read_bytes()
+    # The log leaves only an empty marker, which cuts off what a killed job may still upload.
+    assert not any(it.stat().st_size for it in copy.rglob("*") if it.is_file() and "scores-so-far" in str(it))

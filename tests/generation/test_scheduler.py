@@ -62,7 +62,7 @@ class Stage:
             sample = self.samples.get(step.slot, 0)
             wanted = [at - first for at in plan.predictors if first <= at < first + step.length]
             answers += [next_token(tokens[: step.start + at + 1], sample) for at in wanted]
-        return Answer(*[np.array(answers)] * 3)
+        return Answer(*[np.array(answers)] * 3, np.zeros((len(answers), 0, 2)))
 
     def place(self, slot, position):
         return self.table[slot, position // BLOCK], position % BLOCK

@@ -99,7 +99,7 @@ def test_a_stopped_job_resumes_a_changed_one_is_refused_and_a_finished_one_rests
     run({"generate": llama}, "generate", 1, out).refused("the model differs")
     run(models, "generate", 1, out, infer__rows_in_flight=32).succeeded()
     written = (out / "results.jsonl").stat().st_mtime_ns
-    assert "already finished" in run(models, "generate", 1, out, infer__parquet=True).succeeded().output
+    assert "has its result already" in run(models, "generate", 1, out, infer__parquet=True).succeeded().output
     assert (out / "results.jsonl").stat().st_mtime_ns == written
     table = pq.read_table(out / "results.parquet").to_pylist()
     assert [{k: v for k, v in row.items() if v is not None} for row in table] == read_lines(

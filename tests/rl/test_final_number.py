@@ -8,7 +8,9 @@ from hypothesis import strategies as st
 
 from stagerun.common.errors import JobError
 from stagerun.data.read.rows import Row
-from stagerun.tasks.rl.answers import expected_number, final_number
+from stagerun.rewards.builtin import BuiltinRewards
+from stagerun.rewards.numbers import final_number
+from stagerun.spec.job import unflatten
 
 IN_BOTH = {
     "7": ["3 + 4 = 7.", "**7**", "It is 7 apples.", r"$x = 7$", r"7 \text{ cm}^2", r"7^\circ", r"\(7\)"],
@@ -65,7 +67,8 @@ SEVERAL += ["2(a+b)", r"x \neq 3", "x >= 3", "x = 1 or x = 2", "5²", "|a| - 3",
 
 
 def expected(value):
-    return expected_number(Row({"answer": value}, "rows.jsonl", 1), "answer", False)
+    job = unflatten({"train.task": "grpo", "rl.rewards": "final_number"})
+    return BuiltinRewards(job, job.rewards("train"))._expected_number(Row({"answer": value}, "rows.jsonl", 1))
 
 
 @pytest.mark.parametrize(("value", "text"), [(it, text) for it, texts in IN_BOTH.items() for text in texts])

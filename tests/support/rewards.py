@@ -60,3 +60,24 @@ def faulty(completion_ids, kind, trainer_state):
         return values[1:]
     values[kind.index("flat")] = math.nan
     return values
+
+
+def vowels(completion, row):
+    return sum(map(completion.count, "aeiou"))
+
+
+def is_even(completion, row):
+    return len(completion) % 2 == 0
+
+
+def in_parts(completion, row):
+    return {"reward": len(completion), "first": len(row["prompt"])}
+
+
+def fails_late(completions, prompts):
+    """On the row whose prompt is "late", while the environment asks for that."""
+    with open(os.environ["STAGERUN_TEST_CALLS"], "a") as file:
+        print(len(completions), file=file)
+    if "late" in prompts and os.environ.get("STAGERUN_TEST_FAULT"):
+        raise KeyError("no such answer")
+    return list(map(len, completions))

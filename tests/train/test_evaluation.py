@@ -182,7 +182,9 @@ def test_a_metric_that_fails_or_is_missing_saves_the_step_and_names_the_cause(ll
     def run(name, **more):
         return train(2, llama, data, out, **keys | more, train__eval_metric=f"{held.parent}/metric.py:{name}")
 
-    run("broken").refused("held.jsonl, line 1, failed", "KeyError: 'answer'")
+    failed = run("broken")
+    assert failed.statuses == [1, 1] and "held.jsonl, line 1, failed" in failed.output
+    assert 'return row["answer"]' in failed.output and "KeyError: 'answer'" in failed.output
     assert checkpoints(out) == ["step-2"]
     run("wordy").refused("gave 'yes'")
     run("length", train__best="eval_leters").refused("no metric 'eval_leters'")

@@ -93,6 +93,10 @@ class Chat:
             adds_generation_prompt=adds_generation_prompt,
         )
 
+    def with_arguments(self, defaults: dict[str, Any] | None) -> Self:
+        """A chat's own arguments for the template win."""
+        return replace(self, arguments=defaults | self.arguments) if defaults else self
+
     def with_system(self, system: str | None) -> Self:
         """A chat's own system message wins."""
         if not system or not self.messages or self.messages[0]["role"] in ("system", "developer"):

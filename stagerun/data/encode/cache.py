@@ -25,6 +25,7 @@ from stagerun.storage.digests import compute_digest, full_digest, lease, short_h
 VERSION = 1
 """Of an entry's files. It is part of the key, so an entry in another form is never opened."""
 _INDEX = np.dtype([("start", "<i8"), ("length", "<i4"), ("labels", "<i4"), ("file", "<i4"), ("line", "<i8")])
+_REQUEST_INDEX = np.dtype([("start", "<i8"), ("end", "<i8"), ("max_new_tokens", "<i4")])
 
 Progress = Callable[[int, float], None]
 """Gets the rows done, and their share of all."""
@@ -49,6 +50,11 @@ class CacheEntry:
     """The same for each token."""
     groups: np.ndarray | None = None
     """For each row, the hash of its group's name."""
+    requests: np.ndarray | None = None
+    """Each row's `RowRequest` as JSON, end to end."""
+    request_index: np.ndarray | None = None
+    """For each row: where that lies, and the most new tokens that it asks for, or 0."""
+    is_batch_file: bool = False
 
 
 def tokenized(reader: Reader, shape: Shape, encoder: Encoder, progress: Progress) -> CacheEntry:
@@ -79,7 +85,15 @@ def tokenized(reader: Reader, shape: Shape, encoder: Encoder, progress: Progress
         os.utime(folder)
     read = short_hash([contents, reader.formats, data.quotes, data.columns, data.limit])
     skipped, notes = about["skipped"], about.get("notes", {})
-    return CacheEntry(about["digest"], read, encoder.tokenizer_digest, skipped, notes, **arrays)
+    return CacheEntry(
+        about["digest"],
+        read,
+        encoder.tokenizer_digest,
+        skipped,
+        notes,
+        is_batch_file=shape.is_batch_file,
+        **arrays,
+    )
 
 
 def _dtypes(extras: ExtraColumns) -> dict[str, np.dtype]:
@@ -88,6 +102,8 @@ def _dtypes(extras: ExtraColumns) -> dict[str, np.dtype]:
     for file, number in (("fields", "<f8"), ("optional_fields", "<f8"), ("token_fields", "<f4")):
         if names := getattr(extras, file):
             dtypes[file] = np.dtype([(name, number) for name in names])
+    if extras.endpoints:
+        dtypes |= {"requests": np.dtype("u1"), "request_index": _REQUEST_INDEX}
     return dtypes | ({"groups": np.dtype("<u8")} if extras.group else {})
 
 
@@ -147,6 +163,12 @@ def _write_arrays(
                     # Only where groups begin matters, and not what they or their files are called.
                     digest.update(bytes([group != last_group]))
                     last_group = group
+                if extras.endpoints:
+                    # The digest of the input covers these.
+                    before = files["requests"].tell()
+                    size = files["requests"].write(json.dumps(it.request, default=str).encode())
+                    place = (before, before + size, it.request.sampling.get("max_new_tokens", 0))
+                    files["request_index"].write(np.array(place, _REQUEST_INDEX).tobytes())
                 rows, start = rows + 1, start + length
                 if rows % 1000 == 0:
                     progress(rows, reader.share_read(number))

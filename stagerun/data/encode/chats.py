@@ -65,7 +65,7 @@ class ChatEncoder:
     def _for_the_task(self, row: Row, chat: Chat, shape: Shape) -> Chat:
         """With the job's system message and template arguments, and the ending that the task needs."""
         chat = chat.with_system(self._data.system or self._settings.input_prefix)
-        chat = replace(chat, arguments=(self._data.chat_template_kwargs or {}) | chat.arguments)
+        chat = chat.with_arguments(self._data.chat_template_kwargs)
         if self._settings.needs == "prompt":
             return chat.for_generation()
         if not self._settings.finds_completions:

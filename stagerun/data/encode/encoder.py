@@ -10,10 +10,12 @@ from typing import NamedTuple
 import numpy as np
 
 from stagerun.common.errors import JobError
+from stagerun.data.chat.messages import Chat
 from stagerun.data.encode.chats import ChatEncoder
 from stagerun.data.encode.notes import PROMPT_AS_MESSAGES, PROMPT_AS_TEXT
 from stagerun.data.encode.settings import EncoderSettings, Prepared
 from stagerun.data.encode.texts import TextEncoder
+from stagerun.data.read.batch_file import RowRequest, id_of
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Content, Shape, TextList, Texts
 from stagerun.data.read.tokens import Tokens
@@ -32,6 +34,7 @@ class Encoded(NamedTuple):
     labelled: np.ndarray
     remarks: list[str]
     """What the user should hear about this row."""
+    request: RowRequest = RowRequest()
 
 
 class Encoder(EncoderSettings):
@@ -64,23 +67,31 @@ class Encoder(EncoderSettings):
     def encode(self, rows: Iterable[Row], shape: Shape) -> Iterator[Encoded]:
         """One result for each row, in order."""
         for chunk in self._chunks(rows, shape):
-            finished = self._tokenized([prepared for _, prepared in chunk])
-            for (row, prepared), (tokens, labelled) in zip(chunk, finished, strict=True):
+            finished = self._tokenized([prepared for _, prepared, _ in chunk])
+            for (row, prepared, request), (tokens, labelled) in zip(chunk, finished, strict=True):
                 if self.needs != "labels":
                     labelled = np.ones(len(tokens), bool)
                 labelled[:1] = False
                 if len(tokens) and tokens.max() >= self.vocabulary:
-                    raise JobError(
+                    error = JobError(
                         f"{row.place}: token {tokens.max()} is outside the model's {self.vocabulary} "
                         "embeddings. The tokenizer that made it does not belong to this model."
                     )
-                yield Encoded(row, tokens, labelled, prepared.remarks)
+                    tokens, labelled, request = tokens[:0], labelled[:0], _failed(row, shape, error)
+                yield Encoded(row, tokens, labelled, prepared.remarks, request)
 
-    def _chunks(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[tuple[Row, Prepared]]]:
-        chunk, size = list[tuple[Row, Prepared]](), 0
+    def _chunks(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[tuple[Row, Prepared, RowRequest]]]:
+        chunk, size = list[tuple[Row, Prepared, RowRequest]](), 0
         for row in rows:
-            content = shape.read(row)
-            chunk.append((row, prepared := self._prepare(row, content, shape)))
+            try:
+                request, content = shape.request_in(row), shape.read(row)
+                prepared = self._prepare(row, content, shape)
+            except JobError as error:
+                request, content = _failed(row, shape, error), Tokens([], [])
+                prepared = self._prepare(row, content, shape)
+            if isinstance(content, Chat) and self.needs == "prompt":
+                request = request._replace(is_chat=True, tools=content.tools)
+            chunk.append((row, prepared, request))
             size += len(content.ids if isinstance(content, Tokens) else prepared.text)
             if len(chunk) == _ROWS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
                 yield chunk
@@ -122,3 +133,11 @@ class Encoder(EncoderSettings):
     @cached_property
     def _chats(self) -> ChatEncoder:
         return ChatEncoder(self)
+
+
+def _failed(row: Row, shape: Shape, error: JobError) -> RowRequest:
+    """In a batch file, the fault is that request's alone. Anywhere else it stops the job."""
+    if not shape.is_batch_file:
+        raise error from None
+    why = str(error).removeprefix(row.place).lstrip(":, ")
+    return RowRequest(id=id_of(row), error=why[:1].upper() + why[1:])

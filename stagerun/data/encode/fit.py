@@ -1,6 +1,7 @@
 """Makes a row's tokens fit a pack, and counts what had to be cut or left out."""
 
 import itertools
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
@@ -26,13 +27,13 @@ class Tally:
         """The rows that were over the limit."""
         return sum(self.outcomes[name] for name in ("truncate", "split", "drop"))
 
-    def describe(self) -> str:
+    def describe(self, empty: str = "left out for being empty") -> str:
         words = {
             "truncate": f"truncated to {self.limit} tokens",
             "split": f"split at {self.limit} tokens",
             "drop": f"dropped for having over {self.limit} tokens",
             "unlabelled": "left out for having no labelled token",
-            "empty": "left out for being empty",
+            "empty": empty,
         }
         counts = {words.get(name, name): self.outcomes[name] for name in [*words, *sorted(self.outcomes)]}
         notes = [f"{count:,} {text}" for text, count in counts.items() if count and text != "whole"]
@@ -64,6 +65,8 @@ class Fit:
     """Whether auto may split a plain text."""
     cuts_start: bool = False
     """Whether truncation keeps the end of a row, and not its start."""
+    context: int = sys.maxsize
+    """The positions that the model was made for."""
 
     def fitted(self, sample: Sample) -> Fitted:
         """In a list of texts, each becomes a sample, and none does if one must be left out."""

@@ -187,6 +187,10 @@ class Feed:
         return list(self.rows.sets.values()) if isinstance(self.rows, Mix) else [self.rows]
 
     @property
+    def is_batch_file(self) -> bool:
+        return isinstance(self.rows, Corpus) and self.rows.stored.is_batch_file
+
+    @property
     def row_count(self) -> int:
         return self.rows.tally.rows
 
@@ -234,7 +238,7 @@ class Feed:
 
     def why_left_out(self, row: int) -> str:
         assert isinstance(self.rows, Corpus)
-        return self.rows.fit.why_left_out(self.rows[row])
+        return self.rows.why_left_out(row)
 
     def packer_at(self, epoch: int, state: dict[str, Any] | None = None) -> Packer:
         data, source = self.job.data, self.rows.epoch(epoch, self.seed)

@@ -32,7 +32,9 @@ class ExtraColumns:
     has_verdicts: bool = False
     """Whether it would learn a completion that a column marks as bad."""
     settings: dict[str, Any] | None = None
-    """In inference, what a batch file's requests must agree with."""
+    """In inference, what the settings in a row must agree with."""
+    endpoints: tuple[str, ...] = ()
+    """Those of OpenAI's API that the job answers. A request to one has settings of its own."""
 
     @property
     def columns(self) -> set[str]:

@@ -1,4 +1,7 @@
-"""Requests, as in a batch file. Each must agree with the job's settings, which hold for all rows."""
+"""Settings that a row has, and that must agree with the job's. `batch_file.py` has those that need not.
+
+A column named temperature may only record how a data set was made, so it never overrides a key.
+"""
 
 import json
 from collections.abc import Mapping, Sequence
@@ -9,24 +12,24 @@ from stagerun.data.read import cells
 from stagerun.data.read.rows import Row
 from stagerun.spec.job import Job
 
-_READ = {"messages", "prompt", "input", "instructions", "system"}
-_READ |= {"tools", "functions", "chat_template_kwargs"}
-_READ |= {"continue_final_message", "add_generation_prompt", "enable_thinking", "reasoning_effort"}
+READ = {"messages", "prompt", "input", "instructions", "system"}
+READ |= {"tools", "functions", "chat_template_kwargs"}
+READ |= {"continue_final_message", "add_generation_prompt", "enable_thinking", "reasoning_effort"}
 # They route, bill or transport a request, and leave its answer as it is.
-_HARMLESS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "priority"}
-_HARMLESS |= {"safety_identifier", "prompt_cache_key", "prompt_cache_retention", "cache_salt", "request_id"}
-_HARMLESS |= {"encoding_format", "prediction"}
-_LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
-_KEYS = dict.fromkeys(_LIMITS, "max_new_tokens")
+HARMLESS = {"model", "user", "metadata", "store", "stream", "stream_options", "service_tier", "priority"}
+HARMLESS |= {"safety_identifier", "prompt_cache_key", "prompt_cache_retention", "cache_salt", "request_id"}
+HARMLESS |= {"encoding_format", "prediction", "prompt_cache_options"}
+LIMITS = ("max_tokens", "max_completion_tokens", "max_output_tokens")
+_KEYS = dict.fromkeys(LIMITS, "max_new_tokens")
 _KEYS |= {"stop_sequences": "stop", "n": "samples", "response_format": "schema", "logprobs": "token_logprobs"}
 _KEYS |= {name: name for name in ("temperature", "top_k", "top_p", "min_p", "repetition_penalty", "seed")}
 _KEYS |= {"stop": "stop"}
 _ONLY_IF_SAMPLING = ("top_k", "top_p", "min_p", "seed")
 # Settings of generation that have no key, each with the value at which it does nothing.
-_OFF: dict[str, Any] = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "top_logprobs": 0}
-_OFF |= {"echo": False, "best_of": 1, "min_tokens": 0, "ignore_eos": False, "use_beam_search": False}
-_OFF |= {"tool_choice": "auto", "function_call": "auto", "parallel_tool_calls": True, "modalities": ["text"]}
-_OFF |= {"skip_special_tokens": True, "stop_token_ids": []}
+OFF: dict[str, Any] = {"frequency_penalty": 0, "presence_penalty": 0, "logit_bias": {}, "top_logprobs": 0}
+OFF |= {"echo": False, "best_of": 1, "min_tokens": 0, "ignore_eos": False, "use_beam_search": False}
+OFF |= {"tool_choice": "auto", "function_call": "auto", "parallel_tool_calls": True, "modalities": ["text"]}
+OFF |= {"skip_special_tokens": True, "stop_token_ids": []}
 # Data sets have such columns too, so they count only beside a model's name or another setting.
 _AMBIGUOUS = {"n", "seed", "echo", "logprobs", "modalities", "function_call"}
 
@@ -51,7 +54,7 @@ def settings_beside(row: Row, column: str) -> dict[str, Any]:
     found = {
         name: value if name == "stop" and not str(value).startswith("[") else cells.parsed(value)
         for name, value in beside.items()
-        if (name in _KEYS or name in _OFF or (name == "thinking" and isinstance(value, dict)))
+        if (name in _KEYS or name in OFF or (name == "thinking" and isinstance(value, dict)))
         and not cells.is_empty(value)
     }
     return found if "model" in beside or found.keys() - _AMBIGUOUS else {}
@@ -59,7 +62,7 @@ def settings_beside(row: Row, column: str) -> dict[str, Any]:
 
 def has_token_limit(row: Row, column: str) -> bool:
     """A chat with max_tokens or the like is a request, so the assistant's last message is a prefill."""
-    return not settings_beside(row, column).keys().isdisjoint(_LIMITS)
+    return not settings_beside(row, column).keys().isdisjoint(LIMITS)
 
 
 def check_settings(
@@ -67,12 +70,12 @@ def check_settings(
 ) -> None:
     generates = "max_new_tokens" in settings
     for name, value in request.items():
-        if value is None or name in _READ or name in _HARMLESS or name in ignored:
+        if value is None or name in READ or name in HARMLESS or name in ignored:
             continue
-        if not generates and (name in _KEYS or name in _OFF):
+        if not generates and (name in _KEYS or name in OFF):
             continue
         key, asked = _KEYS.get(name, name), _as_key(name, value)
-        if asked is None or (name in _OFF and value == _OFF[name]):
+        if asked is None or (name in OFF and value == OFF[name]):
             continue
         if name in _ONLY_IF_SAMPLING and settings["temperature"] == 0:
             continue

@@ -7,9 +7,10 @@ from typing import Any, Literal, NamedTuple, Self
 
 from stagerun.common.errors import JobError, listed
 from stagerun.data.chat.messages import Chat, as_messages, history_of, read_chat, said_by
-from stagerun.data.read import cells, requests
+from stagerun.data.read import batch_file, cells, requests
 from stagerun.data.read.extras import NO_EXTRAS, ExtraColumns
 from stagerun.data.read.formats.base import plain, roots
+from stagerun.data.read.responses_api import as_chat_request
 from stagerun.data.read.rows import Reader, Row
 from stagerun.data.read.tokens import Tokens, read_tokens
 from stagerun.data.read.unused import refuse_unused
@@ -120,6 +121,11 @@ class Shape:
     def is_request(self) -> bool:
         return self.templates[0].startswith("body.")
 
+    @property
+    def is_batch_file(self) -> bool:
+        """Whether each row gets a response of its own, even one that has a fault."""
+        return self.is_request and bool(self.extras.endpoints)
+
     @cached_property
     def may_be_request(self) -> bool:
         """Whether it may be a request that has no body, with its settings in columns of their own."""
@@ -147,6 +153,12 @@ class Shape:
         if not shape.ignores("*"):
             shape.check_request(row)
         content = shape._content(row)
+        if (
+            isinstance(content, Chat)
+            and shape.is_request
+            and requests.body_of(row).get("tool_choice") == "none"
+        ):
+            content = replace(content, tools=None)
         if isinstance(content, Chat) and shape.may_be_request and not shape.extras.has_loss:
             is_prompt = content.is_prompt or requests.has_token_limit(given, shape.templates[0])
             content = replace(content, is_prompt=is_prompt)
@@ -162,8 +174,13 @@ class Shape:
             )
         return content
 
+    def request_in(self, row: Row) -> batch_file.RowRequest:
+        if not self.is_batch_file:
+            return batch_file.RowRequest()
+        return batch_file.request_in(self.cleaned(row), self.extras.endpoints)
+
     def check_request(self, row: Row) -> None:
-        if (settings := self.extras.settings) is None:
+        if (settings := self.extras.settings) is None or self.is_batch_file:
             return
         if self.is_request:
             requests.check_settings(row, requests.body_of(row), settings, self.ignored)
@@ -216,13 +233,21 @@ class Shape:
         return Texts(parts[0] if len(parts) > 1 else None, parts[-1])
 
     def _of_request(self, row: Row) -> Content | None:
-        """A request's input or prompt. None if it is a plain string, which is read as any other column is."""
+        """A request's input or prompt. None where it is read as any other column is."""
         column = self.templates[0]
         value = cells.cell(row, column, "a request")
-        if str(row.cells.get("url", "")).endswith("/responses"):
-            messages = value if isinstance(value, list) else [{"role": "user", "content": value}]
-            chat = read_chat(cells.with_neighbours(row, column), [], messages)
-            return replace(chat.with_system(requests.body_of(row).get("instructions")), is_prompt=True)
+        if batch_file.endpoint_of(row) == batch_file.RESPONSES:
+            request = as_chat_request(row, requests.body_of(row))
+            row = cells.with_neighbours(row, column)
+            chat = read_chat(row._replace(cells=row.cells | request), [], request["messages"])
+            return replace(chat, is_prompt=True)
+        if self.is_batch_file and (value == [] or isinstance(value, int | float)):
+            raise JobError(
+                f"{row.place}: {column} is {value}, and must be a text or a list of texts or tokens."
+            )
+        if value and isinstance(value, str) and self.is_batch_file and self.kind in ("opening", "text"):
+            # Even one that looks like messages, such as a chat's log.
+            return Texts(None, value)
         if not isinstance(value, list) or not value or as_messages(value):
             return None
         if isinstance(value[0], int):
@@ -316,13 +341,19 @@ def open_rows(
     # A batch file is JSON, and a table's column named body is no sign of one.
     reader = Reader(files, data, [it.columns for it in shapes if len(shapes) == 1 or not it.is_request])
     first = reader.first()
-    for shape in shapes:
-        if len(shapes) == 1 or all(cells.has(first, column) for column in shape.columns):
-            # The cache depends on the settings only where a row could contradict them.
-            if not (shape.is_request or (needs == "prompt" and shape.may_be_request)):
-                extras = replace(extras, settings=None)
-            alike = [replace(it, extras=extras) for it in shapes if it.is_request == shape.is_request]
-            return reader, replace(shape, extras=extras, others=tuple(alike) if len(shapes) > 1 else ())
+    fitting = [it for it in shapes if len(shapes) == 1 or all(cells.has(first, name) for name in it.columns)]
+    if extras.endpoints and batch_file.endpoint_of(first) and cells.has(first, "custom_id"):
+        # A first request that lacks its input gets an error of its own, as any later one does.
+        fitting += [it for it in shapes if it.is_request]
+    if shape := next(iter(fitting), None):
+        # The cache depends on the settings only where a row could contradict them.
+        may_contradict = (
+            not extras.endpoints if shape.is_request else needs == "prompt" and shape.may_be_request
+        )
+        if not may_contradict:
+            extras = replace(extras, settings=None)
+        alike = [replace(it, extras=extras) for it in shapes if it.is_request == shape.is_request]
+        return reader, replace(shape, extras=extras, others=tuple(alike) if len(shapes) > 1 else ())
     usual = "text, prompt, messages, conversations or input_ids"
     keys = "data.text, data.prompt or data.messages"
     if needs == "labels":

@@ -58,6 +58,8 @@ class Builder:
             has_dropout=opened.has_dropout,
         )
         rank_model.head.recomputes = not task.sums_token_losses()
+        # A reference model runs the packs of a training task, which takes plain losses.
+        rank_model.head.top_logprobs = feed.format.task.top_logprobs()
         if opened.sampling and task.on_policy:
             rank_model.head.temperature = opened.sampling.temperature
         what = f"{job.model.name} on {mesh.device.type} in {opened.precision}"

@@ -63,6 +63,7 @@ class Heads:
         self._job, self._source, self._console = job, source, console
         self._labels: dict[tuple[Any, ...], Labels] = {}
         self.task = task = job.task(kind)
+        task.source = source
         self.pooling: str | None = None
         if task.head == "pooled":
             task.embedder = _make_embedder(source, job)

@@ -23,7 +23,9 @@ def short_pack(mesh: Mesh) -> int | None:
 
 def longest_row(job: Job, feed: Feed, max_positions: int | None) -> int:
     """In inference, with its completion."""
-    length = _longest(feed) + (job.infer.max_new_tokens if job.generates("infer") else 0)
+    length = _longest(feed)
+    if job.generates("infer") and isinstance(feed.rows, Corpus):
+        length = feed.rows.longest_with_completion(job.infer.max_new_tokens)
     return min(length, max_positions or length)
 
 

@@ -42,7 +42,7 @@ class _TrainKeys(Section):
     eval_samples: Annotated[NonNegativeInt, NOTICE] = 0
     """At each evaluation, show completions of this many held-out rows. The infer.* keys control sampling."""
     eval_metric: Annotated[str | None, NOTICE] = None
-    """A function that scores a completion and its row, as FILE.py:name or module:name. Its mean is logged."""
+    """Scores a completion of each held-out row. It takes any one of what rl.rewards takes."""
     eval_metric_rows: Annotated[PositiveInt | None, NOTICE] = None
     """Compute train.eval_metric on only the first this many rows of each held-out set. Default: all."""
     best: Annotated[str | None, NOTICE] = None

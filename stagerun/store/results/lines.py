@@ -5,7 +5,7 @@ import itertools
 import json
 import math
 from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -125,6 +125,21 @@ class ResultsWriter:
     def close(self) -> None:
         """Lets the last round reach the disk. It raises nothing, so that it hides no other error."""
         self._thread.shutdown()
+
+
+def samples_of(result: Result) -> list[Result]:
+    """A result with one completion is its own sample."""
+    return result.get("samples", [result])
+
+
+def write_lines(path: Place, lines: Iterable[Any]) -> int:
+    """A whole JSONL file, atomically. Returns how many lines it has."""
+    count = 0
+    with storage_of(path).writing(path) as draft, draft.open("wb") as file:
+        for line in lines:
+            file.write(f"{_dumps(line)}\n".encode(errors="backslashreplace"))
+            count += 1
+    return count
 
 
 def as_stored(value: Any) -> Any:

@@ -1,7 +1,7 @@
 """From the rewards of a step's rollouts to their advantages, and to the step's metrics."""
 
 import statistics
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -29,11 +29,6 @@ class Rollout:
     @property
     def is_cut_off(self) -> bool:
         return self.finish in ("length", "context")
-
-
-def total(rewards: Iterable[float | None], weights: Sequence[float]) -> float | None:
-    given = [it * weight for it, weight in zip(rewards, weights, strict=True) if it is not None and weight]
-    return sum(given) if given else None
 
 
 def advantages(rewards: Sequence[float | None], divides: bool) -> list[float]:

@@ -2,22 +2,22 @@
 
 from __future__ import annotations
 
-import re
 from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING, Any
 
 from stagerun.common.errors import JobError
+from stagerun.spec.key_rules import split_list
+from stagerun.spec.rewards import HOW_TO_NAME, READ_ANSWERS, RewardSpec
 from stagerun.tasks.base import (
     REFERENCE,
     Averaged,
     BuiltinTask,
-    NamedCode,
     PromptSharing,
     Rates,
     Reference,
     on_device_of,
 )
-from stagerun.tasks.rl.keys import BUILTIN_REWARDS, RlKeys
+from stagerun.tasks.rl.keys import RlKeys
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -39,6 +39,8 @@ _REFUSED = {
     "train.eval_metric": "Add the function to rl.rewards, with a weight of 0 in rl.weights.",
 }
 _MOST_LIKELY_EPSILON = 0.01
+# Where advantages are not divided, the square of a gradient must stay finite in fp32.
+_LARGEST_UNDIVIDED = 1e12
 NEEDS_A_TEMPERATURE = (
     "grpo learns from replies that differ, and at a temperature of 0 none do. Set infer.temperature=1."
 )
@@ -79,8 +81,12 @@ class Grpo(BuiltinTask):
 
         return with_largest_step(job, longest_prompt)
 
-    def named_code(self) -> list[NamedCode]:
-        return [NamedCode("rl.rewards", path, BUILTIN_REWARDS) for path in self.job.rl.reward_paths]
+    def rewards(self) -> RewardSpec:
+        keys = self.job.rl
+        paths = split_list(keys.rewards)
+        weights = list(map(float, split_list(keys.weights))) or [1.0] * len(paths)
+        limits = keys.reward_seconds, "rl.reward_seconds", None if keys.divide_by_std else _LARGEST_UNDIVIDED
+        return RewardSpec("rl.rewards", paths, weights, "rl", keys.answer, keys.regex, *limits)
 
     def chunks_head(self) -> bool:
         return True
@@ -98,7 +104,9 @@ class Grpo(BuiltinTask):
                 f"A pack of data.micro_tokens={job.data.micro_tokens} must hold a prompt and a reply of "
                 f"infer.max_new_tokens={keys.max_new_tokens}. Raise the first, or lower the second."
             )
-        self._check_rewards()
+        if not self.rewards().paths:
+            raise JobError(f"grpo needs rl.rewards: {HOW_TO_NAME}.")
+        self.rewards().check()
         warnings = []
         if "train.epsilon" in changed and job.train.epsilon > _MOST_LIKELY_EPSILON:
             warnings.append("train.epsilon is the optimizer's, and not TRL's range for clipping.")
@@ -116,8 +124,8 @@ class Grpo(BuiltinTask):
             "infer.samples": "grpo takes rl.samples.",
             "train.beta": "For grpo, what TRL calls beta is rl.kl.",
         }
-        if "final_number" not in self.job.rl.reward_paths:
-            found["rl.answer"] = "It needs final_number in rl.rewards."
+        if set(READ_ANSWERS).isdisjoint(self.rewards().paths):
+            found["rl.answer"] = "It needs final_number or exact_match in rl.rewards."
         return found
 
     def weight(self, batch: Rollouts) -> float:
@@ -134,31 +142,3 @@ class Grpo(BuiltinTask):
         ratios = (logprobs - logprobs.detach()).exp()
         kl = (divergences * ratios).sum()
         return loss + self.job.rl.kl * kl, {"kl": Averaged(kl.detach())}
-
-    def _check_rewards(self) -> None:
-        keys = self.job.rl
-        paths = keys.reward_paths
-        if not paths:
-            raise JobError(
-                "grpo needs rl.rewards: a function as FILE.py:name or module:name, or any of final_number, "
-                "regex and length_penalty."
-            )
-        for path in paths:
-            if "/" in path and ":" not in path and not path.endswith(".py"):
-                raise JobError(
-                    f"rl.rewards: {path} is no function. To score with a model, write a function that calls "
-                    "it, and name that as FILE.py:name."
-                )
-        if len(keys.reward_weights) != len(paths):
-            raise JobError(
-                f"rl.weights has {len(keys.reward_weights)} numbers, and rl.rewards names {len(paths)}. "
-                "Give one for each."
-            )
-        if not any(keys.reward_weights):
-            raise JobError("rl.weights are all 0, so nothing would be learnt.")
-        if ("regex" in paths) != bool(keys.regex):
-            raise JobError("rl.regex is the pattern of the reward named regex in rl.rewards. Set both.")
-        try:
-            re.compile(keys.regex or "")
-        except (re.error, OverflowError, RecursionError) as error:
-            raise JobError(f"rl.regex is no regular expression: {error}.") from None

@@ -14,6 +14,7 @@ from stagerun.runtime.task_runner import NotFinite
 from stagerun.store.completions import EvalCompletion
 from stagerun.store.rollouts import rewind_rollouts, write_rollouts
 from stagerun.tasks.rl.advantages import Rollout, advantages, group_metrics, rollout_metrics
+from stagerun.tasks.rl.grpo import Grpo
 from stagerun.tasks.rl.packing import packed, rollout
 from stagerun.tasks.rl.scoring import Scorer
 from stagerun.train.completions import keep_and_show
@@ -27,7 +28,7 @@ class GrpoHooks(TrainHooks):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._keys, self._tokenizer = run.job.rl, run.backend.source.tokenizer
-        self._scorer, self._metric_names = Scorer(run), MetricNames()
+        self._scorer, self._metric_names = Scorer(run, Grpo(run.job).rewards()), MetricNames()
         self._steps_without_signal = 0
 
     def learn(self, batch: Batch, step: int, lr: float, policy: Policy) -> dict[str, Any]:
@@ -82,6 +83,8 @@ class GrpoHooks(TrainHooks):
         """With the mean entropy of their tokens."""
         seed = seed_for("rollouts", policy.sampling.seed, step)
         sampling = policy.sampling._replace(seed=seed, samples=samples, entropy=True)
+        if feed is self.run.held_out and self._keys.eval_temperature is not None:
+            sampling = sampling._replace(temperature=self._keys.eval_temperature)
         requests = list(
             with_distinct_samples(Request(it.tokens.tolist(), sampling, it.row) for it in prompts)
         )

@@ -1,19 +1,15 @@
 """The rows of reinforcement learning. They are prompts, and a step takes a number of them."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
 from stagerun.data.pack.batches import Feed, Position, largest_first
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
-from stagerun.data.read.rows import Row
-from stagerun.data.read.shapes import Shape
-from stagerun.data.row_format import PromptFormat
 from stagerun.data.samples import Pack, Sample, join
 from stagerun.data.selectors import first_fit
-from stagerun.spec.job import Data
-from stagerun.tasks.rl.answers import expected_number, require_answers
+from stagerun.rewards.row_format import RewardedPromptFormat
 
 _BY_ROWS = Packing(cost=lambda _: 1, selector=first_fit)
 
@@ -54,7 +50,7 @@ class PromptFeed(Feed):
         return super()._selections(1, start, epochs)
 
 
-class RolloutPromptFormat(PromptFormat):
+class RolloutPromptFormat(RewardedPromptFormat):
     warns_of_dropped_rows = True
     feed = PromptFeed
 
@@ -62,17 +58,3 @@ class RolloutPromptFormat(PromptFormat):
         tokens, advice = super().row_budget()
         advice += ", which must hold a prompt and infer.max_new_tokens"
         return tokens - self.job.infer.max_new_tokens, advice
-
-    def check_row(self, row: Row, shape: Shape, data: Data) -> None:
-        super().check_row(row, shape, data)
-        if self._reads_answers:
-            expected_number(row, self.job.rl.answer, bool(self.job.data.mix))
-
-    def check_feeds(self, feeds: Iterable[Feed]) -> None:
-        if self._reads_answers:
-            rows = (row for feed in feeds for row in feed.rows_in_use())
-            require_answers(rows, self.job.rl.answer, bool(self.job.data.mix))
-
-    @property
-    def _reads_answers(self) -> bool:
-        return "final_number" in self.job.rl.reward_paths

@@ -1,21 +1,20 @@
 """Gives rollouts their rewards on every rank. Only the leading rank has the rows' columns, and scores."""
 
-from typing import Any
-
 from stagerun.data.pack.batches import Feed
+from stagerun.rewards.client import Rewards, extras_of
+from stagerun.rewards.protocol import Answer, Scores
+from stagerun.rewards.questions import Questions
 from stagerun.runtime.metric_names import Metric, mean
-from stagerun.tasks.rl.advantages import Rollout, total
-from stagerun.tasks.rl.questions import Questions
-from stagerun.tasks.rl.reward_protocol import Answer, Scores
-from stagerun.tasks.rl.rewards import Rewards
+from stagerun.spec.rewards import RewardSpec
+from stagerun.tasks.rl.advantages import Rollout
 from stagerun.train.run import Run
 
 
 class Scorer:
     """Its methods are collectives."""
 
-    def __init__(self, run: Run) -> None:
-        self._run = run
+    def __init__(self, run: Run, spec: RewardSpec) -> None:
+        self._run, self._spec = run, spec
         self.names = run.mesh.from_leader(self._open)
         """Of the reward functions."""
 
@@ -25,19 +24,15 @@ class Scorer:
         run.watchdog.allow_long("Scoring the completions")
         outcome = run.on_leader(lambda: self._call(rollouts, feed, steps_done))
         run.watchdog.allow_step(f"Step {steps_done + 1}")
-        extras: dict[str, list[Any]] = {}
-        for function, scores in outcome.items():
-            for name, values in scores.extras.items():
-                if extras.setdefault(name, values) != values:
-                    extras[f"{name}_{function}"] = values
+        extras = extras_of(outcome)
         for index, own in enumerate(rollouts):
             own.rewards = {name: scores.values[index] for name, scores in outcome.items()}
-            own.reward = total(own.rewards.values(), run.job.rl.reward_weights)
+            own.reward = self._spec.total(own.rewards.values())
             own.extra = {name: it[index] for name, it in extras.items()}
         return [
             Metric(f"logged_{name}", f"what the reward function {function} logs as {name}", mean(values))
             for function, scores in outcome.items()
-            for name, values in scores.metrics.items()
+            for name, values in (scores.parts | scores.metrics).items()
         ]
 
     def close(self) -> None:
@@ -52,10 +47,12 @@ class Scorer:
         tokenizer, folder = run.backend.source.tokenizer, run.job.data.cache_folder()
         self._questions = {id(it): Questions(it, tokenizer, folder) for it in feeds.values()}
         columns = {kind: list(self._questions[id(it)].columns) for kind, it in feeds.items()}
-        self._rewards = Rewards(run.job, columns, run.watchdog)
+        self._rewards = Rewards(run.job, self._spec, columns, run.watchdog)
         return self._rewards.names
 
     def _call(self, rollouts: list[Rollout], feed: Feed, steps_done: int) -> dict[str, Scores]:
         questions = {row: self._questions[id(feed)][row] for row in {it.row for it in rollouts}}
-        answers = [Answer(questions[it.row], it.generated, it.token_ids) for it in rollouts]
+        answers = [
+            Answer(questions[it.row], it.generated, it.token_ids, len(it.token_ids)) for it in rollouts
+        ]
         return self._rewards.score(answers, {"global_step": steps_done, "max_steps": self._run.steps})

@@ -131,7 +131,7 @@ def encode(cells, template=CHATML, training=True, needs="labels", using=None, **
     shape = next(shape for shape in shapes if shape.columns <= cells.keys())
     shape = replace(shape, extras=ExtraColumns(has_loss=training, has_verdicts=training))
     notes = Notes(["rows"])
-    [(_, ids, labelled, _)] = notes.counting(encoder.encode([Row(cells, "rows", 1)], shape))
+    [(_, ids, labelled, *_)] = notes.counting(encoder.encode([Row(cells, "rows", 1)], shape))
     edges = np.flatnonzero(np.diff(labelled, prepend=False, append=False)).reshape(-1, 2)
     replies = [using.decode(ids[start:end]) for start, end in edges]
     return Encoded(ids.tolist(), labelled.tolist(), using.decode(ids), replies, "\n".join(notes.warnings()))

@@ -161,7 +161,7 @@ def test_pairs_that_hold_their_prompt_may_have_other_columns(tmp_path):
         chosen(tmp_path, row)
 
 
-@pytest.mark.parametrize("envelope", ["", "params", "body"])
+@pytest.mark.parametrize("envelope", ["", "params"])
 def test_the_advice_for_differing_requests_works_and_keeps_the_prefill(chat_model, tmp_path, envelope):
     requests = [{"messages": CHAT, "max_tokens": it, "stop_sequences": ["x"]} for it in (7, 9)]
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{envelope: it} if envelope else it for it in requests])

@@ -19,10 +19,10 @@ from styles import CHATML, encode, reply, user
 from transformers import AutoModel
 
 from stagerun.common.errors import JobError
+from stagerun.rewards.questions import Questions
 from stagerun.spec.job import Data, Job
 from stagerun.tasks.preference.packing import sides
 from stagerun.tasks.preference.rows import PairShape
-from stagerun.tasks.rl.questions import Questions
 
 GENERATING = {"training": False, "needs": "prompt"}
 TOOLS = [{"type": "function", "function": {"name": "tide"}}]
@@ -185,12 +185,11 @@ def test_reward_functions_get_the_prefill_and_null_fields(chat_model, tmp_path):
             "infer.schema=",
         ),
         ({"frequency_penalty": 1}, {"data__ignore": "frequency_penalty"}, "no setting for"),
-        ({"yet_unknown": 1}, {"data__ignore": "yet_unknown"}, "no setting for"),
     ],
 )
-def test_a_request_must_agree_with_the_job(chat_model, tmp_path, body, keys, advice):
+def test_settings_in_columns_must_agree_with_the_job(chat_model, tmp_path, body, keys, advice):
     usual = {"model": "m", "messages": [user("Q")], "presence_penalty": 0, "stream": False}
-    data = tiny.save_rows(tmp_path / "batch.jsonl", [{"body": usual}, {"body": usual | body}])
+    data = tiny.save_rows(tmp_path / "batch.jsonl", [usual, usual | body])
     assert feeding.feed(chat_model, data, "infer", infer__task="generate", **keys).row_count == 2
     with pytest.raises(JobError, match=f"line 2: the request has {next(iter(body))}=.*{advice}"):
         feeding.feed(chat_model, data, "infer", infer__task="generate")

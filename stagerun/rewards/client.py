@@ -8,12 +8,15 @@ import signal
 import subprocess
 import sys
 import time
+from collections.abc import Mapping
 from typing import Any
 
 from stagerun.common.errors import JobError
+from stagerun.rewards.functions import Columns
+from stagerun.rewards.protocol import Answer, Failure, Scores
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Job
-from stagerun.tasks.rl.reward_protocol import Answer, Failure, Scores
+from stagerun.spec.rewards import RewardSpec
 
 # For the process to print where it hangs.
 _SPARE_SECONDS = 0.5
@@ -22,9 +25,8 @@ _ROWS_NAMED = 8
 
 
 class Rewards:
-    def __init__(self, job: Job, columns: dict[str, list[str]], watchdog: Watchdog) -> None:
-        """`columns` has those of the training rows and of the held-out ones, under these words."""
-        self._job, self._columns, self._watchdog = job, columns, watchdog
+    def __init__(self, job: Job, spec: RewardSpec, columns: Columns, watchdog: Watchdog) -> None:
+        self._job, self._spec, self._columns, self._watchdog = job, spec, columns, watchdog
         self.names = _made_unique(self._start())
 
     def score(self, answers: list[Answer], state: dict[str, Any]) -> dict[str, Scores]:
@@ -35,7 +37,7 @@ class Rewards:
             outcome = self._call(index, answers, state)
             if isinstance(outcome, Failure):
                 suspects, failure = self._narrow_down(index, answers, state, outcome)
-                raise JobError(f"rl.rewards: {name}, on {_places(suspects)}, {failure.what}")
+                raise JobError(f"{self._spec.key}: {name}, on {_places(suspects)}, {failure.what}")
             found[name] = outcome
         return found
 
@@ -49,20 +51,22 @@ class Rewards:
 
     def _start(self) -> list[str]:
         self._connection, theirs = multiprocessing.Pipe()
-        module, descriptor = "stagerun.tasks.rl.reward_worker", theirs.fileno()
+        module, descriptor = "stagerun.rewards.worker", theirs.fileno()
         command = [sys.executable, "-u", "-m", module, str(descriptor), str(os.getpid())]
         self._process = subprocess.Popen(command, pass_fds=[descriptor], process_group=0)
         theirs.close()
-        answer = self._ask((sys.path, self._job, self._columns), 60 * self._job.time.startup_minutes)
+        answer = self._ask(
+            (sys.path, self._job, self._spec, self._columns), 60 * self._job.time.startup_minutes
+        )
         if isinstance(answer, Failure):
-            answer = JobError(f"rl.rewards: importing a function {answer.what}")
+            answer = JobError(f"{self._spec.key}: importing a function {answer.what}")
         if isinstance(answer, JobError):
             self.close()
             raise answer
         return answer
 
     def _call(self, index: int, answers: list[Answer], state: dict[str, Any]) -> Scores | Failure:
-        return self._ask((index, answers, state), self._job.rl.reward_seconds)
+        return self._ask((index, answers, state), self._spec.seconds)
 
     def _ask(self, message: Any, seconds: float) -> Any:
         deadline = time.monotonic() + seconds + _SPARE_SECONDS
@@ -76,7 +80,7 @@ class Rewards:
                     self.close()
                     return Failure(
                         f"took over {seconds:g} s. Its stack is above. If it was only slow, raise "
-                        "rl.reward_seconds."
+                        f"{self._spec.seconds_key}."
                     )
         self.close()
         return Failure(f"ended its process, with status {self._process.returncode}.")
@@ -88,7 +92,7 @@ class Rewards:
         if failure.reply is not None:
             return [answers[failure.reply]], failure
         rows = [list(own) for _, own in itertools.groupby(answers, lambda it: it.question.row.place)]
-        deadline = time.monotonic() + self._job.rl.reward_seconds
+        deadline = time.monotonic() + self._spec.seconds
         for own in rows if len(rows) > 1 else ():
             began = time.monotonic()
             if began > deadline:
@@ -99,6 +103,16 @@ class Rewards:
             if isinstance(outcome := self._call(index, own, state), Failure):
                 return own, outcome
         return answers, failure
+
+
+def extras_of(outcome: Mapping[str, Scores]) -> dict[str, list[Any]]:
+    """What the functions gave for each completion, besides its reward."""
+    extras: dict[str, list[Any]] = {}
+    for function, scores in outcome.items():
+        for name, values in (scores.parts | scores.extras).items():
+            if extras.setdefault(name, values) != values:
+                extras[f"{name}_{function}"] = values
+    return extras
 
 
 def _made_unique(names: list[str]) -> list[str]:

@@ -5,14 +5,16 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stagerun.rewards.questions import Question
 from stagerun.runtime.metric_names import LARGEST_VALUE
-from stagerun.tasks.rl.questions import Question
 
 
 class Answer(NamedTuple):
     question: Question
     text: str
     ids: list[int]
+    tokens: int
+    """How many were sampled. A stored completion may lack their ids, and then has those of its text."""
 
     @property
     def completion(self) -> str | list[dict[str, str]]:
@@ -28,6 +30,8 @@ class Scores:
     values: list[float | None] = field(default_factory=list)
     metrics: dict[str, list[float]] = field(default_factory=dict)
     extras: dict[str, list[Any]] = field(default_factory=dict)
+    parts: dict[str, list[float | None]] = field(default_factory=dict)
+    """The entries of the dicts that a function gave in place of numbers."""
 
     def log_metric(self, name: str, value: float) -> None:
         number = float(value)

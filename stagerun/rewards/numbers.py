@@ -2,15 +2,9 @@
 
 import re
 import unicodedata
-from collections.abc import Iterable
 from decimal import Decimal
 from fractions import Fraction
 from typing import Any, NamedTuple
-
-from stagerun.common.errors import JobError
-from stagerun.data.read import cells
-from stagerun.data.read.formats.base import plain
-from stagerun.data.read.rows import Row
 
 # Japanese, Chinese, Korean and Thai put no space between a word and a number.
 _UNSPACED = "\u3040-\u30ff\u3400-\u9fff\uac00-\ud7af\u0e01-\u0e4f"
@@ -102,28 +96,10 @@ def final_number(text: str, must_stand_alone: bool = False) -> Number | None:
     return _last_number(_plain_text(text), must_stand_alone)
 
 
-def expected_number(row: Row, column: str, may_lack: bool) -> Number | None:
-    """In a mix, some sets `may_lack` the column."""
-    if may_lack and not cells.has(row, plain(column)):
-        return None
-    value = cells.cell(row, column, "rl.answer")
-    if (number := _number_in(value)) is None:
-        path = f" It takes a path too, such as {column}.NAME." if isinstance(value, dict | list) else ""
-        raise JobError(
-            f"{row.place}: the reward final_number cannot read the column {column!r} as one number: "
-            f"{value!r:.80}. Fix the row, write a reward function of your own, or set rl.answer.{path}"
-        )
-    return number
-
-
-def require_answers(rows: Iterable[Row], column: str, may_lack: bool) -> None:
-    if not sum(expected_number(row, column, may_lack) is not None for row in rows):
-        raise JobError(f"No set has the column {column!r}, for the reward final_number. Set rl.answer.")
-
-
-def _number_in(value: Any) -> Number | None:
+def number_in(value: Any) -> Number | None:
+    """The one that a cell has as its right answer."""
     if isinstance(value, list):
-        numbers = set(map(_number_in, value))
+        numbers = set(map(number_in, value))
         return numbers.pop() if len(numbers) == 1 else None
     if type(value) in (int, float, Decimal):
         number = Decimal(str(value))
