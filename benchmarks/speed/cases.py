@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import NamedTuple
 
 from rows import LARGE, LONG_TOKENS, SMALL
-from tools import HERE, llama_cpp, openvino, stagerun, transformers, trl
+from tools import HERE, llama_cpp, lm_eval, openvino, stagerun, transformers, trl
 
 
 class Case(NamedTuple):
@@ -40,6 +40,23 @@ _CHATS = partial(_job, "generate", "chats", 160, new_tokens=128)
 _FIVE_SHOT = partial(_job, "generate", "five_shot", 288, new_tokens=16)
 _SCORING = partial(_job, "score", "scored", 224)
 _COPIES = _job("generate", "copies", 4, new_tokens=600)
+_LM_EVAL = partial(lm_eval, model="stagerun", arguments=",j=1x2,scheduler=local_durable")
+_LAST_NUMBER = [
+    {"function": "regex", "regex_pattern": r"(-?[\d,]+)", "group_select": -1},
+    {"function": "take_first"},
+]
+_GSM8K = {
+    "output_type": "generate_until",
+    "doc_to_target": "answer",
+    "generation_kwargs": {"until": ["Question:"], "do_sample": False},
+    "filter_list": [{"name": "last number", "filter": _LAST_NUMBER}],
+    "metric_list": [{"metric": "exact_match", "regexes_to_ignore": ["(?s).*#### "]}],
+}
+_CHOICES = {
+    "output_type": "multiple_choice",
+    "doc_to_choice": "choices",
+    "doc_to_target": "{{choices.index(number)}}",
+}
 
 GROUPS = {
     "Small jobs and commands": {
@@ -123,5 +140,19 @@ GROUPS = {
             "288 five-shot prompts", _FIVE_SHOT(precision=_FASTEST), _OPENVINO_INT8, _INT8
         ),
         "score-int8": Case("Scoring 224 rows", _SCORING(precision=_FASTEST), _EIGHT_BITS, _INT8),
+    },
+    "lm-evaluation-harness": {
+        "lm-eval-gsm8k": Case(
+            "Five-shot GSM8K, 16 problems",
+            _job("lm_eval", "problems", 16, config=_GSM8K),
+            {"`hf`": partial(lm_eval, batch=16)},
+            _LM_EVAL,
+        ),
+        "lm-eval-choices": Case(
+            "Five-shot multiple choice, 24 questions",
+            _job("lm_eval", "problems", 24, config=_CHOICES),
+            {"`hf`": partial(lm_eval, batch=2)},
+            _LM_EVAL,
+        ),
     },
 }

@@ -85,6 +85,20 @@ class Rows:
     def texts(self, count):
         return [{"input_ids": it["input_ids"]} for it in self.scored(count)]
 
+    def problems(self, count):
+        """For lm-eval. The first 50 are the examples that its prompts draw on."""
+        rows = self.train[:50] + self.test[:count]
+        numbers = [it["answer"].rpartition("#### ")[2] for it in rows]
+        return [
+            it
+            | {
+                "choices": sorted(numbers[n - 3 : n + 1] or numbers[:4]),
+                "number": numbers[n],
+                "is_example": n < 50,
+            }
+            for n, it in enumerate(rows)
+        ]
+
     def many(self, count):
         rows = itertools.islice(itertools.cycle(self.train), count)
         return [

@@ -17,7 +17,7 @@ from cases import GROUPS, HAS_BF16
 from rows import Rows
 
 # A job of a few seconds is run this many times, and counts with its median.
-_SHORT_SECONDS, _SHORT_ROUNDS = 8, 3
+_SHORT_SECONDS, _SHORT_ROUNDS = 11, 3
 # A machine without swap can hang when its memory runs out, so a job is killed before that.
 _LEAST_FREE_BYTES = 3 * 2**30
 

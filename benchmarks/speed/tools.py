@@ -43,6 +43,37 @@ def stagerun(job, ranks=2, **keys):
     ]
 
 
+def lm_eval(job, model="hf", batch=1, arguments=""):
+    """It gets a local task, whose files lie beside the job's rows."""
+    folder, rows = Path(job["data"]).parent, list(map(json.loads, Path(job["data"]).read_text().splitlines()))
+    files = {"train": folder / "train.jsonl", "test": folder / "test.jsonl"}
+    for split, file in files.items():
+        file.write_text(
+            "".join(json.dumps(it) + "\n" for it in rows if it["is_example"] == (split == "train"))
+        )
+    task = {
+        "task": "own",
+        "dataset_path": "json",
+        "test_split": "test",
+        "fewshot_split": "train",
+        "num_fewshot": 5,
+    }
+    task["dataset_kwargs"] = {
+        "data_files": {name: str(it) for name, it in files.items()},
+        "cache_dir": str(folder),
+    }
+    task["doc_to_text"] = "Question: {{question}}\nAnswer:"
+    (folder / "own.yaml").write_text(json.dumps(task | job["config"]))
+    words = [
+        "--model",
+        model,
+        "--model_args",
+        f"pretrained={folder_of(job['model'])},dtype=float32{arguments}",
+    ]
+    words += ["--tasks", "own", "--include_path", folder, "--device", "cpu", "--batch_size", str(batch)]
+    return ["env", *ALLOCATOR, BIN / "lm_eval", *words]
+
+
 def trl(job, **settings):
     return _script("trl_peer.py", job | settings)
 
