@@ -143,8 +143,8 @@ GROUPS = {
     },
     "lm-evaluation-harness": {
         "lm-eval-gsm8k": Case(
-            "Five-shot GSM8K, 16 problems",
-            _job("lm_eval", "problems", 16, config=_GSM8K),
+            "Five-shot GSM8K, 32 problems",
+            _job("lm_eval", "problems", 32, config=_GSM8K),
             {"`hf`": partial(lm_eval, batch=16)},
             _LM_EVAL,
         ),
