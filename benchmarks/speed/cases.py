@@ -149,8 +149,8 @@ GROUPS = {
             _LM_EVAL,
         ),
         "lm-eval-choices": Case(
-            "Five-shot multiple choice, 24 questions",
-            _job("lm_eval", "problems", 24, config=_CHOICES),
+            "Five-shot multiple choice, 48 questions",
+            _job("lm_eval", "problems", 48, config=_CHOICES),
             {"`hf`": partial(lm_eval, batch=2)},
             _LM_EVAL,
         ),
