@@ -80,6 +80,7 @@ BAD = {
     "outside the model": line("unknown", "completions", prompt=[10**6]),
     "must be a text": line("nothing", "completions", prompt=[]),
     "model's context": line("long", "completions", prompt=[5] * 2048, max_tokens=6),
+    "beside the request's body": chat("astray") | {"max_tokens": 2},
     "stop=": chat("half an emoji", stop=["\ud83d"]),
     "cannot have 'instructions'": chat("misplaced", instructions="Be brief."),
     "token 100257": chat("foreign bias", logit_bias={"100257": -100}),

@@ -21,6 +21,8 @@ _FOREIGN = {
     RESPONSES: {"messages", "prompt", "n"},
     EMBEDDINGS: {"prompt", "instructions"},
 }
+# Beside the body, a setting would be passed over.
+_ONLY_IN_BODY = (*requests.LIMITS, "temperature", "top_p", "stop", "response_format")
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -105,6 +107,8 @@ def request_in(row: Row, endpoints: Sequence[str]) -> RowRequest:
         raise JobError(f"{row.place}: this job answers {answered}, and not {cells.optional(row, 'url'):.80}.")
     if endpoint_of(row) and (foreign := _FOREIGN[endpoint] & body.keys()):
         raise JobError(f"{row.place}: a request to /v1/{endpoint} cannot have {min(foreign)!r}.")
+    if endpoint_of(row) and (astray := [it for it in _ONLY_IN_BODY if cells.optional(row, it) is not None]):
+        raise JobError(f"{row.place}: {astray[0]!r} stands beside the request's body. Move it inside.")
     given = {
         name: it
         for name, it in body.items()
