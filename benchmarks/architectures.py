@@ -6,6 +6,7 @@ It rewrites docs/reference/architectures.md, and fails if any type is silently w
 import argparse
 import collections
 import contextlib
+import inspect
 import json
 import shutil
 import sys
@@ -74,6 +75,8 @@ OUTCOMES = (
     "SILENTLY WRONG",
     "No tiny copy ran in plain transformers",
 )
+TESTED_WITH_IMAGES = ("gemma3", "gemma4", "idefics3", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl")
+IMAGE_OUTCOMES = ("Tested", "Runs if it passes the self-check", "Refused")
 
 
 def shallow(settings):
@@ -195,7 +198,47 @@ def page(found):
         for name in OUTCOMES
         if groups[name]
     ]
-    return "\n".join(lines + rows) + "\n"
+    return "\n".join(lines + rows) + "\n" + images_section({kind: it for kind, (it, _) in found.items()})
+
+
+def with_images(kind, outcome):
+    """By the interfaces that a job needs of a model and of its processor."""
+    if kind in TESTED_WITH_IMAGES:
+        return IMAGE_OUTCOMES[0]
+    try:
+        config = transformers.AutoConfig.for_model(kind, **MISSING.get(kind, {}))
+        model = transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING[type(config)]
+        processor = transformers.PROCESSOR_MAPPING[type(config)]
+        expands = processor.replace_image_token is not transformers.ProcessorMixin.replace_image_token
+    except Exception:
+        return IMAGE_OUTCOMES[2]
+    takes_features = "mm_encoder_outputs" in inspect.signature(model.forward).parameters
+    fits = expands and takes_features and wrappers.has_vision_tower(config) and not config.is_encoder_decoder
+    return IMAGE_OUTCOMES[1 if fits and outcome in (OUTCOMES[0], OUTCOMES[5]) else 2]
+
+
+def images_section(outcomes):
+    groups = collections.defaultdict(list)
+    for kind in sorted(MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES):
+        if not is_text_only(kind):
+            groups[with_images(kind, outcomes[kind])].append(f"`{kind}`")
+    method = (
+        "For [images](../images.md), a model must run packed, take a tower's features in place of pixels, "
+        "and have a processor that expands a token for each image. The first row's types are tested against "
+        "plain transformers. The others are sorted by their code, and were not run with images. At the start "
+        "of each job the self-check tries a small copy on two images, and refuses the job if it differs."
+    )
+    lines = [
+        "",
+        "## Images",
+        "",
+        textwrap.fill(method, 115),
+        "",
+        "| With images | Count | Types |",
+        "|---|---|---|",
+    ]
+    lines += [f"| {name} | {len(groups[name])} | {', '.join(groups[name])} |" for name in IMAGE_OUTCOMES]
+    return "\n".join(lines) + "\n"
 
 
 def main():

@@ -8,10 +8,13 @@ import json
 import re
 import shlex
 import shutil
+import subprocess
+import sys
 
 import pytest
 import ranks
 import shell
+import transformers
 from torchx.specs.builders import materialize_appdef
 
 from stagerun import components
@@ -21,6 +24,7 @@ from stagerun.spec.other_tools import OUR_KEYS
 
 PAGES = [shell.ROOT / "README.md", *sorted((shell.ROOT / "docs").rglob("*.md"))]
 PROJECT = shell.ROOT / "docs/training/project.md"
+IMAGES = shell.ROOT / "docs/images.md"
 # These name the user's own files, images or jobs.
 PLACEHOLDERS = re.compile(r"--help|REGISTRY|\$first|step-200")
 
@@ -52,7 +56,7 @@ def test_the_commands_work(small_chat_model, tmp_path, monkeypatch):
         (tmp_path / "HuggingFaceTB" / name).symlink_to(small_chat_model)
     monkeypatch.chdir(tmp_path)
     done = []
-    for words in commands(page for page in PAGES if page != PROJECT):
+    for words in commands(page for page in PAGES if page not in (PROJECT, IMAGES)):
         if words[:1] == ["stagerun"]:
             stagerun(words[1:])
         elif (found := job_of(words)) and found not in done:
@@ -94,6 +98,31 @@ def test_the_project_page_works_on_the_real_model(tmp_path, monkeypatch):
     assert after["reward"] > before["reward"]
     assert "What got better" in (tmp_path / "compared.html").read_text()
     assert (tmp_path / "sums-merged/config.json").exists()
+
+
+@pytest.mark.slow
+def test_the_page_on_images_works_on_the_real_model(tmp_path, monkeypatch):
+    """On one picture for training and one held out, since the tower takes seconds for each."""
+    shutil.copytree(shell.ROOT / "apps", tmp_path / "apps")
+    monkeypatch.chdir(tmp_path)
+    for words in commands([IMAGES]):
+        if found := job_of(words):
+            kind, job = found
+            job["data"]["limit"], job["model"]["precision"], job["infer"]["max_new_tokens"] = 1, "fp32", 6
+            ranks.on_ranks(1, ranks.app, kind, ["--resolved", json.dumps(job)], None, timeout=400).succeeded()
+        else:
+            subprocess.run([sys.executable, *words[1:]], check=True)
+    [result] = ranks.read_lines("runs/codes/results.jsonl")
+    processor = transformers.AutoProcessor.from_pretrained("runs/pictures/merged")
+    model = transformers.AutoModelForImageTextToText.from_pretrained("runs/pictures/merged", dtype="float32")
+    parts = [{"type": "image", "path": f"pictures/{result['input']['image']}"}]
+    chat = [{"role": "user", "content": [*parts, {"type": "text", "text": result["input"]["prompt"]}]}]
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    new = model.generate(**inputs, max_new_tokens=6)[0, inputs.input_ids.shape[1] :]
+    assert inputs.pixel_values.shape[1] == 1
+    assert processor.decode(new, skip_special_tokens=True).strip() == result["generated"].strip()
 
 
 def test_the_page_for_other_trainers_names_our_keys_and_the_errors_agree_with_it():

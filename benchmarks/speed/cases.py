@@ -4,7 +4,7 @@ from functools import partial
 from pathlib import Path
 from typing import NamedTuple
 
-from rows import LARGE, LONG_TOKENS, SMALL
+from rows import LARGE, LONG_TOKENS, SMALL, VISION
 from tools import HERE, llama_cpp, lm_eval, openvino, stagerun, transformers, trl
 
 
@@ -140,6 +140,18 @@ GROUPS = {
             "288 five-shot prompts", _FIVE_SHOT(precision=_FASTEST), _OPENVINO_INT8, _INT8
         ),
         "score-int8": Case("Scoring 224 rows", _SCORING(precision=_FASTEST), _EIGHT_BITS, _INT8),
+    },
+    "Images": {
+        "images-lora": Case(
+            "LoRA, two epochs of 32 pictures",
+            _training("sft_on_images", "pictures", 32, VISION, lora=16, epochs=2, pixels=512**2),
+            _trl(2),
+        ),
+        "images-generate": Case(
+            "Describing 32 pictures, up to 64 new tokens",
+            _job("describe", "pictures_to_describe", 32, VISION, new_tokens=64, pixels=512**2),
+            {"transformers": partial(transformers, batch=16, ranks=2)},
+        ),
     },
     "lm-evaluation-harness": {
         "lm-eval-gsm8k": Case(

@@ -1,6 +1,7 @@
 """What the peers' scripts share. Each gets its settings as JSON, and writes a line for each row."""
 
 import json
+import math
 import sys
 from pathlib import Path
 from types import SimpleNamespace
@@ -10,6 +11,12 @@ job = SimpleNamespace(**json.loads(sys.argv[1]))
 
 def read_rows():
     return list(map(json.loads, Path(job.data).read_text().splitlines()))
+
+
+def image_processor():
+    from transformers import AutoProcessor
+
+    return AutoProcessor.from_pretrained(job.model, size={"longest_edge": math.isqrt(job.pixels)})
 
 
 def write_results(results, part=""):

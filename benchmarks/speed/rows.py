@@ -3,10 +3,14 @@
 import functools
 import itertools
 import json
+import runpy
+import tempfile
+from pathlib import Path
 
 from transformers import AutoTokenizer
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
+VISION = "HuggingFaceTB/SmolVLM-256M-Instruct"
 SYSTEM_TOKENS, LONG_TOKENS = 400, 4000
 
 
@@ -18,6 +22,7 @@ class Rows:
             for it in ("train", "test")
         )
         self.tokenizer = AutoTokenizer.from_pretrained(SMALL)
+        self._scratch = tempfile.TemporaryDirectory()
 
     def completions(self, count):
         return [{"prompt": f"{it['question']}\n", "completion": it["answer"]} for it in self.train[:count]]
@@ -56,6 +61,24 @@ class Rows:
 
     def classes(self, count):
         return [{"text": it["question"], "label": len(it["answer"]) % 3} for it in self.train[:count]]
+
+    def pictures(self, count):
+        """Those of the example, and not from GSM8K."""
+        drawn = runpy.run_path(str(Path(__file__).resolve().parents[2] / "apps/pictures.py"))["drawn"]
+        folder = Path(self._scratch.name)
+        return [
+            {
+                "images": [str(folder / it["image"])],
+                "prompt": _user(it["prompt"]),
+                "completion": [{"role": "assistant", "content": it["completion"]}],
+            }
+            for it in drawn(folder, count, seed=count)
+        ]
+
+    def pictures_to_describe(self, count):
+        return [
+            {"images": it["images"], "prompt": _user("Describe the picture.")} for it in self.pictures(count)
+        ]
 
     def questions(self, count):
         return [{"prompt": _user(it["question"])} for it in self.train[:count]]

@@ -14,7 +14,8 @@ ROOT, BIN = HERE.parents[1], Path(sys.executable).parent
 PEERS = ROOT / ".venv-openvino"
 # What stagerun sets for itself. The peers get it too.
 ALLOCATOR = ["MALLOC_MMAP_MAX_=0", f"MALLOC_TRIM_THRESHOLD_={2**62}", "THP_MEM_ALLOC_ENABLE=1"]
-_TASKS = {"sft": "causal_lm"}
+_TASKS = {"sft": "causal_lm", "sft_on_images": "causal_lm", "describe": "generate"}
+_KEYS = {"new_tokens": "infer.max_new_tokens", "lora": "model.lora.rank", "pixels": "data.image_pixels"}
 
 
 def stagerun(job, ranks=2, **keys):
@@ -25,12 +26,10 @@ def stagerun(job, ranks=2, **keys):
         return [BIN / "stagerun", "data", *flags, f"data.cache={job['out']}"]
     kind = "train" if job.get("trains") else "infer"
     keys |= {f"{kind}.task": _TASKS.get(job["task"], job["task"]), "model.precision": job["precision"]}
-    keys |= {"train.epochs": 1} if job.get("trains") else {}
-    keys |= {
-        key: job[name]
-        for name, key in (("new_tokens", "infer.max_new_tokens"), ("lora", "model.lora.rank"))
-        if name in job
-    }
+    keys |= {"train.epochs": job.get("epochs", 1)} if job.get("trains") else {}
+    keys |= {key: job[name] for name, key in _KEYS.items() if name in job}
+    # Features of images that an earlier run left would not be timed.
+    keys |= {"data.cache": f"{job['out']}-cache"} if "pixels" in job else {}
     words = [BIN / "torchx", "run", "-s", "local_durable", f"stagerun.components.pipeline_{kind}"]
     return [
         *words,
@@ -143,7 +142,18 @@ def _script(name, job):
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={job['ranks']}"]
     threads = f"OMP_NUM_THREADS={max(1, os.cpu_count() // job['ranks'])}"
     python = [sys.executable, *(torchrun if job["ranks"] > 1 else [])]
-    return ["env", *ALLOCATOR, threads, "GLOO_SOCKET_IFNAME=lo", *python, HERE / name, json.dumps(job)]
+    # With torchvision, the processor is faster.
+    paths = [f"PYTHONPATH={ROOT / '.clusters/torchvision'}"] if "pixels" in job else []
+    return [
+        "env",
+        *ALLOCATOR,
+        *paths,
+        threads,
+        "GLOO_SOCKET_IFNAME=lo",
+        *python,
+        HERE / name,
+        json.dumps(job),
+    ]
 
 
 def _in_peers_venv(name, job):

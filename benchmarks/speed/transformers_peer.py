@@ -3,8 +3,8 @@
 import os
 
 import torch
-from peer import first_label, job, read_rows, write_results
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from peer import first_label, image_processor, job, read_rows, write_results
+from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 DTYPE = torch.bfloat16 if job.precision == "bf16" else torch.float32
 RANK = int(os.environ.get("RANK", 0))
@@ -27,6 +27,33 @@ def score():
             own = logits[first_label(row) - 1 :][: len(labels)].float()
             loss = torch.nn.functional.cross_entropy(own, labels, reduction="sum")
             yield {"logprob": -loss.item(), "tokens": len(labels)}
+
+
+def describe():
+    model = AutoModelForImageTextToText.from_pretrained(job.model, dtype=DTYPE)
+    processor, rows = image_processor(), read_rows()[RANK :: job.ranks]
+    processor.tokenizer.padding_side = "left"
+    for first in range(0, len(rows), job.batch):
+        chats = [
+            [
+                {
+                    "role": "user",
+                    "content": [
+                        {"type": "image", "path": it["images"][0]},
+                        {"type": "text", "text": it["prompt"][0]["content"]},
+                    ],
+                }
+            ]
+            for it in rows[first : first + job.batch]
+        ]
+        inputs = processor.apply_chat_template(
+            chats, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+        )
+        new = model.generate(**inputs, max_new_tokens=job.new_tokens, do_sample=False)[
+            :, inputs.input_ids.shape[1] :
+        ]
+        for own in new:
+            yield {"tokens": int((own != model.generation_config.pad_token_id).sum())}
 
 
 def merge():

@@ -19,7 +19,7 @@ common = {
     "gradient_accumulation_steps": max(1, getattr(job, "step", STEP_ROWS) // job.batch // job.ranks),
     "gradient_checkpointing": False,
     "optim": "adamw_torch_fused",
-    "num_train_epochs": 1,
+    "num_train_epochs": getattr(job, "epochs", 1),
     "save_strategy": "no",
     "logging_strategy": "no",
     "report_to": "none",
@@ -36,6 +36,22 @@ def sft():
 
     lora = LoraConfig(r=job.lora, target_modules="all-linear") if getattr(job, "lora", 0) else None
     return trl.SFTTrainer(job.model, trl.SFTConfig(**common, **by_name), train_dataset=rows, peft_config=lora)
+
+
+def sft_on_images():
+    """As in stagerun, LoRA trains only the text model."""
+    from datasets import Image, List
+    from peer import image_processor
+    from peft import LoraConfig
+
+    lora = LoraConfig(r=job.lora, target_modules=r".*text_model.*_proj")
+    config, pictured = (
+        trl.SFTConfig(**common, **by_name, max_length=None),
+        rows.cast_column("images", List(Image())),
+    )
+    return trl.SFTTrainer(
+        job.model, config, train_dataset=pictured, processing_class=image_processor(), peft_config=lora
+    )
 
 
 def dpo():

@@ -15,7 +15,7 @@ from stagerun.storage import atomic, downloads
 from stagerun.telemetry.console import printable
 
 # An entry, a draft of one that a killed job left, or the rows that code.data gave.
-_OURS = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.\w+|provided-[0-9a-f]{16}\.jsonl")
+_OURS = re.compile(r"[0-9a-f]{32}|\.[0-9a-f]{32}\.\w+|provided-[0-9a-f]{16}\.jsonl|features-[0-9a-f]{32}")
 _LEAST_AGE_OF_A_DRAFT = 3600
 
 
@@ -69,6 +69,8 @@ def _is_unused(entry: _Entry, days: float) -> bool:
 def _content_of(path: Path) -> str:
     if path.is_file():
         return "(rows from code.data)"
+    if path.name.startswith("features-"):
+        return "(features of images)"
     if (path / downloads.SOURCE).is_file():
         return f"(a copy of {(path / downloads.SOURCE).read_text(encoding='utf-8')})"
     try:

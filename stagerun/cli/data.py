@@ -4,6 +4,7 @@ import datetime
 import functools
 import itertools
 import os
+import re
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -13,6 +14,8 @@ import numpy as np
 from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import holds_list
+from stagerun.data.images import files
+from stagerun.data.images.image import Image
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read.provided import with_provided_rows
@@ -33,6 +36,7 @@ _PERCENTILES = {"least": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "most
 _STREAM_STEPS = 20
 _TEXTS_SHOWN = 5
 _CHARACTERS_SHOWN = 600
+_REPEATED = re.compile(r"([<\[][^<>\[\]]{1,30}[>\]])\1{3,}")
 
 
 def describe(job: Job, training: bool, shown: int, has_value: Collection[str] = ()) -> None:
@@ -81,6 +85,8 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
         pieces = [feed.format.show(it, lambda doc: _marked(doc, tokenizer, has_labels)) for it in fitted]
         between = "\n(next text)\n" if is_list else "\n(next piece)\n"
         print(between.join(pieces) or f"(left out: {_why_left_out(rows, sample)})")
+        for image in sample.images:
+            print(_described(image))
         for name, value in sample.fields.items():
             print(f"Field {name!r}: {value:g}")
         if sample.group is not None:
@@ -92,6 +98,13 @@ def _describe_rows(feed: Feed, tokenizer: Any, classifier: Classifier | None, sh
         print(f"Tokens in ⟦brackets⟧ have labels: {rows.tally.labels / rows.tally.tokens:.1%} of all.")
     spread = [f"{name} {np.percentile(lengths, at, method='nearest'):,}" for name, at in _PERCENTILES.items()]
     print("Tokens in a row:", ", ".join(spread))
+
+
+def _described(image: Image) -> str:
+    source = image.source
+    name = printable(source) if isinstance(source, str) else f"{len(source):,} bytes in the row"
+    width, height = files.decoded(files.bytes_of(source) if isinstance(source, str) else source).size
+    return f"Image: {name}, {width} by {height} pixels, {image.length:,} tokens from token {image.start:,} on"
 
 
 def _why_left_out(rows: Corpus | Stream, sample: Sample) -> str:
@@ -120,6 +133,8 @@ def _marked(sample: Sample, tokenizer: Any, has_labels: bool) -> str:
         zip(sample.tokens.tolist(), sample.labelled & has_labels, strict=True), lambda it: it[1]
     ):
         text = decode(lead + [token for token, _ in run]).removeprefix(decode(lead))
+        if sample.images:
+            text = _REPEATED.sub(lambda it: f"{it[1]}\u00d7{len(it[0]) // len(it[1])}", text)
         if len(text) > _CHARACTERS_SHOWN:
             text = f"{text[: _CHARACTERS_SHOWN // 2]} […] {text[-_CHARACTERS_SHOWN // 2 :]}"
         text = printable(text)

@@ -48,15 +48,16 @@ class JobPlan:
             Heads(job, "infer", source, Console(speaks=False))
         elif source.classifier and job.task("train").head == "classifier":
             make_classifier(source, source.classifier)
+        first = self._first_rows() if job.data.path or job.data.mix else None
         tuning = outline(source, job, torch.bfloat16 if self._bf16 else torch.float32, training)
         self._model, self._adapter, self._trained = tuning.model, tuning.adapter, tuning.trained
-        first = self._first_rows() if job.data.path or job.data.mix else None
         self._labelled = first.labelled_share if first else 1.0
         self._on_policy = training and job.task("train").on_policy
         if self._on_policy:
             self._job = job = job.task("train").with_largest_step(job, _longest_prompt(job, first))
         self._quantization = stored_quantization(source, job)
-        costs_of = Costs(source, tuning, training, self._labelled, cluster.devices[0].on_gpu)
+        pixels = first.pixel_values_for_a_token() if first and source.processor else 0
+        costs_of = Costs(source, tuning, training, self._labelled, cluster.devices[0].on_gpu, pixels)
         ranks = len(cluster.devices)
         stages, costs = job.parallel.pp or ranks, costs_of(job)
         check_depth(stages, len(costs.layers), job.model.name)
@@ -108,8 +109,11 @@ class JobPlan:
         return f"{stored} and {plain}" if stored else plain
 
     def _notes(self) -> Iterator[str]:
-        if self._source.has_towers:
-            yield "Only the text model runs, and no rank holds a tower for images or sound."
+        if self._source.processor:
+            count = self._work.costs.tower.parameters
+            yield f"The first stage has the vision tower, of {count:,} parameters. Each image counts as new."
+        elif self._source.has_towers:
+            yield "Without images in the rows only the text model runs, and no rank holds a tower."
         if self._work.generates:
             yield (
                 f"Every prompt counts with data.micro_tokens={self._job.data.micro_tokens} here. "

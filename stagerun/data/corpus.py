@@ -11,6 +11,7 @@ import numpy as np
 from stagerun.common.errors import JobError
 from stagerun.data.encode.cache import CacheEntry
 from stagerun.data.encode.fit import Fit, Tally
+from stagerun.data.images.rows import ImageRules
 from stagerun.data.read.batch_file import RowRequest
 from stagerun.data.read.rows import Reader
 from stagerun.data.samples import SEPARATOR, Sample
@@ -23,6 +24,7 @@ class Corpus:
     fit: Fit
     chosen: np.ndarray | None = None
     """Which of the stored rows belong to it, if not all."""
+    image_rules: ImageRules | None = None
 
     def __getitem__(self, row: int) -> Sample:
         stored = self.stored
@@ -36,6 +38,7 @@ class Corpus:
             fields={name: float(value) for name, value in (_by_name(stored.fields, row) | optional).items()},
             token_fields=_by_name(stored.token_fields, span),
             group=self.group_around(row).start if self.has_groups else None,
+            images=stored.images.of(row).images if stored.images else (),
         )
 
     def request(self, row: int) -> RowRequest:
@@ -45,7 +48,8 @@ class Corpus:
         return RowRequest(*json.loads(self.stored.requests[start:end].tobytes()))
 
     def why_left_out(self, row: int) -> str:
-        return self.request(row).error or self.fit.why_left_out(self[row])
+        of_images = self.stored.images and self.stored.images.of(row).error
+        return of_images or self.request(row).error or self.fit.why_left_out(self[row])
 
     def longest_with_completion(self, max_new_tokens: int) -> int:
         """A request's own limit takes the place of `max_new_tokens`, but counts only within the context."""

@@ -83,7 +83,7 @@ class Opener:
             self.say(
                 f"{path}: not reading {', '.join(others[:_FILES_NAMED])}{more}. A glob chooses files exactly."
             )
-        reader, shape = self.format.open(files.paths, data, self.extras)
+        reader, shape = self.format.open(files.paths, data, self.extras.of_set(data.images))
         if trains:
             first = map(shape.read, itertools.islice(reader.rows(), _ROWS_SAMPLED))
             self.are_chats.extend(isinstance(it, Chat) for it in first if not isinstance(it, Tokens))
@@ -105,7 +105,7 @@ class Opener:
         if plain_rows == len(stored.index) > 0 and is_own and not may_be_plain:
             raise JobError(f"{path} has no chat, so {unused_key('system')} Or remove it.")
         self._warn(Notes(files.paths, stored.notes), data)
-        corpus = Corpus(reader, stored, self.fit)
+        corpus = Corpus(reader, stored, self.fit, image_rules=shape.extras.images)
         corpus.check_groups(data.micro_tokens)
         return corpus
 
@@ -123,12 +123,17 @@ class Opener:
         counts = tally.describe()
         if isinstance(rows, Stream):
             counts = f"first {counts}"
-        elif rows.stored.is_batch_file:
+        elif rows.stored.is_batch_file or (
+            rows.stored.images and self.extras.images and self.extras.images.fail_alone
+        ):
             counts = tally.describe(empty="invalid, each with an error of its own")
         if not tally.tokens and isinstance(rows, Corpus) and rows.stored.is_batch_file:
             raise JobError(
                 "No request can be answered. {}, line {}: ".format(*rows.place(0)) + rows.why_left_out(0)
             )
+        images = rows.stored.images if isinstance(rows, Corpus) else None
+        if images and not tally.tokens and (why := images.of(0).error):
+            raise JobError("No row can run. {}, line {}: ".format(*rows.place(0)) + why)
         if not tally.tokens and not self.fit.needs_labels:
             raise JobError(
                 f"{name} has nothing to run in its {counts}. Check the columns, or {self.fit.advice}."
@@ -136,7 +141,8 @@ class Opener:
         if not tally.labels and self.fit.needs_labels:
             lacks = self.format.usable_row
             raise JobError(f"{name} has no {lacks} in its {counts}. Check the columns, or {self.fit.advice}.")
-        self.say(f"{name}: {counts}, {tally.tokens:,} tokens")
+        pictured = f", {images.total:,} images" if images and name != "Held out" else ""
+        self.say(f"{name}: {counts}, {tally.tokens:,} tokens{pictured}")
         if len(long := rows.lengths_over(self.job.data.micro_tokens)) and self.format.needs != "prompt":
             self.say(
                 f"{name}: {len(long):,} over data.micro_tokens, with up to {long.max():,} tokens. "

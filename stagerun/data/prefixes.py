@@ -10,7 +10,6 @@ import numpy as np
 from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.samples import Pack, Sample, common_length, join, split
-from stagerun.data.stream import Stream
 
 WORTH_SHARING = 0.2
 """A job shares prefixes if they are this much of its tokens. Sharing rules out some faster kernels."""
@@ -40,7 +39,7 @@ def shared_in_batches(feed: Feed, batch_tokens: int) -> float:
     """The share of a batch's tokens that repeat the start of another of its rows. It is an estimate."""
     shared = total = 0.0
     for own in feed.sets().values():
-        batches = list(itertools.islice(_batches(_first_samples(own), batch_tokens), _BATCHES_SAMPLED))
+        batches = list(itertools.islice(_batches(own.first_samples(), batch_tokens), _BATCHES_SAMPLED))
         tokens = sum(len(it) for batch in batches for it in batch)
         shared += own.rows.tally.tokens * sum(map(repeated, batches)) / max(1, tokens)
         total += own.rows.tally.tokens
@@ -58,10 +57,10 @@ def regrouped(
     def duration(computed: Sequence[float], count: int) -> float:
         return (max(computed) + _PASS_TOKENS) * (-(-count // replicas) + (stages - 1) / 2)
 
-    units = sorted(_units(packs), key=lambda unit: unit[0].tokens.tobytes())
+    units = sorted(_units(packs), key=lambda unit: unit[0].identities.tobytes())
     lengths, inside = np.array([(len(it), it.repeated_tokens) for it in map(join, units)]).reshape(-1, 2).T
     common = np.array(
-        [0, *(common_length(a[0].tokens, b[0].tokens[:-1]) for a, b in itertools.pairwise(units))]
+        [0, *(common_length(a[0].identities, b[0].identities[:-1]) for a, b in itertools.pairwise(units))]
     )
     best, count = list[slice](), len(packs)
     least = duration([len(it) - it.repeated_tokens for it in packs], count)
@@ -83,18 +82,10 @@ def repeated(documents: Iterable[np.ndarray]) -> int:
     return sum(common_length(*pair) for pair in itertools.pairwise(sorted(documents, key=np.ndarray.tobytes)))
 
 
-def _first_samples(feed: Feed) -> Iterator[Sample]:
-    rows = feed.rows
-    if isinstance(rows, Stream):
-        # Reading its epoch would count the rows as trained on.
-        return (piece for sample in rows.head for piece in rows.fit.pieces(sample))
-    return itertools.chain.from_iterable(iter(rows.epoch(0, feed.seed).read, None))
-
-
 def _batches(samples: Iterable[Sample], tokens: int) -> Iterator[list[np.ndarray]]:
     batch, room = [], tokens
     for sample in samples:
-        batch.append(sample.tokens)
+        batch.append(sample.identities)
         if (room := room - len(sample)) <= 0:
             yield batch
             batch, room = [], tokens

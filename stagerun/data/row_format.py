@@ -9,9 +9,12 @@ from dataclasses import replace
 from typing import Any, ClassVar
 
 from stagerun.common.errors import JobError
+from stagerun.data.chat.messages import Chat
 from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit
 from stagerun.data.encode.labels import label_of
+from stagerun.data.images import files as image_files
+from stagerun.data.images.rows import ImageRules
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read import batch_file, requests
 from stagerun.data.read.extras import NO_EXTRAS, ExtraColumns
@@ -46,12 +49,13 @@ class RowFormat:
     def __init__(self, task: BuiltinTask) -> None:
         self.task, self.job = task, task.job
 
-    def extras(self, kind: Kind) -> ExtraColumns:
+    def extras(self, kind: Kind, has_tower: bool = False) -> ExtraColumns:
         """The columns that the job reads beside those that become tokens."""
         data, task_fields = self.job.data, tuple(self.task.fields())
         fields = sorted({*split_list(data.fields), *task_fields})
         unwanted = {*fields, *map(plain, split_list(data.ignore))}
         has_loss = kind == "train" and self.needs == "labels"
+        images = ImageRules(data.images, data.fetch_images, self.needs == "labels", kind == "infer")
         return ExtraColumns(
             tuple(fields),
             tuple(sorted(set(split_list(data.token_fields)))),
@@ -62,6 +66,7 @@ class RowFormat:
             has_verdicts=has_loss and self.imitates_completions,
             settings=self.request_settings() if kind == "infer" else None,
             endpoints=self.task.endpoints if kind == "infer" and not self.job.code.task else (),
+            images=images if has_tower else None,
         )
 
     def request_settings(self) -> dict[str, Any]:
@@ -90,8 +95,9 @@ class RowFormat:
 
     def check_row(self, row: Row, shape: Shape, data: Data) -> None:
         """Before the queue, for each of a set's first rows. No tokenizer is at hand."""
-        if not shape.is_batch_file:
-            shape.read(row)
+        content = None if shape.is_batch_file else shape.read(row)
+        if isinstance(content, Chat) and shape.image_rules and not shape.image_rules.fail_alone:
+            _require_files(row, content)
         shape.extras.check(row)
         if self.task.reads_classes():
             label_of(row, data.label)
@@ -136,6 +142,12 @@ class PromptFormat(RowFormat):
     def fit(self, usual: Fit) -> Fit:
         # The completion follows on from the prompt's end.
         return replace(usual, cuts_start=True)
+
+
+def _require_files(row: Row, chat: Chat) -> None:
+    for source in chat.images:
+        if isinstance(source, str) and image_files.is_file(source) and not image_files.stamp_of(source):
+            raise JobError(f"{row.place}: {image_files.missing(source)}")
 
 
 def _refuse_unless_any_can_run(reader: Reader, shape: Shape) -> None:

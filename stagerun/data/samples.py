@@ -12,6 +12,7 @@ from typing import Any, Self
 import numpy as np
 
 from stagerun.common.errors import JobError
+from stagerun.data.images.image import Image, Images, identities, moved, within
 
 SEPARATOR = -1
 """Not a real token. It separates the documents of one row until they are packed."""
@@ -30,9 +31,14 @@ class Sample:
     """Each has a number for each token."""
     group: int | None = field(default=None, kw_only=True)
     """A number that the samples of one group have in common. They always share a pack."""
+    images: Images = field(default=(), kw_only=True)
 
     def __len__(self) -> int:
         return len(self.tokens)
+
+    @property
+    def identities(self) -> np.ndarray:
+        return identities(self.tokens, self.images)
 
     def part(self, start: int, length: int) -> "Sample":
         span = slice(start, start + length)
@@ -45,6 +51,7 @@ class Sample:
             labelled=labelled,
             start=self.start + start,
             token_fields=token_fields,
+            images=moved(within(self.images, start, start + length), -start),
         )
 
     def without(self, start: int, stop: int) -> "Sample":
@@ -53,9 +60,9 @@ class Sample:
         labelled = np.delete(self.labelled, gone)
         labelled[:1] = False
         token_fields = {name: np.delete(values, gone) for name, values in self.token_fields.items()}
-        return replace(
-            self, tokens=np.delete(self.tokens, gone), labelled=labelled, token_fields=token_fields
-        )
+        images = within(self.images, 0, start) + moved(within(self.images, stop, len(self)), start - stop)
+        tokens = np.delete(self.tokens, gone)
+        return replace(self, tokens=tokens, labelled=labelled, token_fields=token_fields, images=images)
 
     def to_json(self) -> dict[str, Any]:
         saved: dict[str, Any] = {"row": self.row, "start": self.start}
@@ -68,6 +75,8 @@ class Sample:
             saved["token_fields"] = [(k, _to_text(v.astype("<f4"))) for k, v in self.token_fields.items()]
         if self.group is not None:
             saved["group"] = self.group
+        if self.images:
+            saved["images"] = [it.to_json() for it in self.images]
         return saved
 
     @classmethod
@@ -81,6 +90,7 @@ class Sample:
             fields=dict(saved.get("fields", ())),
             token_fields={name: _from_text(text, "<f4") for name, text in saved.get("token_fields", ())},
             group=saved.get("group"),
+            images=tuple(map(Image.from_json, saved.get("images", ()))),
         )
 
 
@@ -96,6 +106,8 @@ class Pack:
     """Each has a number for each document."""
     token_fields: Mapping[str, np.ndarray] = field(default_factory=dict, kw_only=True)
     groups: tuple[int | None, ...] = field(default=(), kw_only=True)
+    images: Images = field(default=(), kw_only=True)
+    """Their places count from the pack's start."""
 
     @classmethod
     def of(cls, pack: "Pack", **more: Any) -> Self:
@@ -123,14 +135,15 @@ class Pack:
     def sources(self) -> np.ndarray:
         """For each position, itself, or the first whose document has the same tokens up to there."""
         sources, earlier = np.arange(len(self)), list[tuple[bytes, int, int]]()
+        tokens = identities(self.tokens, self.images)
         for end, length in zip(itertools.accumulate(self.lengths), self.lengths, strict=True):
             start = end - length
-            entry = self.tokens[start:end].tobytes(), start, end
+            entry = tokens[start:end].tobytes(), start, end
             # In sorted order, a document has most in common with one of its two neighbours.
             at = bisect.bisect(earlier, entry)
             # It keeps a token of its own, so that no document is empty.
             matches = (
-                (common_length(self.tokens[start : end - 1], self.tokens[first:last]), first)
+                (common_length(tokens[start : end - 1], tokens[first:last]), first)
                 for _, first, last in earlier[max(0, at - 1) : at + 1]
             )
             common, first = max(matches, default=(0, 0))
@@ -171,6 +184,7 @@ def join(samples: Sequence[Sample]) -> Pack:
     names, token_names = (samples[0].fields, samples[0].token_fields) if samples else ((), ())
     fields = {name: np.array([it.fields[name] for it in samples]) for name in names}
     token_fields = {name: np.concatenate([it.token_fields[name] for it in samples]) for name in token_names}
+    starts = itertools.accumulate(map(len, samples), initial=0)
     return Pack(
         tokens=np.concatenate([np.empty(0, np.int64), *(sample.tokens for sample in samples)]),
         labelled=np.concatenate([np.empty(0, bool), *(sample.labelled for sample in samples)]),
@@ -180,6 +194,9 @@ def join(samples: Sequence[Sample]) -> Pack:
         fields=_Fields("data.fields", fields),
         token_fields=_Fields("data.token_fields", token_fields),
         groups=tuple(sample.group for sample in samples),
+        images=tuple(
+            it for sample, at in zip(samples, starts, strict=False) for it in moved(sample.images, at)
+        ),
     )
 
 
@@ -197,6 +214,7 @@ def split(pack: Pack) -> list[Sample]:
                 fields={name: values[number] for name, values in pack.fields.items()},
                 token_fields={name: values[span] for name, values in pack.token_fields.items()},
                 group=pack.groups[number] if len(pack.groups) == len(pack.rows) else None,
+                images=moved(within(pack.images, span.start, end), -span.start),
             )
         )
     return samples

@@ -111,8 +111,9 @@ class Stream:
                     fields=extras.fields_of(row) | extras.optional_fields_of(row),
                     token_fields=extras.token_fields_of(row, len(tokens)),
                     group=file * _LINES_IN_A_FILE + first.line if extras.group else None,
+                    images=found.images,
                 )
-                for row, tokens, labelled, *_ in group
+                for row, tokens, labelled, *_, found in group
             ]
             yield samples, last.after
 

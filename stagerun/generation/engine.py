@@ -145,6 +145,8 @@ class Engine:
             raise ValueError("A request must have targets if the engine scores, and none if it samples.")
         if self._model.is_first:
             self._scheduler.add(request_id, request)
+        if self._model.images and self._model.images.tower:
+            self._model.images.tower.expect(request.images)
 
     def step(self) -> dict[Any, list[Completion]]:
         """Runs one batch. Returns the requests that have finished, with a completion for each sample."""
@@ -239,9 +241,12 @@ class Engine:
     ) -> tuple[CacheSize, Limits]:
         model, mesh, config = self._model, self.mesh, self._config
         trials = [runner.trial_cache() for runner in self._runners]
-        choose_rings(
-            mesh, trials, max_length, usual_length, room_for_cache(config.free_bytes, 0), config.cache_gb
-        )
+        whole_images = bool(model.images and model.images.route.both_ways != "none")
+        # An image may be longer than a ring buffer allows a chunk to be.
+        if not whole_images:
+            choose_rings(
+                mesh, trials, max_length, usual_length, room_for_cache(config.free_bytes, 0), config.cache_gb
+            )
         if self.scores:
             # A scored sequence needs its blocks only while its batches are in the ring.
             blocks, logits = (self.depth + 2) * blocks_for(batch_tokens + max_length) + 2 * slots, 0.0
@@ -279,6 +284,7 @@ class Engine:
             switching_lengths=rotary.switching_lengths(model.model),
             chunk_tokens=sys.maxsize if lacks_rings else RING_CHUNK,
             draft_tokens=(drafts.MOST_TOKENS if on_gpus else _CPU_DRAFT_TOKENS) if speculates else 0,
+            whole_images=whole_images,
         )
 
     def _give_caches(

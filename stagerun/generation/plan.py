@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from stagerun.data.images.image import Images, without_sources
 from stagerun.spec.sampling import Sampling
 
 NOT_FINITE, NO_MATCH = -1, -2
@@ -24,6 +25,7 @@ class Admission(NamedTuple):
     sample: int
     sampling: Sampling | None
     """None if the slot's previous sequence had the same settings, which can be large."""
+    images: Images = ()
 
 
 class BatchPlan(NamedTuple):
@@ -44,20 +46,30 @@ class BatchPlan(NamedTuple):
     admissions: list[Admission]
     captured_row: int | None
     """If set, the batch runs this row's finished sequence again, whole, to capture its activations."""
+    captured_images: Images = ()
 
     def packed(self) -> list[Any]:
         """With all its integers in one array, which is several times as quick to send."""
-        *arrays, admissions, captured_row = self
+        *arrays, admissions, captured_row, images = self
+        admissions = [it._replace(images=without_sources(it.images)) for it in admissions]
         ends = itertools.accumulate(it.size for it in arrays)
-        return [np.concatenate([it.ravel() for it in arrays]), admissions, captured_row, *ends]
+        return [
+            np.concatenate([it.ravel() for it in arrays]),
+            admissions,
+            captured_row,
+            without_sources(images),
+            *ends,
+        ]
 
     @classmethod
     def unpacked(cls, message: list[Any]) -> "BatchPlan":
-        integers, admissions, captured_row, *ends = message
+        integers, admissions, captured_row, images, *ends = message
         arrays = (integers[start:end] for start, end in itertools.pairwise([0, *ends]))
         chunks, tokens, predictors, targets, slots, assigned, copies = arrays
         chunks, assigned, copies = chunks.reshape(-1, 4), assigned.reshape(-1, 3), copies.reshape(-1, 2)
-        return cls(chunks, tokens, predictors, targets, slots, assigned, copies, admissions, captured_row)
+        return cls(
+            chunks, tokens, predictors, targets, slots, assigned, copies, admissions, captured_row, images
+        )
 
 
 def fill_in(tokens: Any, sampled: Any) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from stagerun.data.images.image import Images
 from stagerun.spec.sampling import Sampling
 
 NO_TARGET = -1
@@ -21,13 +22,14 @@ class Request(NamedTuple):
     first_sample: int = 0
     """The number of its first sample."""
     salt: Hashable = None
-    """Requests share cached prefixes only if their salts are equal. It stands for inputs besides tokens."""
+    """Requests share cached prefixes only if their salts are equal."""
     targets: np.ndarray | None = None
     """For each token of the prompt: the next token if that is to be scored, or else NO_TARGET."""
     captured: bool = False
     """Whether to capture the activations of its first sample."""
     stream: int | None = None
     """If set, the random numbers depend on this in place of `row`."""
+    images: Images = ()
 
 
 class GenerationError(Exception):

@@ -2,7 +2,7 @@
 
 import contextlib
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import numpy as np
 import torch
@@ -10,7 +10,8 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from stagerun.common.transfer import integers_on
-from stagerun.data.samples import Pack
+from stagerun.data.images.image import Images
+from stagerun.data.samples import Pack, Sample
 from stagerun.generation import drafts
 from stagerun.generation.graphs import Graphs, never_waits, padded_size
 from stagerun.generation.plan import BatchPlan, fill_in
@@ -19,6 +20,7 @@ from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.kernels import trial
 from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
+from stagerun.models.vision.segments import Segment
 
 Capturing = Callable[[Pack], contextlib.AbstractContextManager[Watch | None]]
 """It is entered around the forward pass of a sequence whose activations are captured."""
@@ -41,6 +43,8 @@ class StageRunner:
         self.cache: KVCache | None = None
         self._graphs: Graphs | None = None
         self._pads = False
+        self._prompts: dict[int, Sample] = {}
+        """By slot, those that have images."""
 
     @torch.no_grad()
     def trial_cache(self) -> KVCache:
@@ -90,18 +94,21 @@ class StageRunner:
             if model.sharded and cache:
                 self.trial_cache()
             elif model.sharded:
-                self._run_whole(_ONE_TOKEN, None, self._blanks())
+                self._run_whole(_ONE_TOKEN, None, (), self._blanks())
             return []
         targets = plan.targets if model.gives_losses else None
         untiled = 1 if model.device.type == "cpu" else 1 + drafts.LONGEST_DRAFT
         layout = BatchLayout(plan.chunks, plan.tokens, plan.predictors, targets, untiled)
-        if not cache or plan.captured_row is not None:
-            return self._run_whole(layout, plan.captured_row, received)
+        if plan.captured_row is not None:
+            return self._run_whole(layout, plan.captured_row, plan.captured_images, received)
+        segments = self._segments(plan) if model.images else []
+        if not cache:
+            return self._run_whole(layout, None, segments[0].document.images if segments else (), received)
         cache.assign(plan.assigned)
         cache.copy(plan.copies)
         count, wanted = len(layout.tokens), len(layout.predictors)
         size, rows = padded_size(count), wanted if self.is_last else count
-        graphs = self._graphs if self._graphs and size <= self._graphs.most_tokens else None
+        graphs = self._graphs if self._graphs and size <= self._graphs.most_tokens and not segments else None
         if graphs:
             # Most of a prompt's tokens need no logits. Only the last stage has graphs that differ in this.
             predictors = max(_LEAST_PREDICTORS, 1 << (wanted - 1).bit_length()) if self.is_last else size
@@ -113,7 +120,7 @@ class StageRunner:
         if sampled is not None:
             fill_in(layout.split(integers)[1], sampled)
         if not graphs:
-            return [it[:rows] for it in self._forward(cache, layout, integers, received)]
+            return [it[:rows] for it in self._forward(cache, layout, integers, received, segments)]
         outputs = graphs.run(functools.partial(self._forward, cache), layout, integers, received, rows)
         # A send may still be under way when the next batch runs.
         return outputs if self.is_last else [it.clone() for it in outputs]
@@ -131,17 +138,39 @@ class StageRunner:
         layout = BatchLayout(chunks, np.arange(count) % length, _ZERO)
         self._model(self.stage, Work(DecodeBatch(cache, layout)), *received)
 
+    def _segments(self, plan: BatchPlan) -> list[Segment]:
+        """The chunks that an image lies in or after. It notes the plan's new sequences first."""
+        assert self._model.images
+        for it in plan.admissions:
+            self._prompts.pop(it.slot, None)
+            if it.images:
+                self._prompts[it.slot] = Sample(it.tokens, it.tokens < 0, it.row, images=it.images)
+            if self.cache and self._model.images.has_axes:
+                offset = self._model.images.offset_after(self._prompts[it.slot]) if it.images else 0
+                self.cache.position_offsets[it.slot].fill_(offset)
+        found, at = [], 0
+        for slot, start, length, _ in plan.chunks.tolist():
+            if (prompt := self._prompts.get(slot)) is not None and start < prompt.images[-1].end:
+                found.append(Segment(prompt, range(start, start + length), at, slot))
+            at += length
+        return found
+
     def _forward(
-        self, cache: KVCache, layout: BatchLayout, integers: Tensor, received: list[Tensor]
+        self,
+        cache: KVCache,
+        layout: BatchLayout,
+        integers: Tensor,
+        received: list[Tensor],
+        segments: Sequence[Segment] = (),
     ) -> list[Tensor]:
-        output = self._model(self.stage, Work(DecodeBatch(cache, layout, integers)), *received)
+        output = self._model(self.stage, Work(DecodeBatch(cache, layout, integers, segments)), *received)
         return [output] if self.is_last else list(output)
 
     def _run_whole(
-        self, layout: BatchLayout, captured_row: int | None, received: list[Tensor]
+        self, layout: BatchLayout, captured_row: int | None, images: Images, received: list[Tensor]
     ) -> list[Tensor]:
         length = len(layout.tokens)
-        pack = Pack(layout.tokens, np.zeros(length, bool), (length,), (captured_row or 0,))
+        pack = Pack(layout.tokens, np.zeros(length, bool), (length,), (captured_row or 0,), images=images)
         capturing = None if captured_row is None else self._capturing
         with capturing(pack) if capturing else contextlib.nullcontext() as watch:
             output = self._model(self.stage, Work(pack, predictors=layout.predictors, watch=watch), *received)

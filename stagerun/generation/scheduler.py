@@ -7,10 +7,11 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from stagerun.generation.blocks import BlockPool, Prefix
-from stagerun.generation.drafts import Drafter
+from stagerun.data.images.image import identities
+from stagerun.generation.blocks import BlockPool
 from stagerun.generation.plan import NO_MATCH, UNUSED, Admission, Answer, BatchPlan
 from stagerun.generation.request import NO_TARGET, Completion, Request
+from stagerun.generation.sequence import Sequence
 from stagerun.models.kv_cache import BLOCK, PromptChunk, blocks_for
 from stagerun.spec.sampling import Sampling
 
@@ -18,44 +19,6 @@ from stagerun.spec.sampling import Sampling
 _BATCHES_FOR_A_PROMPT = 6
 # How much should be waiting, so that it knows which prefixes will be wanted again.
 _SEQUENCES_AHEAD, _TOKENS_AHEAD = 256, 2**19
-
-
-class Sequence:
-    """The state of one sample of a request."""
-
-    def __init__(self, request_id: Hashable, request: Request, index: int, max_length: int) -> None:
-        self.request_id, self.request, self.index = request_id, request, index
-        self.tokens, self.prompt_length = list(request.prompt), len(request.prompt)
-        self.max_length = min(
-            max_length, self.prompt_length + request.sampling.max_tokens(self.prompt_length)
-        )
-        self.drafter, self.guesses = Drafter(self.tokens), list[int]()
-        """`guesses` are the drafted tokens that a batch in the ring is checking."""
-        targets = request.targets
-        self.scored: list[int] = [] if targets is None else targets[targets != NO_TARGET].tolist()
-        self.logprobs: list[float] = []
-        self.top: list[np.ndarray] = []
-        self.entropy, self.is_greedy = 0.0, True
-        self.completion: Completion | None = None
-        self.path: list[Prefix] = []
-        self.slot = 0
-        self.blocks: list[int] = []
-        self.cached = 0
-        """How many of its tokens some batch has been given, or another sequence had cached."""
-        self.shares_prefix = False
-        self.opens_message = False
-        """Whether its completion starts a message of a chat. The stop checker finds out."""
-
-    @property
-    def uncached(self) -> int:
-        """0 or less while its next token is on its way round the ring."""
-        return len(self.tokens) - self.cached
-
-    @property
-    def shareable(self) -> int:
-        """How many tokens may come from the cache. One whose logits are needed must run."""
-        targets = self.request.targets
-        return len(self.tokens) - 1 if targets is None else int(np.argmax(targets != NO_TARGET))
 
 
 @dataclass(frozen=True)
@@ -76,6 +39,8 @@ class Limits:
     """The most prompt tokens of one sequence in a batch."""
     draft_tokens: int = 0
     """A batch of fewer sequences may be filled up to this many tokens with drafts."""
+    whole_images: bool = False
+    """Whether no chunk may end inside an image, since its tokens see each other both ways."""
 
 
 @dataclass
@@ -146,10 +111,11 @@ class Scheduler:
         if request.targets is not None and (request.targets == NO_TARGET).all():
             raise ValueError("A request to score must have a target.")
         self._completions[request_id] = {}
+        prompt = identities(request.prompt, request.images).tolist() if request.images else request.prompt
         for index in range(request.sampling.samples):
             sequence = Sequence(request_id, request, index, self._limits.max_length)
             if self._limits.shares:
-                sequence.path = self.pool.expect(request.prompt, request.salt)
+                sequence.path = self.pool.expect(prompt, request.salt)
             self._waiting.append(sequence)
             self._waiting_tokens += sequence.prompt_length
 
@@ -195,6 +161,7 @@ class Scheduler:
             np.array(batch.copies, np.int64),
             batch.admissions,
             captured.request.row if captured else None,
+            captured.request.images if captured else (),
         )
 
     def advance(self, answer: Answer) -> dict[Hashable, list[Completion]]:
@@ -324,6 +291,7 @@ class Scheduler:
             sequence := prefilling.pop(0) if prefilling else self._admit_next(batch, deferred)
         ):
             length = min(room, sequence.uncached, limits.chunk_tokens)
+            length = sequence.with_whole_images(length) if limits.whole_images else length
             self._schedule(sequence, length, batch)
             room -= length
 
@@ -381,7 +349,7 @@ class Scheduler:
         tokens, sample = np.array(sequence.tokens), request.first_sample + sequence.index
         sampling = None if is_known else request.sampling
         stream = request.row if request.stream is None else request.stream
-        return Admission(slot, tokens, sequence.prompt_length, stream, sample, sampling)
+        return Admission(slot, tokens, sequence.prompt_length, stream, sample, sampling, request.images)
 
     def _assign(self, sequence: Sequence, blocks: list[int], batch: _Batch) -> None:
         batch.assigned += [(sequence.slot, *entry) for entry in enumerate(blocks, len(sequence.blocks))]

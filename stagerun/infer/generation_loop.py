@@ -54,7 +54,9 @@ def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> I
             return {"error": corpus.why_left_out(row)}
         tokens, labelled = pieces[0].tokens, pieces[0].labelled
         if generates:
-            request = Request(tokens.tolist(), sampling, row, captured=row in captured)
+            request = Request(
+                tokens.tolist(), sampling, row, captured=row in captured, images=pieces[0].images
+            )
             if not feed.is_batch_file:
                 return request
             try:

@@ -1,7 +1,7 @@
 """Attention inside each document of a pack, plugged in through transformers' own interfaces."""
 
 import contextlib
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
@@ -11,17 +11,19 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from stagerun.models import latent_attention
-from stagerun.models.kernels import cpu_attention, flex, tiled, trial, varlen
+from stagerun.models.kernels import cpu_attention, flex, image_attention, tiled, trial, varlen
 from stagerun.models.kernels.inference import paged_attention
 from stagerun.models.kernels.masks import NO_WINDOW, PackMask, Scoring
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.shared_prefixes import SharedPrefixes
+from stagerun.models.vision.segments import Block
 
 NAME = "stagerun"
 _ONLY_INFERS = "stagerun_only_infers"
 _lengths: ContextVar[tuple[int, ...]] = ContextVar("document lengths")
 _decode_batch: ContextVar[DecodeBatch | None] = ContextVar("decode batch", default=None)
 _shared: ContextVar[SharedPrefixes | None] = ContextVar("shared prefixes", default=None)
+_blocks: ContextVar[tuple[Sequence[Block], bool]] = ContextVar("blocks", default=((), False))
 
 
 @contextlib.contextmanager
@@ -36,6 +38,16 @@ def documents(
         _lengths.reset(tokens[0])
         _decode_batch.reset(tokens[1])
         _shared.reset(tokens[2])
+
+
+@contextlib.contextmanager
+def both_ways(blocks: Sequence[Block], only_sliding: bool) -> Iterator[None]:
+    """In the masks that a model makes meanwhile, the tokens of each block all see each other."""
+    token = _blocks.set((blocks, only_sliding))
+    try:
+        yield
+    finally:
+        _blocks.reset(token)
 
 
 def use_inference_kernels(model: nn.Module) -> None:
@@ -65,7 +77,10 @@ def _pack_mask(
 ) -> PackMask:
     shared = _shared.get()
     lengths = None if _decode_batch.get() else shared.whole_lengths if shared else document_lengths()
-    return PackMask(lengths, torch.device(device), mask_function, allow_is_causal_skip, local_size, use_vmap)
+    mask = PackMask(lengths, torch.device(device), mask_function, allow_is_causal_skip, local_size, use_vmap)
+    blocks, only_sliding = _blocks.get()
+    mask.blocks = blocks if local_size or not only_sliding else ()
+    return mask
 
 
 def _attend(
@@ -86,6 +101,8 @@ def _attend(
         raise NotImplementedError("its attention takes a position bias")
     scoring = Scoring(query.shape[3] ** -0.5 if scaling is None else scaling, dropout, softcap, s_aux)
     window = attention_mask.window(sliding_window)
+    if attention_mask.blocks:
+        return _attend_with_blocks(query, key, value, attention_mask, window, scoring), None
     if attention_mask.is_for_cache:
         if torch.compiler.is_compiling() and window is not None:
             return torch.ops.stagerun.attend_to_cache(
@@ -131,6 +148,31 @@ def _attend_outside_graphs(
     if plain and cpu_attention.applies(query, mask.lengths):
         return cpu_attention.attend(query, key, value, mask.lengths, scoring.scale, own)
     return tiled.attend(query, key, value, mask, window, scoring, own)
+
+
+@torch.compiler.disable
+def _attend_with_blocks(
+    query: Tensor, key: Tensor, value: Tensor, mask: PackMask, window: int | None, scoring: Scoring
+) -> Tensor:
+    if window is None:
+        raise NotImplementedError("its mask follows a rule of its own")
+    if batch := _decode_batch.get():
+        forked, causal = batch.fork(), _attend_to_cache(query, key, value, window, scoring)
+        held = forked.next_layer(key, value, window)[0]
+
+        def keys_of(block: Block, own: range) -> list[Tensor]:
+            positions = torch.arange(own.start, own.stop, device=query.device)
+            places = forked.places(torch.full_like(positions, block.keys), positions)
+            return [it[places].transpose(0, 1)[None] for it in held]
+
+    else:
+        causal = _attend_outside_graphs(query, key, value, mask, window, scoring, False)
+        held = list(map(shared.whole, (key, value))) if (shared := _shared.get()) else [key, value]
+
+        def keys_of(block: Block, own: range) -> list[Tensor]:
+            return [it[:, :, block.keys + own.start : block.keys + own.stop] for it in held]
+
+    return image_attention.with_blocks(causal, query, keys_of, mask.blocks, window, scoring)
 
 
 def _gpu_kernel(

@@ -11,6 +11,7 @@ import torch
 from torch import Tensor
 
 from stagerun.common.transfer import integers_on
+from stagerun.models.vision.segments import Segment
 
 BLOCK = 16
 """The tokens in a block. attention.c has the same number."""
@@ -59,6 +60,8 @@ class KVCache:
         self.table = torch.zeros(slots + 1, blocks_for(positions), dtype=torch.long, device=device)
         """Each slot's blocks, in order."""
         self.tables = {0: self.table} | {size: self._ring_table(size) for size in set(rings) - {0}}
+        self.position_offsets = torch.zeros(slots + 1, dtype=torch.long, device=device)
+        """What each slot's rotary positions are ahead of its tokens' indices, after an image."""
         self.windows: list[int] = []
         """Each layer's sliding window, or 0."""
         self.layers: list[list[Tensor]] = []
@@ -194,9 +197,17 @@ def _padded(values: np.ndarray, length: int) -> np.ndarray:
 class DecodeBatch:
     """What one forward pass adds to the cache."""
 
-    def __init__(self, cache: KVCache, layout: BatchLayout, integers: Tensor | None = None) -> None:
+    def __init__(
+        self,
+        cache: KVCache,
+        layout: BatchLayout,
+        integers: Tensor | None = None,
+        segments: Sequence[Segment] = (),
+    ) -> None:
         """`integers` is where the layout's are on the device, if they are there already."""
         self.cache, self._chunks, self._ring = cache, np.asarray(layout.chunks), 0
+        self.segments = segments
+        """The chunks that have, or come before, an image."""
         self.lengths = tuple(self._chunks[:, 2].tolist())
         if integers is None:
             integers = integers_on(cache.device, layout.integers())

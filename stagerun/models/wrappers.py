@@ -1,4 +1,4 @@
-"""Text models inside a wrapper that also takes images or sound. Only the text path runs."""
+"""Text models inside a wrapper that also takes images or sound. Without images, only the text path runs."""
 
 import copy
 import re
@@ -20,20 +20,28 @@ def is_wrapper(config: Any) -> bool:
     return getattr(config, "text_config", None) is not None
 
 
+def has_vision_tower(config: Any) -> bool:
+    return getattr(config, "vision_config", None) is not None
+
+
+def takes_images(config: Any) -> bool:
+    """Whether the job has images, and so runs the whole wrapper. `ModelSource.use_images` says so."""
+    return getattr(config, "stagerun_images", False)
+
+
 def language_class(config: Any) -> Any:
     """The class that runs. For a few wrappers, such as Qwen3.5, that is the text model's own."""
-    for mapping in (MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING):
+    mappings = [MODEL_FOR_CAUSAL_LM_MAPPING, MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING]
+    for mapping in reversed(mappings) if takes_images(config) else mappings:
         if type(config) in mapping:
             return mapping[type(config)]
     return None
 
 
 def auto_class(config: Any) -> Any:
-    only_with_images = (
-        type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
-        and type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
-    )
-    return AutoModelForImageTextToText if only_with_images else AutoModelForCausalLM
+    is_whole = takes_images(config) or type(config) not in MODEL_FOR_CAUSAL_LM_MAPPING
+    with_images = is_whole and type(config) in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING
+    return AutoModelForImageTextToText if with_images else AutoModelForCausalLM
 
 
 def class_around(config: Any) -> Any:

@@ -10,7 +10,7 @@ from torch import nn
 from stagerun.data.prefixes import REPEAT_COST
 from stagerun.models import latent_attention
 from stagerun.models.adapters.patterns import end_names
-from stagerun.models.adapters.targets import OF_EXPERTS
+from stagerun.models.adapters.targets import OF_EXPERTS, vision_linears
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.experts import stacked
@@ -18,6 +18,7 @@ from stagerun.models.families.base import family_of
 from stagerun.models.head import chunk_rows, is_capped
 from stagerun.models.quantization.holding import is_linear
 from stagerun.models.quantization.settings import MADE_ON_LOADING, Quantization, Scheme
+from stagerun.models.vision import parts as vision
 from stagerun.planner.sizes import TrainedBytes
 from stagerun.spec.job import Job
 
@@ -49,6 +50,9 @@ class PartCost(NamedTuple):
         return self.activations if self.passes > 1 else 0
 
 
+_NO_PART = PartCost(0, 0, 0, 0, 0)
+
+
 @dataclass(frozen=True)
 class CostModel:
     layers: list[PartCost]
@@ -72,6 +76,8 @@ class CostModel:
     """Past this many tokens a pack holds no more logits at once, since the head runs in chunks."""
     repeat_cost: float = REPEAT_COST
     """The activations of a token in a shared prefix, as a share of those of any other token."""
+    tower: PartCost = _NO_PART
+    """The vision tower and the projector, on the first stage."""
 
     @property
     def passes(self) -> float:
@@ -94,10 +100,12 @@ def profile(
     quantization: Quantization | None,
     stored_size: int,
     on_gpu: bool,
+    pixels: float = 0,
 ) -> CostModel:
     """`labelled` is the share of the tokens that the head runs on.
 
-    `stored_size` is the bytes of a plain weight in the checkpoint.
+    `stored_size` is the bytes of a plain weight in the checkpoint. `pixels` is how many values the
+    vision tower takes for each token.
     """
     model, adapter = tuning.model, tuning.adapter
     size = model.dtype.itemsize
@@ -182,6 +190,26 @@ def profile(
             _LAYER_OVERHEAD * work, plain, activations, trainable_in(name, layer), quantized, packed, added
         )
 
+    def tower_part() -> PartCost:
+        named = {name: model.get_submodule(name) for name in vision.vision_modules(model)}
+        count = sum(it.numel() for module in named.values() for it in module.parameters())
+        in_full = sum(trainable_in(*it) for it in named.items())
+        adapted = [
+            model.get_submodule(it) for it in vision_linears(model) if adapter and it in adapter.targets
+        ]
+        added = sum(adapter.config.r * sum(it.weight.shape) for it in adapted) if adapter else 0
+        patches = pixels / vision.values_in_a_patch(model.config) if named else 0
+        # As in a layer of the text model, a patch keeps about two values for each row of a matrix.
+        kept = (
+            2
+            * patches
+            * size
+            * count
+            / _count(getattr(model.config, "vision_config", None), "hidden_size", width)
+        )
+        found = part(_LAYER_OVERHEAD * patches * count, count, kept, in_full, added=added)
+        return found if found.trainable else found._replace(passes=1)
+
     head = getattr(model.get_output_embeddings(), "weight", table)
     heads = _count(config, "num_attention_heads", 1)
     shared_heads = _count(config, "num_key_value_heads", heads)
@@ -223,6 +251,7 @@ def profile(
             # An 8-bit head that is tied is a second copy.
             packed=head.numel() if head is table and job.model.quantize == "int8" and not training else 0,
         ),
+        tower=tower_part(),
         tied=head is table,
         token_bytes=(streams * width + family_of(config).carried_values(config)) * size,
         attention_width=heads * head_width,

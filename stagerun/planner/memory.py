@@ -188,6 +188,7 @@ def _pass_activations(
         flying = schedule.in_flight(rank, work.ranks, work.packs) if work.ranks > 1 else 1
         kept: float = options.recomputed * costs.token_bytes
         kept += sum(part.saved for part in layers[options.recomputed :])
+        kept += costs.tower.saved if 0 in layout.stages_of(rank) else 0
         kept *= work.tokens_in(flying / schedule.stages_per_rank)
         if "activations" in options.offload:
             staying = 2 * (costs.token_bytes if options.recomputed == len(layers) else largest)

@@ -173,7 +173,11 @@ class Planner:
     def _even_cut(self, stages: int) -> list[range]:
         costs = self.work.costs
         works = [part.work * (part.passes / costs.head.passes) for part in costs.layers]
-        works[0] += costs.embedding.work + costs.entry.work
+        works[0] += (
+            costs.embedding.work
+            + costs.entry.work
+            + costs.tower.work * costs.tower.passes / costs.head.passes
+        )
         works[-1] += costs.head.work
         return balance([max(1, round(it)) for it in works], stages)
 

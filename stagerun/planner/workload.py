@@ -57,10 +57,10 @@ class Workload:
         return sum(part.trainable for parts in self.parts(layout, rank) for part in parts)
 
     def parts(self, layout: Layout, rank: int) -> tuple[list[PartCost], list[PartCost]]:
-        """The rank's layers, and its other parts: the embedding and the head."""
+        """The rank's layers, and its other parts: the embedding, the vision tower and the head."""
         stages, costs = layout.stages_of(rank), self.costs
         first, last = 0 in stages, len(layout.cut) - 1 in stages
-        ends = [costs.entry] if first else []
+        ends = [costs.entry, costs.tower] if first else []
         if first and not (last and costs.tied):
             ends.append(costs.embedding)
         if last:

@@ -16,13 +16,21 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
     """`sees` tells whether a path means the same here as it will to the workers."""
     for count in ranks:
         check_ranks(job, count)
+    config, fault = {}, None
+    try:
+        if job.model.name and sees(job.model.name):
+            config = check_model(job, kind, job.parallel.pp or ranks[-1], sees)
+    except JobError as error:
+        fault = error
     for data, path, held_out in job.data.sources(kind == "train"):
         if sees(path):
-            check_data(job, data, kind, path, held_out)
+            check_data(
+                job, data, kind, path, held_out, has_tower=bool(config.get("vision_config") or not config)
+            )
     if job.data.chat_template:
         check_template(job.data.chat_template)
-    if job.model.name and sees(job.model.name):
-        check_model(job, kind, job.parallel.pp or ranks[-1], sees)
+    if fault:
+        raise fault
     if (reference := job.reference_model(kind)) and sees(reference):
         _check_reference(reference_job(job), job.parallel.pp or ranks[-1], sees)
     if sees(job.out):

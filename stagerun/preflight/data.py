@@ -26,7 +26,7 @@ _READING_SECONDS = 0.5
 _GENERATION_TAG = re.compile(r"\{%[-+]?\s*(end)?generation\s*[-+]?%\}")
 
 
-def check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> None:
+def check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool, has_tower: bool) -> None:
     if is_hub_name(path):
         from huggingface_hub import auth_check
 
@@ -37,7 +37,7 @@ def check_data(job: Job, data: Data, kind: Kind, path: str, held_out: bool) -> N
     if job.code.model:
         return
     row_format = job.task(kind).row_format()
-    reader, shape = row_format.open(files, data, row_format.extras(kind))
+    reader, shape = row_format.open(files, data, row_format.extras(kind, has_tower).of_set(data.images))
     deadline = time.monotonic() + _READING_SECONDS
     for row in itertools.islice(reader.rows(), _ROWS_CHECKED):
         row_format.check_row(row, shape, data)

@@ -26,10 +26,11 @@ def check_depth(stages: int, layers: int, model: str) -> None:
         )
 
 
-def check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) -> None:
+def check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) -> dict[str, Any]:
+    """Returns its config, which is empty if only the workers can read it."""
     if is_checkpoint(job.model.name):
         if (sees(job.out) or local_path(job.out)) and RunFolder(job.out).initial_model.is_dir():
-            return
+            return {}
         if not place(job.model.name).is_dir():
             there = [it.name for it in checkpoints_in(place(job.model.name).parent)]
             raise JobError(
@@ -37,7 +38,7 @@ def check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) 
             )
         job = with_model_behind_checkpoint(job)
         if not sees(job.model.name):
-            return
+            return {}
     name = job.model.name
     _refuse_unfinished_run(place(name))
     config = _read_config(
@@ -57,6 +58,7 @@ def check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) 
         (text[key] for key in ("num_hidden_layers", "n_layer", "n_layers") if key in text), None
     ):
         check_depth(stages, layers, name)
+    return config
 
 
 def _base_config(name: str, revision: str | None) -> dict[str, Any]:

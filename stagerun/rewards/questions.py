@@ -10,7 +10,9 @@ import numpy as np
 
 from stagerun.data.chat.messages import Chat
 from stagerun.data.corpus import Corpus
+from stagerun.data.images.files import as_text
 from stagerun.data.pack.batches import Feed
+from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Texts
 from stagerun.data.read.tokens import Tokens
@@ -33,7 +35,8 @@ class Question(NamedTuple):
             name = self.chat.continues if isinstance(self.chat.continues, str) else "content"
             start = begun[name] if isinstance(begun[name], str) else "".join(it["text"] for it in begun[name])
             completion = [begun | {name: start + rest["content"]}]
-        extras = {"tools": self.chat.tools, "chat_template_kwargs": self.chat.arguments}
+        extras: dict[str, Any] = {"tools": self.chat.tools, "chat_template_kwargs": self.chat.arguments}
+        extras["images"] = list(map(as_text, self.chat.images))
         return {"prompt": prompt, "completion": completion} | {name: it for name, it in extras.items() if it}
 
 
@@ -43,7 +46,8 @@ class QuestionReader:
     def __init__(self, feed: Feed, tokenizer: Any) -> None:
         assert isinstance(feed.rows, Corpus)
         self.corpus, self._data, self._tokenizer = feed.rows, feed.rows.reader.data, tokenizer
-        self._shape = feed.format.open(self.corpus.reader.files, self._data)[1]
+        extras = ExtraColumns(images=self.corpus.image_rules)
+        self._shape = feed.format.open(self.corpus.reader.files, self._data, extras)[1]
 
     def rows(self) -> Iterator[Row]:
         return self.corpus.reader.rows()

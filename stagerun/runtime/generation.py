@@ -4,8 +4,7 @@ import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
 
-import numpy as np
-
+from stagerun.data.images.image import identities
 from stagerun.data.prefixes import WORTH_SHARING, repeated
 from stagerun.data.samples import Pack
 from stagerun.generation.engine import Engine, EngineConfig
@@ -117,7 +116,7 @@ class Generator:
 
 def unshared_length(requests: Sequence[Request]) -> int:
     """A row's mean length if completions reach half their limit, or 0 if prefix caching would spare much."""
-    spared, total = repeated(np.array(it.prompt) for it in requests), 0
+    spared, total = repeated(identities(it.prompt, it.images) for it in requests), 0
     for prompt, sampling, *_ in requests:
         spared += (sampling.samples - 1) * len(prompt)
         total += sampling.samples * (len(prompt) + sampling.max_tokens(len(prompt)) // 2)

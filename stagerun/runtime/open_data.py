@@ -1,5 +1,6 @@
 """Opens a job's data with its model's tokenizer. The loops and `stagerun data` share this."""
 
+import contextlib
 import datetime
 import time
 from collections.abc import Callable, Mapping
@@ -8,10 +9,12 @@ from typing import Any
 from stagerun.data.encode.encoder import Encoder
 from stagerun.data.encode.fit import Fit
 from stagerun.data.feeds import Opener
+from stagerun.data.images.processor import FoundImages
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.row_format import RowFormat
 from stagerun.models.weights.source import ModelSource
+from stagerun.models.wrappers import has_vision_tower
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.model_format import ModelFormat
 from stagerun.telemetry.console import Console
@@ -30,6 +33,17 @@ def open_feeds(
     today: datetime.date,
     parts: Parts,
 ) -> tuple[Feed, Feed | None]:
+    """If a row has an image, the source gets its processor."""
+    if not source.processor:
+        with contextlib.suppress(FoundImages):
+            return _open(job, source, training, console, today, parts)
+        source.use_images(job.data.image_pixels)
+    return _open(job, source, training, console, today, parts)
+
+
+def _open(
+    job: Job, source: ModelSource, training: bool, console: Console, today: datetime.date, parts: Parts
+) -> tuple[Feed, Feed | None]:
     kind: Kind = "train" if training else "infer"
     row_format, encoder = job.task(kind).row_format(), encoder_for(job, source, kind, today)
     fit = _fit(row_format, training, source, encoder.tokenizing.around)
@@ -41,7 +55,7 @@ def open_feeds(
         left = (time.monotonic() - start) * (1 - share) / max(share, 1e-6)
         own_console.progress(f"tokenizing [{bar}] {rows:,} rows", left)
 
-    packing, extras = Packing.of(job.packing, parts), row_format.extras(kind)
+    packing, extras = Packing.of(job.packing, parts), row_format.extras(kind, has_vision_tower(source.config))
     opener = Opener(job, row_format, encoder, extras, fit, packing, console.say, progress, source.format)
     feeds = opener.feeds(training)
     if training:
@@ -57,7 +71,9 @@ def encoder_for(job: Job, source: ModelSource, kind: Kind, today: datetime.date)
         ends_completions, ends_plain_texts = _ends_for_head(source.classifier.labels, source.format)
         end_token = source.tokenizer.eos_token_id if ends_completions else None
     common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, job.data)
-    return row_format.encoder(*common, row_format.needs, source.input_prefix, ends_plain_texts)
+    return row_format.encoder(
+        *common, row_format.needs, source.input_prefix, ends_plain_texts, source.processor
+    )
 
 
 def _ends_for_head(labels: tuple[str, ...], recorded: ModelFormat | None) -> tuple[bool, bool]:

@@ -77,6 +77,8 @@ class SavedModel:
             )
         self._commits = Commits(state.commits, prefer_cached=state.commits is None)
         self.source = open_source(job, self._commits)
+        if state.has_images:
+            self.source.use_images(job.data.image_pixels)
         self.source.exported_format = format_in_state(state.format, self._trained_job)
         if state.classifier:
             make_classifier(self.source, Classifier.from_json(state.classifier))

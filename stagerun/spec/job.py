@@ -69,7 +69,7 @@ class PackingKeys(Section):
 
 class Parallel(Section):
     pp: Annotated[PositiveInt | None, FREE] = None
-    """Ranks per pipeline; the rest is data parallel. Default: all, or in inference the fewest that fit."""
+    """Ranks per pipeline; the rest is data parallel. Default: all, unless replicas fit and are faster."""
     schedule: Annotated[_Schedule, FREE] = "auto"
     """The pipeline schedule in training. auto chooses the one with the smallest estimated pipeline bubble."""
     shard: Annotated[bool, FREE] = False

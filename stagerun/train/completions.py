@@ -11,6 +11,7 @@ import numpy as np
 
 from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
+from stagerun.data.images.image import Images, within
 from stagerun.data.samples import Sample
 from stagerun.generation.detokenizer import Detokenizer
 from stagerun.generation.request import Completion, Request
@@ -31,6 +32,7 @@ class _Prompt(NamedTuple):
     row: int
     tokens: np.ndarray
     reference: np.ndarray
+    images: Images
     is_scored: bool
 
 
@@ -57,7 +59,10 @@ class CompletionEvaluator:
 
     def evaluate(self, step: int, policy: Policy) -> list[Metric]:
         """The means of the user's metric. It is a collective."""
-        requests = [Request(it.tokens.tolist(), policy.sampling, row) for row, it in enumerate(self._prompts)]
+        requests = [
+            Request(it.tokens.tolist(), policy.sampling, row, images=it.images)
+            for row, it in enumerate(self._prompts)
+        ]
         completions = [completion for [completion] in policy.generate(requests)]
         self._run.watchdog.allow_long(f"Scoring the completions of step {step}")
         return self._run.on_leader(lambda: self._metrics(completions, step))
@@ -137,14 +142,14 @@ def keep_and_show(replies: list[EvalCompletion], step: int, run: Run) -> None:
         run.console.say("\n".join(_shown(reply, step)))
 
 
-def _prompt_and_reference(sample: Sample) -> tuple[np.ndarray, np.ndarray]:
+def _prompt_and_reference(sample: Sample) -> tuple[np.ndarray, np.ndarray, Images]:
     """Splits a row before its last run of labelled tokens. A plain text is split in the middle."""
     labelled = sample.labelled
     starts = np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1
     if not len(starts):
-        return sample.tokens[:0], sample.tokens[:0]
+        return sample.tokens[:0], sample.tokens[:0], ()
     start = starts[-1] if starts[-1] > 1 else len(sample) // 2
-    return sample.tokens[:start], sample.tokens[start:][labelled[start:]]
+    return sample.tokens[:start], sample.tokens[start:][labelled[start:]], within(sample.images, 0, start)
 
 
 def _shown(reply: EvalCompletion, step: int) -> Iterator[str]:

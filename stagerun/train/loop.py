@@ -290,6 +290,7 @@ class Trainer:
             digests=self.record.digests,
             commits=self.record.commits,
             format=self.backend.format,
+            has_images=self.backend.has_images,
         )
         return self.train_step.tensors_to_save(), state
 

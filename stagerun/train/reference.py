@@ -20,6 +20,7 @@ import torch
 from torch import Tensor
 
 from stagerun.common.errors import JobError
+from stagerun.data.images.image import within
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Position
 from stagerun.data.samples import SEPARATOR, Pack
@@ -211,7 +212,7 @@ class ScoredAhead:
         return new
 
     def _digests(self, pack: Pack) -> Iterator[bytes]:
-        """Of each record's tokens and labels, which are all that its log-probabilities depend on."""
+        """Of each record's tokens, labels and images, which are all that its log-probabilities depend on."""
         ends, count = np.cumsum([0, *pack.lengths]), self._reference.documents
         for first in range(0, len(pack.lengths), count):
             span, between = (
@@ -220,7 +221,8 @@ class ScoredAhead:
             )
             tokens = np.insert(pack.tokens[span].astype("<i4"), between, SEPARATOR)
             labelled = np.insert(pack.labelled[span], between, False)
-            yield hashlib.blake2b(tokens.tobytes() + labelled.tobytes(), digest_size=16).digest()
+            images = "".join(it.digest for it in within(pack.images, span.start, span.stop)).encode()
+            yield hashlib.blake2b(tokens.tobytes() + labelled.tobytes() + images, digest_size=16).digest()
 
 
 def _coming_packs(run: Run, hooks: TrainHooks, start: Position | None, steps: int) -> Iterator[Pack]:

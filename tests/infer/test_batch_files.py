@@ -72,6 +72,10 @@ BAD = {
     "an image": chat(
         "image", messages=[{"role": "user", "content": [{"type": "image_url", "image_url": {}}]}]
     ),
+    "content is null": chat("null", messages=[{"role": "user", "content": None}]),
+    "content is 7": chat("number", messages=[{"role": "user", "content": 7}]),
+    "'system' stands beside": chat("system") | {"system": "Be brief."},
+    "Did you mean 'max_tokens'": chat("typo", max_token=3),
     "schema cannot": chat(
         "schema", response_format={"type": "json_schema", "json_schema": {"schema": {"type": "x"}}}
     ),

@@ -59,6 +59,9 @@ class Omission(NamedTuple):
         return JobError(f"{row.place}: {self.text} To pass over that, set data.ignore={self.name}.")
 
 
+HOLDS_IMAGE = Omission("a message holds an image, and this model reads only text.", "media")
+
+
 @dataclass(frozen=True)
 class Chat:
     messages: list[Message]
@@ -74,6 +77,8 @@ class Chat:
     """The row's continue_final_message: whether the last message stays open, or which of its fields."""
     adds_generation_prompt: bool | None = None
     """The row's add_generation_prompt."""
+    images: tuple[str | bytes, ...] = ()
+    """The source of each image part, in order."""
 
     def for_generation(self) -> Self:
         """It ends in the generation prompt, or in a prefill, unless the row says otherwise."""
@@ -168,6 +173,11 @@ def wrapped(item: Any) -> Any:
         function = {name: value for name, value in item.items() if name not in ("id", "type")}
         return envelope | {"type": "function", "function": function}
     return item
+
+
+def is_image_part(part: Any) -> bool:
+    """Qwen's examples leave the type out."""
+    return isinstance(part, dict) and ("image" in str(part["type"]) if "type" in part else "image" in part)
 
 
 def is_opaque(content: Any) -> bool:
@@ -292,6 +302,8 @@ def _message(turn: Any, place: str, found: set[Omission]) -> Message:
         found.add(Omission("a message has no content, and so no labels."))
         for name in (it for it in message if it not in _ABOUT_A_MESSAGE and not cells.is_empty(message[it])):
             found.add(Omission(f"a message has {name!r}, and its text belongs in 'content'.", plain(name)))
+    if message.get("images"):
+        found.add(HOLDS_IMAGE)
     if isinstance(message.get("content"), list):
         message["content"] = [_part(part, found) for part in message["content"]]
     return message
@@ -300,9 +312,10 @@ def _message(turn: Any, place: str, found: set[Omission]) -> Message:
 def _part(part: Any, found: set[Omission]) -> Any:
     if not isinstance(part, dict):
         return part
-    if any(kind in str(part.get("type")) for kind in ("image", "audio", "video", "file")):
-        text = "a message holds an image, a sound or a file. Only text reaches the model."
-        found.add(Omission(text, "media"))
+    if is_image_part(part):
+        found.add(HOLDS_IMAGE)
+    elif kind := next((it for it in ("audio", "video", "file") if it in str(part.get("type"))), None):
+        found.add(Omission(f"a message has a part of {kind}, which stagerun does not read.", "media"))
     elif part.get("text") is None and part.get("type") == "text":
         for name in ("value", "content"):
             if isinstance(part.get(name), str):

@@ -16,6 +16,8 @@ from stagerun.common.errors import JobError
 from stagerun.data.encode.encoder import Encoded, Encoder
 from stagerun.data.encode.notes import Notes
 from stagerun.data.encode.pool import encode_in_pool
+from stagerun.data.images import stored as stored_images
+from stagerun.data.images.stored import ImageWriter, StoredImages
 from stagerun.data.read.extras import ExtraColumns
 from stagerun.data.read.rows import Reader
 from stagerun.data.read.shapes import Shape
@@ -55,16 +57,20 @@ class CacheEntry:
     request_index: np.ndarray | None = None
     """For each row: where that lies, and the most new tokens that it asks for, or 0."""
     is_batch_file: bool = False
+    images: StoredImages | None = None
 
 
 def tokenized(reader: Reader, shape: Shape, encoder: Encoder, progress: Progress) -> CacheEntry:
-    data, dtypes = reader.data, _dtypes(shape.extras)
+    data, dtypes = reader.data, _dtypes(shape.extras, encoder)
     root = data.cache_folder()
     try:
         root.mkdir(parents=True, exist_ok=True)
         contents = [file.full_digest(root) for file in reader.data_files[: reader.files_in_use]]
         key = [VERSION, contents, reader.formats, data.quotes, repr(shape), encoder.digest]
         key += [repr(shape.extras), *([[data.limit, data.columns]] if data.limit or data.columns else [])]
+        if shape.extras.images:
+            # A relative path starts at its data file.
+            key += [shape.extras.images, reader.files]
         folder = root / short_hash(key)
         if not (about := _about_if_whole(folder, dtypes)):
             with lease(folder):
@@ -83,20 +89,25 @@ def tokenized(reader: Reader, shape: Shape, encoder: Encoder, progress: Progress
     # `stagerun cache` goes by this time. A cache may be another user's.
     with contextlib.suppress(OSError):
         os.utime(folder)
-    read = short_hash([contents, reader.formats, data.quotes, data.columns, data.limit])
+    read, images = [contents, reader.formats, data.quotes, data.columns, data.limit], None
+    if encoder.processor:
+        rows, index, embedded, _ = map(arrays.pop, stored_images.DTYPES)
+        images = StoredImages(about["images"], rows, index, embedded)
+        read += [about["images_digest"]] if images.total else []
     skipped, notes = about["skipped"], about.get("notes", {})
     return CacheEntry(
         about["digest"],
-        read,
+        short_hash(read),
         encoder.tokenizer_digest,
         skipped,
         notes,
         is_batch_file=shape.is_batch_file,
+        images=images,
         **arrays,
     )
 
 
-def _dtypes(extras: ExtraColumns) -> dict[str, np.dtype]:
+def _dtypes(extras: ExtraColumns, encoder: Encoder) -> dict[str, np.dtype]:
     """Of each of an entry's files, by its name."""
     dtypes: dict[str, np.dtype] = {"tokens": np.dtype("<i4"), "labelled": np.dtype(bool), "index": _INDEX}
     for file, number in (("fields", "<f8"), ("optional_fields", "<f8"), ("token_fields", "<f4")):
@@ -104,6 +115,7 @@ def _dtypes(extras: ExtraColumns) -> dict[str, np.dtype]:
             dtypes[file] = np.dtype([(name, number) for name in names])
     if extras.endpoints:
         dtypes |= {"requests": np.dtype("u1"), "request_index": _REQUEST_INDEX}
+    dtypes |= stored_images.DTYPES if encoder.processor else {}
     return dtypes | ({"groups": np.dtype("<u8")} if extras.group else {})
 
 
@@ -113,7 +125,7 @@ def _about_if_whole(folder: Path, dtypes: dict[str, np.dtype]) -> dict[str, Any]
         about = json.loads((folder / "about.json").read_bytes())
         is_sound = isinstance(about, dict) and about.pop("checksum", None) == short_hash([folder.name, about])
         if is_sound and all(full_digest(folder / it, folder.parent) == about["sha256"][it] for it in dtypes):
-            return about
+            return about if "image_files" not in dtypes or stored_images.are_untouched(folder) else None
     return None
 
 
@@ -125,25 +137,26 @@ def _build(folder: Path, reader: Reader, shape: Shape, encoder: Encoder, progres
     with atomic.drafted(folder) as draft:
         draft.mkdir()
         notes = Notes(reader.files)
-        digest = _write_arrays(draft, reader, shape, encoder, notes, progress)
-        about: dict[str, Any] = {"version": VERSION, "files": reader.files, "digest": digest}
+        about: dict[str, Any] = {"version": VERSION, "files": reader.files}
+        about |= _write_arrays(draft, reader, shape, encoder, notes, progress)
         about |= {"skipped": +reader.skipped, "notes": notes.counts}
-        about["bytes"] = {name: (draft / name).stat().st_size for name in _dtypes(shape.extras)}
+        about["bytes"] = {name: (draft / name).stat().st_size for name in _dtypes(shape.extras, encoder)}
         about["sha256"] = {name: compute_digest(draft / name) for name in about["bytes"]}
         (draft / "about.json").write_text(json.dumps(about | {"checksum": short_hash([folder.name, about])}))
 
 
 def _write_arrays(
     draft: Path, reader: Reader, shape: Shape, encoder: Encoder, notes: Notes, progress: Progress
-) -> str:
-    """Returns the digest of their content. Stored runs hold it, so its recipe must not change."""
-    digest, extras, dtypes = hashlib.sha256(), shape.extras, _dtypes(shape.extras)
+) -> dict[str, Any]:
+    """Returns their part of about.json. Stored runs hold its digest, so that recipe must not change."""
+    digest, extras, dtypes = hashlib.sha256(), shape.extras, _dtypes(shape.extras, encoder)
     if extras.fields or extras.token_fields:
         digest.update(ascii((extras.fields, extras.token_fields)).encode())
     rows, start, last_group = 0, 0, None
     reader.skipped.clear()
     with contextlib.ExitStack() as stack:
         files = {name: stack.enter_context((draft / name).open("wb")) for name in dtypes}
+        images = ImageWriter(dict(files)) if encoder.processor else None
         for number in range(reader.files_in_use):
             for it in notes.counting(encode_in_pool(encoder, reader.rows_of(number), shape)):
                 length = len(it.tokens)
@@ -153,6 +166,8 @@ def _write_arrays(
                 for name, array in _arrays_of(it, extras, dtypes).items():
                     files[name].write(content := array.tobytes())
                     digest.update(content)
+                if images:
+                    digest.update(images.add(it.images))
                 if extras.optional_fields:
                     given = extras.optional_fields_of(it.row)
                     values = [given.get(name, 0.0) for name in extras.optional_fields]
@@ -170,12 +185,12 @@ def _write_arrays(
                     place = (before, before + size, it.request.sampling.get("max_new_tokens", 0))
                     files["request_index"].write(np.array(place, _REQUEST_INDEX).tobytes())
                 rows, start = rows + 1, start + length
-                if rows % 1000 == 0:
+                if rows % (100 if images else 1000) == 0:
                     progress(rows, reader.share_read(number))
         for file in files.values():
             file.flush()
             os.fsync(file.fileno())
-    return digest.hexdigest()
+    return {"digest": digest.hexdigest()} | (images.about if images else {})
 
 
 def _arrays_of(encoded: Encoded, extras: ExtraColumns, dtypes: dict[str, np.dtype]) -> dict[str, np.ndarray]:

@@ -19,6 +19,8 @@ from stagerun.data.chat.written_out import without_repeats
 from stagerun.data.encode.notes import HOLDS_CONTROL_TOKEN
 from stagerun.data.encode.settings import EncoderSettings, Prepared
 from stagerun.data.encode.tokenizing import Tokenized
+from stagerun.data.images import files
+from stagerun.data.images.processor import FoundImages, RowImages
 from stagerun.data.read import cells
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Shape
@@ -36,6 +38,11 @@ class ChatEncoder:
         self._settings, self._data = settings, settings.data
 
     def prepare(self, row: Row, chat: Chat, shape: Shape) -> Prepared:
+        if chat.images and not self._settings.processor:
+            raise FoundImages(
+                f"{row.place}: this row has an image, and the stream's first rows have none. "
+                "Set data.images=images, and choose another --out."
+            )
         if self._data.chat == "prompts" and shape.kind in ("exchange", "question"):
             self._refuse_rendered_prompt(row, chat)
         chat = self._for_the_task(row, chat, shape)
@@ -60,7 +67,27 @@ class ChatEncoder:
         remarks += [f"the chat template cannot take the chat as it is, so {it}." for it in rendering.repairs]
         spans = SpanFinder(rendering, self._turns).spans()
         stop = None if self._settings.end_token is None else self._missing_stop(chat, spans, remarks)
-        return Prepared(functools.partial(self._finish, spans, stop), remarks, text, bool(escaped))
+        images = RowImages()
+        if chat.images:
+            text, spans, images = self._with_images(row, chat, text, spans)
+        return Prepared(functools.partial(self._finish, spans, stop), remarks, text, bool(escaped), images)
+
+    def _with_images(
+        self, row: Row, chat: Chat, text: str, spans: list[Span]
+    ) -> tuple[str, list[Span], RowImages]:
+        """A bad image is reported in the result, which also names the files that the row depends on."""
+        assert self._settings.processor
+        stamps = tuple(
+            (it, files.stamp_of(it)) for it in chat.images if isinstance(it, str) and files.is_file(it)
+        )
+        try:
+            text, new_place, images = self._settings.processor.expanded(text, chat.images)
+        except files.BadImage as error:
+            return "", [], RowImages(files=stamps, error=str(error))
+        except JobError as error:
+            raise JobError(f"{row.place}: {error}") from None
+        spans = [it._replace(start=new_place(it.start), end=new_place(it.end)) for it in spans]
+        return text, spans, RowImages(images, stamps)
 
     def _for_the_task(self, row: Row, chat: Chat, shape: Shape) -> Chat:
         """With the job's system message and template arguments, and the ending that the task needs."""

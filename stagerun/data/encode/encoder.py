@@ -15,6 +15,7 @@ from stagerun.data.encode.chats import ChatEncoder
 from stagerun.data.encode.notes import PROMPT_AS_MESSAGES, PROMPT_AS_TEXT
 from stagerun.data.encode.settings import EncoderSettings, Prepared
 from stagerun.data.encode.texts import TextEncoder
+from stagerun.data.images.processor import FoundImages, RowImages
 from stagerun.data.read.batch_file import RowRequest, id_of
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Content, Shape, TextList, Texts
@@ -35,6 +36,7 @@ class Encoded(NamedTuple):
     remarks: list[str]
     """What the user should hear about this row."""
     request: RowRequest = RowRequest()
+    images: RowImages = RowImages()
 
 
 class Encoder(EncoderSettings):
@@ -61,7 +63,11 @@ class Encoder(EncoderSettings):
         keys = [data.system, data.chat_template_kwargs, data.control_tokens, bool(data.chat_template)]
         date = str(self.today) if "strftime_now" in str(self.tokenizer.chat_template) else None
         parts = [VERSION, self.tokenizer_digest, date, self.end_token, _NEEDS_IN_KEY[self.needs], keys]
-        parts += [self.input_prefix, self.ends_plain_texts]
+        parts += [
+            self.input_prefix,
+            self.ends_plain_texts,
+            *([self.processor.digest] if self.processor else []),
+        ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
     def encode(self, rows: Iterable[Row], shape: Shape) -> Iterator[Encoded]:
@@ -72,13 +78,40 @@ class Encoder(EncoderSettings):
                 if self.needs != "labels":
                     labelled = np.ones(len(tokens), bool)
                 labelled[:1] = False
-                if len(tokens) and tokens.max() >= self.vocabulary:
-                    error = JobError(
-                        f"{row.place}: token {tokens.max()} is outside the model's {self.vocabulary} "
-                        "embeddings. The tokenizer that made it does not belong to this model."
+                encoded = Encoded(row, tokens, labelled, prepared.remarks, request, prepared.images)
+                try:
+                    encoded = self._with_images_placed(self._checked(encoded), shape)
+                except JobError as error:
+                    encoded = Encoded(
+                        row, tokens[:0], labelled[:0], encoded.remarks, _failed(row, shape, error)
                     )
-                    tokens, labelled, request = tokens[:0], labelled[:0], _failed(row, shape, error)
-                yield Encoded(row, tokens, labelled, prepared.remarks, request)
+                yield encoded
+
+    def _checked(self, encoded: Encoded) -> Encoded:
+        if len(encoded.tokens) and (highest := encoded.tokens.max()) >= self.vocabulary:
+            raise JobError(
+                f"{encoded.row.place}: token {highest} is outside the model's {self.vocabulary} "
+                "embeddings. The tokenizer that made it does not belong to this model."
+            )
+        return encoded
+
+    def _with_images_placed(self, encoded: Encoded, shape: Shape) -> Encoded:
+        row, tokens, labelled, *_, found = encoded
+        if why := found.error:
+            if not (shape.extras.images and shape.extras.images.fail_alone):
+                raise JobError(f"{row.place}: {why}")
+            found = found._replace(error=why[0].upper() + why[1:])
+            request = encoded.request._replace(error=found.error)
+            return encoded._replace(tokens=tokens[:0], labelled=labelled[:0], request=request, images=found)
+        if not (found.images and self.processor):
+            return encoded
+        try:
+            images = self.processor.placed(found.images, tokens)
+        except JobError as error:
+            raise JobError(f"{row.place}: {error}") from None
+        for image in images:
+            labelled[image.start : image.end] &= self.needs != "labels"
+        return encoded._replace(images=found._replace(images=images))
 
     def _chunks(self, rows: Iterable[Row], shape: Shape) -> Iterator[list[tuple[Row, Prepared, RowRequest]]]:
         chunk, size = list[tuple[Row, Prepared, RowRequest]](), 0
@@ -86,6 +119,8 @@ class Encoder(EncoderSettings):
             try:
                 request, content = shape.request_in(row), shape.read(row)
                 prepared = self._prepare(row, content, shape)
+            except FoundImages:
+                raise
             except JobError as error:
                 request, content = _failed(row, shape, error), Tokens([], [])
                 prepared = self._prepare(row, content, shape)
@@ -93,6 +128,7 @@ class Encoder(EncoderSettings):
                 request = request._replace(is_chat=True, tools=content.tools)
             chunk.append((row, prepared, request))
             size += len(content.ids if isinstance(content, Tokens) else prepared.text)
+            size += sum(len(it.source) for it in prepared.images.images)
             if len(chunk) == _ROWS_AT_ONCE or size >= _CHARACTERS_AT_ONCE:
                 yield chunk
                 chunk, size = [], 0

@@ -100,10 +100,17 @@ class Fit:
         """whole, or what becomes of a sample that is over the limit."""
         if max(map(len, _texts_of(sample))) <= self.limit:
             return "whole"
+        if sample.images and self.overlong != "error":
+            # A row keeps all of its images, whole.
+            keeps = self.overlong == "truncate" and self.keeps_images(sample, self.limit)
+            return "truncate" if keeps else "drop"
         if self.overlong != "auto":
             return self.overlong
         # A completion that is cut has no end token, and one that is split loses its prompt.
         return "split" if self.splits_texts and sample.labelled[1:].all() else "drop"
+
+    def keeps_images(self, sample: Sample, length: int) -> bool:
+        return len(self.truncated(sample, length).images) == len(sample.images)
 
     def replayed(self, row: Sample, start: int, length: int) -> Sample:
         """The sample that a saved packer knew by its start and length. `pieces` then fits it again."""

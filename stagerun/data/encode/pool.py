@@ -15,6 +15,7 @@ import numpy as np
 from stagerun.common.cgroups import usable_cores
 from stagerun.common.signals import signal_at_death_of
 from stagerun.data.encode.encoder import Encoded, Encoder
+from stagerun.data.images.processor import RowImages
 from stagerun.data.read.batch_file import RowRequest
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Shape
@@ -24,7 +25,7 @@ _ROWS_WITHOUT_POOL = 1024
 _MOST_PROCESSES = 12
 _BATCH_ROWS, _BATCH_BYTES = 256, 2**20
 
-_Results = list[tuple[np.ndarray, np.ndarray, list[str], RowRequest]]
+_Results = list[tuple[np.ndarray, np.ndarray, list[str], RowRequest, RowImages]]
 _inherited: tuple[Encoder, Shape]
 
 

@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from stagerun.data.encode.tokenizing import Tokenized, Tokenizing
+from stagerun.data.images.processor import Processor, RowImages
 from stagerun.data.read.shapes import Needs
 from stagerun.spec.job import Data
 
@@ -21,6 +22,7 @@ class Prepared(NamedTuple):
     remarks: list[str]
     text: str = ""
     escaped: bool = False
+    images: RowImages = RowImages()
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,8 @@ class EncoderSettings:
     """An embedding model's prompt. It goes before a text, and is a chat's system message."""
     ends_plain_texts: bool = True
     """If not, only a completion gets `end_token`."""
+    processor: Processor | None = None
+    """Only once rows are known to have images."""
 
     @cached_property
     def tokenizing(self) -> Tokenizing:

@@ -15,6 +15,7 @@ import numpy as np
 from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import holds_list
+from stagerun.data.images.files import without_bytes
 from stagerun.data.mix import Mix
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
@@ -35,6 +36,7 @@ _LEAST_ROWS = 3
 _MOST_PARTS = 64
 # More than any rank holds at once.
 _MOST_LONG_PACKS = 4096
+_ROWS_SAMPLED = 512
 
 
 @dataclass(frozen=True)
@@ -118,6 +120,21 @@ class Feed:
             name: replace(self, rows=rows, classes=None if self.classes is None else self.classes[n::count])
             for n, (name, rows) in enumerate(self.rows.sets.items())
         }
+
+    def first_samples(self) -> Iterator[Sample]:
+        """Of a single set, for estimates."""
+        if isinstance(rows := self.rows, Stream):
+            # Reading its epoch would count the rows as trained on.
+            return (piece for sample in rows.head for piece in rows.fit.pieces(sample))
+        return itertools.chain.from_iterable(iter(rows.epoch(0, self.seed).read, None))
+
+    def pixel_values_for_a_token(self) -> float:
+        """An estimate of the vision tower's input, for each token of the rows."""
+        some = [
+            it for own in self.sets().values() for it in itertools.islice(own.first_samples(), _ROWS_SAMPLED)
+        ]
+        values = {image.digest: image.values for it in some for image in it.images}
+        return sum(values.values()) / max(1, sum(map(len, some)))
 
     def in_short_packs(self, least: int, step: int) -> Self:
         """With packs as near to `least` tokens as the rows allow, in multiples of `step`."""
@@ -214,7 +231,8 @@ class Feed:
 
     def inputs(self) -> Iterator[dict[str, Any]]:
         assert isinstance(self.rows, Corpus)
-        return (row.cells for row in self.rows.reader.rows())
+        cells = (row.cells for row in self.rows.reader.rows())
+        return map(without_bytes, cells) if self.rows.stored.images else cells
 
     def rows_in_use(self) -> Iterator[Row]:
         """As their files have them, without those that are held out."""
@@ -258,7 +276,10 @@ class Feed:
         long = [it for samples in chosen for it in samples[:1] if len(it) > usual]
         budget = max([usual, *map(len, long), *map(self.packing.cost, long)])
         packs = [self.packing.pack(self._documents(samples)) if samples else EMPTY for samples in chosen]
-        return self.packing.finish(packs, budget)
+        packs = self.packing.finish(packs, budget)
+        if any(it.images for samples in chosen for it in samples) and not any(it.images for it in packs):
+            raise JobError("The parts of packing lost the samples' images. Keep their field `images`.")
+        return packs
 
     def _documents(self, samples: list[Sample]) -> list[Sample]:
         documents = [document for sample in samples for document in self.format.documents(sample)]

@@ -7,8 +7,9 @@ from typing import Annotated, Any, Literal, NamedTuple
 
 from pydantic import AliasChoices, BaseModel, ConfigDict, Field, FiniteFloat, PositiveInt, ValidationError
 
-from stagerun.common.errors import JobError
+from stagerun.common.errors import JobError, suggestion
 from stagerun.data.read import cells, requests
+from stagerun.data.read.responses_api import as_content
 from stagerun.data.read.rows import Row
 from stagerun.spec.sampling import FILTERS_OFF, MOST_TOP_LOGPROBS
 
@@ -22,7 +23,7 @@ _FOREIGN = {
     EMBEDDINGS: {"prompt", "instructions"},
 }
 # Beside the body, a setting would be passed over.
-_ONLY_IN_BODY = (*requests.LIMITS, "temperature", "top_p", "stop", "response_format")
+_ONLY_IN_BODY = (*requests.LIMITS, "temperature", "top_p", "stop", "response_format", "system", "tools")
 _LOGPROBS = "message.output_text.logprobs"
 
 
@@ -126,6 +127,23 @@ def request_in(row: Row, endpoints: Sequence[str]) -> RowRequest:
     return RowRequest(endpoint, id_of(row), _sampling(settings), schema)
 
 
+def messages_in(row: Row, given: list[Any]) -> list[Any]:
+    """As strict as OpenAI's API is about a message's content."""
+    for number, message in enumerate(given, 1):
+        if not isinstance(message, dict) or "from" in message:
+            continue
+        content, may_lack = message.get("content"), message.get("role") == "assistant"
+        if not (isinstance(content, str | list | dict) or (content is None and may_lack)):
+            raise JobError(
+                f"{row.place}, message {number}: its content is {json.dumps(content, default=str):.80}, "
+                "and must be a text or a list of parts."
+            )
+    return [
+        it | {"content": as_content(it["content"])} if isinstance(it, dict) and "content" in it else it
+        for it in given
+    ]
+
+
 def refuse_repeated_ids(rows: Iterable[Row], seconds: float = float("inf")) -> None:
     places, deadline = dict[str, str](), time.monotonic() + seconds
     for row in rows:
@@ -146,9 +164,12 @@ def _valid(model: type[BaseModel], given: dict[str, Any], row: Row) -> Any:
     except ValidationError as error:
         problem = error.errors()[0]
         name = str(problem["loc"][0])
-        why = "stagerun does not implement that" if problem["type"] == "extra_forbidden" else problem["msg"]
+        why = f"{problem['msg']}."
+        if problem["type"] == "extra_forbidden":
+            known = [*model.model_fields, *requests.LIMITS]
+            why = f"stagerun does not implement that.{suggestion(name, known)}"
         raise JobError(
-            f"{row.place}: the request has {name}={json.dumps(given[name], default=str):.80}. {why}. "
+            f"{row.place}: the request has {name}={json.dumps(given[name], default=str):.80}. {why} "
             f"To pass over it, set data.ignore={name}."
         ) from None
 

@@ -2,12 +2,13 @@
 
 import hashlib
 import math
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 import numpy as np
 
 from stagerun.common.errors import JobError
+from stagerun.data.images.rows import ImageRules
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
@@ -35,10 +36,15 @@ class ExtraColumns:
     """In inference, what the settings in a row must agree with."""
     endpoints: tuple[str, ...] = ()
     """Those of OpenAI's API that the job answers. A request to one has settings of its own."""
+    images: ImageRules | None = field(default=None, repr=False)
+    """None if the model reads only text."""
 
     @property
     def columns(self) -> set[str]:
         return {plain(name) for name in (*self.fields, *self.token_fields, self.group) if name}
+
+    def of_set(self, image_column: str | None) -> "ExtraColumns":
+        return replace(self, images=self.images and self.images._replace(column=image_column))
 
     def check(self, row: Row) -> None:
         """All that can be checked before the row has tokens."""

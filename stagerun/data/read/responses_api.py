@@ -36,12 +36,12 @@ def _add(row: Row, item: Any, messages: list[dict[str, Any]]) -> None:
     # A turn of the assistant's is several items: its reasoning, its text, and each call.
     is_open = bool(messages) and messages[-1]["role"] == "assistant"
     if kind == "message":
-        message = {"role": item.get("role"), "content": _text(item.get("content"))}
+        message = {"role": item.get("role"), "content": as_content(item.get("content"))}
         if is_open and message["role"] == "assistant" and not messages[-1]["content"]:
             message = messages.pop() | message
         messages.append(message)
     elif kind == "reasoning":
-        thought = _text(item.get("content") or "")
+        thought = as_content(item.get("content") or "")
         messages += [{"role": "assistant", "content": "", "reasoning_content": thought}] if thought else []
     elif kind == "function_call":
         messages += [] if is_open else [{"role": "assistant", "content": ""}]
@@ -49,16 +49,17 @@ def _add(row: Row, item: Any, messages: list[dict[str, Any]]) -> None:
         messages[-1].setdefault("tool_calls", []).append(wrapped(call))
     elif kind == "function_call_output":
         messages.append(
-            {"role": "tool", "tool_call_id": item.get("call_id"), "content": _text(item.get("output"))}
+            {"role": "tool", "tool_call_id": item.get("call_id"), "content": as_content(item.get("output"))}
         )
     else:
         raise JobError(f"{row.place}: stagerun cannot read this item of the input: {item!r:.80}.")
 
 
-def _text(content: Any) -> Any:
-    """Parts that are all text become one string. Any others stay, for the chat's reader to refuse."""
-    if isinstance(content, list) and all(
-        isinstance(it, dict) and isinstance(it.get("text"), str) for it in content
-    ):
+def as_content(content: Any) -> Any:
+    """Parts that are all text become one string, a line for each, as in vLLM."""
+    if not isinstance(content, list):
+        return content
+    are_texts = [isinstance(it, dict) and isinstance(it.get("text"), str) for it in content]
+    if all(are_texts):
         return "\n".join(it["text"] for it in content)
-    return content
+    return [it | {"type": "text"} if is_text else it for it, is_text in zip(content, are_texts, strict=True)]

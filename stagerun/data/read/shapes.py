@@ -7,6 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from stagerun.common.errors import JobError, listed
 from stagerun.data.chat.messages import Chat, as_messages, history_of, read_chat, said_by
+from stagerun.data.images.rows import ImageRules, with_images
 from stagerun.data.read import batch_file, cells, requests
 from stagerun.data.read.extras import NO_EXTRAS, ExtraColumns
 from stagerun.data.read.formats.base import plain, roots
@@ -24,6 +25,8 @@ _LIKE_MESSAGES = re.compile(
     r"""\s*\[\s*\{(?=\s*["'](role|from|content)["']).*?["'](role|from)["']\s*:\s*["'](system|user|human|assistant)""",
     re.DOTALL,
 )
+
+_LIKE_A_SENTENCE = re.compile(r"[^{}]+\s[^{}]+[.?!:]\s*")
 
 Needs = Literal["labels", "text", "prompt"]
 """What a task needs of a row: tokens of which some have labels, its whole text, or a prompt to continue."""
@@ -152,7 +155,9 @@ class Shape:
         shape = self.of(row)
         if not shape.ignores("*"):
             shape.check_request(row)
-        content = shape._content(row)
+        content, of_images = shape._content(row), shape.image_columns(row)
+        if isinstance(content, Chat) and shape.image_rules:
+            content = with_images(row, content, shape.image_rules, of_images)
         if (
             isinstance(content, Chat)
             and shape.is_request
@@ -169,10 +174,19 @@ class Shape:
         text = content.whole if isinstance(content, Texts) else None
         if isinstance(content, Chat) or text or shape.kind == "tokens":
             kind = "question" if isinstance(content, Chat) and shape.kind == "text" else shape.kind
-            refuse_unused(
-                row, shape.used_columns, kind, text, shape.extras.has_loss, shape.extras.has_verdicts
-            )
+            used = shape.used_columns.union(of_images)
+            refuse_unused(row, used, kind, text, shape.extras.has_loss, shape.extras.has_verdicts)
         return content
+
+    @property
+    def image_rules(self) -> ImageRules | None:
+        return None if "media" in self.ignored else self.extras.images
+
+    def image_columns(self, row: Row) -> list[str]:
+        """A request has its images in its messages, and a column that a key makes a text of is none."""
+        if not self.image_rules or self.is_request or self.kind == "tokens":
+            return []
+        return [it for it in self.image_rules.columns_in(row) if it not in self.roots]
 
     def request_in(self, row: Row) -> batch_file.RowRequest:
         if not self.is_batch_file:
@@ -213,6 +227,8 @@ class Shape:
             return read_tokens(row, first)
         if self.kind == "messages":
             messages = cells.as_list(cells.cell(row, first, "data.messages"), row, first)
+            if self.is_batch_file:
+                messages = batch_file.messages_in(row, messages)
             chat = read_chat(cells.with_neighbours(row, first), [], messages)
             return replace(chat, is_prompt=self.is_request)
         if self.templates in (("body.input",), ("body.prompt",)) and (found := self._of_request(row)):
@@ -225,10 +241,17 @@ class Shape:
                 f"{key_for('infer', 'sampler')}."
             )
         keys = ("data.text",) if self.kind == "text" else ("data.prompt", "data.completion")
+        has_images = bool(self.image_columns(row))
         parts = [
-            text_or_messages(template, row, key) for template, key in zip(self.templates, keys, strict=False)
+            template
+            if not template or (has_images and _is_instruction(template, row))
+            else text_or_messages(template, row, key)
+            for template, key in zip(self.templates, keys, strict=False)
         ]
-        if self.kind in ("exchange", "question") or any(isinstance(part, list) for part in parts):
+        is_caption = self.kind == "text" and self.image_rules and self.image_rules.captions
+        if has_images and is_caption and isinstance(parts[0], str):
+            parts.insert(0, "")
+        if has_images or self.kind in ("exchange", "question") or any(isinstance(it, list) for it in parts):
             return self._as_chat(row, parts)
         return Texts(parts[0] if len(parts) > 1 else None, parts[-1])
 
@@ -304,6 +327,11 @@ def text_or_messages(template: str, row: Row, key: str) -> Any:
     return cells.fill(template, row, key)
 
 
+def _is_instruction(template: str, row: Row) -> bool:
+    """Rows that differ only in their image may all have one sentence as their prompt."""
+    return bool(_LIKE_A_SENTENCE.fullmatch(template)) and not cells.has(row, plain(template))
+
+
 def _why_no_text(value: Any, column: str, stands_alone: bool) -> str | None:
     if isinstance(value, list | dict) and value:
         if as_messages(value):
@@ -354,6 +382,8 @@ def open_rows(
             extras = replace(extras, settings=None)
         alike = [replace(it, extras=extras) for it in shapes if it.is_request == shape.is_request]
         return reader, replace(shape, extras=extras, others=tuple(alike) if len(shapes) > 1 else ())
+    if needs != "labels" and ImageRules(data.images).columns_in(first):
+        return reader, Shape("question", ("",), extras, ignored_by(data))
     usual = "text, prompt, messages, conversations or input_ids"
     keys = "data.text, data.prompt or data.messages"
     if needs == "labels":

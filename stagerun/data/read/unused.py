@@ -46,7 +46,9 @@ def _changes_the_input(
     row: Row, column: str, value: Any, used: Collection[str], kind: str, text: str | None
 ) -> str | None:
     if column in _MEDIA:
-        return "Only text reaches the model."
+        if "image" not in column:
+            return "stagerun reads no audio or video."
+        return "Images need a vision-language model, and belong in the chat or in the column of data.images."
     if text is not None and isinstance(value, str) and value.strip() in text:
         return None
     if column in _FOR_CHATS and text is not None:

@@ -12,6 +12,7 @@ from stagerun.models.adapters.peft_folder import ROWS_KEY, PeftFolder
 from stagerun.models.adapters.tuning import TokenRows, Tuning
 from stagerun.models.classifier import HEAD, wants_head
 from stagerun.models.cut.skeleton import find_layers
+from stagerun.models.vision import parts as vision
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job
 from stagerun.spec.key_rules import split_list
@@ -34,10 +35,16 @@ def tuning_for_training(
     keys, own = job.model, aliases(model)
     frozen = matching(model, "model.freeze", keys.freeze)
     in_full = _of_the_text_model(model, matching(model, "model.unfreeze", keys.unfreeze))
+    # The tower and the projector train only where a pattern is meant for them, as `norms` is not.
+    of_vision = {
+        name for name in own if name.startswith(tuple(f"{it}." for it in vision.vision_modules(model)))
+    }
+    meant = ",".join(filter(vision.is_named_by, split_list(keys.unfreeze)))
+    in_full |= of_vision & matching(model, "model.unfreeze", meant)
     if wants_head(model.config):
         in_full.add(HEAD)
     if not (keys.lora.rank or source.adapter):
-        in_full |= own.keys() - frozen
+        in_full |= own.keys() - frozen - of_vision
         rows = tuple(_token_rows(model, None, source.new_tokens, in_full))
         return _checked(Tuning(model, frozenset(in_full | {it.name for it in rows}), rows=rows))
     saved_modules = _whole_modules(model, in_full)
@@ -51,7 +58,11 @@ def tuning_for_training(
         in_full |= {first for first, names in own.items() if listed.intersection(names)} - frozen
     else:
         # None may be left if the model has changed. The resume check then refuses the job.
-        kept = frozenset(adapted or ()) & {*lora_targets.linears(model), *lora_targets.expert_stacks(model)}
+        kept = frozenset(adapted or ()) & {
+            *lora_targets.linears(model),
+            *lora_targets.vision_linears(model),
+            *lora_targets.expert_stacks(model),
+        }
         targets = kept or named - _targets_in(named, frozen | in_full)
         if not targets:
             given = " or ".join(f"model.{key}" for key in ("freeze", "unfreeze") if getattr(keys, key))
@@ -74,7 +85,7 @@ def _targets_in(targets: frozenset[str], weights: set[str]) -> frozenset[str]:
 
 
 def _of_the_text_model(model: Any, names: set[str]) -> set[str]:
-    """Leaves out vision and audio towers. No rank holds them, so `norms` must not match there."""
+    """Leaves out vision and audio towers."""
     if not wrappers.is_wrapper(model.config):
         return names
     backbone = find_layers(model)[0].rpartition(".")[0]

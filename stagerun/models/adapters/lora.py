@@ -87,8 +87,9 @@ class Adapter:
         modules = {key.rpartition(".lora_")[0] for key in folder.tensors}
         endings = tuple(f".{name}" for name in config.target_parameters or ())
         stacks = lora_targets.expert_stacks(model)
+        linears = lora_targets.linears(model) + lora_targets.vision_linears(model)
         targets = frozenset(
-            [name for name in lora_targets.linears(model) if naming(name) in modules]
+            [name for name in linears if naming(name) in modules]
             + [name for name in stacks if f".{naming(parameter_name(name))}".endswith(endings)]
         )
         keys = _keys(targets, model, naming, config.use_dora)

@@ -10,6 +10,7 @@ from stagerun.common.errors import JobError, suggestion
 from stagerun.models import wrappers
 from stagerun.models.classifier import wants_head
 from stagerun.models.cut.skeleton import find_layers
+from stagerun.models.vision import parts as vision
 from stagerun.spec.key_rules import split_list
 
 
@@ -62,6 +63,8 @@ def _require_layers(model: Any, key: str, pattern: str) -> None:
 
 def _modules_of_word(model: Any, word: str) -> set[str | None]:
     embedding, head = end_names(model)
+    if word in vision.WORDS:
+        return set(vision.modules_of(model, word))
     if word == "norms":
         return {name for name, module in model.named_modules() if "Norm" in type(module).__name__}
     if word == "head":

@@ -9,6 +9,7 @@ from stagerun.models.classifier import wants_head
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.experts import stacked
 from stagerun.models.quantization.holding import is_linear
+from stagerun.models.vision import parts as vision
 
 OF_EXPERTS = ".adapters."
 """Separates the module from the weight's name, in a target that is a stack of experts."""
@@ -24,6 +25,11 @@ _NEVER_CALLED = ".altup.correction_coefs"
 def linears(model: Any) -> list[str]:
     name, layers = find_layers(model)
     return [name for name, module in layers.named_modules(prefix=name) if is_linear(module)]
+
+
+def vision_linears(model: Any, words: Collection[str] = vision.WORDS) -> list[str]:
+    names = sorted(name for word in words for name in vision.modules_of(model, word))
+    return [name for name in names if is_linear(model.get_submodule(name))]
 
 
 def expert_stacks(model: Any) -> list[str]:
@@ -54,6 +60,10 @@ def chosen(model: Any, words: list[str]) -> frozenset[str]:
     targets = set() if words else usual
     for word in words:
         found = [name for name in all_linears if name.endswith(f".{word}")]
+        if vision.is_named_by(word):
+            found = vision_linears(model, [word]) or [
+                it for it in vision_linears(model) if it.endswith(f".{word}")
+            ]
         found = found or [name for name in stacks if parameter_name(name).endswith(f".{word}")]
         found = found or {"all": [*usual, *stacks], "all-linear": list(usual), "experts": stacks}.get(
             word, []

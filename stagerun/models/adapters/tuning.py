@@ -83,6 +83,8 @@ class Tuning:
             if f"{rows.modules[0]}.weight" in stage.tied:
                 stage.tied.add(rows.name)
         if self.adapter:
+            for name in stage.skeleton.vision if stage.is_first else ():
+                added |= self.adapter.attach(f"{name}.", unit.get_submodule(name))
             for name in (it for it in self.adapter.ends if it in held):
                 added |= self.adapter.attach_to_end(name, unit.get_submodule(name), stage.device)
         return added

@@ -12,6 +12,7 @@ from stagerun.common.transfer import integers_on
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.shared_prefixes import SharedPrefixes, without_repeats
+from stagerun.models.vision.segments import Segment, segments_of
 
 LENGTH_STEP = 32
 """A pack is padded to a multiple of this, so that kernels see few shapes."""
@@ -36,6 +37,8 @@ class Call:
     documents: int
     decode_batch: DecodeBatch | None = None
     shared: SharedPrefixes | None = None
+    segments: Sequence[Segment] = ()
+    """Its documents that have images."""
     is_first: bool = True
     """Whether it is the microbatch's first call, which the backward pass reaches last."""
     is_filler: bool = False
@@ -45,7 +48,7 @@ class Call:
 def decoding(work: Work, received: Sequence[Tensor]) -> Call:
     batch = work.inputs
     arrays = batch.tokens, batch.positions, batch.predictors, batch.targets
-    return Call(work, received, *arrays, batch.lengths, len(batch.lengths), batch)
+    return Call(work, received, *arrays, batch.lengths, len(batch.lengths), batch, segments=batch.segments)
 
 
 def packed(work: Work, received: Sequence[Tensor], length: int, shares: bool, device: torch.device) -> Call:
@@ -68,6 +71,7 @@ def packed(work: Work, received: Sequence[Tensor], length: int, shares: bool, de
         (*lengths, padding) if padding else tuple(lengths),
         len(pack.lengths),
         shared=shared,
+        segments=segments_of(pack, tuple(lengths)) if pack.images else (),
     )
 
 

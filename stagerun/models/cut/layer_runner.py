@@ -99,6 +99,8 @@ class LayerRunner:
             self.compiled.clear()
 
     def _fits_graph(self, call: Call, args: Any, kwargs: dict[str, Any]) -> bool:
+        if any(getattr(it, "blocks", None) for it in (*args, *kwargs.values())):
+            return False
         if call.decode_batch:
             return compiling.takes_any_length(sum(call.lengths), args, kwargs)
         return sum(call.lengths) == self._model.budget and self.compiles_packs and not call.shared

@@ -73,6 +73,9 @@ class RankModel(nn.Module):
     def forward(self, stage: int, work: Work, *received: Tensor) -> Any:
         raise NotImplementedError
 
+    def expect(self, works: Sequence[Work]) -> None:
+        """Tells it which microbatches it will run next, so that it can read what they need ahead."""
+
     def boundary(self, stage: int) -> tuple[Tensor, ...]:
         """Meta tensors like those that this stage sends on."""
         raise NotImplementedError

@@ -14,15 +14,18 @@ import transformers
 from torch import Tensor
 
 from stagerun.common.errors import JobError
+from stagerun.data.images.processor import Processor
 from stagerun.data.samples import Sample, join
 from stagerun.models import attention, latent_attention, mixers, wrappers
 from stagerun.models.cut import carried
+from stagerun.models.cut.image_trial import ImageTrial
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.shrink import shrunken
 from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, meta_model, plain_model
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.families.base import family_of
 from stagerun.models.kv_cache import BatchLayout, DecodeBatch, KVCache, PromptChunk
+from stagerun.models.vision.parts import vision_modules
 from stagerun.models.weights.loading.fill import filled_units, from_tensors
 
 _LENGTHS = (11, 5, 14)
@@ -40,6 +43,7 @@ def find_route(
     dtype: torch.dtype,
     generates: bool = False,
     has_shared_prefixes: bool = False,
+    processor: Processor | None = None,
 ) -> tuple[Route, str | None]:
     """The fastest route that matches the plain model, and the reason if that route is not packed."""
     with _quietly(), torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -62,6 +66,8 @@ def find_route(
                     route = dataclasses.replace(route, why_no_cache=why_not_packed)
                 if has_shared_prefixes and route.packed:
                     route = dataclasses.replace(route, shares_prefixes=plain.shares_prefixes(route, cut))
+                if processor:
+                    route = plain.with_images(route, cut, processor, why_not_packed)
                 wide = dtype != torch.float32 and plain.has_fp32_stream(dtype)
                 return dataclasses.replace(route, fp32_stream=wide), why_not_packed
     advice = " It may run whole on each rank, with parallel.pp=1." if len(cut) > 1 else ""
@@ -130,11 +136,14 @@ class _Plain:
         """The routes to try, fastest first."""
         (layers_name, layers), first = find_layers(self._model), self._samples[0]
         outside = frozenset(name for name in self._unused if not name.startswith(f"{layers_name}."))
+        of_vision = tuple(f"{name}." for name in vision_modules(self._model))
         route = Route(
             layer_outputs=self.layer_outputs,
             unused=self._unused,
             carried=carried.trace(layers, lambda: self._run(first), len(first.tokens)),
-            towers=outside if wrappers.is_wrapper(self._config) else frozenset(),
+            towers=frozenset(it for it in outside if not it.startswith(of_vision))
+            if wrappers.is_wrapper(self._config)
+            else frozenset(),
         )
         if mixers.find(layers):
             yield dataclasses.replace(route, mixers=True)
@@ -246,6 +255,25 @@ class _Plain:
             return False
         return _close(output, torch.cat([self._run(sample)[:-1] for sample in documents]))
 
+    @torch.no_grad()
+    def with_images(self, route: Route, cut: list[range], processor: Processor, why: str | None) -> Route:
+        """`why` is the reason if the route is not packed."""
+        if route.packed:
+            try:
+                trial = ImageTrial(self._model, processor)
+                for images in trial.routes():
+                    own = dataclasses.replace(route, images=images, unused=route.unused - trial.modules)
+                    stage = self._stage(own, cut, list(range(len(cut))), 2 * len(trial.pack))
+                    if all(_close(it, trial.logits) for it in trial.logits_of(stage)):
+                        return own
+                why = "with images its logits differ from the plain model's"
+            except Exception as error:
+                why = _reason(error)
+        raise JobError(
+            f"This {self._config.model_type} model cannot run with images: {why}. Choose one that "
+            "docs/reference/architectures.md lists for them. To use only the text, set data.ignore=media."
+        )
+
     def has_fp32_stream(self, dtype: torch.dtype) -> bool:
         outputs: list[Any] = []
         hook = find_layers(self._model)[1][0].register_forward_hook(
@@ -256,9 +284,11 @@ class _Plain:
             self._run(self._samples[0])
         return bool(outputs) and (outputs[0][0] if self.layer_outputs else outputs[0]).dtype == torch.float32
 
-    def _stage(self, route: Route, cut: list[range], group: list[int]) -> TransformersRankModel:
+    def _stage(
+        self, route: Route, cut: list[range], group: list[int], budget: int = 0
+    ) -> TransformersRankModel:
         stage = TransformersRankModel(
-            Skeleton(self._config, torch.float32, route), cut, group, _CPU, 2 * len(self._pack)
+            Skeleton(self._config, torch.float32, route), cut, group, _CPU, budget or 2 * len(self._pack)
         )
         for _ in filled_units(stage, from_tensors(self._model.state_dict()), None):
             pass

@@ -15,6 +15,8 @@ from stagerun.models import attention, classifier, latent_attention, mixers, rot
 from stagerun.models.cut.carried import Carried
 from stagerun.models.families.base import family_of
 from stagerun.models.seeds import seed_by
+from stagerun.models.vision.inputs import ImageRoute
+from stagerun.models.vision.parts import vision_modules
 
 # The token axis is found by its length, which no other axis is likely to have.
 _TRACED_TOKENS = 7
@@ -49,6 +51,7 @@ class Route:
     carried: tuple[Carried, ...] = ()
     towers: frozenset[str] = frozenset()
     """The unused modules, such as a vision tower, that no stage loads."""
+    images: ImageRoute | None = None
 
     @property
     def packed(self) -> bool:
@@ -161,6 +164,12 @@ class Skeleton:
         self.route = route
         self.model = meta_model(config, dtype, attn_implementation=route.attention)
         self.layers_name, self.layers = find_layers(self.model)
+        self.vision = vision_modules(self.model)
+        """The outermost modules of the tower and the projector, which run on the first stage."""
+        of_vision = {it for name in self.vision for it in self.model.get_submodule(name).modules()}
+        for tower in (it for it in of_vision if isinstance(it, PreTrainedModel)):
+            # Our attention is for the text model's packs.
+            tower.config._attn_implementation = "sdpa" if tower._supports_sdpa else "eager"
         self._refuse_shared_layers()
         family_of(config).make_sparse(self.model)
         if route.packed:
@@ -171,10 +180,11 @@ class Skeleton:
             latent_attention.absorb(self.layers, attention.current_decode_batch)
         self.classifies = classifier.wants_head(config)
         if pooling and not self.classifies:
-            self._drop_head()
+            self._drop_head(of_vision)
         self._compute_buffers()
         rotary.scale_by_document(self.model)
         self.entry_modules, self.hidden = self._trace_entry()
+        self.entry_modules |= of_vision
         if _TRACED_TOKENS not in self.hidden.shape:
             raise LookupError("its layers get other tokens than it was given")
         self.token_axis = list(self.hidden.shape).index(_TRACED_TOKENS)
@@ -202,8 +212,8 @@ class Skeleton:
             for leaf, parameter in module.named_parameters(recurse=False)
         ]
 
-    def drop_towers(self, device: torch.device) -> None:
-        for name in self.route.towers:
+    def drop_towers(self, device: torch.device, is_first: bool) -> None:
+        for name in [*self.route.towers, *([] if is_first else self.vision)]:
             for module in self.model.get_submodule(name.removesuffix(".")).modules():
                 for leaf, _ in [
                     *module.named_parameters(recurse=False),
@@ -211,8 +221,8 @@ class Skeleton:
                 ]:
                     drop_tensor(module, leaf, device)
 
-    def _drop_head(self) -> None:
-        kept = {*self.backbone.modules(), *self.model.get_input_embeddings().modules()}
+    def _drop_head(self, of_vision: set[nn.Module]) -> None:
+        kept = {*of_vision, *self.backbone.modules(), *self.model.get_input_embeddings().modules()}
         for module in set(self.model.modules()) - kept:
             for leaf, _ in list(module.named_parameters(recurse=False)):
                 drop_tensor(module, leaf, "cpu")

@@ -14,6 +14,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stagerun.common.transfer import integers_on
@@ -33,6 +34,7 @@ from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
 from stagerun.models.shared_prefixes import take
 from stagerun.models.side_loss import SideLoss
+from stagerun.models.vision.inputs import ImageInputs
 from stagerun.models.weights.configs import max_positions
 
 # In bf16 the head's rows are padded to a multiple of this. oneDNN keeps a kernel for each count of rows.
@@ -100,7 +102,8 @@ class TransformersRankModel(RankModel):
             skeleton.backbone.register_forward_hook(_end_at_hidden_states)
         self.carried_forms: dict[int, TokenForm] = {}
         """Keyed by index in `route.carried`. A stage learns the forms of its own when it first runs."""
-        skeleton.drop_towers(device)
+        self.images = skeleton.route.images and ImageInputs(self.model, skeleton.route.images, device)
+        skeleton.drop_towers(device, self.is_first)
         self._drop_other_ends()
         self._slots.arrange(self.layers)
 
@@ -114,7 +117,7 @@ class TransformersRankModel(RankModel):
 
     def _forward(self, stage: int, work: Work, received: Sequence[Tensor]) -> Any:
         pack, span = work.inputs, self._cut[stage]
-        if self._crossing(span.start):
+        if self._carries_more(span.start):
             received = from_wire(received, self._forms(span.start))
         if isinstance(pack, DecodeBatch):
             outputs = self._run(span, calls.decoding(work, received))
@@ -127,11 +130,18 @@ class TransformersRankModel(RankModel):
                 for call in calls.one_by_one(work, received)
             ]
             outputs = [torch.cat(parts) for parts in zip(*by_document, strict=True)]
-        if self._crossing(span.stop):
+        if self.sharded and self.training and not stage and self.images and self.images.tower:
+            # Every replica must give FSDP gradients for the tower, even if its pack has no image.
+            outputs[0] = outputs[0] + 0 * sum(it.flatten()[0] for it in self.images.tower.trained)
+        if self._carries_more(span.stop):
             return to_wire(outputs)
         # FSDP hooks what a module returns, and a hook on a view can be lost.
         output = outputs[0].clone() if self.sharded else outputs[0]
         return output if stage == self.count - 1 else (output,)
+
+    def expect(self, works: Sequence[Work]) -> None:
+        if self.images and self.images.tower:
+            self.images.tower.expect(image for work in works for image in work.inputs.images)
 
     @torch.no_grad()
     def learn_carried_forms(self, gather: Callable[[Any], list[Any]]) -> None:
@@ -171,11 +181,11 @@ class TransformersRankModel(RankModel):
 
     def learn_where_training_starts(self, gather: Callable[[int], list[int]]) -> None:
         at_entry = {it for module in self.skeleton.entry_modules for it in module.parameters(recurse=False)}
-        own = [len(self.skeleton.layers)]
+        own, of_vision = [len(self.skeleton.layers)], tuple(f"{name}." for name in self.skeleton.vision)
         for name, (parameter, _) in self.trained.items():
             if (index := self.layer_of(name)) is not None:
                 own.append(index)
-            elif parameter in at_entry:
+            elif parameter in at_entry or name.startswith(of_vision):
                 own.append(-1)
         first = min(gather(min(own)))
         # The stage with layer 0 runs its backward pass in any case.
@@ -294,7 +304,17 @@ class TransformersRankModel(RankModel):
     def _forms(self, first_layer: int) -> list[TokenForm]:
         like = self.skeleton.hidden.movedim(self.skeleton.token_axis, 0)
         hidden = TokenForm(like.shape[1:], torch.float32 if self.skeleton.route.fp32_stream else like.dtype)
-        return [hidden, *(self.carried_forms[number] for number in self._crossing(first_layer))]
+        forms = [hidden, *(self.carried_forms[number] for number in self._crossing(first_layer))]
+        streams = self._image_streams(first_layer)
+        return [*forms, TokenForm((streams, like.shape[-1]), self.skeleton.dtype)] if streams else forms
+
+    def _image_streams(self, first_layer: int) -> int:
+        """How many streams of image features the stage that begins with this layer receives."""
+        is_a_stage = first_layer < len(self.skeleton.layers)
+        return self.images.streams_after(first_layer) if self.images and is_a_stage else 0
+
+    def _carries_more(self, first_layer: int) -> bool:
+        return bool(self._crossing(first_layer) or self._image_streams(first_layer))
 
     def _shares(self, pack: Pack) -> bool:
         may = self.shares_in_training if self.training else self.skeleton.route.shares_prefixes
@@ -302,7 +322,7 @@ class TransformersRankModel(RankModel):
 
     def _run(self, span: range, call: Call) -> list[Tensor]:
         """Calls the model's forward with only the layers of `span` in it."""
-        received = dict(zip(self._crossing(span.start), call.received[1:], strict=True))
+        received = dict(zip(self._crossing(span.start), call.received[1:], strict=False))
         carrier = Carrier(self.skeleton.route.carried, not span.start, received)
         run_layer = functools.partial(self.layer_runner.run, call, carrier)
         slots = self._slots.for_call(span, call.received[0] if call.received else None, carrier, run_layer)
@@ -313,14 +333,16 @@ class TransformersRankModel(RankModel):
         watch = call.work.watch and replace(call.work.watch, padded=len(call.tokens), muted=muted)
         if not call.decode_batch:
             seed_by(self.device, *call.work.key)
+        of_images, features = self._image_inputs(span, call, ids)
 
         def forward() -> Tensor:
             with (
                 self.showing(slots),
                 attention.documents(call.lengths, call.decode_batch, call.shared),
+                self.images.attending(call.segments) if self.images else contextlib.nullcontext(),
                 capture.watching(watch),
             ):
-                return self._logits(inputs)
+                return self._logits(inputs | of_images)
 
         try:
             if span.stop < len(self.skeleton.layers) or self.skeleton.pooling:
@@ -329,9 +351,28 @@ class TransformersRankModel(RankModel):
         except Reached as reached:
             sent = {number: carrier.values[number] for number in self._crossing(span.stop)}
             self.carried_forms |= {number: TokenForm(it.shape[1:], it.dtype) for number, it in sent.items()}
-            return [reached.hidden.movedim(self.skeleton.token_axis, 0), *sent.values()]
+            return [reached.hidden.movedim(self.skeleton.token_axis, 0), *sent.values(), *features]
         except _Pooling as last:
             return [self._pooled(last.hidden[0], call)]
+
+    def _image_inputs(self, span: range, call: Call, ids: Tensor) -> tuple[dict[str, Any], list[Tensor]]:
+        """Further arguments for the model's forward, and the features that the next stage needs."""
+        if not (images := self.images):
+            return {}, []
+        assert call.positions is not None
+        positions, rows = call.positions, None
+        if (batch := call.decode_batch) and images.has_axes:
+            positions = positions + batch.cache.position_offsets[batch.slots]
+        inputs = {"position_ids": images.positions(positions, call.segments)}
+        if self._image_streams(span.start):
+            rows = F.pad(call.received[-1], (0, 0, 1, 0))
+        elif call.segments and not span.start:
+            rows = images.features(ids, call.segments)
+        if rows is not None and call.segments:
+            inputs |= images.arguments(ids, rows)
+        if not self._image_streams(span.stop):
+            return inputs, []
+        return inputs, [(images.blank(len(ids)) if rows is None else rows)[:, 1:]]
 
     def _logits(self, inputs: dict[str, Any]) -> Tensor:
         # `squeeze` is free in the backward pass, where indexing would copy the logits' gradient.

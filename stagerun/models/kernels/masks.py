@@ -1,7 +1,7 @@
 """Which keys each query of a pack sees, and how its scores become weights."""
 
 import itertools
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from torch import Tensor
 from transformers.masking_utils import causal_mask_function, sdpa_mask
 
 from stagerun.common.transfer import integers_on
+from stagerun.models.vision.segments import Block
 
 NO_WINDOW = 0
 """The window of plain causal attention. A window of None means that the mask has another rule."""
@@ -47,6 +48,8 @@ class PackMask:
         self.reach = reach if causal else None
         """The size of that window or chunk."""
         self._use_vmap = use_vmap
+        self.blocks: Sequence[Block] = ()
+        """The stretches whose tokens also see later ones."""
         self.cache: dict[Any, Any] = {}
         """What a kernel has derived from the mask, kept for the next layer."""
         if lengths is None:

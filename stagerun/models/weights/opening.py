@@ -2,9 +2,11 @@
 
 import torch
 
+from stagerun.models import wrappers
 from stagerun.models.adapters.patterns import end_names
 from stagerun.models.adapters.peft_folder import PeftFolder
 from stagerun.models.cut.skeleton import checked_meta_model
+from stagerun.models.vision import parts
 from stagerun.models.weights.source import ModelSource
 from stagerun.models.weights.vocabulary import BaseTensor, grow, shrink
 from stagerun.spec.job import Job, Model
@@ -16,11 +18,22 @@ def open_source(job: Job, commits: Commits | None = None, base: str | None = Non
     """`base` takes the place of the model that an adapter names."""
     keys = job.model
     source = ModelSource(keys.name, job.data.chat_template, keys.remote_code, keys.revision, commits, base)
+    if wrappers.has_vision_tower(source.config) and _needs_tower(source, job):
+        source.use_images(job.data.image_pixels)
     if source.adapter:
         _fit_to_adapter(source)
     if keys.new_tokens or keys.new_special_tokens:
         _add_tokens(source, keys)
     return source
+
+
+def _needs_tower(source: ModelSource, job: Job) -> bool:
+    """Whatever the rows hold. If only they have images, opening them tells."""
+    keys = job.model
+    named = [*split_list(keys.unfreeze), *split_list(keys.lora.targets)]
+    named += [it for it in split_list(keys.freeze) if it in parts.WORDS]
+    named += source.adapter_tensors() if source.adapter else ()
+    return any(it.images for it in job.data.sets().values()) or any(map(parts.is_named_by, named))
 
 
 def _fit_to_adapter(source: ModelSource) -> None:

@@ -13,6 +13,7 @@ from transformers import AutoConfig, AutoTokenizer
 
 from stagerun.common.errors import JobError
 from stagerun.data.chat.defaults import renders_as_trained, with_defaults, without_defaults
+from stagerun.data.images.processor import Processor
 from stagerun.models import classifier, wrappers
 from stagerun.models.classifier import Classifier
 from stagerun.models.embedding.embedder import Embedder
@@ -24,6 +25,8 @@ from stagerun.models.weights import configs
 from stagerun.models.weights.export.training import Training
 from stagerun.models.weights.files import StoredTensor, WeightFiles, reading, tensors_in
 from stagerun.models.weights.mistral_regex import fix_mistral_regex
+from stagerun.models.weights.processor import FILES as PROCESSOR_FILES
+from stagerun.models.weights.processor import open_processor
 from stagerun.spec.model_format import format_of
 from stagerun.spec.origin import ADAPTER_CONFIG, holds_adapter
 from stagerun.storage.digests import sampled_digest, short_hash
@@ -83,6 +86,8 @@ class ModelSource:
         """Tensors that replace the stored ones. Indexing one with `[...]` reads it."""
         self.config_changes: dict[str, Any] = {}
         self.new_tokens: list[int] = []
+        self.processor: Processor | None = None
+        """Only for a job with images."""
         self.training: Training | None = None
         """For an export's model card: the run that it comes from."""
         self.input_prefix = ""
@@ -104,6 +109,18 @@ class ModelSource:
         setattr(self.config.get_text_config(), key, value)
         if key in vars(self.config):
             setattr(self.config, key, value)
+
+    def use_images(self, most_pixels: int | None) -> None:
+        """From here on, models are built with their vision tower, and chats get the processor's template."""
+        if self.processor:
+            return
+        repo = self.given_repo if any(map(self.given_repo.find, PROCESSOR_FILES)) else self.repo
+        self.processor = open_processor(repo, self.config, self._remote_code, most_pixels)
+        self.config.stagerun_images = self.language_config.stagerun_images = True
+        if (template := self.processor.own.chat_template) and not self.chat_template:
+            self.tokenizer.chat_template = (
+                without_defaults(template, self.format) if self.format else template
+            )
 
     def become(self, wanted: Classifier) -> None:
         self.classifier, self.config = wanted, wanted.configured(self.language_config)

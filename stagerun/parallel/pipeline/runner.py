@@ -214,6 +214,7 @@ class Pipeline:
     def infer_alone(self, work: Work, number: int, finish: Finish) -> None:
         """For a rank that has the whole model, and is not sharded. No other rank takes part."""
         self._set_training(False)
+        self._rank_model.expect([work])
         with self.timeline.working("forward"):
             finish(self._rank_model(0, work), number)
 
@@ -241,6 +242,7 @@ class Pipeline:
         rank_model, count = self._rank_model, self._count_microbatches(works, schedule)
         self._round.microbatches = [self._work_at(works, index) for index in range(count)]
         self._round.finish = finish
+        rank_model.expect([work for _, work in self._round.microbatches])
         if rank_model.count == 1:
             for index in range(count):
                 with self.timeline.working("forward"):

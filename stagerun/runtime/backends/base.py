@@ -97,6 +97,11 @@ class ModelBackend:
         return None
 
     @property
+    def has_images(self) -> bool:
+        """Whether the vision tower runs. That is certain only after `feeds`."""
+        return False
+
+    @property
     def format(self) -> dict[str, Any] | None:
         """How the run prompts its model, for a checkpoint's state."""
         return None

@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import transformers
+
+from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
+from stagerun.data.images.processor import Processor
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.prefixes import WORTH_SHARING, shared_by_neighbours
@@ -11,6 +15,9 @@ from stagerun.models.adapters import targets as lora_targets
 from stagerun.models.cut.selfcheck import find_route
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.vision.feature_cache import FeatureCache
+from stagerun.models.vision.parts import vision_modules
+from stagerun.models.vision.tower import Tower
 from stagerun.parallel.mesh import Mesh
 from stagerun.planner.layout import Layout
 from stagerun.runtime.backends.base import Built, announce_ranks
@@ -19,6 +26,7 @@ from stagerun.runtime.backends.parallelize import Parallelizer, add_side_losses,
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.sizing import longest_row
 from stagerun.spec.job import Job
+from stagerun.storage.digests import short_hash
 from stagerun.telemetry.console import Console
 
 
@@ -33,10 +41,15 @@ class Builder:
     shared: float
     """The share of a batch's tokens that repeat the start of another row."""
 
-    def build(self, placement: Placement, feed: Feed, resuming: bool, captured: set[str]) -> Built:
+    def build(
+        self, placement: Placement, feed: Feed, resuming: bool, captured: set[str], weights: str | None
+    ) -> Built:
+        """`weights` is the digest of the stored ones, if the job has taken it."""
         job, opened, mesh, layout = self.job, self.opened, self.mesh, placement.layout
         source, task, generates = opened.source, opened.heads.task, job.generates(opened.kind)
-        gains_from_cache = self._gains_from_cache(feed) and len(layout.cut) == layout.ranks
+        gains_from_cache = (
+            not source.processor and self._gains_from_cache(feed) and len(layout.cut) == layout.ranks
+        )
         route = self._route(layout, feed, checks_cache=bool(opened.sampling) or gains_from_cache)
         skeleton = Skeleton(source.config, opened.dtype, route, opened.heads.pooling)
         budget, uses_engine = feed.short_budget or job.data.micro_tokens, generates
@@ -57,6 +70,9 @@ class Builder:
             side_losses=add_side_losses(skeleton.model, job, opened.tuning) if opened.training else [],
             has_dropout=opened.has_dropout,
         )
+        if rank_model.images and rank_model.is_first and source.processor:
+            cache = self._feature_cache(source.processor, weights)
+            rank_model.images.tower = Tower(skeleton.model, source.processor, cache, mesh.device)
         rank_model.head.recomputes = not task.sums_token_losses()
         # A reference model runs the packs of a training task, which takes plain losses.
         rank_model.head.top_logprobs = feed.format.task.top_logprobs()
@@ -95,9 +111,22 @@ class Builder:
         # A cache could be refused for its size, and packs never are.
         return not job.infer.cache_gb and shared_by_neighbours(rows) >= WORTH_SHARING
 
+    def _feature_cache(self, processor: Processor, weights: str | None) -> FeatureCache:
+        """Only training meets an image again after a while."""
+        data, opened, mesh = self.job.data, self.opened, self.mesh
+        if not (
+            opened.training and weights and data.feature_cache_gb and self.job.model.init == "pretrained"
+        ):
+            return FeatureCache()
+        key = [weights, processor.digest, opened.precision, mesh.device.type, transformers.__version__]
+        folder = data.cache_folder() / f"features-{short_hash(key)}"
+        return FeatureCache(folder, data.feature_cache_gb * 2**30, mesh.replicas)
+
     def _route(self, layout: Layout, feed: Feed, checks_cache: bool) -> Route:
         job, opened = self.job, self.opened
         route = Route(attention="eager")
+        if opened.source.processor and not job.model.self_check:
+            raise JobError("Only the self-check can find how a model takes images. Remove model.self_check.")
         if job.model.self_check:
             self.console.say("Checking a small copy of the architecture against plain transformers.")
             route = self.mesh.from_leader(lambda: self._checked_route(layout, feed, checks_cache))
@@ -122,6 +151,7 @@ class Builder:
             opened.dtype,
             checks_cache,
             bool(sharing or self.shared >= WORTH_SHARING) and not opened.keeps_every_token(job),
+            opened.source.processor,
         )
         if sharing:
             say(sharing.once if route.shares_prefixes else sharing.repeated)
@@ -143,6 +173,9 @@ class Builder:
     def _announce_what_trains(self) -> None:
         opened, say = self.opened, self.console.say
         model, adapter = opened.tuning.model, opened.tuning.adapter
+        of_vision = tuple(f"{name}." for name in vision_modules(model))
+        if of_vision and not any(name.startswith(of_vision) for name in opened.tuning.trained):
+            say("The vision tower and the projector are frozen. model.unfreeze=vision,projector trains them.")
         if adapter:
             kind, rank = "DoRA" if adapter.config.use_dora else "LoRA", self.job.model.lora.rank
             origin = f", from {opened.source.adapter}," if opened.source.adapter else ""

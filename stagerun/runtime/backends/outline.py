@@ -54,10 +54,16 @@ class Costs:
     """Gives the cost model of a job, and of the changed jobs that advice tries."""
 
     def __init__(
-        self, source: ModelSource, tuning: Tuning, training: bool, labelled: float, on_gpu: bool
+        self,
+        source: ModelSource,
+        tuning: Tuning,
+        training: bool,
+        labelled: float,
+        on_gpu: bool,
+        pixels: float = 0,
     ) -> None:
         self._source, self._tuning, self._training = source, tuning, training
-        self._labelled, self._on_gpu = labelled, on_gpu
+        self._labelled, self._on_gpu, self._pixels = labelled, on_gpu, pixels
         self._advised: Tuning | None = None
 
     def __call__(self, job: Job) -> CostModel:
@@ -67,5 +73,12 @@ class Costs:
             tuning = self._advised
         quantization = stored_quantization(source, job)
         return profile(
-            tuning, job, self._training, self._labelled, quantization, source.stored_size, self._on_gpu
+            tuning,
+            job,
+            self._training,
+            self._labelled,
+            quantization,
+            source.stored_size,
+            self._on_gpu,
+            self._pixels,
         )

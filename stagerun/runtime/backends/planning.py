@@ -81,7 +81,7 @@ class Planning:
         is_worth_it = flops >= _WORTH_MEASURING or keys.tflops or keys.link_mbit
         if not layout and mesh.pipeline_size > 1 and is_worth_it and not self._needs_no_pipeline():
             self._measure(dtype)
-        if self._may_replicate:
+        if self._may_replicate and not layout:
             self._replicate()
         planner = self._planner()
         if not layout:
@@ -108,7 +108,7 @@ class Planning:
 
     def _needs_no_pipeline(self) -> bool:
         """Replicas of one rank take rows as they come free, so their speeds do not matter."""
-        may = self._may_replicate and self._work.job.balances_replicas
+        may = self._may_replicate and not self._work.training and self._work.job.balances_replicas
         return may and with_fewest_stages(self._work, self._planner().cluster).ranks == 1
 
     def _replicate(self) -> None:
@@ -142,20 +142,24 @@ class Planning:
         """Another layout would round differently, and a resumed run must be exact."""
         if not saved or not saved.layout:
             return None
-        before, replicas = saved.layout["ranks"], self._mesh.replicas
+        before = saved.layout["ranks"]
         if Counter(before) != Counter(self._ranks):
             return None
         layout = Layout.from_json(saved.layout, [range(*ends) for ends in saved.cut])
+        work, replicas = self._work, self._mesh.size // layout.ranks
         if tuple(before) != self._ranks:
             layout = replace(layout, order=_same_places(layout, before, self._ranks, replicas))
         if not is_possible(layout.order, replicas):
             return None
+        self._work = replace(work, ranks=layout.ranks, replicas=replicas)
         planner = self._planner()
         if planner.overflow(layout):
             layout = planner.refitted(layout)
         if not planner.fits(layout):
             self._console.say("Notice: less memory is free than the run's layout needs, so it gets another.")
+            self._work = work
             return None
+        self._mesh.divide(layout.ranks)
         return replace(layout, reason="as before the stop")
 
     def _what_was_chosen(self, layout: Layout, cluster: Cluster) -> Iterator[str]:

@@ -6,7 +6,9 @@ from stagerun.data.corpus import Corpus
 from stagerun.data.pack.batches import Feed
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.prefixes import shared_in_batches
+from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.calls import LENGTH_STEP
+from stagerun.models.vision.parts import vision_modules
 from stagerun.parallel.mesh import Mesh
 from stagerun.spec.job import Job, Kind
 
@@ -47,6 +49,14 @@ def shared_share(job: Job, kind: Kind, feed: Feed) -> float:
     # Only training regroups its packs.
     packs = job.train.microbatches if kind == "train" else 1
     return shared_in_batches(feed, packs * (feed.short_budget or job.data.micro_tokens))
+
+
+def pixel_values(job: Job, kind: Kind, feed: Feed, steps: int | None, tuning: Tuning) -> float:
+    """The tower's input for each token of the job. A frozen tower sees an image only once."""
+    of_vision = tuple(f"{name}." for name in vision_modules(tuning.model))
+    is_frozen = not any(name.startswith(of_vision) for name in tuning.trained)
+    once = feed.rows.tally.tokens / max(1, job_tokens(job, kind, feed, steps))
+    return feed.pixel_values_for_a_token() * (min(1, once) if is_frozen and not job.data.streaming else 1)
 
 
 def job_tokens(job: Job, kind: Kind, feed: Feed, steps: int | None) -> int:

@@ -4,6 +4,7 @@ import datetime
 import json
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from stagerun.common.errors import JobError
@@ -18,6 +19,7 @@ from stagerun.models.cut.calls import LENGTH_STEP
 from stagerun.models.weights.export.exporter import Exporter
 from stagerun.models.weights.opening import open_source
 from stagerun.models.weights.source import ModelSource
+from stagerun.models.wrappers import has_vision_tower
 from stagerun.planner.workload import Workload
 from stagerun.protocols import Task
 from stagerun.runtime import hardware
@@ -35,6 +37,7 @@ from stagerun.spec.generation_config import sampling_of
 from stagerun.spec.job import KEYS
 from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.reference_model import reference_job
+from stagerun.spec.sampling import Sampling
 from stagerun.storage.digests import short_hash
 from stagerun.store.checkpoints.format import State
 from stagerun.store.folder import RunFolder
@@ -51,6 +54,10 @@ class TransformersBackend(ModelBackend):
         sampling = sampling_of(job, kind, source.generation_config) if job.samples_completions(kind) else None
         self._with_rows = with_provided_rows(job, self.code.data, self.training) if self.code.data else job
         heads = Heads(self._with_rows, kind, source, self.console, bool(self.code.task))
+        self._open(source, dtype, heads, sampling)
+
+    def _open(self, source: ModelSource, dtype: torch.dtype, heads: Heads, sampling: Sampling | None) -> None:
+        job, kind = self.job, self.kind
         tuning = outline(source, job, dtype, self.training, self.began_with)
         stored = stored_quantization(source, job)
         self._opened = OpenedModel(kind, source, dtype, stored, heads, tuning, sampling)
@@ -72,6 +79,10 @@ class TransformersBackend(ModelBackend):
     @property
     def classifier(self) -> Classifier | None:
         return self._opened.heads.classifier
+
+    @property
+    def has_images(self) -> bool:
+        return bool(self.source.processor)
 
     @property
     def format(self) -> dict[str, Any] | None:
@@ -127,10 +138,13 @@ class TransformersBackend(ModelBackend):
         return self.task.inputs(contents)
 
     def feeds(self, began: datetime.date) -> tuple[Feed, Feed | None]:
+        opened, had_images = self._opened, self.has_images
         feed, held_out = open_feeds(
             self._with_rows, self.source, self.training, self.console, began, self.code.packing
         )
-        data, heads = self.job.data, self._opened.heads
+        if self.has_images and not had_images:
+            self._open(opened.source, opened.dtype, opened.heads, opened.sampling)
+        data, heads = self.job.data, opened.heads
         if (data.fields or data.token_fields) and not self.code.task and feed.packing == Packing():
             self.console.say(
                 "Warning: data.fields and data.token_fields change nothing by themselves. "
@@ -149,14 +163,20 @@ class TransformersBackend(ModelBackend):
         shared = sizing.shared_share(job, self.kind, feed) if self.training and not is_ruled_out else 0
         # The head runs for every label, and the layers only once for a shared prefix.
         labelled = min(1, feed.labelled_share / (1 - shared * (shared >= WORTH_SHARING)))
-        costs_of = Costs(self.source, self._opened.tuning, self.training, labelled, on_gpu)
+        pixels = (
+            sizing.pixel_values(job, self.kind, feed, steps, self._opened.tuning) if self.has_images else 0
+        )
+        costs_of = Costs(self.source, self._opened.tuning, self.training, labelled, on_gpu, pixels)
         costs, long = costs_of(job), (feed.long_packs(), feed.long_held_out())
         work = Workload(costs, job, self.training, mesh.pipeline_size, mesh.replicas, *long)
         # A stream's count of tokens is that of the rows that this rank has read so far.
         tokens = mesh.from_leader(lambda: sizing.job_tokens(job, self.kind, feed, steps))
         planning = Planning(work, mesh, self.console, costs_of, may_replicate=not self.code.task)
         return planning.place(
-            saved, self.job, self._opened.dtype, tokens * costs.passes * costs.flops([1], 1)
+            saved,
+            self.job,
+            self._opened.dtype,
+            tokens * (costs.passes * costs.flops([1], 1) + 2 * costs.tower.work),
         )
 
     def seconds_at_peak(self, batch: Batch, placement: Placement) -> float | None:
@@ -170,7 +190,7 @@ class TransformersBackend(ModelBackend):
     def _build(self, placement: Placement, feed: Feed, resuming: bool) -> Built:
         shared = sizing.shared_share(self.job, self.kind, feed)
         builder = Builder(self.job, self._opened, self.mesh, self.console, bool(self.code.task), shared)
-        built = builder.build(placement, feed, resuming, self._captured)
+        built = builder.build(placement, feed, resuming, self._captured, self._pinned.digest)
         self._pinned.require_unchanged("while it was loading")
         if (adapter := self._opened.tuning.adapter) and self.job.model.init == "pretrained":
             # Each rank has only the shards that it has just read.
@@ -187,9 +207,26 @@ class TransformersBackend(ModelBackend):
         job = job.model_copy(update={"parallel": job.parallel.model_copy(update={"pp": mesh.pipeline_size})})
         common = (mesh, "infer", self.console, UserCode(), self.commits, self.began_with)
         other = TransformersBackend(job, *common)
+        if self.has_images:
+            other._use_images_as(self.source)
         # Taken now, so that a change during loading shows.
         other.weights_digest()
         return other.load(other.place(feed), feed)
+
+    def _use_images_as(self, policy: ModelSource) -> None:
+        opened = self._opened
+        if has_vision_tower(self.source.config):
+            self.source.use_images(self.job.data.image_pixels)
+        if not (
+            self.source.processor
+            and policy.processor
+            and self.source.processor.digest == policy.processor.digest
+        ):
+            raise JobError(
+                f"train.reference: {self.source.name} does not process images as {policy.name} does. "
+                "Choose a model with the same processor."
+            )
+        self._open(opened.source, opened.dtype, opened.heads, opened.sampling)
 
     def export(self, loaded: LoadedModel, weights: dict[str, Tensor], folder: RunFolder) -> None:
         export = RankExport(self._opened, loaded, self._exporter, self._pinned, self.mesh, self.console)

@@ -23,7 +23,7 @@ _TASK_COLUMNS = tuple(column for rows in OWN_ROWS for column in rows.columns)
 SHAPE_KEYS = ("text", "prompt", "completion", "messages", "tokens", *dict.fromkeys(_TASK_COLUMNS))
 EVAL_KEYS = ("eval_path", "eval_split", "eval_revision", "eval_fraction")
 _FILE_KEYS = ("path", "format", "quotes", "columns", "limit", "revision", "config", "split")
-SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", "ignore", *EVAL_KEYS)
+SET_KEYS = ("weight", *_FILE_KEYS, *SHAPE_KEYS, "chat", "system", "label", "images", "ignore", *EVAL_KEYS)
 """What each set of data.mix may have of its own."""
 
 
@@ -67,6 +67,14 @@ class _DataKeys(Section):
     """Column or template of what follows the prompt."""
     messages: Annotated[str | None, SAME_CONTENT] = None
     """Column of a chat. One named messages or conversations needs no key."""
+    images: Annotated[str | None, SAME_CONTENT] = None
+    """Column of an image, or of a list of them. One named image or images needs no key."""
+    image_pixels: Annotated[PositiveInt | None, FIXED] = None
+    """About the most pixels of an image that the model sees, such as 262144. Default: the processor's."""
+    fetch_images: Annotated[bool, FREE] = False
+    """Let rows name images by a web address, or in another bucket. Set it only for rows that you trust."""
+    feature_cache_gb: Annotated[float, FREE] = Field(default=16, ge=0)
+    """The disk space in data.cache for a frozen vision tower's features, which training then reuses."""
     chat_template: Annotated[str | None, SAME_CONTENT] = None
     """A Jinja template, or a file that holds one, in place of the model's own. It is exported too."""
     chat_template_kwargs: Annotated[dict[str, Any] | None, FIXED] = None

@@ -15,7 +15,7 @@ class Lora(Section):
     dropout: Annotated[float | None, NOTICE] = Field(default=None, ge=0, lt=1)
     """Dropout on the adapter's inputs. Default: 0, or the dropout of the adapter in --model."""
     targets: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """Target modules: names such as q_proj,v_proj, all-linear (the default), experts, or all (those two)."""
+    """Targets: names such as q_proj,v_proj, all-linear (the default), experts, all (those two), vision."""
     rslora: Annotated[bool, FIXED_IN_TRAINING] = False
     """Rank-stabilized LoRA: scale the update by alpha / sqrt(rank)."""
     dora: Annotated[bool, FIXED_IN_TRAINING] = False
@@ -39,7 +39,7 @@ class Model(Section):
     freeze: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
     """What to freeze, and leave out of LoRA: patterns such as layers.0-15, embeddings, head or norms."""
     unfreeze: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
-    """What to train in full alongside LoRA, or despite model.freeze. It takes the same patterns."""
+    """What to train in full alongside LoRA, or despite model.freeze: the same patterns, vision, projector."""
     new_tokens: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None
     """Tokens to add to the tokenizer. The embeddings are resized if needed, and the new rows always train."""
     new_special_tokens: Annotated[str | None, FIXED_IN_TRAINING, COMMA_LIST] = None

@@ -52,6 +52,8 @@ class State(BaseModel):
     classifier: dict[str, Any] | None = None
     format: dict[str, Any] | None = None
     """How the run prompts its model."""
+    has_images: bool = False
+    """If so, its tensors have their names in the whole image-text model."""
     digests: dict[str, str] = {}
     commits: dict[str, str] | None = None
     """These two are as in run.json, so that a checkpoint that was copied away still knows its base model."""

@@ -95,7 +95,7 @@ def _mismatched(documents: list[Sample], limit: int) -> Iterator[Sample]:
     """Each prompt with the completion of another. None is used twice, so neither label is favoured."""
     by_prompt = defaultdict(list)
     for document in documents:
-        by_prompt[document.tokens[: document.labelled.argmax()].tobytes()].append(document)
+        by_prompt[document.identities[: document.labelled.argmax()].tobytes()].append(document)
     ordered = [(prompt, it) for prompt, own in by_prompt.items() for it in own]
     shift = max(map(len, by_prompt.values()))
     for index, (prompt, own) in enumerate(ordered):
@@ -104,5 +104,6 @@ def _mismatched(documents: list[Sample], limit: int) -> Iterator[Sample]:
             start, other_start = own.labelled.argmax(), other.labelled.argmax()
             tokens = np.append(own.tokens[:start], other.tokens[other_start:])
             labelled = np.append(own.labelled[:start], other.labelled[other_start:])
+            mismatched = Sample(tokens, labelled, own.row, images=own.part(0, int(start)).images)
             # It must fit wherever the row itself does.
-            yield Sample(tokens, labelled, own.row).part(0, max(limit, len(own)))
+            yield mismatched.part(0, max(limit, len(own)))

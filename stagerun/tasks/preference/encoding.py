@@ -8,10 +8,11 @@ import numpy as np
 
 from stagerun.data.encode.encoder import Encoded, Encoder
 from stagerun.data.encode.fit import Fit, Fitted
+from stagerun.data.images.processor import RowImages
 from stagerun.data.read.rows import Row
 from stagerun.data.read.shapes import Shape
 from stagerun.data.samples import Sample
-from stagerun.tasks.preference.packing import is_pair, joined, sides, with_sides
+from stagerun.tasks.preference.packing import is_pair, sides, with_sides
 from stagerun.tasks.preference.rows import PairShape
 
 _EQUAL = Fitted([], "left out for having equal sides", "Its sides are equal.")
@@ -33,12 +34,15 @@ class PairEncoder(Encoder):
         ours, theirs = itertools.tee(rows)
         both = super().encode(ours, shape), super().encode(theirs, replace(shape, side=1))
         for chosen, rejected in zip(*both, strict=True):
-            tokens, labelled = joined((chosen.tokens, chosen.labelled), (rejected.tokens, rejected.labelled))
-            has_labels = chosen.labelled.any() and rejected.labelled.any()
-            if not has_labels or np.array_equal(chosen.tokens, rejected.tokens):
+            own = [Sample(it.tokens, it.labelled, 0, images=it.images.images) for it in (chosen, rejected)]
+            pair = with_sides(own[0], *own)
+            if not (chosen.labelled.any() and rejected.labelled.any()) or _are_equal(*own):
                 # A corpus counts a row as usable unless it is too long or has no label.
-                labelled[:] = False
-            yield Encoded(chosen.row, tokens, labelled, chosen.remarks + rejected.remarks)
+                pair.labelled[:] = False
+            images = RowImages(pair.images, chosen.images.files + rejected.images.files)
+            yield Encoded(
+                chosen.row, pair.tokens, pair.labelled, chosen.remarks + rejected.remarks, images=images
+            )
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -68,6 +72,8 @@ class PairFit(Fit):
         if self.overlong != "truncate":
             return Fitted([], "drop", "It is too long.")
         length = min(self.limit, max(room // 2, room - min(len(chosen), len(rejected))))
+        if not (self.keeps_images(chosen, length) and self.keeps_images(rejected, length)):
+            return Fitted([], "drop", "It is too long.")
         chosen, rejected = self.truncated(chosen, length), self.truncated(rejected, length)
         if _are_equal(chosen, rejected) or not (chosen.labelled.any() and rejected.labelled.any()):
             return _CUT
@@ -79,4 +85,4 @@ class PairFit(Fit):
 
 
 def _are_equal(chosen: Sample, rejected: Sample) -> bool:
-    return np.array_equal(chosen.tokens, rejected.tokens)
+    return np.array_equal(chosen.identities, rejected.identities)

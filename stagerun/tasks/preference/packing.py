@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from stagerun.data.images.image import moved
 from stagerun.data.samples import SEPARATOR, Pack, Sample
 
 
@@ -29,7 +30,8 @@ def sides(pair: Sample) -> tuple[Sample, Sample]:
 
 def with_sides(pair: Sample, chosen: Sample, rejected: Sample) -> Sample:
     tokens, labelled = joined((chosen.tokens, chosen.labelled), (rejected.tokens, rejected.labelled))
-    return replace(pair, tokens=tokens, labelled=labelled)
+    images = chosen.images + moved(rejected.images, len(chosen) + 1)
+    return replace(pair, tokens=tokens, labelled=labelled, images=images)
 
 
 @dataclass(frozen=True, eq=False)

@@ -91,7 +91,7 @@ class PairShape(Shape):
             own = both[self.side]
             return read_chat(row, history_of(row) + own[:common], own[common:])
         is_exchange = self.kind == "exchange" and (prompt or self.needs_prompt)
-        if is_exchange or any(isinstance(part, list) for part in (prompt, *both)):
+        if is_exchange or self.image_columns(row) or any(isinstance(part, list) for part in (prompt, *both)):
             if not prompt:
                 raise JobError(
                     f"{row.place}: these replies have no prompt, which a chat needs. Set data.prompt."

@@ -33,7 +33,8 @@ class GrpoHooks(TrainHooks):
 
     def learn(self, batch: Batch, step: int, lr: float, policy: Policy) -> dict[str, Any]:
         run, size, began = self.run, self._keys.samples, time.perf_counter()
-        rollouts, entropy = self._sample(split(batch.packs[0]), size, step, policy, run.feed)
+        prompts = split(batch.packs[0])
+        rollouts, entropy = self._sample(prompts, size, step, policy, run.feed)
         sampled = time.perf_counter()
         logged = self._scorer.score(rollouts, run.feed, step - 1)
         groups = [rollouts[start : start + size] for start in range(0, len(rollouts), size)]
@@ -48,7 +49,7 @@ class GrpoHooks(TrainHooks):
         metrics["tokens"] = batch.token_count + sum(len(it.token_ids) for it in rollouts)
         metrics |= {"generating_seconds": sampled - began, "scoring_seconds": time.perf_counter() - sampled}
         self._warn_without_signal(rollouts)
-        packs, scored = self._packs(groups, policy.model.shares_prefixes), time.perf_counter()
+        packs, scored = self._packs(prompts, groups, policy.model.shares_prefixes), time.perf_counter()
         learnt = super().learn(Batch(packs, batch.position), step, lr, policy)
         return learnt | metrics | {"learning_seconds": time.perf_counter() - scored}
 
@@ -86,7 +87,9 @@ class GrpoHooks(TrainHooks):
         if feed is self.run.held_out and self._keys.eval_temperature is not None:
             sampling = sampling._replace(temperature=self._keys.eval_temperature)
         requests = list(
-            with_distinct_samples(Request(it.tokens.tolist(), sampling, it.row) for it in prompts)
+            with_distinct_samples(
+                Request(it.tokens.tolist(), sampling, it.row, images=it.images) for it in prompts
+            )
         )
         rollouts, broken, entropy = [], [], 0.0
         for request, group in zip(requests, policy.generate(requests), strict=True):
@@ -102,13 +105,15 @@ class GrpoHooks(TrainHooks):
             raise NotFinite("generation", list(dict.fromkeys(broken)))
         return rollouts, entropy / sum(len(it.token_ids) for it in rollouts)
 
-    def _packs(self, groups: list[list[Rollout]], shares_prefixes: bool) -> list[Pack]:
+    def _packs(self, prompts: list[Sample], groups: list[list[Rollout]], shares_prefixes: bool) -> list[Pack]:
         keys, job, samples, passed_over = self._keys, self.run.job, [], 0
-        for group in groups:
+        for prompt, group in zip(prompts, groups, strict=True):
             counted = [it for it in group if not (keys.drop_cut_off and it.is_cut_off)]
             learnt = [it for it in counted if it.advantage or keys.kl]
             passed_over += sum(len(it.token_ids) for it in counted) - sum(len(it.token_ids) for it in learnt)
-            samples.append([rollout(it.row, it.prompt_ids, it.token_ids, it.advantage) for it in learnt])
+            samples.append(
+                [rollout(it.row, it.prompt_ids, it.token_ids, it.advantage, prompt.images) for it in learnt]
+            )
         return packed(samples, job.data.micro_tokens, job.train.microbatches, shares_prefixes, passed_over)
 
     def _held_out_metrics(self, rollouts: list[Rollout], others: list[Metric]) -> list[Metric]:

@@ -7,6 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
+from stagerun.data.images.image import Images
 from stagerun.data.prefixes import REPEAT_COST
 from stagerun.data.samples import EMPTY, Pack, Sample, join, split
 from stagerun.spec.job import Job
@@ -25,9 +26,13 @@ class Rollouts(Pack):
         return np.repeat(self.fields["advantage"], [it.labelled.sum() for it in split(self)])
 
 
-def rollout(row: int, prompt: Sequence[int], completion: Sequence[int], advantage: float) -> Sample:
+def rollout(
+    row: int, prompt: Sequence[int], completion: Sequence[int], advantage: float, images: Images = ()
+) -> Sample:
     tokens = np.array([*prompt, *completion], np.int64)
-    return Sample(tokens, np.arange(len(tokens)) >= len(prompt), row, fields={"advantage": advantage})
+    return Sample(
+        tokens, np.arange(len(tokens)) >= len(prompt), row, fields={"advantage": advantage}, images=images
+    )
 
 
 def packed(groups: Sequence[Group], budget: int, least: int, shares: bool, passed_over: int) -> list[Pack]:

@@ -17,6 +17,7 @@ from stagerun.models.embedding import folder as embedding_folder
 from stagerun.models.weights.export.copying import PROCESSOR_CONFIGS, copy_file, editing, file_names
 from stagerun.models.weights.export.model_card import save_card
 from stagerun.models.weights.export.tokenizer_files import save_tokenizer
+from stagerun.models.weights.processor import save_changes
 from stagerun.models.weights.source import ModelSource
 from stagerun.storage.hub import Repo
 
@@ -42,7 +43,9 @@ def save_side_files(source: ModelSource, folder: Path, generates: bool) -> None:
         _save_generation_config(source, folder, turns)
     for name in file_names(source.repo):
         if name in PROCESSOR_CONFIGS or _LICENCE.fullmatch(name):
-            copy_file(source.repo, name, folder)
+            copy_file(source.repo_with(name) if name in PROCESSOR_CONFIGS else source.repo, name, folder)
+    if source.processor:
+        save_changes(source.processor, folder)
     # Training never read these files, so a fault in them must not lose the export.
     try:
         _copy_code(source.repo, folder)
