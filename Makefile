@@ -5,7 +5,7 @@ BIN := .venv/bin
 WORKERS ?= 3
 PYTEST := $(BIN)/pytest --durations 15
 
-.PHONY: venv bytecode test-tools demo test test-slow test-kernels test-clusters test-buckets lint bench
+.PHONY: venv bytecode test-tools demo test test-slow test-images test-kernels test-clusters test-buckets lint bench
 
 venv: .venv/.installed
 
@@ -26,10 +26,10 @@ demo: venv
 	$(BIN)/torchx run components.py:pipeline_train
 
 test: bytecode
-	$(PYTEST) -n $(WORKERS) --dist worksteal -m 'not slow'
+	$(PYTEST) -n $(WORKERS) --dist worksteal --ignore tests/images -m 'not slow'
 
 test-slow: bytecode test-tools
-	$(PYTEST) -n $(WORKERS) --dist worksteal -m slow
+	$(PYTEST) -n $(WORKERS) --dist worksteal --ignore tests/images -m slow
 
 # What must stay out of the venv. tests/serving opens exports with transformers 4, and with llama.cpp and its converter.
 SERVING := .clusters/serving
@@ -54,6 +54,19 @@ $(SERVING)/converter/.installed: | venv
 
 $(SERVING)/llama.cpp/.installed:
 	micromamba create -y -q -p $(abspath $(@D)) -c conda-forge 'llama.cpp=9222=cpu*'
+	touch $@
+
+# Image processors need torchvision. It stays out of the venv, so that the other tests run without it.
+TORCHVISION := .clusters/torchvision
+test-images: bytecode $(TORCHVISION)/.installed
+	PYTHONPATH=$(abspath $(TORCHVISION))$${PYTHONPATH:+:$$PYTHONPATH} $(PYTEST) -n 2 --dist worksteal tests/images
+
+# PyPI's compiled operators do not load beside a CPU build of torch, and registering them then fails the
+# import. So we empty the two files that register them. The transforms, which we use, are pure Python.
+$(TORCHVISION)/.installed: | venv
+	$(BIN)/pip install --quiet --no-deps --upgrade --target $(@D) torchvision==0.28.0
+	: > $(@D)/torchvision/_meta_registrations.py
+	: > $(@D)/torchvision/_autograd_registrations.py
 	touch $@
 
 # Triton stays out of the venv, where torch would find it. It reads TRITON_INTERPRET once, as it is imported.
