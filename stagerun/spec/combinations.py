@@ -7,6 +7,7 @@ from collections.abc import Collection
 from stagerun.common.errors import JobError
 from stagerun.spec.job import KEYS, Data, Job, Kind, flatten
 from stagerun.spec.key_rules import split_list
+from stagerun.spec.keys.model import names_vision
 from stagerun.spec.keys.train import Goal
 from stagerun.spec.lists import offloaded
 from stagerun.spec.unused import refuse_unused, warnings_of_unused
@@ -141,7 +142,7 @@ def _check_shape(data: Data, needs_labels: bool) -> None:
 
 def _check_what_trains(job: Job) -> None:
     keys = job.model
-    if keys.unfreeze and keys.trains_all:
+    if keys.trains_all and not all(map(names_vision, split_list(keys.unfreeze))):
         raise JobError(
             "model.unfreeze is set, but nothing is frozen. To train only that, add model.freeze='*'."
         )

@@ -16,6 +16,7 @@ from stagerun.models.vision import parts as vision
 from stagerun.models.weights.source import ModelSource
 from stagerun.spec.job import Job
 from stagerun.spec.key_rules import split_list
+from stagerun.spec.keys.model import names_vision
 from stagerun.tasks.registry import key_for
 
 
@@ -39,12 +40,12 @@ def tuning_for_training(
     of_vision = {
         name for name in own if name.startswith(tuple(f"{it}." for it in vision.vision_modules(model)))
     }
-    meant = ",".join(filter(vision.is_named_by, split_list(keys.unfreeze)))
+    meant = ",".join(filter(names_vision, split_list(keys.unfreeze)))
     in_full |= of_vision & matching(model, "model.unfreeze", meant)
     if wants_head(model.config):
         in_full.add(HEAD)
     if not (keys.lora.rank or source.adapter):
-        in_full |= own.keys() - frozen - of_vision
+        in_full |= own.keys() - frozen - (of_vision if keys.init == "pretrained" else set())
         rows = tuple(_token_rows(model, None, source.new_tokens, in_full))
         return _checked(Tuning(model, frozenset(in_full | {it.name for it in rows}), rows=rows))
     saved_modules = _whole_modules(model, in_full)

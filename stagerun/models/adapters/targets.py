@@ -10,6 +10,7 @@ from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.experts import stacked
 from stagerun.models.quantization.holding import is_linear
 from stagerun.models.vision import parts as vision
+from stagerun.spec.keys.model import names_vision
 
 OF_EXPERTS = ".adapters."
 """Separates the module from the weight's name, in a target that is a stack of experts."""
@@ -60,7 +61,7 @@ def chosen(model: Any, words: list[str]) -> frozenset[str]:
     targets = set() if words else usual
     for word in words:
         found = [name for name in all_linears if name.endswith(f".{word}")]
-        if vision.is_named_by(word):
+        if names_vision(word):
             found = vision_linears(model, [word]) or [
                 it for it in vision_linears(model) if it.endswith(f".{word}")
             ]

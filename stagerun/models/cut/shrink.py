@@ -45,7 +45,7 @@ def shrunken(config: Any) -> Iterator[Any]:
     """Candidate configs, smallest first. No single rule keeps every architecture's sizes consistent."""
     # Some rotary settings depend on a head's size, and some models on their number of heads.
     for divisor in (8, 1, None):
-        settings = _with_fitting_tower(_shrink(config.to_dict(), divisor))
+        settings = _with_fitting_tower(_shrink(config.to_dict(), divisor), config)
         # Some configs refer to a tower's layers by number, and then need its full depth.
         for candidate in (_with_shallow_towers(settings), settings):
             try:
@@ -69,13 +69,14 @@ def _with_shallow_towers(settings: dict[str, Any], is_tower: bool = False) -> di
     )
 
 
-def _with_fitting_tower(settings: dict[str, Any]) -> dict[str, Any]:
-    """Qwen's towers state the text model's width themselves."""
+def _with_fitting_tower(settings: dict[str, Any], config: Any) -> dict[str, Any]:
+    """Qwen's towers state the text model's width themselves, and have windows that count pixels."""
     vision, text = settings.get("vision_config") or {}, settings.get("text_config") or {}
     key = "hidden_size" if "embed_dim" in vision else "out_hidden_size"
     if key not in vision or "hidden_size" not in text:
         return settings
-    return settings | {"vision_config": vision | {key: text["hidden_size"]}}
+    window = {"window_size": config.vision_config.window_size} if "window_size" in vision else {}
+    return settings | {"vision_config": vision | window | {key: text["hidden_size"]}}
 
 
 def _shrink(settings: dict[str, Any], divisor: int | None) -> dict[str, Any]:

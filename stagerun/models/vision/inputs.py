@@ -4,12 +4,12 @@ import contextlib
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from types import SimpleNamespace
 from typing import Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
+from transformers.utils import ModelOutput
 
 from stagerun.common.errors import JobError
 from stagerun.common.transfer import integers_on
@@ -109,8 +109,8 @@ class ImageInputs:
     def arguments(self, ids: Tensor, rows: Tensor) -> dict[str, Any]:
         """For the model's forward, in the form that its tower would have given."""
         first, *further = rows[ids == self._token].unbind(1)
-        output = SimpleNamespace(pooler_output=[first] if self.route.takes_lists else first[None])
-        output.deepstack_features = [[it] for it in further]
+        pooled = [first] if self.route.takes_lists else first[None]
+        output = ModelOutput(pooler_output=pooled, deepstack_features=[[it] for it in further])
         return {"mm_encoder_outputs": {"image": output}} if len(first) else {}
 
     def _axes(self, document: Sample, least: int) -> Tensor:

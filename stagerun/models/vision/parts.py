@@ -38,12 +38,6 @@ def modules_of(model: Any, word: str) -> set[str]:
     return found
 
 
-def is_named_by(pattern: str) -> bool:
-    """Whether a key's pattern, or an adapter's tensor, is meant for the tower or the projector."""
-    is_for_images = wrappers.TOWER.search(pattern) or re.search(r"projector|connector|merger", pattern)
-    return bool(is_for_images) and not _FOR_SOUND.search(pattern)
-
-
 def values_in_a_patch(config: Any) -> int:
     vision = config.vision_config
     side = getattr(vision, "patch_size", None) or 14

@@ -11,6 +11,7 @@ from stagerun.models.weights.source import ModelSource
 from stagerun.models.weights.vocabulary import BaseTensor, grow, shrink
 from stagerun.spec.job import Job, Model
 from stagerun.spec.key_rules import split_list
+from stagerun.spec.keys.model import names_vision
 from stagerun.storage.hub import Commits
 
 
@@ -33,7 +34,7 @@ def _needs_tower(source: ModelSource, job: Job) -> bool:
     named = [*split_list(keys.unfreeze), *split_list(keys.lora.targets)]
     named += [it for it in split_list(keys.freeze) if it in parts.WORDS]
     named += source.adapter_tensors() if source.adapter else ()
-    return any(it.images for it in job.data.sets().values()) or any(map(parts.is_named_by, named))
+    return any(it.images for it in job.data.sets().values()) or any(map(names_vision, named))
 
 
 def _fit_to_adapter(source: ModelSource) -> None:

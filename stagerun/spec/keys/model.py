@@ -1,10 +1,17 @@
 """The keys model.*."""
 
+import re
 from typing import Annotated, Literal
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from stagerun.spec.key_rules import COMMA_LIST, FIXED, FIXED_IN_TRAINING, FREE, NOTICE, SAME_CONTENT, Section
+
+
+def names_vision(pattern: str) -> bool:
+    """Whether a key's pattern, or an adapter's tensor, is meant for a vision tower or its projector."""
+    is_for_sound = re.search(r"audio|speech", pattern)
+    return not is_for_sound and bool(re.search(r"vision|visual|image|projector|connector|merger", pattern))
 
 
 class Lora(Section):
