@@ -23,6 +23,10 @@ def part_of(name):
     return "projector" if path & set(_PROJECTOR) else "vision" if path & set(_TOWER) else "text"
 
 
+def _picked(logits, tokens):
+    return logits.log_softmax(-1)[range(len(tokens)), tokens]
+
+
 class PlainVision:
     def __init__(self, folder, data, model=None):
         """Images are looked for beside the file `data`. An adapter's folder needs its base as `model`."""
@@ -50,12 +54,6 @@ class PlainVision:
             messages, add_generation_prompt=prompt, tokenize=True, return_dict=True, return_tensors="pt"
         )
 
-    def _logprobs(self, inputs, places):
-        logits = self.model(**inputs, use_cache=False).logits[0]
-        return logits[[it - 1 for it in places]].log_softmax(-1)[
-            range(len(places)), inputs["input_ids"][0, places]
-        ]
-
     def logprobs(self, row, last_only=False):
         """Of the assistant's turns, each with the token that ends it."""
         inputs, places = self.inputs(row), []
@@ -64,19 +62,22 @@ class PlainVision:
         for number in turns[-1:] if last_only else turns:
             first = self.inputs(row, number, prompt=True)["input_ids"].shape[1]
             places += range(first, tokens.index(self.tokenizer.eos_token_id, first) + 1)
-        return self._logprobs(inputs, places)
+        logits = self.model(**inputs, use_cache=False).logits[0, [it - 1 for it in places]]
+        return _picked(logits, [tokens[it] for it in places])
 
     def loss(self, rows):
         return -torch.cat([self.logprobs(row) for row in rows]).mean()
 
     def reply_logprobs(self, row, reply):
-        """Of given tokens that follow the row's prompt."""
-        inputs, reply = dict(self.inputs(row, prompt=True)), torch.tensor([reply])
-        first = inputs["input_ids"].shape[1]
-        tails = {"input_ids": reply, "attention_mask": torch.ones_like(reply)}
-        tails |= dict.fromkeys(("token_type_ids", "mm_token_type_ids"), torch.zeros_like(reply))
-        inputs |= {name: torch.cat([inputs[name], it], 1) for name, it in tails.items() if name in inputs}
-        return self._logprobs(inputs, list(range(first, first + reply.shape[1])))
+        """Of given tokens that follow the row's prompt.
+
+        They go through the cache, as in `generate`. One pass would refuse an image's placeholder there.
+        """
+        # Qwen would shift the positions of a row without images by those of the row before.
+        self.model.base_model.rope_deltas = None
+        found = self.model(**self.inputs(row, prompt=True), use_cache=True)
+        rest = self.model(input_ids=torch.tensor([reply]), cache=found.cache, use_cache=True)
+        return _picked(torch.cat([found.logits[0, -1:], rest.logits[0, :-1]]), reply)
 
     @torch.no_grad()
     def generate(self, row, most):
@@ -86,7 +87,7 @@ class PlainVision:
             **inputs, max_new_tokens=most, do_sample=False, return_dict_in_generate=True, output_logits=True
         )
         tokens = found.sequences[0, inputs["input_ids"].shape[1] :].tolist()
-        return tokens, torch.cat(found.logits).log_softmax(-1)[range(len(tokens)), tokens].tolist()
+        return tokens, _picked(torch.cat(found.logits), tokens).tolist()
 
     def hidden(self, row):
         return self.model.base_model(**self.inputs(row), use_cache=False).last_hidden_state[0]
@@ -125,7 +126,7 @@ def assert_replies(plain, model, prompts, out, ranks=2, most=6, **keys):
     keys |= {"infer__task": "generate", "infer__max_new_tokens": most, "infer__token_logprobs": True}
     output = infer(ranks, model, prompts, out, **keys).succeeded().output
     assert "one row at a time" not in output
-    for row, line in zip(chats(replies=False), read_lines(out / "results.jsonl"), strict=True):
+    for row, line in zip(read_lines(prompts), read_lines(out / "results.jsonl"), strict=True):
         tokens, logprobs = plain.generate(row, most)
         assert line.get("token_ids") == tokens, line
         assert line["token_logprobs"] == pytest.approx(logprobs, abs=2e-4), line
