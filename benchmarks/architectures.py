@@ -76,7 +76,7 @@ OUTCOMES = (
     "No tiny copy ran in plain transformers",
 )
 TESTED_WITH_IMAGES = ("gemma3", "gemma4", "idefics3", "mistral3", "qwen2_5_vl", "qwen3_5", "qwen3_vl")
-IMAGE_OUTCOMES = ("Tested", "Runs if it passes the self-check", "Refused")
+IMAGE_OUTCOMES = ("Tested", "Runs if it passes the self-check", "Lacks one of those, so expect a refusal")
 
 
 def shallow(settings):

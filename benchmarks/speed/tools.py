@@ -126,6 +126,15 @@ def _make(base, kind, folder):
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.from_pretrained(base, **sizes)
         )
+    elif kind == "shallow":
+        # Its pixels and features have the real sizes.
+        config = transformers.AutoConfig.from_pretrained(base)
+        config.text_config.update({"num_hidden_layers": 2, "intermediate_size": 64})
+        config.vision_config.update(
+            {"num_hidden_layers": 1, "hidden_size": 24, "num_attention_heads": 1, "intermediate_size": 24}
+        )
+        model = transformers.AutoModelForImageTextToText.from_config(config)
+        transformers.AutoProcessor.from_pretrained(base).save_pretrained(folder)
     elif kind == "classifier":
         model = transformers.AutoModelForSequenceClassification.from_pretrained(base, num_labels=3)
     else:

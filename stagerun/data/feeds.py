@@ -141,7 +141,11 @@ class Opener:
         if not tally.labels and self.fit.needs_labels:
             lacks = self.format.usable_row
             raise JobError(f"{name} has no {lacks} in its {counts}. Check the columns, or {self.fit.advice}.")
-        pictured = f", {images.total:,} images" if images and name != "Held out" else ""
+        pictured = (
+            f", {images.total:,} images"
+            if images and isinstance(rows, Corpus) and rows.chosen is None
+            else ""
+        )
         self.say(f"{name}: {counts}, {tally.tokens:,} tokens{pictured}")
         if len(long := rows.lengths_over(self.job.data.micro_tokens)) and self.format.needs != "prompt":
             self.say(

@@ -55,7 +55,7 @@ class RowFormat:
         fields = sorted({*split_list(data.fields), *task_fields})
         unwanted = {*fields, *map(plain, split_list(data.ignore))}
         has_loss = kind == "train" and self.needs == "labels"
-        images = ImageRules(data.images, data.fetch_images, self.needs == "labels", kind == "infer")
+        images = ImageRules(data.images, data.fetch_images, self.needs, kind == "infer")
         return ExtraColumns(
             tuple(fields),
             tuple(sorted(set(split_list(data.token_fields)))),

@@ -148,9 +148,11 @@ def test_photos_are_turned_and_any_mode_becomes_rgb():
         (encoded(red.convert("P")), (255, 0, 0)),
         (encoded(clear), (255, 255, 255)),
         (encoded(Picture.new("P", (4, 4)), transparency=0), (255, 255, 255)),
-        (encoded(Picture.fromarray(np.full((4, 4), 0x8000, np.uint16))), (128, 128, 128)),
+        (encoded(Picture.fromarray(np.full((4, 4), 128, np.uint16))), (128, 128, 128)),
     ]:
         assert files.decoded(content).getpixel((1, 1)) == colour
+    with pytest.raises(JobError, match="more than 8 bits"):
+        files.decoded(encoded(Picture.fromarray(np.full((4, 4), 4000, np.uint16))))
 
 
 @pytest.mark.parametrize(
@@ -185,6 +187,11 @@ def test_a_bad_image_stops_training_and_fails_only_its_row_in_inference(model, s
         ({"messages": chat(IMAGE), "image": "http://127.0.0.1:1/a.png"}, "data.fetch_images"),
         ({"messages": chat(IMAGE), "image": "s3://other/a.png"}, "data.fetch_images"),
         ({"messages": chat(IMAGE), "image": "photos/c.png"}, "c.png is missing"),
+        ({"messages": chat(IMAGE), "image": "x" * 300}, "is missing"),
+        ({"messages": chat(QUESTION), "image_path": "photos/a.png"}, "data.ignore=image_path"),
+        ({"messages": chat(IMAGE), "image": "photos/a.png", "image_2": URL}, "data.ignore=image_2"),
+        ({"input_ids": [5, 6], "image": "photos/a.png"}, "seems to hold images"),
+        ({"messages": chat({"type": "text", "text": "<image>\nWhat?"}), "images": [None]}, "no image for it"),
         ({"messages": chat({"type": "video", "path": "a.mp4"})}, "video"),
         ({"messages": chat(QUESTION), "audio": "a.wav"}, "no audio"),
     ],
@@ -195,6 +202,27 @@ def test_what_is_refused_before_the_queue(model, save, tmp_path, row, why):
     )
     with pytest.raises(JobError, match=f"line 1: .*{why}"):
         check_job(job, "train", range(1, 2))
+
+
+def test_no_question_and_no_column_is_passed_over(model, save):
+    def prompts(*rows, **keys):
+        return feeding.feed(model, save(*rows), "infer", infer__task="generate", **keys, **ONE_TILE).rows
+
+    picture = {"image": "photos/a.png"}
+    bare, asked = (
+        prompts(picture | {"id": 1}, picture | {"prompt": "Count the cats."})[row] for row in (0, 1)
+    )
+    assert len(bare.images) == 1 and len(asked) > len(bare)
+    for row, keys, why in [
+        (picture | {"question": "Cats?"}, {}, "data.prompt=question"),
+        (picture | {"text": "A flag."}, {}, "caption"),
+        (picture | {"prompt": "Cats?"}, {"data__images": "foto"}, "no column 'foto'"),
+    ]:
+        with pytest.raises(JobError, match=why):
+            prompts(row, **keys)
+    swapped = chat(IMAGE | {"index": 1}, IMAGE | {"index": 0})
+    found = prompts({"messages": swapped, "l": "photos/a.png", "r": "photos/b.png"}, data__images="l,r")[0]
+    assert [it.digest for it in found.images] == list(map(files.digest_of, (OTHER, PNG)))
 
 
 def test_a_web_address_is_fetched_if_a_key_allows_it(model, save, tmp_path):

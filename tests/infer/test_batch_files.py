@@ -16,6 +16,7 @@ from reference import Reference
 
 from stagerun import components
 from stagerun.common.errors import JobError
+from stagerun.data.read.batch_file import messages_in
 from stagerun.data.read.responses_api import as_chat_request
 from stagerun.data.read.rows import Row
 from stagerun.preflight.checks import check_job
@@ -273,3 +274,9 @@ def test_the_items_of_a_response_become_messages():
     ]
     with pytest.raises(JobError, match="only functions"):
         as_chat_request(row, {"input": "a", "tools": [{"type": "web_search"}]})
+
+
+def test_the_text_parts_of_a_message_each_get_a_line():
+    parts = [{"type": "text", "text": it} for it in ("One.", "Two.")]
+    [message] = messages_in(Row({}, "batch.jsonl", 1), [{"role": "user", "content": parts}])
+    assert message["content"] == "One.\nTwo."

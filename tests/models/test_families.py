@@ -24,6 +24,7 @@ from stagerun.activations import load as load_activations
 from stagerun.cli.main import main as stagerun
 from stagerun.data.samples import Sample, join
 from stagerun.models.cut.rank_model import Work
+from stagerun.models.cut.selfcheck import find_route
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.weights.loading.fill import filled_units, from_source
@@ -226,3 +227,10 @@ def test_the_indexers_loss_and_its_gradients_equal_the_plain_ones(
         else:
             moved = {name: (before[name] - after[name]) / LR for name in own}
             assert_close(moved, {name: parameter.grad for name, parameter in own.items()})
+
+
+def test_the_self_check_shrinks_the_global_layers_of_a_large_gemma_4():
+    sizes = {"num_attention_heads": 32, "num_key_value_heads": 16, "num_global_key_value_heads": 4}
+    config = AutoConfig.for_model("gemma4_text", num_hidden_layers=6, attention_k_eq_v=True, **sizes)
+    route, _ = find_route(config, [range(3), range(3, 6)], torch.float32)
+    assert route.packed

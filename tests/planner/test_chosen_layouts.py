@@ -197,3 +197,17 @@ def test_nodes_with_different_numbers_of_ranks_give_the_reference_step(llama, ro
     )
     assert len(read_lines(out / "metrics.jsonl")[0]["idle_seconds"]) == 3
     assert_reference_step(llama, rows, out)
+
+
+def test_training_runs_replicas_where_a_pipeline_would_wait_and_resumes_on_them(llama, rows, data, out):
+    """Two packs keep a pipeline of two ranks idle for a fifth of the time."""
+    keys = ONE_STEP | speeds(1e-3) | {"train__microbatches": 2, "data__micro_tokens": 192}
+    keys |= {"parallel__recompute": False, "parallel__memory_gb": 8}
+    assert "no pipeline, 2 replicas" in train(2, llama, data, out, **keys).succeeded().output
+    assert_reference_step(llama, rows, out)
+    again = train(2, llama, data, out, **keys | {"train__steps": 2}).succeeded().output
+    assert "no pipeline, 2 replicas" in again and "There is room" not in again
+    assert (
+        "a pipeline of 2"
+        in train(2, llama, data, out, **keys | {"train__steps": 3, "parallel__pp": 2}).output
+    )

@@ -43,7 +43,7 @@ class ChatEncoder:
                 f"{row.place}: this row has an image, and the stream's first rows have none. "
                 "Set data.images=images, and choose another --out."
             )
-        if self._data.chat == "prompts" and shape.kind in ("exchange", "question"):
+        if chat.images or (self._data.chat == "prompts" and shape.kind in ("exchange", "question")):
             self._refuse_rendered_prompt(row, chat)
         chat = self._for_the_task(row, chat, shape)
         remarks = [it.text for it in chat.omissions if not it.name]
@@ -142,10 +142,13 @@ class ChatEncoder:
 
     def _refuse_rendered_prompt(self, row: Row, chat: Chat) -> None:
         asked = [it.get("content") for it in chat.messages if it["role"] == "user"]
+        parts = [it[-1] for it in asked if chat.images and it and isinstance(it, list)]
+        asked += [it.get("text") for it in parts if isinstance(it, dict)]
+        advice = "Set data.chat=false, or true to make it a user's message."
         if any(isinstance(it, str) and it.rstrip().endswith(self._prompt_endings) for it in asked):
             raise JobError(
                 f"{row.place}: the prompt is written out in the chat template's form, and this job would put "
-                "it through the template again. Set data.chat=false, or true to make it a user's message."
+                f"it through the template again. {'Store the bare question.' if chat.images else advice}"
             )
 
     @cached_property

@@ -2,6 +2,8 @@
 
 import base64
 import binascii
+import contextlib
+import errno
 import hashlib
 import io
 import os
@@ -35,6 +37,12 @@ def is_embedded(source: Source) -> bool:
     return isinstance(source, bytes) or bool(_EMBEDDED.match(source))
 
 
+def holds_image(value: Source) -> bool:
+    """Whether a cell of unknown meaning is an embedded image."""
+    text = base64.b64encode(value[:60]).decode() if isinstance(value, bytes) else value
+    return is_embedded(text) and not re.match(r"data:(?!image)", text)
+
+
 def is_on_web(source: Source) -> bool:
     return isinstance(source, str) and bool(_WEB.match(source))
 
@@ -47,7 +55,9 @@ def is_file(source: Source) -> bool:
 def stamp_of(name: str) -> Stamp:
     try:
         stat: Any = place(name).stat()
-    except (FileNotFoundError, NotADirectoryError, PermissionError, ValueError):
+    except (OSError, ValueError) as error:
+        if not (_is_absent(error) or isinstance(error, PermissionError)):
+            raise
         return None
     return [stat.st_size, stat.etag] if hasattr(stat, "etag") else [stat.st_size, stat.st_ctime_ns]
 
@@ -76,7 +86,6 @@ def digest_of(content: bytes | memoryview) -> str:
 
 def decoded(content: bytes | memoryview, source: Source = b"") -> Any:
     """A Pillow image in RGB, turned as its EXIF tag says, and white where it was transparent."""
-    import numpy as np
     from PIL import Image, ImageOps, UnidentifiedImageError
 
     try:
@@ -85,16 +94,18 @@ def decoded(content: bytes | memoryview, source: Source = b"") -> Any:
             if picture.width * picture.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             picture.load()
-            picture = ImageOps.exif_transpose(picture)
+            # It turns the picture first, and may then fail to rewrite a camera's malformed tags.
+            with contextlib.suppress(Exception):
+                ImageOps.exif_transpose(picture, in_place=True)
     except Image.DecompressionBombError:
         raise BadImage(f"{_named(source)} has over {MOST_PIXELS:,} pixels. Scale it down.") from None
     except UnidentifiedImageError:
         raise BadImage(f"{_named(source)} is no {', '.join(_FORMATS[:-1])} or PPM file.") from None
     except (OSError, ValueError, SyntaxError, EOFError) as error:
         raise BadImage(f"{_named(source)} is damaged: {error}.") from None
-    if picture.mode.startswith("I;16"):
-        # Pillow would clip all values over 255 to white.
-        picture = Image.fromarray((np.asarray(picture) >> 8).astype(np.uint8))
+    if picture.mode == "F" or (picture.mode.startswith("I") and picture.getextrema()[1] > 255):
+        # Pillow would clip its values, and only the user knows their range.
+        raise BadImage(f"{_named(source)} has more than 8 bits for a pixel. Scale it to 8 bits.")
     if picture.has_transparency_data:
         picture = Image.alpha_composite(Image.new("RGBA", picture.size, "white"), picture.convert("RGBA"))
     return picture.convert("RGB")
@@ -135,10 +146,17 @@ def _read(name: str) -> bytes:
             raise BadImage(f"{_named(name)} is no file.")
         _require_small(file.stat().st_size, name)
         return file.read_bytes()
-    except (FileNotFoundError, NotADirectoryError, ValueError):
-        raise missing(name) from None
     except PermissionError as error:
         raise BadImage(f"{_named(name)} cannot be read: {error.strerror}.") from None
+    except (OSError, ValueError) as error:
+        if not _is_absent(error):
+            raise
+        raise missing(name) from None
+
+
+def _is_absent(error: Exception) -> bool:
+    """Any other failure may pass, and so must not be recorded as the row's."""
+    return not isinstance(error, OSError) or error.errno in (errno.ENOENT, errno.ENOTDIR, errno.ENAMETOOLONG)
 
 
 def _fetched(address: str) -> bytes:

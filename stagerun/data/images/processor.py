@@ -70,9 +70,10 @@ class Processor:
         spare = [""] * text.count(self.mark)
         [whole], [found] = self.own.get_text_with_replacements([text], [*texts, *spare])
         if len(found) != len(images):
+            advice = "The template leaves one out: move it to a user's message, or set data.chat_template."
             raise JobError(
                 f"the row has {len(images)} images, and its rendered chat has {len(found)} of the token "
-                f"{self.mark}. Remove that token from the text, or set data.chat_template to one for images."
+                f"{self.mark}. {advice if len(found) < len(images) else 'Remove that token from the text.'}"
             )
         growth = [(it["span"][1], len(it["replacement"]) - len(it["text"])) for it in found]
         return whole, lambda at: at + sum(more for end, more in growth if end <= at), images

@@ -1,8 +1,11 @@
 """Finds a chat's images, in its messages and in the row's columns. No file is opened here."""
 
 import os
+import re
+from collections.abc import Collection
 from dataclasses import replace
 from typing import Any, NamedTuple
+from urllib.parse import unquote
 
 from stagerun.common.errors import JobError
 from stagerun.data.chat.messages import HOLDS_IMAGE, Chat, Message, is_image_part
@@ -11,9 +14,15 @@ from stagerun.data.images.files import Source
 from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
+from stagerun.spec.key_rules import split_list
 from stagerun.storage.places import absolute, local_path
 
 _MARK = "<image>"
+# As data sets place it. Inside a line it may be markup that the row is about.
+_LONE_MARK = re.compile(r"^\s*<image>|<image>\s*$|<img>[^<>]+</img>|<\|image_pad\|>", re.MULTILINE)
+_LIKE_A_PATH = re.compile(r"[^\n]{1,1000}\.(png|jpe?g|webp|gif|bmp|tiff?|avif)", re.IGNORECASE)
+_PROMPTS = ("question", "problem", "query", "instruction", "input", "caption")
+_ANSWERS = ("answer", "answers", "solution", "completion", "label", "labels")
 _MOST_IN_A_ROW = 256
 _HOLDERS = ("bytes", "base64", "data", "image", "image_url", "source", "path", "url")
 # OpenAI's detail is a hint that other servers pass over too.
@@ -23,25 +32,26 @@ _HARMLESS = ("type", "index", "text", "detail", "cache_control")
 class ImageRules(NamedTuple):
     """For a job whose model has a vision tower."""
 
-    column: str | None = None
+    columns: str | None = None
+    """As data.images has them."""
     fetches: bool = False
     """Whether a row may name a web address, or a bucket."""
-    captions: bool = False
-    """Whether a lone text beside an image is the reply to it."""
+    needs: str = "labels"
+    """What the task needs of a row. With labels, a lone text beside an image is its caption."""
     fail_alone: bool = False
     """Whether a bad image fails only its own row."""
 
     def columns_in(self, row: Row) -> list[str]:
         """Those that hold an image."""
-        names = [plain(self.column)] if self.column else ["image", "images"]
-        if not self.column and os.path.basename(row.file).lower().startswith("metadata."):
+        names = list(map(plain, split_list(self.columns))) or ["image", "images"]
+        if not self.columns and os.path.basename(row.file).lower().startswith("metadata."):
             names += ["file_name", "file_names"]
         return [name for name in names if not cells.is_empty(cells.optional(row, name))]
 
 
 def with_images(row: Row, chat: Chat, rules: ImageRules, columns: list[str]) -> Chat:
     """Each image becomes a bare part of its message, and its source goes into `chat.images`."""
-    if len(columns) > 1:
+    if len(columns) > 1 and not rules.columns:
         raise JobError(f"{row.place}: both {columns[0]!r} and {columns[1]!r} hold images. Set data.images.")
     listed = [_source(it, row, rules) for name in columns for it in _items(cells.optional(row, name))]
     messages = list(map(_with_own_images, chat.messages))
@@ -55,6 +65,17 @@ def with_images(row: Row, chat: Chat, rules: ImageRules, columns: list[str]) -> 
         raise JobError(
             f"{row.place}: the chat has places for {slots} of the row's images, and {where}. {advice}"
         )
+    for part in (
+        it for message in messages if message["role"] == "user" for it in _as_parts(message.get("content"))
+    ):
+        if isinstance(part, dict) and _LONE_MARK.search(str(part.get("text"))):
+            raise JobError(
+                f"{row.place}: a message has an image's mark, and the row has no image for it. Write it "
+                f"as {_MARK}, and name the column in data.images. If it is only text, set data.ignore=media."
+            )
+    indices = [it.get("index") for it in _parts(messages) if is_image_part(it) and _held(it) is None]
+    if set(map(str, indices)) == set(map(str, range(len(listed)))):
+        listed = [listed[int(it)] for it in indices]
     sources, waiting = list[Source](), iter(listed)
     for part in filter(is_image_part, _parts(messages)):
         for name in sorted(it for it in part.keys() - {*_HOLDERS, *_HARMLESS} if part[it] is not None):
@@ -69,6 +90,32 @@ def with_images(row: Row, chat: Chat, rules: ImageRules, columns: list[str]) -> 
         raise JobError(f"{row.place}: the row has over {_MOST_IN_A_ROW} images. Divide it into several.")
     messages = list(map(_with_bare_images, messages))
     return replace(chat, messages=messages, images=tuple(sources), omissions=chat.omissions - {HOLDS_IMAGE})
+
+
+def refuse_stray_images(row: Row, used: Collection[str], has_images: bool) -> None:
+    """A model that can see would otherwise learn or answer blind. A path beside an image may be its name."""
+    for name, value in row.cells.items():
+        first = value[0] if isinstance(value, list) and value else value
+        first = _held(first) if isinstance(first, dict) and first.keys() & {"bytes", "path"} else first
+        if plain(name) in used or not isinstance(first, str | bytes):
+            continue
+        if files.holds_image(first) or (not has_images and _LIKE_A_PATH.fullmatch(str(first))):
+            raise JobError(
+                f"{row.place}: the column {name!r} seems to hold images, which would not be used. Name it "
+                f"in data.images, beside a prompt or a chat. To pass over it, set data.ignore={plain(name)}."
+            )
+
+
+def refuse_stray_prompt(row: Row, used: Collection[str]) -> None:
+    """For a row that seems to have only an image."""
+    for name, value in row.cells.items():
+        if plain(name) in used or plain(name) in _ANSWERS or cells.is_empty(value):
+            continue
+        if plain(name) in _PROMPTS or isinstance(value, list) or len(str(value).split()) > 2:
+            raise JobError(
+                f"{row.place}: the model would get only the image. If the column {name!r} goes with it, set "
+                f"data.prompt={name}. If not, set data.ignore={plain(name)}."
+            )
 
 
 def _items(cell: Any) -> list[Any]:
@@ -97,10 +144,13 @@ def _held(value: Any) -> Any:
         return value
     for name in _HOLDERS:
         if not cells.is_empty(inner := value.get(name)):
-            is_base64 = name in ("base64", "data", "bytes") and isinstance(inner, str)
-            return (
-                f"data:image;base64,{inner}" if is_base64 and not files.is_embedded(inner) else _held(inner)
-            )
+            if (
+                name in ("base64", "data", "bytes")
+                and isinstance(inner, str)
+                and not files.is_embedded(inner)
+            ):
+                return f"data:image;base64,{inner}"
+            return _held(inner)
     return None
 
 
@@ -112,7 +162,7 @@ def _source(value: Any, row: Row, rules: ImageRules) -> Source:
         )
     if isinstance(value, bytes) or files.is_embedded(value := value.strip()):
         return value
-    name = value.removeprefix("file://")
+    name = unquote(value.removeprefix("file://")) if value.startswith("file://") else value
     if "://" not in name:
         return absolute(os.path.join(os.path.dirname(row.file), os.path.expanduser(name)))
     is_beside = not local_path(row.file) and name.split("/")[:3] == row.file.split("/")[:3]

@@ -36,7 +36,7 @@ class ImageWriter:
         files["image_index"].write(np.array([before, files["image_rows"].tell()], "<i8").tobytes())
         files["image_files"].writelines(f"{json.dumps(it)}\n".encode() for it in row.files)
         self._digest.update(digests := "".join(it.digest for it in row.images).encode())
-        self._count += len(row.images)
+        self._count += len({it.digest for it in row.images})
         return digests
 
     @property

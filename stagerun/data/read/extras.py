@@ -43,8 +43,8 @@ class ExtraColumns:
     def columns(self) -> set[str]:
         return {plain(name) for name in (*self.fields, *self.token_fields, self.group) if name}
 
-    def of_set(self, image_column: str | None) -> "ExtraColumns":
-        return replace(self, images=self.images and self.images._replace(column=image_column))
+    def of_set(self, image_columns: str | None) -> "ExtraColumns":
+        return replace(self, images=self.images and self.images._replace(columns=image_columns))
 
     def check(self, row: Row) -> None:
         """All that can be checked before the row has tokens."""

@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple, Self
 
 from stagerun.common.errors import JobError, listed
 from stagerun.data.chat.messages import Chat, as_messages, history_of, read_chat, said_by
-from stagerun.data.images.rows import ImageRules, with_images
+from stagerun.data.images.rows import ImageRules, refuse_stray_images, refuse_stray_prompt, with_images
 from stagerun.data.read import batch_file, cells, requests
 from stagerun.data.read.extras import NO_EXTRAS, ExtraColumns
 from stagerun.data.read.formats.base import plain, roots
@@ -26,6 +26,8 @@ _LIKE_MESSAGES = re.compile(
     re.DOTALL,
 )
 
+_NO_TEXT = ("",)
+"""The templates of a row that has only an image."""
 _LIKE_A_SENTENCE = re.compile(r"[^{}]+\s[^{}]+[.?!:]\s*")
 
 Needs = Literal["labels", "text", "prompt"]
@@ -175,8 +177,23 @@ class Shape:
         if isinstance(content, Chat) or text or shape.kind == "tokens":
             kind = "question" if isinstance(content, Chat) and shape.kind == "text" else shape.kind
             used = shape.used_columns.union(of_images)
+            self._refuse_unseen(row, shape, used, content)
             refuse_unused(row, used, kind, text, shape.extras.has_loss, shape.extras.has_verdicts)
         return content
+
+    def _refuse_unseen(self, row: Row, own: "Shape", used: set[str], content: Content) -> None:
+        """An image, or the question about one, that the model would not get. `own` is the row's shape."""
+        if not self.image_rules:
+            return
+        has_images = isinstance(content, Chat) and bool(content.images)
+        refuse_stray_images(row, used, has_images)
+        if own.templates == _NO_TEXT:
+            refuse_stray_prompt(row, used)
+        if has_images and self.image_rules.needs == "prompt" and self.others and own.templates == ("text",):
+            raise JobError(
+                f"{row.place}: the column 'text' may be the image's caption, or what to ask about it. "
+                "Set data.prompt=text, or to a sentence such as 'Describe the image.'"
+            )
 
     @property
     def image_rules(self) -> ImageRules | None:
@@ -244,11 +261,11 @@ class Shape:
         has_images = bool(self.image_columns(row))
         parts = [
             template
-            if not template or (has_images and _is_instruction(template, row))
+            if not template or (self.image_rules and _is_instruction(template, row))
             else text_or_messages(template, row, key)
             for template, key in zip(self.templates, keys, strict=False)
         ]
-        is_caption = self.kind == "text" and self.image_rules and self.image_rules.captions
+        is_caption = self.kind == "text" and self.image_rules and self.image_rules.needs == "labels"
         if has_images and is_caption and isinstance(parts[0], str):
             parts.insert(0, "")
         if has_images or self.kind in ("exchange", "question") or any(isinstance(it, list) for it in parts):
@@ -370,6 +387,12 @@ def open_rows(
     reader = Reader(files, data, [it.columns for it in shapes if len(shapes) == 1 or not it.is_request])
     first = reader.first()
     fitting = [it for it in shapes if len(shapes) == 1 or all(cells.has(first, name) for name in it.columns)]
+    for name in split_list(data.images):
+        if not cells.has(first, plain(name)):
+            cells.cell(first, name, "data.images")
+    if not fitting and needs != "labels" and ImageRules(data.images).columns_in(first):
+        fitting = [Shape("question", _NO_TEXT, ignored=ignored_by(data))]
+        shapes += fitting
     if extras.endpoints and batch_file.endpoint_of(first) and cells.has(first, "custom_id"):
         # A first request that lacks its input gets an error of its own, as any later one does.
         fitting += [it for it in shapes if it.is_request]
@@ -382,8 +405,6 @@ def open_rows(
             extras = replace(extras, settings=None)
         alike = [replace(it, extras=extras) for it in shapes if it.is_request == shape.is_request]
         return reader, replace(shape, extras=extras, others=tuple(alike) if len(shapes) > 1 else ())
-    if needs != "labels" and ImageRules(data.images).columns_in(first):
-        return reader, Shape("question", ("",), extras, ignored_by(data))
     usual = "text, prompt, messages, conversations or input_ids"
     keys = "data.text, data.prompt or data.messages"
     if needs == "labels":

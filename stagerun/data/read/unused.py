@@ -48,7 +48,9 @@ def _changes_the_input(
     if column in _MEDIA:
         if "image" not in column:
             return "stagerun reads no audio or video."
-        return "Images need a vision-language model, and belong in the chat or in the column of data.images."
+        if column == "rejected_images":
+            return "Both sides of a pair get the same images."
+        return "Images need a vision-language model, and belong in the chat or in a column of data.images."
     if text is not None and isinstance(value, str) and value.strip() in text:
         return None
     if column in _FOR_CHATS and text is not None:

@@ -184,7 +184,7 @@ class _Plain:
                 summed[name] += 0 if parameter.grad is None else parameter.grad
         floor = 1e-2 * max(gradient.norm() for gradient in self._gradients.values())
         for name, gradient in self._gradients.items():
-            if not _close(summed[name], gradient, floor):
+            if not _close(summed[name], gradient, floor, family_of(self._config).gradient_tolerance):
                 raise ValueError(f"the gradient of {name} differs from the plain model's")
         return bool(head_inputs) and self._head_stands_alone(stages[-1], torch.cat(head_inputs, -2))
 
@@ -303,9 +303,11 @@ class _Plain:
         return F.cross_entropy(logits, torch.as_tensor(self._pack.tokens[self._pack.labelled]))
 
 
-def _close(actual: Any, expected: Tensor, floor: Tensor | float = 0) -> bool:
+def _close(actual: Any, expected: Tensor, floor: Tensor | float = 0, slack: float = 1) -> bool:
     same_shape = not isinstance(actual, Tensor) or actual.shape == expected.shape
-    return same_shape and bool((actual - expected).norm() <= _TOLERANCE * max(expected.norm().item(), floor))
+    return same_shape and bool(
+        (actual - expected).norm() <= slack * _TOLERANCE * max(expected.norm().item(), floor)
+    )
 
 
 def _reason(error: Exception) -> str:

@@ -94,6 +94,9 @@ def _shrink(settings: dict[str, Any], divisor: int | None) -> dict[str, Any]:
             small[name] = min(value, 2 if value == heads or "attention" in name else 1)
         elif value == width and small[name] == value and re.search("size|dim|width|emb|d_model", name):
             small[name] = new_width
+    # Gemma 4's global layers have their own number of key heads.
+    for own in (small.get("per_layer_config") or {}).values():
+        own |= {"num_key_value_heads": 1} if "num_key_value_heads" in own else {}
     _fit_state_space(settings, small, new_width)
     return small
 

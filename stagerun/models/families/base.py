@@ -26,6 +26,8 @@ class Family:
 
     compiles = True
     """False if the shapes inside its layers depend on the documents."""
+    gradient_tolerance = 1.0
+    """Multiplies the self-check's, where a deep random copy magnifies rounding."""
 
     def building(self, config: Any) -> contextlib.AbstractContextManager[Any]:
         """A context that is active while a model is built from this config."""

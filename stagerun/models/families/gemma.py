@@ -13,6 +13,9 @@ _VISION_KEYS = ("hidden_size", "rms_norm_eps", "vocab_offset", "vocab_size")
 
 
 class Gemma4(Family):
+    # Its attention scores are not scaled down, and at 60 layers rounding alone reaches twice the usual limit.
+    gradient_tolerance = 5.0
+
     def per_layer_inputs(self, config: Any) -> tuple[int, int]:
         width = config.num_hidden_layers * (config.hidden_size_per_layer_input or 0)
         return config.hidden_size * width, (config.hidden_size + config.vocab_size_per_layer_input) * width

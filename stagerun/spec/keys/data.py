@@ -67,8 +67,8 @@ class _DataKeys(Section):
     """Column or template of what follows the prompt."""
     messages: Annotated[str | None, SAME_CONTENT] = None
     """Column of a chat. One named messages or conversations needs no key."""
-    images: Annotated[str | None, SAME_CONTENT] = None
-    """Column of an image, or of a list of them. One named image or images needs no key."""
+    images: Annotated[str | None, SAME_CONTENT, COMMA_LIST] = None
+    """Columns that each hold an image, or a list of them. One named image or images needs no key."""
     image_pixels: Annotated[PositiveInt | None, FIXED] = None
     """About the most pixels of an image that the model sees, such as 262144. Default: the processor's."""
     fetch_images: Annotated[bool, FREE] = False
