@@ -102,3 +102,10 @@ def test_prompts_share_the_cache_only_as_far_as_their_pictures_are_the_same(
     model, prompts = vision_model(family), save_chats(tmp_path / "prompts.jsonl", rows)
     output = assert_replies(PlainVision(model, prompts), model, prompts, out, infer__rows_in_flight=2)
     assert "Shared prefixes spared" in output
+
+
+def test_rows_that_outgrow_the_cache_keep_their_pictures(vision_model, image_prompts, out):
+    model = vision_model("qwen3_vl")
+    plain = PlainVision(model, image_prompts)
+    output = assert_replies(plain, model, image_prompts, out, 1, most=30, infer__cache_gb=1e-4)
+    assert "all that infer.cache_gb allows" in output
