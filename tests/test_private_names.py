@@ -56,6 +56,7 @@ NAMES = [
     "torchx.schedulers.api:Scheduler._submit_dryrun",
     "torchx.schedulers.api:Scheduler._validate",
     "transformers.models.mixtral.modeling_mixtral:MixtralExperts._apply_gate",
+    "transformers:PreTrainedConfig._attn_implementation",
     "transformers:PreTrainedConfig._experts_implementation",
     "transformers:PreTrainedModel._auto_class",
     "transformers:PreTrainedModel._can_record_outputs",
@@ -63,6 +64,7 @@ NAMES = [
     "transformers:PreTrainedModel._get_dtype_plan",
     "transformers:PreTrainedModel._init_weights",
     "transformers:PreTrainedModel._keys_to_ignore_on_load_unexpected",
+    "transformers:PreTrainedModel._supports_sdpa",
     "transformers:PreTrainedTokenizerBase._get_control_tokens",
 ]
 # Each has a test of its own below.

@@ -4,6 +4,7 @@ import os
 
 import torch
 from peer import first_label, image_processor, job, read_rows, write_results
+from PIL import Image
 from transformers import AutoModelForCausalLM, AutoModelForImageTextToText, AutoTokenizer
 
 DTYPE = torch.bfloat16 if job.precision == "bf16" else torch.float32
@@ -39,7 +40,7 @@ def describe():
                 {
                     "role": "user",
                     "content": [
-                        {"type": "image", "path": it["images"][0]},
+                        {"type": "image", "image": Image.open(it["images"][0])},
                         {"type": "text", "text": it["prompt"][0]["content"]},
                     ],
                 }

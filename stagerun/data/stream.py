@@ -81,9 +81,10 @@ class Stream:
 
     @property
     def origin(self) -> tuple[str, str]:
-        """The digests of its files, and of its tokenizer."""
+        """The digests of its files with its first rows' images, and of its tokenizer."""
         files = [file.sampled_digest() for file in self.reader.data_files]
-        return short_hash([files, self.reader.data.limit]), self.encoder.tokenizer_digest
+        images = [image.digest for sample in self.head for image in sample.images]
+        return short_hash([files, self.reader.data.limit, *images]), self.encoder.tokenizer_digest
 
     def place(self, row: int) -> tuple[str, int]:
         file, line = divmod(row, _LINES_IN_A_FILE)

@@ -133,16 +133,19 @@ def test_a_wrappers_adapter_is_scored_and_merges_into_the_whole_model(
 
 
 @pytest.mark.parametrize(
-    "row",
+    ("row", "why"),
     [
-        {"messages": [{"role": "user", "content": [{"type": "image"}, {"type": "text", "text": "What?"}]}]},
-        {"messages": [{"role": "user", "content": "<image>What?"}], "images": ["cat.png"]},
+        ({"messages": [{"role": "user", "content": [{"type": "image"}]}]}, "line 2: .*no column of images"),
+        (
+            {"messages": [{"role": "user", "content": "<image>What?"}], "images": ["cat.png"]},
+            "no processor files",
+        ),
     ],
 )
-def test_a_wrapper_refuses_a_chat_with_an_image(model_of, tmp_path, row):
+def test_a_wrapper_refuses_an_image_that_it_cannot_read(model_of, tmp_path, row, why):
     data = tiny.save_rows(tmp_path / "rows.jsonl", [{"messages": [{"role": "user", "content": "Hi"}]}, row])
     template = "data.chat_template={% for m in messages %}{{ m.content }}{% endfor %}"
-    with pytest.raises(SystemExit, match=r"line 2: .*image.*Only text reaches the model"):
+    with pytest.raises(SystemExit, match=why):
         stagerun(["data", "--model", str(model_of("qwen2_5_vl")), "--data", str(data), template])
 
 

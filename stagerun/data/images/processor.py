@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import math
+import os
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
@@ -13,7 +14,6 @@ from stagerun.data.images import files
 from stagerun.data.images.files import BadImage, Source, Stamp
 from stagerun.data.images.image import Image, Images
 from stagerun.storage.data_files import ReadFailure
-from stagerun.storage.places import local_path
 
 _SMALL_PIXELS = 256**2
 # The budgets of tokens that Gemma 4 was trained with.
@@ -108,7 +108,7 @@ class Processor:
         if picture.size not in self._forms:
             self._forms[picture.size] = self._form_of(picture)
         form = self._forms[picture.size]
-        stays = isinstance(source, str) and files.is_file(source) and local_path(source)
+        stays = isinstance(source, str) and files.is_file(source) and os.path.isabs(source)
         digest = files.digest_of(content)
         return Image(digest, 0, *form[1:], source if stays else content), form.text
 

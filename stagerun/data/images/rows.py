@@ -15,7 +15,7 @@ from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.spec.key_rules import split_list
-from stagerun.storage.places import absolute, local_path
+from stagerun.storage.places import absolute
 
 _MARK = "<image>"
 # As data sets place it. Inside a line it may be markup that the row is about.
@@ -165,8 +165,8 @@ def _source(value: Any, row: Row, rules: ImageRules) -> Source:
     name = unquote(value.removeprefix("file://")) if value.startswith("file://") else value
     if "://" not in name:
         return absolute(os.path.join(os.path.dirname(row.file), os.path.expanduser(name)))
-    is_beside = not local_path(row.file) and name.split("/")[:3] == row.file.split("/")[:3]
-    if not (rules.fetches or is_beside):
+    in_same_bucket = name.split("/")[:3] == row.file.split("/")[:3]
+    if not (rules.fetches or in_same_bucket):
         raise JobError(
             f"{row.place}: an image is at an address, and rows may not make the job fetch anything. "
             "If you trust these rows, set data.fetch_images=true."

@@ -208,12 +208,12 @@ class TransformersBackend(ModelBackend):
         common = (mesh, "infer", self.console, UserCode(), self.commits, self.began_with)
         other = TransformersBackend(job, *common)
         if self.has_images:
-            other._use_images_as(self.source)
+            other.use_images_as(self.source)
         # Taken now, so that a change during loading shows.
         other.weights_digest()
         return other.load(other.place(feed), feed)
 
-    def _use_images_as(self, policy: ModelSource) -> None:
+    def use_images_as(self, policy: ModelSource) -> None:
         opened = self._opened
         if has_vision_tower(self.source.config):
             self.source.use_images(self.job.data.image_pixels)

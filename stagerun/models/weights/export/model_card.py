@@ -30,7 +30,8 @@ def save_card(source: ModelSource, folder: Path) -> None:
         training = _training_in(_front_matter(source.repo_with(ADAPTER_CONFIG)))
     if training and training.method == "from-scratch":
         base = None
-    pipeline = "text-classification" if source.classifier else "text-generation"
+    generation = "image-text-to-text" if source.processor else "text-generation"
+    pipeline = "text-classification" if source.classifier else generation
     data = ModelCardData(
         base_model=base,
         library_name="peft" if is_adapter else "transformers",

@@ -1,9 +1,12 @@
 """The code on a model card, which opens the export and prompts it as training did."""
 
+from typing import Any
+
 from stagerun.models import wrappers
 from stagerun.models.weights.source import ModelSource
 
 _QUESTION, _ANSWER = "What is 2 + 2?", "It is 4."
+_ABOUT_A_PICTURE = [{"type": "image", "path": "picture.png"}, {"type": "text", "text": "What is this?"}]
 
 
 def snippet(source: ModelSource, is_adapter: bool) -> str:
@@ -24,6 +27,8 @@ def _opening(source: ModelSource, is_adapter: bool) -> list[str]:
     config, recorded = source.config, source.exported_format
     options = ", trust_remote_code=True" if type(config).__module__.startswith("transformers_modules") else ""
     lines = [f"tokenizer = transformers.AutoTokenizer.from_pretrained(folder{options})"]
+    if source.processor:
+        lines.append(f"processor = transformers.AutoProcessor.from_pretrained(folder{options})")
     kind = "ImageTextToText" if wrappers.has_class_of_its_own(config) else "CausalLM"
     opens = f"transformers.AutoModelFor{'SequenceClassification' if source.classifier else kind}"
     if not is_adapter:
@@ -50,19 +55,24 @@ def _opening(source: ModelSource, is_adapter: bool) -> list[str]:
 def _prompting(source: ModelSource) -> list[str]:
     recorded, tokenizer = source.exported_format, source.tokenizer
     scores_answer = bool(recorded and recorded.head_input == "with_end_token")
-    if not (tokenizer.chat_template and (recorded.chat if recorded else not source.classifier)):
+    is_chat = source.processor or (recorded.chat if recorded else not source.classifier)
+    if not (tokenizer.chat_template and is_chat):
         text = repr(f"{_QUESTION} {_ANSWER}" if scores_answer else _QUESTION)
         if scores_answer and tokenizer(_ANSWER).input_ids[-1] != tokenizer.eos_token_id:
             text += " + tokenizer.eos_token"
         return [f'inputs = tokenizer({text}, return_tensors="pt")']
-    chat = [{"role": "user", "content": _QUESTION}]
+    chat: list[dict[str, Any]] = [
+        {"role": "user", "content": _ABOUT_A_PICTURE if source.processor else _QUESTION}
+    ]
     chat += [{"role": "assistant", "content": _ANSWER}] if scores_answer else []
     options = "" if source.classifier else ", add_generation_prompt=True"
     # Usually the exported template has these as its own defaults.
     if recorded and source.exported_template == tokenizer.chat_template:
         chat[:0] = [{"role": "system", "content": recorded.system}] if recorded.system else []
         options += f", **{recorded.chat_template_kwargs!r}" if recorded.chat_template_kwargs else ""
+    maker = "processor" if source.processor else "tokenizer"
+    options += ", tokenize=True" if source.processor else ""
     return [
         f"chat = {chat!r}",
-        f'inputs = tokenizer.apply_chat_template(chat, return_dict=True, return_tensors="pt"{options})',
+        f'inputs = {maker}.apply_chat_template(chat, return_dict=True, return_tensors="pt"{options})',
     ]
