@@ -145,25 +145,25 @@ GROUPS = {
         "images-lora": Case(
             "LoRA, two epochs of 32 pictures",
             _training("sft_on_images", "pictures", 32, VISION, lora=16, epochs=2, pixels=512**2),
-            _trl(2),
+            _trl(4),
         ),
         "images-generate": Case(
             "Describing 32 pictures, up to 64 new tokens",
             _job("describe", "pictures_to_describe", 32, VISION, new_tokens=64, pixels=512**2),
-            {"transformers": partial(transformers, batch=16, ranks=2)},
+            {"transformers": partial(transformers, batch=32)},
         ),
     },
     "lm-evaluation-harness": {
         "lm-eval-gsm8k": Case(
             "Five-shot GSM8K, 32 problems",
             _job("lm_eval", "problems", 32, config=_GSM8K),
-            {"`hf`": partial(lm_eval, batch=16)},
+            {"`hf`": partial(lm_eval, batch=32)},
             _LM_EVAL,
         ),
         "lm-eval-choices": Case(
             "Five-shot multiple choice, 48 questions",
             _job("lm_eval", "problems", 48, config=_CHOICES),
-            {"`hf`": partial(lm_eval, batch=2)},
+            {"`hf`": partial(lm_eval, batch=4)},
             _LM_EVAL,
         ),
     },

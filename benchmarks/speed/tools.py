@@ -29,7 +29,7 @@ def stagerun(job, ranks=2, **keys):
     keys |= {"train.epochs": job.get("epochs", 1)} if job.get("trains") else {}
     keys |= {key: job[name] for name, key in _KEYS.items() if name in job}
     # Features of images that an earlier run left would not be timed.
-    keys |= {"data.cache": f"{job['out']}-cache"} if "pixels" in job else {}
+    keys |= {"data.cache": f"{job['out']}-cache"} if "pixels" in job and job.get("trains") else {}
     words = [BIN / "torchx", "run", "-s", "local_durable", f"stagerun.components.pipeline_{kind}"]
     return [
         *words,

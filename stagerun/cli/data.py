@@ -4,7 +4,6 @@ import datetime
 import functools
 import itertools
 import os
-import re
 import sys
 from collections.abc import Collection
 from typing import Any
@@ -15,7 +14,7 @@ from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.encode.fit import holds_list
 from stagerun.data.images import files
-from stagerun.data.images.image import Image
+from stagerun.data.images.image import Image, with_runs_counted
 from stagerun.data.mix import Mix
 from stagerun.data.pack.batches import Feed
 from stagerun.data.read.provided import with_provided_rows
@@ -36,7 +35,6 @@ _PERCENTILES = {"least": 0, "10%": 10, "median": 50, "90%": 90, "99%": 99, "most
 _STREAM_STEPS = 20
 _TEXTS_SHOWN = 5
 _CHARACTERS_SHOWN = 600
-_REPEATED = re.compile(r"([<\[][^<>\[\]]{1,30}[>\]])\1{3,}")
 
 
 def describe(job: Job, training: bool, shown: int, has_value: Collection[str] = ()) -> None:
@@ -133,8 +131,7 @@ def _marked(sample: Sample, tokenizer: Any, has_labels: bool) -> str:
         zip(sample.tokens.tolist(), sample.labelled & has_labels, strict=True), lambda it: it[1]
     ):
         text = decode(lead + [token for token, _ in run]).removeprefix(decode(lead))
-        if sample.images:
-            text = _REPEATED.sub(lambda it: f"{it[1]}\u00d7{len(it[0]) // len(it[1])}", text)
+        text = with_runs_counted(text) if sample.images else text
         if len(text) > _CHARACTERS_SHOWN:
             text = f"{text[: _CHARACTERS_SHOWN // 2]} […] {text[-_CHARACTERS_SHOWN // 2 :]}"
         text = printable(text)

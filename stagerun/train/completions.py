@@ -11,7 +11,7 @@ import numpy as np
 
 from stagerun.common.errors import JobError
 from stagerun.data.corpus import Corpus
-from stagerun.data.images.image import Images, within
+from stagerun.data.images.image import Images, with_runs_counted, within
 from stagerun.data.samples import Sample
 from stagerun.generation.detokenizer import Detokenizer
 from stagerun.generation.request import Completion, Request
@@ -160,7 +160,7 @@ def _shown(reply: EvalCompletion, step: int) -> Iterator[str]:
 
     scores = "".join(f", {name} {score:.4g}" for name, score in reply.scores.items())
     yield f"A reply at step {step}, to {os.path.basename(reply.file)}, line {reply.line}{scores}:"
-    yield f"  prompt:   {cut(reply.prompt, keeps_end=True)}"
+    yield f"  prompt:   {cut(with_runs_counted(reply.prompt), keeps_end=True)}"
     if reply.reference:
         yield f"  expected: {cut(reply.reference)}"
     yield f"  reply:    {cut(reply.generated)}"

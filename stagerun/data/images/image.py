@@ -1,12 +1,14 @@
 """An image among a document's tokens. Its pixels are read only where the vision tower runs."""
 
 import base64
+import re
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
 
 _DIGITS_IN_AN_ID = 15
+_RUN = re.compile(r"([<\[][^<>\[\]]{1,30}[>\]])\1{3,}")
 
 
 class Image(NamedTuple):
@@ -61,3 +63,8 @@ def identities(tokens: np.ndarray | Sequence[int], images: Images) -> np.ndarray
     for image in images:
         found[image.start : image.end] = -2 - int(image.digest[:_DIGITS_IN_AN_ID], 16)
     return found
+
+
+def with_runs_counted(text: str) -> str:
+    """For display: a run of placeholder tokens becomes one, with its count."""
+    return _RUN.sub(lambda run: f"{run[1]}\u00d7{len(run[0]) // len(run[1])}", text)

@@ -78,6 +78,8 @@ def chosen(model: Any, words: list[str]) -> frozenset[str]:
 def _why_unknown(word: str, linears: list[str], stacks: list[str]) -> str:
     if word.startswith("experts") and not stacks:
         return f"this model has no stacked experts that can be adapted. Remove {word}."
+    if word in vision.WORDS:
+        return f"no linear layer is in this model's {word}. model.unfreeze={word} trains it in full."
     known = sorted({name.rpartition(".")[2] for name in linears})
     hint = suggestion(word, [*known, "experts"] if stacks else known)
     if stacks and word in _IN_EXPERTS:
