@@ -225,6 +225,12 @@ def test_no_question_and_no_column_is_passed_over(model, save):
     assert [it.digest for it in found.images] == list(map(files.digest_of, (OTHER, PNG)))
 
 
+def test_a_text_model_refuses_a_column_of_images(llama, save):
+    data = save({"text": "A flag.", "photo": "photos/a.png"})
+    with pytest.raises(SystemExit, match="reads only text"):
+        stagerun(["data", "--model", str(llama), "--data", str(data), "data.images=photo"])
+
+
 def test_a_web_address_is_fetched_if_a_key_allows_it(model, save, tmp_path):
     def serving(*args):
         return http.server.SimpleHTTPRequestHandler(*args, directory=tmp_path / "photos")

@@ -2,6 +2,7 @@
 
 import torch
 
+from stagerun.common.errors import JobError
 from stagerun.models import wrappers
 from stagerun.models.adapters.patterns import end_names
 from stagerun.models.adapters.peft_folder import PeftFolder
@@ -19,8 +20,13 @@ def open_source(job: Job, commits: Commits | None = None, base: str | None = Non
     """`base` takes the place of the model that an adapter names."""
     keys = job.model
     source = ModelSource(keys.name, job.data.chat_template, keys.remote_code, keys.revision, commits, base)
-    if wrappers.has_vision_tower(source.config) and _needs_tower(source, job):
+    names_columns = any(it.images for it in job.data.sets().values())
+    if wrappers.has_vision_tower(source.config) and (names_columns or _names_tower(source, keys)):
         source.use_images(job.data.image_pixels)
+    elif names_columns:
+        raise JobError(
+            f"{source.name} reads only text. Choose a vision-language model, or remove data.images."
+        )
     if source.adapter:
         _fit_to_adapter(source)
     if keys.new_tokens or keys.new_special_tokens:
@@ -28,13 +34,12 @@ def open_source(job: Job, commits: Commits | None = None, base: str | None = Non
     return source
 
 
-def _needs_tower(source: ModelSource, job: Job) -> bool:
-    """Whatever the rows hold. If only they have images, opening them tells."""
-    keys = job.model
+def _names_tower(source: ModelSource, keys: Model) -> bool:
+    """Whether the keys or the adapter need the vision tower, whatever the rows hold."""
     named = [*split_list(keys.unfreeze), *split_list(keys.lora.targets)]
     named += [it for it in split_list(keys.freeze) if it in parts.WORDS]
     named += source.adapter_tensors() if source.adapter else ()
-    return any(it.images for it in job.data.sets().values()) or any(map(names_vision, named))
+    return any(map(names_vision, named))
 
 
 def _fit_to_adapter(source: ModelSource) -> None:
