@@ -216,6 +216,7 @@ def test_no_question_and_no_column_is_passed_over(model, save):
     for row, keys, why in [
         (picture | {"question": "Cats?"}, {}, "data.prompt=question"),
         (picture | {"text": "A flag."}, {}, "caption"),
+        ({"image": None}, {"data__prompt": "Describe the image."}, "the row has none"),
         (picture | {"prompt": "Cats?"}, {"data__images": "foto"}, "no column 'foto'"),
     ]:
         with pytest.raises(JobError, match=why):

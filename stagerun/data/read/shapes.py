@@ -259,9 +259,13 @@ class Shape:
             )
         keys = ("data.text",) if self.kind == "text" else ("data.prompt", "data.completion")
         has_images = bool(self.image_columns(row))
+        if self.image_rules and not has_images and _is_instruction(first, row):
+            raise JobError(
+                f"{row.place}: {keys[0]} is a sentence to ask about an image, and the row has none."
+            )
         parts = [
             template
-            if not template or (self.image_rules and _is_instruction(template, row))
+            if not template or (has_images and _is_instruction(template, row))
             else text_or_messages(template, row, key)
             for template, key in zip(self.templates, keys, strict=False)
         ]
