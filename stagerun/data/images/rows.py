@@ -15,7 +15,6 @@ from stagerun.data.read import cells
 from stagerun.data.read.formats.base import plain
 from stagerun.data.read.rows import Row
 from stagerun.spec.key_rules import split_list
-from stagerun.storage.places import absolute
 
 _MARK = "<image>"
 # As data sets place it. Inside a line it may be markup that the row is about.
@@ -164,7 +163,10 @@ def _source(value: Any, row: Row, rules: ImageRules) -> Source:
         return value
     name = unquote(value.removeprefix("file://")) if value.startswith("file://") else value
     if "://" not in name:
-        return absolute(os.path.join(os.path.dirname(row.file), os.path.expanduser(name)))
+        joined = os.path.join(os.path.dirname(row.file), os.path.expanduser(name))
+        # A bucket has no .. of its own.
+        in_bucket = re.fullmatch(r"(\w+://[^/]+)(/.*)", joined, re.DOTALL)
+        return in_bucket[1] + os.path.normpath(in_bucket[2]) if in_bucket else os.path.abspath(joined)
     in_same_bucket = name.split("/")[:3] == row.file.split("/")[:3]
     if not (rules.fetches or in_same_bucket):
         raise JobError(
