@@ -26,6 +26,8 @@ class Gemma4(Family):
 
 
 class Gemma3n(Gemma4):
+    gradient_tolerance = Family.gradient_tolerance
+
     @contextlib.contextmanager
     def building(self, config: Any) -> Iterator[None]:
         """Builds the model without its vision tower, which never runs and needs timm and torchvision."""

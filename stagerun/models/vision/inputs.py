@@ -101,7 +101,7 @@ class ImageInputs:
             # A model may sample the placeholder itself. It is then a token like any other.
             rows[:, 0] = table(self._looked_up)[0].to(rows.dtype)
         return (
-            rows.index_copy(0, integers_on(self._device, at), torch.cat(parts).to(rows.dtype))
+            rows.index_copy_(0, integers_on(self._device, at), torch.cat(parts).to(rows.dtype))
             if parts
             else rows
         )
