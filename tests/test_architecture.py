@@ -16,6 +16,8 @@ MENTION = re.compile(
 )
 # transformers' and peft's own name for a kind of model, and an example in `--help`.
 ALLOWED = {("lora.py", "CAUSAL_LM"), ("components.py", "task=generate")}
+# A section of the keys has this task's name.
+ALLOWED |= {("job.py", "Distill"), ("job.py", "distill"), ("other_tools.py", "distill")}
 
 
 def _is_a_tasks_name(node):

@@ -99,6 +99,11 @@ GROUPS = {
         "kto": Case("KTO, 24 rows", _training("kto", "rated", 24), _trl(2)),
         "reward": Case("Reward model, 24 pairs", _training("reward", "pairs", 24), _trl(1)),
         "classifier": Case("Classifier, 128 rows", _training("classify", "classes", 128), _trl(4)),
+        "distill": Case(
+            "Distilling the 360M model, three epochs of 32 chats",
+            _training("distill", "solved", 32, teacher=LARGE, epochs=3),
+            _trl(1),
+        ),
         "grpo": Case(
             "GRPO, 2 steps of 32 completions",
             _training("grpo", "questions", 8, new_tokens=96),

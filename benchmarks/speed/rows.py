@@ -80,6 +80,12 @@ class Rows:
             {"images": it["images"], "prompt": _user("Describe the picture.")} for it in self.pictures(count)
         ]
 
+    def solved(self, count):
+        return [
+            {"messages": [*_user(it["question"]), {"role": "assistant", "content": it["answer"]}]}
+            for it in self.train[:count]
+        ]
+
     def questions(self, count):
         return [{"prompt": _user(it["question"])} for it in self.train[:count]]
 

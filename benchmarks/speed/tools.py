@@ -28,6 +28,7 @@ def stagerun(job, ranks=2, **keys):
     keys |= {f"{kind}.task": _TASKS.get(job["task"], job["task"]), "model.precision": job["precision"]}
     keys |= {"train.epochs": job.get("epochs", 1)} if job.get("trains") else {}
     keys |= {key: job[name] for name, key in _KEYS.items() if name in job}
+    keys |= {"distill.teacher": folder_of(job["teacher"])} if "teacher" in job else {}
     # Features of images that an earlier run left would not be timed.
     keys |= {"data.cache": f"{job['out']}-cache"} if "pixels" in job and job.get("trains") else {}
     words = [BIN / "torchx", "run", "-s", "local_durable", f"stagerun.components.pipeline_{kind}"]
@@ -147,7 +148,7 @@ def _make(base, kind, folder):
 
 
 def _script(name, job):
-    job = {"ranks": 1} | job | {"model": folder_of(job["model"])}
+    job = {"ranks": 1} | job | {it: folder_of(job[it]) for it in ("model", "teacher") if it in job}
     torchrun = ["-m", "torch.distributed.run", "--standalone", f"--nproc-per-node={job['ranks']}"]
     threads = f"OMP_NUM_THREADS={max(1, os.cpu_count() // job['ranks'])}"
     python = [sys.executable, *(torchrun if job["ranks"] > 1 else [])]

@@ -81,6 +81,18 @@ def grpo():
     return trl.GRPOTrainer(job.model, variety, args=config, train_dataset=rows)
 
 
+def distill():
+    """Forward KL, on the rows' own completions."""
+    from trl.experimental.gkd import GKDConfig, GKDTrainer
+
+    student, teacher = (
+        transformers.AutoModelForCausalLM.from_pretrained(it, dtype=torch.float32)
+        for it in (job.model, job.teacher)
+    )
+    config = GKDConfig(**common, lmbda=0, beta=0, temperature=1)
+    return GKDTrainer(student, teacher, config, train_dataset=rows, processing_class=tokenizer)
+
+
 def classify():
     kind = transformers.AutoModelForSequenceClassification
     model = kind.from_pretrained(job.model, num_labels=3, dtype=torch.float32)

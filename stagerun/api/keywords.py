@@ -7,6 +7,7 @@ from collections.abc import Iterator, Mapping
 from typing import Any
 
 from stagerun.common.errors import JobError
+from stagerun.spec.job import INPUT_KEYS
 from stagerun.spec.mix import listed_as
 from stagerun.storage.places import Place
 from stagerun.user_code.payload import PREFIX
@@ -17,7 +18,7 @@ _FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}
 _CODE_FOR_NAMES = {"model.name": "code.model", "data.path": "code.data"}
 # The keys that name files: those that this process reads, and those that the workers read.
 _READ_HERE = ("data.chat_template", "infer.schema")
-_PATHS = (*_READ_HERE, "model.name", "data.path", "data.eval_path", "train.reference")
+_PATHS = (*_READ_HERE, "model.name", "data.path", "data.eval_path", *INPUT_KEYS)
 
 
 def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:

@@ -22,11 +22,13 @@ from stagerun.preflight.checks import check_ranks
 from stagerun.preflight.model import check_depth
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.heads import Heads, make_classifier
+from stagerun.runtime.backends.other_model import frozen_job
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
 from stagerun.runtime.default_keys import chosen_keys
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.job import KEYS, Job, flatten
 from stagerun.spec.origin import with_model_behind_checkpoint
+from stagerun.spec.reference_model import reference_job
 from stagerun.spec.resuming import keys_with_values
 from stagerun.spec.sampling import ROWS_IN_FLIGHT
 from stagerun.telemetry.console import Console
@@ -36,8 +38,16 @@ _MB = 2**20
 
 class JobPlan:
     def __init__(
-        self, job: Job, training: bool, cluster: Cluster, has_bf16: bool, given: Collection[str] = ()
+        self,
+        job: Job,
+        training: bool,
+        cluster: Cluster,
+        has_bf16: bool,
+        given: Collection[str] = (),
+        rows: Feed | None = None,
+        beside: float = 0,
     ) -> None:
+        """For a frozen model: `rows` are training's, and `beside` is the state of the trained model."""
         self._given = given
         job = with_model_behind_checkpoint(job)
         self._source = source = open_source(job)
@@ -48,7 +58,7 @@ class JobPlan:
             Heads(job, "infer", source, Console(speaks=False))
         elif source.classifier and job.task("train").head == "classifier":
             make_classifier(source, source.classifier)
-        first = self._first_rows() if job.data.path or job.data.mix else None
+        first = rows or (self._first_rows() if job.data.path or job.data.mix else None)
         tuning = outline(source, job, torch.bfloat16 if self._bf16 else torch.float32, training)
         self._model, self._adapter, self._trained = tuning.model, tuning.adapter, tuning.trained
         self._labelled = first.labelled_share if first else 1.0
@@ -64,12 +74,30 @@ class JobPlan:
         self._work = Workload(
             costs, job, training, stages, ranks // stages, first.long_packs() if first else ()
         )
-        if not job.code.task:
-            self._work = with_fewest_stages(self._work, cluster)
-        self._planner = Planner(self._work, cluster)
+        self._frozen: JobPlan | None = None
+        left = cluster.without(beside)
+        if training and job.reference_model("train"):
+            stays = job.task("train").keeps_reference()
+            other = frozen_job(job, open_source(reference_job(job)), ranks, stages)
+            self._frozen = JobPlan(other, False, cluster, has_bf16, (), first, costs.resident * stays)
+            if stays:
+                left = cluster.without(self._frozen._planner.used(self._frozen._planner.choose()))
+        if not (job.code.task or beside):
+            self._work = with_fewest_stages(self._work, left)
+        self._rows, self._cluster, self._planner = rows, left, Planner(self._work, left)
         self._adviser = Adviser(self._planner, costs_of)
 
     def show(self) -> None:
+        if self._frozen:
+            task = self._job.task("train")
+            when = (
+                "stays beside the trained one. Each has what the other leaves"
+                if task.keeps_reference()
+                else "runs first, and then leaves"
+            )
+            print(f"The model of {task.reference_key} {when}.\n")
+            self._frozen.show()
+            print()
         layout = self._planner.choose()
         paragraphs = [self._heading(), *self._notes(), "\n".join(self._table(layout))]
         paragraphs.append("\n".join([*self._pipeline(layout), *self._replicas(layout), *self._speed(layout)]))
@@ -228,7 +256,7 @@ class JobPlan:
         job = self._job
         if self._training and job.train.steps:
             return job.train.steps * step_tokens
-        if not (job.data.path or job.data.mix):
+        if self._rows or not (job.data.path or job.data.mix):
             return None
         feed = self._feed(job)
         if not self._training:

@@ -1,6 +1,6 @@
 """What a task needs of a row, and how its rows get from a file into packs.
 
-`BuiltinTask.row_format()` gives one. The three here serve most tasks, and a task with rows of its own
+`BuiltinTask.row_format()` gives one. Those here serve most tasks, and a task with rows of its own
 subclasses one. The rest of the data layer knows a task only through this object.
 """
 
@@ -39,6 +39,8 @@ class RowFormat:
     """Whether a long row may become several samples."""
     imitates_completions: ClassVar[bool] = True
     """Whether training teaches every completion, so that a row which marks its own as bad is refused."""
+    tokenizes_as_training: ClassVar[bool] = False
+    """Whether completions get an end token in inference too."""
     warns_of_dropped_rows: ClassVar[bool] = False
     """Even where data.overlong asks to drop them."""
     usable_row: ClassVar[str] = "labelled token"
@@ -117,6 +119,12 @@ class RowFormat:
     def show(self, sample: Sample, text_of: Callable[[Sample], str]) -> str:
         """For `stagerun data`. `text_of` decodes a document, and marks its labels."""
         return text_of(sample)
+
+
+class TrainingTokensFormat(RowFormat):
+    """For inference whose outputs a training job will look up by its rows' tokens."""
+
+    tokenizes_as_training = True
 
 
 class TextFormat(RowFormat):

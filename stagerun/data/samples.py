@@ -3,6 +3,7 @@
 import base64
 import bisect
 import dataclasses
+import hashlib
 import itertools
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
@@ -130,6 +131,25 @@ class Pack:
     @property
     def labels_of_documents(self) -> np.ndarray:
         return np.diff(np.append(0, self.labelled.cumsum())[np.cumsum([0, *self.lengths])])
+
+    @property
+    def targets(self) -> np.ndarray:
+        """What the head's loss gets for each label. A subclass may give a row of numbers."""
+        return self.tokens[self.labelled]
+
+    def digests(self, documents: int = 1) -> list[bytes]:
+        """One for every so many documents, of all that a model's outputs depend on."""
+        ends, found = np.cumsum([0, *self.lengths]), []
+        for first in range(0, len(self.lengths), documents):
+            start, *between, stop = ends[first : first + documents + 1].tolist()
+            places = [it - start for it in between]
+            tokens = np.insert(self.tokens[start:stop].astype("<i4"), places, SEPARATOR)
+            labelled = np.insert(self.labelled[start:stop], places, False)
+            images = "".join(it.digest for it in within(self.images, start, stop)).encode()
+            found.append(
+                hashlib.blake2b(tokens.tobytes() + labelled.tobytes() + images, digest_size=16).digest()
+            )
+        return found
 
     @cached_property
     def sources(self) -> np.ndarray:

@@ -19,7 +19,7 @@ from stagerun.runtime.setup import Setup
 from stagerun.runtime.task_runner import Microbatches, Results
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.results.lines import Result
-from stagerun.tasks.base import NOT_FINITE, RowError
+from stagerun.tasks.base import NOT_FINITE, BuiltinTask, RowError
 
 _Piece = tuple[Place, Result]
 
@@ -62,7 +62,10 @@ def forward_passes(
         results = Results(setup.task, microbatches)
         (balancer or pipeline).infer(microbatches.works(), results)
         setup.activation_writer.flush()
-        return setup.mesh.gather_later(results.own())
+        own = results.own()
+        if isinstance(setup.task, BuiltinTask):
+            setup.task.after_round()
+        return setup.mesh.gather_later(own)
 
     def finish(
         stretch: range, batches: list[Batch], coming: list[Future[list[list[_Piece]]]]

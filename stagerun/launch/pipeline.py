@@ -25,7 +25,7 @@ from stagerun.launch.resources import Demand
 from stagerun.launch.torchrun import Nodes, torchrun_app
 from stagerun.preflight.checks import check_job
 from stagerun.preflight.stored_keys import as_resumed_on_disk, as_run
-from stagerun.spec.job import Job, Kind
+from stagerun.spec.job import INPUT_KEYS, Job, Kind, inputs_in
 from stagerun.spec.load import load_command
 from stagerun.spec.origin import (
     is_checkpoint,
@@ -33,8 +33,8 @@ from stagerun.spec.origin import (
     with_keys_of_local_adapter,
     with_model_behind_checkpoint,
 )
-from stagerun.spec.reference_model import reference_job
 from stagerun.storage.places import local_path, place
+from stagerun.tasks.registry import tasks_with_key
 
 # With any of these options, the workers may be able to import other modules than this process can.
 _CHANGE_MODULES = ("setup", "env", "command_prefix", "command_template", "python_prefix", "dependency")
@@ -83,9 +83,13 @@ def _input_paths(job: Job, kind: Kind) -> list[str]:
     sources = dict.fromkeys(path for _, path, _ in job.data.sources(kind == "train"))
     paths = [path for path in sources if local_path(path) and not is_hub_name(path)]
     paths += _model_folders(job)
-    if job.reference_model(kind):
-        paths += _model_folders(reference_job(job))
+    for name in (it for key in INPUT_KEYS if _is_for(key, job, kind) for it in inputs_in(job, key)):
+        paths += _model_folders(job.with_keys({"model.name": name}))
     return paths
+
+
+def _is_for(key: str, job: Job, kind: Kind) -> bool:
+    return job.task_name(kind) in tasks_with_key(kind, key)
 
 
 def _model_folders(job: Job) -> list[str]:

@@ -6,7 +6,7 @@ import math
 import os
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from torchx import specs
 from torchx.runner.config import find_configs
@@ -17,6 +17,7 @@ from stagerun.models.quantization.settings import MADE_ON_LOADING
 from stagerun.planner.sizes import CPU_BASE, GPU_HOST_BASE, TrainedBytes
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.lists import offloaded
+from stagerun.spec.reference_model import reference_job
 
 # These give a job the whole machine, whatever it asks for. "local" is local_cwd.
 _LOCAL_SCHEDULERS = ("local", "local_durable")
@@ -64,6 +65,9 @@ class Demand:
         nomem = str(options.get("nomem")).lower() in ("true", "t", "yes", "y", "on", "1")
         if asked.memMB > 0 and not nomem and not _RAW_MEMORY.search(raw):
             yield from self._about_memory(asked.memMB, size, on_gpus)
+            if (frozen := self.job.reference_model(self.kind)) and not on_gpus:
+                other = replace(self, job=reference_job(self.job), kind="infer")
+                yield from other._about_memory(asked.memMB, model_size(frozen), on_gpus)
 
     def _about_gpus(self, gpus: int) -> Iterator[str]:
         given = self._given("--gpu", gpus)

@@ -70,6 +70,8 @@ class Head:
         """Set if the task's loss is no plain sum of token losses. Chunks then run again in backward."""
         self.top_logprobs: int | None = None
         """If set, `losses` also gives so many of the likeliest tokens. `TokenScores` reads that."""
+        self.objective: Callable[[Tensor, Tensor], Tensor] | None = None
+        """If set, it takes the place of `losses`. See `BuiltinTask.objective`."""
         self._choose: Callable[[Tensor], Tensor] | None = None
         if module is not None:
             module.register_forward_pre_hook(self._replace_input)
@@ -84,6 +86,8 @@ class Head:
             return without_layers()
 
     def losses(self, logits: Tensor, targets: Tensor) -> Tensor:
+        if self.objective:
+            return self.objective(logits, targets)
         if self.top_logprobs is None:
             return token_losses(logits, targets, self.compiles_loss, self.temperature)
         columns = [(logits.gather(1, targets[:, None]) == logits.amax(1, True)).float()]
@@ -138,7 +142,7 @@ class Head:
             with torch.no_grad():
                 losses = run(None)[0]
             return _KnownGradients.apply(losses, lambda scales: _at_once(run, scales), hidden, *weights)
-        losses, known = run(torch.full_like(targets, 1 / step_weight, dtype=torch.float32))
+        losses, known = run(torch.full([len(targets)], 1 / step_weight, device=targets.device))
         given = [
             (it, gradient)
             for it, gradient in zip([hidden, *weights], known, strict=True)
@@ -162,6 +166,8 @@ class Head:
             losses.append(found.detach())
             if scales is None:
                 continue
+            # An objective's further columns are metrics.
+            found = found[:, 0] if found.ndim > scales.ndim else found
             gradients = torch.autograd.grad(found, [chunk, *weights], scales[span], allow_unused=True)
             to_hidden.append(gradients[0])
             # A head that adds straight into the step's sums gives no gradient here. One under FSDP does.

@@ -1,5 +1,6 @@
 """The ranks of a job, arranged as pipeline stages by replicas."""
 
+import copy
 import datetime
 import itertools
 import os
@@ -82,6 +83,12 @@ class Mesh:
         """Sets the pipeline's size. Call it only before `arrange`."""
         self.pipeline_size, self.replicas = pipeline_size, self.size // pipeline_size
         self.stage, self.replica = divmod(self.rank, self.replicas)
+
+    def with_own_layout(self, pipeline_size: int) -> "Mesh":
+        """The same ranks, for a second model. Arranging it leaves this mesh as it is."""
+        other = copy.copy(self)
+        other.divide(pipeline_size)
+        return other
 
     def arrange(self, order: Sequence[int] = ()) -> None:
         """`order` lists the replicas of the first stage, then those of the second, and so on."""

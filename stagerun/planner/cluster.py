@@ -70,6 +70,17 @@ class Cluster:
                 links[min(pair), max(pair)] = Link(rate * MBIT)
         return replace(self, devices=devices, links=links)
 
+    def without(self, taken: float | Sequence[float]) -> Self:
+        """Less the bytes of another model: each rank's, or a total that they divide by their memory."""
+        if not (taken and all(capacities := [it.capacity or 0 for it in self.devices])):
+            return self
+        if not isinstance(taken, Sequence):
+            taken = [taken * it / sum(capacities) for it in capacities]
+        left = (max(1, has - gone) for has, gone in zip(capacities, taken, strict=True))
+        return replace(
+            self, devices=[replace(it, capacity=own) for it, own in zip(self.devices, left, strict=True)]
+        )
+
     def weakest(self, ranks: Sequence[int]) -> Device:
         """The least memory and speed among these ranks. A stage must suit each of its replicas."""
         own = [self.devices[rank] for rank in ranks]

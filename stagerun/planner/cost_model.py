@@ -85,6 +85,12 @@ class CostModel:
         parts = [*self.layers, self.head]
         return sum(part.passes * part.work for part in parts) / (sum(part.work for part in parts) or 1)
 
+    @property
+    def resident(self) -> float:
+        """Bytes of the whole model's weights, gradients and optimizer state."""
+        ends = [self.entry, self.tower, self.head, *[self.embedding] * (not self.tied)]
+        return sum(part.resident for part in self.layers + ends)
+
     def flops(self, lengths: list[int], labels: int) -> float:
         """The FLOPs of the matmuls in a forward pass over these documents, with causal attention."""
         weights = sum(layer.work for layer in self.layers) / _LAYER_OVERHEAD

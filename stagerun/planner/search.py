@@ -58,6 +58,16 @@ class Planner:
     def peak(self, layout: Layout, rank: int) -> float:
         return memory.peak(self.memory(layout, rank), self.device(layout, rank))
 
+    def used(self, layout: Layout) -> list[float]:
+        """The bytes of each of the job's ranks, without what any process takes."""
+        replicas, nothing = self.work.replicas, memory.Memory(0, 0)
+        by_rank = {
+            rank: self.peak(layout, place) - memory.peak(nothing, self.device(layout, place))
+            for place in range(layout.ranks)
+            for rank in layout.replicas_of(place, replicas)
+        }
+        return [by_rank[rank] for rank in sorted(by_rank)]
+
     def overflow(self, layout: Layout) -> float:
         ranks = range(self.work.ranks)
         return sum(memory.overflow(self.memory(layout, it), self.device(layout, it)) for it in ranks)

@@ -46,7 +46,7 @@ class Workload:
     def keeps_starting_weights(self) -> bool:
         """Whether the host holds a copy of the trained weights as they began, for the task's reference."""
         reference = self.job.task("train").reference() if self.training else None
-        return bool(reference and not reference.ahead)
+        return bool(reference and not (reference.records or reference.model))
 
     @cached_property
     def generates(self) -> bool:

@@ -5,10 +5,11 @@ from collections.abc import Callable
 from stagerun.common.errors import JobError
 from stagerun.preflight.data import check_data, check_same_rows, check_template
 from stagerun.preflight.model import check_model
+from stagerun.preflight.tokenizers import check_same_tokens
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.lists import numbers
 from stagerun.spec.origin import is_checkpoint
-from stagerun.spec.reference_model import reference_job
+from stagerun.spec.reference_model import reference_job, with_reference_keys
 from stagerun.store.folder import RunFolder
 
 
@@ -32,7 +33,8 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
     if fault:
         raise fault
     if (reference := job.reference_model(kind)) and sees(reference):
-        _check_reference(reference_job(job), job.parallel.pp or ranks[-1], sees)
+        _check_reference(job, ranks, sees)
+    job.task(kind).check_inputs(sees)
     if sees(job.out):
         RunFolder(job.out).check(job, kind)
         check_same_rows(job, kind, sees)
@@ -60,10 +62,18 @@ def check_ranks(job: Job, count: int) -> None:
         raise JobError("Without the self-check a cut could be silently wrong. Set parallel.pp=1.")
 
 
-def _check_reference(job: Job, stages: int, sees: Callable[[str], bool]) -> None:
-    if is_checkpoint(job.model.name):
-        raise JobError("train.reference takes no checkpoint. Make a model of it with `stagerun export`.")
+def _check_reference(job: Job, ranks: range, sees: Callable[[str], bool]) -> None:
+    task, other = job.task("train"), reference_job(job)
+    key, reference = task.reference_key, task.reference()
+    if is_checkpoint(other.model.name):
+        raise JobError(f"{key} takes no checkpoint. Make a model of it with `stagerun export`.")
+    # Left to itself, a model with a layout of its own gets no more stages than it has layers.
+    stages = other.parallel.pp or (1 if reference and "parallel.pp" in reference.keys else ranks[-1])
     try:
-        check_model(job, "infer", stages, sees)
+        for count in ranks:
+            check_ranks(other, count)
+        check_model(other, "infer", stages, sees)
     except JobError as error:
-        raise JobError(f"train.reference: {str(error).replace('--model', 'it')}") from None
+        raise JobError(with_reference_keys(str(error).replace("--model", "it"), job)) from None
+    if sees(job.model.name):
+        check_same_tokens(job, other, key)

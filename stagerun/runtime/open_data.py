@@ -65,7 +65,8 @@ def _open(
 
 def encoder_for(job: Job, source: ModelSource, kind: Kind, today: datetime.date) -> Encoder:
     row_format, vocabulary = job.task(kind).row_format(), source.config.get_text_config().vocab_size
-    end_token = source.end_token if kind == "train" and row_format.needs == "labels" else None
+    as_in_training = kind == "train" or row_format.tokenizes_as_training
+    end_token = source.end_token if as_in_training and row_format.needs == "labels" else None
     ends_plain_texts = True
     if source.classifier and kind == "infer" and row_format.needs == "text":
         ends_completions, ends_plain_texts = _ends_for_head(source.classifier.labels, source.format)

@@ -11,7 +11,7 @@ from stagerun.spec.keys.model import names_vision
 from stagerun.spec.keys.train import Goal
 from stagerun.spec.lists import offloaded
 from stagerun.spec.unused import refuse_unused, warnings_of_unused
-from stagerun.tasks.registry import OWN_ROWS, tasks_that_read, tasks_with_key
+from stagerun.tasks.registry import OWN_ROWS, OWN_SECTIONS, tasks_that_read, tasks_with_key
 
 _NOT_FOR_OWN_MODELS = (
     "model.",
@@ -112,10 +112,14 @@ def _check_offload(job: Job, kind: Kind) -> None:
 def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
     task = job.task_name(kind)
     for key in changed:
-        if key.startswith("rl.") and kind == "train" and task not in (owners := tasks_with_key(kind, key)):
-            raise JobError(
-                f"{key} is for reinforcement learning. Set train.task={' or '.join(owners)}, or remove it."
-            )
+        owners, purpose = tasks_with_key(kind, key), OWN_SECTIONS.get(key.partition(".")[0])
+        if (
+            purpose
+            and kind == "train"
+            and owners
+            and not (task in owners or key in job.task(kind).borrowed_keys)
+        ):
+            raise JobError(f"{key} is for {purpose}. Set train.task={' or '.join(owners)}, or remove it.")
         if key.startswith("profile.") and not job.profile.active:
             raise JobError(f"{key} is set, but profiling is off. Set profile.active.")
         if key.startswith("capture.") and not job.capture.on:

@@ -11,6 +11,7 @@ from pydantic.fields import FieldInfo
 from stagerun.spec.key_rules import (
     COMMA_LIST,
     FREE,
+    NAMES_INPUTS,
     NOTICE,
     REPACKS,
     Change,
@@ -128,6 +129,10 @@ class Rl(*task_keys("rl")):  # type: ignore[misc]
     """All its keys are those of tasks."""
 
 
+class Distill(*task_keys("distill")):  # type: ignore[misc]
+    """All its keys are those of tasks."""
+
+
 class Capture(Section):
     modules: Annotated[str | None, FREE, COMMA_LIST] = None
     """Save the outputs of the modules that match these globs, such as model.layers.?.mlp,model.norm."""
@@ -195,6 +200,7 @@ class Job(Section):
     parallel: Parallel = Parallel()
     train: Train = Train()
     rl: Rl = Rl()
+    distill: Distill = Distill()
     checkpoint: Checkpoints = Checkpoints()
     time: Time = Time()
     infer: Infer = Infer()
@@ -206,7 +212,7 @@ class Job(Section):
         return self.train.task if kind == "train" else self.infer.task
 
     def task(self, kind: Kind) -> BuiltinTask:
-        return TASKS[kind][self.task_name(kind)](self)
+        return TASKS[kind][self.task_name(kind)].variant(lambda key: operator.attrgetter(key)(self))(self)
 
     @property
     def balances_replicas(self) -> bool:
@@ -256,6 +262,13 @@ def _keys(section: type[BaseModel], prefix: str = "") -> Iterator[tuple[str, Fie
 
 
 KEYS = dict(_keys(Job))
+INPUT_KEYS = tuple(key for key, field in KEYS.items() if NAMES_INPUTS in field.metadata)
+
+
+def inputs_in(job: Job, key: str) -> list[str]:
+    """What one of `INPUT_KEYS` names."""
+    value = operator.attrgetter(key)(job)
+    return split_list(value) if COMMA_LIST in KEYS[key].metadata else [value] * bool(value)
 
 
 def on_resume(key: str, kind: Kind) -> Change:

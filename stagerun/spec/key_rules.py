@@ -33,6 +33,8 @@ FIXED_IN_INFERENCE = OnResume("free", "fixed")
 
 COMMA_LIST = "comma list"
 """Marks a key that holds values with commas between them. In YAML it may be a list."""
+NAMES_INPUTS = "names inputs"
+"""Marks a task's key that names models or folders for the workers to read."""
 
 
 class Section(BaseModel):

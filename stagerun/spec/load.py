@@ -17,7 +17,7 @@ from pydantic import ValidationError
 from stagerun.common.errors import JobError, require_version, suggestion
 from stagerun.spec import aliases, mix, other_tools
 from stagerun.spec.combinations import check_combinations
-from stagerun.spec.job import KEYS, VERSION, Data, Job, Kind, unflatten
+from stagerun.spec.job import INPUT_KEYS, KEYS, VERSION, Data, Job, Kind, inputs_in, unflatten
 from stagerun.spec.key_docs import choices
 from stagerun.spec.key_rules import COMMA_LIST, join_list
 from stagerun.spec.origin import is_checkpoint, with_keys_of_local_adapter
@@ -301,9 +301,15 @@ def _with_files_read(job: Job, kind: Kind) -> Job:
         "data.cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
         "data.chat_template": job.data.chat_template and _template_text(job.data.chat_template),
         "data.streaming": job.data.streaming and kind == "train",
-        "train.reference": job.train.reference and _model_name(job.train.reference),
         "infer.schema": job.infer.schema and schema_text(job.infer.schema),
     }
+    for key in INPUT_KEYS:
+        # A list holds folders, which may not exist yet, and so could be taken for hub names.
+        names = inputs_in(job, key)
+        is_list = COMMA_LIST in KEYS[key].metadata
+        keys[key] = (
+            (join_list(list(map(absolute, names))) if is_list else _model_name(*names)) if names else None
+        )
     return job.with_keys(keys)
 
 

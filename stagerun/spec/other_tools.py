@@ -69,6 +69,8 @@ _THEIRS = {
     "rl.kl": "kl_coef",
     "rl.divide_by_std": "scale_rewards",
     "rl.drop_cut_off": "mask_truncated_completions",
+    "distill.teacher": "teacher_model teacher_model_name_or_path",
+    "distill.on_policy": "lmbda",
     "checkpoint.every": "save_steps save_strategy saves_per_epoch",
     "checkpoint.keep": "save_total_limit",
     "report.tracker": "report_to wandb_project use_wandb use_mlflow",

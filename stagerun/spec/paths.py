@@ -5,14 +5,14 @@ import re
 
 from stagerun.common.errors import JobError
 from stagerun.common.masking import has_password
-from stagerun.spec.job import Job, flatten
+from stagerun.spec.job import INPUT_KEYS, Job, flatten, inputs_in
 from stagerun.storage.places import AnyPlace, local_path
 
 # One slash is enough, since pathlib makes s3:/bucket of s3://bucket. fsspec chains its schemes with ::.
 # A bucket's URL with its colon mistyped counts too.
 _URL = re.compile(r"\s*[A-Za-z][\w+.-]+(::[\w+.-]+)*:/|\s*(?i:s3|gs);?//")
 _PASSWORD = re.compile(r"(?<=:/).*@")
-_HUB_KEYS = ("model.name", "data.path", "data.eval_path", "train.reference")
+_HUB_KEYS = ("model.name", "data.path", "data.eval_path")
 _PATH_KEYS = ("data.cache", "report.tracker")
 _CODE_SECTIONS = ("code.", "packing.")
 
@@ -43,6 +43,9 @@ def refuse_urls(job: Job) -> None:
             require_place(key, value, takes_hub_names=key in _HUB_KEYS)
         elif key in _PATH_KEYS or key.startswith(_CODE_SECTIONS):
             refuse_url(key, value)
+    for key in INPUT_KEYS:
+        for name in inputs_in(job, key):
+            require_place(key, name, takes_hub_names=True)
     for key, path, _ in (*job.named_code("train"), *job.named_code("infer")):
         refuse_url(key, path)
     for name, keys in (job.data.mix or {}).items():

@@ -24,6 +24,7 @@ _OF_ONE_START = (
     "infer.rows_in_flight",
     "infer.cache_gb",
     "infer.speculate",
+    *(key for key in KEYS if key.endswith(".pp")),
     *(key for key in KEYS if key.startswith("parallel.") and key != "parallel.compress"),
 )
 # Never kept, because each command gives them itself. A trial's data.limit must not apply to the real job.

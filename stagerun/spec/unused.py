@@ -4,11 +4,10 @@ from collections.abc import Collection, Iterable, Iterator
 
 from stagerun.common.errors import JobError
 from stagerun.spec.job import Job, Kind
-from stagerun.tasks.registry import TASKS, either, tasks_with_key
+from stagerun.tasks.registry import OWN_SECTIONS, TASKS, either, tasks_with_key
 
 _FOR_TRAINING = (
     "train.",
-    "rl.",
     "checkpoint.",
     "model.lora.",
     "model.freeze",
@@ -69,6 +68,9 @@ def _of_other_kind(job: Job, kind: Kind, key: str) -> str | None:
     if kind == "train" and key in _IN_TRAINING:
         is_for_metric = job.train.eval_metric and key in ("infer.answer", "infer.regex")
         return None if is_for_metric else f"It is for pipeline_infer. In training, set {_IN_TRAINING[key]}."
+    other: Kind = "infer" if kind == "train" else "train"
+    if key.partition(".")[0] in OWN_SECTIONS and tasks_with_key(other, key) and not tasks_with_key(kind, key):
+        return f"It is for {'training' if other == 'train' else 'pipeline_infer'}. Remove it."
     if kind == "infer":
         is_unused = key.startswith(_FOR_TRAINING) and key not in _ALSO_FOR_INFERENCE
         return "It is for training. Remove it." if is_unused else None

@@ -23,7 +23,7 @@ PAYLOADS = ".stagerun"
 """In a bucket, a run folder also holds what its job was sent from Python."""
 _NOT_THE_USERS = re.compile(
     rf"\.lock|run\.json(\.\w+)?\.partial|lost\+found|reference-logprobs\.bin|{INITIAL_MODEL}"
-    rf"|\.lease$|\.segments$|\{PAYLOADS}$"
+    rf"|teacher-pass$|\.lease$|\.segments$|\{PAYLOADS}$"
 )
 # A task may keep files at the top too, so there a draft must bear one of our names, or a job's tag.
 _DRAFTS = (
@@ -35,6 +35,7 @@ _DRAFTS = (
     "profile/*",
     "replies/*",
     "rollouts/*",
+    "teacher-pass/*",
 )
 
 
@@ -90,6 +91,7 @@ class RunFolder:
         self.replies = self.path / "replies"
         self.rollouts = self.path / "rollouts"
         self.reference = self.path / "reference-logprobs.bin"
+        self.teacher_pass = self.path / "teacher-pass"
         self.results = self.path / "results.jsonl"
         self.parquet = self.path / "results.parquet"
         self.summary = self.path / "summary.json"

@@ -59,7 +59,7 @@ class RunRecord(BaseModel):
     """Of the model and the data, which may move, so long as they stay the same.
 
     - model: its config, and samples of its weights. weights: all of them, where a resume reads them again.
-    - reference, reference_weights: the same for train.reference.
+    - reference, reference_weights: the same for the task's frozen model.
     - input: the data's bytes. tokens: what they became. tokenizer: the model's part in that.
     - limit: in inference, the length at which rows were cut or left out, or 0 if none was.
     - samples, rows: for code.model, some of its rows, and all of them.
@@ -98,7 +98,8 @@ class RunRecord(BaseModel):
     @property
     def task(self) -> type[BuiltinTask] | None:
         """None for one that this release does not know."""
-        return TASKS[self.kind].get(self.keys.get(f"{self.kind}.task", ""))
+        task = TASKS[self.kind].get(self.keys.get(f"{self.kind}.task", ""))
+        return task and task.variant(self.keys.get)
 
     def is_scored_as_now(self, step: int) -> bool:
         then = [digest for first, digest in self.scorings if first <= step]
@@ -138,7 +139,7 @@ class RunRecord(BaseModel):
             yield "the model differs" + clues("model.")
         has_lost_or_gained = bool(self.keys.get("train.reference")) != bool(new.keys["train.reference"])
         if has_lost_or_gained or unlike & {"reference", "reference_weights"}:
-            yield "the model of train.reference differs"
+            yield f"the model of {(self.task or BuiltinTask).reference_key} differs"
         if self._has_other_data(new, changed, unlike):
             yield "the data's content differs" + clues("data.")
         elif {"tokenizer", "tokens"} <= unlike:

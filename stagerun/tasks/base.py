@@ -10,8 +10,9 @@ import enum
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
+from stagerun.common.errors import JobError
 from stagerun.protocols import Task
-from stagerun.spec.key_rules import Section
+from stagerun.spec.key_rules import Kind, Section
 
 if TYPE_CHECKING:
     import numpy as np
@@ -40,6 +41,7 @@ class RowError(enum.StrEnum):
 
 NOT_FINITE = {"error": RowError.NOT_FINITE}
 REFERENCE = "reference_logprob"
+Objective = Callable[["Tensor", "Tensor"], "Tensor"]
 
 
 class Rates(NamedTuple):
@@ -60,18 +62,31 @@ class OwnRows(NamedTuple):
 class Reference(NamedTuple):
     """A frozen model that scores each batch before the loss sees it.
 
-    Each document's log-probability is then in `batch.fields[REFERENCE]`. If the scores are not computed
-    `ahead`, each token's is in `batch.token_fields[REFERENCE]` too.
+    Each document's log-probability is then in `batch.fields[REFERENCE]`, and each token's in
+    `batch.token_fields[REFERENCE]`. With `records`, those decide what a batch gets.
     """
 
     model: str | None = None
     """A hub name or a folder. The default is the trained model as the run began."""
-    ahead: bool = True
-    """Whether all batches are scored before training, and stored. Another model must be."""
+    records: Callable[[Any, Any], Any] | None = None
+    """To score all batches before training. Given a run and its history, it opens `Records`."""
     documents: int = 1
     """How many consecutive documents are stored as one record, such as the two sides of a pair."""
     unit: str = "documents"
     """What the log calls those records."""
+    name: str = "reference"
+    """What the log calls the model."""
+    keys: Mapping[str, Any] = {}
+    """For the inference job that runs another model. With parallel.pp, it has a pipeline of its own."""
+
+    @property
+    def is_own_start(self) -> bool:
+        return not (self.model or self.keys)
+
+
+class NamedModel(NamedTuple):
+    key: str
+    name: str
 
 
 class PromptSharing(NamedTuple):
@@ -101,7 +116,7 @@ class BuiltinTask(Task):
     - sampler: nothing. The generation loop runs in place of the task.
     """
     keys: ClassVar[Mapping[str, type[Section]]] = {}
-    """Its own keys, by the section that they join: train, infer, data or rl."""
+    """Its own keys, by the section that they join: train, infer, data, or one of the tasks' own."""
     borrowed_keys: ClassVar[tuple[str, ...]] = ()
     """Those of another task that it reads too."""
     metrics: ClassVar[tuple[str, ...]] = ()
@@ -122,13 +137,16 @@ class BuiltinTask(Task):
     uses_dropout: ClassVar[bool] = True
     """Turn it off if the loss compares two passes, which must then see the same model."""
     on_policy: ClassVar[bool] = False
-    """Whether it trains on completions that the model samples in each step. Its evaluation has no loss."""
+    """Whether it trains on completions that the model samples in each step."""
     prompt_sharing: ClassVar[PromptSharing | None] = None
     """For a task whose packs always repeat prompts. Others share prefixes if their rows have enough."""
     output_name: ClassVar[str | None] = None
     """For a classifier head with one output, and no classes."""
     endpoints: ClassVar[tuple[str, ...]] = ()
     """Those of OpenAI's API whose batch files it answers, as `data/read/batch_file.py` names them."""
+
+    reference_key: ClassVar[str] = "train.reference"
+    """The key that names its frozen model, for messages."""
 
     embedder: Embedder
     """With a pooled head, the workers set it."""
@@ -139,6 +157,11 @@ class BuiltinTask(Task):
         self.job = job
         self.classifier: Classifier | None = None
         """With a classifier head, the workers set it."""
+
+    @classmethod
+    def variant(cls, value_of: Callable[[str], Any]) -> type[BuiltinTask]:
+        """The class that serves a job with these keys, if the task has several forms."""
+        return cls
 
     def row_format(self) -> RowFormat:
         """What it needs of a row. The data layer imports the tasks' keys, so import the class only here."""
@@ -167,9 +190,24 @@ class BuiltinTask(Task):
         """Whether `loss` is their plain sum. If not, a chunk of the head runs again in the backward pass."""
         return False
 
+    def objective(self) -> Objective | None:
+        """What the head computes of a chunk's logits and `Pack.targets`, in place of the cross entropy.
+
+        It gives a row for each label. In training the first column is the loss, and the others are metrics.
+        """
+        return None
+
+    def tokenized_by(self) -> NamedModel | None:
+        """Another model with the same tokenizer, whose chat template and end token the rows get."""
+        return None
+
     def reference(self) -> Reference | None:
         """The frozen model whose log-probabilities its loss needs."""
         return None
+
+    def keeps_reference(self) -> bool:
+        """Whether another model stays in memory beside the one that trains."""
+        return bool((reference := self.reference()) and reference.model and not reference.records)
 
     def hooks(self) -> type[TrainHooks] | None:
         """For a task that takes part in the training loop beyond its loss. Import the class in here."""
@@ -194,6 +232,9 @@ class BuiltinTask(Task):
     def for_request(self, result: dict[str, Any], request: RowRequest) -> dict[str, Any]:
         """For an inference task that runs on packs: a row's result, with the row's own settings applied."""
         return result
+
+    def after_round(self) -> None:
+        """In inference, once this rank has the results of a round, and before any of them is stored."""
 
     def survey(self, batches: Iterable[Any]) -> None:
         """Gets all the batches of a step, or of a set to evaluate on, before `loss` gets any of them."""
@@ -232,6 +273,15 @@ class BuiltinTask(Task):
     def check(self, changed: Collection[str]) -> list[str]:
         """Raises JobError for keys that it cannot run with, and returns warnings. `changed` were set."""
         return []
+
+    def check_inputs(self, sees: Callable[[str], bool]) -> None:
+        """Before the queue, for files that its keys name. `sees` tells which paths can be read here."""
+
+    def refuse(self, changed: Collection[str], reasons: Mapping[str, str], kind: Kind = "train") -> None:
+        """`reasons` are by a key, or by the start of several."""
+        for key in changed:
+            for why in (why for start, why in reasons.items() if key.startswith(start)):
+                raise JobError(f"{key} does not go with {kind}.task={self.job.task_name(kind)}. {why}")
 
 
 class Averaged(NamedTuple):

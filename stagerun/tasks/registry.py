@@ -6,6 +6,8 @@ from typing import Annotated, Any, Literal
 from stagerun.spec.key_rules import FIXED_IN_INFERENCE, FIXED_IN_TRAINING, Kind, Section
 from stagerun.tasks import causal_lm, classify, embed, generate, score
 from stagerun.tasks.base import BuiltinTask, Head, OwnRows
+from stagerun.tasks.distill.task import Distill
+from stagerun.tasks.distill.teacher import Teach
 from stagerun.tasks.kto.task import Kto
 from stagerun.tasks.preference import dpo, orpo, reward
 from stagerun.tasks.rl import grpo
@@ -19,14 +21,18 @@ TASKS: dict[Kind, dict[str, type[BuiltinTask]]] = {
         "orpo": orpo.Orpo,
         "reward": reward.Reward,
         "grpo": grpo.Grpo,
+        "distill": Distill,
     },
     "infer": {
         "score": score.Score,
         "embed": embed.Embed,
         "classify": classify.Classify,
         "generate": generate.Generate,
+        "distill": Teach,
     },
 }
+OWN_SECTIONS = {"rl": "reinforcement learning", "distill": "distillation"}
+"""The sections that have only keys of tasks, with what they are for."""
 OWN_ROWS = list(dict.fromkeys(task.own_rows for task in TASKS["train"].values() if task.own_rows))
 
 

@@ -35,19 +35,17 @@ class TrainHooks:
 
     def prepare(self, packs: Sequence[Pack], policy: Policy) -> list[Pack]:
         """A batch's packs, with all the fields that the loss reads. It serves training and evaluation."""
-        if policy.reference:
-            return policy.reference.annotated(packs)
-        if not self.regroups(model := policy.model):
-            return list(packs)
-        assert model.placement.costs
-        ranks = self.run.mesh.pipeline_size, self.run.mesh.replicas
-        return regrouped(packs, model.rank_model.budget, *ranks, model.placement.costs.repeat_cost)
+        if self.regroups(model := policy.model):
+            assert model.placement.costs
+            ranks = self.run.mesh.pipeline_size, self.run.mesh.replicas
+            packs = regrouped(packs, model.rank_model.budget, *ranks, model.placement.costs.repeat_cost)
+        return policy.reference.annotated(packs) if policy.reference else list(packs)
 
     def regroups(self, model: LoadedModel) -> bool:
         """Whether `prepare` repacks a batch, so that rows with a common prefix meet."""
         run, task = self.run, self.run.job.task("train")
-        # A reference scores the feed's own packs, and must agree exactly with the first step.
-        if not model.shares_prefixes or task.reference() or task.on_policy:
+        # A loss that compares two passes of one model needs them to agree exactly, and so the same packs.
+        if not model.shares_prefixes or (task.reference() and not task.uses_dropout) or task.on_policy:
             return False
         # The user's code may count on which rows a pack has.
         return not run.backend.code.task and run.feed.packing == Packing()

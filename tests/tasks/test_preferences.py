@@ -195,7 +195,7 @@ def _kill_in_the_reference_pass(marker):
             faults.KILL()
         marker.touch()
 
-    faults.on_call("stagerun.train.reference.append_logprobs", second_time, rank=0, after=True)()
+    faults.on_call("stagerun.tasks.preference.records.append_logprobs", second_time, rank=0, after=True)()
 
 
 @slow

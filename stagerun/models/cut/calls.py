@@ -31,7 +31,7 @@ class Call:
     predictors: Any
     """The positions whose logits are wanted."""
     targets: Any
-    """The token that follows each predictor."""
+    """For each predictor: the token that follows it, or its row of `Pack.targets`."""
     lengths: tuple[int, ...]
     """The length of each document, and then of any padding."""
     documents: int
@@ -100,9 +100,10 @@ def one_by_one(work: Work, received: Sequence[Tensor]) -> Iterator[Call]:
 
 def _predictors_and_targets(work: Work) -> tuple[np.ndarray, np.ndarray]:
     pack = work.inputs
-    predictors = np.flatnonzero(pack.labelled) - 1 if work.predictors is None else work.predictors
+    if work.predictors is None:
+        return np.flatnonzero(pack.labelled) - 1, pack.targets
     # In generation the last token is a predictor, and has no target yet.
-    return predictors, np.append(pack.tokens, 0)[predictors + 1]
+    return work.predictors, np.append(pack.tokens, 0)[work.predictors + 1]
 
 
 def _with_length(tensor: Tensor, length: int) -> Tensor:

@@ -216,7 +216,7 @@ class TransformersRankModel(RankModel):
         self.layer_runner.compile(training)
         # On a CPU the loss gains nothing. And it is not deterministic: torch picks kernels by timing.
         gains = self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
-        if gains and self.is_last and self.gives_losses:
+        if gains and self.is_last and self.gives_losses and not self.head.objective:
             sizes = min(self.budget, self._chunk_rows()), self.model.config.get_text_config().vocab_size
             self.head.compiles_loss = cross_entropy.compiles_right(
                 *sizes, self.compute_dtype, self.device, training
@@ -383,7 +383,10 @@ class TransformersRankModel(RankModel):
         spare = -len(call.predictors) % _HEAD_STEP if is_padded else 0
 
         def on_device(array: Any) -> Tensor:
-            return array if call.decode_batch else self._tensor(np.pad(array, (0, spare)))
+            if call.decode_batch:
+                return array
+            padded = np.pad(array, [(0, spare), (0, 0)][: array.ndim])
+            return integers_on(self.device, padded, torch.long if array.ndim == 1 else torch.float32)
 
         predictors, captured = on_device(call.predictors), call.work.watch and self._captures_head
         if self.gives_losses and self.skeleton.route.chunks_head and not captured:

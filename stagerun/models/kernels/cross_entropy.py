@@ -46,7 +46,7 @@ def _scaled(logits: Tensor, temperature: float) -> Tensor:
     return logits if temperature == 1 else logits.float() / temperature
 
 
-def _blocks(logits: Tensor) -> list[slice]:
+def blocks_of(logits: Tensor) -> list[slice]:
     rows = max(1, (_CPU_BLOCK_VALUES if logits.is_cpu else _GPU_BLOCK_VALUES) // logits.shape[1])
     return [slice(start, start + rows) for start in range(0, len(logits), rows)]
 
@@ -56,7 +56,7 @@ class _InBlocks(torch.autograd.Function):
     def forward(ctx: Any, logits: Tensor, targets: Tensor, temperature: float) -> Tensor:
         ctx.temperature = temperature
         losses = logits.new_empty(len(logits), dtype=torch.float32)
-        for block in _blocks(logits):
+        for block in blocks_of(logits):
             logprobs = _scaled(logits[block], temperature).log_softmax(1, dtype=torch.float32)
             losses[block] = -logprobs.gather(1, targets[block, None])[:, 0]
         ctx.save_for_backward(logits, targets)
@@ -67,7 +67,7 @@ class _InBlocks(torch.autograd.Function):
         logits, targets = ctx.saved_tensors
         weights = _scaled(weights, ctx.temperature)
         gradient = torch.empty_like(logits)
-        for block in _blocks(logits):
+        for block in blocks_of(logits):
             weight = weights[block, None]
             probabilities = _scaled(logits[block], ctx.temperature).softmax(1, dtype=torch.float32)
             gradient[block] = probabilities.mul_(weight).scatter_add_(1, targets[block, None], -weight)

@@ -210,6 +210,10 @@ class ModelSource:
             config["classifier"] = self.classifier.to_json()
         return hashlib.sha256(json.dumps([config, weights], sort_keys=True).encode()).hexdigest()
 
+    @cached_property
+    def tokens_digest(self) -> str:
+        return short_hash(sorted(self.tokenizer.get_vocab().items()))
+
     def weights_digest(self, hash_files: Callable[[list[Path]], list[str]], download: bool = False) -> str:
         """Covers every byte, unlike `digest`. A commit or a fingerprint stands for remote files."""
         parts: list[Any] = [json.dumps(configs.stored_config(self.repo), sort_keys=True)]

@@ -135,6 +135,11 @@ class ModelBackend:
         """Those of the task's reference, if that is another model. It is a collective."""
         return {}
 
+    @property
+    def reference_source(self) -> ModelSource | None:
+        """That other model's config and tokenizer."""
+        return None
+
     def feeds(self, began: datetime.date) -> tuple[AnyFeed, AnyFeed | None]:
         raise NotImplementedError
 

@@ -76,6 +76,7 @@ class Builder:
         rank_model.head.recomputes = not task.sums_token_losses()
         # A reference model runs the packs of a training task, which takes plain losses.
         rank_model.head.top_logprobs = feed.format.task.top_logprobs()
+        rank_model.head.objective = task.objective()
         if opened.sampling and task.on_policy:
             rank_model.head.temperature = opened.sampling.temperature
         what = f"{job.model.name} on {mesh.device.type} in {opened.precision}"
@@ -103,7 +104,7 @@ class Builder:
         job, opened, rows = self.job, self.opened, feed.rows
         # A reference model runs the packs of a training task.
         is_plain_scoring = not opened.training and opened.heads.task.head == "token losses"
-        is_plain_scoring &= not feed.format.task.reference()
+        is_plain_scoring &= not (feed.format.task.reference() or opened.heads.task.objective())
         if not is_plain_scoring or self.has_own_task or job.capture.on:
             return False
         if feed.packing != Packing() or not isinstance(rows, Corpus) or rows.tally.outcomes["split"]:

@@ -2,7 +2,7 @@
 
 import math
 from collections import Counter
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -46,6 +46,8 @@ class Placement:
     """Of the whole job."""
     room_beside_training: float = 0.0
     """The part of `room_for_cache` that a training step does not need."""
+    used: Sequence[float] = ()
+    """The bytes that the model takes on each rank."""
 
     def to_json(self) -> dict[str, Any]:
         return self.layout.to_json() | {"ranks": list(self.ranks)}
@@ -66,11 +68,16 @@ class Planning:
         self._may_replicate = may_replicate
         self._work, self._mesh, self._console, self._costs_of = work, mesh, console, costs_of
         self._survey = Survey(mesh)
+        self._taken: float | Sequence[float] = 0
         stated = Cluster([replace(it, capacity=None) for it in self._survey.cluster.devices])
         self._ranks = tuple(
             f"{it.name}/{it.capacity}/{it.flops}"
             for it in stated.with_keys(work.job.parallel, self._survey.listed).devices
         )
+
+    def leave_room(self, taken: float | Sequence[float]) -> None:
+        """For a second model on the same ranks. See `Cluster.without`."""
+        self._taken = taken
 
     def place(self, saved: State | None, job: Job, dtype: torch.dtype, flops: float) -> Placement:
         """`job` is as the user gave it, whose packs may be larger than the data's. `flops` are all of its."""
@@ -87,8 +94,9 @@ class Planning:
         if not layout:
             layout = planner.choose()
         if not planner.fits(layout):
+            shared = "That is what a rank has left beside the job's other model.\n" if self._taken else ""
             raise JobError(
-                f"{Adviser(planner, self._costs_of).why_not(layout)}\n"
+                f"{Adviser(planner, self._costs_of).why_not(layout)}\n{shared}"
                 "To overrule the estimate, set parallel.memory_gb to more than a rank has."
             )
         for line in self._what_was_chosen(layout, planner.cluster):
@@ -100,11 +108,21 @@ class Planning:
         has_room = all(planner.has_room_for_a_copy(layout, place) for place in places)
         room = memory.room_for_cache(self._work, layout, own, device)
         spare = memory.room_beside_training(self._work, layout, own, device)
-        return Placement(layout, self._ranks, is_tight, has_room, room, self._work.costs, flops, spare)
+        return Placement(
+            layout,
+            self._ranks,
+            is_tight,
+            has_room,
+            room,
+            self._work.costs,
+            flops,
+            spare,
+            planner.used(layout),
+        )
 
     def _planner(self) -> Planner:
         cluster = self._survey.cluster.with_keys(self._work.job.parallel, self._survey.listed)
-        return Planner(self._work, cluster)
+        return Planner(self._work, cluster.without(self._taken))
 
     def _needs_no_pipeline(self) -> bool:
         """Replicas of one rank take rows as they come free, so their speeds do not matter."""

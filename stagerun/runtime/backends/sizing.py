@@ -31,6 +31,12 @@ def longest_row(job: Job, feed: Feed, max_positions: int | None) -> int:
     return min(length, max_positions or length)
 
 
+def longest_in_training(feed: Feed) -> int:
+    """Of the training and the held-out rows, with any completion that is sampled for them."""
+    sampled = feed.job.infer.max_new_tokens if feed.format.task.on_policy else 0
+    return sampled + max(_longest(it) for it in (feed, feed.held_out) if it)
+
+
 def with_real_packs(job: Job, kind: Kind, feed: Feed) -> Job:
     """The job with the packs that its data gives. A budget that no pack fills must not get it refused."""
     if job.task(kind).on_policy:

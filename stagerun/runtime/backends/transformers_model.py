@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -24,21 +25,18 @@ from stagerun.planner.workload import Workload
 from stagerun.protocols import Task
 from stagerun.runtime import hardware
 from stagerun.runtime.backends import sizing
-from stagerun.runtime.backends.base import Built, LoadedModel, ModelBackend, UserCode
+from stagerun.runtime.backends.base import Built, LoadedModel, ModelBackend
 from stagerun.runtime.backends.building import Builder
 from stagerun.runtime.backends.exporting import RankExport
 from stagerun.runtime.backends.heads import Heads
 from stagerun.runtime.backends.opened import OpenedModel, choose_dtype
+from stagerun.runtime.backends.other_model import FrozenModel, require_same_tokenizer
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
 from stagerun.runtime.backends.pinning import PinnedWeights
 from stagerun.runtime.backends.planning import Placement, Planning
 from stagerun.runtime.open_data import open_feeds
 from stagerun.spec.generation_config import sampling_of
-from stagerun.spec.job import KEYS
-from stagerun.spec.model_format import pinned_by, with_model_format
-from stagerun.spec.reference_model import reference_job
 from stagerun.spec.sampling import Sampling
-from stagerun.storage.digests import short_hash
 from stagerun.store.checkpoints.format import State
 from stagerun.store.folder import RunFolder
 from stagerun.store.record import Resolved
@@ -66,7 +64,7 @@ class TransformersBackend(ModelBackend):
         if is_pretrained:
             require_its_base(source)
         self._captured = capture.matching(job.capture.patterns, heads.running_modules(tuning.model))
-        reads_again = is_pretrained and bool(not tuning.trains_all or (reference and not reference.model))
+        reads_again = is_pretrained and bool(not tuning.trains_all or (reference and reference.is_own_start))
         self._pinned = PinnedWeights(source, self.mesh, job.data.cache_folder(), reads_again)
         if self.training:
             # It refuses a model that cannot be exported, so it is made before any training.
@@ -101,16 +99,15 @@ class TransformersBackend(ModelBackend):
         return self._pinned.digest
 
     def reference_digests(self) -> dict[str, str]:
-        if not (name := self.job.reference_model(self.kind)):
-            return {}
-        other = open_source(reference_job(self.job), self.commits)
-        if other.tokenizer.get_vocab() != self.source.tokenizer.get_vocab():
-            raise JobError(
-                f"train.reference: {name} has other tokens than {self.job.model.name}. "
-                "Choose a model with the same tokenizer."
-            )
-        weights = PinnedWeights(other, self.mesh, self.job.data.cache_folder()).digest
-        return {"reference": short_hash([other.digest, other.repo.commit]), "reference_weights": str(weights)}
+        return self._frozen.digests() if self._frozen else {}
+
+    @property
+    def reference_source(self) -> ModelSource | None:
+        return self._frozen.source if self._frozen else None
+
+    @cached_property
+    def _frozen(self) -> FrozenModel | None:
+        return FrozenModel(self) if self.job.reference_model(self.kind) else None
 
     @property
     def resolved(self) -> Resolved:
@@ -139,10 +136,13 @@ class TransformersBackend(ModelBackend):
 
     def feeds(self, began: datetime.date) -> tuple[Feed, Feed | None]:
         opened, had_images = self._opened, self.has_images
+        writer = self._tokenizing_source()
         feed, held_out = open_feeds(
-            self._with_rows, self.source, self.training, self.console, began, self.code.packing
+            self._with_rows, writer, self.training, self.console, began, self.code.packing
         )
-        if self.has_images and not had_images:
+        if writer is not self.source and writer.processor:
+            self.use_images_as(writer)
+        elif self.has_images and not had_images:
             self._open(opened.source, opened.dtype, opened.heads, opened.sampling)
         data, heads = self.job.data, opened.heads
         if (data.fields or data.token_fields) and not self.code.task and feed.packing == Packing():
@@ -156,7 +156,18 @@ class TransformersBackend(ModelBackend):
             feed = feed.in_short_packs(short, LENGTH_STEP)
         return heads.labelled(feed), held_out and heads.labelled(held_out, held_out=True)
 
-    def place(self, feed: Feed, saved: State | None = None, steps: int | None = None) -> Placement:
+    def _tokenizing_source(self) -> ModelSource:
+        if not (named := self._opened.heads.task.tokenized_by()):
+            return self.source
+        keys = {"model.name": named.name, "model.revision": None}
+        source = open_source(self.job.with_keys(keys), self.commits)
+        require_same_tokenizer(named.key, self.source, source)
+        return source
+
+    def place(
+        self, feed: Feed, saved: State | None = None, steps: int | None = None, beside: float = 0
+    ) -> Placement:
+        """`beside` is the state of a model that will share the ranks, and has no layout yet."""
         job, mesh = sizing.with_real_packs(self.job, self.kind, feed), self.mesh
         on_gpu = any(mesh.gather(mesh.device.type != "cpu"))
         is_ruled_out = self.code.task or self._opened.has_dropout or self._opened.keeps_every_token(job)
@@ -171,7 +182,10 @@ class TransformersBackend(ModelBackend):
         work = Workload(costs, job, self.training, mesh.pipeline_size, mesh.replicas, *long)
         # A stream's count of tokens is that of the rows that this rank has read so far.
         tokens = mesh.from_leader(lambda: sizing.job_tokens(job, self.kind, feed, steps))
-        planning = Planning(work, mesh, self.console, costs_of, may_replicate=not self.code.task)
+        planning = Planning(work, mesh, self.console, costs_of, may_replicate=not (self.code.task or beside))
+        planning.leave_room(beside)
+        if self._frozen and self._opened.heads.task.keeps_reference():
+            planning.leave_room(self._frozen.place(feed, beside=costs.resident))
         return planning.place(
             saved,
             self.job,
@@ -200,18 +214,8 @@ class TransformersBackend(ModelBackend):
         return built
 
     def load_reference(self, feed: Feed) -> LoadedModel:
-        job, mesh = reference_job(self.job), self.mesh
-        if job.model.name != self.job.model.name:
-            # It scores this job's tokens, so of its own format only model.quantize applies.
-            job = with_model_format(job, "infer", KEYS.keys() - {"model.quantize"}, pinned_by(self.commits))
-        job = job.model_copy(update={"parallel": job.parallel.model_copy(update={"pp": mesh.pipeline_size})})
-        common = (mesh, "infer", self.console, UserCode(), self.commits, self.began_with)
-        other = TransformersBackend(job, *common)
-        if self.has_images:
-            other.use_images_as(self.source)
-        # Taken now, so that a change during loading shows.
-        other.weights_digest()
-        return other.load(other.place(feed), feed)
+        assert self._frozen
+        return self._frozen.load(feed)
 
     def use_images_as(self, policy: ModelSource) -> None:
         opened = self._opened
@@ -223,7 +227,7 @@ class TransformersBackend(ModelBackend):
             and self.source.processor.digest == policy.processor.digest
         ):
             raise JobError(
-                f"train.reference: {self.source.name} does not process images as {policy.name} does. "
+                f"{self.source.name} does not process images as {policy.name} does. "
                 "Choose a model with the same processor."
             )
         self._open(opened.source, opened.dtype, opened.heads, opened.sampling)

@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Annotated
+from typing import TYPE_CHECKING, Annotated, Any
 
 from pydantic import PositiveFloat
 
 from stagerun.common.errors import JobError
-from stagerun.spec.key_rules import NOTICE, SAME_CONTENT, Section
+from stagerun.spec.key_rules import NAMES_INPUTS, NOTICE, SAME_CONTENT, Section
 from stagerun.tasks.base import (
     Averaged,
     BuiltinTask,
@@ -52,7 +52,7 @@ class BetaKeys(Section):
 
 
 class ReferenceKeys(BetaKeys):
-    reference: Annotated[str | None, SAME_CONTENT] = None
+    reference: Annotated[str | None, SAME_CONTENT, NAMES_INPUTS] = None
     """For dpo and kto: hub name or folder of the reference model. Default: the model as the run starts."""
 
 
@@ -90,7 +90,13 @@ class PreferenceTask(BuiltinTask):
 
 def reference_of(job: Job) -> Reference:
     """For a task with `ReferenceKeys`. A stream's rows are not known ahead."""
-    return Reference(job.train.reference, ahead=not job.data.streaming)
+    return Reference(job.train.reference, None if job.data.streaming else _summed_logprobs)
+
+
+def _summed_logprobs(*args: Any) -> Any:
+    from stagerun.tasks.preference.records import SummedLogprobs
+
+    return SummedLogprobs(*args)
 
 
 def check_reference(job: Job) -> None:

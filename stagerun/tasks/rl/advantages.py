@@ -1,10 +1,12 @@
 """From the rewards of a step's rollouts to their advantages, and to the step's metrics."""
 
+import itertools
 import statistics
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from stagerun.data.images.image import Images
 from stagerun.runtime.metric_names import Metric, mean, metrics_of
 
 _EPSILON = 1e-4
@@ -25,10 +27,19 @@ class Rollout:
     rewards: dict[str, float | None] = field(default_factory=dict)
     advantage: float = 0.0
     extra: dict[str, Any] = field(default_factory=dict)
+    entropy: float = 0.0
+    """The sum over its sampled tokens."""
+    images: Images = ()
+    group: int = 0
+    """The place of its prompt among those that were sampled together. A mix may give a row twice."""
 
     @property
     def is_cut_off(self) -> bool:
         return self.finish in ("length", "context")
+
+
+def in_groups(rollouts: Sequence[Rollout]) -> list[list[Rollout]]:
+    return [list(own) for _, own in itertools.groupby(rollouts, lambda it: it.group)]
 
 
 def advantages(rewards: Sequence[float | None], divides: bool) -> list[float]:
@@ -40,18 +51,24 @@ def advantages(rewards: Sequence[float | None], divides: bool) -> list[float]:
     return [0.0 if it is None else (it - centre) / scale for it in rewards]
 
 
-def rollout_metrics(rollouts: Sequence[Rollout], functions: Sequence[str]) -> list[Metric]:
-    lengths = {
-        "reply_tokens": mean(len(it.token_ids) for it in rollouts),
+def length_metrics(rollouts: Sequence[Rollout]) -> list[Metric]:
+    tokens = [len(it.token_ids) for it in rollouts]
+    values = {
+        "reply_tokens": mean(tokens),
         "cut_off_share": mean(it.is_cut_off for it in rollouts),
+        "entropy": sum(it.entropy for it in rollouts) / sum(tokens) if tokens else None,
     }
+    return metrics_of("stagerun's", values)
+
+
+def rollout_metrics(rollouts: Sequence[Rollout], functions: Sequence[str]) -> list[Metric]:
     return [
         Metric("reward", "the mean reward", mean(it.reward for it in rollouts)),
         *(
             Metric(f"reward_{name}", f"the reward function {name}", mean(it.rewards[name] for it in rollouts))
             for name in functions
         ),
-        *metrics_of("stagerun's", lengths),
+        *length_metrics(rollouts),
     ]
 
 

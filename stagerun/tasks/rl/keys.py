@@ -10,8 +10,8 @@ from stagerun.spec.lists import Weights
 
 class RlKeys(Section):
     prompts: Annotated[int, REPACKS] = Field(default=8, ge=1, le=2**16)
-    """For train.task=grpo, as are all rl.* keys: the rows in one step."""
-    samples: Annotated[int, NOTICE] = Field(default=8, ge=2, le=2**12)
+    """For train.task=grpo, and for on-policy distillation: the rows in one step."""
+    samples: Annotated[int, NOTICE] = Field(default=8, ge=1, le=2**12)
     """Completions to each row. The infer.* keys say how to sample them."""
     rewards: Annotated[str | None, NOTICE, COMMA_LIST] = None
     """Functions as FILE.py:name or module:name, reward models, or built-in rewards such as final_number."""

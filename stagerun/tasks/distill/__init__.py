@@ -1,0 +1,1 @@
+"""Knowledge distillation: a student learns from the probabilities that a teacher gives."""
