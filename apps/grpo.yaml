@@ -1,29 +1,25 @@
-# torchx run components.py:pipeline_train --config apps/grpo.yaml
-# The data is model-written. Only the rewards see its answers.
+# GRPO teaches the model to compare two numbers. docs/training/reinforcement.md has the commands.
 out: runs/grpo
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 16}
 data:
-  path: apps/data/sums.csv
-  chat: true
-  prompt: '{question} End with "The answer is" and the number.'
-  eval_fraction: 0.4
-  micro_tokens: 512
-infer:
-  max_new_tokens: 32
+  path: arithmetic/comparisons.jsonl
+  eval_path: arithmetic/comparisons-test.jsonl
+  micro_tokens: 256
 rl:
-  prompts: 4
-  rewards: [regex, final_number, length_penalty]
-  weights: [1, 1, 0.2]
-  regex: 'The answer is \d+\.$'
-  answer: number
+  prompts: 16
+  rewards: [exact_match, "apps/arithmetic.py:names_one_of_them"]
+  weights: [1, 0]
+  eval_temperature: 0
+infer:
+  max_new_tokens: 3
 train:
   task: grpo
   microbatches: 4
   lr: 3e-4
   lr_schedule: constant
-  steps: 15
-  eval_every: 5
+  steps: 30
+  eval_every: 10
   eval_first: true
   eval_samples: 1

@@ -12,18 +12,19 @@ from stagerun.spec.mix import listed_as
 from stagerun.storage.places import Place
 from stagerun.user_code.payload import PREFIX
 
-_TAKE_CODE = ("code.", "packing.", "report.tracker", "train.eval_metric")
-_TAKE_REWARDS = ("rl.rewards", "infer.rewards")
+_TAKE_CODE = ("code.", "packing.", "report.tracker", "train.eval_metric", "rl.environment")
+_TAKE_REWARDS = ("rl.rewards", "infer.rewards", "rl.tools")
+_TAKE_JSON = ("infer.schema", "rl.response_template")
 _FLAGS = {"model": "model.name", "data": "data.path", "task": "code.task"}
 _CODE_FOR_NAMES = {"model.name": "code.model", "data.path": "code.data"}
 # The keys that name files: those that this process reads, and those that the workers read.
-_READ_HERE = ("data.chat_template", "infer.schema")
+_READ_HERE = ("data.chat_template", *_TAKE_JSON)
 _PATHS = (*_READ_HERE, "model.name", "data.path", "data.eval_path", *INPUT_KEYS)
 
 
 def flattened(keywords: Mapping[str, Any], prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in keywords.items():
-        if isinstance(value, Mapping) and prefix + name != "infer.schema":
+        if isinstance(value, Mapping) and prefix + name not in _TAKE_JSON:
             yield from flattened(value, f"{prefix}{name}.")
         else:
             yield _FLAGS.get(prefix + name, prefix + name), value
@@ -49,7 +50,7 @@ def as_words(
             if key.startswith(_TAKE_CODE):
                 objects[key] = _as_code(key, value)
                 value = PREFIX + key
-        is_schema = key == "infer.schema" and isinstance(value, Mapping | list | tuple)
+        is_schema = key in _TAKE_JSON and isinstance(value, Mapping | list | tuple)
         if is_schema or key.startswith("data.chat_template_kwargs."):
             value = json.dumps(value)
         elif isinstance(value, list | tuple):

@@ -148,6 +148,11 @@ class Engine:
         if self._model.images and self._model.images.tower:
             self._model.images.tower.expect(request.images)
 
+    def drop(self, request_id: Hashable) -> None:
+        """Frees the cache of a request that has paused."""
+        if self._model.is_first:
+            self._scheduler.drop(request_id)
+
     def step(self) -> dict[Any, list[Completion]]:
         """Runs one batch. Returns the requests that have finished, with a completion for each sample."""
         finished, runner = {}, self._runners[0]

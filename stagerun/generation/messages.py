@@ -5,50 +5,18 @@ get one by the tags that their chat template writes.
 """
 
 import functools
+import json
+import re
 from collections.abc import Sequence
 from typing import Any
 
+from stagerun.data.chat.call_formats import CALLS, family_of
 from stagerun.data.chat.template import any_of
 from stagerun.generation.detokenizer import Detokenizer
 from stagerun.generation.request import Completion, Request
 
 # The end of a prompt that can hold a part of the reply, such as an opening tag or a prefill.
 _PROMPT_TOKENS = 16
-_NAMED = {"function": {"name": "{name}", "arguments": "{content}"}}
-_WHOLE = {"function": "{content}"}
-
-
-def _calls(opening: str, closing: str, transform: Any = _NAMED, **parser: Any) -> dict[str, Any]:
-    field = {"open_pattern": opening, "close_pattern": closing, "repeats": True, "transform": transform}
-    return field | {"content": "xml-inline" if "tag_pattern" in parser else "json", "content_args": parser}
-
-
-# By a text that the chat template has. The first that is found counts.
-_CALLS = {
-    "<parameter=": _calls(
-        r"(?:<tool_call>\s*)?<function=(?P<name>[^>]+)>",
-        r"</function>(?:\s*</tool_call>)?",
-        tag_pattern=r"<parameter=(?P<key>[^>]+)>\n?(?P<value>.*?)\n?</parameter>",
-    ),
-    "<arg_key>": _calls(
-        r"<tool_call>\s*(?P<name>[^<\s]+)",
-        "</tool_call>",
-        tag_pattern=r"<arg_key>(?P<key>.*?)</arg_key>\s*<arg_value>(?P<value>.*?)</arg_value>",
-    ),
-    "<|tool_call>": _calls(
-        r"<\|tool_call>call:(?P<name>[^{]+)",
-        r"<tool_call\|>",
-        unquoted_keys=True,
-        string_delims=[['<|"|>', '<|"|>']],
-    ),
-    "<tool_call>": _calls("<tool_call>", "</tool_call>", _WHOLE),
-    "<|channel|>": _calls(
-        r"(?:<\|channel\|>\w+)?\s*to=functions\.(?P<name>[^<\s]+).*?<\|message\|>", r"<\|(?:call|end)\|>"
-    ),
-    "[ARGS]": _calls(r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])"),
-    "[TOOL_CALLS]": _calls(r"\[TOOL_CALLS\]", r"\Z", _WHOLE),
-    '"parameters": ': _calls(r'(?:<\|python_tag\|>)?(?=\{\s*"(?:type|name)":)', r"\Z", _WHOLE),
-}
 _REASONING = {
     "<|channel|>": ("<|channel|>analysis<|message|>", "<|end|>"),
     "<|channel>": ("<|channel>thought", "<channel|>"),
@@ -60,16 +28,45 @@ _HEADERS = r"<\|start\|>assistant|<\|channel\|>(?:final|commentary)<\|message\|>
 
 
 class MessageParser:
-    def __init__(self, tokenizer: Any) -> None:
+    def __init__(
+        self, tokenizer: Any, response_template: str | None = None, guesses_reasoning: bool = True
+    ) -> None:
+        """`response_template` is as in the key. With `guesses_reasoning`, any model may open with <think>."""
         self._tokenizer, self._published = tokenizer, getattr(tokenizer, "response_template", None)
+        if response_template:
+            self._published = None if response_template in CALLS else json.loads(response_template)
+        self._guesses_reasoning = guesses_reasoning
         self._detokenizer = functools.lru_cache(lambda stops: Detokenizer(tokenizer, stops, True))
         special = (it.content for it in tokenizer.added_tokens_decoder.values() if it.special)
         self._special = any_of(special)
         named = tokenizer.chat_template or ""
         source = "\n".join(named.values()) if isinstance(named, dict) else named
-        self._calls = next((it for text, it in _CALLS.items() if text in source), None)
+        self._calls = CALLS.get(response_template or family_of(source) or "")
         self._opening, self._closing = next(it for text, it in _REASONING.items() if text in source)
         self._reasons = any(it in source for it in (self._opening, self._closing, *filter(None, _REASONING)))
+
+    @property
+    def knows_calls(self) -> bool:
+        return bool(self._call_field)
+
+    @property
+    def knows_reasoning(self) -> bool:
+        """Whether the model's own templates set reasoning apart."""
+        return bool(self._published or self._reasons)
+
+    def has_call(self, completion: Completion) -> bool:
+        """Whether one begins in it, outside its reasoning. It may be malformed."""
+        field, text = self._call_field or {}, self._decoded(completion.tokens)
+        opening = field.get("open") or ()
+        pattern = (
+            field.get("open_pattern") or any_of([opening] if isinstance(opening, str) else opening).pattern
+        )
+        text = re.sub(f"(?s){re.escape(self._opening)}.*?({re.escape(self._closing)}|$)", "", text)
+        return bool(re.search(pattern, text, re.DOTALL))
+
+    @property
+    def _call_field(self) -> dict[str, Any] | None:
+        return self._published.get("fields", {}).get("tool_calls") if self._published else self._calls
 
     def message(
         self, request: Request, completion: Completion, tools: list[Any] | None
@@ -107,7 +104,9 @@ class MessageParser:
             text = min(text, detokenizer.text(completion.tokens[:-1], True), key=len)
         if self._published:
             text += detokenizer.token_text(completion.tokens[-1]) * has_end
-            return self._tokenizer.parse_response(text, prefix=self._decoded(request.prompt), tools=tools)
+            return self._tokenizer.parse_response(
+                text, self._published, prefix=self._decoded(request.prompt), tools=tools
+            )
         if self._decoded(request.prompt[-_PROMPT_TOKENS:]).rstrip().endswith(self._opening):
             text = self._opening + text
         fields: dict[str, Any] = {
@@ -124,7 +123,8 @@ class MessageParser:
                 "content_args": {"strip": False},
             },
         }
-        if not (self._reasons or (text.lstrip().startswith(self._opening) and self._closing in text)):
+        opens_with_it = text.lstrip().startswith(self._opening) and self._closing in text
+        if not (self._reasons or (self._guesses_reasoning and opens_with_it)):
             # To a model whose template has no such tag, a stray one is plain text.
             del fields["reasoning_content"]
         if self._calls and (tools or self._calls["close_pattern"] != r"\Z"):

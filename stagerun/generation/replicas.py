@@ -2,7 +2,7 @@
 
 import itertools
 from collections.abc import Callable, Iterator
-from typing import Any, Generic, NamedTuple, TypeVar
+from typing import Any, Generic, NamedTuple, Protocol, TypeVar
 
 from stagerun.generation.engine import Engine
 from stagerun.generation.request import Completion, Request
@@ -26,10 +26,25 @@ class Progress(NamedTuple, Generic[T]):
     """Those that were sampled or scored meanwhile."""
 
 
+class Runs(Protocol):
+    """What takes an engine's requests and steps: the engine itself, or a loop of turns around it."""
+
+    @property
+    def wants_requests(self) -> bool: ...
+
+    @property
+    def backlog(self) -> int: ...
+
+    def add_request(self, request_id: Any, request: Request) -> None: ...
+
+    def step(self) -> dict[Any, list[Completion]]: ...
+
+
 class _Dealer:
     """Gives this replica its rows: a fixed share or, if it `balances`, the next ones whenever it has room."""
 
-    def __init__(self, engine: Engine, rows: range, balances: bool) -> None:
+    def __init__(self, engine: Engine, runs: Runs, rows: range, balances: bool) -> None:
+        self._runs = runs
         self._engine, self._rows, self._balances, mesh = engine, rows, balances, engine.mesh
         self._share = -(-len(rows) // mesh.replicas)
         self._together = max(1, min(_SCORED_NEIGHBOURS, self._share // 8)) if engine.scores else 1
@@ -39,7 +54,7 @@ class _Dealer:
 
     def take(self, horizon: int) -> Iterator[int]:
         """Rows before `horizon`, for as long as the engine has room for them."""
-        while self._engine.wants_requests:
+        while self._runs.wants_requests:
             if not self._taken and self._reached < self._rows.stop and self._may_take_more():
                 start = next(self._turns) * self._together
                 self._taken = self._rows[start : start + self._together]
@@ -53,7 +68,7 @@ class _Dealer:
     def _may_take_more(self) -> bool:
         """Towards the end it keeps fewer rows waiting, since another replica may come free first."""
         allowed = (self._rows.stop - self._reached) // (4 * self._engine.mesh.replicas)
-        return not self._balances or (self.unfinished < self._share and self._engine.backlog < allowed)
+        return not self._balances or (self.unfinished < self._share and self._runs.backlog < allowed)
 
 
 def run_on_replicas(
@@ -63,12 +78,14 @@ def run_on_replicas(
     result_of: Callable[[int, list[Completion]], T],
     before_lap: Callable[[], None],
     balances: bool = False,
+    through: Runs | None = None,
 ) -> Iterator[Progress[T]]:
     """A collective, on a running engine. `request_of` may give a row's result in place of a request.
 
     If it `balances`, a faster replica takes more rows. Which rows share a batch then depends on timing.
     """
-    mesh, dealer = engine.mesh, _Dealer(engine, rows, balances)
+    runs = through or engine
+    mesh, dealer = engine.mesh, _Dealer(engine, runs, rows, balances)
     laps = _LAPS_BETWEEN_EXCHANGES if engine.limits.blocks and not engine.scores else 1
 
     def run_laps(horizon: int) -> dict[Any, T]:
@@ -78,10 +95,10 @@ def run_on_replicas(
                 before_lap()
             for row in dealer.take(horizon):
                 if isinstance(found := request_of(row), Request):
-                    engine.add_request(row, found)
+                    runs.add_request(row, found)
                 else:
                     results[row] = found
-            results |= {row: result_of(row, completions) for row, completions in engine.step().items()}
+            results |= {row: result_of(row, completions) for row, completions in runs.step().items()}
         dealer.unfinished -= len(results)
         return results
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Hashable, Iterable, Iterator, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -30,6 +30,25 @@ class Request(NamedTuple):
     stream: int | None = None
     """If set, the random numbers depend on this in place of `row`."""
     images: Images = ()
+    pauses: bool = False
+    """For one sample: it keeps its cache when it finishes, until `Engine.drop`. A request with the same id,
+    whose prompt goes on from its tokens, takes that over."""
+
+
+class Episode(NamedTuple):
+    """What a completion of several turns has beside its tokens, which are all that follow its prompt."""
+
+    prompt: list[int]
+    images: Images
+    mask: list[int]
+    """1 for each token that was sampled, and 0 for the template's text between the turns."""
+    messages: list[dict[str, Any]]
+    """The whole chat."""
+    turns: int
+    tool_calls: int
+    tool_errors: int
+    environment: dict[str, Any] | None = None
+    """Its public numbers at the end, with its reward as get_reward."""
 
 
 class GenerationError(Exception):
@@ -44,6 +63,10 @@ class NoAllowedToken(GenerationError):
     """The grammar and the sampling rules together ruled out every token."""
 
 
+class EnvironmentFailure(GenerationError):
+    """The user's environment failed outside its tools, so the job must stop."""
+
+
 class Completion(NamedTuple):
     tokens: list[int]
     """Those that were sampled, with any end token, or those that were scored."""
@@ -51,7 +74,7 @@ class Completion(NamedTuple):
     """Under the model, at a temperature of 1. Sampled tokens have them only with `Sampling.logprobs`."""
     text: str = ""
     finish: str = ""
-    """Why sampling ended: eos, stop, length or context."""
+    """Why sampling ended: eos, stop, length or context. An episode may also end by turns, or a crash."""
     entropy: float = 0.0
     """With `Sampling.entropy`: the sum over its tokens."""
     error: GenerationError | None = None
@@ -59,6 +82,7 @@ class Completion(NamedTuple):
     """If they were asked for: at each position, the likeliest tokens, each as its id and log-probability."""
     is_greedy: bool = True
     """For tokens that were scored: whether each was the likeliest."""
+    episode: Episode | None = None
 
 
 def with_distinct_samples(requests: Iterable[Request]) -> Iterator[Request]:

@@ -78,6 +78,10 @@ class Scheduler:
         self._waiting: deque[Sequence] = deque()
         self._waiting_tokens = 0
         self._running: list[Sequence] = []
+        self._paused: dict[Hashable, Sequence] = {}
+        """They have finished, and keep their slots and blocks for as long as no other sequence needs them."""
+        self._resumed: list[Sequence] = []
+        """They have taken over those of a paused one, and run from the next batch on."""
         self._to_capture: deque[Sequence] = deque()
         self._completions: dict[Hashable, dict[int, Completion]] = {}
         """For each unfinished request, those of its samples that have finished."""
@@ -111,6 +115,14 @@ class Scheduler:
         if request.targets is not None and (request.targets == NO_TARGET).all():
             raise ValueError("A request to score must have a target.")
         self._completions[request_id] = {}
+        before = self._paused.get(request_id)
+        if before and before.cached < len(request.prompt):
+            # A batch that was planned ahead may still answer the old sequence, so this is a new one.
+            sequence = Sequence(request_id, request, 0, self._limits.max_length)
+            sequence.slot, sequence.blocks, sequence.cached = before.slot, before.blocks, before.cached
+            sequence.shares_prefix = self._paused.pop(request_id).shares_prefix
+            return self._resumed.append(sequence)
+        self.drop(request_id)
         prompt = identities(request.prompt, request.images).tolist() if request.images else request.prompt
         for index in range(request.sampling.samples):
             sequence = Sequence(request_id, request, index, self._limits.max_length)
@@ -118,6 +130,10 @@ class Scheduler:
                 sequence.path = self.pool.expect(prompt, request.salt)
             self._waiting.append(sequence)
             self._waiting_tokens += sequence.prompt_length
+
+    def drop(self, request_id: Hashable) -> None:
+        if sequence := self._paused.pop(request_id, None):
+            self._free(sequence)
 
     def plan(self, ahead: bool = False) -> BatchPlan:
         """A plan `ahead` comes before the answer to the oldest, and assumes that no sequence stops there."""
@@ -127,6 +143,7 @@ class Scheduler:
             batch.work.append((captured, PromptChunk(0, 0, len(captured.tokens), len(captured.tokens))))
         else:
             due = [sequence for sequence, count in self._in_flight[0] if count] if ahead else []
+            self._resume(batch)
             self._decode(batch, dict(zip(due, range(-len(due), 0), strict=True)))
             self._prefill(batch)
         chunks, tokens, targets = batch.chunks, batch.tokens, list[int]()
@@ -217,7 +234,13 @@ class Scheduler:
     def _retire(self, sequence: Sequence, completion: Completion) -> bool:
         """Frees its slot. Returns false if it has to run once more."""
         failed = completion.error is not None
-        self._release(sequence)
+        self._running.remove(sequence)
+        # Rotary positions that depend on a sequence's length make its keys useless to a longer one.
+        can_go_on = self._limits.blocks and not (self._limits.reserves or self._limits.switching_lengths)
+        if sequence.request.pauses and can_go_on and not failed:
+            self._paused[sequence.request_id] = sequence
+        else:
+            self._free(sequence)
         self.pool.leave(sequence.path, is_spoiled=failed)
         if failed and sequence.shares_prefix:
             # Another sequence's NaN can have reached the prefix, as 0 times NaN. So it runs again, unshared.
@@ -233,6 +256,24 @@ class Scheduler:
     def _requeue(self, sequence: Sequence) -> None:
         self._waiting.appendleft(sequence)
         self._waiting_tokens += sequence.prompt_length
+
+    def _resume(self, batch: _Batch) -> None:
+        resumed, self._resumed = self._resumed, []
+        for sequence in resumed:
+            needed = blocks_for(len(sequence.tokens)) - len(sequence.blocks)
+            if self._has_room(needed):
+                self._running.append(sequence)
+                self._assign(sequence, [self.pool.take() for _ in range(needed)], batch)
+                batch.admissions.append(self._admission(sequence))
+            else:
+                self._free(sequence)
+                self._requeue(sequence)
+
+    def _has_room(self, blocks: int, keeping: list[int] | None = None) -> bool:
+        """Paused sequences give theirs up if need be, the latest first."""
+        while self.pool.available(keeping or ()) < blocks and self._paused:
+            self.drop(next(reversed(self._paused)))
+        return self.pool.available(keeping or ()) >= blocks
 
     def _decode(self, batch: _Batch, due: dict[Sequence, int]) -> None:
         """Each batch in the ring gets an equal share of the sequences. `due` has placeholder tokens."""
@@ -270,8 +311,9 @@ class Scheduler:
         """Gives it another block. Returns false if there is none to be had."""
         younger = self._running[self._running.index(sequence) + 1 :]
         victims = [it for it in younger if it.uncached > 0]
-        while victims and not self.pool.available():
-            self._release(victim := victims.pop())
+        while not self._has_room(1) and victims:
+            self._running.remove(victim := victims.pop())
+            self._free(victim)
             self._requeue(victim)
         if not self.pool.available():
             return False
@@ -322,7 +364,7 @@ class Scheduler:
             needed = blocks_for(length) - len(match.shared) if limits.blocks else 0
             # A spare block for every few sequences, or the new one would be preempted at once.
             spare = -(-len(self._running) // 4) if limits.blocks and not limits.reserves else 0
-            if self.pool.available(keeping=match.shared) < needed + spare:
+            if not self._has_room(needed + spare, match.shared):
                 return None
             del self._waiting[len(deferred)]
             self._waiting_tokens -= sequence.prompt_length
@@ -364,8 +406,7 @@ class Scheduler:
             for index in range(start // BLOCK, min(whole, len(sequence.path))):
                 self.pool.offer(sequence.path[index], sequence.blocks[index], self._number)
 
-    def _release(self, sequence: Sequence) -> None:
-        self._running.remove(sequence)
+    def _free(self, sequence: Sequence) -> None:
         self._free_slots.append(sequence.slot)
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.cached = [], 0

@@ -1,5 +1,6 @@
 """Inference through the generation engine: sampling, and scoring of rows that share prefixes."""
 
+import contextlib
 from collections.abc import Iterator
 from dataclasses import astuple
 
@@ -11,11 +12,11 @@ from stagerun.data.pack.batches import Feed
 from stagerun.data.read.batch_file import RowRequest
 from stagerun.generation.engine import Engine
 from stagerun.generation.replicas import Progress, run_on_replicas
-from stagerun.generation.request import NO_TARGET, Completion, Request
+from stagerun.generation.request import NO_TARGET, Completion, EnvironmentFailure, Request
 from stagerun.generation.scheduler import Stats
 from stagerun.generation.sizing import CacheSize
 from stagerun.models.seeds import seed_for
-from stagerun.runtime.generation import Generator, unshared_length
+from stagerun.runtime.generation import Generator, Turns, unshared_length
 from stagerun.runtime.setup import Setup
 from stagerun.spec.job import Infer
 from stagerun.spec.sampling import FILTERS_OFF
@@ -27,7 +28,9 @@ _SCORED_ROWS_IN_FLIGHT = 1024
 _ROWS_SAMPLED = 256
 
 
-def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> Iterator[Progress[Result]]:
+def generation(
+    setup: Setup, generator: Generator, feed: Feed, rows: range, turns: Turns | None
+) -> Iterator[Progress[Result]]:
     corpus = feed.rows
     assert isinstance(corpus, Corpus)
     job, engine, console, task = setup.job, generator.engine, setup.console, setup.task
@@ -47,6 +50,8 @@ def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> I
         return request
 
     def result_of(row: int, completions: list[Completion]) -> Result:
+        for it in (it for it in completions if isinstance(it.error, EnvironmentFailure)):
+            raise JobError(f"{feed.name_rows([row])}: {it.error}")
         return task.result_of(completions, *running.pop(row))
 
     def request_of(row: int) -> Request | Result:
@@ -69,16 +74,21 @@ def generation(setup: Setup, generator: Generator, feed: Feed, rows: range) -> I
         targets = np.where(labelled, tokens.astype(np.int64), NO_TARGET)[1 : end + 1]
         return Request(tokens[:end].tolist(), targets=targets)
 
-    max_length = generator.within_context(corpus.longest_with_completion(keys.max_new_tokens * generates))
+    max_length = generator.within_context(
+        corpus.longest_with_completion(keys.max_new_tokens * generates) + (turns.added_tokens if turns else 0)
+    )
     slots = generator.slots_for(len(rows), sampling.samples) if generates else _SCORED_ROWS_IN_FLIGHT
     first = (it for it in map(request_of, rows[:_ROWS_SAMPLED]) if isinstance(it, Request))
     balances = job.balances_replicas and setup.mesh.replicas > 1
-    with engine.running(max_length, slots, unshared_length(list(first)) if generates else 0) as size:
+    with (
+        engine.running(max_length, slots, unshared_length(list(first)) if generates else 0) as size,
+        turns.around(engine) if turns else contextlib.nullcontext() as through,
+    ):
         if generates and size:
             console.say(_described(engine, size, "infer.cache_gb" if job.infer.cache_gb else "the memory"))
         for notice in generator.notices:
             console.say(notice)
-        yield from run_on_replicas(engine, rows, start, result_of, generator.before_lap, balances)
+        yield from run_on_replicas(engine, rows, start, result_of, generator.before_lap, balances, through)
     stats = Stats(*map(sum, zip(*setup.mesh.gather(astuple(engine.stats)), strict=True)))
     if stats.shared_tokens:
         console.say(

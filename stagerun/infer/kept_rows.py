@@ -1,5 +1,6 @@
 """infer.keep: training rows, made of the completions that scored best and worst."""
 
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -15,26 +16,47 @@ def write_kept_rows(folder: RunFolder, questions: QuestionReader, keys: Infer) -
 
 def _rows(folder: RunFolder, questions: QuestionReader, keys: Infer) -> Iterator[dict[str, Any]]:
     for result, row in zip(read_lines(folder.results), questions.rows(), strict=True):
-        scored = [it for it in samples_of(result) if it.get("reward") is not None and it["generated"].strip()]
+        scored = [it for it in samples_of(result) if it.get("reward") is not None and _can_be_taught(it)]
         # Training adds an end token, so a completion that was cut off would teach the model to stop there.
         whole = [it for it in scored if it["finish"] in ("eos", "stop")]
         best = max(whole, key=lambda it: it["reward"], default=None)
         if not best or (keys.min_reward is not None and best["reward"] < keys.min_reward):
             continue
         question = questions.question(row)
-        kept = question.with_completion(_completion(question, best))
+        kept = _row(question, best)
         if keys.keep == "best":
             yield kept | {"reward": best["reward"], "input": result["input"]}
             continue
         worst = min(scored, key=lambda it: it["reward"])
-        if worst["reward"] < best["reward"] and worst["generated"] != best["generated"]:
-            kept["chosen"] = kept.pop("completion")
-            kept["rejected"] = question.with_completion(_completion(question, worst))["completion"]
+        other = _row(question, worst)
+        if (
+            worst["reward"] < best["reward"]
+            and other["completion"] != kept["completion"]
+            and other["prompt"] == kept["prompt"]
+        ):
+            kept["chosen"], kept["rejected"] = kept.pop("completion"), other["completion"]
             yield kept | {
                 "chosen_reward": best["reward"],
                 "rejected_reward": worst["reward"],
                 "input": result["input"],
             }
+
+
+def _can_be_taught(sample: Result) -> bool:
+    """A template cannot write a tool's answer to a call that was malformed."""
+    pairs = itertools.pairwise(sample.get("messages", ()))
+    if any(
+        (it["role"], after["role"]) == ("assistant", "tool") and "tool_calls" not in it for it, after in pairs
+    ):
+        return False
+    return bool(sample["generated"].strip() or sample.get("tool_calls"))
+
+
+def _row(question: Question, sample: Result) -> dict[str, Any]:
+    if "messages" not in sample:
+        return question.with_completion(_completion(question, sample))
+    count = len(question.prompt)
+    return question.with_completion(sample["messages"][count:]) | {"prompt": sample["messages"][:count]}
 
 
 def _completion(question: Question, sample: Result) -> Any:

@@ -6,6 +6,7 @@ import time
 from collections.abc import Iterator
 
 from stagerun.data.pack.batches import Feed
+from stagerun.episodes.loop import Episodes
 from stagerun.generation.replicas import Progress
 from stagerun.infer.batch_inference import forward_passes
 from stagerun.infer.generation_loop import generation
@@ -92,13 +93,14 @@ def _writing(results: ResultsFile | None, setup: Setup) -> Iterator[ResultsWrite
 def _run(
     setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog
 ) -> Iterator[Progress]:
+    turns = Episodes.of(setup.backend, feed)
     model = setup.backend.load(setup.backend.place(feed), feed)
     setup.backend.tune_allocator(model)
     setup.activation_writer.open()
     if model.uses_engine:
         assert isinstance(feed, Feed)
         generator = Generator(setup.backend, model, setup.activation_writer, watchdog)
-        updates = generation(setup, generator, feed, rows)
+        updates = generation(setup, generator, feed, rows, turns)
     else:
         updates = forward_passes(setup, model.pipeline, feed, rows, watchdog)
     updates = _recorded(updates, setup, history, model.holding, rows.start, feed.row_count)
@@ -156,7 +158,7 @@ def _finish(setup: Setup, history: History, outputs: Outputs, rows: int, watchdo
         setup.console.progress(progress, None)
         if (
             setup.job.time.budget_minutes
-            and setup.job.infer.rewards
+            and setup.job.rewards("infer")
             and any(mesh.gather(watchdog.out_of_time))
         ):
             mesh.from_leader(folder.storage.settle)

@@ -13,9 +13,10 @@ from typing import Any
 
 from stagerun.common.environment import PAYLOAD
 from stagerun.data.pack.batches import Feed
+from stagerun.generation.messages import MessageParser
 from stagerun.rewards.client import Rewards, extras_of
 from stagerun.rewards.protocol import Answer
-from stagerun.rewards.questions import QuestionReader
+from stagerun.rewards.questions import Question, QuestionReader
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Job
 from stagerun.spec.rewards import RewardSpec, is_reward_model
@@ -43,6 +44,7 @@ class Scorer:
     ) -> None:
         self._spec, self._folder, self._digest = spec, RunFolder(job.out), _digest(spec, record)
         self._questions, self._tokenizer = QuestionReader(feed, tokenizer), tokenizer
+        self._knows_reasoning = MessageParser(tokenizer).knows_reasoning
         self._keep = job.infer.keep
         self._log = self._folder.storage.log(self._folder.scores)
         columns = dict.fromkeys(name for row in self._questions.rows() for name in row.cells)
@@ -96,11 +98,23 @@ class Scorer:
             results.append(result)
             if samples := [it for it in samples_of(result) if "generated" in it]:
                 question = self._questions.question(row)
-                answers += [Answer(question, it["generated"], self._ids(it), it["tokens"]) for it in samples]
+                answers += [self._answer(question, it) for it in samples]
             if len(answers) >= _COMPLETIONS_AT_ONCE:
                 yield results, answers
                 results, answers = [], []
         yield results, answers
+
+    def _answer(self, question: Question, sample: Result) -> Answer:
+        answer, message = (
+            Answer(question, sample["generated"], self._ids(sample), sample["tokens"]),
+            sample.get("message"),
+        )
+        if "messages" in sample:
+            return answer.with_chat(sample["messages"], sample.get("environment"))
+        # As in training, a model whose template has no reasoning keeps its <think> tags in the content.
+        is_parsed = message and (self._knows_reasoning or "reasoning_content" not in message)
+        is_whole = question.chat and not question.chat.continues
+        return answer._replace(messages=[sample["message"]]) if is_parsed and is_whole else answer
 
     def _ids(self, sample: Result) -> list[int]:
         return sample.get("token_ids") or self._tokenizer.encode(

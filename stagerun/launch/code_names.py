@@ -12,7 +12,7 @@ from pathlib import Path
 from stagerun.common.errors import JobError, suggestion
 from stagerun.preflight.model import check_reward_model
 from stagerun.spec.job import Job, Kind
-from stagerun.spec.rewards import BATCH_ARGUMENTS, BUILTIN_REWARDS, is_reward_model
+from stagerun.spec.rewards import BATCH_ARGUMENTS, BUILTIN_REWARDS, is_reward_model, require_math_verify
 from stagerun.user_code.lookup import SERVICES, require_service
 from stagerun.user_code.payload import PREFIX
 
@@ -30,6 +30,8 @@ def check_code(job: Job, kind: Kind, sees: Callable[[str], bool], has_our_module
         if path in words or path.startswith(PREFIX):
             if key == "report.tracker" and path in words and has_our_modules:
                 require_service(path)
+            if path == "math_verify" and has_our_modules:
+                require_math_verify()
         elif builtins == BUILTIN_REWARDS and is_reward_model(path):
             if sees(path):
                 check_reward_model(key, path)
@@ -88,7 +90,10 @@ def _may_score(tree: ast.Module, name: str) -> bool:
     if len(plain) != 1 or plain[0].decorator_list or any(it.id == name for it in stored):
         return True
     takes = plain[0].args
-    if takes.kwarg or {it.arg for it in (*takes.args, *takes.kwonlyargs)} & set(BATCH_ARGUMENTS):
+    if takes.kwarg or {it.arg for it in (*takes.args, *takes.kwonlyargs)} & {
+        *BATCH_ARGUMENTS,
+        "solution_str",
+    }:
         return True
     count = len(takes.posonlyargs) + len(takes.args)
     return count - len(takes.defaults) <= 2 and (count >= 2 or takes.vararg is not None)

@@ -6,6 +6,7 @@ from stagerun.common.errors import JobError
 from stagerun.preflight.data import check_data, check_same_rows, check_template
 from stagerun.preflight.model import check_model
 from stagerun.preflight.tokenizers import check_same_tokens
+from stagerun.preflight.tools import check_calls
 from stagerun.spec.job import Job, Kind
 from stagerun.spec.lists import numbers
 from stagerun.spec.origin import is_checkpoint
@@ -21,6 +22,7 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
     try:
         if job.model.name and sees(job.model.name):
             config = check_model(job, kind, job.parallel.pp or ranks[-1], sees)
+            check_calls(job, kind)
     except JobError as error:
         fault = error
     for data, path, held_out in job.data.sources(kind == "train"):

@@ -6,9 +6,7 @@ from stagerun.common.errors import JobError
 from stagerun.preflight.hub import file_from_hub
 from stagerun.spec.job import Job
 from stagerun.spec.model_format import read_json
-from stagerun.storage.places import is_absolute, place
-
-_FILE = "tokenizer.json"
+from stagerun.storage.places import Place, is_absolute, place
 
 
 def require_same_tokens(
@@ -35,10 +33,15 @@ def check_same_tokens(job: Job, other: Job, key: str) -> None:
         require_same_tokens(key, job.model.name, own, other.model.name, theirs)
 
 
-def _vocabulary(job: Job) -> dict[str, int] | None:
+def model_file(job: Job, file: str) -> Place | None:
+    """None if it is absent, or if the hub gives no quick answer."""
     name = job.model.name
-    file = place(name) / _FILE if is_absolute(name) else file_from_hub(name, job.model.revision, _FILE)
-    if not (file and file.is_file()):
+    found = place(name) / file if is_absolute(name) else file_from_hub(name, job.model.revision, file)
+    return found if found and found.is_file() else None
+
+
+def _vocabulary(job: Job) -> dict[str, int] | None:
+    if not (file := model_file(job, "tokenizer.json")):
         return None
     try:
         stored = read_json(file)

@@ -76,6 +76,8 @@ class Run:
         """The newest step that kept its completions, with the best and the worst of them."""
         step, lines = newest_rollouts(self.folder)
         ranked = sorted((it for it in lines if it["reward"] is not None), key=lambda it: -it["reward"])
+        if not ranked:
+            return step, [("Sampled", it) for it in lines[:_EXTREMES]]
         count = min(_EXTREMES, len(ranked) // 2)
         best, worst = ranked[:count], ranked[len(ranked) - count :]
         return step, [*(("Best", it) for it in best), *(("Worst", it) for it in worst)]

@@ -32,6 +32,14 @@ class BuiltinRewards:
         expected = self._expected_texts(row)
         return None if expected is None else float(_after_reasoning(text) in expected)
 
+    def math_verify(self, text: str, tokens: int, row: Row) -> float | None:
+        """None where the library cannot read the right answer."""
+        from math_verify import parse, verify
+
+        if (expected := self._expected_latex(row)) is None or not (parsed := parse(expected)):
+            return None
+        return float(verify(parsed, parse(_after_reasoning(text))))
+
     def json_valid(self, text: str, tokens: int, row: Row) -> float:
         try:
             json.loads(_after_reasoning(text), parse_constant=_no_json, parse_int=str)
@@ -47,7 +55,9 @@ class BuiltinRewards:
 
     def check_row(self, row: Row) -> bool:
         """Refuses an answer that cannot be read. Returns whether the row has one."""
-        readers = zip(READ_ANSWERS, (self._expected_number, self._expected_texts), strict=True)
+        readers = zip(
+            READ_ANSWERS, (self._expected_number, self._expected_texts, self._expected_latex), strict=True
+        )
         return None not in [read(row) for name, read in readers if name in self.spec.paths]
 
     def check_rows(self, rows: Iterable[Row]) -> None:
@@ -61,19 +71,19 @@ class BuiltinRewards:
     def _key(self) -> str:
         return f"{self.spec.section}.answer"
 
-    def _answer(self, row: Row) -> Any:
+    def answer(self, row: Row) -> Any:
         """In a mix, some sets may lack the column."""
         if self.job.data.mix and not cells.has(row, plain(self.spec.answer)):
             return None
         return cells.cell(row, self.spec.answer, self._key)
 
     def _expected_number(self, row: Row) -> Number | None:
-        if (value := self._answer(row)) is None:
+        if (value := self.answer(row)) is None:
             return None
         return number_in(value) or self._refuse(row, value, "final_number", "one number")
 
     def _expected_texts(self, row: Row) -> list[str] | None:
-        if (value := self._answer(row)) is None:
+        if (value := self.answer(row)) is None:
             return None
         listed = value if isinstance(value, list) else [value]
         if not listed or any(isinstance(it, dict | list | None) for it in listed):
@@ -81,6 +91,15 @@ class BuiltinRewards:
         # pandas saves a column of whole numbers as floats, if one is missing.
         listed = [*listed, *(int(it) for it in listed if isinstance(it, float) and it.is_integer())]
         return [json.dumps(it) if isinstance(it, bool) else str(it).strip() for it in listed]
+
+    def _expected_latex(self, row: Row) -> str | None:
+        if (value := self.answer(row)) is None:
+            return None
+        # GSM8K has its answer after these marks.
+        if isinstance(value, dict | list) or not (text := str(value).rpartition("####")[2].strip()):
+            self._refuse(row, value, "math_verify", "a number or an expression")
+        # The library finds LaTeX only between delimiters.
+        return text if re.search(r"\\boxed|(?<!\\)\$.+\$", text, re.DOTALL) else f"${text}$"
 
     def _refuse(self, row: Row, value: Any, reward: str, form: str) -> NoReturn:
         column = self.spec.answer

@@ -1,12 +1,6 @@
 """Scores completions on the leading rank, through a process that runs the reward functions."""
 
-import contextlib
 import itertools
-import multiprocessing
-import os
-import signal
-import subprocess
-import sys
 import time
 from collections.abc import Mapping
 from typing import Any
@@ -17,10 +11,10 @@ from stagerun.rewards.protocol import Answer, Failure, Scores
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.spec.job import Job
 from stagerun.spec.rewards import RewardSpec
+from stagerun.user_code.process import UserProcess
 
 # For the process to print where it hangs.
 _SPARE_SECONDS = 0.5
-_POLL_SECONDS = 0.5
 _ROWS_NAMED = 8
 
 
@@ -42,22 +36,11 @@ class Rewards:
         return found
 
     def close(self) -> None:
-        """With whatever the functions have started."""
-        self._connection.close()
-        if self._process.returncode is None:
-            with contextlib.suppress(ProcessLookupError):
-                os.killpg(self._process.pid, signal.SIGKILL)
-            self._process.wait()
+        self._process.close()
 
     def _start(self) -> list[str]:
-        self._connection, theirs = multiprocessing.Pipe()
-        module, descriptor = "stagerun.rewards.worker", theirs.fileno()
-        command = [sys.executable, "-u", "-m", module, str(descriptor), str(os.getpid())]
-        self._process = subprocess.Popen(command, pass_fds=[descriptor], process_group=0)
-        theirs.close()
-        answer = self._ask(
-            (sys.path, self._job, self._spec, self._columns), 60 * self._job.time.startup_minutes
-        )
+        self._process = UserProcess("stagerun.rewards.worker")
+        answer = self._ask((self._job, self._spec, self._columns), 60 * self._job.time.startup_minutes)
         if isinstance(answer, Failure):
             answer = JobError(f"{self._spec.key}: importing a function {answer.what}")
         if isinstance(answer, JobError):
@@ -69,21 +52,13 @@ class Rewards:
         return self._ask((index, answers, state), self._spec.seconds)
 
     def _ask(self, message: Any, seconds: float) -> Any:
-        deadline = time.monotonic() + seconds + _SPARE_SECONDS
-        with contextlib.suppress(EOFError, ConnectionError):
-            self._connection.send(message)
-            # A child of the process may keep the connection open after it has died.
-            while self._process.poll() is None or self._connection.poll():
-                if self._connection.poll(_POLL_SECONDS):
-                    return self._connection.recv()
-                if time.monotonic() > deadline:
-                    self.close()
-                    return Failure(
-                        f"took over {seconds:g} s. Its stack is above. If it was only slow, raise "
-                        f"{self._spec.seconds_key}."
-                    )
-        self.close()
-        return Failure(f"ended its process, with status {self._process.returncode}.")
+        try:
+            return self._process.ask(message, seconds + _SPARE_SECONDS)
+        except TimeoutError:
+            key = self._spec.seconds_key
+            return Failure(f"took over {seconds:g} s. Its stack is above. If it was only slow, raise {key}.")
+        except ChildProcessError as error:
+            return Failure(str(error))
 
     def _narrow_down(
         self, index: int, answers: list[Answer], state: dict[str, Any], failure: Failure
@@ -97,7 +72,7 @@ class Rewards:
             began = time.monotonic()
             if began > deadline:
                 break
-            if self._connection.closed:
+            if self._process.connection.closed:
                 self._start()
                 deadline += time.monotonic() - began
             if isinstance(outcome := self._call(index, own, state), Failure):

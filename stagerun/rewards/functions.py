@@ -11,10 +11,19 @@ from typing import Any, Protocol
 
 from stagerun.common.errors import JobError, listed
 from stagerun.data.read.formats.base import plain
+from stagerun.data.read.rows import Row
 from stagerun.rewards.builtin import BuiltinRewards
 from stagerun.rewards.protocol import Answer, Scores
+from stagerun.spec.episodes import GET_REWARD
 from stagerun.spec.job import Job
-from stagerun.spec.rewards import BATCH_ARGUMENTS, BUILTIN_REWARDS, RewardSpec, is_reward_model
+from stagerun.spec.rewards import (
+    BATCH_ARGUMENTS,
+    BUILTIN_REWARDS,
+    ENVIRONMENT,
+    RewardSpec,
+    is_reward_model,
+    require_math_verify,
+)
 from stagerun.user_code.lookup import find
 from stagerun.user_code.payload import PREFIX
 
@@ -30,6 +39,10 @@ def open_function(
     path: str, spec: RewardSpec, job: Job, columns: Columns, loop: asyncio.Runner
 ) -> tuple[str, Function]:
     """With its name."""
+    if path == ENVIRONMENT:
+        return path, lambda answers, *_: [(it.environment or {}).get(GET_REWARD) for it in answers]
+    if path == "math_verify":
+        require_math_verify()
     if path in BUILTIN_REWARDS:
         score = getattr(BuiltinRewards(job, spec), path)
         return path, lambda answers, *_: [score(it.text, it.tokens, it.question.row) for it in answers]
@@ -43,8 +56,13 @@ def open_function(
     if not callable(function) or isinstance(function, type):
         raise JobError(f"{spec.key}: {path} is not a function, nor an object that can be called.")
     name = _name_of(function, path, spec)
+    if "solution_str" in (parameters := inspect.signature(function).parameters):
+        function = functools.partial(_in_verls_style, function, set(parameters), BuiltinRewards(job, spec))
+        return name, lambda answers, *_: _each(function, answers, loop, lambda it: it.question.row)
     if _takes_one_completion(inspect.signature(function), spec):
-        return name, lambda answers, *_: _each(function, answers, loop)
+        return name, lambda answers, *_: _each(
+            function, answers, loop, lambda it: dict(it.question.row.cells)
+        )
     return name, _InTrlsStyle(function, f"{spec.key}: {name}", columns, bool(job.data.mix), loop)
 
 
@@ -75,12 +93,25 @@ def _takes_one_completion(signature: inspect.Signature, spec: RewardSpec) -> boo
     return spec.is_metric or all(it.kind != it.VAR_KEYWORD for it in signature.parameters.values())
 
 
-def _each(function: Callable[..., Any], answers: list[Answer], loop: asyncio.Runner) -> list[Any]:
+def _each(
+    function: Callable[..., Any], answers: list[Answer], loop: asyncio.Runner, row_of: Callable[[Answer], Any]
+) -> list[Any]:
     async def together() -> list[Any]:
         return await asyncio.gather(*results)
 
-    results = [function(it.text, dict(it.question.row.cells)) for it in answers]
+    results = [function(it.text, row_of(it)) for it in answers]
     return loop.run(together()) if any(map(inspect.iscoroutine, results)) else results
+
+
+def _in_verls_style(function: Any, takes: set[str], builtin: BuiltinRewards, text: str, row: Row) -> Any:
+    """Its data has the right answer in reward_model.ground_truth. Other data has it in the usual column."""
+    given = {"solution_str": text, "data_source": row.cells.get("data_source")}
+    given["extra_info"] = row.cells.get("extra_info") or {}
+    if "ground_truth" in takes:
+        nested = row.cells.get("reward_model")
+        has_it = isinstance(nested, dict) and "ground_truth" in nested
+        given["ground_truth"] = row.cells["reward_model"]["ground_truth"] if has_it else builtin.answer(row)
+    return function(**{name: it for name, it in given.items() if name in takes})
 
 
 class _InTrlsStyle:
@@ -133,12 +164,14 @@ class _InTrlsStyle:
         }
         given |= {
             "prompts": [it.question.prompt for it in answers],
-            "completions": [it.completion for it in answers],
+            "completions": [it.messages or it.completion for it in answers],
             "completion_ids": [it.ids for it in answers],
             "trainer_state": SimpleNamespace(**state),
             "log_metric": scores.log_metric,
             "log_extra": scores.log_extra,
         }
+        if "environments" in self._named or any(it.environment for it in answers):
+            given["environments"] = [SimpleNamespace(**it.environment or {}) for it in answers]
         taken = {name: it for name, it in given.items() if self._takes_all or name in self._named}
         result = self._function(**taken)
         return self._loop.run(result) if inspect.iscoroutine(result) else result

@@ -60,4 +60,7 @@ class RewardModel:
 
 def _as_row(answer: Answer) -> Row:
     cells: dict[str, Any] = answer.question.with_completion(answer.completion)
+    if answer.environment is not None:
+        # Of an episode, it judges the last message, and its template may know no tools.
+        cells.pop("tools", None)
     return answer.question.row._replace(cells=cells, is_padded=False)

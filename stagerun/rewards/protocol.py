@@ -5,6 +5,8 @@ import math
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from stagerun.generation.messages import MessageParser
+from stagerun.generation.request import Completion, Request
 from stagerun.rewards.questions import Question
 from stagerun.runtime.metric_names import LARGEST_VALUE
 
@@ -15,12 +17,32 @@ class Answer(NamedTuple):
     ids: list[int]
     tokens: int
     """How many were sampled. A stored completion may lack their ids, and then has those of its text."""
+    messages: list[dict[str, Any]] | None = None
+    """For a chat, where they were parsed: all that follow its prompt."""
+    environment: dict[str, Any] | None = None
+    """As `Episode.environment`."""
 
     @property
-    def completion(self) -> str | list[dict[str, str]]:
-        """In the form of its prompt."""
+    def completion(self) -> str | list[dict[str, Any]]:
+        """In the form of its prompt, and not parsed."""
         is_chat = isinstance(self.question.prompt, list)
         return [{"role": "assistant", "content": self.text}] if is_chat else self.text
+
+    def with_chat(self, chat: list[dict[str, Any]], environment: dict[str, Any] | None) -> "Answer":
+        """For an episode. Its environment may have added to the prompt."""
+        count = len(self.question.prompt)
+        question = self.question._replace(prompt=chat[:count])
+        return self._replace(question=question, messages=chat[count:], environment=environment or {})
+
+
+def answer_of(question: Question, request: Request, completion: Completion, parser: MessageParser) -> Answer:
+    answer = Answer(question, completion.text, completion.tokens, len(completion.tokens))
+    if episode := completion.episode:
+        return answer._replace(tokens=sum(episode.mask)).with_chat(episode.messages, episode.environment)
+    if not question.chat or question.chat.continues:
+        return answer
+    message = parser.message(request, completion, question.chat.tools)
+    return answer._replace(messages=[message] if message else None)
 
 
 @dataclass

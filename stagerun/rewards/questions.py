@@ -3,6 +3,7 @@
 import pickle
 import tempfile
 from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -25,7 +26,7 @@ class Question(NamedTuple):
     chat: Chat | None = None
 
     def with_completion(self, completion: Any) -> dict[str, Any]:
-        """The columns of a row to train on. For a chat, `completion` is a list of one message."""
+        """The columns of a row to train on. For a chat, `completion` is a list of messages."""
         if not self.chat:
             return {"prompt": self.prompt, "completion": completion}
         prompt = self.chat.messages
@@ -47,15 +48,23 @@ class QuestionReader:
         assert isinstance(feed.rows, Corpus)
         self.corpus, self._data, self._tokenizer = feed.rows, feed.rows.reader.data, tokenizer
         extras = ExtraColumns(images=self.corpus.image_rules)
-        self._shape = feed.format.open(self.corpus.reader.files, self._data, extras)[1]
+        self._tools, self._has_labels = feed.format.task.tool_schemas(), feed.format.needs == "labels"
+        self.shape = feed.format.open(self.corpus.reader.files, self._data, extras)[1]
 
     def rows(self) -> Iterator[Row]:
         return self.corpus.reader.rows()
 
+    def opening(self, chat: Chat) -> Chat:
+        """An episode of a row to train on begins before the row's first labelled message."""
+        if not (self._tools is not None and self._has_labels and chat.labelled):
+            return chat
+        return replace(chat, messages=chat.messages[: chat.labelled[0]], labelled=[])
+
     def question(self, row: Row) -> Question:
-        content, data = self._shape.read(row), self._data
+        content, data = self.shape.read(row), self._data
         if isinstance(content, Chat):
-            chat = content.with_system(data.system).with_arguments(data.chat_template_kwargs).for_generation()
+            chat = self.opening(content).with_system(data.system).with_arguments(data.chat_template_kwargs)
+            chat = chat.with_tools(self._tools, row).for_generation()
             return Question(chat.messages, row, chat)
         if isinstance(content, Tokens):
             return Question(self._tokenizer.decode(content.ids), row)
@@ -80,6 +89,9 @@ class Questions:
         reader, offsets = self._sets[index]
         self._file.seek(offsets[number])
         return reader.question(pickle.load(self._file))
+
+    def reader_of(self, number: int) -> QuestionReader:
+        return self._sets[number % len(self._sets)][0]
 
     def _store(self, reader: QuestionReader) -> np.ndarray:
         offsets, chosen = np.zeros(len(reader.corpus.stored.index), np.int64), reader.corpus.chosen

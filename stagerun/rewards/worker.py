@@ -5,22 +5,18 @@ no rank with it.
 """
 
 import asyncio
-import contextlib
 import faulthandler
-import functools
 import os
-import signal
-import sys
 import traceback
 from collections.abc import Mapping
 from multiprocessing.connection import Connection
 from typing import Any
 
 from stagerun.common.errors import JobError
-from stagerun.common.signals import STOP_SIGNALS, signal_at_death_of
 from stagerun.rewards.functions import Function, open_function
 from stagerun.rewards.protocol import Answer, Failure, Scores
 from stagerun.runtime.metric_names import LARGEST_VALUE, is_number
+from stagerun.user_code.process import serve
 
 
 def _scored(
@@ -43,14 +39,19 @@ def _scored(
     if len(values) != len(answers):
         return Failure(f"gave {len(values):,} rewards for {len(answers):,} replies.")
     for index, value in enumerate(values):
-        parts = value if isinstance(value, Mapping) else {"reward": value}
+        parts = dict(value) if isinstance(value, Mapping) else {"reward": value}
+        if "score" in parts and "reward" not in parts and not is_metric:
+            parts["reward"] = parts.pop("score")
+        # verl's functions give the answer that they have found too.
+        for name in [name for name, it in parts.items() if isinstance(it, str) and name != "reward"]:
+            scores.extras.setdefault(str(name), [None] * len(answers))[index] = parts.pop(name)
         if not all(it is None or is_number(it, largest) for it in parts.values()):
             rule = f"A reward must be None, a finite number within ±{largest:g}, or a dict of those."
             return Failure(f"gave {value!r:.100}. {rule}", index)
         if "reward" not in parts and not is_metric:
-            return Failure(f"gave {value!r:.100}. A dict needs the entry 'reward'.", index)
+            return Failure(f"gave {value!r:.100}. A dict needs the entry 'reward' or 'score'.", index)
         numbers = {str(name): it if it is None else float(it) for name, it in parts.items()}
-        scores.values.append(None if is_metric and parts is value else numbers.pop("reward"))
+        scores.values.append(None if is_metric and isinstance(value, Mapping) else numbers.pop("reward"))
         for name, number in numbers.items():
             scores.parts.setdefault(name, [None] * len(answers))[index] = number
     for name, extra in scores.extras.items():
@@ -59,30 +60,8 @@ def _scored(
     return scores
 
 
-def _end_group_with_this_process(descriptor: int) -> None:
-    """Else the workers of a function's pool would outlive a rank that is killed."""
-    worker = os.getpid()
-    if not os.fork():
-        os.close(descriptor)
-        signal.pthread_sigmask(signal.SIG_BLOCK, {signal.SIGHUP, *STOP_SIGNALS})
-        if signal_at_death_of(worker, signal.SIGHUP):
-            signal.sigwait({signal.SIGHUP})
-        os.killpg(worker, signal.SIGKILL)
-
-
-def _live_as_long_as(parent: int) -> None:
-    """A scheduler's signal is for the ranks, which still need this process to finish their step."""
-    if not signal_at_death_of(parent, signal.SIGKILL):
-        sys.exit(1)
-    for number in STOP_SIGNALS:
-        signal.signal(number, lambda *_: None)
-        # What a reward function starts must still be possible to end.
-        os.register_at_fork(after_in_child=functools.partial(signal.signal, number, signal.SIG_DFL))
-    signal.pthread_sigmask(signal.SIG_UNBLOCK, STOP_SIGNALS)
-
-
 def _serve(connection: Connection, loop: asyncio.Runner) -> None:
-    sys.path[:], job, spec, columns = connection.recv()
+    job, spec, columns = connection.recv()
     try:
         names, functions = zip(
             *(open_function(it, spec, job, columns, loop) for it in spec.paths), strict=True
@@ -103,9 +82,5 @@ def _serve(connection: Connection, loop: asyncio.Runner) -> None:
 
 
 if __name__ == "__main__":
-    descriptor, parent = map(int, sys.argv[1:])
-    _end_group_with_this_process(descriptor)
-    _live_as_long_as(parent)
-    os.set_inheritable(descriptor, False)
-    with contextlib.suppress(EOFError), asyncio.Runner() as runner:
-        _serve(Connection(descriptor), runner)
+    with asyncio.Runner() as runner:
+        serve(lambda connection: _serve(connection, runner))

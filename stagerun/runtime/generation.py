@@ -3,12 +3,13 @@
 import contextlib
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from typing import Protocol
 
 from stagerun.data.images.image import identities
 from stagerun.data.prefixes import WORTH_SHARING, repeated
 from stagerun.data.samples import Pack
 from stagerun.generation.engine import Engine, EngineConfig
-from stagerun.generation.replicas import run_on_replicas
+from stagerun.generation.replicas import Runs, run_on_replicas
 from stagerun.generation.request import Completion, Request
 from stagerun.models.capture import Watch
 from stagerun.models.cut.transformers_model import TransformersRankModel
@@ -22,6 +23,16 @@ from stagerun.telemetry.activation_writer import ActivationWriter
 
 # More rows than this gain little on a GPU, and their logits take gigabytes.
 _MOST_ROWS_IN_FLIGHT = 1024
+
+
+class Turns(Protocol):
+    """Makes an episode of each sample of a request."""
+
+    added_tokens: int
+    """How much longer than a request's prompt an episode's may be."""
+
+    def around(self, engine: Engine) -> contextlib.AbstractContextManager[Runs]:
+        """For an engine that is running."""
 
 
 class Generator:
@@ -44,7 +55,7 @@ class Generator:
         is_static = not (model.sharded or layout.offloads("weights") or job.capture.on)
         config = EngineConfig(
             source.tokenizer,
-            source.end_tokens,
+            source.end_tokens | _ends_of_turns(backend),
             None if model.skeleton.route.why_no_cache else min(budget, short_pack(mesh) or budget),
             placement.room_for_cache,
             keys.cache_gb,
@@ -80,14 +91,16 @@ class Generator:
     def within_context(self, length: int) -> int:
         return min(length, self._max_positions or length)
 
-    def generate(self, requests: Sequence[Request], on_step: Callable[[], None]) -> list[list[Completion]]:
+    def generate(
+        self, requests: Sequence[Request], on_step: Callable[[], None], turns: Turns | None = None
+    ) -> list[list[Completion]]:
         """For training, between its steps. Every rank gives all the requests, and gets all the completions.
 
         All ranks call `on_step` together, every few batches.
         """
         engine, rows = self.engine, range(len(requests))
         lengths = (len(it.prompt) + it.sampling.max_tokens(len(it.prompt)) for it in requests)
-        max_length = self.within_context(max(lengths))
+        max_length = self.within_context(max(lengths) + (turns.added_tokens if turns else 0))
         samples = max(it.sampling.samples for it in requests)
         slots = min(-(-len(rows) // engine.mesh.replicas) * samples, self.slots_for(len(rows), samples))
         completions: dict[int, list[Completion]] = {}
@@ -95,10 +108,11 @@ class Generator:
             self._pipeline.lent(),
             self._model.generating(max_length),
             engine.running(max_length, slots, unshared_length(requests)),
+            turns.around(engine) if turns else contextlib.nullcontext() as through,
         ):
             self._announce_graphs()
             for progress in run_on_replicas(
-                engine, rows, requests.__getitem__, lambda _, it: it, self.before_lap
+                engine, rows, requests.__getitem__, lambda _, it: it, self.before_lap, through=through
             ):
                 on_step()
                 completions |= progress.results
@@ -112,6 +126,14 @@ class Generator:
                 "kept between steps" if lasts else "captured again each time, so that the cache can be freed"
             )
             self._console.say(f"Generation runs as CUDA graphs, which are {how}.")
+
+
+def _ends_of_turns(backend: ModelBackend) -> frozenset[int]:
+    """A model's config may lack the token after which its template awaits a tool's result."""
+    if not backend.job.task(backend.kind).episodes():
+        return frozenset()
+    encoder = backend.prompt_encoder
+    return frozenset(encoder.tokenizer.convert_tokens_to_ids(sorted(encoder.chats.turns.stops)))
 
 
 def unshared_length(requests: Sequence[Request]) -> int:

@@ -73,7 +73,12 @@ def encoder_for(job: Job, source: ModelSource, kind: Kind, today: datetime.date)
         end_token = source.tokenizer.eos_token_id if ends_completions else None
     common = (source.tokenizer, vocabulary, end_token, source.end_tokens, today, job.data)
     return row_format.encoder(
-        *common, row_format.needs, source.input_prefix, ends_plain_texts, source.processor
+        *common,
+        row_format.needs,
+        source.input_prefix,
+        ends_plain_texts,
+        source.processor,
+        row_format.task.tool_schemas(),
     )
 
 

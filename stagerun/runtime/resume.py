@@ -18,8 +18,15 @@ from stagerun.telemetry.console import Console
 # Scores from before and after a change to one of these do not compare.
 _SCORING_KEYS = ("rl.rewards", "rl.weights", "rl.regex", "rl.answer", "train.eval_metric_rows")
 # These count only where they are set, so that the digests in earlier records stay valid.
-_OPTIONAL_SCORING_KEYS = ("rl.eval_temperature", "infer.answer", "infer.regex")
-_SCORING_CODE = ("rl.rewards:", "train.eval_metric:")
+_OPTIONAL_SCORING_KEYS = (
+    "rl.eval_temperature",
+    "infer.answer",
+    "infer.regex",
+    "rl.tools",
+    "rl.environment",
+    "rl.max_turns",
+)
+_SCORING_CODE = ("rl.tools:", "rl.environment:", "rl.rewards:", "train.eval_metric:")
 _READ_OTHERWISE = "this release of stagerun gives the same data other tokens. CHANGELOG.md says why"
 
 

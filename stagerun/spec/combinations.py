@@ -38,6 +38,7 @@ _NOT_FOR_OWN_MODELS = (
     "train.task",
     "infer.task",
 )
+_NOT_WITH_EPISODES = ("infer.token_logprobs", "infer.top_logprobs", "infer.schema", "capture.")
 
 
 def check_combinations(job: Job, kind: Kind, given: Collection[str], typed: Collection[str]) -> None:
@@ -130,6 +131,12 @@ def _check_task(job: Job, kind: Kind, changed: list[str]) -> None:
         if rows != job.task(kind).own_rows and any(getattr(job.data, name) for name in rows.columns):
             keys = " and ".join(f"data.{name}" for name in rows.columns)
             raise JobError(f"{keys} name {rows.name}. Set train.task to {tasks_that_read(rows)}.")
+    if episodes := job.task(kind).episodes():
+        for key in (
+            it for it in changed if it.startswith(_NOT_WITH_EPISODES) and job.samples_completions(kind)
+        ):
+            if key != "infer.schema" or episodes.tools:
+                raise JobError(f"{key} does not go with rl.tools or rl.environment. Remove it.")
     for warning in job.task(kind).check(changed):
         _warn(warning)
 

@@ -234,6 +234,9 @@ class Job(Section):
         if kind == "train":
             paths |= {"report.tracker": self.report.tracker}
         named = self.task(kind).named_code() + [NamedCode(key, path) for key, path in paths.items() if path]
+        if episodes := self.task(kind).episodes():
+            named += [NamedCode("rl.tools", path) for path in episodes.tools]
+            named += [NamedCode("rl.environment", path) for path in filter(None, [episodes.environment])]
         if rewards := self.rewards(kind):
             named += [NamedCode(rewards.key, path, BUILTIN_REWARDS) for path in rewards.paths]
         return named

@@ -4,10 +4,15 @@ import textwrap
 from typing import Any, Literal, get_args, get_origin
 
 from stagerun.spec.job import KEYS, Kind, on_resume
+from stagerun.tasks.registry import OWN_SECTIONS, tasks_with_key
 
 _OTHER_KINDS_KEYS: dict[Kind, tuple[str, ...]] = {
     "train": ("infer.",),
-    "infer": ("train.", "rl.", "checkpoint."),
+    "infer": (
+        "train.",
+        "checkpoint.",
+        *(it for it in KEYS if it.partition(".")[0] in OWN_SECTIONS and not tasks_with_key("infer", it)),
+    ),
 }
 
 

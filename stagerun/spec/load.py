@@ -17,6 +17,7 @@ from pydantic import ValidationError
 from stagerun.common.errors import JobError, require_version, suggestion
 from stagerun.spec import aliases, mix, other_tools
 from stagerun.spec.combinations import check_combinations
+from stagerun.spec.episodes import response_template_text
 from stagerun.spec.job import INPUT_KEYS, KEYS, VERSION, Data, Job, Kind, inputs_in, unflatten
 from stagerun.spec.key_docs import choices
 from stagerun.spec.key_rules import COMMA_LIST, join_list
@@ -301,6 +302,7 @@ def _with_files_read(job: Job, kind: Kind) -> Job:
         "data.cache": job.data.cache and os.path.abspath(os.path.expanduser(job.data.cache)),
         "data.chat_template": job.data.chat_template and _template_text(job.data.chat_template),
         "data.streaming": job.data.streaming and kind == "train",
+        "rl.response_template": job.rl.response_template and response_template_text(job.rl.response_template),
         "infer.schema": job.infer.schema and schema_text(job.infer.schema),
     }
     for key in INPUT_KEYS:

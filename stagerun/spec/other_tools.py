@@ -69,6 +69,13 @@ _THEIRS = {
     "rl.kl": "kl_coef",
     "rl.divide_by_std": "scale_rewards",
     "rl.drop_cut_off": "mask_truncated_completions",
+    "rl.updates": "num_iterations ppo_epochs",
+    "rl.clip_low": "epsilon_low clip_ratio_low",
+    "rl.clip_high": "epsilon_high clip_ratio_high",
+    "rl.ratio": "importance_sampling_level",
+    "rl.refills": "filter_groups max_num_gen_batches dynamic_sampling",
+    "rl.environment": "environment_factory",
+    "rl.max_turns": "max_tool_calling_iterations max_assistant_turns",
     "distill.teacher": "teacher_model teacher_model_name_or_path",
     "distill.on_policy": "lmbda",
     "checkpoint.every": "save_steps save_strategy saves_per_epoch",
@@ -84,11 +91,10 @@ _THEIRS = {
     "infer.rows_in_flight": "max_num_seqs",
 }
 OUR_KEYS = {name: ours for ours, names in _THEIRS.items() for name in names.split()}
-_NOTHING_TO_CLIP = "Each completion is learnt from once, so there is no ratio to clip."
 # Elsewhere these names mean something else.
 _IN_RL = {
     "rl.beta": "Did you mean 'rl.kl'?",
-    "rl.epsilon": _NOTHING_TO_CLIP,
+    "rl.epsilon": "Did you mean 'rl.clip_low'?",
     "rl.loss_type": "The loss is TRL's default. rl.divide_by_std and rl.drop_cut_off vary it.",
 }
 _NEED_NO_KEY = {
@@ -99,7 +105,6 @@ _NEED_NO_KEY = {
     "enable_prefix_caching": "Prefixes are always shared.",
     "precompute_ref_log_probs": "The reference's log-probabilities are always computed ahead.",
     "use_vllm vllm_mode": "The training ranks generate, from the live weights.",
-    "num_iterations epsilon_high": _NOTHING_TO_CLIP,
     "max_prompt_length": "A prompt may fill data.micro_tokens, less what its reply needs.",
     "logging_steps": "Every step is logged.",
 }

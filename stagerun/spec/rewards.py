@@ -1,5 +1,6 @@
 """What scores a job's completions. rl.rewards, infer.rewards and train.eval_metric each give one of these."""
 
+import importlib.util
 import os
 import re
 from collections.abc import Iterable, Sequence
@@ -8,9 +9,18 @@ from typing import NamedTuple
 from stagerun.common.errors import JobError
 from stagerun.user_code.payload import PREFIX
 
-READ_ANSWERS = ("final_number", "exact_match")
-BUILTIN_REWARDS = (*READ_ANSWERS, "json_valid", "regex", "length_penalty")
-BATCH_ARGUMENTS = ("prompts", "completions", "completion_ids", "trainer_state", "log_metric", "log_extra")
+READ_ANSWERS = ("final_number", "exact_match", "math_verify")
+ENVIRONMENT = "environment"
+BUILTIN_REWARDS = (*READ_ANSWERS, "json_valid", "regex", "length_penalty", ENVIRONMENT)
+BATCH_ARGUMENTS = (
+    "prompts",
+    "completions",
+    "completion_ids",
+    "environments",
+    "trainer_state",
+    "log_metric",
+    "log_extra",
+)
 """What a function in TRL's style may take, besides columns."""
 HOW_TO_NAME = (
     f"a function as FILE.py:name or module:name, a reward model, or any of {', '.join(BUILTIN_REWARDS)}"
@@ -31,6 +41,14 @@ class RewardSpec(NamedTuple):
     """Of a weighted reward, if that must be below the usual limit."""
     is_metric: bool = False
     """Whether the values are only logged, so that a function may give several."""
+
+    def with_environment(self, environment: str | None) -> "RewardSpec":
+        """An environment's reward counts with a weight of 1, unless the keys list it."""
+        if ENVIRONMENT in self.paths and not environment:
+            raise JobError(f"The reward named {ENVIRONMENT} in {self.key} needs rl.environment.")
+        if ENVIRONMENT in self.paths or not environment:
+            return self
+        return self._replace(paths=[*self.paths, ENVIRONMENT], weights=[*self.weights, 1.0])
 
     def total(self, rewards: Iterable[float | None]) -> float | None:
         """The weighted sum. None if no function gave a reward."""
@@ -53,6 +71,13 @@ class RewardSpec(NamedTuple):
             re.compile(self.regex or "")
         except (re.error, OverflowError, RecursionError) as error:
             raise JobError(f"{section}.regex is no regular expression: {error}.") from None
+
+
+def require_math_verify() -> None:
+    if not importlib.util.find_spec("math_verify"):
+        raise JobError(
+            "The reward math_verify needs that library. Install it with `pip install math-verify`."
+        )
 
 
 def is_reward_model(path: str) -> bool:

@@ -38,6 +38,13 @@ _NOT_FOR_REPLIES_IN_TRAINING = (
     "infer.keep",
     "infer.min_reward",
 )
+_OF_EPISODES = (
+    "rl.max_turns",
+    "rl.tool_seconds",
+    "rl.tool_tokens",
+    "rl.response_template",
+    "infer.turn_tokens",
+)
 # Keys that do the same in the two kinds of job.
 _IN_INFERENCE = {
     f"rl.{it}": f"infer.{it}" for it in ("rewards", "weights", "answer", "regex", "reward_seconds")
@@ -93,12 +100,14 @@ def _why(job: Job, kind: Kind, key: str) -> str | None:
         return f"It has no meaning for {task}. It is for {kind}.task={either(owners)}."
     train, infer = job.train, job.infer
     is_greedy = job.samples_completions(kind) and not job.task(kind).on_policy and infer.temperature is None
-    needs = {
+    needs: dict[tuple[str, ...], tuple[object, str]] = {
         ("infer.top_k", "infer.top_p", "infer.min_p", "infer.samples", "infer.seed"): (
             not is_greedy or infer.generation_config,
             "infer.temperature, without which each row has one greedy reply",
         ),
         ("infer.weights", "infer.answer", "infer.reward_seconds"): (job.rewards(kind), "infer.rewards"),
+        _OF_EPISODES: (job.task(kind).episodes(), "rl.tools or rl.environment"),
+        ("rl.clip_low", "rl.clip_high", "rl.ratio"): (job.rl.updates > 1, "rl.updates above 1"),
         ("infer.min_reward",): (infer.keep != "none", "infer.keep"),
         ("train.betas", "train.epsilon"): (train.optimizer != "sgd", "another train.optimizer than sgd"),
         ("train.min_lr",): (train.lr_schedule != "constant", "a train.lr_schedule that falls"),

@@ -10,7 +10,8 @@ from stagerun.storage.lookup import storage_of, write_text
 from stagerun.storage.places import Place
 from stagerun.store.folder import RunFolder, read_lines
 
-VERSION = 1
+VERSION = 2
+"""Version 1 lacks `mask` and `messages`: all its tokens were sampled."""
 
 
 def write_rollouts(folder: RunFolder, step: int, lines: Iterable[dict[str, Any]], keep: int) -> None:

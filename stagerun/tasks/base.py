@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Literal, NamedTuple
 
 from stagerun.common.errors import JobError
 from stagerun.protocols import Task
+from stagerun.spec.episodes import EpisodeKeys, EpisodeSpec
 from stagerun.spec.key_rules import Kind, Section
 
 if TYPE_CHECKING:
@@ -224,6 +225,17 @@ class BuiltinTask(Task):
     def rewards(self) -> RewardSpec | None:
         """What scores its completions."""
         return None
+
+    def episodes(self) -> EpisodeSpec | None:
+        """The job's tools and environment, for a task that has their keys."""
+        has_keys = issubclass(self.keys.get("rl", Section), EpisodeKeys) or "rl.tools" in self.borrowed_keys
+        return EpisodeSpec.of(self.job.rl) if has_keys else None
+
+    def tool_schemas(self) -> list[dict[str, Any]] | None:
+        """What its chats get as their tools. It imports the user's code, in a process of its own."""
+        from stagerun.episodes.client import tool_server
+
+        return tool_server(spec).schemas if (spec := self.episodes()) else None
 
     def top_logprobs(self) -> int | None:
         """If set, `outputs` has so many of the likeliest tokens beside each loss. See `TokenScores`."""

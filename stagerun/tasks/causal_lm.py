@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from stagerun.spec.episodes import EpisodeKeys
 from stagerun.tasks.base import BuiltinTask
 
 if TYPE_CHECKING:
@@ -14,6 +15,7 @@ if TYPE_CHECKING:
 
 class CausalLM(BuiltinTask):
     head = "token losses"
+    keys = {"rl": EpisodeKeys}
 
     def chunks_head(self) -> bool:
         return self.sums_token_losses()

@@ -7,9 +7,10 @@ import warnings
 from collections.abc import Collection
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat
+from pydantic import Field, FiniteFloat, NonNegativeFloat, NonNegativeInt, PositiveFloat, PositiveInt
 
 from stagerun.common.errors import JobError
+from stagerun.spec.episodes import EPISODE_COUNTS, EpisodeKeys
 from stagerun.spec.key_rules import COMMA_LIST, FIXED_IN_INFERENCE, FREE, split_list
 from stagerun.spec.lists import Weights
 from stagerun.spec.rewards import HOW_TO_NAME, RewardSpec
@@ -29,6 +30,8 @@ warnings.filterwarnings("ignore", 'Field name "schema" in "(GenerateKeys|Infer)"
 class GenerateKeys(ScoreKeys):
     max_new_tokens: Annotated[int, FIXED_IN_INFERENCE] = Field(default=MAX_NEW_TOKENS, ge=1, le=2**20)
     """For generate, as are the keys below: the most tokens in a completion."""
+    turn_tokens: Annotated[PositiveInt | None, FIXED_IN_INFERENCE] = None
+    """With rl.tools or rl.environment: the most tokens in one turn. infer.max_new_tokens bounds them all."""
     samples: Annotated[int, FIXED_IN_INFERENCE] = Field(default=1, ge=1, le=2**12)
     """Completions of each row. With more than one, a result has a list of them, named samples."""
     temperature: Annotated[NonNegativeFloat | None, FIXED_IN_INFERENCE] = None
@@ -64,7 +67,7 @@ class GenerateKeys(ScoreKeys):
     weights: Annotated[Weights, FREE, COMMA_LIST] = None
     """One for each of those, such as 1,0.2. Default: all 1."""
     answer: Annotated[str, FREE] = "answer"
-    """For the rewards final_number and exact_match: the column that has the right answer."""
+    """For final_number, exact_match and math_verify: the column that has the right answer."""
     regex: Annotated[str | None, FREE] = None
     """For the reward regex: a pattern that a completion must contain."""
     reward_seconds: Annotated[float, FREE] = Field(default=600, gt=0, le=10**6)
@@ -77,7 +80,7 @@ class GenerateKeys(ScoreKeys):
 
 class Generate(TokenTask):
     head = "sampler"
-    keys = {"infer": GenerateKeys}
+    keys = {"infer": GenerateKeys, "rl": EpisodeKeys}
     endpoints = ("completions", "chat/completions", "responses")
 
     def row_format(self) -> RowFormat:
@@ -87,11 +90,12 @@ class Generate(TokenTask):
 
     def rewards(self) -> RewardSpec | None:
         keys = self.job.infer
-        if not (paths := split_list(keys.rewards)):
-            return None
+        paths = split_list(keys.rewards)
         weights = list(map(float, split_list(keys.weights))) or [1.0] * len(paths)
         limit = keys.reward_seconds, "infer.reward_seconds"
-        return RewardSpec("infer.rewards", paths, weights, "infer", keys.answer, keys.regex, *limit)
+        spec = RewardSpec("infer.rewards", paths, weights, "infer", keys.answer, keys.regex, *limit)
+        spec = spec.with_environment(self.job.rl.environment)
+        return spec if spec.paths else None
 
     def result_of(self, completions: list[Completion], request: Request, asked: RowRequest) -> dict[str, Any]:
         samples = [self._result(it, request, asked) for it in completions]
@@ -102,7 +106,15 @@ class Generate(TokenTask):
     def _result(self, completion: Completion, request: Request, asked: RowRequest) -> dict[str, Any]:
         if completion.error:
             return {"error": str(completion.error)}
-        result = {"generated": completion.text, "finish": completion.finish, "tokens": len(completion.tokens)}
+        result: dict[str, Any] = {
+            "generated": completion.text,
+            "finish": completion.finish,
+            "tokens": len(completion.tokens),
+        }
+        if episode := completion.episode:
+            result |= {"tokens": sum(episode.mask), "token_ids": completion.tokens, "mask": episode.mask}
+            result |= {name: getattr(episode, name) for name in ("messages", *EPISODE_COUNTS)}
+            return result | ({"environment": episode.environment} if episode.environment else {})
         if asked.is_chat and (message := self._parser.message(request, completion, asked.tools)):
             result["message"] = message
         if request.sampling.logprobs:

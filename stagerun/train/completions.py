@@ -9,15 +9,17 @@ from typing import NamedTuple
 
 import numpy as np
 
-from stagerun.common.errors import JobError
+from stagerun.common.errors import AgreedError, JobError
 from stagerun.data.corpus import Corpus
 from stagerun.data.images.image import Images, with_runs_counted, within
 from stagerun.data.samples import Sample
+from stagerun.episodes.loop import Episodes
 from stagerun.generation.detokenizer import Detokenizer
-from stagerun.generation.request import Completion, Request
+from stagerun.generation.messages import MessageParser
+from stagerun.generation.request import Completion, EnvironmentFailure, Request
 from stagerun.rewards.builtin import BuiltinRewards
 from stagerun.rewards.client import Rewards
-from stagerun.rewards.protocol import Answer
+from stagerun.rewards.protocol import Answer, answer_of
 from stagerun.rewards.questions import Questions
 from stagerun.runtime.metric_names import Metric, mean
 from stagerun.store.completions import EvalCompletion, write_completions
@@ -40,7 +42,7 @@ class CompletionEvaluator:
     def __init__(self, run: Run) -> None:
         held_out = run.held_out
         self._run, self._source = run, run.backend.source
-        self._format = held_out.format
+        self._format, self._episodes = held_out.format, Episodes.of(run.backend, held_out)
         self._corpora = {name: it.rows for name, it in held_out.sets().items() if isinstance(it.rows, Corpus)}
         # The sets take turns, so that the first few completions show them all.
         turns = itertools.zip_longest(*map(self._prompts_of, self._corpora))
@@ -50,6 +52,7 @@ class CompletionEvaluator:
             raise JobError(
                 "No held-out row has a prompt to complete, within the limit for a row. See data.overlong."
             )
+        self._parser = MessageParser(self._source.tokenizer, run.job.rl.response_template, False)
         self._metric: Rewards | None = None
         run.on_leader(self._open_metric)
 
@@ -60,10 +63,13 @@ class CompletionEvaluator:
     def evaluate(self, step: int, policy: Policy) -> list[Metric]:
         """The means of the user's metric. It is a collective."""
         requests = [
-            Request(it.tokens.tolist(), policy.sampling, row, images=it.images)
-            for row, it in enumerate(self._prompts)
+            Request(it.tokens.tolist(), policy.sampling, self._number(it), stream=place, images=it.images)
+            for place, it in enumerate(self._prompts)
         ]
-        completions = [completion for [completion] in policy.generate(requests)]
+        completions = [completion for [completion] in policy.generate(requests, self._episodes)]
+        for request, it in zip(requests, completions, strict=True):
+            if isinstance(it.error, EnvironmentFailure):
+                raise AgreedError(f"{self._run.held_out.name_rows([request.row])}: {it.error}")
         self._run.watchdog.allow_long(f"Scoring the completions of step {step}")
         return self._run.on_leader(lambda: self._metrics(completions, step))
 
@@ -80,7 +86,7 @@ class CompletionEvaluator:
         # A prompt must leave room for a completion.
         limit = min(corpus.fit.limit, (self._source.max_positions or math.inf) - 1)
         samples = (self._format.documents(corpus[int(row)])[0] for row in corpus.rows())
-        parts = ((sample.row, *_prompt_and_reference(sample)) for sample in samples)
+        parts = ((sample.row, *_prompt_and_reference(sample, bool(self._episodes))) for sample in samples)
         usable = (it for it in parts if 0 < len(it[1]) <= limit)
         first = itertools.islice(usable, max(scored, keys.eval_samples))
         prompts = [_Prompt(name, *it, number < scored) for number, it in enumerate(first)]
@@ -128,12 +134,16 @@ class CompletionEvaluator:
         return [{name: it for name, own in named if (it := own[n]) is not None} for n in range(len(answers))]
 
     def _answer(self, prompt: _Prompt, completion: Completion) -> Answer:
-        names = list(self._corpora)
-        question = self._questions[prompt.row * len(names) + names.index(prompt.set_name)]
+        question = self._questions[self._number(prompt)]
         if not question.chat:
             text = self._source.tokenizer.decode(prompt.tokens, skip_special_tokens=True)
             question = question._replace(prompt=text)
-        return Answer(question, completion.text, completion.tokens, len(completion.tokens))
+        return answer_of(question, Request(prompt.tokens.tolist()), completion, self._parser)
+
+    def _number(self, prompt: _Prompt) -> int:
+        """As a mix counts its rows."""
+        names = list(self._corpora)
+        return prompt.row * len(names) + names.index(prompt.set_name)
 
 
 def keep_and_show(replies: list[EvalCompletion], step: int, run: Run) -> None:
@@ -142,13 +152,13 @@ def keep_and_show(replies: list[EvalCompletion], step: int, run: Run) -> None:
         run.console.say("\n".join(_shown(reply, step)))
 
 
-def _prompt_and_reference(sample: Sample) -> tuple[np.ndarray, np.ndarray, Images]:
-    """Splits a row before its last run of labelled tokens. A plain text is split in the middle."""
+def _prompt_and_reference(sample: Sample, is_episode: bool) -> tuple[np.ndarray, np.ndarray, Images]:
+    """Splits a row before its last run of labelled tokens, or an episode's first. A plain text is halved."""
     labelled = sample.labelled
     starts = np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1
     if not len(starts):
         return sample.tokens[:0], sample.tokens[:0], ()
-    start = starts[-1] if starts[-1] > 1 else len(sample) // 2
+    start = starts[0] if is_episode else starts[-1] if starts[-1] > 1 else len(sample) // 2
     return sample.tokens[:start], sample.tokens[start:][labelled[start:]], within(sample.images, 0, start)
 
 

@@ -23,11 +23,19 @@ class TrainHooks:
     needs_whole_steps: ClassVar[bool] = False
     """Whether a row's loss depends on the other rows of its step. Evaluation then has such batches too."""
 
+    drawn: Batch | None = None
+    """With `draws_rows`: the last batch that `learn` has taken from the feed."""
+
     def __init__(self, run: Run) -> None:
         self.run, job = run, run.job
         # An on-policy task evaluates by sampling anyway.
         generates = run.held_out and job.samples_completions("train") and not job.task("train").on_policy
         self._completions = CompletionEvaluator(run) if generates else None
+
+    @property
+    def draws_rows(self) -> bool:
+        """Whether a step may take more rows than its batch has. The next one then goes on after `drawn`."""
+        return False
 
     def learn(self, batch: Batch, step: int, lr: float, policy: Policy) -> dict[str, Any]:
         """One optimizer step on the feed's next batch. It returns the step's metrics."""

@@ -1,6 +1,7 @@
 """The training loop."""
 
 import contextlib
+import itertools
 from collections.abc import Iterator
 from typing import Any
 
@@ -115,9 +116,8 @@ class Trainer:
         self.activation_writer.look_back(anew_if_finished=True)
         self.activation_writer.open(self.step, reported)
         self._trainable = self._announce_trainable()
-        coming = self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
         with (
-            prepared_ahead(coming) as batches,
+            self._batches() as batches,
             garbage_collection.collected_in_step() as collect_garbage,
             self._stream_counts(),
             contextlib.closing(self.hooks),
@@ -131,7 +131,7 @@ class Trainer:
                 self._report(self._resumes_at_end_of_epoch())
             while not self._is_over:
                 self.watchdog.allow_step(f"Step {self.step + 1}")
-                self._advance(batch := self._next(batches))
+                batch = self._advance(self._next(batches))
                 self._open_folder()
                 self._report(batch.ends_epoch)
                 profile(self.step)
@@ -174,6 +174,14 @@ class Trainer:
         self.console.say(f"Trainable parameters: {count:,}{share}.")
         return count
 
+    def _batches(self) -> contextlib.AbstractContextManager[Iterator[Batch]]:
+        def from_here() -> Iterator[Batch]:
+            return self.feed.batches(self.job.train.microbatches, self.position, epochs=None)
+
+        if self.hooks.draws_rows:
+            return contextlib.nullcontext(next(from_here()) for _ in itertools.count())
+        return prepared_ahead(from_here())
+
     def _next(self, batches: Iterator[Batch]) -> Batch:
         try:
             return next(batches)
@@ -198,7 +206,8 @@ class Trainer:
                     for warning in rows.notes_so_far.warnings():
                         self.console.say(warning)
 
-    def _advance(self, batch: Batch) -> None:
+    def _advance(self, batch: Batch) -> Batch:
+        """Returns the last batch that the step has taken."""
         step = self.step + 1
         lr = learning_rate(self.job.train, step, self.total, self.train_step.rank_model.side_losses)
         try:
@@ -208,11 +217,13 @@ class Trainer:
         except NotFinite as fault:
             self._skip_or_refuse(fault, step)
             metrics = {"loss": None, "grad_norm": None, "skipped": True}
+        batch = self.hooks.drawn or batch
         self.step, self.position = step, batch.position
         at_peak = self.backend.seconds_at_peak(batch, self.placement)
         self.metrics_logger.effort = Effort(self.train_step.idle_seconds, at_peak)
         self.metrics = metrics | {"lr": lr, "tokens": metrics.get("tokens", batch.token_count)}
         self.task.after_step({"step": step} | self.metrics)
+        return batch
 
     @contextlib.contextmanager
     def _saving_on_error(self) -> Iterator[None]:

@@ -15,7 +15,7 @@ from stagerun.store.folder import RunFolder
 from stagerun.telemetry.console import Console
 
 if TYPE_CHECKING:
-    from stagerun.runtime.generation import Generator
+    from stagerun.runtime.generation import Generator, Turns
     from stagerun.train.reference import FrozenPass
     from stagerun.train.step import TrainStep
 
@@ -70,7 +70,7 @@ class Policy:
         assert self.generator
         return self.generator.sampling
 
-    def generate(self, requests: list[Request]) -> list[list[Completion]]:
+    def generate(self, requests: list[Request], turns: "Turns | None" = None) -> list[list[Completion]]:
         """A collective."""
         assert self.generator
-        return self.generator.generate(requests, self.stop_if_signalled)
+        return self.generator.generate(requests, self.stop_if_signalled, turns)

@@ -2,7 +2,6 @@
 
 import tiny
 import torch
-from policy_gradient import logprobs
 
 KEYS = {"train__task": "distill", "distill__top_k": 8}
 
@@ -50,10 +49,7 @@ def fixed_rows_metrics(student, teacher, rows, top_k=8, temperature=1.0, label_w
 def on_policy_metrics(student, teacher, lines, temperature=1.0):
     """The loss is the plain policy gradient's, whose value means nothing."""
     ours, theirs = (
-        torch.cat(
-            [logprobs(model, it, temperature)[range(len(it["token_ids"])), it["token_ids"]] for it in lines]
-        )
-        for model in (student, teacher)
+        torch.cat([sampled_logprobs(model, it, temperature) for it in lines]) for model in (student, teacher)
     )
     advantages = (theirs - ours).detach()
     return {"loss": -(advantages * ours).mean(), "kl": -advantages.mean()}

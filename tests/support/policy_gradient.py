@@ -22,10 +22,15 @@ def rollouts(out, step):
 
 
 def logprobs(reference, line, temperature):
-    """Of every token, at each place of the reply."""
+    """Of every token, at each place where one was sampled."""
     prompt, reply = line["prompt_ids"], line["token_ids"]
     logits = reference.model(torch.tensor([prompt + reply]), use_cache=False).logits[0, len(prompt) - 1 : -1]
-    return (logits / temperature).log_softmax(-1)
+    return (logits / temperature).log_softmax(-1)[torch.tensor(line["mask"]).bool()]
+
+
+def sampled_logprobs(reference, line, temperature):
+    tokens = list(itertools.compress(line["token_ids"], line["mask"]))
+    return logprobs(reference, line, temperature)[range(len(tokens)), tokens]
 
 
 def loss_of(reference, lines, temperature=1.0, divides=True, drops=False, kl=0.0, start=None):
@@ -37,11 +42,10 @@ def loss_of(reference, lines, temperature=1.0, divides=True, drops=False, kl=0.0
         for line, advantage in zip(group, advantages, strict=True):
             if drops and line["finish"] == "length":
                 continue
-            drawn = range(len(line["token_ids"])), line["token_ids"]
-            own = logprobs(reference, line, temperature)[drawn]
+            own = sampled_logprobs(reference, line, temperature)
             total, tokens = total - advantage * own.sum(), tokens + len(own)
             if kl:
-                gaps = logprobs(start, line, temperature)[drawn].detach() - own
+                gaps = sampled_logprobs(start, line, temperature).detach() - own
                 total = total + kl * ((gaps.exp() - gaps - 1) * (own - own.detach()).exp()).sum()
     return total / tokens
 

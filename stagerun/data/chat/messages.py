@@ -102,6 +102,20 @@ class Chat:
         """A chat's own arguments for the template win."""
         return replace(self, arguments=defaults | self.arguments) if defaults else self
 
+    def with_tools(self, schemas: list[Any] | None, row: Row) -> Self:
+        """Those of the job. A row may list some of them, and then gets only those."""
+        if not (schemas and self.tools):
+            return replace(self, tools=schemas) if schemas else self
+        known = {it["function"]["name"]: it for it in schemas}
+        names = [
+            wrapped(it).get("function", {}).get("name") if isinstance(it, dict) else it for it in self.tools
+        ]
+        for name in (it for it in names if not isinstance(it, str) or it not in known):
+            raise JobError(
+                f"{row.place} lists the tool {name!r:.80}, and the job has only {', '.join(known)}."
+            )
+        return replace(self, tools=[known[it] for it in names])
+
     def with_system(self, system: str | None) -> Self:
         """A chat's own system message wins."""
         if not system or not self.messages or self.messages[0]["role"] in ("system", "developer"):

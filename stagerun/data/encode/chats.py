@@ -49,11 +49,11 @@ class ChatEncoder:
         remarks = [it.text for it in chat.omissions if not it.name]
         if not chat.messages:
             return Prepared(functools.partial(self._finish, [], None), remarks)
-        bare = without_repeats(chat, self._template)
-        escaped = self._escaped(bare, remarks)
+        bare = without_repeats(chat, self.template)
+        escaped = self.escaped(bare, remarks)
         chat = escaped or bare
         try:
-            rendering = render(self._template, chat, prompt=bool(chat.adds_generation_prompt))
+            rendering = render(self.template, chat, prompt=bool(chat.adds_generation_prompt))
         except TemplateRefusal as refusal:
             raise JobError(f"{row.place}: the chat template refuses this chat: {refusal}") from None
         text = cells.checked(rendering.text, row)
@@ -65,7 +65,7 @@ class ChatEncoder:
             elif not shape.ignores(omission.name):
                 raise omission.refusal(row)
         remarks += [f"the chat template cannot take the chat as it is, so {it}." for it in rendering.repairs]
-        spans = SpanFinder(rendering, self._turns).spans()
+        spans = SpanFinder(rendering, self.turns).spans()
         stop = None if self._settings.end_token is None else self._missing_stop(chat, spans, remarks)
         images = RowImages()
         if chat.images:
@@ -92,7 +92,13 @@ class ChatEncoder:
     def _for_the_task(self, row: Row, chat: Chat, shape: Shape) -> Chat:
         """With the job's system message and template arguments, and the ending that the task needs."""
         chat = chat.with_system(self._data.system or self._settings.input_prefix)
-        chat = chat.with_arguments(self._data.chat_template_kwargs)
+        chat = chat.with_arguments(self._data.chat_template_kwargs).with_tools(self._settings.tools, row)
+        if (
+            self._settings.tools is not None
+            and self._settings.needs == "prompt"
+            and chat.for_generation().continues
+        ):
+            raise JobError(f"{row.place}: an episode cannot begin inside a message. Remove the prefill.")
         if self._settings.needs == "prompt":
             return chat.for_generation()
         if not self._settings.finds_completions:
@@ -104,7 +110,7 @@ class ChatEncoder:
             )
         return replace(chat, continues=False, adds_generation_prompt=False)
 
-    def _escaped(self, chat: Chat, remarks: list[str]) -> Chat | None:
+    def escaped(self, chat: Chat, remarks: list[str]) -> Chat | None:
         """As data.control_tokens says. None if no control token has to stay text."""
         mode = "text" if self._settings.escapes_chats else self._data.control_tokens
         tokens, marked = self._control_tokens, None
@@ -120,7 +126,7 @@ class ChatEncoder:
 
     def _missing_stop(self, chat: Chat, spans: list[Span], remarks: list[str]) -> int | None:
         """The token to add if the template leaves the last turn open. A model learns to stop only from it."""
-        turns, stop = self._turns, None
+        turns, stop = self.turns, None
         for span in {span.message: span for span in spans}.values():
             following = chat.messages[span.message + 1 :][:1]
             if not following and span.terminator is None:
@@ -157,33 +163,33 @@ class ChatEncoder:
         messages, endings = [{"role": "user", "content": _USERS_WORDS}], []
         for arguments in ({}, self._data.chat_template_kwargs or {}):
             with contextlib.suppress(TemplateRefusal):
-                text = self._template.text(Chat(messages, [], arguments=arguments), messages, prompt=True)
+                text = self.template.text(Chat(messages, [], arguments=arguments), messages, prompt=True)
                 endings.append(text.partition(_USERS_WORDS)[2].strip())
         # Without a tag, such an ending may be the user's own words.
-        return tuple(it for it in endings if self._template.tags.search(it))
+        return tuple(it for it in endings if self.template.tags.search(it))
 
     @cached_property
-    def _template(self) -> Template:
+    def template(self) -> Template:
         return Template(self._settings.tokenizer, self._settings.today)
 
     @cached_property
-    def _turns(self) -> Turns:
-        return Turns.of(self._template, self._settings.stop_tokens)
+    def turns(self) -> Turns:
+        return Turns.of(self.template, self._settings.stop_tokens)
 
     @cached_property
     def _template_tokens(self) -> re.Pattern[str]:
         """All that the template writes, such as the tags around a tool's answer."""
-        return self._template.control_tokens()
+        return self.template.control_tokens()
 
     @cached_property
     def _control_tokens(self) -> re.Pattern[str]:
         if self._settings.escapes_chats:
             return self._template_tokens
-        names = self._settings.tokenizing.special_names | self._turns.control_tokens
+        names = self._settings.tokenizing.special_names | self.turns.control_tokens
         if self._data.control_tokens == "auto":
             # Some models do not mark those that open a system's or a tool's turn as special.
             framing = filter(_LIKE_A_ROLE.fullmatch, self._settings.tokenizer.get_added_vocab())
-            names |= set(filter(self._template.reads, framing))
+            names |= set(filter(self.template.reads, framing))
         # The assistant is meant to write the tags around its reasoning, and a system message to name them.
         return any_of(it for it in names if "think" not in it.lower())
 

@@ -67,6 +67,7 @@ class Encoder(EncoderSettings):
             self.input_prefix,
             self.ends_plain_texts,
             *([self.processor.digest] if self.processor else []),
+            *([] if self.tools is None else [self.tools]),
         ]
         return hashlib.sha256(json.dumps(parts, sort_keys=True).encode()).hexdigest()
 
@@ -86,6 +87,12 @@ class Encoder(EncoderSettings):
                         row, tokens[:0], labelled[:0], encoded.remarks, _failed(row, shape, error)
                     )
                 yield encoded
+
+    def encode_chat(self, row: Row, chat: Chat, shape: Shape) -> Encoded:
+        """For a prompt that has changed since its row was read."""
+        prepared = self._prepare(row, chat, shape)
+        [(tokens, labelled)] = self._tokenized([prepared])
+        return self._with_images_placed(Encoded(row, tokens, labelled, [], images=prepared.images), shape)
 
     def _checked(self, encoded: Encoded) -> Encoded:
         if len(encoded.tokens) and (highest := encoded.tokens.max()) >= self.vocabulary:
@@ -135,6 +142,12 @@ class Encoder(EncoderSettings):
         yield chunk
 
     def _prepare(self, row: Row, content: Content, shape: Shape) -> Prepared:
+        is_row = not (isinstance(content, Tokens) and not content.ids)
+        if self.tools is not None and is_row and (shape.is_batch_file or not isinstance(content, Chat)):
+            raise JobError(
+                f"{row.place}: rl.tools and rl.environment need rows that are chats. "
+                "For prompts, set data.chat=true."
+            )
         if isinstance(content, Tokens):
             return Prepared(lambda _: (np.array(content.ids, np.int32), np.array(content.labelled, bool)), [])
         if isinstance(content, TextList):
@@ -149,7 +162,7 @@ class Encoder(EncoderSettings):
         if isinstance(content, Texts):
             prepared, form = self._texts.prepare(row, content, shape), PROMPT_AS_TEXT
         else:
-            prepared, form = self._chats.prepare(row, content, shape), PROMPT_AS_MESSAGES
+            prepared, form = self.chats.prepare(row, content, shape), PROMPT_AS_MESSAGES
         if shape.kind == "prompt":
             prepared.remarks.append(form)
         return prepared
@@ -167,7 +180,7 @@ class Encoder(EncoderSettings):
         return TextEncoder(self)
 
     @cached_property
-    def _chats(self) -> ChatEncoder:
+    def chats(self) -> ChatEncoder:
         return ChatEncoder(self)
 
 

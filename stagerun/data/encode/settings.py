@@ -44,6 +44,8 @@ class EncoderSettings:
     """If not, only a completion gets `end_token`."""
     processor: Processor | None = None
     """Only once rows are known to have images."""
+    tools: list[Any] | None = None
+    """For a job with episodes: the schemas of its tools, of which there may be none."""
 
     @cached_property
     def tokenizing(self) -> Tokenizing:

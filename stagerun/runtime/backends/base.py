@@ -8,6 +8,7 @@ from typing import Any, Generic, NamedTuple, TypeVar
 
 from torch import Tensor
 
+from stagerun.data.encode.encoder import Encoder
 from stagerun.data.pack.batches import Batch, Feed
 from stagerun.data.pack.items import ItemFeed
 from stagerun.models.classifier import Classifier
@@ -139,6 +140,11 @@ class ModelBackend:
     def reference_source(self) -> ModelSource | None:
         """That other model's config and tokenizer."""
         return None
+
+    @property
+    def prompt_encoder(self) -> Encoder:
+        """It gives a chat the tokens of a prompt, as `feeds` would."""
+        raise NotImplementedError
 
     def feeds(self, began: datetime.date) -> tuple[AnyFeed, AnyFeed | None]:
         raise NotImplementedError

@@ -28,6 +28,8 @@ def longest_row(job: Job, feed: Feed, max_positions: int | None) -> int:
     length = _longest(feed)
     if job.generates("infer") and isinstance(feed.rows, Corpus):
         length = feed.rows.longest_with_completion(job.infer.max_new_tokens)
+    if (episodes := feed.format.task.episodes()) and episodes.environment:
+        length += episodes.result_tokens
     return min(length, max_positions or length)
 
 

@@ -2,6 +2,7 @@
 
 import datetime
 import json
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -9,6 +10,7 @@ import torch
 from torch import Tensor
 
 from stagerun.common.errors import JobError
+from stagerun.data.encode.encoder import Encoder
 from stagerun.data.pack.batches import Batch, Feed
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.prefixes import WORTH_SHARING
@@ -34,7 +36,7 @@ from stagerun.runtime.backends.other_model import FrozenModel, require_same_toke
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
 from stagerun.runtime.backends.pinning import PinnedWeights
 from stagerun.runtime.backends.planning import Placement, Planning
-from stagerun.runtime.open_data import open_feeds
+from stagerun.runtime.open_data import encoder_for, open_feeds
 from stagerun.spec.generation_config import sampling_of
 from stagerun.spec.sampling import Sampling
 from stagerun.store.checkpoints.format import State
@@ -136,7 +138,7 @@ class TransformersBackend(ModelBackend):
 
     def feeds(self, began: datetime.date) -> tuple[Feed, Feed | None]:
         opened, had_images = self._opened, self.has_images
-        writer = self._tokenizing_source()
+        writer, self._began = self._tokenizing_source(), began
         feed, held_out = open_feeds(
             self._with_rows, writer, self.training, self.console, began, self.code.packing
         )
@@ -155,6 +157,12 @@ class TransformersBackend(ModelBackend):
         if not keeps_budget and (short := sizing.short_pack(self.mesh)):
             feed = feed.in_short_packs(short, LENGTH_STEP)
         return heads.labelled(feed), held_out and heads.labelled(held_out, held_out=True)
+
+    @cached_property
+    def prompt_encoder(self) -> Encoder:
+        return replace(
+            encoder_for(self.job, self.source, self.kind, self._began), needs="prompt", end_token=None
+        )
 
     def _tokenizing_source(self) -> ModelSource:
         if not (named := self._opened.heads.task.tokenized_by()):

@@ -6,7 +6,7 @@ from stagerun.data.pack.batches import Batch
 from stagerun.data.samples import split
 from stagerun.runtime.metric_names import Metric, metrics_of
 from stagerun.runtime.task_runner import Losses
-from stagerun.tasks.rl.advantages import Rollout, length_metrics
+from stagerun.tasks.rl.advantages import Rollout
 from stagerun.tasks.rl.rollouts import RolloutHooks
 from stagerun.train.run import Policy
 
@@ -18,7 +18,7 @@ class OnPolicyHooks(RolloutHooks):
         self.keep(rollouts, step)
         with self.timed("learning"):
             learnt = super().learn(Batch(self.packs(rollouts, policy), batch.position), step, lr, policy)
-        return learnt | self.step_metrics(rollouts, length_metrics(rollouts))
+        return learnt | self.step_metrics(rollouts, self.length_metrics(rollouts))
 
     def evaluate(self, step: int, policy: Policy) -> list[Metric]:
         rollouts = self.sample_held_out(step, policy)
@@ -29,11 +29,11 @@ class OnPolicyHooks(RolloutHooks):
         return [
             it.of_set(name)
             for name, own in sets.items()
-            for it in metrics_of("the task's", losses[name].metrics(self.run.mesh)) + length_metrics(own)
+            for it in metrics_of("the task's", losses[name].metrics(self.run.mesh)) + self.length_metrics(own)
         ]
 
     def known_evaluation_metrics(self) -> list[Metric]:
-        known = metrics_of("the task's", dict.fromkeys(("loss", "kl"))) + length_metrics([])
+        known = metrics_of("the task's", dict.fromkeys(("loss", "kl"))) + self.length_metrics([])
         return [it.of_set(name) for name in ("", *self.run.held_out.sets()) for it in known]
 
     def _losses(self, rollouts: list[Rollout], step: int, policy: Policy) -> Losses:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Collection, Mapping
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from stagerun.common.errors import JobError
+from stagerun.spec.episodes import EpisodeKeys
 from stagerun.tasks.base import REFERENCE, Averaged, Reference, on_device_of
 from stagerun.tasks.distill.task import Distill, teacher_of
 from stagerun.tasks.rl.base import OnPolicyTask
@@ -21,7 +22,13 @@ _FOR_FIXED_ROWS = "It is for fixed rows. On policy, the teacher gives one number
 
 class OnPolicyDistill(OnPolicyTask):
     keys = Distill.keys
-    borrowed_keys = ("rl.prompts", "rl.samples", "rl.eval_temperature", "rl.keep_rollouts")
+    borrowed_keys: ClassVar[tuple[str, ...]] = (
+        "rl.prompts",
+        "rl.samples",
+        "rl.eval_temperature",
+        "rl.keep_rollouts",
+    )
+    borrowed_keys += tuple(f"rl.{name}" for name in EpisodeKeys.model_fields)
     metrics = ("kl", "reply_tokens", "cut_off_share", "entropy")
     reference_key = Distill.reference_key
 
@@ -34,7 +41,7 @@ class OnPolicyDistill(OnPolicyTask):
         return OnPolicyHooks
 
     def evaluation_metrics(self) -> tuple[str, ...]:
-        return ("loss", *self.metrics)
+        return ("loss", *super().evaluation_metrics())
 
     def check(self, changed: Collection[str]) -> list[str]:
         self.refuse(changed, {"train.eval_metric": "Score the exported model with infer.rewards."})

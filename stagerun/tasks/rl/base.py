@@ -6,6 +6,7 @@ from collections.abc import Collection, Mapping
 from typing import TYPE_CHECKING
 
 from stagerun.common.errors import JobError
+from stagerun.spec.episodes import EPISODE_COUNTS
 from stagerun.tasks.base import BuiltinTask, PromptSharing
 
 if TYPE_CHECKING:
@@ -48,6 +49,9 @@ class OnPolicyTask(BuiltinTask):
         from stagerun.tasks.rl.packing import with_largest_step
 
         return with_largest_step(job, longest_prompt)
+
+    def evaluation_metrics(self) -> tuple[str, ...]:
+        return (*self.metrics, *(EPISODE_COUNTS if self.episodes() else ()))
 
     def chunks_head(self) -> bool:
         return True

@@ -2,8 +2,9 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -20,6 +21,8 @@ Group = Sequence[Sample]
 class Rollouts(Pack):
     tokens_passed_over: int = 0
     """Of the step's completions that need no pass, and still count in its mean. Its first pack has them."""
+    sampling_logprobs: list[Any] = field(default_factory=list)
+    """The loss keeps its first update's here, since those are of the weights that sampled."""
 
     @cached_property
     def advantages_of_labels(self) -> np.ndarray:
@@ -27,12 +30,17 @@ class Rollouts(Pack):
 
 
 def rollout(
-    row: int, prompt: Sequence[int], completion: Sequence[int], advantage: float, images: Images = ()
+    row: int,
+    prompt: Sequence[int],
+    completion: Sequence[int],
+    advantage: float,
+    images: Images = (),
+    mask: Sequence[int] = (),
 ) -> Sample:
+    """Without a `mask`, all of the completion was sampled."""
     tokens = np.array([*prompt, *completion], np.int64)
-    return Sample(
-        tokens, np.arange(len(tokens)) >= len(prompt), row, fields={"advantage": advantage}, images=images
-    )
+    labelled = np.array([0] * len(prompt) + list(mask or [1] * len(completion)), bool)
+    return Sample(tokens, labelled, row, fields={"advantage": advantage}, images=images)
 
 
 def packed(groups: Sequence[Group], budget: int, least: int, shares: bool, passed_over: int) -> list[Pack]:

@@ -1,10 +1,10 @@
 """The rows of reinforcement learning. They are prompts, and a step takes a number of them."""
 
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
-from stagerun.data.pack.batches import Feed, Position, largest_first
+from stagerun.data.pack.batches import Batch, Feed, Position, largest_first
 from stagerun.data.pack.hooks import Packing
 from stagerun.data.pack.packer import Packer
 from stagerun.data.samples import Pack, Sample, join
@@ -27,6 +27,12 @@ class PromptFeed(Feed):
         tally = self.rows.tally
         new = tally.rows * self.job.rl.samples * self.job.infer.max_new_tokens
         return new / (new + tally.tokens)
+
+    def after(self, batch: Batch, rows: int) -> Batch:
+        """Up to so many further rows, for the same step."""
+        smaller = replace(self, job=self.job.with_keys({"rl.prompts": rows}))
+        found = next(smaller.batches(1, batch.position, epochs=None))
+        return replace(found, ends_epoch=batch.ends_epoch or found.ends_epoch)
 
     def long_packs(self) -> list[int]:
         """If a prompt leaves its completion no room in a pack, each completion gets a pack of its own."""

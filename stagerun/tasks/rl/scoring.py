@@ -1,8 +1,9 @@
 """Gives rollouts their rewards on every rank. Only the leading rank has the rows' columns, and scores."""
 
 from stagerun.data.pack.batches import Feed
+from stagerun.generation.messages import MessageParser
 from stagerun.rewards.client import Rewards, extras_of
-from stagerun.rewards.protocol import Answer, Scores
+from stagerun.rewards.protocol import Scores, answer_of
 from stagerun.rewards.questions import Questions
 from stagerun.runtime.metric_names import Metric, mean
 from stagerun.spec.rewards import RewardSpec
@@ -45,6 +46,7 @@ class Scorer:
         # The check before the queue reads only the first rows.
         run.feed.format.check_feeds(feeds.values())
         tokenizer, folder = run.backend.source.tokenizer, run.job.data.cache_folder()
+        self._parser = MessageParser(tokenizer, run.job.rl.response_template, False)
         self._questions = {id(it): Questions(it, tokenizer, folder) for it in feeds.values()}
         columns = {kind: list(self._questions[id(it)].columns) for kind, it in feeds.items()}
         self._rewards = Rewards(run.job, self._spec, columns, run.watchdog)
@@ -52,7 +54,8 @@ class Scorer:
 
     def _call(self, rollouts: list[Rollout], feed: Feed, steps_done: int) -> dict[str, Scores]:
         questions = {row: self._questions[id(feed)][row] for row in {it.row for it in rollouts}}
-        answers = [
-            Answer(questions[it.row], it.generated, it.token_ids, len(it.token_ids)) for it in rollouts
-        ]
+        answers = [answer_of(questions[it.row], it.request, it.completion, self._parser) for it in rollouts]
+        for own, answer in zip(rollouts, answers, strict=True):
+            if isinstance(prompt := answer.question.prompt, list):
+                own.messages = [*prompt, *(answer.messages or answer.completion)]  # type: ignore[list-item]
         return self._rewards.score(answers, {"global_step": steps_done, "max_steps": self._run.steps})

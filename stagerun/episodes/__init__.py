@@ -1,0 +1,1 @@
+"""Completions of several turns, between which tools run, or an environment answers."""
