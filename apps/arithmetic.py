@@ -1,4 +1,4 @@
-"""The tool of the examples of reinforcement learning. To write their rows: `python apps/arithmetic.py FOLDER`.
+"""The reinforcement learning examples' tool. To write their rows: `python apps/arithmetic.py FOLDER`.
 
 The wordings are model-written, and the numbers random.
 """

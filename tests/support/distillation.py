@@ -2,6 +2,7 @@
 
 import tiny
 import torch
+from policy_gradient import sampled_logprobs
 
 KEYS = {"train__task": "distill", "distill__top_k": 8}
 
