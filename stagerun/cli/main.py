@@ -91,7 +91,8 @@ def _plan(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:
 
     from stagerun.cli.plan import plan
 
-    plan(job, not arguments.infer, nodes, arguments.gpus, given)
+    if not plan(job, not arguments.infer, nodes, arguments.gpus, given):
+        sys.exit(1)
 
 
 def _report(parser: argparse.ArgumentParser, words: Sequence[str]) -> None:

@@ -14,6 +14,7 @@ from stagerun.models.weights.opening import open_source
 from stagerun.planner import cards, timing
 from stagerun.planner.advice import Adviser
 from stagerun.planner.cluster import GB, Cluster, Device
+from stagerun.planner.division import divided_to_fit
 from stagerun.planner.layout import SLOW_GENERATION, Layout
 from stagerun.planner.replicas import with_fewest_stages
 from stagerun.planner.search import Planner
@@ -21,6 +22,7 @@ from stagerun.planner.workload import Workload
 from stagerun.preflight.checks import check_ranks
 from stagerun.preflight.model import check_depth
 from stagerun.runtime import hardware
+from stagerun.runtime.backends.division import divisible
 from stagerun.runtime.backends.heads import Heads, make_classifier
 from stagerun.runtime.backends.other_model import frozen_job
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
@@ -69,10 +71,19 @@ class JobPlan:
         pixels = first.pixel_values_for_a_token() if first and source.processor else 0
         costs_of = Costs(source, tuning, training, self._labelled, cluster.devices[0].on_gpu, pixels)
         ranks = len(cluster.devices)
-        stages, costs = job.parallel.pp or ranks, costs_of(job)
-        check_depth(stages, len(costs.layers), job.model.name)
+        stages, costs = job.parallel.stages(ranks), costs_of(job)
+        sizes = job.parallel.ep or 1, job.parallel.cp or 1
+        limits = divisible(job, "train" if training else "infer", tuning, bool(source.processor))
         self._work = Workload(
-            costs, job, training, stages, ranks // stages, first.long_packs() if first else ()
+            costs,
+            job,
+            training,
+            stages,
+            ranks // stages,
+            first.long_packs() if first else (),
+            (),
+            *sizes,
+            limits,
         )
         self._frozen: JobPlan | None = None
         left = cluster.without(beside)
@@ -82,12 +93,16 @@ class JobPlan:
             self._frozen = JobPlan(other, False, cluster, has_bf16, (), first, costs.resident * stays)
             if stays:
                 left = cluster.without(self._frozen._planner.used(self._frozen._planner.choose()))
-        if not (job.code.task or beside):
+        if not (job.code.task or beside) and stages <= len(costs.layers):
             self._work = with_fewest_stages(self._work, left)
+        self._work = divided_to_fit(self._work, left)
+        check_depth(self._work.ranks, len(costs.layers), job.model.name)
         self._rows, self._cluster, self._planner = rows, left, Planner(self._work, left)
         self._adviser = Adviser(self._planner, costs_of)
 
-    def show(self) -> None:
+    def show(self) -> bool:
+        """Returns whether the job fits."""
+        fits = True
         if self._frozen:
             task = self._job.task("train")
             when = (
@@ -96,7 +111,7 @@ class JobPlan:
                 else "runs first, and then leaves"
             )
             print(f"The model of {task.reference_key} {when}.\n")
-            self._frozen.show()
+            fits = self._frozen.show()
             print()
         layout = self._planner.choose()
         paragraphs = [self._heading(), *self._notes(), "\n".join(self._table(layout))]
@@ -108,6 +123,7 @@ class JobPlan:
         if any(device.capacity for device in self._cluster.devices):
             paragraphs.append(self._verdict(layout))
         print("\n\n".join(filter(None, paragraphs)))
+        return fits and self._planner.fits(layout)
 
     def _heading(self) -> str:
         job, work = self._job, self._work
@@ -115,6 +131,9 @@ class JobPlan:
         has_share = rows.needs == "labels" and not rows.task.prompt_sharing
         labelled = f", {self._labelled:.0%} of the tokens labelled" if has_share else ""
         sharded = " (sharded)" if job.parallel.shard else ""
+        divided = "".join(
+            f" parallel.{name}={size}." for name, size in (("ep", work.ep), ("cp", work.cp)) if size > 1
+        )
         each = f"{work.packs} packs of {job.data.micro_tokens:,} tokens"
         if self._work.generates:
             each = f"up to {job.infer.rows_in_flight or ROWS_IN_FLIGHT} rows in flight"
@@ -124,7 +143,7 @@ class JobPlan:
         return (
             f"{job.model.name}: {self._model.num_parameters():,} parameters in "
             f"{self._precision()}{labelled}\n"
-            f"Pipeline ranks: {work.ranks}. Replicas{sharded}: {work.replicas}, each with {each}."
+            f"Pipeline ranks: {work.ranks}. Replicas{sharded}: {work.replicas}, each with {each}.{divided}"
         )
 
     def _precision(self) -> str:
@@ -181,7 +200,11 @@ class JobPlan:
             f"{'activations':>12} {'peak GB':>8}  layers"
         )
         for place in places:
-            count = sum(part.parameters for parts in self._work.parts(layout, place) for part in parts)
+            count = sum(
+                part.parameters
+                for parts in (*self._work.parts(layout, place), self._work.experts(layout, place))
+                for part in parts
+            )
             memory = planner.memory(layout, place)
             host = f", {memory.host / GB:.1f} GB on the host" if memory.host else ""
             yield (
@@ -212,6 +235,12 @@ class JobPlan:
     def _replicas(self, layout: Layout) -> Iterator[str]:
         if size := max(timing.replica_bytes(self._work, layout, place) for place in range(layout.ranks)):
             yield f"Between replicas: up to {_rounded(size / _MB)} MB a step from each rank"
+        each = [timing.exchange_bytes(self._work, layout, place) for place in range(layout.ranks)]
+        for what, sizes in zip(
+            ("To the experts and back", "Around attention"), zip(*each, strict=True), strict=True
+        ):
+            if max(sizes):
+                yield f"{what}: up to {_rounded(max(sizes) / _MB)} MB a pack from each rank"
 
     def _speed(self, layout: Layout) -> Iterator[str]:
         work = self._work
@@ -222,7 +251,7 @@ class JobPlan:
             or not self._planner.fits(layout)
         ):
             return
-        packs = self._job.train.microbatches if self._training else work.packs * work.replicas
+        packs = self._job.train.microbatches if self._training else work.packs * work.replicas // work.cp
         step_tokens = packs * self._job.data.micro_tokens
         rate = step_tokens / self._planner.step_seconds(layout)
         tokens = self._job_tokens(step_tokens)
@@ -236,7 +265,7 @@ class JobPlan:
     def _verdict(self, layout: Layout) -> str:
         if not self._planner.fits(layout):
             return self._adviser.why_not(layout)
-        if self._has_unlike_devices:
+        if self._has_unlike_devices or self._work.ep * self._work.cp > 1:
             return "This fits."
         devices = self._cluster.devices
         fewest = self._adviser.fewest_ranks(len(devices))
@@ -279,8 +308,8 @@ class JobPlan:
 
 def plan(
     job: Job, training: bool, nodes: list[int] | None, gpus: str | None, given: Collection[str] = ()
-) -> None:
-    """`nodes` has the ranks of each node, and `gpus` names the cards."""
+) -> bool:
+    """`nodes` has the ranks of each node, and `gpus` names the cards. Returns whether the job fits."""
     if job.code.model:
         raise JobError("stagerun plan works from a transformers config, which code.model lacks.")
     names = cards.named_cards(gpus) if gpus is not None else []
@@ -305,7 +334,7 @@ def plan(
         if on_gpu
         else hardware.has_bf16(torch.device("cpu"))
     )
-    JobPlan(job, training, cluster, has_bf16, given).show()
+    return JobPlan(job, training, cluster, has_bf16, given).show()
 
 
 def _longest_prompt(job: Job, first_rows: Feed | None) -> int:

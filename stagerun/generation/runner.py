@@ -90,10 +90,9 @@ class StageRunner:
         """
         model, cache = self._model, self.cache
         if not len(plan.tokens):
-            # Sharded replicas must all run their layers as often.
-            if model.sharded and cache:
+            if model.runs_in_step and cache:
                 self.trial_cache()
-            elif model.sharded:
+            elif model.runs_in_step:
                 self._run_whole(_ONE_TOKEN, None, (), self._blanks())
             return []
         targets = plan.targets if model.gives_losses else None

@@ -50,7 +50,12 @@ def forward_passes(
 
     mesh, task, balancer = setup.mesh, setup.job.task("infer"), None
     is_own = setup.code.task or setup.code.model
-    if setup.job.balances_replicas and mesh.pipeline_size == 1 < mesh.replicas and not is_own:
+    if (
+        setup.job.balances_replicas
+        and mesh.has_free_replicas
+        and mesh.pipeline_size == 1 < mesh.replicas
+        and not is_own
+    ):
         balancer = _Balancer(pipeline, mesh.shared_counter())
 
     def run(batch: Batch, stretch: range, captures: bool = True) -> Future[list[list[_Piece]]]:

@@ -79,7 +79,7 @@ def generation(
     )
     slots = generator.slots_for(len(rows), sampling.samples) if generates else _SCORED_ROWS_IN_FLIGHT
     first = (it for it in map(request_of, rows[:_ROWS_SAMPLED]) if isinstance(it, Request))
-    balances = job.balances_replicas and setup.mesh.replicas > 1
+    balances = job.balances_replicas and setup.mesh.has_free_replicas and setup.mesh.replicas > 1
     with (
         engine.running(max_length, slots, unshared_length(list(first)) if generates else 0) as size,
         turns.around(engine) if turns else contextlib.nullcontext() as through,

@@ -160,7 +160,11 @@ class Demand:
             whole = size.parameters * MADE_ON_LOADING[job.model.quantize].bits / 8
         else:
             whole = size.quantized_bytes or size.parameters * (4 if job.model.precision == "fp32" else 2)
-        replicas = 1 if job.parallel.shard else self.ranks[0] // (job.parallel.pp or self.ranks[0])
+        replicas = (
+            1
+            if job.parallel.shard
+            else self.ranks[0] // job.parallel.stages(self.ranks[0]) // (job.parallel.ep or 1)
+        )
         return whole * replicas / self.least_nodes
 
     def _copy_bytes(self, size: ModelSize) -> float:

@@ -11,6 +11,7 @@ from transformers import AttentionInterface, AttentionMaskInterface
 from transformers.masking_utils import causal_mask_function
 
 from stagerun.models import latent_attention
+from stagerun.models.context_parallel import Context
 from stagerun.models.kernels import cpu_attention, flex, image_attention, tiled, trial, varlen
 from stagerun.models.kernels.inference import paged_attention
 from stagerun.models.kernels.masks import NO_WINDOW, PackMask, Scoring
@@ -23,21 +24,31 @@ _ONLY_INFERS = "stagerun_only_infers"
 _lengths: ContextVar[tuple[int, ...]] = ContextVar("document lengths")
 _decode_batch: ContextVar[DecodeBatch | None] = ContextVar("decode batch", default=None)
 _shared: ContextVar[SharedPrefixes | None] = ContextVar("shared prefixes", default=None)
+_context: ContextVar[Context | None] = ContextVar("context parallelism", default=None)
 _blocks: ContextVar[tuple[Sequence[Block], bool]] = ContextVar("blocks", default=((), False))
 
 
 @contextlib.contextmanager
 def documents(
-    lengths: tuple[int, ...], decode_batch: DecodeBatch | None = None, shared: SharedPrefixes | None = None
+    lengths: tuple[int, ...],
+    decode_batch: DecodeBatch | None = None,
+    shared: SharedPrefixes | None = None,
+    context: Context | None = None,
 ) -> Iterator[None]:
     """Tells attention the pack's documents. In generation, each continues from its cached keys."""
-    tokens = _lengths.set(lengths), _decode_batch.set(decode_batch), _shared.set(shared)
+    tokens = (
+        _lengths.set(lengths),
+        _decode_batch.set(decode_batch),
+        _shared.set(shared),
+        _context.set(context),
+    )
     try:
         yield
     finally:
         _lengths.reset(tokens[0])
         _decode_batch.reset(tokens[1])
         _shared.reset(tokens[2])
+        _context.reset(tokens[3])
 
 
 @contextlib.contextmanager
@@ -57,10 +68,17 @@ def use_inference_kernels(model: nn.Module) -> None:
 
 
 def document_lengths() -> tuple[int, ...]:
-    if _shared.get():
-        # This error tells the self-check that the model cannot share prefixes.
+    if _shared.get() or _context.get():
+        # This error tells the self-check that the model can neither share prefixes nor divide a pack.
         raise NotImplementedError("more than its attention depends on where a document begins")
     return _lengths.get()
+
+
+def own_and_whole_lengths() -> tuple[tuple[int, ...], tuple[int, ...]]:
+    """Of the documents. With context parallelism, this rank has only some of their tokens."""
+    if context := _context.get():
+        return context.own_lengths(_lengths.get()), _lengths.get()
+    return document_lengths(), document_lengths()
 
 
 def current_decode_batch() -> DecodeBatch | None:
@@ -76,7 +94,7 @@ def _pack_mask(
     **_: Any,
 ) -> PackMask:
     shared = _shared.get()
-    lengths = None if _decode_batch.get() else shared.whole_lengths if shared else document_lengths()
+    lengths = None if _decode_batch.get() else shared.whole_lengths if shared else _lengths.get()
     mask = PackMask(lengths, torch.device(device), mask_function, allow_is_causal_skip, local_size, use_vmap)
     blocks, only_sliding = _blocks.get()
     mask.blocks = blocks if local_size or not only_sliding else ()
@@ -116,6 +134,14 @@ def _attend(
     if torch.compiler.is_compiling() and varlen.applies(query, key, value, window, scoring):
         return varlen.attend(query, key, value, attention_mask, window, scoring), None
     only_infers = getattr(module, _ONLY_INFERS, False)
+    if context := _context.get():
+
+        def on_whole_documents(q: Tensor, k: Tensor, v: Tensor, sinks: Tensor | None) -> Tensor:
+            return _attend_outside_graphs(
+                q, k, v, attention_mask, window, scoring._replace(sinks=sinks), only_infers
+            )
+
+        return context.attend(on_whole_documents, query, key, value, s_aux), None
     return _attend_outside_graphs(query, key, value, attention_mask, window, scoring, only_infers), None
 
 

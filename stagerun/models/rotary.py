@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from stagerun.common.transfer import integers_on
-from stagerun.models.attention import current_decode_batch, document_lengths
+from stagerun.models.attention import current_decode_batch, own_and_whole_lengths
 
 
 def scale_by_document(model: nn.Module) -> None:
@@ -44,8 +44,12 @@ def _rules(module: Any) -> list[tuple[str, int]]:
 
 def _per_document(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any], usual: Any) -> Any:
     named = dict(zip(("x", "position_ids", "layer_type"), args, strict=False)) | kwargs
-    positions, lengths, decode_batch = named["position_ids"], document_lengths(), current_decode_batch()
-    totals = [chunk.total for chunk in decode_batch.chunks] if decode_batch else lengths
+    positions, (lengths, wholes), decode_batch = (
+        named["position_ids"],
+        own_and_whole_lengths(),
+        current_decode_batch(),
+    )
+    totals = [chunk.total for chunk in decode_batch.chunks] if decode_batch else wholes
     rules, ends = _rules(module), np.cumsum(lengths)
     # Documents with the same frequencies share a call.
     groups = defaultdict(list)

@@ -15,6 +15,8 @@ class SideLoss:
         """It trains alone for these first steps, before the usual learning rate schedule begins."""
         self.alone: str | None = None
         """If set, this step uses only this loss, and trains only parameters with this in their name."""
+        self.context: Any = None
+        """The `Context`, if ranks divide each pack. Each of them then counts a share of the whole sums."""
         self._sums: list[Tensor] = []
 
     def start_step(self, step: int) -> None:

@@ -8,6 +8,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 from torch import Tensor
+from torch.distributed.tensor import DTensor
 
 from stagerun.models.cut.rank_model import RankModel
 from stagerun.models.kernels import weight_gradients
@@ -55,15 +56,16 @@ class Gradients:
     def norm(self, gradients: dict[str, Tensor]) -> float:
         """The norm of the whole model's gradient. It is a collective."""
         rank_model, mesh = self._rank_model, self._mesh
-        own = [gradient for name, gradient in gradients.items() if rank_model.owns(name) and gradient.numel()]
-        if not own:
-            square = torch.zeros((), dtype=torch.float64, device=mesh.device)
-        elif own[0].is_cuda:
-            square = torch.stack(torch._foreach_norm(own)).double().square().sum()
-        else:
-            # A dot product sums in blocks. `vector_norm` on a CPU loses digits on a large embedding.
-            parts = [part for gradient in own for part in gradient.flatten().split(_MOST_IN_A_DOT)]
-            square = torch.stack([part @ part for part in parts]).double().sum()
+        own = {name: it for name, it in gradients.items() if rank_model.owns(name) and it.numel()}
+        square = _summed_squares(
+            [it for name, it in own.items() if name not in rank_model.divided], mesh.device
+        )
+        if rank_model.divided:
+            of_experts = _summed_squares(
+                [it for name, it in own.items() if name in rank_model.divided], mesh.device
+            )
+            mesh.sum_in_place(of_experts, mesh.group("ep"))
+            square += 0 if rank_model.sharded and mesh.replica else of_experts
         mesh.sum_in_place(square, None if rank_model.sharded else mesh.pipeline_group)
         return square.sqrt().item()
 
@@ -71,18 +73,33 @@ class Gradients:
         raise NotImplementedError
 
 
+def _summed_squares(tensors: list[Tensor], device: torch.device) -> Tensor:
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64, device=device)
+    if tensors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+    # A dot product sums in blocks. `vector_norm` on a CPU loses digits on a large embedding.
+    parts = [part for it in tensors for part in it.flatten().split(_MOST_IN_A_DOT)]
+    return torch.stack([part @ part for part in parts]).double().sum()
+
+
 @dataclass
 class _Bucket:
     values: Tensor
     layers: set[int | None]
     """None stands for parameters outside the layers, whose gradients are complete only at the end."""
+    group: Any
+    """The ranks that hold the same parameters."""
 
 
 class BucketedGradients(Gradients):
     """Gradients are views of a few flat buffers. Each is summed once the last backward pass has left it."""
 
     def __init__(self, rank_model: RankModel, mesh: Mesh, tied_table: TiedTable | None) -> None:
+        """It takes the parameters that FSDP does not."""
         super().__init__(rank_model, mesh)
+        if rank_model.divided:
+            mesh.connect(mesh.group("expert_replica"))
         self._tied_table = tied_table
         self.totals: dict[Tensor, Tensor] = {}
         """Each parameter's fp32 sum. It is not its `grad`, since torch.compile needs that in its dtype."""
@@ -90,7 +107,7 @@ class BucketedGradients(Gradients):
         self._passes: Counter[int | None] = Counter()
         self._microbatches = 0
         self._sums: list[Any] = []
-        if mesh.replicas > 1 and mesh.comm_device == mesh.device:
+        if mesh.replicas > 1 and mesh.comm_device == mesh.device and not rank_model.sharded:
             rank_model.after_layer_backward = self._after_layer
 
     def begin(self, microbatches: int) -> None:
@@ -111,8 +128,11 @@ class BucketedGradients(Gradients):
         if self._tied_table:
             self._tied_table.add_gradient(self.totals)
         for bucket in self._buckets[len(self._sums) :]:
-            self._mesh.sum_in_place(bucket.values, self._mesh.replica_group)
-        return {name: self.totals[trained.parameter] for name, trained in self._rank_model.trained.items()}
+            self._mesh.sum_in_place(bucket.values, bucket.group)
+        trained = self._rank_model.trained
+        return {
+            name: self.totals[it.parameter] for name, it in trained.items() if it.parameter in self.totals
+        }
 
     def _take_gradient(self, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
@@ -128,13 +148,15 @@ class BucketedGradients(Gradients):
         for bucket in self._buckets[len(self._sums) :]:
             if any(self._passes[layer] < self._microbatches for layer in bucket.layers):
                 return
-            self._sums.append(dist.all_reduce(bucket.values, group=self._mesh.replica_group, async_op=True))
+            self._sums.append(dist.all_reduce(bucket.values, group=bucket.group, async_op=True))
 
     def _names_in_buckets(self) -> list[list[str]]:
         """Groups the trained parameters into buckets, in the order of the backward pass."""
         rank_model = self._rank_model
         by_layer: dict[int | None, list[str]] = {}
-        for name in rank_model.trained:
+        for name in (
+            name for name, it in rank_model.trained.items() if not isinstance(it.parameter, DTensor)
+        ):
             by_layer.setdefault(rank_model.layer_of(name), []).append(name)
         buckets: list[list[str]] = []
         size = _BUCKET_VALUES
@@ -144,7 +166,14 @@ class BucketedGradients(Gradients):
                 size = 0
             buckets[-1] += by_layer[layer]
             size += sum(rank_model.trained[name].master.numel() for name in by_layer[layer])
-        return [*buckets, by_layer[None]] if None in by_layer else buckets
+        buckets += [by_layer.get(None, [])]
+        # Fewer ranks hold the same experts, so those have buckets of their own.
+        kinds = (
+            [it for it in names if (it in rank_model.divided) == kind]
+            for names in buckets
+            for kind in (True, False)
+        )
+        return list(filter(None, kinds))
 
     def _bucket_for(self, names: list[str]) -> _Bucket:
         rank_model = self._rank_model
@@ -156,14 +185,18 @@ class BucketedGradients(Gradients):
             strides = torch.empty_like(parameter, device="meta").stride()
             self.totals[parameter] = room.as_strided(parameter.shape, strides)
             parameter.register_post_accumulate_grad_hook(self._take_gradient)
-        return _Bucket(values, {rank_model.layer_of(name) for name in names})
+        group = self._mesh.group("expert_replica" if names[0] in rank_model.divided else "replica")
+        return _Bucket(values, {rank_model.layer_of(name) for name in names}, group)
 
 
-class ShardedGradients(Gradients):
-    """FSDP sums them: after each microbatch or, if the layers stay gathered, in the last backward pass."""
+class ShardedGradients(BucketedGradients):
+    """FSDP sums them: after each microbatch or, if the layers stay gathered, in the last backward pass.
+
+    Only those of divided experts go through buckets.
+    """
 
     def __init__(self, rank_model: RankModel, mesh: Mesh, stays_gathered: bool) -> None:
-        super().__init__(rank_model, mesh)
+        super().__init__(rank_model, mesh, None)
         self._stays_gathered = stays_gathered
         self._passes_left = 0
 
@@ -178,6 +211,7 @@ class ShardedGradients(Gradients):
             keep_gathered(self._rank_model, False)
 
     def clear(self) -> None:
+        super().clear()
         for parameter, _ in self._rank_model.trained.values():
             parameter.grad = None
 
@@ -185,4 +219,5 @@ class ShardedGradients(Gradients):
         return {
             name: torch.zeros_like(master) if parameter.grad is None else local(parameter.grad)
             for name, (parameter, master) in self._rank_model.trained.items()
-        }
+            if isinstance(parameter, DTensor)
+        } | super()._sum_over_replicas()

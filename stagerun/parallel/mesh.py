@@ -1,4 +1,4 @@
-"""The ranks of a job, arranged as pipeline stages by replicas."""
+"""The ranks of a job, arranged along the dimensions of `ParallelDims`."""
 
 import copy
 import datetime
@@ -10,7 +10,7 @@ import uuid
 from collections.abc import Callable, Hashable, Iterator, Mapping, Sequence
 from concurrent.futures import Future
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Literal, TypeVar
 
 import torch
 import torch.distributed as dist
@@ -20,6 +20,8 @@ from torch.distributed.device_mesh import DeviceMesh
 from stagerun.common.environment import NEEDS_GPU
 from stagerun.common.errors import NO_GPU_ADVICE, JobError
 from stagerun.parallel import loopback, messages
+from stagerun.parallel.dims import Dim, ParallelDims
+from stagerun.parallel.exchange import AllToAll
 from stagerun.spec.job import Job
 
 T = TypeVar("T")
@@ -64,7 +66,7 @@ class Mesh:
     def __init__(self, world: World, job: Job) -> None:
         self.rank, self.size, self._store = world.rank, world.size, world.store
         self._tellings = itertools.count()
-        self.divide(job.parallel.pp or world.size)
+        self.divide(job.parallel.stages(world.size), job.parallel.ep or 1, job.parallel.cp or 1)
         self._background_group: Any = None
         self._last_gather: Future[Any] | None = None
         self.device = _choose_device(job.device)
@@ -79,9 +81,10 @@ class Mesh:
             backend, store=world.store, rank=world.rank, world_size=world.size, timeout=self.timeout
         )
 
-    def divide(self, pipeline_size: int) -> None:
-        """Sets the pipeline's size. Call it only before `arrange`."""
+    def divide(self, pipeline_size: int, ep: int = 1, cp: int = 1) -> None:
+        """Sets the sizes of the dimensions. Call it only before `arrange`."""
         self.pipeline_size, self.replicas = pipeline_size, self.size // pipeline_size
+        self.dims = ParallelDims(pipeline_size, self.replicas, ep, cp)
         self.stage, self.replica = divmod(self.rank, self.replicas)
 
     def with_own_layout(self, pipeline_size: int) -> "Mesh":
@@ -92,15 +95,59 @@ class Mesh:
 
     def arrange(self, order: Sequence[int] = ()) -> None:
         """`order` lists the replicas of the first stage, then those of the second, and so on."""
-        self.order = list(order or range(self.size))
+        self.order, dims = list(order or range(self.size)), self.dims
         self.stage, self.replica = divmod(self.order.index(self.rank), self.replicas)
         self.pipeline_ranks = self.order[self.replica :: self.replicas]
-        grid = torch.tensor(self.order).view(self.pipeline_size, self.replicas)
-        self.pipeline_group = self._own_group(grid.T)
-        self.replica_group = self._own_group(grid)
-        self.replica_mesh = DeviceMesh.from_group(self.replica_group, self.device.type)
-        self.ends_group = self._own_group(grid[sorted({0, self.pipeline_size - 1})].T)
+        names: list[Dim] = ["pp", "replica"]
+        names += ["ep", "expert_replica"] if dims.ep > 1 else []
+        names += ["cp"] if dims.cp > 1 else []
+        self._meshes = {
+            name: DeviceMesh.from_group(self._own_group(dims.groups(self.order, name)), self.device.type)
+            for name in names
+        }
+        self.pipeline_group, self.replica_group = self.group("pp"), self.group("replica")
+        self.ends_group = self._own_group(
+            dims.groups(self.order, "pp")[:, sorted({0, self.pipeline_size - 1})]
+        )
         self.connect(self.pipeline_group)
+
+    def __getitem__(self, dim: Dim) -> DeviceMesh:
+        return self._meshes[dim]
+
+    def group(self, dim: Dim) -> Any:
+        return self[dim].get_group()
+
+    def exchange(self, dim: Literal["ep", "cp"]) -> AllToAll | None:
+        """None if that dimension is not in use. It is a collective."""
+        if dim not in self._meshes:
+            return None
+        exchange = AllToAll(self.group(dim), self.comm_device)
+        # NCCL connects each pair of ranks only when they first exchange something.
+        exchange(torch.zeros(exchange.size, device=self.device), *[[1] * exchange.size] * 2)
+        return exchange
+
+    @property
+    def data_replicas(self) -> int:
+        """How many packs the job runs side by side."""
+        return self.replicas // self.dims.cp
+
+    @property
+    def data_replica(self) -> int:
+        return self.replica // self.dims.cp
+
+    @property
+    def repeats_outputs(self) -> bool:
+        """Whether another rank has the same packs' outputs, and is the one that reports them."""
+        return bool(self.replica % self.dims.cp)
+
+    @property
+    def expert_replica(self) -> int:
+        return self.replica // self.dims.ep
+
+    @property
+    def has_free_replicas(self) -> bool:
+        """Whether no layer waits for another replica's tokens."""
+        return self.dims.ep == self.dims.cp == 1
 
     def connect(self, group: Any) -> None:
         """NCCL connects a group at its first use, which waits for all its ranks and takes GPU memory.

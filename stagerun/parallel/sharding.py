@@ -10,13 +10,15 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 from torch.distributed.device_mesh import DeviceMesh
 from torch.distributed.fsdp import FSDPModule, MixedPrecisionPolicy, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor import DTensor, Shard
 
 from stagerun.models.cut.rank_model import RankModel, Trained
 from stagerun.parallel.mesh import Mesh
 
 # CPU kernels round differently on memory that is not aligned as torch's own, and a resume must be exact.
 _ALIGNMENT = 64
+# A share of the experts is a plain tensor, and a DTensor only for saving.
+_EXPERT_MESH = "stagerun_expert_mesh"
 
 
 def place(
@@ -35,11 +37,16 @@ def place(
     for parameter in trained.values():
         parameter.requires_grad_()
     if rank_model.sharded:
-        _shard(unit, min(dtypes.values(), key=lambda dtype: dtype.itemsize, default=None), mesh)
+        shares = {
+            it for module in unit.modules() if hasattr(module, "share") for it in module.parameters(False)
+        }
+        _shard(unit, min(dtypes.values(), key=lambda dtype: dtype.itemsize, default=None), mesh, shares)
     for name, loaded in trained.items():
         parameter = unit.get_parameter(places[loaded])
         rank_model.trained[name] = Trained(parameter, local(parameter.detach()))
-        if not rank_model.sharded:
+        if name in rank_model.divided:
+            vars(parameter)[_EXPERT_MESH] = mesh["ep"]
+        if not isinstance(parameter, DTensor):
             parameter.data = parameter.data.to(dtypes[name])
             # Autograd adds up a weight's uses in this dtype. Stacked experts that run once need no fp32 copy.
             if parameter.ndim <= 2 or not rank_model.runs_layers_once:
@@ -48,13 +55,19 @@ def place(
                 parameter.grad_dtype = parameter.dtype
 
 
-def _shard(unit: nn.Module, dtype: torch.dtype | None, mesh: Mesh) -> None:
+def _shard(unit: nn.Module, dtype: torch.dtype | None, mesh: Mesh, ignored: set[nn.Parameter]) -> None:
     """Applies FSDP. torch's schedules would keep an FSDP stage gathered for the entire step.
 
     But they see only our `_Adapter`. So without `keep_gathered`, a layer is gathered only while it runs.
     """
     policy = MixedPrecisionPolicy(dtype, torch.float32, cast_forward_inputs=False)
-    sharded: Any = fully_shard(unit, mesh=mesh.replica_mesh, mp_policy=policy, reshard_after_forward=True)
+    sharded: Any = fully_shard(
+        unit,
+        mesh=mesh["replica"],
+        mp_policy=policy,
+        reshard_after_forward=True,
+        ignored_params=ignored or None,
+    )
     # The loss is already divided by the whole step's weight.
     sharded.set_force_sum_reduction_for_comms(True)
     sharded.set_gradient_divide_factor(1.0)
@@ -77,13 +90,19 @@ def local(tensor: Tensor) -> Tensor:
 
 
 def placed_like(model: Tensor, values: Tensor) -> Tensor:
-    """Wraps this rank's `values` as a DTensor with the sharding of `model`, if that is sharded."""
-    if not isinstance(model, DTensor) or not values.ndim:
+    """Wraps this rank's `values` as a DTensor with the sharding of `model`, if that is sharded or divided."""
+    experts: Any = vars(model).get(_EXPERT_MESH)
+    if not ((experts or isinstance(model, DTensor)) and values.ndim):
         return values
+    mesh, rows = (
+        (model.device_mesh, len(model))
+        if isinstance(model, DTensor)
+        else (experts, len(model) * experts.size())
+    )
     # torch would move offloaded values to the mesh's device.
-    mesh = _on_host(model.device_mesh) if values.is_cpu and not model.is_cpu else model.device_mesh
-    like = torch.empty(len(model), *values.shape[1:], device="meta")
-    return DTensor.from_local(values, mesh, model.placements, shape=like.shape, stride=like.stride())
+    mesh = _on_host(mesh) if values.is_cpu and not model.is_cpu else mesh
+    like = torch.empty(rows, *values.shape[1:], device="meta")
+    return DTensor.from_local(values, mesh, [Shard(0)], shape=like.shape, stride=like.stride())
 
 
 @functools.cache
@@ -95,10 +114,10 @@ def whole(tensor: Tensor, mesh: Mesh) -> Tensor:
     """Gathers a sharded tensor, as a collective. `full_tensor` crashes on GPU tensors over gloo."""
     if not isinstance(tensor, DTensor):
         return tensor
-    own = tensor.to_local().to(mesh.comm_device)
+    own, count = tensor.to_local().to(mesh.comm_device), tensor.device_mesh.size()
     # As in `torch.chunk`, the last shards may be shorter.
-    missing = -(-len(tensor) // mesh.replicas) - len(own)
+    missing = -(-len(tensor) // count) - len(own)
     own = F.pad(own, [0, 0] * (own.ndim - 1) + [0, missing]).contiguous()
-    shards = own.new_empty(mesh.replicas, *own.shape)
-    dist.all_gather(list(shards), own, mesh.replica_group)
+    shards = own.new_empty(count, *own.shape)
+    dist.all_gather(list(shards), own, tensor.device_mesh.get_group())
     return shards.flatten(0, 1)[: len(tensor)]

@@ -7,8 +7,9 @@ from typing import Any
 
 from stagerun.common.errors import JobError
 from stagerun.planner import memory
-from stagerun.planner.cluster import GB, Cluster
+from stagerun.planner.cluster import GB, Cluster, Device
 from stagerun.planner.cost_model import CostModel
+from stagerun.planner.division import divided_to_fit
 from stagerun.planner.layout import Layout
 from stagerun.planner.search import Planner
 from stagerun.spec.job import Job, flatten, unflatten
@@ -49,7 +50,12 @@ class Adviser:
 
         def keys_for(ranks: int, stages: int) -> Keys:
             keys: Keys = {"parallel.pp": stages, "parallel.shard": ranks > stages}
-            keys |= {"parallel.schedule": "auto", "parallel.cut": None}
+            keys |= {
+                "parallel.schedule": "auto",
+                "parallel.cut": None,
+                "parallel.ep": None,
+                "parallel.cp": None,
+            }
             if work.training:
                 keys["train.microbatches"] = max(work.job.train.microbatches, 2 * ranks)
             return keys
@@ -68,7 +74,8 @@ class Adviser:
         size = f"{(device.capacity or 0) / GB:.3g} GB"
         if not found:
             return (
-                f"No layout of up to {most:,} ranks of {size} holds it without offloading."
+                self._fewest_divided(device)
+                or f"No layout of up to {most:,} ranks of {size} holds it without offloading."
                 if most == _MOST_RANKS
                 else ""
             )
@@ -76,6 +83,19 @@ class Adviser:
         changed = {key: value for key, value in keys_for(*found).items() if value != now[key]}
         keys = f", with {self._words(changed)}" if changed else ""
         return f"The fewest ranks of {size} that hold it without offloading: {found[0]}{keys}"
+
+    def _fewest_divided(self, device: Device) -> str:
+        """With expert or context parallelism, doubling the ranks."""
+        keys: Keys = {f"parallel.{it}": None for it in ("pp", "ep", "cp", "cut")}
+        job = self._work.job.with_keys(keys | {"parallel.schedule": "auto", "parallel.offload": "none"})
+        for ranks in (2**power for power in range(1, _MOST_RANKS.bit_length())):
+            plain = replace(self._work, job=job, ranks=ranks, replicas=1, ep=1, cp=1)
+            if (found := divided_to_fit(plain, Cluster([device] * ranks))) is not plain:
+                sizes = {"parallel.pp": found.ranks, "parallel.ep": found.ep, "parallel.cp": found.cp}
+                return (
+                    f"{ranks:,} ranks of {(device.capacity or 0) / GB:.3g} GB hold it, with {_typed(sizes)}"
+                )
+        return ""
 
     def _shortfall(self, layout: Layout) -> str:
         planner = self._planner
@@ -133,13 +153,23 @@ class Adviser:
     def _layout(self, keys: Keys, cluster: Cluster) -> Layout | None:
         """None unless the job fits with these keys."""
         job = unflatten(flatten(self._work.job) | keys)
-        stages = job.parallel.pp or len(cluster.devices)
+        stages = job.parallel.stages(len(cluster.devices))
         try:
             costs = self._costs_of(job)
             if stages > len(costs.layers):
                 return None
             replicas = len(cluster.devices) // stages
-            work = replace(self._work, costs=costs, job=job, ranks=stages, replicas=replicas)
+            work = replace(
+                self._work,
+                costs=costs,
+                job=job,
+                ranks=stages,
+                replicas=replicas,
+                ep=job.parallel.ep or 1,
+                cp=job.parallel.cp or 1,
+            )
+            if replicas % job.parallel.least_replicas:
+                return None
             # Most fail by their weights alone, and need no search for a cut.
             may_offload = job.parallel.offload != "none" and any(it.on_gpu for it in cluster.devices)
             room = sum(it.capacity or float("inf") for it in cluster.devices)

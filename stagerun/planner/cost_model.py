@@ -44,6 +44,8 @@ class PartCost(NamedTuple):
     """Bytes of frozen weights."""
     passes: float = 1
     """Matmuls for each weight: forward, the input's gradient, and the weight's gradient."""
+    experts: Any = None
+    """The `PartCost` of its stacked experts alone, without an adapter's matrices."""
 
     @property
     def saved(self) -> float:
@@ -76,6 +78,8 @@ class CostModel:
     """Past this many tokens a pack holds no more logits at once, since the head runs in chunks."""
     repeat_cost: float = REPEAT_COST
     """The activations of a token in a shared prefix, as a share of those of any other token."""
+    active_experts: int = 0
+    """How many a token goes to."""
     tower: PartCost = _NO_PART
     """The vision tower and the projector, on the first stage."""
 
@@ -166,7 +170,7 @@ def profile(
         stays = stored and quantization and quantization.bits <= 4
         return stored if stays else MADE_ON_LOADING.get(job.model.quantize, stored)
 
-    def layer_part(name: str, layer: nn.Module) -> PartCost:
+    def layer_part(name: str, layer: nn.Module, counts_adapter: bool = True) -> PartCost:
         work = outputs = packed = 0.0
         quantized = added = 0
         for own_name, module in layer.named_modules(prefix=name):
@@ -187,7 +191,7 @@ def profile(
                     inputs = weight.shape[-2 if stacked.is_input_by_output(module) else -1]
                     quantized += weight.numel()
                     packed += weight.numel() * scheme.bytes_for_a_weight(inputs)
-                if adapter and target in adapter.targets:
+                if counts_adapter and adapter and target in adapter.targets:
                     added += adapter.config.r * stack * sum(weight.shape[-2:])
         plain = sum(parameter.numel() for parameter in layer.parameters()) - quantized
         # In a Llama layer this comes to four tensors of the MLP's width and about nine of the model's.
@@ -195,6 +199,10 @@ def profile(
         return part(
             _LAYER_OVERHEAD * work, plain, activations, trainable_in(name, layer), quantized, packed, added
         )
+
+    def with_experts(name: str, layer: nn.Module) -> PartCost:
+        stacks = [it for it in layer.named_modules(prefix=name) if stacked.weights_of(it[1])]
+        return layer_part(name, layer)._replace(experts=layer_part(*stacks[0], False) if stacks else None)
 
     def tower_part() -> PartCost:
         named = {name: model.get_submodule(name) for name in vision.vision_modules(model)}
@@ -235,7 +243,7 @@ def profile(
         with_logits = min(labelled, rows / job.data.micro_tokens)
         head_tokens = max(job.data.micro_tokens, rows / max(labelled, 1e-9))
     entry_work, entry_parameters = family_of(config).per_layer_inputs(config)
-    parts = [layer_part(f"{layers_name}.{index}", layer) for index, layer in enumerate(layers)]
+    parts = [with_experts(f"{layers_name}.{index}", layer) for index, layer in enumerate(layers)]
     in_full = {parameter for name, parameter in model.named_parameters() if name in tuning.trained}
     embedding = part(width, table.numel(), 0, table.numel() if table in in_full else 0)
     new_rows = any(end_names(model)[0] in rows.modules for rows in tuning.rows)
@@ -258,6 +266,7 @@ def profile(
             packed=head.numel() if head is table and job.model.quantize == "int8" and not training else 0,
         ),
         tower=tower_part(),
+        active_experts=_active_experts(config),
         tied=head is table,
         token_bytes=(streams * width + family_of(config).carried_values(config)) * size,
         attention_width=heads * head_width,

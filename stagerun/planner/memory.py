@@ -17,6 +17,8 @@ from stagerun.spec.sampling import ROWS_IN_FLIGHT
 _FRAGMENTATION = 1.05
 # The pieces of offloaded optimizer state that are on a GPU at once.
 _MOST_IN_AN_UPDATE = 0.5 * GB
+# Of a layer's experts: the gate and the up projection are one stack.
+_LARGER_STACK = 2 / 3
 # A KV cache of this size is enough: no weights are offloaded, and no job is refused, for a larger one.
 _ENOUGH_CACHE = 1 * GB
 
@@ -66,7 +68,9 @@ def estimate(work: Workload, layout: Layout, rank: int, device: Device, options:
 
 def saved_bytes(work: Workload, layout: Layout, rank: int) -> float:
     """The rank's part of a checkpoint."""
-    return work.trainable(layout, rank) * work.costs.trained.in_checkpoint / work.replicas
+    whole = sum(part.trainable for parts in work.parts(layout, rank) for part in parts)
+    whole += work.ep * sum(part.trainable for part in work.experts(layout, rank))
+    return whole * work.costs.trained.in_checkpoint / work.replicas
 
 
 def cheapest_options(
@@ -147,8 +151,7 @@ def _cache(work: Workload, layers: int, room: float) -> float:
 def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) -> tuple[float, float]:
     """Bytes on the device, and on the host."""
     costs, (layers, ends) = work.costs, work.parts(layout, rank)
-    shards, trainable = work.shards, work.trainable(layout, rank)
-    state, host = sum(part.resident for part in layers + ends) / shards, 0.0
+    trainable, state, host = work.held(layout, rank, "trainable"), work.held(layout, rank, "resident"), 0.0
     if work.is_sharded:
         sizes = sorted(part.gathered for part in layers)
         state += sum(sizes if layout.stays_gathered else sizes[-2:])
@@ -156,12 +159,14 @@ def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) ->
     if work.keeps_starting_weights:
         # FSDP's shards are in fp32.
         size = 4 if work.is_sharded else costs.value_bytes
-        host += trainable * size / shards
+        host += trainable * size
     if "optimizer" in options.offload:
-        moved = trainable * costs.trained.offloadable / shards
+        moved = trainable * costs.trained.offloadable
         state, host = state - moved + min(moved / 2, _MOST_IN_AN_UPDATE), host + moved
     if "weights" in options.offload:
-        frozen = sorted(part.frozen for part in layers)
+        frozen = sorted(
+            part.frozen + (part.experts.frozen if part.experts and work.ep > 1 else 0) for part in layers
+        )
         # One layer runs while the next arrives.
         state, host = state - sum(frozen[:-2]), host + sum(frozen)
     return state, host
@@ -194,9 +199,15 @@ def _pass_activations(
             staying = 2 * (costs.token_bytes if options.recomputed == len(layers) else largest)
             kept, on_host = min(kept, staying * one_pack), kept
         total = kept + 2 * largest * one_pack
+        # A stack's gradient is built whole, and then added to the step's sum.
+        total += (
+            _LARGER_STACK
+            * costs.value_bytes
+            * max((it.trainable for it in work.experts(layout, rank)), default=0)
+        )
     if len(layout.cut) - 1 in layout.stages_of(rank):
         waiting = work.packs if schedule.name in ("gpipe", "looped_bfs") and work.ranks > 1 else 1
-        with_logits = min(one_pack, costs.head_tokens)
+        with_logits = min(one_pack * work.cp, costs.head_tokens)
         total += costs.head.activations * with_logits * (waiting + 1 if work.training else 1)
     # torch keeps a buffer for each microbatch that a stage receives, in both directions.
     if work.ranks > 1:

@@ -19,7 +19,7 @@ _LEAST_GAIN_IN_TRAINING = 1.2
 def with_fewest_stages(work: Workload, cluster: Cluster) -> Workload:
     """The shortest pipeline that holds the model and its whole cache, unless a key asks for a pipeline."""
     keys, devices = work.job.parallel, cluster.devices
-    if keys.pp or keys.cut or keys.schedule != "auto" or keys.compress != "none":
+    if keys.pp or keys.least_replicas > 1 or keys.cut or keys.schedule != "auto" or keys.compress != "none":
         return work
     speeds = [device.flops or 1 for device in devices]
     are_alike = min(speeds) >= _ALIKE * max(speeds)

@@ -97,6 +97,7 @@ class Planner:
             timing.pack_seconds(
                 self.work, layout, rank, self.device(layout, rank), layout.memory_options_of(rank)
             )
+            + timing.exchange_seconds(self.work, layout, rank, self.cluster)
             for rank in range(self.work.ranks)
         ]
 

@@ -23,7 +23,7 @@ _DISTINCT_TOKENS = 0.25
 
 def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, options: MemoryOptions) -> float:
     """What this rank spends on one pack."""
-    costs, tokens = work.costs, work.job.data.micro_tokens
+    costs, tokens = work.costs, work.pack_tokens
     layers, ends = work.parts(layout, rank)
     multiplications = sum(part.passes * part.work for part in layers + ends)
     multiplications += sum(part.work for part in layers[: options.recomputed] if part.saved)
@@ -40,12 +40,12 @@ def update_seconds(work: Workload, layout: Layout, rank: int, options: MemoryOpt
     """What moving an offloaded optimizer's state, there and back, adds to a step."""
     if "optimizer" not in options.offload:
         return 0
-    return 2 * work.trainable(layout, rank) * work.costs.trained.offloadable / work.shards / _OFFLOAD_RATE
+    return 2 * work.held(layout, rank, "trainable") * work.costs.trained.offloadable / _OFFLOAD_RATE
 
 
 def pack_bytes(work: Workload) -> float:
     """What crosses a boundary for one pack, one way."""
-    size = work.job.data.micro_tokens * work.costs.token_bytes
+    size = work.pack_tokens * work.costs.token_bytes
     return size * _INT8_BYTES / work.costs.value_bytes if work.job.parallel.compress == "int8" else size
 
 
@@ -92,7 +92,27 @@ def replica_bytes(work: Workload, layout: Layout, rank: int) -> float:
         size = weights + gradients
         if not layout.stays_gathered:
             size = work.packs * (size + (weights if work.training else 0))
-    return size * (work.replicas - 1) / work.replicas
+    of_experts = 8 * sum(part.trainable for part in work.experts(layout, rank))
+    return size * (work.replicas - 1) / work.replicas + of_experts * (1 - work.ep / work.replicas)
+
+
+def exchange_bytes(work: Workload, layout: Layout, rank: int) -> tuple[float, float]:
+    """What a rank sends for one pack inside its layers: to the experts and back, and around attention."""
+    costs, layers = work.costs, work.parts(layout, rank)[0]
+    passes = (2 + layout.memory_options_of(rank).recomputed / len(layers)) if work.training else 1
+    to_experts = 2 * costs.active_experts * costs.width * costs.value_bytes * len(work.experts(layout, rank))
+    to_heads = (2 * costs.attention_width * costs.value_bytes + costs.cache_bytes) * len(layers)
+    tokens = passes * work.pack_tokens
+    return tokens * to_experts * (1 - 1 / work.ep), tokens * to_heads * (1 - 1 / work.cp)
+
+
+def exchange_seconds(work: Workload, layout: Layout, rank: int, cluster: Cluster) -> float:
+    """At the rate of the slowest link within a group."""
+    ranks, seconds = layout.replicas_of(rank, work.replicas), 0.0
+    for size, count in zip(exchange_bytes(work, layout, rank), (work.ep, work.cp), strict=True):
+        pairs = (it for place, it in enumerate(itertools.pairwise(ranks), 1) if place % count)
+        seconds += size and size / min(cluster.link(*it).rate for it in pairs)
+    return seconds
 
 
 class _Loads:

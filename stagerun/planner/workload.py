@@ -2,13 +2,23 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from typing import NamedTuple
 
 from stagerun.parallel.pipeline.schedules import ROUND_DEPTH
 from stagerun.planner.cost_model import CostModel, PartCost
 from stagerun.planner.layout import Layout
 from stagerun.spec.job import Job
+
+_HELD = ("parameters", "resident", "gathered", "trainable", "frozen")
+
+
+class Divisible(NamedTuple):
+    experts: int = 0
+    """parallel.ep must divide this. It is 0 where the experts cannot be divided."""
+    heads: int = 1
+    """The most that parallel.cp can be."""
 
 
 @dataclass(frozen=True)
@@ -23,16 +33,25 @@ class Workload:
     """The tokens of packs that hold one document of over data.micro_tokens, the largest first."""
     long_held_out: Sequence[int] = ()
     """The same for evaluation."""
+    ep: int = 1
+    cp: int = 1
+    divisible: Divisible = field(default_factory=Divisible)
+
+    @property
+    def pack_tokens(self) -> float:
+        """Those of a usual pack that one rank has."""
+        return self.job.data.micro_tokens / self.cp
 
     def tokens_in(self, packs: float) -> float:
-        """The most tokens that this many packs can hold together."""
+        """The most tokens that one rank has of this many packs together."""
         usual, whole = self.job.data.micro_tokens, math.ceil(packs)
-        return packs * usual + sum(max(0, tokens - usual) for tokens in self.long_packs[:whole])
+        return (packs * usual + sum(max(0, tokens - usual) for tokens in self.long_packs[:whole])) / self.cp
 
     @property
     def packs(self) -> int:
         """The packs that one replica runs in a step, or in a round of inference."""
-        return -(-self.job.train.microbatches // self.replicas) if self.training else ROUND_DEPTH * self.ranks
+        side_by_side = self.replicas // self.cp
+        return -(-self.job.train.microbatches // side_by_side) if self.training else ROUND_DEPTH * self.ranks
 
     @property
     def is_sharded(self) -> bool:
@@ -52,9 +71,10 @@ class Workload:
     def generates(self) -> bool:
         return not self.training and self.job.generates("infer")
 
-    def trainable(self, layout: Layout, rank: int) -> int:
-        """How many of the rank's parameters train."""
-        return sum(part.trainable for parts in self.parts(layout, rank) for part in parts)
+    def held(self, layout: Layout, rank: int, what: str) -> float:
+        """The rank's sum of a field of `PartCost`, after sharding."""
+        whole = sum(getattr(part, what) for parts in self.parts(layout, rank) for part in parts)
+        return whole / self.shards + sum(getattr(part, what) for part in self.experts(layout, rank))
 
     def parts(self, layout: Layout, rank: int) -> tuple[list[PartCost], list[PartCost]]:
         """The rank's layers, and its other parts: the embedding, the vision tower and the head."""
@@ -65,4 +85,19 @@ class Workload:
             ends.append(costs.embedding)
         if last:
             ends.append(costs.head)
-        return [costs.layers[index] for index in layout.layers_of(rank)], ends
+        return [self._layers[index] for index in layout.layers_of(rank)], ends
+
+    def experts(self, layout: Layout, rank: int) -> list[PartCost]:
+        """The rank's share of each layer's, if they are divided. `parts` then has the layers without them."""
+        return [it.experts for it in self.parts(layout, rank)[0] if it.experts] if self.ep > 1 else []
+
+    @cached_property
+    def _layers(self) -> list[PartCost]:
+        def divided(layer: PartCost) -> PartCost:
+            own = {name: getattr(layer.experts, name) for name in _HELD}
+            share = layer.experts._replace(**{name: it // self.ep for name, it in own.items()})
+            return layer._replace(
+                **{name: getattr(layer, name) - it for name, it in own.items()}, experts=share
+            )
+
+        return [divided(it) if it.experts and self.ep > 1 else it for it in self.costs.layers]

@@ -21,7 +21,7 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
     config, fault = {}, None
     try:
         if job.model.name and sees(job.model.name):
-            config = check_model(job, kind, job.parallel.pp or ranks[-1], sees)
+            config = check_model(job, kind, job.parallel.stages(ranks[-1]), sees)
             check_calls(job, kind)
     except JobError as error:
         fault = error
@@ -43,12 +43,20 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
 
 
 def check_ranks(job: Job, count: int) -> None:
-    stages = job.parallel.pp or count
+    keys, stages = job.parallel, job.parallel.stages(count)
+    if keys.least_replicas > 1 and count % (keys.least_replicas * (keys.pp or 1)):
+        asked = " and ".join(
+            f"parallel.{name}={it}" for name in ("pp", "ep", "cp") if (it := getattr(keys, name))
+        )
+        raise JobError(
+            f"With {asked}, the ranks must be a multiple of {keys.least_replicas * (keys.pp or 1)}, and "
+            f"there are {count}. Change that, or -j NODESxPROCS."
+        )
     if count % stages:
         raise JobError(
             f"parallel.pp={stages} does not divide the {count} ranks. Change it, or -j NODESxPROCS."
         )
-    if job.parallel.shard and not job.parallel.pp and count > 1:
+    if keys.shard and not keys.pp and stages == count > 1:
         raise JobError(
             "parallel.shard divides a stage among replicas, and there are none. Lower parallel.pp."
         )

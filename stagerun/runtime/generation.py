@@ -52,7 +52,7 @@ class Generator:
         self._rows_in_flight, self._console, self._has_generated = keys.rows_in_flight, backend.console, False
         self._follows_cache = not keys.rows_in_flight and all(mesh.gather(mesh.device.type != "cpu"))
         self.before_lap = functools.partial(watchdog.allow_step, "A round of generation")
-        is_static = not (model.sharded or layout.offloads("weights") or job.capture.on)
+        is_static = not (model.runs_in_step or layout.offloads("weights") or job.capture.on)
         config = EngineConfig(
             source.tokenizer,
             source.end_tokens | _ends_of_turns(backend),

@@ -126,7 +126,7 @@ class Losses:
             own[name, "mean"] += float(value.total)
             if value.over is not None:
                 own[name, "count"] += float(value.over)
-        sums, found = mesh.sum_by_name(dict(own)), {}
+        sums, found = mesh.sum_by_name({} if mesh.repeats_outputs else dict(own)), {}
         for (name, kind), value in sums.items():
             if kind == "sum":
                 found[name] = value

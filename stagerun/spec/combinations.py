@@ -17,6 +17,8 @@ _NOT_FOR_OWN_MODELS = (
     "model.",
     "packing.",
     "parallel.cut",
+    "parallel.ep",
+    "parallel.cp",
     "parallel.memory_gb",
     "parallel.offload",
     "parallel.tflops",

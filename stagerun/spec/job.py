@@ -1,6 +1,7 @@
 """The keys of a job, joined with those of `keys/` and the tasks. Their docstrings are `--help`."""
 
 import functools
+import math
 import operator
 from collections.abc import Iterator
 from typing import TYPE_CHECKING, Annotated, Any, Literal
@@ -71,6 +72,10 @@ class PackingKeys(Section):
 class Parallel(Section):
     pp: Annotated[PositiveInt | None, FREE] = None
     """Ranks per pipeline; the rest is data parallel. Default: all, unless replicas fit and are faster."""
+    ep: Annotated[PositiveInt | None, FREE] = None
+    """Expert parallelism: so many replicas of a stage divide its experts. Default: only as needed to fit."""
+    cp: Annotated[PositiveInt | None, FREE] = None
+    """Context parallelism: so many replicas divide each pack's tokens. Default: only as needed to fit."""
     schedule: Annotated[_Schedule, FREE] = "auto"
     """The pipeline schedule in training. auto chooses the one with the smallest estimated pipeline bubble."""
     shard: Annotated[bool, FREE] = False
@@ -91,6 +96,14 @@ class Parallel(Section):
     """Mbit/s each way between nodes, or a list for the link from each rank to the next. Default: measured."""
     compress: Annotated[Literal["none", "int8"], NOTICE] = "none"
     """int8 sends activations and their gradients between stages in 8 bits. It slightly changes results."""
+
+    @property
+    def least_replicas(self) -> int:
+        return math.lcm(self.ep or 1, self.cp or 1)
+
+    def stages(self, ranks: int) -> int:
+        """The ranks in a pipeline, until the planner chooses fewer."""
+        return self.pp or max(1, ranks // self.least_replicas)
 
 
 class Checkpoints(Section):

@@ -69,6 +69,8 @@ _THEIRS = {
     "rl.kl": "kl_coef",
     "rl.divide_by_std": "scale_rewards",
     "rl.drop_cut_off": "mask_truncated_completions",
+    "parallel.ep": "ep_size expert_parallel_size expert_parallel_degree",
+    "parallel.cp": "cp_size context_parallel_size context_parallel_degree sequence_parallel_degree",
     "rl.updates": "num_iterations ppo_epochs",
     "rl.clip_low": "epsilon_low clip_ratio_low",
     "rl.clip_high": "epsilon_high clip_ratio_high",

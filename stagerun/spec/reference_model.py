@@ -12,7 +12,14 @@ _OF_ITS_OWN = (
     "profile.",
 )
 # They were chosen for training, and perhaps for another model.
-_OF_THE_LAYOUT = ("parallel.cut", "parallel.schedule", "parallel.offload", "parallel.recompute")
+_OF_THE_LAYOUT = (
+    "parallel.cut",
+    "parallel.schedule",
+    "parallel.offload",
+    "parallel.recompute",
+    "parallel.ep",
+    "parallel.cp",
+)
 
 
 def reference_job(job: Job) -> Job:

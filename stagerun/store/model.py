@@ -1,6 +1,6 @@
 """Writes model/ from the ranks. Each writes its own tensors, so none holds the whole model."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Container, Iterable, Iterator
 
 import torch
 import torch.distributed as dist
@@ -9,16 +9,17 @@ from torch import Tensor
 
 from stagerun.models.adapters.saving import save_adapter
 from stagerun.models.adapters.tuning import Tuning
-from stagerun.models.weights.export.exporter import INDEX, Exporter, numbered_names, usual_names
+from stagerun.models.weights.export.exporter import INDEX, Exporter, Shards, numbered_names, usual_names
 from stagerun.models.weights.export.training import Training
 from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.mesh import Mesh
-from stagerun.parallel.sharding import whole
+from stagerun.parallel.sharding import local, whole
 from stagerun.spec.job import Job
 from stagerun.storage.lookup import storage_of
 from stagerun.storage.places import Place
 from stagerun.storage.transaction import Transaction
 from stagerun.store.best import Best
+from stagerun.store.experts import ExpertWriter
 from stagerun.store.folder import RunFolder, read_lines
 
 
@@ -27,11 +28,25 @@ def exporting(folder: Place, mesh: Mesh) -> Transaction:
 
 
 def export_model(
-    exporter: Exporter, weights: Iterable[tuple[str, Tensor]], mesh: Mesh, folder: Place
+    exporter: Exporter,
+    weights: Iterable[tuple[str, Tensor]],
+    mesh: Mesh,
+    folder: Place,
+    divided: Container[str] = (),
 ) -> None:
+    """`divided` are the stacks of experts of which a rank has a share."""
     with exporting(folder, mesh) as transaction:
-        tensors = _for_first_replica(weights, mesh)
-        write_model(exporter, tensors, mesh, transaction, mesh.stage, mesh.pipeline_size)
+        experts = ExpertWriter(exporter, mesh, transaction.scratch)
+
+        def others() -> Iterator[tuple[str, Tensor]]:
+            for name, tensor in weights:
+                if name not in divided:
+                    yield name, tensor
+                elif not mesh.expert_replica:
+                    experts.add(name, local(tensor))
+
+        tensors = _for_first_replica(others(), mesh)
+        write_model(exporter, tensors, mesh, transaction, mesh.stage, mesh.pipeline_size, more=experts.finish)
 
 
 def write_model(
@@ -42,8 +57,9 @@ def write_model(
     writer: int,
     writers: int,
     declared: torch.dtype | None = None,
+    more: Callable[[], Shards] = dict,
 ) -> None:
-    """A collective, to which each writer gives its own tensors."""
+    """A collective, to which each writer gives its own tensors. `more` then gives any further files."""
 
     def names_for(count: int) -> list[str]:
         """Beside an earlier export, one object must switch readers over: the only file, or the index."""
@@ -53,7 +69,7 @@ def write_model(
         return list(map(transaction.unique, numbered_names(count)))
 
     scratch = transaction.scratch
-    shards = exporter.write_shards(tensors, scratch, writer, writers)
+    shards = exporter.write_shards(tensors, scratch, writer, writers) | more()
     everyones = {file: sizes for written in mesh.gather(shards) for file, sizes in written.items()}
     names = mesh.from_leader(lambda: exporter.finish(everyones, scratch, declared, names_for))
     for file in () if mesh.leads else shards:

@@ -45,7 +45,7 @@ class TrainHooks:
         """A batch's packs, with all the fields that the loss reads. It serves training and evaluation."""
         if self.regroups(model := policy.model):
             assert model.placement.costs
-            ranks = self.run.mesh.pipeline_size, self.run.mesh.replicas
+            ranks = self.run.mesh.pipeline_size, self.run.mesh.data_replicas
             packs = regrouped(packs, model.rank_model.budget, *ranks, model.placement.costs.repeat_cost)
         return policy.reference.annotated(packs) if policy.reference else list(packs)
 

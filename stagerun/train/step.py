@@ -87,7 +87,12 @@ class TrainStep:
     def count_trainable(self) -> int:
         """In the whole model. It is a collective."""
         model = self.rank_model
-        own = sum(it.parameter.numel() for name, it in model.trained.items() if model.owns(name))
+        shares = dict.fromkeys(model.divided, self._mesh.dims.ep)
+        own = sum(
+            it.parameter.numel() * shares.get(name, 1)
+            for name, it in model.trained.items()
+            if model.owns(name)
+        )
         return sum(self._mesh.gather(own)) // self._mesh.replicas
 
     def make_room_for_export(self) -> None:

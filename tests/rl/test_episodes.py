@@ -100,7 +100,10 @@ def test_a_step_follows_the_gradient_of_the_sampled_tokens(agent, unbroken):
     assert {"3", "more", "no", "{'error': 'division by zero'}"} <= said and "malformed" in str(said)
     assert {it["finish"] for it in lines} >= {"eos", "turns"} and output.count("ZeroDivisionError") == 1
     assert metrics(out)[0]["turns"] == pytest.approx(sum(it["turns"] for it in lines) / 12)
-    assert metrics(out)[-1]["eval_turns"] > 1 and metrics(out)[0]["tool_calls"] > metrics(out)[0]["tool_errors"] > 0
+    assert (
+        metrics(out)[-1]["eval_turns"] > 1
+        and metrics(out)[0]["tool_calls"] > metrics(out)[0]["tool_errors"] > 0
+    )
 
 
 def test_no_token_is_computed_again_in_a_later_turn(unbroken):

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from stagerun.common.transfer import integers_on
+from stagerun.models.context_parallel import Context
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.kv_cache import DecodeBatch
 from stagerun.models.shared_prefixes import SharedPrefixes, without_repeats
@@ -37,6 +38,8 @@ class Call:
     documents: int
     decode_batch: DecodeBatch | None = None
     shared: SharedPrefixes | None = None
+    context: Context | None = None
+    """If set, the call has only this rank's tokens and predictors. `lengths` are still the whole ones."""
     segments: Sequence[Segment] = ()
     """Its documents that have images."""
     is_first: bool = True
@@ -72,6 +75,27 @@ def packed(work: Work, received: Sequence[Tensor], length: int, shares: bool, de
         len(pack.lengths),
         shared=shared,
         segments=segments_of(pack, tuple(lengths)) if pack.images else (),
+    )
+
+
+def divided(
+    work: Work, received: Sequence[Tensor], length: int, context: Context, device: torch.device
+) -> Call:
+    """This rank's `length` tokens of the pack."""
+    whole, own = (
+        packed(work, (), length * context.size, False, device),
+        slice(context.rank, None, context.size),
+    )
+    assert whole.positions is not None
+    is_own = whole.predictors % context.size == context.rank
+    return replace(
+        whole,
+        received=[_with_length(tensor, length) for tensor in received],
+        tokens=whole.tokens[own],
+        positions=whole.positions[own].contiguous(),
+        predictors=whole.predictors[is_own] // context.size,
+        targets=whole.targets[is_own],
+        context=context,
     )
 
 

@@ -74,7 +74,7 @@ class LayerRunner:
             for side in self._model.side_losses:
                 # A recomputation stops once it has the tensors that it needs, and leaves records behind.
                 side.forget()
-        with attention.documents(call.lengths, call.decode_batch, call.shared):
+        with attention.documents(call.lengths, call.decode_batch, call.shared, call.context):
             return layer(*args, **kwargs)
 
     def _try_compiled(self, call: Call, carrier: Carrier, index: int, args: Any, kwargs: Any) -> None:

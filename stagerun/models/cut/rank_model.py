@@ -20,7 +20,7 @@ class Work:
     key: tuple[int, ...] = ()
     """Seeds its dropout."""
     documents: int = 0
-    """The most documents in any replica's microbatch. Sharded replicas must make equally many calls."""
+    """The most documents in any replica's microbatch. Replicas in step must make equally many calls."""
     step_tokens: int = 1
     watch: Watch | None = None
     predictors: np.ndarray | None = None
@@ -50,6 +50,8 @@ class RankModel(nn.Module):
     ) -> None:
         super().__init__()
         self.sharded = sharded
+        self.divided: frozenset[str] = frozenset()
+        """The stacks of experts of which it holds only a share."""
         self.stages = stages
         self.count = count
         """Stages in the whole pipeline."""
@@ -69,6 +71,11 @@ class RankModel(nn.Module):
         """Modules that never run, such as a vision tower, and that weight decay must leave alone."""
         self.after_layer_backward: Callable[[int], None] | None = None
         """Called with a layer's index when a microbatch's backward pass has finished that layer."""
+
+    @property
+    def runs_in_step(self) -> bool:
+        """Whether its layers have collectives, so that a replica with no work must run them all the same."""
+        return self.sharded or bool(self.divided)
 
     def forward(self, stage: int, work: Work, *received: Tensor) -> Any:
         raise NotImplementedError

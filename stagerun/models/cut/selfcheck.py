@@ -18,6 +18,7 @@ from stagerun.data.images.processor import Processor
 from stagerun.data.samples import Sample, join
 from stagerun.models import attention, latent_attention, mixers, wrappers
 from stagerun.models.cut import carried
+from stagerun.models.cut.context_trial import MIXES_TOKENS, Replayed
 from stagerun.models.cut.image_trial import ImageTrial
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.shrink import shrunken
@@ -44,6 +45,7 @@ def find_route(
     generates: bool = False,
     has_shared_prefixes: bool = False,
     processor: Processor | None = None,
+    divides_context: bool = False,
 ) -> tuple[Route, str | None]:
     """The fastest route that matches the plain model, and the reason if that route is not packed."""
     with _quietly(), torch.random.fork_rng(devices=[]), torch.enable_grad():
@@ -66,6 +68,11 @@ def find_route(
                     route = dataclasses.replace(route, why_no_cache=why_not_packed)
                 if has_shared_prefixes and route.packed:
                     route = dataclasses.replace(route, shares_prefixes=plain.shares_prefixes(route, cut))
+                if divides_context and (why := why_not_packed or plain.context_fault(route, cut)):
+                    raise JobError(
+                        f"This {config.model_type} model cannot run with context parallelism: {why}. Set "
+                        "parallel.cp=1, and shorten the rows if they do not fit."
+                    )
                 if processor:
                     route = plain.with_images(route, cut, processor, why_not_packed)
                 wide = dtype != torch.float32 and plain.has_fp32_stream(dtype)
@@ -254,6 +261,26 @@ class _Plain:
         except Exception:
             return False
         return _close(output, torch.cat([self._run(sample)[:-1] for sample in documents]))
+
+    @torch.no_grad()
+    def context_fault(self, route: Route, cut: list[range]) -> str | None:
+        """Why the logits change when two ranks divide the pack's tokens, if they do."""
+        stage, record = self._stage(route, cut, list(range(len(cut)))), list[Any]()
+        predictors = np.flatnonzero(self._pack.labelled) - 1
+        for rank, size in ((0, 1), (0, 2), (1, 2)):
+            # With these budgets there is no padding, so the ranks' tokens add up to the record's.
+            stage.context, stage.budget = Replayed(rank, size, record, _close), len(self._pack) // size
+            output: Any = ()
+            try:
+                for index in stage.stages:
+                    output = stage(index, Work(self._pack), *output)
+            except NotImplementedError:
+                return MIXES_TOKENS
+            except Exception as error:
+                return _reason(error)
+            if not _close(output, self._logits[predictors % size == rank]):
+                return MIXES_TOKENS
+        return None
 
     @torch.no_grad()
     def with_images(self, route: Route, cut: list[range], processor: Processor, why: str | None) -> Route:

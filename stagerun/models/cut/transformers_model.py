@@ -20,6 +20,7 @@ from torch import Tensor, nn
 from stagerun.common.transfer import integers_on
 from stagerun.data.samples import EMPTY, Pack
 from stagerun.models import attention, capture
+from stagerun.models.context_parallel import Context
 from stagerun.models.cut import calls, frozen
 from stagerun.models.cut.calls import LENGTH_STEP, Call
 from stagerun.models.cut.carried import Carrier, TokenForm, from_wire, to_wire
@@ -27,6 +28,7 @@ from stagerun.models.cut.layer_runner import LayerRunner
 from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
 from stagerun.models.cut.skeleton import Reached, Skeleton, drop_tensor, is_remote, model_inputs
 from stagerun.models.cut.slots import Slot, Slots
+from stagerun.models.experts import share
 from stagerun.models.head import Head, chunk_rows, is_capped
 from stagerun.models.kernels import cross_entropy, fast_linear, trial
 from stagerun.models.kv_cache import DecodeBatch
@@ -74,9 +76,14 @@ class TransformersRankModel(RankModel):
         gives_losses: bool = False,
         side_losses: Sequence[SideLoss] = (),
         has_dropout: bool = False,
+        experts: share.Share = share.ALL,
+        context: Context | None = None,
     ) -> None:
-        super().__init__(stages, len(cut), device, budget, sharded)
-        self.side_losses = list(side_losses)
+        super().__init__(stages, len(cut), device, -(-budget // context.size) if context else budget, sharded)
+        self.side_losses, self.context, self.experts = list(side_losses), context, experts
+        for side in self.side_losses:
+            side.context = context
+        self.divided = share.divide(skeleton.model, experts)
         self.model = skeleton.model
         self.skeleton = skeleton
         self.filler = EMPTY
@@ -121,6 +128,10 @@ class TransformersRankModel(RankModel):
             received = from_wire(received, self._forms(span.start))
         if isinstance(pack, DecodeBatch):
             outputs = self._run(span, calls.decoding(work, received))
+        elif self.context:
+            outputs = self._run(
+                span, calls.divided(work, received, self.rows_used(work), self.context, self.device)
+            )
         elif self.skeleton.route.packed:
             length, shares = self.rows_used(work), self._shares(pack)
             outputs = self._run(span, calls.packed(work, received, length, shares, self.device))
@@ -194,15 +205,16 @@ class TransformersRankModel(RankModel):
     @contextlib.contextmanager
     def generating(self, positions: int) -> Iterator[None]:
         """For generating during training: returns logits, for rows of up to `positions` tokens."""
-        before = self.gives_losses, self.budget, self.layer_runner.compiled
-        self.gives_losses, self.budget = False, max(self.budget, positions)
+        before = self.gives_losses, self.budget, self.layer_runner.compiled, self.context
+        # Each rank generates rows of its own.
+        self.gives_losses, self.budget, self.context = False, max(self.budget, positions), None
         self.layer_runner.compiled = self.compiled_for_generating
         fast_linear.set_generating(self, True)
         try:
             yield
         finally:
             fast_linear.set_generating(self, False)
-            self.gives_losses, self.budget, self.layer_runner.compiled = before
+            self.gives_losses, self.budget, self.layer_runner.compiled, self.context = before
 
     def capture(self, names: set[str]) -> None:
         capture.attach((it for it in self.model.named_modules() if not isinstance(it[1], Slot)), names)
@@ -252,6 +264,7 @@ class TransformersRankModel(RankModel):
         step = LENGTH_STEP if self.skeleton.route.packed else 1
         pack = work.inputs
         length = len(pack) - (pack.repeated_tokens if self._shares(pack) else 0)
+        length = -(-length // self.context.size) if self.context else length
         rounded = -(-length // step) * step
         return rounded if length > self.budget else min(self.budget, rounded) or 1
 
@@ -338,7 +351,7 @@ class TransformersRankModel(RankModel):
         def forward() -> Tensor:
             with (
                 self.showing(slots),
-                attention.documents(call.lengths, call.decode_batch, call.shared),
+                attention.documents(call.lengths, call.decode_batch, call.shared, call.context),
                 self.images.attending(call.segments) if self.images else contextlib.nullcontext(),
                 capture.watching(watch),
             ):
@@ -398,7 +411,13 @@ class TransformersRankModel(RankModel):
             output = forward()[predictors] if captured else self.head.logits(forward, predictors)
             if self.gives_losses:
                 output = self.head.losses(output, on_device(call.targets))
-        return output[:-spare] if spare else output
+        output = output[:-spare] if spare else output
+        # Every rank gets all the pack's outputs, and computes the same loss of them.
+        return (
+            call.context.whole(output, np.flatnonzero(call.work.inputs.labelled) - 1)
+            if call.context
+            else output
+        )
 
     def _chunk_rows(self) -> int:
         config = self.model.config.get_text_config()
@@ -407,7 +426,10 @@ class TransformersRankModel(RankModel):
     def _pooled(self, hidden: Tensor, call: Call) -> Tensor:
         skeleton, tokens, lengths = self.skeleton, call.tokens, call.lengths[: call.documents]
         pad_token = self.model.config.get_text_config().pad_token_id if skeleton.classifies else None
-        if call.shared:
+        if call.context:
+            hidden = call.context.whole(hidden)
+            tokens = np.pad(call.work.inputs.tokens, (0, len(hidden) - len(call.work.inputs)))
+        elif call.shared:
             hidden, tokens, lengths = (
                 take(hidden, 0, call.shared.spread),
                 call.work.inputs.tokens,

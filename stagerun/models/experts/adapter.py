@@ -11,6 +11,7 @@ import torch.nn.functional as F
 from torch import Tensor, nn
 
 from stagerun.models.experts import stacked
+from stagerun.models.experts.share import ALL
 from stagerun.models.kernels.grouped import ALIGNMENT, grouped_matmul
 
 
@@ -18,7 +19,10 @@ class ExpertsAdapter(nn.Module):
     def __init__(self, experts: nn.Module, leaf: str, rank: int, scaling: float, dropout: float) -> None:
         super().__init__()
         weight = getattr(experts, leaf)
-        self._count, self._scaling, self._dropout = len(weight), scaling, dropout
+        # The matrices are for all the experts, as peft stores them, even where the module has only a share.
+        share = getattr(experts, "share", ALL)
+        self._count, self._scaling, self._dropout = len(weight) * share.size, scaling, dropout
+        self._own = share.of(self._count)
         self._input_by_output = stacked.is_input_by_output(experts)
         # peft looks only at this attribute, so for Llama 4 it puts A on the output side.
         self._a_is_left = getattr(experts, "is_transposed", False)
@@ -41,8 +45,8 @@ class ExpertsAdapter(nn.Module):
 
     def _factors(self) -> tuple[Tensor, Tensor]:
         """For each expert, two matrices whose product has the shape of its weight."""
-        a = self.lora_A["default"]["weight"].unflatten(0, (self._count, -1))
-        b = self.lora_B["default"]["weight"].unflatten(1, (-1, self._count)).permute(2, 0, 1)
+        a = self.lora_A["default"]["weight"].unflatten(0, (self._count, -1))[self._own]
+        b = self.lora_B["default"]["weight"].unflatten(1, (-1, self._count)).permute(2, 0, 1)[self._own]
         return (a.mT, b.mT) if self._a_is_left else (b, a)
 
 

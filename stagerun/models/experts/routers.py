@@ -40,11 +40,13 @@ class Routers(SideLoss):
         noted, self._logits = self._logits, []
         losses = []
         for logits in noted if lengths else ():
-            probabilities = logits.flatten(0, -2)[: sum(lengths)].float().softmax(-1)
+            logits = self.context.whole(logits.flatten(0, -2)) if self.context else logits.flatten(0, -2)
+            probabilities = logits[: sum(lengths)].float().softmax(-1)
             chosen = torch.zeros_like(probabilities).scatter_(1, probabilities.topk(self._top_k).indices, 1)
             means = sum_by_document(probabilities, lengths) / integers_on(logits.device, lengths)[:, None]
             losses.append(probabilities.shape[1] * (means * sum_by_document(chosen, lengths)).sum())
-        return torch.stack(losses).sum(0, keepdim=True) / self._count if losses else None
+        shares = self._count * (self.context.size if self.context else 1)
+        return torch.stack(losses).sum(0, keepdim=True) / shares if losses else None
 
     def forget(self) -> None:
         self._logits = []

@@ -43,6 +43,20 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     experts, order = top_k_index.flatten().sort(stable=True)
     numbers = torch.arange(module.num_experts, device=experts.device, dtype=experts.dtype)
     ends = torch.searchsorted(experts, numbers, right=True, out_int32=True)
+    rows = hidden_states[order // top_k_index.shape[1]]
+    weights = top_k_weights.flatten()[order, None]
+    weighs_inputs = type(module).__name__ == _LLAMA_4
+    rows, run = rows * weights if weighs_inputs else rows, functools.partial(_through_experts, module)
+    share = getattr(module, "share", None)
+    outputs = share.dispatch(rows, ends, run) if share else run(rows, experts, ends)
+    if not weighs_inputs:
+        outputs = outputs * weights
+    by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
+    return by_token.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
+
+
+def _through_experts(module: Any, rows: Tensor, experts: Tensor, ends: Tensor) -> Tensor:
+    """`rows` are sorted by expert. `experts` has each one's, among those that the module holds."""
     # Unpacking only the experts that have tokens is worth one wait for the GPU.
     counts = functools.cache(lambda: ends.diff(prepend=ends.new_zeros(1)).tolist())
 
@@ -58,14 +72,8 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
         return output + getattr(module, f"{leaf}_bias")[experts] if module.has_bias else output
 
     up, down = weights_of(module)
-    rows = hidden_states[order // top_k_index.shape[1]]
-    weights = top_k_weights.flatten()[order, None]
-    weighs_inputs = type(module).__name__ == _LLAMA_4
-    inner = project(rows * weights if weighs_inputs else rows, up)
+    inner = project(rows, up)
     outputs = project(module._apply_gate(inner) if module.has_gate else module.act_fn(inner), down)
     if getattr(module, "has_post_expert_norm", False):
         outputs = module._apply_post_expert_norm(outputs, experts)
-    if not weighs_inputs:
-        outputs = outputs * weights
-    by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
-    return by_token.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
+    return outputs

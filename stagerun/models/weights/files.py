@@ -43,27 +43,30 @@ class StoredTensor:
     repo: Repo
     file: str
     key: str
+    rows: range | None = None
+    """If set, it stands for only this part of the stored tensor's first axis."""
 
     def __getitem__(self, index: Any) -> torch.Tensor:
         with reading(self.file, self.repo), _open(self.repo, self.file) as tensors:
             shape = torch.Size(tensors.get_slice(self.key).get_shape())
-            if shape.numel() <= 4 * VALUES_AT_ONCE:
+            if shape.numel() <= 4 * VALUES_AT_ONCE and not self.rows:
                 return tensors.get_tensor(self.key)[index]
         # Read into torch's own, aligned memory. Reading it whole and then copying would double the peak.
-        return self.copied_to(torch.empty(shape, dtype=next(self.slices()).dtype))[index]
+        return self.copied_to(torch.empty(self.shape, dtype=next(self.slices()).dtype))[index]
 
     def slices(self) -> Iterator[torch.Tensor]:
         """Reads it in slices of its first axis."""
         shape = self.shape
+        rows = self.rows or range(shape[0])
         count = max(1, VALUES_AT_ONCE // shape[1:].numel())
-        for start in range(0, shape[0], count):
+        for start in rows[::count]:
             # Only a mapped file can be read in part. Closing it gives its pages back.
             with (
                 reading(self.file, self.repo),
                 safe_open(self.repo.get(self.file), framework="pt") as tensors,
             ):
-                rows = tensors.get_slice(self.key)[start : min(shape[0], start + count)]
-            yield rows
+                part = tensors.get_slice(self.key)[start : min(rows.stop, start + count)]
+            yield part
 
     def copied_to(self, room: torch.Tensor) -> torch.Tensor:
         start = 0
@@ -79,7 +82,8 @@ class StoredTensor:
     @property
     def shape(self) -> torch.Size:
         with reading(self.file, self.repo), _open(self.repo, self.file) as tensors:
-            return torch.Size(tensors.get_slice(self.key).get_shape())
+            shape = tensors.get_slice(self.key).get_shape()
+        return torch.Size([len(self.rows), *shape[1:]] if self.rows else shape)
 
 
 def _open(repo: Repo, file: str) -> Any:

@@ -43,7 +43,7 @@ class _Round:
     def run(self, stage: int, index: int, received: Sequence[Tensor]) -> Tensor | tuple[Tensor, ...]:
         rank_model, (number, work) = self.rank_model, self.microbatches[index]
         is_last = stage == rank_model.count - 1
-        if number is None and not (rank_model.training or rank_model.sharded):
+        if number is None and not (rank_model.training or rank_model.runs_in_step):
             return (
                 torch.zeros(())
                 if is_last
@@ -170,7 +170,7 @@ class Pipeline:
         self._built: dict[tuple[bool, int], tuple[Any, list[_TorchStage]]] = {}
         self.keeps_every_schedule = True
         """Each schedule has its own buffers. Set it to False to keep only the latest, if step sizes vary."""
-        self.packs_per_round = ROUND_DEPTH * mesh.size
+        self.packs_per_round = ROUND_DEPTH * mesh.size // mesh.dims.cp
         """How many microbatches to give `infer` at once."""
 
     def train(self, works: Sequence[Work | None], finish: Finish, gradients: Gradients) -> None:
@@ -178,7 +178,9 @@ class Pipeline:
         self._gradients = gradients
         self._set_training(True)
         gradients.begin(self._count_microbatches(works, self._schedule))
-        self._run(works, finish, self._schedule)
+        # The ranks that divide a pack all compute its whole loss, and their gradients add up.
+        shares = self._mesh.dims.cp
+        self._run(works, (lambda *args: finish(*args) / shares) if shares > 1 else finish, self._schedule)
 
     def start_receiving(self) -> None:
         """Posts all receives. It is called in a round's first pass, since torch has no buffers earlier."""
@@ -204,7 +206,7 @@ class Pipeline:
         own = self._schedule
         self._run(
             works,
-            finish,
+            None if self._mesh.repeats_outputs else finish,
             SCHEDULES[
                 "zero_bubble_v" if own.v_shaped else "looped_bfs" if own.stages_per_rank > 1 else "gpipe"
             ],
@@ -231,14 +233,14 @@ class Pipeline:
 
     def _count_microbatches(self, works: Sequence[Work | None], schedule: Schedule) -> int:
         """An empty pack still costs a pass, so most trailing empty packs are left out."""
-        replicas = self._mesh.replicas
+        replicas = self._mesh.data_replicas
         filled = max((number + 1 for number, work in enumerate(works) if work), default=0)
         microbatches, needed = -(-len(works) // replicas), -(-filled // replicas)
         while microbatches // _SHRINK_FACTOR >= max(needed, _LEAST_SHRUNK_MICROBATCHES):
             microbatches //= _SHRINK_FACTOR
         return schedule.microbatches(microbatches, self._mesh.pipeline_size)
 
-    def _run(self, works: Sequence[Work | None], finish: Finish, schedule: Schedule) -> None:
+    def _run(self, works: Sequence[Work | None], finish: Finish | None, schedule: Schedule) -> None:
         rank_model, count = self._rank_model, self._count_microbatches(works, schedule)
         self._round.microbatches = [self._work_at(works, index) for index in range(count)]
         self._round.finish = finish
@@ -281,15 +283,12 @@ class Pipeline:
 
     def _work_at(self, works: Sequence[Work | None], index: int) -> tuple[int | None, Work]:
         mesh = self._mesh
-        start = index * mesh.replicas
-        own = works[start + mesh.replica] if start + mesh.replica < len(works) else None
-        peers = [
-            work.documents
-            for work in works[start : start + mesh.replicas]
-            if work and self._rank_model.sharded
-        ]
+        start = index * mesh.data_replicas
+        number, beside = start + mesh.data_replica, works[start : start + mesh.data_replicas]
+        own = works[number] if number < len(works) else None
+        peers = [work.documents for work in beside if work and self._rank_model.runs_in_step]
         work = replace(own or Work(self._rank_model.filler), documents=max(peers, default=0))
-        return start + mesh.replica if own else None, work
+        return number if own else None, work
 
     def _build(self, schedule: Schedule, count: int) -> tuple[Any, list[_TorchStage]]:
         stages = [self._torch_stage(stage, schedule) for stage in self._rank_model.stages]

@@ -194,7 +194,7 @@ class ModelBackend:
             self.job.parallel.recompute or placement.layout.memory_options_of(self.mesh.stage).recomputed
         )
         unpacks = any(isinstance(module, Holder) for module in model.modules())
-        hardware.keep_freed_memory(bool(model.sharded or recomputes), placement.is_tight, unpacks)
+        hardware.keep_freed_memory(bool(model.runs_in_step or recomputes), placement.is_tight, unpacks)
 
     def export(self, loaded: LoadedModel, weights: dict[str, Tensor], folder: RunFolder) -> None:
         """`weights` are those that this rank owns."""
@@ -216,5 +216,8 @@ def announce_ranks(what: str, own: str, model: RankModel, mesh: Mesh, console: C
     shape = f"a pipeline of {mesh.pipeline_size} ranks" if mesh.pipeline_size > 1 else "no pipeline"
     if mesh.replicas > 1:
         shape += f", {mesh.replicas} {'sharded replicas' if model.sharded else 'replicas'}"
+    shape += "".join(
+        f", {name}={size}" for name, size in (("ep", mesh.dims.ep), ("cp", mesh.dims.cp)) if size > 1
+    )
     console.say("\n".join([f"{what}, {shape}:", *lines]))
     return holding

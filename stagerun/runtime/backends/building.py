@@ -12,9 +12,11 @@ from stagerun.data.pack.hooks import Packing
 from stagerun.data.prefixes import WORTH_SHARING, shared_by_neighbours
 from stagerun.models import rotary
 from stagerun.models.adapters import targets as lora_targets
+from stagerun.models.context_parallel import Context
 from stagerun.models.cut.selfcheck import find_route
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.experts.share import ALL, Share
 from stagerun.models.vision.feature_cache import FeatureCache
 from stagerun.models.vision.parts import vision_modules
 from stagerun.models.vision.tower import Tower
@@ -58,6 +60,7 @@ class Builder:
         elif gains_from_cache and not (route.why_no_cache or route.mixers):
             uses_engine = not rotary.rescales(skeleton.model, longest_row(job, feed, source.max_positions))
         options = layout.memory_options_of(mesh.stage)
+        experts, tokens = mesh.exchange("ep"), mesh.exchange("cp")
         rank_model = TransformersRankModel(
             skeleton,
             layout.cut,
@@ -69,6 +72,8 @@ class Builder:
             gives_losses=task.head == "token losses" and not self.has_own_task,
             side_losses=add_side_losses(skeleton.model, job, opened.tuning) if opened.training else [],
             has_dropout=opened.has_dropout,
+            experts=Share(experts.rank, experts.size, experts) if experts else ALL,
+            context=Context(tokens) if tokens else None,
         )
         if rank_model.images and rank_model.is_first and source.processor:
             cache = self._feature_cache(source.processor, weights)
@@ -105,7 +110,7 @@ class Builder:
         # A reference model runs the packs of a training task.
         is_plain_scoring = not opened.training and opened.heads.task.head == "token losses"
         is_plain_scoring &= not (feed.format.task.reference() or opened.heads.task.objective())
-        if not is_plain_scoring or self.has_own_task or job.capture.on:
+        if not is_plain_scoring or self.has_own_task or job.capture.on or self.mesh.dims.cp > 1:
             return False
         if feed.packing != Packing() or not isinstance(rows, Corpus) or rows.tally.outcomes["split"]:
             return False
@@ -145,14 +150,15 @@ class Builder:
 
     def _checked_route(self, layout: Layout, feed: Feed, checks_cache: bool) -> Route:
         job, opened, say = self.job, self.opened, self.console.say
-        sharing = feed.format.task.prompt_sharing
+        sharing, divides = feed.format.task.prompt_sharing, self.mesh.dims.cp > 1
         route, why_not_packed = find_route(
             opened.source.language_config,
             layout.cut,
             opened.dtype,
             checks_cache,
-            bool(sharing or self.shared >= WORTH_SHARING) and not opened.keeps_every_token(job),
+            bool(sharing or self.shared >= WORTH_SHARING) and not (opened.keeps_every_token(job) or divides),
             opened.source.processor,
+            divides,
         )
         if sharing:
             say(sharing.once if route.shares_prefixes else sharing.repeated)

@@ -6,9 +6,10 @@ from dataclasses import dataclass
 from torch import Tensor
 from torch.distributed.tensor import DTensor
 
+from stagerun.models.adapters.targets import OF_EXPERTS
 from stagerun.models.weights.export.exporter import Exporter
 from stagerun.parallel.mesh import Mesh
-from stagerun.parallel.sharding import whole
+from stagerun.parallel.sharding import local, whole
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.base import LoadedModel
 from stagerun.runtime.backends.opened import OpenedModel
@@ -37,26 +38,36 @@ class RankExport:
         if mesh.leads:
             source.training = training_in(folder, job, tuning)
         if tuning.trains_all:
-            export_model(self._exporter_for(weights), weights.items(), mesh, folder.model)
+            export_model(self._exporter_for(weights), weights.items(), mesh, folder.model, self._divided)
         elif not tuning.adapter:
             rows = {it.name: whole(weights[it.name], mesh) for it in tuning.rows if it.name in weights}
             self._write_merged(weights | rows, folder.model)
         else:
             values = export_adapter(tuning, source, weights, mesh, folder.model)
             if job.model.lora.merge:
+                # Every rank that holds experts merges its own.
+                of_experts = (name for name in weights if OF_EXPERTS in name and self._divided)
+                values |= {name: whole(weights[name], mesh).cpu() for name in of_experts}
                 self._write_merged(values, folder.merged)
+
+    @property
+    def _divided(self) -> frozenset[str]:
+        return self.loaded.rank_model.divided
 
     def _exporter_for(self, trained: dict[str, Tensor]) -> Exporter:
         """It measures the whole update, in which each trained value must count once."""
         mesh, layout, is_first = self.mesh, self.loaded.placement.layout, self.mesh.replica == 0
-        own = {
-            name: it.to_local() if isinstance(it, DTensor) else it
-            for name, it in trained.items()
-            if is_first or isinstance(it, DTensor)
-        }
-        stages = layout.stages_of(mesh.stage) if is_first else []
+        holds_first_experts, experts = not mesh.expert_replica, self.loaded.rank_model.experts
+
+        def counts_here(name: str, tensor: Tensor) -> bool:
+            if name in self._divided or OF_EXPERTS in name:
+                return holds_first_experts
+            return is_first or isinstance(tensor, DTensor)
+
+        own = {name: local(it) for name, it in trained.items() if counts_here(name, it)}
+        stages = layout.stages_of(mesh.stage) if holds_first_experts else []
         exporter = self.exporter.for_update(
-            self.opened.tuning, own, layout.cut, stages, self.opened.precision, mesh.gather
+            self.opened.tuning, own, layout.cut, stages, self.opened.precision, mesh.gather, experts
         )
         if exporter.rounding:
             self.console.say(exporter.rounding.describe())
@@ -66,13 +77,15 @@ class RankExport:
         self.pinned.require_unchanged("since the run began to train, so the two are not merged")
         self._drop_frozen_weights()
         exporter = self._exporter_for(trained)
-        export_model(exporter, self._merged(exporter, trained), self.mesh, folder)
+        export_model(exporter, self._merged(exporter, trained), self.mesh, folder, self._divided)
 
     def _merged(self, exporter: Exporter, trained: dict[str, Tensor]) -> Iterator[tuple[str, Tensor]]:
-        """Only the first replica reads the base. The others give their shards of what has trained."""
-        layout, reads = self.loaded.placement.layout, self.mesh.replica == 0
+        """Only the first holder of a tensor reads the base. The others give their trained shards."""
+        layout, reads = self.loaded.placement.layout, not self.mesh.expert_replica
         stages = layout.stages_of(self.mesh.stage) if reads or trained else []
-        yield from exporter.merged_tensors(self.opened.tuning, trained, layout.cut, stages, lambda _: reads)
+        yield from exporter.merged_tensors(
+            self.opened.tuning, trained, layout.cut, stages, lambda _: reads, self.loaded.rank_model.experts
+        )
         self.pinned.require_unchanged("during the merge")
 
     def _drop_frozen_weights(self) -> None:

@@ -212,6 +212,8 @@ class Parallelizer:
     def _obstacle_to_compiling(self, generates: bool) -> str | None:
         if generates and self.rank_model.skeleton.route.why_no_cache:
             return "a model that generates without a cache"
+        if not self.mesh.has_free_replicas:
+            return "expert or context parallelism"
         if self.job.model.quantize == "int8":
             return "model.quantize=int8"
         is_packed = any(

@@ -14,6 +14,7 @@ from stagerun.planner import memory
 from stagerun.planner.advice import Adviser
 from stagerun.planner.cluster import GB, MBIT, Cluster
 from stagerun.planner.cost_model import CostModel
+from stagerun.planner.division import divided_to_fit
 from stagerun.planner.layout import SLOW_GENERATION, Layout
 from stagerun.planner.orders import is_possible
 from stagerun.planner.replicas import with_fewest_stages
@@ -48,9 +49,11 @@ class Placement:
     """The part of `room_for_cache` that a training step does not need."""
     used: Sequence[float] = ()
     """The bytes that the model takes on each rank."""
+    ep: int = 1
+    cp: int = 1
 
     def to_json(self) -> dict[str, Any]:
-        return self.layout.to_json() | {"ranks": list(self.ranks)}
+        return self.layout.to_json() | {"ranks": list(self.ranks), "ep": self.ep, "cp": self.cp}
 
 
 class Planning:
@@ -90,6 +93,8 @@ class Planning:
             self._measure(dtype)
         if self._may_replicate and not layout:
             self._replicate()
+        if not layout:
+            self._divide()
         planner = self._planner()
         if not layout:
             layout = planner.choose()
@@ -118,6 +123,8 @@ class Planning:
             flops,
             spare,
             planner.used(layout),
+            self._work.ep,
+            self._work.cp,
         )
 
     def _planner(self) -> Planner:
@@ -136,6 +143,15 @@ class Planning:
             self._console.say(
                 f"There is room for {self._work.replicas} replicas, which are faster than one pipeline. "
                 "parallel.pp overrules that."
+            )
+
+    def _divide(self) -> None:
+        if (work := divided_to_fit(self._work, self._planner().cluster)) is not self._work:
+            self._work = work
+            self._mesh.divide(work.ranks, work.ep, work.cp)
+            self._console.say(
+                f"To fit the memory, the job runs with parallel.pp={work.ranks} parallel.ep={work.ep} "
+                f"parallel.cp={work.cp}."
             )
 
     def _measure(self, dtype: torch.dtype) -> None:
@@ -169,7 +185,10 @@ class Planning:
             layout = replace(layout, order=_same_places(layout, before, self._ranks, replicas))
         if not is_possible(layout.order, replicas):
             return None
-        self._work = replace(work, ranks=layout.ranks, replicas=replicas)
+        sizes = saved.layout.get("ep", 1), saved.layout.get("cp", 1)
+        if sizes[1] > work.divisible.heads or (sizes[0] > 1 and not work.divisible.experts):
+            return None
+        self._work = replace(work, ranks=layout.ranks, replicas=replicas, ep=sizes[0], cp=sizes[1])
         planner = self._planner()
         if planner.overflow(layout):
             layout = planner.refitted(layout)
@@ -177,7 +196,7 @@ class Planning:
             self._console.say("Notice: less memory is free than the run's layout needs, so it gets another.")
             self._work = work
             return None
-        self._mesh.divide(layout.ranks)
+        self._mesh.divide(layout.ranks, *sizes)
         return replace(layout, reason="as before the stop")
 
     def _what_was_chosen(self, layout: Layout, cluster: Cluster) -> Iterator[str]:

@@ -29,6 +29,7 @@ from stagerun.runtime import hardware
 from stagerun.runtime.backends import sizing
 from stagerun.runtime.backends.base import Built, LoadedModel, ModelBackend
 from stagerun.runtime.backends.building import Builder
+from stagerun.runtime.backends.division import divisible
 from stagerun.runtime.backends.exporting import RankExport
 from stagerun.runtime.backends.heads import Heads
 from stagerun.runtime.backends.opened import OpenedModel, choose_dtype
@@ -187,7 +188,17 @@ class TransformersBackend(ModelBackend):
         )
         costs_of = Costs(self.source, self._opened.tuning, self.training, labelled, on_gpu, pixels)
         costs, long = costs_of(job), (feed.long_packs(), feed.long_held_out())
-        work = Workload(costs, job, self.training, mesh.pipeline_size, mesh.replicas, *long)
+        work = Workload(
+            costs,
+            job,
+            self.training,
+            mesh.pipeline_size,
+            mesh.replicas,
+            *long,
+            mesh.dims.ep,
+            mesh.dims.cp,
+            divisible(self.job, self.kind, self._opened.tuning, self.has_images),
+        )
         # A stream's count of tokens is that of the rows that this rank has read so far.
         tokens = mesh.from_leader(lambda: sizing.job_tokens(job, self.kind, feed, steps))
         planning = Planning(work, mesh, self.console, costs_of, may_replicate=not (self.code.task or beside))

@@ -52,11 +52,12 @@ class Saver:
         self.wait()
         self._kept = list(map(self._folder.checkpoint, kept))
         mesh = self._mesh
-        own = {
-            name: tensor
-            for number, (name, tensor) in enumerate(tensors.items())
-            if isinstance(tensor, DTensor) or number % mesh.replicas == mesh.replica
-        }
+        own = {}
+        for number, (name, tensor) in enumerate(tensors.items()):
+            # Neighbouring ranks hold a tensor's shards. Where several such sets hold it, they take turns.
+            shards = tensor.device_mesh.size() if isinstance(tensor, DTensor) else 1
+            if number % (mesh.replicas // shards) == mesh.replica // shards:
+                own[name] = tensor
         if not background:
             return self._write(own, state)
         # The copies are kept from save to save, since page faults take longer than the copying.

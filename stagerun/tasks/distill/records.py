@@ -82,7 +82,7 @@ class SoftLabels:
     def annotated(self, packs: Sequence[Pack], model: LoadedModel) -> list[Pack]:
         """Only the rank that runs a pack's head reads its soft labels."""
         mesh, packs, fault = self._run.mesh, list(packs), ""
-        own = range(mesh.replica, len(packs), mesh.replicas) if model.rank_model.is_last else ()
+        own = range(mesh.data_replica, len(packs), mesh.data_replicas) if model.rank_model.is_last else ()
         try:
             found = iter(self._pass.read([it for at in own for it in packs[at].digests()], self._keys.top_k))
             for at in (it for it in own if len(packs[it])):

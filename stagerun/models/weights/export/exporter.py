@@ -15,6 +15,7 @@ from stagerun.common.errors import JobError
 from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.cut.skeleton import Route, Skeleton, find_layers, in_fp32, meta_model
 from stagerun.models.cut.transformers_model import TransformersRankModel
+from stagerun.models.experts.share import ALL, Share
 from stagerun.models.families.base import family_of
 from stagerun.models.quantization.stored import StoredWeight
 from stagerun.models.weights.export.config_file import save_config
@@ -89,6 +90,7 @@ class Exporter:
         stages: list[int],
         precision: str | None = None,
         gather: Gather = lambda own: [own],
+        experts: Share = ALL,
     ) -> "Exporter":
         """The one that keeps what was learnt, for model.export_dtype=auto. `precision` is the run's.
 
@@ -100,7 +102,12 @@ class Exporter:
         if tuning.adapter:
             exact = Exporter(self._source, self._keys, self._device, Rounding(torch.float32))
             changed = exact.merged_tensors(
-                tuning, trained, cut, stages, lambda name: tuning.changes(name) or name in tuning.replaced
+                tuning,
+                trained,
+                cut,
+                stages,
+                lambda name: tuning.changes(name) or name in tuning.replaced,
+                experts,
             )
         narrowed = (it for name, it in changed if self._dtypes.get(name, self.dtype) == self.dtype)
         # An adapter computes beside the weights, so no run has ever used their rounded sum.
@@ -115,16 +122,18 @@ class Exporter:
         cut: list[range],
         stages: list[int],
         reads: Callable[[str], bool] = lambda name: True,
+        experts: Share = ALL,
     ) -> Iterator[tuple[str, Tensor]]:
         """These stages' tensors, one at a time: those of `trained`, and the frozen ones that it `reads`.
 
-        Those are read from the source again, since a run may hold them rounded.
+        Those are read from the source again, since a run may hold them rounded. With a share of the
+        `experts`, it gives only that part of each stack, and only the first share reads the other tensors.
         """
         source = self._source
         if not stages:
             return
         skeleton = Skeleton(source.config, torch.float32, Route("eager"))
-        stage = TransformersRankModel(skeleton, cut, stages, _CPU, 1)
+        stage = TransformersRankModel(skeleton, cut, stages, _CPU, 1, experts=experts)
         fill = from_source(source, one_by_one=True)
         # An initial model is stored in fp32, with an earlier run's update in it.
         holds_update = self._is_stochastic and source.name.endswith(f"/{INITIAL_MODEL}")
@@ -133,9 +142,10 @@ class Exporter:
                 name, is_changed = names[0], tuning.changes(names[0])
                 # `finish` copies those, along with the towers.
                 is_copied = source.has_towers and not (prefix or is_changed or name in source.given)
+                is_ours = name in stage.divided or (stage.owns(name) and not experts.rank)
                 if name in trained:
                     yield name, trained[name]
-                elif stage.owns(name) and reads(name) and not (is_copied or name in tuning.trained):
+                elif is_ours and reads(name) and not (is_copied or name in tuning.trained):
                     path, _, leaf = name.rpartition(".")
                     module = stage.model.get_submodule(path)
                     empty = getattr(module, leaf)
@@ -148,7 +158,9 @@ class Exporter:
                     if quantizer and not self._is_stored_in_4_bits(names):
                         packing.round_as_quantized(module, leaf, quantizer)
                     tuning.merge_into(module, name, trained)
-                    merged = self._rounded(name, getattr(module, leaf))
+                    merged = self.rounded(
+                        name, getattr(module, leaf), experts.rank if name in stage.divided else 0
+                    )
                     assign(stage.model, names, empty)
                     yield name, merged
 
@@ -159,7 +171,7 @@ class Exporter:
         limit = min(_MOST_SHARD_BYTES, max(_LEAST_SHARD_BYTES, share))
         shards: Shards = {}
         for number, shard in enumerate(_in_shards(self._cast(tensors), limit)):
-            shards |= _write(self._as_stored(shard), folder / f"{writer:05d}-{number:05d}.safetensors")
+            shards |= write_shard(self.as_stored(shard), folder / f"{writer:05d}-{number:05d}.safetensors")
             shard.clear()
         return shards
 
@@ -178,7 +190,7 @@ class Exporter:
         if self.copies_the_rest:
             rest = self._rest({key for sizes in shards.values() for key in sizes})
             for number, shard in enumerate(_in_shards(rest, 4 * _LEAST_SHARD_BYTES)):
-                shards = shards | _write(shard, folder / f"source-{number:05d}.safetensors")
+                shards = shards | write_shard(shard, folder / f"source-{number:05d}.safetensors")
                 shard.clear()
         save_config(self._source, self._model, folder, declared or self.dtype, self.copies_the_rest)
         names = dict(zip(sorted(shards), names_for(len(shards)), strict=True))
@@ -206,7 +218,7 @@ class Exporter:
 
     def _cast(self, tensors: Iterable[tuple[str, Tensor]]) -> Iterator[tuple[str, Tensor]]:
         for name, tensor in tensors:
-            yield name, self._rounded(name, tensor)
+            yield name, self.rounded(name, tensor)
 
     @property
     def _quantizer(self) -> packing.Quantizer | None:
@@ -225,12 +237,13 @@ class Exporter:
     def _is_stochastic(self) -> bool:
         return bool(self.rounding and self.rounding.is_stochastic)
 
-    def _rounded(self, name: str, tensor: Tensor) -> Tensor:
+    def rounded(self, name: str, tensor: Tensor, share: int = 0) -> Tensor:
+        """For a part of a stack of experts, `share` is how many such parts come before it."""
         if self._is_stochastic:
-            return rounded_stochastically(tensor.detach(), self._dtypes[name], name)
+            return rounded_stochastically(tensor.detach(), self._dtypes[name], name, share * tensor.numel())
         return tensor.detach().to("cpu", self._dtypes[name])
 
-    def _as_stored(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
+    def as_stored(self, shard: dict[str, Tensor]) -> dict[str, Tensor]:
         """With the source's own names and layouts, which other tools expect too."""
         source = self._source
         if not self.copies_the_rest:
@@ -241,7 +254,11 @@ class Exporter:
         stored = self._names.as_stored(shard)
         for key, tensor in stored.items():
             # transformers reads some stacked experts either way round, and would save them its own way.
-            if tensor.ndim == 3 and key in source.tensors and source.tensors[key].shape != tensor.shape:
+            if (
+                tensor.ndim == 3
+                and key in source.tensors
+                and source.tensors[key].shape[1:] != tensor.shape[1:]
+            ):
                 stored[key] = tensor.mT
         return stored
 
@@ -273,6 +290,6 @@ def _in_shards(tensors: Iterable[tuple[str, Tensor]], limit: float) -> Iterator[
         yield shard
 
 
-def _write(tensors: dict[str, Tensor], file: Path) -> Shards:
+def write_shard(tensors: dict[str, Tensor], file: Path) -> Shards:
     save_file({name: tensor.contiguous() for name, tensor in tensors.items()}, file, {"format": "pt"})
     return {file.name: {name: tensor.nbytes for name, tensor in tensors.items()}}

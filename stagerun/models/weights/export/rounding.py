@@ -59,16 +59,26 @@ def choose_rounding(
     )
 
 
-def rounded_stochastically(tensor: Tensor, dtype: torch.dtype, name: str) -> Tensor:
-    """Seeded by the name, so that every layout rounds alike. A value that `dtype` holds is unchanged."""
+def rounded_stochastically(tensor: Tensor, dtype: torch.dtype, name: str, start: int = 0) -> Tensor:
+    """Seeded by the name, so that every layout rounds alike. A value that `dtype` holds is unchanged.
+
+    For a part of a tensor, `start` is how many values come before it.
+    """
     if tensor.dtype != torch.float32 or dtype not in _DROPPED_BITS:
         return tensor.to("cpu", dtype)
     mask, random = (1 << _DROPPED_BITS[dtype]) - 1, np.random.PCG64(zlib.crc32(name.encode()))
-    rounded = torch.empty(tensor.shape, dtype=dtype)
-    for bits, room in zip(_bits(tensor), rounded.view(-1).split(_VALUES_AT_ONCE), strict=True):
+    rounded, (chunks, skipped) = torch.empty(tensor.shape, dtype=dtype), divmod(start, _VALUES_AT_ONCE)
+    random.advance(chunks * (_VALUES_AT_ONCE // 4 + 1))
+    cuts = list(range(_VALUES_AT_ONCE - skipped, tensor.numel(), _VALUES_AT_ONCE))
+    for part, room in zip(
+        *(it.reshape(-1).tensor_split(cuts) for it in (tensor.detach(), rounded)), strict=True
+    ):
         # numpy generates these many times faster than torch does.
-        noise = torch.from_numpy(random.random_raw(len(bits) // 4 + 1).view(np.int16)[: len(bits)])
-        room.copy_(noise.int().bitwise_and_(mask).add_(bits).bitwise_and_(~mask).view(torch.float32))
+        raw = random.random_raw((skipped + len(part)) // 4 + 1).view(np.int16)[skipped : skipped + len(part)]
+        bits, skipped = part.cpu().view(torch.int32), 0
+        room.copy_(
+            torch.from_numpy(raw).int().bitwise_and_(mask).add_(bits).bitwise_and_(~mask).view(torch.float32)
+        )
     return rounded
 
 

@@ -17,7 +17,7 @@ from stagerun.models.cut.skeleton import in_fp32, initialize, meta_model
 from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization.packed import PackedWeight
 from stagerun.models.quantization.stored import StoredWeight
-from stagerun.models.weights.loading import packing, streaming
+from stagerun.models.weights.loading import own_experts, packing, streaming
 from stagerun.models.weights.loading.unused import UnusedTensors
 from stagerun.models.weights.names import StoredNames
 from stagerun.models.weights.source import ModelSource
@@ -91,7 +91,9 @@ def from_seed(seed: int, is_frozen: bool = False) -> Fill:
             for table in map(model.get_parameter, tables):
                 table.data = table.data.to(dtype)
             from_tensors()(stage, aliases)
-            initialize(model, seed)
+            shares = [model.get_parameter(names[0]) for names in aliases if names[0] in stage.divided]
+            with streaming.SamplingShares(shares, stage.experts) if shares else contextlib.nullcontext():
+                initialize(model, seed)
 
         if tables and is_frozen and skeleton.dtype == torch.bfloat16:
             with contextlib.suppress(streaming.NotNormalError), streaming.SamplingAsInFp32():
@@ -134,6 +136,7 @@ def packed_from_source(
 
     def fill(stage: TransformersRankModel, aliases: list[list[str]]) -> None:
         model, dtype, plain = stage.model, stage.skeleton.dtype, []
+        reader.narrow_to_own_experts(stage, aliases)
         for names in aliases:
             if not (weight := packed(stage, names)):
                 plain.append(names)
@@ -149,7 +152,7 @@ def packed_from_source(
 
 class _Reader:
     def __init__(self, source: ModelSource, one_by_one: bool = False) -> None:
-        self._source, self._one_by_one = source, one_by_one
+        self._source, self._one_by_one, self._narrowed = source, one_by_one, set[str]()
         whole = meta_model(source.config, torch.float32)
         self.names = StoredNames(whole, source.tensors)
         self._unused = UnusedTensors(source, whole, self.names)
@@ -160,8 +163,18 @@ class _Reader:
                 self.tensors[key] = weight.transposed()
 
     def fill(self, stage: TransformersRankModel, aliases: list[list[str]]) -> None:
+        self.narrow_to_own_experts(stage, aliases)
         self._fill(stage, aliases)
         self._unused.check_shards()
+
+    def narrow_to_own_experts(self, stage: TransformersRankModel, aliases: list[list[str]]) -> None:
+        for name in sorted({names[0] for names in aliases} & stage.divided - self._narrowed):
+            self._narrowed.add(name)
+            if name in self._source.given:
+                raise JobError(f"The adapter replaces {name}, which parallel.ep divides. Merge it first.")
+            if origin := self.names.origins.get(name):
+                count = len(stage.model.get_parameter(name)) * stage.experts.size
+                own_experts.narrow(name, origin, self.tensors, stage.experts.of(count), count)
 
     def _fill(self, stage: TransformersRankModel, aliases: list[list[str]]) -> None:
         model, source = stage.model, self._source

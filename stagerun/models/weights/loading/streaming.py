@@ -1,11 +1,14 @@
 """Fills a large tensor a slice at a time, so that the host never holds a second copy of it."""
 
+from collections.abc import Iterable
 from typing import Any
 
 import torch
 from torch import Tensor
 from torch.utils._python_dispatch import TorchDispatchMode
 
+from stagerun.common.errors import JobError
+from stagerun.models.experts.share import Share
 from stagerun.models.quantization.stored import Tensors
 from stagerun.models.weights import files
 from stagerun.models.weights.names import Origin
@@ -55,4 +58,31 @@ class SamplingAsInFp32(TorchDispatchMode):
             raise NotNormalError
         for part in target.detach().view(-1).split(files.VALUES_AT_ONCE):
             part.copy_(operator(torch.empty(len(part)), *args[1:], **kwargs or {}))
+        return target
+
+
+class SamplingShares(TorchDispatchMode):
+    """Gives a share of a stack of experts the random numbers that it would get in the whole stack."""
+
+    def __init__(self, tensors: Iterable[Tensor], share: Share) -> None:
+        super().__init__()
+        self._addresses, self._share = {it.data_ptr() for it in tensors}, share
+
+    def __torch_dispatch__(self, operator: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        target = args[0] if args else None
+        is_random = torch.Tag.nondeterministic_seeded in operator.tags
+        if not (is_random and isinstance(target, Tensor) and target.data_ptr() in self._addresses):
+            return operator(*args, **kwargs or {})
+        if (
+            operator.overloadpacket not in (torch.ops.aten.normal_, torch.ops.aten.uniform_)
+            or target.numel() % 16
+        ):
+            raise JobError(
+                "This model's experts cannot get their random weights a share at a time. Set parallel.ep=1."
+            )
+        for rank in range(self._share.size):
+            for part in target.detach().view(-1).split(files.VALUES_AT_ONCE):
+                operator(
+                    part if rank == self._share.rank else torch.empty_like(part), *args[1:], **kwargs or {}
+                )
         return target
