@@ -49,17 +49,21 @@ def _numbers(draw, sign):
     return (a // 10 * b, b) if sign == "/" else (a, b)
 
 
-def worked_sum(draw):
-    """A chat that shows how to call the tool. It names the operation by its sign, and is no word problem."""
+def _problem(draw):
     sign = draw.choice(list(OPERATIONS))
-    expression = "{} {sign} {}".format(*_numbers(draw, sign), sign=sign)
+    a, b = _numbers(draw, sign)
+    text = draw.choice(PROBLEMS[sign]).format(a=a, b=b, name=draw.choice(NAMES), things=draw.choice(THINGS))
+    return text, a, b, OPERATIONS[sign](a, b)
+
+
+def guess(draw):
+    """A chat that shows only the form of a call. Its sign is random, and so is mostly wrong."""
+    text, a, b, _ = _problem(draw)
+    expression = f"{a} {draw.choice(list(OPERATIONS))} {b}"
     call = {"type": "function", "function": {"name": "calculate", "arguments": {"expression": expression}}}
-    question = draw.choice(["What is {}?", "Work out {} for me.", "I need the value of {}."]).format(
-        expression
-    )
     return {
         "messages": [
-            {"role": "user", "content": question},
+            {"role": "user", "content": text},
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "name": "calculate", "content": str(calculate(expression))},
             {"role": "assistant", "content": f"It is {calculate(expression)}."},
@@ -68,10 +72,8 @@ def worked_sum(draw):
 
 
 def word_problem(draw):
-    sign = draw.choice(list(OPERATIONS))
-    a, b = _numbers(draw, sign)
-    text = draw.choice(PROBLEMS[sign]).format(a=a, b=b, name=draw.choice(NAMES), things=draw.choice(THINGS))
-    return {"prompt": text, "answer": OPERATIONS[sign](a, b)}
+    text, *_, answer = _problem(draw)
+    return {"prompt": text, "answer": answer}
 
 
 def comparison(draw):
@@ -87,7 +89,7 @@ def names_one_of_them(completion, row):
 def write(folder):
     folder.mkdir(exist_ok=True)
     for name, make, count, held_out in (
-        ("worked", worked_sum, 32, 0),
+        ("guesses", guess, 64, 0),
         ("problems", word_problem, 800, 100),
         ("comparisons", comparison, 1500, 200),
     ):

@@ -1,15 +1,15 @@
-# Teaches the form of a call, on plain sums. docs/training/tools.md has the commands.
+# Teaches the form of a call, and not which operation to choose. docs/training/tools.md has the commands.
 out: runs/calculator-warmup
 model:
   name: HuggingFaceTB/SmolLM2-135M-Instruct
   lora: {rank: 16}
 data:
-  path: arithmetic/worked.jsonl
+  path: arithmetic/guesses.jsonl
   chat_template: apps/calculator.jinja
-  micro_tokens: 192
+  micro_tokens: 224
 rl:
   tools: apps/arithmetic.py:calculate
 train:
   microbatches: 2
-  epochs: 2
+  epochs: 1
   lr: 1e-3

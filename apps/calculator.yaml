@@ -21,6 +21,6 @@ train:
   microbatches: 4
   lr: 3e-4
   lr_schedule: constant
-  steps: 20
+  steps: 16
   eval_first: true
   eval_samples: 1

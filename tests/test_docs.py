@@ -52,13 +52,15 @@ def job_of(words):
 def test_the_commands_work(small_chat_model, tmp_path, monkeypatch):
     shutil.copytree(shell.ROOT / "apps", tmp_path / "apps")
     (tmp_path / "HuggingFaceTB").mkdir()
-    for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct"):
+    for name in ("SmolLM2-135M", "SmolLM2-135M-Instruct", "SmolLM2-360M-Instruct"):
         (tmp_path / "HuggingFaceTB" / name).symlink_to(small_chat_model)
     monkeypatch.chdir(tmp_path)
     done = []
     for words in commands(page for page in PAGES if page not in (PROJECT, IMAGES)):
         if words[:1] == ["stagerun"]:
             stagerun(words[1:])
+        elif words[:2] == ["python", "apps/arithmetic.py"]:
+            subprocess.run([sys.executable, *words[1:]], check=True)
         elif (found := job_of(words)) and found not in done:
             done.append(found)
             kind, job = found[0], json.loads(json.dumps(found[1]))

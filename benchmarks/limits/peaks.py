@@ -11,7 +11,7 @@ from pathlib import Path
 
 import torch
 from safetensors.torch import save_file
-from transformers import AutoModelForCausalLM, AutoTokenizer, LlamaConfig
+from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
 
 from stagerun.common.environment import NO_MALLOC_CACHE, TUNABLES
 
@@ -24,9 +24,9 @@ os.write(1, f"<peak {os.environ['RANK']} {resource.getrusage(0).ru_maxrss * 1024
 """
 
 
-def save_random_llama(folder, **sizes):
+def save_random_model(folder, family="llama", **sizes):
     """In bf16, a file for each layer. The tensors are cut from one pool of numbers, which is quick."""
-    config = LlamaConfig(**sizes, dtype="bfloat16")
+    config = AutoConfig.for_model(family, **sizes, dtype="bfloat16")
     with torch.device("meta"):
         shapes = AutoModelForCausalLM.from_config(config).state_dict()
     torch.manual_seed(0)
@@ -48,7 +48,7 @@ def save_random_llama(folder, **sizes):
 
 def plan(ranks, words):
     command = [Path(sys.executable).with_name("stagerun"), "plan", "-j", str(ranks), *words]
-    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=True).stdout
+    return subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
 
 
 def run_and_report(ranks, words):
@@ -79,9 +79,8 @@ def run_and_report(ranks, words):
     rest = whole - loading - training
     print(f"\nStart-up and loading {loading:.0f} s, steps {training:.0f} s, the rest {rest:.0f} s")
     print(f"{steps[-1]['tokens'] / steps[-1]['seconds']:.1f} tokens/s in the last step")
-    planned = dict(
-        re.findall(r"^ *(\d+)  .* ([\d.]+)  (?:embedding|layer)", plan(ranks, words), re.MULTILINE)
-    )
+    table = re.findall(r"^ *([\d,]+)  .* ([\d.]+)  (?:embedding|layer)", plan(ranks, words), re.MULTILINE)
+    planned = {rank: peak for own, peak in table for rank in own.split(",")}
     for rank, peak in sorted(re.findall(r"<peak (\d+) (\d+)>", "".join(lines))):
         measured, estimate = int(peak) / GB, float(planned[rank])
         print(f"rank {rank}: peak {measured:.2f} GB, planned {estimate:.2f} ({estimate / measured - 1:+.0%})")

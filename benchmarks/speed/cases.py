@@ -33,6 +33,7 @@ _PACKED = _packed()
 _PLAIN = {"transformers": partial(transformers, batch=8)}
 _OPENVINO = {"OpenVINO": openvino}
 _GRPO = partial(stagerun, **{"rl.prompts": 4, "rl.samples": 8, "rl.rewards": f"{HERE}/reward.py:variety"})
+_REPLICAS = {"Two replicas": partial(stagerun, **{"parallel.pp": 1})}
 _INT8 = partial(stagerun, **{"model.quantize": "int8"})
 _OPENVINO_INT8 = {"OpenVINO, int8": partial(openvino, weights="int8")}
 _EIGHT_BITS = _OPENVINO_INT8 | {"llama.cpp, Q8_0": partial(llama_cpp, flash=True, unified=False)}
@@ -109,6 +110,26 @@ GROUPS = {
             _training("grpo", "questions", 8, new_tokens=96),
             _trl(8),
             _GRPO,
+        ),
+        "tools": Case(
+            "GRPO with tools, a step of 32 episodes",
+            _training("grpo", "orders", 4, f"{SMALL}+agent", new_tokens=192, tools=True),
+            _trl(4),
+            partial(_GRPO, **{"rl.rewards": f"{HERE}/reward.py:alternate"}),
+        ),
+    },
+    "Expert and context parallelism": {
+        "experts": Case(
+            "`parallel.ep=2`, 64 rows",
+            _training("sft", "completions", 64, f"{SMALL}+experts"),
+            _REPLICAS,
+            partial(stagerun, **{"parallel.ep": 2}),
+        ),
+        "context": Case(
+            "`parallel.cp=2`, LoRA on 4 rows of 2,000 tokens",
+            _training("sft", "documents", 4, lora=16),
+            _REPLICAS,
+            partial(stagerun, **{"parallel.cp": 2}),
         ),
     },
     "Inference": {

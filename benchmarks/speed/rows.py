@@ -7,6 +7,7 @@ import runpy
 import tempfile
 from pathlib import Path
 
+import agent
 from transformers import AutoTokenizer
 
 SMALL, LARGE = "HuggingFaceTB/SmolLM2-135M-Instruct", "HuggingFaceTB/SmolLM2-360M-Instruct"
@@ -39,8 +40,15 @@ class Rows:
             for it in itertools.islice(short, count)
         ]
 
-    def long_texts(self, count):
-        return [{"text": self._text(self.train[50 * it :], LONG_TOKENS)} for it in range(count)]
+    def long_texts(self, count, tokens=LONG_TOKENS):
+        return [{"text": self._text(self.train[50 * it :], tokens)} for it in range(count)]
+
+    def documents(self, count):
+        return self.long_texts(count, LONG_TOKENS // 2)
+
+    def orders(self, count):
+        """Not from GSM8K. Each takes two calls of a tool, and then an answer."""
+        return [{"prompt": agent.episode(100 + it)[:1]} for it in range(count)]
 
     def pairs(self, count):
         """A row's answer against the next row's."""

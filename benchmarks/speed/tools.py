@@ -7,6 +7,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+import agent
 from huggingface_hub import snapshot_download
 
 HERE = Path(__file__).resolve().parent
@@ -29,6 +30,7 @@ def stagerun(job, ranks=2, **keys):
     keys |= {"train.epochs": job.get("epochs", 1)} if job.get("trains") else {}
     keys |= {key: job[name] for name, key in _KEYS.items() if name in job}
     keys |= {"distill.teacher": folder_of(job["teacher"])} if "teacher" in job else {}
+    keys |= {"rl.tools": f"{HERE}/agent.py:stock", "rl.max_turns": 3} if "tools" in job else {}
     # Features of images that an earlier run left would not be timed.
     keys |= {"data.cache": f"{job['out']}-cache"} if "pixels" in job and job.get("trains") else {}
     words = [BIN / "torchx", "run", "-s", "local_durable", f"stagerun.components.pipeline_{kind}"]
@@ -122,7 +124,14 @@ def _make(base, kind, folder):
     import transformers
 
     transformers.set_seed(0)
-    if kind == "tiny":
+    if kind == "agent":
+        return agent.save_model(base, folder)
+    if kind == "experts":
+        sizes = {"hidden_size": 576, "num_hidden_layers": 8, "vocab_size": 49152, "tie_word_embeddings": True}
+        sizes |= {"num_attention_heads": 9, "num_key_value_heads": 3}
+        sizes |= {"num_experts": 16, "num_experts_per_tok": 4, "moe_intermediate_size": 384}
+        model = transformers.AutoModelForCausalLM.from_config(transformers.Qwen3MoeConfig(**sizes))
+    elif kind == "tiny":
         sizes = {"hidden_size": 36, "head_dim": 4, "intermediate_size": 48, "num_hidden_layers": 3}
         model = transformers.AutoModelForCausalLM.from_config(
             transformers.AutoConfig.from_pretrained(base, **sizes)

@@ -75,9 +75,13 @@ def reward():
 
 
 def grpo():
-    from reward import variety
+    from agent import stock
+    from reward import alternate, variety
 
     config = trl.GRPOConfig(**common, **by_name, num_generations=8, max_completion_length=job.new_tokens)
+    if hasattr(job, "tools"):
+        config.max_tool_calling_iterations = 2
+        return trl.GRPOTrainer(job.model, alternate, args=config, train_dataset=rows, tools=[stock])
     return trl.GRPOTrainer(job.model, variety, args=config, train_dataset=rows)
 
 

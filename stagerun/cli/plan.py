@@ -97,7 +97,8 @@ class JobPlan:
             self._work = with_fewest_stages(self._work, left)
         self._work = divided_to_fit(self._work, left)
         check_depth(self._work.ranks, len(costs.layers), job.model.name)
-        self._rows, self._cluster, self._planner = rows, left, Planner(self._work, left)
+        self._rows, self._cluster = rows, left
+        self._planner: Planner = Planner(self._work, left)
         self._adviser = Adviser(self._planner, costs_of)
 
     def show(self) -> bool:

@@ -179,7 +179,7 @@ def _seed(seed: int) -> None:
 
 def _is_number(value: Any) -> bool:
     is_numpys_flag = type(value).__name__ == "bool"
-    return is_numpys_flag or (isinstance(value, numbers.Real) and abs(value) < math.inf)
+    return is_numpys_flag or (isinstance(value, numbers.Real) and abs(float(value)) < math.inf)
 
 
 def _trace(error: BaseException) -> str:

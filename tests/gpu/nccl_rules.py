@@ -38,6 +38,8 @@ class Call:
     root: int | None
     reduction: int | None
     tensors: list
+    splits: list
+    """For an all-to-all: the rows that it sends to each member, and those that it expects from each."""
     contiguous: bool
     in_backward: bool
     background: bool
@@ -71,6 +73,8 @@ class Call:
         """What its partners must have too."""
         if self.peer is not None:
             return self.tensors
+        if self.splits[0]:
+            return self.op, self.tensors[0][0]
         # Only the root of a gather or scatter has the list of parts.
         return self.op, self.root, self.reduction, sorted({tuple(tensor) for tensor in self.tensors})
 
@@ -147,6 +151,11 @@ def _match(calls):
                     assert place < len(by_rank.get(rank, [])), f"Rank {rank} has no call to meet {call}"
                     partner = by_rank[rank][place]
                     assert partner.agreed == call.agreed, f"Calls that meet differ: {call}, and {partner}"
+                    if sent := call.splits[0]:
+                        expected = partner.splits[1][call.members.index(call.rank)]
+                        assert sent[call.members.index(rank)] == expected, (
+                            f"Sizes differ: {call}, and {partner}"
+                        )
                     call.partners.append(partner)
 
 

@@ -84,6 +84,7 @@ class StrictGroup:
             root=given.get("root_rank"),
             reduction=None if reduction is None else reduction.op(),
             tensors=[(str(tensor.dtype).removeprefix("torch."), tensor.numel()) for tensor in tensors],
+            splits=[given.get(f"{it}_split_sizes") for it in ("input", "output")],
             contiguous=all(tensor.is_contiguous() for tensor in tensors),
             in_backward=torch._C._current_graph_task_id() != -1,
         )

@@ -378,6 +378,17 @@ def test_grpo_follows_the_plain_gradient_of_its_replies(llama, tmp_path, out, sc
     assert_lines(out, policy_gradient.follow(Reference(llama), out, kl=1, start=Reference(llama)))
 
 
+@pytest.mark.parametrize(
+    ("count", "keys"),
+    [(2, {"parallel__ep": 2}), (2, {"parallel__cp": 2} | BF16), (4, {"parallel__ep": 2, "parallel__cp": 2})],
+    ids=["experts", "context-bf16", "both-in-a-pipeline"],
+)
+def test_divided_experts_and_packs_give_the_reference_step(tmp_path, rows, data, out, count, keys):
+    model = tiny.save_model(tmp_path / "model", "qwen3_moe")
+    train(count, model, data, out, **ONE_STEP | keys).succeeded()
+    assert_reference_step(model, rows, out, tolerance=0.1 if "model__precision" in keys else 1e-3)
+
+
 def test_dpo_takes_the_plain_steps(llama, tmp_path, out):
     rows = preferences.pairs(9)
     data = tiny.save_rows(tmp_path / "pairs.jsonl", rows)

@@ -1,5 +1,6 @@
 """Every schedule and the generation ring keep NCCL's rules, and give the reference on the stand-in device."""
 
+import families
 import faults
 import nccl_rules
 import policy_gradient
@@ -66,6 +67,35 @@ def test_replicas_and_the_ends_of_a_tied_table_connect_before_the_step(llama, ro
     firsts = [call.tensors for call in nccl_rules.first_calls(calls) if call.peer is None]
     assert firsts == [[["float32", 1]]] * 3 * 4
     assert_reference_step(llama, rows, out)
+
+
+DIVIDED = {"parallel__ep": 2, "parallel__cp": 2}
+
+
+@pytest.fixture(scope="module")
+def moe(tmp_path_factory):
+    return families.save(tmp_path_factory.mktemp("moe"), "qwen3_moe")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "keys",
+    [*({"parallel__schedule": it} for it in SCHEDULES), SHARDED | {"parallel__recompute": True}],
+    ids=[*SCHEDULES, "fsdp"],
+)
+def test_a_step_with_divided_experts_and_packs(moe, rows, data, out, keys):
+    keys = ONE_STEP | DIVIDED | keys | {"data__micro_tokens": 48, "train__microbatches": 4}
+    calls = checked("train", 4, moe, data, out, **keys)
+    assert len({it.group for it in calls if it.splits[0] and it.in_backward}) >= 2
+    assert_reference_step(moe, rows, out)
+
+
+@pytest.mark.slow
+def test_grpo_with_divided_experts_and_packs(moe, tmp_path, out):
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", policy_gradient.ROWS)
+    keys = policy_gradient.KEYS | DIVIDED | {"rl__samples": 2, "infer__max_new_tokens": 3}
+    checked("train", 4, moe, data, out, **keys, parallel__schedule="1f1b")
+    assert_lines(out, policy_gradient.follow(Reference(moe), out))
 
 
 def test_scoring_over_several_rounds(model, tmp_path, out):

@@ -36,8 +36,14 @@ def model(tmp_path_factory):
 @pytest.fixture
 def plan(model, capsys):
     def run(*words):
-        stagerun(["plan", f"--model={model}", *words])
-        return capsys.readouterr().out
+        try:
+            status = stagerun(["plan", f"--model={model}", *words])
+        except SystemExit as ending:
+            if (status := ending.code) != 1:
+                raise
+        output = capsys.readouterr().out
+        assert bool(status) == ("does not fit" in output), output
+        return output
 
     return run
 

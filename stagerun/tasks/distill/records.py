@@ -65,7 +65,7 @@ class SoftLabels:
     ) -> None:
         """Each replica's last stage writes what it has computed, so no soft label crosses a link."""
         assert self._about
-        found, is_finite = {}, True
+        found, is_finite = dict[bytes, np.ndarray](), True
         for number, outputs in outputs_of(packs, model).items():
             pack = packs[number]
             parts = np.split(outputs, np.cumsum(pack.labels_of_documents)[:-1])

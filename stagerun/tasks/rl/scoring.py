@@ -57,5 +57,5 @@ class Scorer:
         answers = [answer_of(questions[it.row], it.request, it.completion, self._parser) for it in rollouts]
         for own, answer in zip(rollouts, answers, strict=True):
             if isinstance(prompt := answer.question.prompt, list):
-                own.messages = [*prompt, *(answer.messages or answer.completion)]  # type: ignore[list-item]
+                own.messages = [*prompt, *(answer.messages or answer.completion)]
         return self._rewards.score(answers, {"global_step": steps_done, "max_steps": self._run.steps})

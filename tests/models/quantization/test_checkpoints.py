@@ -15,7 +15,7 @@ from families import rewrite
 from ranks import infer, metrics, read_lines, train
 from reference import Reference, assert_close, load, relative_error, weights
 from safetensors.torch import load_file
-from steps import ONE_STEP, assert_reference_step
+from steps import ONE_STEP, assert_reference_scores, assert_reference_step
 
 from stagerun.cli.main import main as stagerun
 from stagerun.common.errors import JobError
@@ -182,6 +182,16 @@ def test_each_quantized_weight_stays_packed_and_unpacks_to_the_reference(checkpo
 )
 def test_on_two_stages_it_equals_its_dequantized_model(checkpoint, rows, data, out, name, check):
     getattr(published, f"assert_{check}")(*checkpoint(name), rows, data, out)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "name", ["fp8 blocks", "fp8 stacked", "mxfp4", "gptq act order", "compressed llama4"]
+)
+def test_its_experts_can_be_divided(checkpoint, rows, data, out, name):
+    folder, plain = checkpoint(name)
+    infer(2, folder, data, out, parallel__ep=2).succeeded()
+    assert_reference_scores(plain, rows, out)
 
 
 @pytest.mark.slow
