@@ -78,7 +78,7 @@ def word_problem(draw):
 
 def comparison(draw):
     a, b = draw.sample(range(10, 100), 2)
-    return {"prompt": f"Which is larger, {a} or {b}?\nAnswer:", "answer": max(a, b), "other": min(a, b)}
+    return {"prompt": f"Which is smaller, {a} or {b}?\nAnswer:", "answer": min(a, b), "other": max(a, b)}
 
 
 def names_one_of_them(completion, row):

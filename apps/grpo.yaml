@@ -1,7 +1,7 @@
 # GRPO teaches the model to compare two numbers. docs/training/reinforcement.md has the commands.
 out: runs/grpo
 model:
-  name: HuggingFaceTB/SmolLM2-135M-Instruct
+  name: HuggingFaceTB/SmolLM2-135M
   lora: {rank: 16}
 data:
   path: arithmetic/comparisons.jsonl
@@ -19,7 +19,7 @@ train:
   microbatches: 4
   lr: 3e-4
   lr_schedule: constant
-  steps: 30
-  eval_every: 10
+  steps: 20
+  eval_every: 5
   eval_first: true
   eval_samples: 1

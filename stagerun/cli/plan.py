@@ -323,6 +323,7 @@ def plan(
     if names and job.device == "cpu":
         raise JobError("--gpus plans for GPUs. Remove it, or device=cpu.")
     check_ranks(job, len(node_of))
+    job.task("train" if training else "infer").check_inputs(lambda _: True)
     devices = list(map(cards.device_of, names, node_of)) or _like_this_machines(job, nodes)
     on_gpu = devices[0].on_gpu
     cluster = Cluster(devices, uses_nccl=on_gpu).with_keys(job.parallel, range(len(devices)))

@@ -32,7 +32,9 @@ def tokens_between(encoder: Encoder, chat: Chat, new: list[Message], end_token: 
         return tokens
     # gpt-oss samples another token than the one that its template gives an earlier turn.
     ends_reply = not calls and encoder.tokenizer.convert_ids_to_tokens(end_token) == turns.after_reply
-    return tokens[1:] if tokens[0] == end_token or ends_reply else tokens
+    # Llama 3 ends a call with a token of its own, where its template ends it like a reply.
+    ends_call = calls and closing[0] == turns.after_reply
+    return tokens[1:] if tokens[0] == end_token or ends_reply or ends_call else tokens
 
 
 def within_limit(encoder: Encoder, text: str, most: int) -> str:

@@ -89,12 +89,13 @@ class RunningEpisode:
             self._add(turn.tokens, is_sampled=True)
             self._turns, entropy = self._turns + 1, entropy + turn.entropy
             message = self._parsed(request, turn)
+            has_calls = "tool_calls" in message
+            is_malformed = bool(self._chat.tools) and not has_calls and rules.parser.has_call(request, turn)
             # A reward must not take a call's arguments for the answer.
-            turn = turn._replace(
-                entropy=entropy, text=message["content"] if "tool_calls" in message else turn.text
-            )
+            text = message["content"] if has_calls else "" if is_malformed else turn.text
+            turn = turn._replace(entropy=entropy, text=text)
             try:
-                new = yield from self._answer(message, turn)
+                new = yield from self._answer(message, is_malformed)
             except Crash:
                 return turn._replace(finish="crash")
             if not new:
@@ -122,13 +123,13 @@ class RunningEpisode:
         self._messages.append(message)
         return message
 
-    def _answer(self, message: Message, turn: Completion) -> Generator[Wait, Any, list[Message]]:
+    def _answer(self, message: Message, is_malformed: bool) -> Generator[Wait, Any, list[Message]]:
         """The messages that follow it. With none, the episode is over."""
         request, encoder, most = self._request, self._rules.encoder, self._spec.result_tokens
         seed = seed_for("turn", request.sampling.seed, request.row, request.first_sample, self._turns)
         if calls := [it["function"] for it in message.get("tool_calls", ())]:
             results = yield from self._call(calls, seed)
-        elif self._chat.tools and self._rules.parser.has_call(turn):
+        elif is_malformed:
             calls, results = [{"name": "unknown"}], [_MALFORMED]
         elif "respond" in self._rules.server.methods:
             text = yield from self._ask_environment("respond", message, seed)

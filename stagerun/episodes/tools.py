@@ -62,7 +62,7 @@ class UserTools:
 
     def reset(self, row: dict[str, Any], seed: int) -> str | None:
         """The episodes of a row get the same random numbers here, so that a group has one task."""
-        _seed(seed)
+        self._seed(seed)
         self._make_environment()
         if not hasattr(self._environment, "reset"):
             return None
@@ -72,11 +72,11 @@ class UserTools:
 
     def call(self, calls: list[dict[str, Any]], offered: list[str], seed: int) -> list[Result]:
         """In order, since a call may depend on an earlier one."""
-        _seed(seed)
+        self._seed(seed)
         return [self._call(it["name"], it["arguments"], offered) for it in calls]
 
     def respond(self, message: dict[str, Any], seed: int) -> str | None:
-        _seed(seed)
+        self._seed(seed)
         return self._words("respond", message)
 
     def finish(self) -> dict[str, Any]:
@@ -87,13 +87,28 @@ class UserTools:
             if not (reward is None or _is_number(reward)):
                 raise JobError(f"{GET_REWARD} gave {reward!r:.100}. It must give a finite number, or None.")
             found[GET_REWARD] = None if reward is None else float(reward)
-        public = {name: it for name, it in getattr(environment, "__dict__", {}).items() if name[0] != "_"}
+        public = {}
+        for name in (it for it in dir(environment) if it[0] != "_"):
+            # A property may fail in some states.
+            with contextlib.suppress(Exception):
+                public[name] = getattr(environment, name)
         plain = {
             name: it.item() if hasattr(it, "item") else it for name, it in public.items() if _is_number(it)
         }
         # So that its temporary files, and the like, are cleaned up.
         self._environment = None
         return plain | found
+
+    def _seed(self, seed: int) -> None:
+        """Every episode's process is forked, so each generator would give them all the same numbers."""
+        random.seed(seed)
+        if numpy := sys.modules.get("numpy"):
+            numpy.random.seed(seed % 2**32)
+        owners = [*self._functions, *(vars(self._class).values() if self._class else ())]
+        spaces = [getattr(it, "__globals__", {}) for it in owners] + [vars(self._class or object)]
+        for name, it in (it for space in spaces for it in space.items()):
+            if type(it).__name__ in ("Random", "RandomState", "Generator"):
+                _reseed(it, random.Random(f"{seed} {name}").getrandbits(32))
 
     def _make_environment(self) -> None:
         if self._class:
@@ -171,10 +186,12 @@ class UserTools:
         return str(value)[:most].encode(errors="replace").decode()
 
 
-def _seed(seed: int) -> None:
-    random.seed(seed)
-    with contextlib.suppress(KeyError):
-        sys.modules["numpy"].random.seed(seed % 2**32)
+def _reseed(generator: Any, seed: int) -> None:
+    """It is one of Python's, numpy's or torch's."""
+    if bits := getattr(generator, "bit_generator", None):
+        bits.state = type(bits)(seed).state
+    elif set_seed := getattr(generator, "manual_seed", None) or getattr(generator, "seed", None):
+        set_seed(seed)
 
 
 def _is_number(value: Any) -> bool:

@@ -10,7 +10,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from stagerun.data.chat.call_formats import CALLS, family_of
+from stagerun.data.chat.call_formats import CALL_TAGS, CALLS, family_of
 from stagerun.data.chat.template import any_of
 from stagerun.generation.detokenizer import Detokenizer
 from stagerun.generation.request import Completion, Request
@@ -54,15 +54,15 @@ class MessageParser:
         """Whether the model's own templates set reasoning apart."""
         return bool(self._published or self._reasons)
 
-    def has_call(self, completion: Completion) -> bool:
+    def parses_for_rewards(self, tools: list[Any] | None) -> bool:
+        """As in TRL. Its rewards for the form of reasoning count on getting the whole text otherwise."""
+        return bool(tools or self._published)
+
+    def has_call(self, request: Request, completion: Completion) -> bool:
         """Whether one begins in it, outside its reasoning. It may be malformed."""
-        field, text = self._call_field or {}, self._decoded(completion.tokens)
-        opening = field.get("open") or ()
-        pattern = (
-            field.get("open_pattern") or any_of([opening] if isinstance(opening, str) else opening).pattern
-        )
+        field, text = self._call_field or {}, self._opened_by(request) + self._decoded(completion.tokens)
         text = re.sub(f"(?s){re.escape(self._opening)}.*?({re.escape(self._closing)}|$)", "", text)
-        return bool(re.search(pattern, text, re.DOTALL))
+        return bool(re.search(_tag(field, "open"), text, re.DOTALL) or re.search(CALL_TAGS, text))
 
     @property
     def _call_field(self) -> dict[str, Any] | None:
@@ -78,7 +78,7 @@ class MessageParser:
         if tools and not (self._published or self._calls):
             return None
         plain = {"role": "assistant", "content": completion.text}
-        if request.sampling.grammar:
+        if request.sampling.grammar or self._ends_within_a_call(completion):
             return plain
         try:
             found = self._parsed(request, completion, tools)
@@ -107,8 +107,7 @@ class MessageParser:
             return self._tokenizer.parse_response(
                 text, self._published, prefix=self._decoded(request.prompt), tools=tools
             )
-        if self._decoded(request.prompt[-_PROMPT_TOKENS:]).rstrip().endswith(self._opening):
-            text = self._opening + text
+        text = self._opened_by(request) + text
         fields: dict[str, Any] = {
             "reasoning_content": {
                 "open": self._opening,
@@ -127,14 +126,32 @@ class MessageParser:
         if not (self._reasons or (self._guesses_reasoning and opens_with_it)):
             # To a model whose template has no such tag, a stray one is plain text.
             del fields["reasoning_content"]
-        if self._calls and (tools or self._calls["close_pattern"] != r"\Z"):
+        if self._calls and (tools or not self._calls["close_pattern"].endswith(r"\Z")):
             fields["tool_calls"] = self._calls
         template = {"start_anchor_pattern": r"\Z", "fields": fields}
         found = self._tokenizer.parse_response(text, template, prefix="", tools=tools)
         return found | {"content": found.get("content", "").strip()}
 
+    def _opened_by(self, request: Request) -> str:
+        """The tag of reasoning, if the prompt ends with it."""
+        end = self._decoded(request.prompt[-_PROMPT_TOKENS:]).rstrip()
+        return self._opening * end.endswith(self._opening)
+
+    def _ends_within_a_call(self, completion: Completion) -> bool:
+        """Cut-off JSON fails to parse. Cut-off tags would give a call that lacks its last arguments."""
+        field = self._call_field or {}
+        if completion.finish in ("eos", "stop") or field.get("content") != "xml-inline":
+            return False
+        text = self._decoded(completion.tokens).rpartition(self._closing)[2]
+        return len(re.findall(_tag(field, "open"), text)) > len(re.findall(_tag(field, "close"), text))
+
     def _decoded(self, tokens: Sequence[int]) -> str:
         return self._tokenizer.decode(tokens, clean_up_tokenization_spaces=False)
+
+
+def _tag(field: dict[str, Any], side: str) -> str:
+    """The pattern of what opens a response template's field, or closes it."""
+    return field.get(f"{side}_pattern") or any_of(_listed(field.get(side) or [])).pattern
 
 
 def _listed(value: Any) -> list[Any]:
@@ -142,8 +159,9 @@ def _listed(value: Any) -> list[Any]:
 
 
 def _call(function: dict[str, Any]) -> dict[str, Any]:
-    """Llama 3 calls the arguments parameters."""
-    name, arguments = function["name"], dict(function).get("arguments", function.get("parameters", {}))
+    """Some models call the arguments parameters."""
+    name, arguments = function["name"], dict(function).get("arguments", function.get("parameters"))
+    arguments = {} if arguments is None else arguments
     if not (isinstance(name, str) and isinstance(arguments, dict)):
         raise TypeError(function)
     return {"type": "function", "function": {"name": name.strip(), "arguments": arguments}}

@@ -94,6 +94,8 @@ def _run(
     setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog
 ) -> Iterator[Progress]:
     turns = Episodes.of(setup.backend, feed)
+    if notice := setup.job.task("infer").notice(feed):
+        setup.console.say(notice)
     model = setup.backend.load(setup.backend.place(feed), feed)
     setup.backend.tune_allocator(model)
     setup.activation_writer.open()

@@ -44,7 +44,7 @@ class Scorer:
     ) -> None:
         self._spec, self._folder, self._digest = spec, RunFolder(job.out), _digest(spec, record)
         self._questions, self._tokenizer = QuestionReader(feed, tokenizer), tokenizer
-        self._knows_reasoning = MessageParser(tokenizer).knows_reasoning
+        self._parser = MessageParser(tokenizer)
         self._keep = job.infer.keep
         self._log = self._folder.storage.log(self._folder.scores)
         columns = dict.fromkeys(name for row in self._questions.rows() for name in row.cells)
@@ -110,11 +110,14 @@ class Scorer:
             sample.get("message"),
         )
         if "messages" in sample:
+            answer = answer._replace(has_crashed=sample["finish"] == "crash")
             return answer.with_chat(sample["messages"], sample.get("environment"))
+        chat, parser = question.chat, self._parser
+        if not (message and chat and not chat.continues and parser.parses_for_rewards(chat.tools)):
+            return answer
         # As in training, a model whose template has no reasoning keeps its <think> tags in the content.
-        is_parsed = message and (self._knows_reasoning or "reasoning_content" not in message)
-        is_whole = question.chat and not question.chat.continues
-        return answer._replace(messages=[sample["message"]]) if is_parsed and is_whole else answer
+        is_guessed = "reasoning_content" in message and not parser.knows_reasoning
+        return answer if is_guessed else answer._replace(messages=[message])
 
     def _ids(self, sample: Result) -> list[int]:
         return sample.get("token_ids") or self._tokenizer.encode(

@@ -6,7 +6,8 @@ from typing import Any
 
 from torch import nn
 
-_NOISE = re.compile(r"dropout|pdrop|drop_path|jitter")
+# GPT-2's config also has a rate for a summary head, which no model of ours has.
+_NOISE = re.compile(r"^(?!summary_).*(dropout|pdrop|drop_path|jitter)")
 
 
 def is_on(model: nn.Module) -> bool:

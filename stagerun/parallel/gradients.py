@@ -123,7 +123,7 @@ class BucketedGradients(Gradients):
             bucket.values.untyped_storage().resize_(0)
 
     def _sum_over_replicas(self) -> dict[str, Tensor]:
-        for under_way in self._sums:
+        for under_way in filter(None, self._sums):
             under_way.wait()
         if self._tied_table:
             self._tied_table.add_gradient(self.totals)
@@ -148,7 +148,10 @@ class BucketedGradients(Gradients):
         for bucket in self._buckets[len(self._sums) :]:
             if any(self._passes[layer] < self._microbatches for layer in bucket.layers):
                 return
-            self._sums.append(dist.all_reduce(bucket.values, group=bucket.group, async_op=True))
+            is_alone = dist.get_world_size(bucket.group) == 1
+            self._sums.append(
+                None if is_alone else dist.all_reduce(bucket.values, group=bucket.group, async_op=True)
+            )
 
     def _names_in_buckets(self) -> list[list[str]]:
         """Groups the trained parameters into buckets, in the order of the backward pass."""

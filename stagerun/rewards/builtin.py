@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Iterable
 from dataclasses import dataclass
+from decimal import Decimal
 from typing import Any, NoReturn
 
 from stagerun.common.errors import JobError
@@ -13,6 +14,9 @@ from stagerun.data.read.rows import Row
 from stagerun.rewards.numbers import Number, final_number, number_in
 from stagerun.spec.job import Job
 from stagerun.spec.rewards import READ_ANSWERS, RewardSpec
+
+# Such as 10 000, or 18 dollars. As LaTeX, those would be products.
+_WORDED_NUMBER = re.compile(r"-?\$?\d(?:[ ,.]?\d)*(?: [A-Za-z]{3,})*\.?")
 
 
 @dataclass(frozen=True)
@@ -36,9 +40,12 @@ class BuiltinRewards:
         """None where the library cannot read the right answer."""
         from math_verify import parse, verify
 
-        if (expected := self._expected_latex(row)) is None or not (parsed := parse(expected)):
+        expected = self._expected_latex(row)
+        if not (parsed := expected and parse(expected, fallback_mode="no_fallback")):
             return None
-        return float(verify(parsed, parse(_after_reasoning(text))))
+        if "<think>" in (given := _after_reasoning(text)):
+            return 0.0
+        return float(verify(parsed, parse(_delimited(given) if "\\" in given else given)))
 
     def json_valid(self, text: str, tokens: int, row: Row) -> float:
         try:
@@ -95,11 +102,12 @@ class BuiltinRewards:
     def _expected_latex(self, row: Row) -> str | None:
         if (value := self.answer(row)) is None:
             return None
+        # In LaTeX, the e of an exponent would be Euler's number.
+        value = f"{Decimal(repr(value)):f}" if isinstance(value, float) else value
         # GSM8K has its answer after these marks.
         if isinstance(value, dict | list) or not (text := str(value).rpartition("####")[2].strip()):
             self._refuse(row, value, "math_verify", "a number or an expression")
-        # The library finds LaTeX only between delimiters.
-        return text if re.search(r"\\boxed|(?<!\\)\$.+\$", text, re.DOTALL) else f"${text}$"
+        return text if " " in text and _WORDED_NUMBER.fullmatch(text) else _delimited(text)
 
     def _refuse(self, row: Row, value: Any, reward: str, form: str) -> NoReturn:
         column = self.spec.answer
@@ -108,6 +116,11 @@ class BuiltinRewards:
             f"{row.place}: the reward {reward} cannot read the column {column!r} as {form}: "
             f"{value!r:.80}. Fix the row, write a reward function of your own, or set {self._key}.{path}"
         )
+
+
+def _delimited(text: str) -> str:
+    """The library finds LaTeX only between delimiters."""
+    return text if re.search(r"\\boxed|\\[(\[]|(?<!\\)\$.+\$", text, re.DOTALL) else f"${text}$"
 
 
 def _after_reasoning(text: str) -> str:

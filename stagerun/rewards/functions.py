@@ -57,7 +57,9 @@ def open_function(
         raise JobError(f"{spec.key}: {path} is not a function, nor an object that can be called.")
     name = _name_of(function, path, spec)
     if "solution_str" in (parameters := inspect.signature(function).parameters):
-        function = functools.partial(_in_verls_style, function, set(parameters), BuiltinRewards(job, spec))
+        takes_all = any(it.kind == it.VAR_KEYWORD for it in parameters.values())
+        takes = {*parameters, *(("data_source", "ground_truth", "extra_info") if takes_all else ())}
+        function = functools.partial(_in_verls_style, function, takes, BuiltinRewards(job, spec))
         return name, lambda answers, *_: _each(function, answers, loop, lambda it: it.question.row)
     if _takes_one_completion(inspect.signature(function), spec):
         return name, lambda answers, *_: _each(
@@ -112,6 +114,13 @@ def _in_verls_style(function: Any, takes: set[str], builtin: BuiltinRewards, tex
         has_it = isinstance(nested, dict) and "ground_truth" in nested
         given["ground_truth"] = row.cells["reward_model"]["ground_truth"] if has_it else builtin.answer(row)
     return function(**{name: it for name, it in given.items() if name in takes})
+
+
+class _Crashed:
+    """An environment whose process has died. All its numbers read as 0."""
+
+    def __getattr__(self, _: str) -> int:
+        return 0
 
 
 class _InTrlsStyle:
@@ -171,7 +180,9 @@ class _InTrlsStyle:
             "log_extra": scores.log_extra,
         }
         if "environments" in self._named or any(it.environment for it in answers):
-            given["environments"] = [SimpleNamespace(**it.environment or {}) for it in answers]
+            given["environments"] = [
+                _Crashed() if it.has_crashed else SimpleNamespace(**it.environment or {}) for it in answers
+            ]
         taken = {name: it for name, it in given.items() if self._takes_all or name in self._named}
         result = self._function(**taken)
         return self._loop.run(result) if inspect.iscoroutine(result) else result

@@ -21,6 +21,7 @@ class Answer(NamedTuple):
     """For a chat, where they were parsed: all that follow its prompt."""
     environment: dict[str, Any] | None = None
     """As `Episode.environment`."""
+    has_crashed: bool = False
 
     @property
     def completion(self) -> str | list[dict[str, Any]]:
@@ -38,8 +39,9 @@ class Answer(NamedTuple):
 def answer_of(question: Question, request: Request, completion: Completion, parser: MessageParser) -> Answer:
     answer = Answer(question, completion.text, completion.tokens, len(completion.tokens))
     if episode := completion.episode:
-        return answer._replace(tokens=sum(episode.mask)).with_chat(episode.messages, episode.environment)
-    if not question.chat or question.chat.continues:
+        answer = answer._replace(tokens=sum(episode.mask), has_crashed=completion.finish == "crash")
+        return answer.with_chat(episode.messages, episode.environment)
+    if not question.chat or question.chat.continues or not parser.parses_for_rewards(question.chat.tools):
         return answer
     message = parser.message(request, completion, question.chat.tools)
     return answer._replace(messages=[message] if message else None)
@@ -62,8 +64,11 @@ class Scores:
         )
 
     def log_extra(self, column: str, values: list[Any]) -> None:
-        text = json.dumps(list(values), default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it))
-        self.extras.setdefault(str(column), []).extend(json.loads(text))
+        self.extras.setdefault(str(column), []).extend(as_json(list(values)))
+
+
+def as_json(value: Any) -> Any:
+    return json.loads(json.dumps(value, default=lambda it: it.tolist() if hasattr(it, "tolist") else str(it)))
 
 
 class Failure(NamedTuple):

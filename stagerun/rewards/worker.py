@@ -14,7 +14,7 @@ from typing import Any
 
 from stagerun.common.errors import JobError
 from stagerun.rewards.functions import Function, open_function
-from stagerun.rewards.protocol import Answer, Failure, Scores
+from stagerun.rewards.protocol import Answer, Failure, Scores, as_json
 from stagerun.runtime.metric_names import LARGEST_VALUE, is_number
 from stagerun.user_code.process import serve
 
@@ -43,8 +43,10 @@ def _scored(
         if "score" in parts and "reward" not in parts and not is_metric:
             parts["reward"] = parts.pop("score")
         # verl's functions give the answer that they have found too.
-        for name in [name for name, it in parts.items() if isinstance(it, str) and name != "reward"]:
-            scores.extras.setdefault(str(name), [None] * len(answers))[index] = parts.pop(name)
+        for name in [
+            name for name, it in parts.items() if isinstance(it, str | list | dict) and name != "reward"
+        ]:
+            scores.extras.setdefault(str(name), [None] * len(answers))[index] = as_json(parts.pop(name))
         if not all(it is None or is_number(it, largest) for it in parts.values()):
             rule = f"A reward must be None, a finite number within ±{largest:g}, or a dict of those."
             return Failure(f"gave {value!r:.100}. {rule}", index)

@@ -97,7 +97,7 @@ def _fit(
     overlong, (limit, advice) = job.data.overlong, row_format.row_budget()
     # A prompt must leave room for a completion.
     room = int(row_format.needs == "prompt")
-    context = _context_length(source.config.get_text_config())
+    context = context_length(source.config.get_text_config())
     if overlong == "auto":
         limit = max(limit, context - room)
         advice += " beyond the positions that the model was made for"
@@ -113,7 +113,7 @@ def _fit(
     return row_format.fit(Fit(limit, overlong, needs_labels, advice, ends, splits_texts, cuts_start, context))
 
 
-def _context_length(config: Any) -> int:
+def context_length(config: Any) -> int:
     """The positions that a model was made for. A recurrent one states none."""
     stated = getattr(config, "max_position_embeddings", None) or _ANY_LENGTH
     rope = getattr(config, "rope_parameters", None) or {}

@@ -245,6 +245,10 @@ class BuiltinTask(Task):
         """For an inference task that runs on packs: a row's result, with the row's own settings applied."""
         return result
 
+    def notice(self, feed: Any) -> str | None:
+        """In inference, what to tell the user before the model loads."""
+        return None
+
     def after_round(self) -> None:
         """In inference, once this rank has the results of a round, and before any of them is stored."""
 

@@ -50,3 +50,5 @@ def test_it_is_the_end_of_the_whole_chat(family, calls, is_cut):
     closing = "<|end|>" if family == "gptoss" and not calls else FAMILIES[family][not calls]
     expected = closing * is_cut + after.partition(closing)[2]
     assert tokenizer.decode(found) == expected and new["content"] in expected
+    if family == "llama3_1" and calls and not is_cut:
+        assert tokens_between(encoder, Chat([ASKED], [], TOOLS), [new], tokenizer.eos_token_id) == found

@@ -98,6 +98,7 @@ def test_a_step_follows_the_gradient_of_the_sampled_tokens(agent, unbroken):
         if it["role"] != "assistant"
     }
     assert {"3", "more", "no", "{'error': 'division by zero'}"} <= said and "malformed" in str(said)
+    assert not any("<tool_call>" in it["generated"] for it in lines)
     assert {it["finish"] for it in lines} >= {"eos", "turns"} and output.count("ZeroDivisionError") == 1
     assert metrics(out)[0]["turns"] == pytest.approx(sum(it["turns"] for it in lines) / 12)
     assert (

@@ -132,18 +132,44 @@ def test_verls_functions_work_unchanged(cells):
         ("It costs $3 and $4.\n#### 1,200", "The answer is 1200", "The answer is 200"),
         (r"Then $x = \boxed{2\sqrt{2}}$.", r"$\sqrt{8}$", r"$\sqrt{2}$"),
         (12, "12", "21"),
+        (2, "2", r"2\sqrt{3}"),
+        (4, "<think>hm</think>4", "<think>maybe 4"),
+        (r"\[x+1\]", r"\boxed{x+1}", "1"),
+        ("18 dollars", r"\boxed{18}", "8"),
+        ("10 000", r"\boxed{10000}", "0"),
+        (1e-05, r"\boxed{0.00001}", "1"),
     ],
 )
 def test_math_verify_compares_values(answer, right, wrong):
     assert scores_of("math_verify", [right, wrong], answer=answer).values == [1, 0]
 
 
-@pytest.mark.parametrize("template", ["<think>", "plain"])
-def test_reasoning_is_apart_only_where_the_template_knows_it(template):
+def test_math_verify_passes_over_an_answer_that_it_cannot_read():
+    assert scores_of("math_verify", ["1"], answer=r"\frac{1}{").values == [None]
+
+
+def with_any_arguments(solution_str, **kwargs):
+    return {"score": float(solution_str == kwargs["ground_truth"]), "cases": [True]}
+
+
+def test_a_verl_function_may_take_any_arguments_and_give_lists():
+    scores = scores_of(f"{__file__}:with_any_arguments", ["7"], answer="7")
+    assert (scores.values, scores.extras) == ([1], {"cases": [[True]]})
+
+
+TOOLS = [{"type": "function", "function": {"name": "tide", "parameters": {}}}]
+
+
+@pytest.mark.parametrize(
+    ("template", "tools", "is_apart"),
+    [("<think><tool_call>", TOOLS, True), ("<think><tool_call>", None, False), ("<tool_call>", TOOLS, False)],
+)
+def test_as_in_trl_reasoning_is_apart_only_with_tools(template, tools, is_apart):
     tokenizer, text = tiny.tokenizer(), "<think>a</think>b"
     tokenizer.chat_template = template
     completion = Completion(tokenizer.encode(text, add_special_tokens=False), [], text, "length")
-    question = Question([], Row({}, "rows.jsonl", 1), Chat([], []))
-    [message] = answer_of(question, Request([5]), completion, MessageParser(tokenizer, None, False)).messages
-    parts = {"content": text} if template == "plain" else {"reasoning_content": "a", "content": "b"}
+    question = Question([], Row({}, "rows.jsonl", 1), Chat([], [], tools))
+    answer = answer_of(question, Request([5]), completion, MessageParser(tokenizer, None, False))
+    [message] = answer.messages or answer.completion
+    parts = {"reasoning_content": "a", "content": "b"} if is_apart else {"content": text}
     assert message == {"role": "assistant"} | parts

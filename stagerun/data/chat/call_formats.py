@@ -37,8 +37,15 @@ CALLS = {
     ),
     "mistral": _calls(r"\[TOOL_CALLS\](?P<name>[^\[]+)(?:\[CALL_ID\]\w+)?\[ARGS\]", r"(?=\[TOOL_CALLS\])"),
     "mistral_json": _calls(r"\[TOOL_CALLS\]", r"\Z", _WHOLE),
-    "llama3": _calls(r'(?:<\|python_tag\|>)?(?=\{\s*"(?:type|name)":)', r"\Z", _WHOLE),
+    # It has no tag, so only these names tell a call from an answer in JSON.
+    "llama3": _calls(
+        r'(?:<\|python_tag\|>)?\{\s*(?:"type":\s*"function",\s*)?"name":\s*"(?P<name>[^"]*)",\s*'
+        r'"(?:parameters|arguments)":',
+        r"\}\s*\Z",
+    ),
 }
+CALL_TAGS = r"<\|?tool_call>|\[TOOL_CALLS\]|<\|python_tag\|>"
+"""These begin a call, even if what follows has the wrong form."""
 # For each of CALL_FORMATS, a text that its chat templates have. The first that is found counts.
 _SIGNS = (
     "<parameter=",
@@ -48,7 +55,7 @@ _SIGNS = (
     "<|channel|>",
     "[ARGS]",
     "[TOOL_CALLS]",
-    '"parameters": ',
+    "ipython",
 )
 
 

@@ -12,7 +12,7 @@ from torch import Tensor
 
 from stagerun.models.context_parallel import Attend, Context
 
-MIXES_TOKENS = "it mixes tokens outside attention"
+MIXES_TOKENS = "it mixes tokens outside attention, or its attention has parts that need a whole document"
 
 
 class _Alone(NamedTuple):

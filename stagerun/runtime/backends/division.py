@@ -21,7 +21,8 @@ def divisible(job: Job, kind: Kind, tuning: Tuning, has_images: bool) -> Divisib
         "model.self_check=false": not job.model.self_check,
     }
     of_context = {
-        "dropout": drops_in_adapter or (uses_dropout and dropout.is_on(model)),
+        "dropout, in the model's config.json or in model.lora.dropout": drops_in_adapter
+        or (uses_dropout and dropout.is_on(model)),
         "images": has_images,
         "capture": job.capture.on,
         "generation, which takes a long prompt in pieces anyway": job.generates(kind),

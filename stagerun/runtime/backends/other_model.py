@@ -15,6 +15,7 @@ from stagerun.runtime.backends.base import LoadedModel, UserCode
 from stagerun.runtime.backends.pinning import PinnedWeights
 from stagerun.runtime.backends.planning import Placement
 from stagerun.runtime.backends.sizing import longest_in_training
+from stagerun.runtime.open_data import context_length
 from stagerun.spec.job import KEYS, Job
 from stagerun.spec.model_format import pinned_by, with_model_format
 from stagerun.spec.reference_model import reference_job, with_reference_keys
@@ -47,12 +48,8 @@ class FrozenModel:
 
     def place(self, feed: Feed, beside: float = 0) -> Sequence[float]:
         """`beside` is the state of a model that will share the ranks. Returns this one's bytes on each."""
-        policy, (longest, most) = self._policy, (longest_in_training(feed), self.source.max_positions)
-        if most and longest > most != policy.source.max_positions:
-            raise JobError(
-                f"{self._key}: {self.source.name} has {most:,} positions, and a row takes {longest:,}. "
-                "Lower data.micro_tokens, and set data.overlong."
-            )
+        policy = self._policy
+        require_positions(self._key, self.source, policy.source, feed)
         if policy.source.exported_format and policy.source.exported_format.chat:
             warn_of_other_template(policy.source, self.source, policy.console)
         job = frozen_job(policy.job, self.source, policy.mesh.size, policy.mesh.pipeline_size)
@@ -101,6 +98,18 @@ def frozen_job(job: Job, source: ModelSource, ranks: int, stages: int) -> Job:
 
 def require_same_tokenizer(key: str, own: ModelSource, other: ModelSource) -> None:
     require_same_tokens(key, own.name, own.tokenizer.get_vocab(), other.name, other.tokenizer.get_vocab())
+
+
+def require_positions(key: str, reader: ModelSource, writer: ModelSource, feed: Feed) -> None:
+    """The rows were fitted to `writer`. Beyond the positions that it was made for, a model gives nonsense."""
+    most, fitted = (
+        it.max_positions or context_length(it.config.get_text_config()) for it in (reader, writer)
+    )
+    if most < fitted and most < (longest := longest_in_training(feed)):
+        raise JobError(
+            f"{key}: {reader.name} has {most:,} positions, and a row takes {longest:,}. "
+            "Lower data.micro_tokens, and set data.overlong."
+        )
 
 
 def warn_of_other_template(writer: ModelSource, reader: ModelSource, console: Console) -> None:

@@ -33,7 +33,7 @@ from stagerun.runtime.backends.division import divisible
 from stagerun.runtime.backends.exporting import RankExport
 from stagerun.runtime.backends.heads import Heads
 from stagerun.runtime.backends.opened import OpenedModel, choose_dtype
-from stagerun.runtime.backends.other_model import FrozenModel, require_same_tokenizer
+from stagerun.runtime.backends.other_model import FrozenModel, require_positions, require_same_tokenizer
 from stagerun.runtime.backends.outline import Costs, outline, stored_quantization, with_keys_of
 from stagerun.runtime.backends.pinning import PinnedWeights
 from stagerun.runtime.backends.planning import Placement, Planning
@@ -143,6 +143,8 @@ class TransformersBackend(ModelBackend):
         feed, held_out = open_feeds(
             self._with_rows, writer, self.training, self.console, began, self.code.packing
         )
+        if writer is not self.source:
+            require_positions("--model", self.source, writer, feed)
         if writer is not self.source and writer.processor:
             self.use_images_as(writer)
         elif self.has_images and not had_images:

@@ -1,18 +1,21 @@
 """What the passes in distill.teacher_pass must be like. It imports no torch, to check before the queue."""
 
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 from stagerun.common.errors import JobError
 from stagerun.spec.job import Job
-from stagerun.storage.digests import short_hash
+from stagerun.storage.digests import sampled_digest, short_hash
 from stagerun.store.folder import RunFolder
 from stagerun.store.teacher_pass import About, read_shard, shard_names
 
 
 def about_pass(teacher: Any, job: Job, quantize: str) -> About:
     """`teacher` is its `ModelSource`."""
-    keys, digest = job.distill, short_hash([teacher.digest, quantize])
+    # Its own digest passes over weight files that have unusual names.
+    files = sorted(map(sampled_digest, Path(teacher.name).glob("*.safetensors")))
+    keys, digest = job.distill, short_hash([teacher.digest, files, quantize])
     return About(teacher.adapter or teacher.name, digest, teacher.tokens_digest, keys.top_k, keys.temperature)
 
 

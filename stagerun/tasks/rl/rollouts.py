@@ -112,6 +112,9 @@ class RolloutHooks(TrainHooks):
     ) -> list[Rollout]:
         keys, seed = self.run.job.rl, seed_for("rollouts", policy.sampling.seed, *key)
         sampling = policy.sampling._replace(seed=seed, samples=samples, entropy=True)
+        sampling = sampling._replace(
+            suppress_tokens=(*sampling.suppress_tokens, *self._unknown_to_reference())
+        )
         if feed is self.run.held_out and keys.eval_temperature is not None:
             sampling = sampling._replace(temperature=keys.eval_temperature)
         requests = list(
@@ -132,6 +135,11 @@ class RolloutHooks(TrainHooks):
         if broken:
             raise NotFinite("generation", list(dict.fromkeys(broken)))
         return rollouts
+
+    def _unknown_to_reference(self) -> range:
+        """The padding rows of the embedding table that a frozen model's table lacks."""
+        own, other = self.run.backend.source, self.run.backend.reference_source
+        return range(*(it.config.get_text_config().vocab_size for it in (other or own, own)))
 
     def _line(self, own: Rollout) -> dict[str, Any]:
         completion, episode = own.completion, own.completion.episode

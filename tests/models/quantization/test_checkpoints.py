@@ -190,7 +190,7 @@ def test_on_two_stages_it_equals_its_dequantized_model(checkpoint, rows, data, o
 )
 def test_its_experts_can_be_divided(checkpoint, rows, data, out, name):
     folder, plain = checkpoint(name)
-    infer(2, folder, data, out, parallel__ep=2).succeeded()
+    infer(2, folder, data, out, parallel__ep=2, parallel__pp=1).succeeded()
     assert_reference_scores(plain, rows, out)
 
 
