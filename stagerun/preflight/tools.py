@@ -14,16 +14,22 @@ from stagerun.spec.model_format import read_json
 def check_calls(job: Job, kind: Kind) -> None:
     """It passes what cannot be found out quickly. The workers check again, before any weight loads."""
     spec = job.task(kind).episodes()
-    if not (spec and job.samples_completions(kind)) or job.rl.response_template:
+    if not (spec and job.samples_completions(kind)):
         return
     if not (spec.tools or _has_tools(str(spec.environment))):
         return
     file = model_file(job, "tokenizer_config.json")
-    if not isinstance(config := file and read_json(file), dict) or config.get("response_template"):
+    if not isinstance(config := file and read_json(file), dict):
         return
     file = model_file(job, "chat_template.jinja")
     template = job.data.chat_template or (file and file.read_text()) or config.get("chat_template")
-    if template and not family_of(str(template)):
+    if template and "tool" not in str(template):
+        raise JobError(
+            f"The chat template of {job.model.name} has no tools. Set data.chat_template to one that has."
+        )
+    if template and not (
+        job.rl.response_template or config.get("response_template") or family_of(str(template))
+    ):
         raise unknown_calls(job.model.name)
 
 

@@ -17,7 +17,7 @@ from hypothesis import strategies as st
 from plain_training import assert_lines, assert_trained
 from policy_gradient import ROWS, rollouts
 from preferences import started_as_the_job
-from ranks import metrics, train
+from ranks import infer, metrics, train
 from reference import Reference
 from steps import ONE_BATCH
 
@@ -128,3 +128,20 @@ def test_on_policy_follows_the_plain_policy_gradient(llama, teacher, tmp_path, o
     assert_lines(out, [it | {"loss": it["kl"]} for it in lines])
     assert_trained(llama, out, student)
     assert metrics(out)[-1]["eval_loss"] == metrics(out)[-1]["eval_kl"] > 0
+
+
+@slow
+def test_a_student_with_more_padding_samples_only_what_the_teacher_knows(teacher, tmp_path, out):
+    student = tiny.save_model(tmp_path / "student", vocab_size=1024)
+    data = tiny.save_rows(tmp_path / "prompts.jsonl", [{"prompt": it["prompt"]} for it in ROWS])
+    train(1, student, data, out, **ON_POLICY, distill__teacher=teacher).succeeded()
+    known = Reference(teacher).model.config.vocab_size
+    assert max(token for it in rollouts(out, 1) for token in it["token_ids"]) < known
+
+
+@slow
+def test_rows_beyond_the_teachers_context_are_refused(llama, data, tmp_path, out):
+    teacher = save_teacher(tmp_path / "teacher", max_position_embeddings=8)
+    train(1, llama, data, out, **FIXED, distill__teacher=teacher).refused("has 8 positions")
+    keys = {"infer__task": "distill", "distill__student": llama}
+    infer(1, teacher, data, tmp_path / "pass", **keys).refused("has 8 positions")

@@ -22,6 +22,13 @@ LONGROPE |= {"short_factor": [1.0] * 4, "long_factor": [3.0] * 4}
     [
         # Three ranks get 3, 3 and 2 heads, of which every four share their keys.
         ("llama", {"num_attention_heads": 8, "rope_parameters": LONGROPE}, 3, {"parallel__cp": 3}),
+        pytest.param(
+            "gpt2",
+            {"attn_pdrop": 0.0, "embd_pdrop": 0.0, "resid_pdrop": 0.0, "n_positions": 256},
+            2,
+            CP,
+            marks=slow,
+        ),
         pytest.param("gemma2", {}, 4, CP | {"parallel__recompute": True}, marks=slow),
         pytest.param("gpt_oss", {}, 4, {"parallel__cp": 4, "parallel__shard": True}, marks=slow),
     ],

@@ -7,6 +7,7 @@ import re
 import pytest
 import tiny
 import torch
+import transformers
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -72,6 +73,20 @@ def test_named_cards_get_layers_by_their_speed_and_the_job_gets_its_hours(plan):
     assert hours == pytest.approx(16_384_000 / rate(output) / 3600, rel=0.1)
     # A token takes two passes through 7.5B weights, and the three cards peak at 401 TFLOP/s.
     assert 0.25 < rate(output) * 4 * 7.5e9 / 401e12 < 0.6
+
+
+def test_a_document_beyond_one_card_is_divided_and_no_other_is(plan):
+    assert "parallel.cp" not in plan("--gpus=8x4090", LORA)
+    output = plan("--gpus=8x4090", LORA, "data.micro_tokens=131072")
+    assert "parallel.cp=4" in output and "Around attention" in output and "This fits" in output
+
+
+@pytest.mark.slow
+def test_a_layer_beyond_one_card_has_its_experts_divided(plan, tmp_path):
+    transformers.DeepseekV3Config(num_hidden_layers=6, dtype="bfloat16").save_pretrained(tmp_path)
+    words = [f"--model={tmp_path}", "--gpus=16xH100"]
+    assert "does not fit" in plan(*words, "parallel.ep=1")
+    assert re.search(r"parallel\.ep=\d.*To the experts and back.*This fits", plan(*words), re.DOTALL)
 
 
 def test_cards_may_be_typed_in_any_usual_way(plan):

@@ -68,6 +68,5 @@ def family_of(chat_template: str) -> str | None:
 def unknown_calls(model: str) -> JobError:
     return JobError(
         f"{model} has no response_template, and its chat template writes tool calls in no form that stagerun "
-        f"knows. Set rl.response_template to one of {', '.join(CALL_FORMATS)}, or to a response template. If "
-        "the chat template has no tools at all, set data.chat_template."
+        f"knows. Set rl.response_template to one of {', '.join(CALL_FORMATS)}, or to a response template."
     )

@@ -15,7 +15,7 @@ class OnPolicyHooks(RolloutHooks):
     def learn(self, batch: Batch, step: int, lr: float, policy: Policy) -> dict[str, Any]:
         with self.timed("generating"):
             rollouts = self.sample(split(batch.packs[0]), step, policy)
-        self.keep(rollouts, step)
+        self.keep(rollouts, step, ())
         with self.timed("learning"):
             learnt = super().learn(Batch(self.packs(rollouts, policy), batch.position), step, lr, policy)
         return learnt | self.step_metrics(rollouts, self.length_metrics(rollouts))

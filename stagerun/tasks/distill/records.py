@@ -13,8 +13,8 @@ from stagerun.runtime.resume import History
 from stagerun.spec.key_rules import split_list
 from stagerun.storage.places import Place
 from stagerun.store.folder import RunFolder
-from stagerun.store.teacher_pass import Shard, TeacherPass, label_bytes, read_shard, shard_names, write_shard
-from stagerun.tasks.distill.stored import about_pass, check_passes, require_serves
+from stagerun.store.teacher_pass import Shard, TeacherPass, read_shard, shard_names, write_shard
+from stagerun.tasks.distill.stored import about_pass, check_passes, require_serves, size_of_pass
 from stagerun.train.reference import outputs_of
 from stagerun.train.run import Run
 
@@ -52,12 +52,10 @@ class SoftLabels:
                 f"distill.student={run.job.model.name}, and for any held-out rows too. "
                 "Or set distill.teacher, to compute what it lacks."
             )
-        vocabulary = run.backend.source.config.get_text_config().vocab_size
         labels = sum(missing.values())
-        size = labels * label_bytes(min(keys.top_k, vocabulary), vocabulary)
         run.console.say(
             f"The teacher scores {len(missing):,} rows, with {labels:,} labelled tokens. That takes "
-            f"{size / 2**20:,.1f} MB in {self._folder}"
+            f"{size_of_pass(run.job, labels, run.backend.source)} in {self._folder}"
         )
 
     def score(
@@ -108,8 +106,8 @@ class SoftLabels:
                     )
                 if about.digest != (first := first or about).digest:
                     raise JobError(
-                        f"distill.teacher_pass: {name} was made with {about.teacher}, and other rows "
-                        f"would be taught by {first.teacher}. Give all of them one teacher, quantized alike."
+                        f"distill.teacher_pass: {name} was made with {about.teacher}, and this job's "
+                        f"teacher is {first.teacher}. Give all the rows one teacher, quantized alike."
                     )
                 run.console.say(f"{name} has the pass of {about.teacher}, with {about.top_k} tokens a label.")
             self._pass.add(folder, shards)

@@ -8,7 +8,7 @@ from stagerun.common.errors import JobError
 from stagerun.spec.job import Job
 from stagerun.storage.digests import sampled_digest, short_hash
 from stagerun.store.folder import RunFolder
-from stagerun.store.teacher_pass import About, read_shard, shard_names
+from stagerun.store.teacher_pass import About, label_bytes, read_shard, shard_names
 
 
 def about_pass(teacher: Any, job: Job, quantize: str) -> About:
@@ -17,6 +17,11 @@ def about_pass(teacher: Any, job: Job, quantize: str) -> About:
     files = sorted(map(sampled_digest, Path(teacher.name).glob("*.safetensors")))
     keys, digest = job.distill, short_hash([teacher.digest, files, quantize])
     return About(teacher.adapter or teacher.name, digest, teacher.tokens_digest, keys.top_k, keys.temperature)
+
+
+def size_of_pass(job: Job, labels: int, source: Any) -> str:
+    vocabulary = source.config.get_text_config().vocab_size
+    return f"{labels * label_bytes(min(job.distill.top_k, vocabulary), vocabulary) / 2**20:,.1f} MB"
 
 
 def check_passes(job: Job, names: Iterable[str]) -> None:

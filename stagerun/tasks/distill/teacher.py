@@ -47,6 +47,15 @@ class Teach(BuiltinTask):
     def results(self, outputs: Tensor, batch: Pack) -> Any:
         return Pending(outputs, functools.partial(self._keep, batch))
 
+    def notice(self, feed: Any) -> str:
+        from stagerun.data.corpus import Corpus
+        from stagerun.tasks.distill.stored import size_of_pass
+
+        size = ""
+        if isinstance(feed.rows, Corpus):
+            size = f", and takes {size_of_pass(self.job, feed.rows.tally.labels, self.source)}"
+        return f"The pass goes into teacher-pass/{size}. Give a student distill.teacher_pass={self.job.out}"
+
     def after_round(self) -> None:
         from stagerun.store.folder import RunFolder
         from stagerun.store.teacher_pass import write_shard

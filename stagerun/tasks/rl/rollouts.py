@@ -23,6 +23,8 @@ from stagerun.train.completions import keep_and_show
 from stagerun.train.hooks import TrainHooks
 from stagerun.train.run import Policy, Run
 
+_SCORES = ("reward", "rewards", "advantage", "extra")
+
 
 class RolloutHooks(TrainHooks):
     def __init__(self, run: Run) -> None:
@@ -76,10 +78,12 @@ class RolloutHooks(TrainHooks):
         found = {name: [it for it in held_out if it.row % len(names) == at] for at, name in enumerate(names)}
         return {name: own for name, own in found.items() if own}
 
-    def keep(self, rollouts: Sequence[Rollout], step: int) -> None:
+    def keep(self, rollouts: Sequence[Rollout], step: int, scores: Sequence[str] = _SCORES) -> None:
+        """`scores` are the fields that the task has filled."""
         run = self.run
+        lines = (self._line(it) | {name: getattr(it, name) for name in scores} for it in rollouts)
         if run.mesh.leads:
-            write_rollouts(run.folder, step, map(self._line, rollouts), run.job.rl.keep_rollouts)
+            write_rollouts(run.folder, step, lines, run.job.rl.keep_rollouts)
 
     def show(self, held_out: Sequence[Rollout], step: int) -> None:
         if self.run.mesh.leads:
@@ -152,7 +156,6 @@ class RolloutHooks(TrainHooks):
         line |= {"mask": own.mask, "generated": completion.text, "finish": completion.finish}
         line |= {"messages": episode.messages if episode else own.messages}
         line |= {name: getattr(episode, name) for name in EPISODE_COUNTS if episode}
-        line |= {name: getattr(own, name) for name in ("reward", "rewards", "advantage", "extra")}
         return line | self._origin(own, self.run.feed)
 
     def _as_reply(self, own: Rollout) -> EvalCompletion:
