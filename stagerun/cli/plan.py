@@ -95,8 +95,8 @@ class JobPlan:
                 left = cluster.without(self._frozen._planner.used(self._frozen._planner.choose()))
         if not (job.code.task or beside) and stages <= len(costs.layers):
             self._work = with_fewest_stages(self._work, left)
-        self._work = divided_to_fit(self._work, left)
         check_depth(self._work.ranks, len(costs.layers), job.model.name)
+        self._work = divided_to_fit(self._work, left)
         self._rows, self._cluster = rows, left
         self._planner: Planner = Planner(self._work, left)
         self._adviser = Adviser(self._planner, costs_of)

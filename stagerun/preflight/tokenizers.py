@@ -19,7 +19,7 @@ def require_same_tokens(
     raise JobError(
         f"{key}: {other} has other tokens than {name}: only {name if own.get(token) == number else other} "
         f"has {token!r} as token {number}. Choose a model with the same tokenizer. Or train on a teacher's "
-        "text: generate it with infer.task=generate, and fine-tune on that."
+        "text: generate it with pipeline_infer, and fine-tune on that."
     )
 
 

@@ -4,6 +4,7 @@ import ast
 import contextlib
 from pathlib import Path
 
+from stagerun.common.errors import JobError
 from stagerun.data.chat.call_formats import family_of, unknown_calls
 from stagerun.preflight.tokenizers import model_file
 from stagerun.spec.episodes import NOT_TOOLS

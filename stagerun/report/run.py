@@ -75,7 +75,7 @@ class Run:
     def rollouts(self) -> tuple[int, list[tuple[str, dict[str, Any]]]]:
         """The newest step that kept its completions, with the best and the worst of them."""
         step, lines = newest_rollouts(self.folder)
-        ranked = sorted((it for it in lines if it["reward"] is not None), key=lambda it: -it["reward"])
+        ranked = sorted((it for it in lines if it.get("reward") is not None), key=lambda it: -it["reward"])
         if not ranked:
             return step, [("Sampled", it) for it in lines[:_EXTREMES]]
         count = min(_EXTREMES, len(ranked) // 2)

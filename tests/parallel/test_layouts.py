@@ -155,6 +155,13 @@ def plan(capsys, model, *words):
     return capsys.readouterr().out
 
 
+def unfit_plan(capsys, model, *words):
+    with pytest.raises(SystemExit, match=r"^1$"):
+        plan(capsys, model, *words)
+    assert "does not fit" in (output := capsys.readouterr().out)
+    return output
+
+
 def test_the_cut_counts_the_head_and_keeps_within_a_memory_bound(tmp_path, capsys):
     even = config_only(tmp_path / "even", num_hidden_layers=16)
     heavy = config_only(tmp_path / "heavy", num_hidden_layers=16, vocab_size=40_000)
@@ -183,11 +190,10 @@ def test_auto_says_which_schedule_it_takes_and_why(tmp_path, capsys, words, sche
 
 def test_the_layout_that_plan_suggests_fits(tmp_path, capsys):
     model = config_only(tmp_path, num_hidden_layers=16)
-    output = plan(capsys, model, "parallel.memory_gb=2")
-    assert "does not fit" in output
+    output = unfit_plan(capsys, model, "parallel.memory_gb=2")
     ranks, words = re.search(r"The fewest ranks of 2 GB .*: (\d+), with (.*)", output).groups()
     assert "This fits" in plan(capsys, model, "parallel.memory_gb=2", "-j", ranks, *words.split())
-    assert "does not fit" in plan(capsys, model, "parallel.memory_gb=2", "-j", str(int(ranks) - 1))
+    unfit_plan(capsys, model, "parallel.memory_gb=2", "-j", str(int(ranks) - 1))
 
 
 @pytest.mark.parametrize(

@@ -84,7 +84,7 @@ def test_a_document_beyond_one_card_is_divided_and_no_other_is(plan):
 @pytest.mark.slow
 def test_a_layer_beyond_one_card_has_its_experts_divided(plan, tmp_path):
     transformers.DeepseekV3Config(num_hidden_layers=6, dtype="bfloat16").save_pretrained(tmp_path)
-    words = [f"--model={tmp_path}", "--gpus=16xH100"]
+    words = [f"--model={tmp_path}", "--gpus=16xH100", "parallel.pp=2"]
     assert "does not fit" in plan(*words, "parallel.ep=1")
     assert re.search(r"parallel\.ep=\d.*To the experts and back.*This fits", plan(*words), re.DOTALL)
 

@@ -238,12 +238,14 @@ def test_an_environment_that_fails_stops_the_job_with_its_row(agent, data, out):
 
 def test_an_unknown_form_of_call_is_refused_before_the_queue(agent, data):
     def check(**keys):
-        words = overrides(EPISODES | {"data__chat_template": "{{ messages }}"} | keys)
+        words = overrides(EPISODES | {"data__chat_template": "{{ tools }}{{ messages }}"} | keys)
         check_job(load_job("train", words, model=str(agent), data=str(data)), "train", range(1, 2))
 
     for keys in ({}, {"rl__tools": ""}):
         with pytest.raises(JobError, match="no form that stagerun knows"):
             check(**keys)
     check(rl__response_template="Hermes")
+    with pytest.raises(JobError, match="has no tools"):
+        check(rl__response_template="Hermes", data__chat_template="{{ messages }}")
     check(rl__response_template=json.dumps({"fields": {}}))
     check(rl__tools="", rl__environment=named("Broken"))

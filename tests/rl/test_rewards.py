@@ -110,7 +110,7 @@ def test_a_function_that_fails_saves_the_run_and_is_named(llama, data, out, monk
     [
         ({"infer__temperature": 0}, "at a temperature of 0"),
         ({"rl__beta": 0.1}, "Did you mean 'rl.kl'"),
-        ({"rl__epsilon": 0.2}, "no ratio to clip"),
+        ({"rl__epsilon": 0.2}, "Did you mean 'rl.clip_low'"),
         ({"rl__weights": "1,2"}, "Give one for each"),
         ({"rl__rewards": "regex"}, "Set both"),
         ({"rl__rewards": "regex", "rl__regex": "(a"}, "no regular expression"),

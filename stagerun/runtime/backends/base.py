@@ -194,7 +194,7 @@ class ModelBackend:
             self.job.parallel.recompute or placement.layout.memory_options_of(self.mesh.stage).recomputed
         )
         unpacks = any(isinstance(module, Holder) for module in model.modules())
-        hardware.keep_freed_memory(bool(model.runs_in_step or recomputes), placement.is_tight, unpacks)
+        hardware.keep_freed_memory(bool(model.sharded or recomputes), placement.is_tight, unpacks)
 
     def export(self, loaded: LoadedModel, weights: dict[str, Tensor], folder: RunFolder) -> None:
         """`weights` are those that this rank owns."""
