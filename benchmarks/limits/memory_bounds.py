@@ -33,30 +33,30 @@ def unlike(folder, words):
 
 def experts(folder, words):
     """Two layers, of which either one is more than a rank can train."""
-    sizes = {"num_experts": 64, "num_experts_per_tok": 2, "moe_intermediate_size": 1024, "hidden_size": 512}
+    sizes = {"num_experts": 64, "num_experts_per_tok": 2, "moe_intermediate_size": 5120, "hidden_size": 256}
     save_random_model(folder, "qwen3_moe", **_NARROW | sizes)
     words = [
         "data.micro_tokens=256",
         "train.microbatches=4",
         "train.steps=2",
-        "parallel.memory_gb=1.7",
+        "parallel.memory_gb=3.5",
         *words,
     ]
     print(plan(4, [*words, "parallel.pp=2", "parallel.ep=1"]))
-    run_and_report(4, words)
+    run_and_report(4, [*words, "parallel.pp=1"])
 
 
 def context(folder, words):
     """One document, three times as long as the longest that fits one rank."""
-    sizes = {"hidden_size": 256, "intermediate_size": 4096, "max_position_embeddings": 2**17}
+    sizes = {"hidden_size": 256, "intermediate_size": 16384, "max_position_embeddings": 2**17}
     save_random_model(folder, **_NARROW | sizes)
     words = [it for it in words if not it.startswith(("data.p", "data.c"))]
-    words += ["train.microbatches=1", "train.steps=1", "parallel.memory_gb=1.5"]
+    words += ["train.microbatches=1", "train.steps=1", "parallel.memory_gb=3.5", "parallel.pp=1"]
 
     def does_not_fit(tokens):
         return "This fits" not in plan(1, [*words, f"data.micro_tokens={tokens}"])
 
-    lengths = range(1024, 2**14 + 1, 512)
+    lengths = range(1024, 2**14, 512)
     tokens = 3 * (longest := lengths[bisect.bisect(lengths, False, key=does_not_fit) - 1])
     print(f"One rank holds {longest:,} tokens.")
     (folder / "rows.jsonl").write_text(

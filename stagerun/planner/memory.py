@@ -188,7 +188,7 @@ def _pass_activations(
     layers, _ = work.parts(layout, rank)
     microbatches = schedule.microbatches(work.packs, work.ranks)
     largest = max(part.activations for part in layers)
-    total, on_host = largest / 2 * one_pack, 0.0
+    total, on_host, reused = largest / 2 * one_pack, 0.0, 0.0
     if work.training:
         flying = schedule.in_flight(rank, work.ranks, work.packs) if work.ranks > 1 else 1
         kept: float = options.recomputed * costs.token_bytes
@@ -200,15 +200,19 @@ def _pass_activations(
             kept, on_host = min(kept, staying * one_pack), kept
         total = kept + 2 * largest * one_pack
         # A stack's gradient is built whole, and then added to the step's sum.
-        total += (
+        stack = (
             _LARGER_STACK
             * costs.value_bytes
             * max((it.trainable for it in work.experts(layout, rank)), default=0)
         )
+        total += stack
+        if work.ranks == 1:
+            # The logits are freed before the layers' backward pass, which then takes the same memory.
+            reused = stack + (2 * largest * one_pack if options.recomputed == len(layers) else 0)
     if len(layout.cut) - 1 in layout.stages_of(rank):
         waiting = work.packs if schedule.name in ("gpipe", "looped_bfs") and work.ranks > 1 else 1
         with_logits = min(one_pack * work.cp, costs.head_tokens)
-        total += costs.head.activations * with_logits * (waiting + 1 if work.training else 1)
+        total += max(0, costs.head.activations * with_logits * (waiting + 1 if work.training else 1) - reused)
     # torch keeps a buffer for each microbatch that a stage receives, in both directions.
     if work.ranks > 1:
         total += 2 * schedule.stages_per_rank * costs.token_bytes * work.tokens_in(microbatches)

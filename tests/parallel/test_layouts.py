@@ -158,7 +158,8 @@ def plan(capsys, model, *words):
 def unfit_plan(capsys, model, *words):
     with pytest.raises(SystemExit, match=r"^1$"):
         plan(capsys, model, *words)
-    assert "does not fit" in (output := capsys.readouterr().out)
+    output = capsys.readouterr().out
+    assert "does not fit" in output
     return output
 
 
