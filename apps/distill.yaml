@@ -7,7 +7,7 @@ distill:
   teacher: HuggingFaceTB/SmolLM2-360M-Instruct
 data:
   path: apps/data/sums.csv
-  eval_path: apps/data/sums-test.csv
+  eval_path: apps/data/sums-solved.csv
   prompt: "Question: {question}\nAnswer:"
   completion: " {answer}"
 train:
