@@ -202,7 +202,7 @@ def profile(
 
     def with_experts(name: str, layer: nn.Module) -> PartCost:
         stacks = [it for it in layer.named_modules(prefix=name) if stacked.weights_of(it[1])]
-        experts = layer_part(*stacks[0], counts_adapter=False) if stacks else None
+        experts = layer_part(stacks[0][0], stacks[0][1], counts_adapter=False) if stacks else None
         return layer_part(name, layer)._replace(experts=experts)
 
     def tower_part() -> PartCost:
