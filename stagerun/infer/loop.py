@@ -21,6 +21,7 @@ from stagerun.runtime.shutdown import Stopped
 from stagerun.runtime.watchdog import Watchdog
 from stagerun.store.folder import RunFolder, finalize
 from stagerun.store.results.lines import ResultsFile, ResultsWriter
+from stagerun.tasks.base import BuiltinTask
 from stagerun.telemetry.profiler import profiling
 
 _CARRY_ON = "The results so far are kept. Run the same command to carry on."
@@ -94,7 +95,7 @@ def _run(
     setup: Setup, feed: AnyFeed, history: History, rows: range, watchdog: Watchdog
 ) -> Iterator[Progress]:
     turns = Episodes.of(setup.backend, feed)
-    if notice := setup.job.task("infer").notice(feed):
+    if isinstance(setup.task, BuiltinTask) and (notice := setup.task.notice(feed)):
         setup.console.say(notice)
     model = setup.backend.load(setup.backend.place(feed), feed)
     setup.backend.tune_allocator(model)

@@ -61,11 +61,11 @@ def as_plain(model: str, stored: Tensors, quantization: Quantization | None) -> 
             f"are plain, remove its quantization_config, and any {MODELOPT_FILE}."
         )
     kept = {key: tensor for key, tensor in tensors.items() if not key.endswith(OF_ACTIVATIONS)}
-    return {key: _Unscaled(f"{key} of {model}", tensor) for key, tensor in kept.items()} | weights
+    return {key: Unscaled(f"{key} of {model}", tensor) for key, tensor in kept.items()} | weights
 
 
 @dataclass(frozen=True)
-class _Unscaled:
+class Unscaled:
     """A tensor of a quantized checkpoint that has no scales, and so must be plain."""
 
     name: str

@@ -188,10 +188,13 @@ def test_on_two_stages_it_equals_its_dequantized_model(checkpoint, rows, data, o
 @pytest.mark.parametrize(
     "name", ["fp8 blocks", "fp8 stacked", "mxfp4", "gptq act order", "compressed llama4"]
 )
-def test_its_experts_can_be_divided(checkpoint, rows, data, out, name):
+def test_its_experts_can_be_divided(checkpoint, rows, data, tmp_path, out, name):
     folder, plain = checkpoint(name)
     infer(2, folder, data, out, parallel__ep=2, parallel__pp=1).succeeded()
     assert_reference_scores(plain, rows, out)
+    if name == "mxfp4":
+        train(2, folder, data, tmp_path / "tuned", **ONE_STEP, parallel__ep=2).succeeded()
+        assert_reference_step(plain, rows, tmp_path / "tuned")
 
 
 @pytest.mark.slow

@@ -5,6 +5,7 @@ from dataclasses import replace
 from typing import Any
 
 from stagerun.common.errors import JobError
+from stagerun.models.quantization.formats import Unscaled
 from stagerun.models.quantization.packed import PackedWeight
 from stagerun.models.quantization.stored import StoredWeight, Tensors
 from stagerun.models.weights.files import StoredTensor
@@ -24,7 +25,10 @@ def narrow(name: str, origin: Origin, tensors: Tensors, own: slice, count: int) 
             )
 
 
-def _narrowed(stored: Any, own: slice, count: int) -> StoredTensor | StoredWeight | None:
+def _narrowed(stored: Any, own: slice, count: int) -> StoredTensor | StoredWeight | Unscaled | None:
+    if isinstance(stored, Unscaled):
+        inner = _narrowed(stored.stored, own, count)
+        return inner and replace(stored, stored=inner)
     if isinstance(stored, StoredTensor):
         return replace(stored, rows=range(count)[own]) if stored.shape[:1] == (count,) else None
     if not isinstance(stored, StoredWeight):
