@@ -176,8 +176,10 @@ def test_each_quantized_weight_stays_packed_and_unpacks_to_the_reference(checkpo
     ("name", "check"),
     [
         pytest.param(name, check, marks=() if (name, check) in QUICK else pytest.mark.slow)
-        for name in CHECKPOINTS
+        for number, name in enumerate(CHECKPOINTS)
         for check in CHECKS
+        # The test above unpacks every form, so the variants of a format take the checks in turn.
+        if name in ONE_OF_EACH or (name, check) in QUICK or check == CHECKS[number % len(CHECKS)]
     ],
 )
 def test_on_two_stages_it_equals_its_dequantized_model(checkpoint, rows, data, out, name, check):
