@@ -13,7 +13,7 @@ from stagerun.planner.workload import Workload
 def divided_to_fit(work: Workload, cluster: Cluster) -> Workload:
     """The same workload if it fits, or if nothing helps. Otherwise the fastest of the least divided ones."""
     keys, ranks = work.job.parallel, len(cluster.devices)
-    if not any(_divisions(replace(work, replicas=ranks))) or _seconds(work, cluster) is not None:
+    if not any(_divisions(replace(work, replicas=ranks))) or not _lacks_memory(work, cluster):
         return work
     is_free = not (keys.pp or keys.cut)
     depths = [it for it in _divisors(ranks) if it <= len(work.costs.layers)] if is_free else [work.ranks]
@@ -34,6 +34,14 @@ def _divisions(work: Workload) -> Iterator[Workload]:
     for ep, cp in sorted(((ep, cp) for ep in eps for cp in cps), key=lambda it: (it[0] * it[1], it[1])):
         if (ep, cp) != (keys.ep or 1, keys.cp or 1):
             yield replace(work, ep=ep, cp=cp)
+
+
+def _lacks_memory(work: Workload, cluster: Cluster) -> bool:
+    """Keys that give no layout at all are the user's to mend. The caller's own planner refuses them."""
+    with contextlib.suppress(JobError):
+        planner = Planner(work, cluster)
+        return work.ranks <= len(work.costs.layers) and not planner.fits(planner.choose())
+    return False
 
 
 def _seconds(work: Workload, cluster: Cluster) -> float | None:
