@@ -117,9 +117,12 @@ def _in_verls_style(function: Any, takes: set[str], builtin: BuiltinRewards, tex
 
 
 class _Crashed:
-    """An environment whose process has died. All its numbers read as 0."""
+    """An environment whose process has died. Its numbers are lost, so a reward that reads one is void."""
+
+    was_read = False
 
     def __getattr__(self, _: str) -> int:
+        self.was_read = True
         return 0
 
 
@@ -179,10 +182,20 @@ class _InTrlsStyle:
             "log_metric": scores.log_metric,
             "log_extra": scores.log_extra,
         }
-        if "environments" in self._named or any(it.environment for it in answers):
-            given["environments"] = [
-                _Crashed() if it.has_crashed else SimpleNamespace(**it.environment or {}) for it in answers
-            ]
+        environments = [
+            _Crashed() if it.has_crashed else SimpleNamespace(**it.environment or {}) for it in answers
+        ]
+        if "environments" in self._named or any(it.environment or it.has_crashed for it in answers):
+            given["environments"] = list(environments)
         taken = {name: it for name, it in given.items() if self._takes_all or name in self._named}
         result = self._function(**taken)
-        return self._loop.run(result) if inspect.iscoroutine(result) else result
+        result = self._loop.run(result) if inspect.iscoroutine(result) else result
+        void = {at for at, it in enumerate(environments) if isinstance(it, _Crashed) and it.was_read}
+        if not void:
+            return result
+        values = result.tolist() if hasattr(result, "tolist") else result
+        return (
+            [None if at in void else it for at, it in enumerate(values)]
+            if isinstance(values, list | tuple)
+            else result
+        )

@@ -173,3 +173,22 @@ def test_as_in_trl_reasoning_is_apart_only_with_tools(template, tools, is_apart)
     [message] = answer.messages or answer.completion
     parts = {"reasoning_content": "a", "content": "b"} if is_apart else {"content": text}
     assert message == {"role": "assistant"} | parts
+
+
+def fewest_mistakes(completions, **kwargs):
+    return [-it.mistakes for it in kwargs["environments"]]
+
+
+def flat(completions, **kwargs):
+    return [1] * len(completions)
+
+
+@pytest.mark.parametrize(("name", "expected"), [("fewest_mistakes", [-2, None]), ("flat", [1, 1])])
+def test_a_crash_does_not_win_a_reward_that_reads_its_environment(name, expected):
+    path = f"{__file__}:{name}"
+    job = unflatten({"train.task": "grpo", "rl.rewards": path})
+    answer = Answer(Question("Q", Row({}, "rows.jsonl", 1)), "", [], 1)
+    answers = [answer._replace(environment={"mistakes": 2}), answer._replace(has_crashed=True)]
+    with asyncio.Runner() as loop:
+        function = open_function(path, job.rewards("train"), job, {"": []}, loop)[1]
+        assert _scored(function, answers, {}, 1e30, False).values == expected
