@@ -98,7 +98,6 @@ def test_a_step_follows_the_gradient_of_the_sampled_tokens(agent, unbroken):
         if it["role"] != "assistant"
     }
     assert {"3", "more", "no", "{'error': 'division by zero'}"} <= said and "malformed" in str(said)
-    assert not any("<tool_call>" in it["generated"] for it in lines)
     assert {it["finish"] for it in lines} >= {"eos", "turns"} and output.count("ZeroDivisionError") == 1
     assert metrics(out)[0]["turns"] == pytest.approx(sum(it["turns"] for it in lines) / 12)
     assert (
@@ -249,3 +248,13 @@ def test_an_unknown_form_of_call_is_refused_before_the_queue(agent, data):
         check(rl__response_template="Hermes", data__chat_template="{{ messages }}")
     check(rl__response_template=json.dumps({"fields": {}}))
     check(rl__tools="", rl__environment=named("Broken"))
+
+
+def test_a_malformed_call_is_not_the_answer(tmp_path, out):
+    broken = call("add", a=1, b=7).replace("}}", "}")
+    model = save_agent(tmp_path / "model", calls=[broken], bias=50.0)
+    data = tiny.save_rows(tmp_path / "chats.jsonl", [ROWS[0] | {"answer": 7}])
+    keys = {"infer__task": "generate", "infer__rewards": "final_number", "infer__turn_tokens": 1}
+    infer(1, model, data, out, **keys, rl__tools=named("add"), rl__max_turns=1).succeeded()
+    [result] = read_lines(out / "results.jsonl")
+    assert (result["messages"][-1]["content"], result["tool_errors"], result["reward"]) == (broken, 1, 0)
