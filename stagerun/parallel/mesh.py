@@ -95,31 +95,23 @@ class Mesh:
 
     def arrange(self, order: Sequence[int] = ()) -> None:
         """`order` lists the replicas of the first stage, then those of the second, and so on."""
-        self.order, dims = list(order or range(self.size)), self.dims
+        self.order = list(order or range(self.size))
+        self._views = self.dims.build(self.order, self.device.type, self._own_group)
         self.stage, self.replica = divmod(self.order.index(self.rank), self.replicas)
-        self.pipeline_ranks = self.order[self.replica :: self.replicas]
-        names: list[Dim] = ["pp", "replica"]
-        names += ["ep", "expert_replica"] if dims.ep > 1 else []
-        names += ["cp"] if dims.cp > 1 else []
-        self._meshes = {
-            name: DeviceMesh.from_group(self._own_group(dims.groups(self.order, name)), self.device.type)
-            for name in names
-        }
+        self.pipeline_ranks = self["pp"].mesh.tolist()
         self.pipeline_group, self.replica_group = self.group("pp"), self.group("replica")
-        self.ends_group = self._own_group(
-            dims.groups(self.order, "pp")[:, sorted({0, self.pipeline_size - 1})]
-        )
+        self.ends_group = self._own_group(self._views["pp"].mesh[sorted({0, self.pipeline_size - 1})].T)
         self.connect(self.pipeline_group)
 
     def __getitem__(self, dim: Dim) -> DeviceMesh:
-        return self._meshes[dim]
+        return self._views[dim][dim]
 
     def group(self, dim: Dim) -> Any:
-        return self[dim].get_group()
+        return self._views[dim].get_group(dim)
 
     def exchange(self, dim: Literal["ep", "cp"]) -> AllToAll | None:
         """None if that dimension is not in use. It is a collective."""
-        if dim not in self._meshes:
+        if dim not in self._views:
             return None
         exchange = AllToAll(self.group(dim), self.comm_device)
         # NCCL connects each pair of ranks only when they first exchange something.
