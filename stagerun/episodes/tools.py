@@ -5,14 +5,13 @@ import contextlib
 import inspect
 import math
 import numbers
-import random
 import signal
-import sys
 import traceback
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 from stagerun.common.errors import JobError
+from stagerun.episodes.seeding import Generators
 from stagerun.spec.episodes import GET_REWARD, NOT_TOOLS, EpisodeSpec
 from stagerun.user_code.lookup import find
 
@@ -43,6 +42,7 @@ class UserTools:
         self._class = spec.environment and find("rl.environment", spec.environment)
         self._environment: Any = None
         self._loop = asyncio.Runner()
+        self._seed = Generators([*self._functions, self._class]).seed
 
     def describe(self) -> tuple[list[dict[str, Any]], list[str]]:
         """The tools' schemas, and which of `NOT_TOOLS` the environment has."""
@@ -98,17 +98,6 @@ class UserTools:
         # So that its temporary files, and the like, are cleaned up.
         self._environment = None
         return plain | found
-
-    def _seed(self, seed: int) -> None:
-        """Every episode's process is forked, so each generator would give them all the same numbers."""
-        random.seed(seed)
-        if numpy := sys.modules.get("numpy"):
-            numpy.random.seed(seed % 2**32)
-        owners = [*self._functions, *(vars(self._class).values() if self._class else ())]
-        spaces = [getattr(it, "__globals__", {}) for it in owners] + [vars(self._class or object)]
-        for name, it in (it for space in spaces for it in space.items()):
-            if type(it).__name__ in ("Random", "RandomState", "Generator"):
-                _reseed(it, random.Random(f"{seed} {name}").getrandbits(32))
 
     def _make_environment(self) -> None:
         if self._class:
@@ -184,14 +173,6 @@ class UserTools:
         """The rank cuts it to rl.tool_tokens. A tokenizer takes no lone surrogate."""
         most = _CHARACTERS_IN_A_TOKEN * self._spec.result_tokens
         return str(value)[:most].encode(errors="replace").decode()
-
-
-def _reseed(generator: Any, seed: int) -> None:
-    """It is one of Python's, numpy's or torch's."""
-    if bits := getattr(generator, "bit_generator", None):
-        bits.state = type(bits)(seed).state
-    elif set_seed := getattr(generator, "manual_seed", None) or getattr(generator, "seed", None):
-        set_seed(seed)
 
 
 def _is_number(value: Any) -> bool:

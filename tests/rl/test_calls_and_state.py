@@ -1,6 +1,9 @@
 """Calls and environments as models and users really write them."""
 
+import json
 import random
+import subprocess
+import sys
 
 import numpy as np
 import pytest
@@ -63,3 +66,30 @@ def test_global_generators_follow_the_seed_and_properties_reach_the_rewards():
     first, other, again = (tools.reset({}, seed).split() for seed in (1, 2, 1))
     assert first == again and not set(first) & set(other)
     assert tools.finish() == {"lives": 3, "score": 0.5}
+
+
+def test_generators_that_another_module_hides_differ_between_episodes_and_repeat_in_a_new_process(tmp_path):
+    (tmp_path / "dice.py").write_text(
+        "import random, numpy\n"
+        "class Dice:\n"
+        "    def __init__(self): self.own = {'a': [random.Random(), numpy.random.RandomState()]}\n"
+        "def maker():\n"
+        "    rng = numpy.random.default_rng()\n"
+        "    return lambda: rng.random()\n"
+        "DICE, draw = Dice(), maker()\n"
+        "def roll(twin=random.Random(0), other=random.Random(0)):\n"
+        "    return [draw(), twin.random(), other.random(), *(it.random() for it in DICE.own['a'])]\n"
+    )
+    (tmp_path / "game.py").write_text(
+        "import dice\nclass Game:\n    def reset(self): return str(dice.roll())\n"
+    )
+    script = (
+        "from stagerun.episodes.tools import EpisodeSpec, UserTools\n"
+        "tools = UserTools(EpisodeSpec((), 'game.py:Game', 60, 99))\n"
+        "print(tools.reset({}, 1), '+', tools.reset({}, 2))"
+    )
+    first, again = (
+        subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path, text=True) for _ in "ab"
+    )
+    assert first == again
+    assert len({number for part in first.split("+") for number in json.loads(part)}) == 10
