@@ -3,7 +3,7 @@
 import functools
 import re
 import zlib
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -14,10 +14,10 @@ from stagerun.common.errors import JobError
 from stagerun.models.adapters.base_digest import base_digests, require_its_base
 from stagerun.models.adapters.saving import save_adapter
 from stagerun.models.adapters.targets import adapted_in
-from stagerun.models.adapters.tuning import Tuning
 from stagerun.models.classifier import Classifier
 from stagerun.models.cut.skeleton import find_layers
 from stagerun.models.weights.export.exporter import Exporter
+from stagerun.models.weights.export.merging import Merge
 from stagerun.models.weights.export.rounding import Rounding
 from stagerun.models.weights.opening import open_source
 from stagerun.runtime.backends.heads import make_classifier
@@ -96,10 +96,10 @@ class SavedModel:
 
     def save_model(self, folder: Path) -> Rounding | None:
         """Returns what model.export_dtype=auto has chosen."""
-        tuning, weights = self.tuning, _Weights(self._checkpoint, self._stored)
-        if not tuning.trains_all:
+        if not self.tuning.trains_all:
             self._require_same_base()
-        exporter = self.exporter.for_update(tuning, weights, _uncut(tuning), [0], self._precision)
+        weights, stacks = self._trained(lambda _: True)
+        exporter = Merge(self.tuning, weights).exporter(self.exporter, self._precision, more=stacks)
         self.exporter = exporter
         exporter.finish(exporter.write_shards(self.tensors(), folder), folder)
         return exporter.rounding
@@ -119,14 +119,25 @@ class SavedModel:
             return zlib.crc32(layer.encode()) % writers == writer
 
         shapes = self._shapes()
-        own = {name: it for name, it in self._stored.items() if is_own(name) or name not in shapes}
-        weights = _Weights(self._checkpoint, own)
+        weights, stacks = self._trained(lambda name: is_own(name) or name not in shapes)
+        yield from stacks
         if self.tuning.trains_all:
-            yield from ((name, weights[name]) for name in shapes if is_own(name))
+            yield from ((name, weights[name]) for name in shapes if name in weights)
             return
         self._require_same_base()
-        yield from _merged(self.exporter, self.tuning, weights, is_own)
+        yield from Merge(self.tuning, weights).tensors(self.exporter, is_own)
         self._require_same_base()
+
+    def _trained(self, wanted: Callable[[str], bool]) -> tuple[_Weights, Iterator[tuple[str, Tensor]]]:
+        """The stacks of experts that ranks had divided come separately, in the runs that each rank saved."""
+        checkpoint, own = self._checkpoint, {name: it for name, it in self._stored.items() if wanted(name)}
+        divided = [
+            name for name in self.exporter.stacks if name in own and checkpoint.is_sharded(WEIGHTS + name)
+        ]
+        for name in divided:
+            del own[name]
+        runs = ((name, run) for name in divided for run in checkpoint.shards(WEIGHTS + name))
+        return _Weights(checkpoint, own), runs
 
     def _job_of_run(self) -> Job:
         job = unflatten(self._state.keys)
@@ -195,21 +206,12 @@ def write_merged_adapter(job: Job, base: str | None, folder: Path) -> Rounding |
     if source.classifier:
         make_classifier(source, source.classifier)
     tuning = outline(source, job, torch.float32, training=False)
-    exporter = Exporter(source, job.model).for_update(tuning, {}, _uncut(tuning), [0])
-    shards = exporter.write_shards(_merged(exporter, tuning, {}, lambda _: True), folder)
+    merge = Merge(tuning, {})
+    exporter = merge.exporter(Exporter(source, job.model))
+    shards = exporter.write_shards(merge.tensors(exporter), folder)
     require_its_base(source)
     exporter.finish(shards, folder)
     return exporter.rounding
-
-
-def _merged(
-    exporter: Exporter, tuning: Tuning, trained: Mapping[str, Tensor], reads: Any
-) -> Iterator[tuple[str, Tensor]]:
-    return exporter.merged_tensors(tuning, trained, _uncut(tuning), [0], reads)
-
-
-def _uncut(tuning: Tuning) -> list[range]:
-    return [range(len(find_layers(tuning.model)[1]))]
 
 
 def _with_model(job: Job, keys: dict[str, Any]) -> Job:

@@ -9,7 +9,8 @@ from torch import Tensor
 
 from stagerun.models.adapters.saving import save_adapter
 from stagerun.models.adapters.tuning import Tuning
-from stagerun.models.weights.export.exporter import INDEX, Exporter, Shards, numbered_names, usual_names
+from stagerun.models.weights.export.exporter import INDEX, Exporter, numbered_names, usual_names
+from stagerun.models.weights.export.shards import Shards
 from stagerun.models.weights.export.training import Training
 from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.mesh import Mesh

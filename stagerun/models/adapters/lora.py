@@ -133,24 +133,28 @@ class Adapter:
         """The names of the adapter's tensors for these targets."""
         return {name for name in self.keys if name.rpartition(".lora_")[0] in targets}
 
+    def matrices(self, path: str, leaf: str, trained: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Reads the two that adapt this weight, if any do."""
+        target = self.target_of(path, leaf)
+        return dict(self._read(target, part, trained) for part in _MATRICES) if target else {}
+
     @torch.no_grad()
     def merge_into(self, module: Any, path: str, leaf: str, trained: Mapping[str, Tensor]) -> None:
         """Adds the update to one of the module's weights. `path` is the module's global name."""
         target = self.target_of(path, leaf)
         assert target
-
-        def read(part: str) -> Tensor:
-            name = f"{target}.{part}" if target in self.ends else f"{target}.{part}.default.weight"
-            return (trained[name] if name in trained else self.values[name][...]).float().cpu()
-
-        a, b = map(read, _MATRICES)
+        a, b = self.matrices(path, leaf, trained).values()
         rank, scaling = self._rank_and_scaling(parameter_name(target))
         if OF_EXPERTS in target:
             return experts_adapter.merge(module, leaf, rank, scaling, a, b)
         weight = module.weight.T if isinstance(module, Conv1D | nn.Embedding) else module.weight
         weight.addmm_(b, a, alpha=scaling)
         if self.config.use_dora:
-            dora.rescale(weight, read(dora.MAGNITUDE))
+            dora.rescale(weight, self._read(target, dora.MAGNITUDE, trained)[1])
+
+    def _read(self, target: str, part: str, trained: Mapping[str, Tensor]) -> tuple[str, Tensor]:
+        name = f"{target}.{part}" if target in self.ends else f"{target}.{part}.default.weight"
+        return name, (trained[name] if name in trained else self.values[name][...]).float().cpu()
 
     def _attach_to_linears(self, prefix: str, layer: nn.Module, targets: list[str]) -> None:
         from peft import inject_adapter_in_model

@@ -36,7 +36,7 @@ class Share(NamedTuple):
         experts, order = F.pad(experts, (0, 1)).sort(stable=True)
         own = F.pad(self.exchange(rows, sent, received), (0, 0, 0, 1))[order]
         outputs = run(own, experts, (coming.sum(0).cumsum(0) + 1).int())
-        return self.exchange(torch.empty_like(outputs).index_copy_(0, order, outputs)[:-1], received, sent)
+        return self.exchange(stacked.unsorted(outputs, order)[:-1], received, sent)
 
 
 ALL = Share()
@@ -50,6 +50,12 @@ def expert_count(model: nn.Module) -> int:
     }
     sizes = {len(it) for _, module in _stacks(model) for it in module.parameters(recurse=False)}
     return counts.pop() if len(counts) == 1 and sizes == counts else 0
+
+
+def stack_shapes(model: nn.Module) -> dict[str, torch.Size]:
+    """Of each tensor that has a row for each expert, if the experts can be divided."""
+    modules = _stacks(model) if expert_count(model) else ()
+    return {name: it.shape for path, module in modules for name, it in module.named_parameters(path, False)}
 
 
 def require_divisible(model: Any, size: int) -> None:

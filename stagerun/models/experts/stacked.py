@@ -33,6 +33,11 @@ def take_over(module: Any) -> None:
         module.__class__ = _routed(module.__class__)
 
 
+def unsorted(rows: Tensor, order: Tensor) -> Tensor:
+    """Undoes `rows[order]`. `index_copy_` would keep the rows for the backward pass."""
+    return torch.empty_like(rows).index_put_((order,), rows)
+
+
 @functools.cache
 def _routed(kind: type) -> type:
     return type(kind.__name__, (kind,), {"forward": _forward, "reads_packed_weights": True})
@@ -51,8 +56,7 @@ def _forward(module: Any, hidden_states: Tensor, top_k_index: Tensor, top_k_weig
     outputs = share.dispatch(rows, ends, run) if share else run(rows, experts, ends)
     if not weighs_inputs:
         outputs = outputs * weights
-    by_token = torch.empty_like(outputs).index_copy_(0, order, outputs)
-    return by_token.unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
+    return unsorted(outputs, order).unflatten(0, top_k_index.shape).sum(1).to(hidden_states.dtype)
 
 
 def _through_experts(module: Any, rows: Tensor, experts: Tensor, ends: Tensor) -> Tensor:

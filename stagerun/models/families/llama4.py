@@ -32,8 +32,8 @@ class Llama4(Family):
                 restacked[key] = stored
         for module, own in layers.items():
             for leaf, parts in (("gate_up_proj", ("gate", "up")), ("down_proj", ("down",))):
-                name = f"{module}.{leaf}"
-                restacked[name] = StoredWeight(name, functools.partial(_stack, own, parts))
+                name, read = f"{module}.{leaf}", functools.partial(_stack, own, parts)
+                restacked[name] = StoredWeight(name, read, read_some=read)
         return restacked
 
     def make_sparse(self, model: nn.Module) -> None:
@@ -54,10 +54,13 @@ class Llama4(Family):
                 module.__class__ = _PackedAttention
 
 
-def _stack(stored: dict[int, dict[str, StoredWeight]], parts: tuple[str, ...]) -> PackedWeight:
-    matrices = (joined([stored[number][part].packed() for part in parts]) for number in range(len(stored)))
+def _stack(
+    stored: dict[int, dict[str, StoredWeight]], parts: tuple[str, ...], experts: slice = slice(None)
+) -> PackedWeight:
+    numbers = range(len(stored))[experts]
+    matrices = (joined([stored[number][part].packed() for part in parts]) for number in numbers)
     try:
-        return stacked(matrices, len(stored)).transposed()
+        return stacked(matrices, len(numbers)).transposed()
     except UnlikeParts:
         raise ValueError("its experts are quantized in different ways") from None
 

@@ -3,6 +3,7 @@
 import functools
 import logging
 import math
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -33,7 +34,7 @@ def take_weights(model: str, tensors: Tensors, _: Quantization) -> dict[str, Sto
         state = {part: tensors.pop(it) for part in _PARTS if (it := f"{name}.{part}") in tensors}
         state[key.removeprefix(f"{name}.")] = tensors.pop(key)
         read = functools.partial(_read, take(tensors, name, model), state)
-        weights[name] = StoredWeight(f"{name} of {model}", read, True)
+        weights[name] = StoredWeight(f"{name} of {model}", read, True, read)
     return weights
 
 
@@ -71,13 +72,21 @@ def _to_nf4_on_cpu(weight: Tensor) -> PackedWeight:
     return PackedWeight(Encoding("nf4", columns, BITSANDBYTES_BLOCK), {"values": values, "scales": scales})
 
 
-def _read(stored_values: Any, stored_state: dict[str, Any]) -> PackedWeight:
+def _read(stored_values: Any, stored_state: dict[str, Any], matrices: slice | None = None) -> PackedWeight:
     kernels = bitsandbytes_kernels()
     state = kernels.QuantState.from_dict({name: part[...] for name, part in stored_state.items()}, "cpu")
     scales = state.absmax
     if state.nested:
         scales = kernels.dequantize_blockwise(scales, state.state2) + state.offset
-    return _by_row(stored_values[...].view(torch.uint8), scales.float(), state)
+    if matrices:
+        count, size = state.shape[0], math.prod(state.shape[1:])
+        if size % state.blocksize:
+            raise ValueError("its blocks span two experts, so it cannot be read a few experts at a time")
+        rows = stored_values.shape[0] // count
+        stored_values = replace(stored_values, rows=range(matrices.start * rows, matrices.stop * rows))
+        scales = scales.view(count, -1)[matrices]
+        state.shape = torch.Size([len(scales), *state.shape[1:]])
+    return _by_row(stored_values[...].view(torch.uint8), scales.float().flatten(), state)
 
 
 def _by_row(values: Tensor, scales: Tensor, state: Any) -> PackedWeight:

@@ -25,6 +25,8 @@ class StoredWeight:
     read: Read
     is_linear: bool = False
     """Whether it is stored output by input, even where the model's own weight is the transpose."""
+    read_some: Callable[[slice], PackedWeight] | None = None
+    """Reads only these matrices, of a stack whose stored parts are no stacks themselves."""
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.packed().unpack_in_blocks(torch.float32)[index]

@@ -8,6 +8,7 @@ from torch.distributed.tensor import DTensor
 
 from stagerun.models.adapters.targets import OF_EXPERTS
 from stagerun.models.weights.export.exporter import Exporter
+from stagerun.models.weights.export.merging import Merge
 from stagerun.parallel.mesh import Mesh
 from stagerun.parallel.sharding import local, whole
 from stagerun.runtime import hardware
@@ -66,8 +67,8 @@ class RankExport:
 
         own = {name: local(it) for name, it in trained.items() if counts_here(name, it)}
         stages = layout.stages_of(mesh.stage) if holds_first_experts else []
-        exporter = self.exporter.for_update(
-            self.opened.tuning, own, layout.cut, stages, self.opened.precision, mesh.gather, experts
+        exporter = Merge(self.opened.tuning, own, (layout.cut, stages), experts).exporter(
+            self.exporter, self.opened.precision, mesh.gather
         )
         if exporter.rounding:
             self.console.say(exporter.rounding.describe())
@@ -83,9 +84,8 @@ class RankExport:
         """Only the first holder of a tensor reads the base. The others give their trained shards."""
         layout, reads = self.loaded.placement.layout, not self.mesh.expert_replica
         stages = layout.stages_of(self.mesh.stage) if reads or trained else []
-        yield from exporter.merged_tensors(
-            self.opened.tuning, trained, layout.cut, stages, lambda _: reads, self.loaded.rank_model.experts
-        )
+        merge = Merge(self.opened.tuning, trained, (layout.cut, stages), self.loaded.rank_model.experts)
+        yield from merge.tensors(exporter, lambda _: reads)
         self.pinned.require_unchanged("during the merge")
 
     def _drop_frozen_weights(self) -> None:

@@ -7,6 +7,7 @@ state.json holds all else. manifest.json has the format's version and each file'
 import functools
 import json
 import warnings
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -126,6 +127,13 @@ class Checkpoint:
             for name, entry in entries.items()
             if name.startswith(prefix)
         }
+
+    def is_sharded(self, name: str) -> bool:
+        return len(self._reader.shard_indices(name)) > 1
+
+    def shards(self, name: str) -> Iterator[Tensor]:
+        """A tensor's rows, in the runs that ranks have saved. Each is read when it is asked for."""
+        return self._reader.read_shards(self._reader.shard_indices(name))
 
     def fill(self, prefix: str, tensors: dict[str, Tensor]) -> None:
         """Reads into these tensors, and reads no others."""

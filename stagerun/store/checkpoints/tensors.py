@@ -11,6 +11,7 @@ import itertools
 import pickle
 import zipfile
 from collections import deque
+from collections.abc import Iterator, Sequence
 from pathlib import PurePosixPath
 from typing import IO, Any, NamedTuple
 
@@ -112,14 +113,24 @@ class TensorReader(filesystem.FileSystemReader):
         self._metadata = self._metadata or _read_metadata(self._folder)
         return self._metadata
 
-    def read_data(self, plan: Any, planner: Any) -> Any:
-        items = sorted(plan.items, key=self._range_of)
-        for item, stream in zip(
-            items, self._storage.read_ranges(list(map(self._range_of, items))), strict=True
-        ):
+    def shard_indices(self, name: str) -> list[metadata.MetadataIndex]:
+        """In order, without those of the ranks that had no row."""
+        entry: Any = self.read_metadata().state_dict_metadata[name]
+        return [
+            metadata.MetadataIndex(name, it)
+            for it in sorted(it.offsets for it in entry.chunks if all(it.sizes))
+        ]
+
+    def read_shards(self, indices: Sequence[metadata.MetadataIndex]) -> Iterator[Tensor]:
+        streams = self._storage.read_ranges(list(map(self._range_of, indices)))
+        for index, stream in zip(indices, streams, strict=True):
             if self._checks_archives:
-                self._check(item, stream)
-            tensor = torch.load(stream, map_location="cpu", weights_only=True)
+                self._check(index, stream)
+            yield torch.load(stream, map_location="cpu", weights_only=True)
+
+    def read_data(self, plan: Any, planner: Any) -> Any:
+        items = sorted(plan.items, key=lambda it: self._range_of(it.storage_index))
+        for item, tensor in zip(items, self.read_shards([it.storage_index for it in items]), strict=True):
             for axis, (first, length) in enumerate(zip(item.storage_offsets, item.lengths, strict=True)):
                 tensor = tensor.narrow(axis, first, length)
             planner.commit_tensor(item, planner.resolve_tensor(item).detach().copy_(tensor))
@@ -127,8 +138,8 @@ class TensorReader(filesystem.FileSystemReader):
         done.set_result(None)
         return done
 
-    def _range_of(self, item: Any) -> Any:
-        stored = self.storage_data[item.storage_index]
+    def _range_of(self, index: metadata.MetadataIndex) -> Any:
+        stored = self.read_metadata().storage_data[index]
         return self._folder / stored.relative_path, stored.offset, stored.offset + stored.length
 
     @functools.cached_property
@@ -136,14 +147,14 @@ class TensorReader(filesystem.FileSystemReader):
         """Files that are trusted for their ETags have not been read through."""
         return bool(self._storage.etags(self._folder))
 
-    def _check(self, item: Any, stream: IO[bytes]) -> None:
+    def _check(self, index: metadata.MetadataIndex, stream: IO[bytes]) -> None:
         """Each archive has checksums of its own, which torch does not look at."""
         with contextlib.suppress(zipfile.BadZipFile):
             if not zipfile.ZipFile(stream).testzip():
                 stream.seek(0)
                 return
         raise JobError(
-            f"{self._range_of(item)[0]} is not as it was written. "
+            f"{self._range_of(index)[0]} is not as it was written. "
             f"Run the same command. If this happens again, remove {self._folder}, to use the one before."
         )
 

@@ -7,9 +7,8 @@ import transformers.initialization as initialization
 from bitsandbytes.functional import quantize_4bit
 from hypothesis import given
 from hypothesis import strategies as st
+from largest import Largest
 from reference import load
-from torch.utils._python_dispatch import TorchDispatchMode
-from torch.utils._pytree import tree_leaves
 
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
@@ -19,21 +18,6 @@ from stagerun.models.weights.loading import fill as loading
 from stagerun.models.weights.source import ModelSource
 
 CPU = torch.device("cpu")
-
-
-class Largest(TorchDispatchMode):
-    """The most values in any tensor of this dtype."""
-
-    def __init__(self, dtype):
-        super().__init__()
-        self.dtype, self.values = dtype, 0
-
-    def __torch_dispatch__(self, operator, types, args=(), kwargs=None):
-        result = operator(*args, **kwargs or {})
-        for it in tree_leaves(result):
-            if torch.is_tensor(it) and it.is_cpu and it.dtype == self.dtype and not operator.is_view:
-                self.values = max(self.values, it.numel())
-        return result
 
 
 def filled(config, dtype, fill, wide=None, watching=None):

@@ -152,11 +152,12 @@ def packed_from_source(
 
 class _Reader:
     def __init__(self, source: ModelSource, one_by_one: bool = False) -> None:
-        self._source, self._one_by_one, self._narrowed = source, one_by_one, set[str]()
+        self._source, self._one_by_one = source, one_by_one
         whole = meta_model(source.config, torch.float32)
         self.names = StoredNames(whole, source.tensors)
         self._unused = UnusedTensors(source, whole, self.names)
         self.tensors = self._unused.checked()
+        self._own_experts = own_experts.OwnExperts(self.tensors)
         transposed = [f"{name}.weight" for name, it in whole.named_modules() if isinstance(it, Conv1D)]
         for key in self.names.keys_for(transposed):
             if isinstance(weight := self.tensors[key], StoredWeight) and weight.is_linear:
@@ -168,13 +169,12 @@ class _Reader:
         self._unused.check_shards()
 
     def narrow_to_own_experts(self, stage: TransformersRankModel, aliases: list[list[str]]) -> None:
-        for name in sorted({names[0] for names in aliases} & stage.divided - self._narrowed):
-            self._narrowed.add(name)
+        for name in sorted({names[0] for names in aliases} & stage.divided):
             if name in self._source.given:
                 raise JobError(f"The adapter replaces {name}, which parallel.ep divides. Merge it first.")
             if origin := self.names.origins.get(name):
                 count = len(stage.model.get_parameter(name)) * stage.experts.size
-                own_experts.narrow(name, origin, self.tensors, stage.experts.of(count), count)
+                self._own_experts.narrow(name, origin, stage.experts.of(count), count)
 
     def _fill(self, stage: TransformersRankModel, aliases: list[list[str]]) -> None:
         model, source = stage.model, self._source
