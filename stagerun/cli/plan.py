@@ -71,7 +71,8 @@ class JobPlan:
         pixels = first.pixel_values_for_a_token() if first and source.processor else 0
         costs_of = Costs(source, tuning, training, self._labelled, cluster.devices[0].on_gpu, pixels)
         ranks = len(cluster.devices)
-        stages, costs = job.parallel.stages(ranks), costs_of(job)
+        costs = costs_of(job)
+        check_depth(stages := job.stages(ranks, len(costs.layers)), len(costs.layers), job.model.name)
         sizes = job.parallel.ep or 1, job.parallel.cp or 1
         limits = divisible(job, "train" if training else "infer", tuning, bool(source.processor))
         self._work = Workload(
@@ -84,6 +85,7 @@ class JobPlan:
             (),
             *sizes,
             limits,
+            first.document_tokens() if first else job.data.micro_tokens,
         )
         self._frozen: JobPlan | None = None
         left = cluster.without(beside)
@@ -93,9 +95,8 @@ class JobPlan:
             self._frozen = JobPlan(other, False, cluster, has_bf16, (), first, costs.resident * stays)
             if stays:
                 left = cluster.without(self._frozen._planner.used(self._frozen._planner.choose()))
-        if not (job.code.task or beside) and stages <= len(costs.layers):
+        if not (job.code.task or beside):
             self._work = with_fewest_stages(self._work, left)
-        check_depth(self._work.ranks, len(costs.layers), job.model.name)
         self._work = divided_to_fit(self._work, left)
         self._rows, self._cluster = rows, left
         self._planner: Planner = Planner(self._work, left)

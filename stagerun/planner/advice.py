@@ -89,7 +89,8 @@ class Adviser:
         keys: Keys = {f"parallel.{it}": None for it in ("pp", "ep", "cp", "cut")}
         job = self._work.job.with_keys(keys | {"parallel.schedule": "auto", "parallel.offload": "none"})
         for ranks in (2**power for power in range(1, _MOST_RANKS.bit_length())):
-            plain = replace(self._work, job=job, ranks=ranks, replicas=1, ep=1, cp=1)
+            stages = job.parallel.stages(ranks, len(self._work.costs.layers))
+            plain = replace(self._work, job=job, ranks=stages, replicas=ranks // stages, ep=1, cp=1)
             if (found := divided_to_fit(plain, Cluster([device] * ranks))) is not plain:
                 sizes = {"parallel.pp": found.ranks, "parallel.ep": found.ep, "parallel.cp": found.cp}
                 return (
@@ -153,7 +154,7 @@ class Adviser:
     def _layout(self, keys: Keys, cluster: Cluster) -> Layout | None:
         """None unless the job fits with these keys."""
         job = unflatten(flatten(self._work.job) | keys)
-        stages = job.parallel.stages(len(cluster.devices))
+        stages = job.stages(len(cluster.devices), len(self._work.costs.layers))
         try:
             costs = self._costs_of(job)
             if stages > len(costs.layers):

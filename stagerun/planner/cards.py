@@ -4,9 +4,9 @@ import re
 from typing import NamedTuple
 
 from stagerun.common.errors import JobError
-from stagerun.planner.cluster import GB, Device
+from stagerun.planner.cluster import GB, PCIE_RATE, Device
 
-# The share of its peak that a card is taken to keep up in large matmuls, and of its memory that is usable.
+# The share of its peak rates that a card is taken to keep up, and of its memory that is usable.
 _SUSTAINED, _USABLE = 0.65, 0.97
 _MOST_OF_A_KIND = 4096
 
@@ -16,6 +16,8 @@ class Card(NamedTuple):
     tflops: float
     """Dense bf16 with fp32 sums, from NVIDIA's data sheets. For a card without bf16, fp32."""
     has_bf16: bool = True
+    nvlink: float = 0
+    """GB/s each way, for the cards that usually come on a board with NVLink switches."""
 
 
 # A card with error correction in GDDR memory has a sixteenth less than its label says.
@@ -41,12 +43,12 @@ CARDS = {
     "A6000": Card(48, 155),
     "L4": Card(22.5, 121),
     "L40S": Card(45, 362),
-    "A100": Card(80, 312),
+    "A100": Card(80, 312, nvlink=300),
     "A100-40GB": Card(40, 312),
-    "H100": Card(80, 989),
+    "H100": Card(80, 989, nvlink=450),
     "H100-PCIe": Card(80, 756),
-    "H200": Card(141, 989),
-    "B200": Card(180, 2250),
+    "H200": Card(141, 989, nvlink=450),
+    "B200": Card(180, 2250, nvlink=900),
 }
 
 
@@ -74,7 +76,8 @@ def named_cards(text: str) -> list[str]:
 
 def device_of(name: str, node: int) -> Device:
     card = CARDS[name]
-    return Device(name, True, node, card.gigabytes * GB * _USABLE, flops=card.tflops * 1e12 * _SUSTAINED)
+    flops, peer_rate = card.tflops * 1e12 * _SUSTAINED, card.nvlink * 1e9 * _SUSTAINED or PCIE_RATE
+    return Device(name, True, node, card.gigabytes * GB * _USABLE, flops=flops, peer_rate=peer_rate)
 
 
 def _plain(name: str) -> str:

@@ -12,6 +12,7 @@ from stagerun.spec.lists import numbers
 
 GB = 2**30
 MBIT = 1e6 / 8
+PCIE_RATE = 10e9
 
 
 @dataclass(frozen=True)
@@ -27,6 +28,8 @@ class Device:
     """For a GPU: the rank's share of its host's free memory."""
     flops: float | None = None
     """Its sustained matmul rate."""
+    peer_rate: float = PCIE_RATE
+    """Bytes a second to another device of its node, if that link is not measured."""
 
 
 class Link(NamedTuple):

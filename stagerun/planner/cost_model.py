@@ -24,6 +24,8 @@ from stagerun.spec.job import Job
 
 # Beside its matmuls a layer has attention, norms and activations. The head has only a softmax.
 _LAYER_OVERHEAD, _HEAD_OVERHEAD = 1.35, 1.15
+# That covers attention in documents of up to this length.
+_SHORT_DOCUMENT = 2048
 
 
 class PartCost(NamedTuple):
@@ -46,6 +48,8 @@ class PartCost(NamedTuple):
     """Matmuls for each weight: forward, the input's gradient, and the weight's gradient."""
     experts: Any = None
     """The `PartCost` of its stacked experts alone, without an adapter's matrices."""
+    window: float = 0
+    """The most tokens that one attends to."""
 
     @property
     def saved(self) -> float:
@@ -94,6 +98,10 @@ class CostModel:
         """Bytes of the whole model's weights, gradients and optimizer state."""
         ends = [self.entry, self.tower, self.head, *[self.embedding] * (not self.tied)]
         return sum(part.resident for part in self.layers + ends)
+
+    def long_attention(self, layer: PartCost, document_tokens: float) -> float:
+        """Multiplications for each token, beyond those in the layer's `work`."""
+        return self.attention_width * max(0, min(document_tokens, 2 * layer.window) - _SHORT_DOCUMENT)
 
     def flops(self, lengths: list[int], labels: int) -> float:
         """The FLOPs of the matmuls in a forward pass over these documents, with causal attention."""
@@ -171,7 +179,7 @@ def profile(
         return stored if stays else MADE_ON_LOADING.get(job.model.quantize, stored)
 
     def layer_part(name: str, layer: nn.Module, counts_adapter: bool = True) -> PartCost:
-        work = outputs = packed = 0.0
+        work = outputs = copied = packed = 0.0
         quantized = added = 0
         for own_name, module in layer.named_modules(prefix=name):
             for leaf, weight in module.named_parameters(recurse=False):
@@ -183,6 +191,8 @@ def profile(
                 work += copies * weight.shape[-2:].numel()
                 outputs += copies * weight.shape[-2:].numel() / width
                 is_stack = leaf in stacked.weights_of(module)
+                # Each of a token's experts keeps a copy of its input, and of its output.
+                copied += copies * width * is_stack
                 if not (is_stack or is_linear(module)):
                     continue
                 target = own_name + OF_EXPERTS + leaf if is_stack else own_name
@@ -195,15 +205,16 @@ def profile(
                     added += adapter.config.r * stack * sum(weight.shape[-2:])
         plain = sum(parameter.numel() for parameter in layer.parameters()) - quantized
         # In a Llama layer this comes to four tensors of the MLP's width and about nine of the model's.
-        activations = (4 / 3 * outputs + 2 * width) * size + 4 * streams * width * 4
+        activations = (4 / 3 * outputs + copied + 2 * width) * size + 4 * streams * width * 4
         return part(
             _LAYER_OVERHEAD * work, plain, activations, trainable_in(name, layer), quantized, packed, added
         )
 
-    def with_experts(name: str, layer: nn.Module) -> PartCost:
+    def whole_layer(index: int, layer: nn.Module) -> PartCost:
+        name = f"{layers_name}.{index}"
         stacks = [it for it in layer.named_modules(prefix=name) if stacked.weights_of(it[1])]
         experts = layer_part(stacks[0][0], stacks[0][1], counts_adapter=False) if stacks else None
-        return layer_part(name, layer)._replace(experts=experts)
+        return layer_part(name, layer)._replace(experts=experts, window=_window(config, index))
 
     def tower_part() -> PartCost:
         named = {name: model.get_submodule(name) for name in vision.vision_modules(model)}
@@ -244,7 +255,7 @@ def profile(
         with_logits = min(labelled, rows / job.data.micro_tokens)
         head_tokens = max(job.data.micro_tokens, rows / max(labelled, 1e-9))
     entry_work, entry_parameters = family_of(config).per_layer_inputs(config)
-    parts = [with_experts(f"{layers_name}.{index}", layer) for index, layer in enumerate(layers)]
+    parts = [whole_layer(*it) for it in enumerate(layers)]
     in_full = {parameter for name, parameter in model.named_parameters() if name in tuning.trained}
     embedding = part(width, table.numel(), 0, table.numel() if table in in_full else 0)
     new_rows = any(end_names(model)[0] in rows.modules for rows in tuning.rows)
@@ -287,6 +298,19 @@ def profile(
 def _without_backward_before_training(layers: list[PartCost]) -> list[PartCost]:
     first = next((index for index, layer in enumerate(layers) if layer.trainable), len(layers))
     return [layer._replace(passes=1) for layer in layers[:first]] + layers[first:]
+
+
+def _window(config: Any, layer: int) -> float:
+    window = _count(config, "sliding_window", 0) or _count(config, "attention_chunk_size", 0) or math.inf
+    if layer >= len(kinds := getattr(config, "layer_types", None) or ()):
+        return window
+    windows = {
+        "full_attention": math.inf,
+        "attention": math.inf,
+        "sliding_attention": window,
+        "chunked_attention": window,
+    }
+    return windows.get(kinds[layer], 0)
 
 
 def _active_experts(config: Any) -> int:

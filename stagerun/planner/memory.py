@@ -19,6 +19,8 @@ _FRAGMENTATION = 1.05
 _MOST_IN_AN_UPDATE = 0.5 * GB
 # Of a layer's experts: the gate and the up projection are one stack.
 _LARGER_STACK = 2 / 3
+# The gradients that a layer's backward pass holds at once, as a share of its activations.
+_IN_BACKWARD = 0.75
 # A KV cache of this size is enough: no weights are offloaded, and no job is refused, for a larger one.
 _ENOUGH_CACHE = 1 * GB
 
@@ -198,7 +200,10 @@ def _pass_activations(
         if "activations" in options.offload:
             staying = 2 * (costs.token_bytes if options.recomputed == len(layers) else largest)
             kept, on_host = min(kept, staying * one_pack), kept
-        total = kept + 2 * largest * one_pack
+        # A recomputed layer builds its activations again. Offloaded ones arrive while another layer runs.
+        is_rebuilt = bool(options.recomputed) or "activations" in options.offload
+        working = (is_rebuilt + _IN_BACKWARD) * largest * one_pack
+        total = kept + working
         # A stack's gradient is built whole, and then added to the step's sum.
         stack = (
             _LARGER_STACK
@@ -208,7 +213,7 @@ def _pass_activations(
         total += stack
         if work.ranks == 1:
             # The logits are freed before the layers' backward pass, which then takes the same memory.
-            reused = stack + (2 * largest * one_pack if options.recomputed == len(layers) else 0)
+            reused = stack + (working if options.recomputed == len(layers) else 0)
     if len(layout.cut) - 1 in layout.stages_of(rank):
         waiting = work.packs if schedule.name in ("gpipe", "looped_bfs") and work.ranks > 1 else 1
         with_logits = min(one_pack * work.cp, costs.head_tokens)

@@ -30,7 +30,7 @@ def with_fewest_stages(work: Workload, cluster: Cluster) -> Workload:
     for ranks in (count for count in range(1, work.ranks) if not work.ranks % count):
         if not (are_alike or (ranks == 1 and work.job.balances_replicas and not work.training)):
             break
-        shorter = replace(work, ranks=ranks, replicas=work.ranks // ranks)
+        shorter = replace(work, ranks=ranks, replicas=len(devices) // ranks)
         if _has_room(Planner(shorter, cluster), shorter) and (
             not work.training or _gains(shorter, work, cluster)
         ):

@@ -5,18 +5,22 @@ import math
 from collections import defaultdict
 from collections.abc import Hashable, Iterable, Sequence
 
-from stagerun.planner.cluster import Cluster, Device, Link
+from stagerun.planner.cluster import PCIE_RATE, Cluster, Device, Link
 from stagerun.planner.layout import Layout, MemoryOptions, why_backward_stays_whole
 from stagerun.planner.workload import Workload
 
 # Bytes a second: between a GPU and pinned memory, and at most through gloo.
-_OFFLOAD_RATE, _GLOO_RATE = 10e9, 1.5e9
+_OFFLOAD_RATE, _GLOO_RATE = PCIE_RATE, 1.5e9
 # A pack's copy between a GPU and plain memory, which leaves the GPU with nothing queued.
 _HOST_COPY = Link(4e9, 1e-3)
 # Used if nothing was measured. Only the ranks' shares of the work matter then, so any rate will do.
 _ANY_FLOPS = 1e14
 # A byte for each value, and a bf16 scale for each 32.
 _INT8_BYTES = 1 + 2 / 32
+# Attention's backward pass computes its scores again.
+_ATTENTION_BACKWARD = 2.5
+# Bytes a second between nodes, for an exchange over a link that is not known: 200 Gbit/s.
+_FAST_NETWORK = 25e9
 # The share of a step's tokens that are distinct. Natural text has fewer.
 _DISTINCT_TOKENS = 0.25
 
@@ -27,6 +31,9 @@ def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, opti
     layers, ends = work.parts(layout, rank)
     multiplications = sum(part.passes * part.work for part in layers + ends)
     multiplications += sum(part.work for part in layers[: options.recomputed] if part.saved)
+    for index, layer in enumerate(layers):
+        passes = 1 + (_ATTENTION_BACKWARD + (index < options.recomputed) if layer.saved else 0)
+        multiplications += passes * costs.long_attention(layer, work.document_tokens)
     moved = 0.0
     if "weights" in options.offload:
         moved += (2 if work.training else 1) * sum(part.frozen for part in layers)
@@ -111,8 +118,16 @@ def exchange_seconds(work: Workload, layout: Layout, rank: int, cluster: Cluster
     ranks, seconds = layout.replicas_of(rank, work.replicas), 0.0
     for size, count in zip(exchange_bytes(work, layout, rank), (work.ep, work.cp), strict=True):
         pairs = (it for place, it in enumerate(itertools.pairwise(ranks), 1) if place % count)
-        seconds += size and size / min(cluster.link(*it).rate for it in pairs)
+        seconds += size and size / min(_exchange_rate(cluster, *it) for it in pairs)
     return seconds
+
+
+def _exchange_rate(cluster: Cluster, one: int, other: int) -> float:
+    """Unlike a pipeline's traffic, an exchange is too large to count as free where the link is unknown."""
+    if (rate := cluster.link(one, other).rate) < math.inf:
+        return rate
+    first, second = cluster.devices[one], cluster.devices[other]
+    return min(first.peer_rate, second.peer_rate, math.inf if first.node == second.node else _FAST_NETWORK)
 
 
 class _Loads:

@@ -36,6 +36,8 @@ class Workload:
     ep: int = 1
     cp: int = 1
     divisible: Divisible = field(default_factory=Divisible)
+    document_tokens: float = 0
+    """The length of the document that a token is in, on average."""
 
     @property
     def pack_tokens(self) -> float:

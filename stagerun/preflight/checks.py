@@ -21,7 +21,7 @@ def check_job(job: Job, kind: Kind, ranks: range, sees: Callable[[str], bool] = 
     config, fault = {}, None
     try:
         if job.model.name and sees(job.model.name):
-            config = check_model(job, kind, job.parallel.stages(ranks[-1]), sees)
+            config = check_model(job, kind, ranks[-1], sees)
             check_calls(job, kind)
     except JobError as error:
         fault = error
@@ -78,11 +78,11 @@ def _check_reference(job: Job, ranks: range, sees: Callable[[str], bool]) -> Non
     if is_checkpoint(other.model.name):
         raise JobError(f"{key} takes no checkpoint. Make a model of it with `stagerun export`.")
     # Left to itself, a model with a layout of its own gets no more stages than it has layers.
-    stages = other.parallel.pp or (1 if reference and "parallel.pp" in reference.keys else ranks[-1])
+    most = 1 if reference and "parallel.pp" in reference.keys else ranks[-1]
     try:
         for count in ranks:
             check_ranks(other, count)
-        check_model(other, "infer", stages, sees)
+        check_model(other, "infer", most, sees)
     except JobError as error:
         raise JobError(with_reference_keys(str(error).replace("--model", "it"), job)) from None
     if sees(job.model.name):

@@ -26,7 +26,7 @@ def check_depth(stages: int, layers: int, model: str) -> None:
         )
 
 
-def check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) -> dict[str, Any]:
+def check_model(job: Job, kind: Kind, ranks: int, sees: Callable[[str], bool]) -> dict[str, Any]:
     """Returns its config, which is empty if only the workers can read it."""
     if is_checkpoint(job.model.name):
         if (sees(job.out) or local_path(job.out)) and RunFolder(job.out).initial_model.is_dir():
@@ -52,12 +52,12 @@ def check_model(job: Job, kind: Kind, stages: int, sees: Callable[[str], bool]) 
         quantization_of(name, config, lambda: _read_config(Repo(name).find(MODELOPT_FILE)))
     if job.task(kind).head == "pooled":
         read_folder(Repo(job.model.name))
-    check_architecture(name, config, job, kind, stages)
+    check_architecture(name, config, job, kind, job.parallel.stages(ranks))
     text = config | (config.get("text_config") or {})
     if layers := next(
         (text[key] for key in ("num_hidden_layers", "n_layer", "n_layers") if key in text), None
     ):
-        check_depth(stages, layers, name)
+        check_depth(job.stages(ranks, layers), layers, name)
     return config
 
 

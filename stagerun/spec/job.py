@@ -73,17 +73,17 @@ class Parallel(Section):
     pp: Annotated[PositiveInt | None, FREE] = None
     """Ranks per pipeline; the rest is data parallel. Default: all, unless replicas fit and are faster."""
     ep: Annotated[PositiveInt | None, FREE] = None
-    """Expert parallelism: so many replicas of a stage divide its experts. Default: only as needed to fit."""
+    """Expert parallelism: so many replicas of a stage divide its experts. Default: only to save memory."""
     cp: Annotated[PositiveInt | None, FREE] = None
-    """Context parallelism: so many replicas divide each pack's tokens. Default: only as needed to fit."""
+    """Context parallelism: so many replicas divide each pack's tokens. Default: only to save memory."""
     schedule: Annotated[_Schedule, FREE] = "auto"
     """The pipeline schedule in training. auto chooses the one with the smallest estimated pipeline bubble."""
     shard: Annotated[bool, FREE] = False
     """Use FSDP: shard the weights, gradients and optimizer state over the data-parallel replicas."""
     recompute: Annotated[bool | None, FREE] = None
-    """Gradient checkpointing: recompute each layer in the backward pass. Default: only as needed to fit."""
+    """Gradient checkpointing: recompute each layer in the backward pass. Default: only to save memory."""
     offload: Annotated[Offload, FREE, COMMA_LIST] = None
-    """CPU offload: any of optimizer,activations,weights, or none. Default: only as needed to fit."""
+    """CPU offload: any of optimizer,activations,weights, or none. Default: only to save memory."""
     cut: Annotated[str | None, FREE, COMMA_LIST] = Field(
         default=None, pattern=r"^ *[1-9]\d* *(, *[1-9]\d* *)*$"
     )
@@ -101,9 +101,10 @@ class Parallel(Section):
     def least_replicas(self) -> int:
         return math.lcm(self.ep or 1, self.cp or 1)
 
-    def stages(self, ranks: int) -> int:
+    def stages(self, ranks: int, layers: float = math.inf) -> int:
         """The ranks in a pipeline, until the planner chooses fewer."""
-        return self.pp or max(1, ranks // self.least_replicas)
+        most = max(1, ranks // self.least_replicas)
+        return self.pp or next(it for it in range(most, 0, -1) if it <= layers and not most % it)
 
 
 class Checkpoints(Section):
@@ -231,6 +232,10 @@ class Job(Section):
     def balances_replicas(self) -> bool:
         """Whether, in inference, a faster replica takes more rows. Sharded ones must keep in step."""
         return not (self.parallel.shard or self.train.deterministic or self.code.task or self.code.model)
+
+    def stages(self, ranks: int, layers: int) -> int:
+        """Ranks beyond the layers become replicas, unless the user's task may count on seeing every row."""
+        return self.parallel.stages(ranks, math.inf if self.code.task else layers)
 
     def generates(self, kind: Kind) -> bool:
         return self.task(kind).head == "sampler"

@@ -136,7 +136,7 @@ def test_the_job_is_sealed_into_the_app_and_late_flags_count(llama, data, tmp_pa
         ({"model": "./absent"}, "no model folder"),
         ({"model": "not a/hub/name"}, "neither a folder here nor on the hub"),
         ({"config": "absent.yaml"}, "Cannot read the job file"),
-        ({"j": "2x4"}, "7 layers, too few for 8 stages"),
+        ({"j": "2x4", "key": "parallel.pp=8"}, "7 layers, too few for 8 stages"),
         ({"j": "0x2"}, "no ranks"),
         ({"j": "two"}, "Invalid format"),
         ({"h": "no.such.host"}, "no.such.host"),

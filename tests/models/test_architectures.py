@@ -134,7 +134,7 @@ def test_a_router_loss_without_routers_is_refused(llama, data, out):
         ({"model_type": "hrm_text"}, 2, "Set parallel.pp=1"),
         ({"model_type": "hrm_text"}, 1, None),
         ({"model_type": "dory", "n_recurrent_loops": 1}, 2, None),
-        ({"model_type": "mistral3", "text_config": {"num_hidden_layers": 2}}, 3, "too few for 3 stages"),
+        ({"model_type": "mistral3", "text_config": {"num_hidden_layers": 2}}, 3, None),
     ],
 )
 def test_what_is_known_not_to_run_is_refused_from_its_config(tmp_path, data, config, ranks, message):

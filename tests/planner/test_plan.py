@@ -89,6 +89,27 @@ def test_a_layer_beyond_one_card_has_its_experts_divided(plan, tmp_path):
     assert re.search(r"parallel\.ep=\d.*To the experts and back.*This fits", plan(*words), re.DOTALL)
 
 
+def test_a_division_is_chosen_over_offloading_only_where_it_is_faster(plan, tmp_path):
+    sizes = {"num_hidden_layers": 2, "first_k_dense_replace": 0, "n_routed_experts": 128}
+    transformers.DeepseekV3Config(**sizes, dtype="bfloat16").save_pretrained(tmp_path)
+    words = [f"--model={tmp_path}", "--gpus=8xH100", "train.microbatches=64"]
+    assert re.search("offloads optimizer.*This fits", plan(*words, "parallel.ep=1"), re.DOTALL)
+    assert "parallel.ep=" in (output := plan(*words)) and "offloads" not in output
+    assert "parallel.ep=" not in plan(*words, "parallel.link_mbit=1000", "train.microbatches=256")
+
+
+def test_attention_counts_in_long_documents_and_not_past_a_window(plan, tmp_path):
+    def rate(tokens, window):
+        transformers.MistralConfig(sliding_window=window, num_hidden_layers=8).save_pretrained(tmp_path)
+        output = plan(f"--model={tmp_path}", "--gpus=B200", LORA, f"data.micro_tokens={tokens}")
+        return int(re.search(r"about ([\d,]+) tokens/s", output)[1].replace(",", ""))
+
+    short = rate(2048, None)
+    # By hand: attention's 3.5 passes of 63k by 4,096, beside 2 passes of a layer's 1.35 times 218M.
+    assert short / rate(65536, None) == pytest.approx(2.45, rel=0.1)
+    assert rate(65536, 1024) == short
+
+
 def test_cards_may_be_typed_in_any_usual_way(plan):
     assert plan("--gpus=2 X RTX 4090, rtx-3090,", LORA) == plan("--gpus=4090,4090,1x3090", LORA)
 

@@ -130,11 +130,19 @@ class Feed:
 
     def pixel_values_for_a_token(self) -> float:
         """An estimate of the vision tower's input, for each token of the rows."""
-        some = [
-            it for own in self.sets().values() for it in itertools.islice(own.first_samples(), _ROWS_SAMPLED)
-        ]
+        some = self._some_samples()
         values = {image.digest: image.values for it in some for image in it.images}
         return sum(values.values()) / max(1, sum(map(len, some)))
+
+    def document_tokens(self) -> float:
+        """An estimate of the length of the document that a token is in."""
+        lengths = list(map(len, self._some_samples()))
+        return sum(it**2 for it in lengths) / max(1, sum(lengths))
+
+    def _some_samples(self) -> list[Sample]:
+        return [
+            it for own in self.sets().values() for it in itertools.islice(own.first_samples(), _ROWS_SAMPLED)
+        ]
 
     def in_short_packs(self, least: int, step: int) -> Self:
         """With packs as near to `least` tokens as the rows allow, in multiples of `step`."""

@@ -66,7 +66,13 @@ class OpenedModel:
                 f"torch {torch.__version__} cannot shard quantized weights. Upgrade it to 2.13, or remove "
                 "parallel.shard."
             )
-        check_depth(mesh.pipeline_size, len(find_layers(self.tuning.model)[1]), source.name)
+
+    def fit_depth(self, job: Job, mesh: Mesh) -> None:
+        """Shortens a pipeline that has more ranks than the model has layers, or refuses it."""
+        layers = len(find_layers(self.tuning.model)[1])
+        if mesh.pipeline_size > layers:
+            check_depth(stages := job.stages(mesh.size, layers), layers, self.source.name)
+            mesh.divide(stages, mesh.dims.ep, mesh.dims.cp)
 
 
 def choose_dtype(job: Job, mesh: Mesh, console: Console) -> torch.dtype:

@@ -91,9 +91,7 @@ def frozen_job(job: Job, source: ModelSource, ranks: int, stages: int) -> Job:
     if "parallel.pp" not in _keys_of(job):
         return other.with_keys({"parallel.pp": stages})
     depth = getattr(source.config.get_text_config(), "num_hidden_layers", ranks)
-    if other.parallel.pp or ranks <= depth:
-        return other
-    return other.with_keys({"parallel.pp": max(it for it in range(1, depth + 1) if not ranks % it)})
+    return other if ranks <= depth else other.with_keys({"parallel.pp": other.parallel.stages(ranks, depth)})
 
 
 def require_same_tokenizer(key: str, own: ModelSource, other: ModelSource) -> None:

@@ -150,7 +150,7 @@ class Planning:
             self._work = work
             self._mesh.divide(work.ranks, work.ep, work.cp)
             self._console.say(
-                f"To fit the memory, the job runs with parallel.pp={work.ranks} parallel.ep={work.ep} "
+                f"To save memory, the job runs with parallel.pp={work.ranks} parallel.ep={work.ep} "
                 f"parallel.cp={work.cp}."
             )
 

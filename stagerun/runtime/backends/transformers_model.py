@@ -62,6 +62,7 @@ class TransformersBackend(ModelBackend):
         tuning = outline(source, job, dtype, self.training, self.began_with)
         stored = stored_quantization(source, job)
         self._opened = OpenedModel(kind, source, dtype, stored, heads, tuning, sampling)
+        self._opened.fit_depth(job, self.mesh)
         self._opened.check(job, self.mesh)
         is_pretrained, reference = job.model.init == "pretrained", heads.task.reference()
         if is_pretrained:
@@ -200,6 +201,7 @@ class TransformersBackend(ModelBackend):
             mesh.dims.ep,
             mesh.dims.cp,
             divisible(self.job, self.kind, self._opened.tuning, self.has_images),
+            mesh.from_leader(feed.document_tokens),
         )
         # A stream's count of tokens is that of the rows that this rank has read so far.
         tokens = mesh.from_leader(lambda: sizing.job_tokens(job, self.kind, feed, steps))
