@@ -5,6 +5,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextvars import ContextVar
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface
@@ -79,6 +80,14 @@ def own_and_whole_lengths() -> tuple[tuple[int, ...], tuple[int, ...]]:
     if context := _context.get():
         return context.own_lengths(_lengths.get()), _lengths.get()
     return document_lengths(), document_lengths()
+
+
+def own_positions() -> np.ndarray:
+    """Where each of this rank's tokens stands in its document."""
+    context, decode_batch, lengths = _context.get(), _decode_batch.get(), own_and_whole_lengths()[1]
+    starts = np.array([chunk.start for chunk in decode_batch.chunks]) if decode_batch else 0
+    positions = np.arange(sum(lengths)) + np.repeat(starts - np.cumsum([0, *lengths[:-1]]), lengths)
+    return positions[context.rank :: context.size] if context else positions
 
 
 def current_decode_batch() -> DecodeBatch | None:

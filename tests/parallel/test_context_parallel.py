@@ -43,6 +43,13 @@ def test_a_step_is_the_plain_one(rows, tmp_path, out, family, changes, ranks, ke
 
 
 @slow
+def test_llama_4_has_the_temperature_of_each_tokens_own_position(rows, data, tmp_path, out):
+    model = families.save(tmp_path / "model", "llama4")
+    train(2, model, data, out, **ONE_STEP | CP, parallel__ep=2).succeeded()
+    assert_reference_step(model, rows, out)
+
+
+@slow
 @pytest.mark.parametrize("task", ["dpo", "kto", "reward", "distill"])
 def test_other_tasks_train_as_on_one_rank(llama, tmp_path, out, task):
     rows, keys = (

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from transformers.models.llama4.modeling_llama4 import Llama4TextAttention, Llama4TextMoe
 
 from stagerun.common.transfer import integers_on
-from stagerun.models.attention import current_decode_batch, document_lengths
+from stagerun.models.attention import own_positions
 from stagerun.models.experts import stacked as experts
 from stagerun.models.families.base import Family
 from stagerun.models.quantization.packed import PackedWeight
@@ -100,6 +100,5 @@ class _Offsets:
 
 @torch.compiler.disable
 def _offsets(device: torch.device) -> Tensor:
-    lengths, decode_batch = document_lengths(), current_decode_batch()
-    starts = np.array([chunk.start for chunk in decode_batch.chunks]) if decode_batch else 0
-    return integers_on(device, np.repeat(starts - np.cumsum([0, *lengths[:-1]]), lengths))
+    positions = own_positions()
+    return integers_on(device, positions - np.arange(len(positions)))
