@@ -44,17 +44,19 @@ def measure(folder, tokens):
         "out": folder / f"run-{tokens}",
     }
     keys |= {"report.html": False}
+    command = [Path(sys.executable).with_name("stagerun"), "plan", "-j", "1", *overrides(keys)]
+    estimate = float(re.search(r"([\d.]+)  embedding", subprocess.check_output(command, text=True))[1])
+    # With room to spare, a rank keeps the memory that it frees, and its peak says little.
+    keys["parallel.memory_gb"] = 1.1 * estimate
     subprocess.run(
         [sys.executable, "-m", "stagerun.apps.train", *overrides(keys)], check=True, capture_output=True
     )
-    command = [Path(sys.executable).with_name("stagerun"), "plan", "-j", "1", *overrides(keys)]
-    estimate = re.search(r"([\d.]+)  embedding", subprocess.check_output(command, text=True))[1]
-    return read_lines(keys["out"] / "metrics.jsonl")[-1]["peak_mb"], 1024 * float(estimate)
+    return read_lines(keys["out"] / "metrics.jsonl")[-1]["peak_mb"], 1024 * estimate
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096, 32768])
+    parser.add_argument("--tokens", type=int, nargs="+", default=[512, 4096, 16384])
     parser.add_argument("--only", default="", help="the models whose names hold this")
     options = parser.parse_args()
     for name, (family, changes) in MODELS.items():

@@ -30,6 +30,8 @@ from stagerun.telemetry.console import Console
 _WORTH_MEASURING = 1e11
 # A CPU rank that is to use more than this share of its memory gives back what it frees.
 _TIGHT = 0.8
+# Any other keeps it, and this share of its activations then lies unused in its heap.
+_LEFT_IN_HEAP = 0.5
 
 
 @dataclass(frozen=True)
@@ -109,7 +111,8 @@ class Planning:
         places = range(mesh.pipeline_size)
         own = next(place for place in places if mesh.rank in layout.replicas_of(place, mesh.replicas))
         device = planner.cluster.devices[mesh.rank]
-        is_tight = not device.on_gpu and planner.peak(layout, own) > _TIGHT * (device.capacity or 0)
+        when_loose = planner.peak(layout, own) + _LEFT_IN_HEAP * planner.memory(layout, own).activations
+        is_tight = not device.on_gpu and when_loose > _TIGHT * (device.capacity or 0)
         has_room = all(planner.has_room_for_a_copy(layout, place) for place in places)
         room = memory.room_for_cache(self._work, layout, own, device)
         spare = memory.room_beside_training(self._work, layout, own, device)
