@@ -175,7 +175,7 @@ class _Plain:
         output: Any = ()
         forms: dict[int, carried.TokenForm] = {}
         for stage in stages:
-            stage.carried_forms = forms
+            stage.boundaries.carried_forms = forms
             for index in stage.stages:
                 output = stage(index, Work(self._pack), *output)
                 if index < last and output[0].shape[1:] != stage.boundary(index)[0].shape[1:]:

@@ -22,38 +22,25 @@ from stagerun.data.samples import EMPTY, Pack
 from stagerun.models import attention, capture
 from stagerun.models.context_parallel import Context
 from stagerun.models.cut import calls, frozen
+from stagerun.models.cut.boundaries import Boundaries
 from stagerun.models.cut.calls import LENGTH_STEP, Call
 from stagerun.models.cut.carried import Carrier, TokenForm, from_wire, to_wire
 from stagerun.models.cut.layer_runner import LayerRunner
+from stagerun.models.cut.outputs import Outputs
 from stagerun.models.cut.rank_model import RankModel, Work, persistent_buffers
 from stagerun.models.cut.skeleton import Reached, Skeleton, drop_tensor, is_remote, model_inputs
 from stagerun.models.cut.slots import Slot, Slots
 from stagerun.models.experts import share
-from stagerun.models.head import Head, chunk_rows, is_capped
+from stagerun.models.head import Head
 from stagerun.models.kernels import cross_entropy, fast_linear, trial
 from stagerun.models.kv_cache import DecodeBatch
-from stagerun.models.pooling import pool
 from stagerun.models.seeds import seed_by
-from stagerun.models.shared_prefixes import take
 from stagerun.models.side_loss import SideLoss
 from stagerun.models.vision.inputs import ImageInputs
 from stagerun.models.weights.configs import max_positions
 
-# In bf16 the head's rows are padded to a multiple of this. oneDNN keeps a kernel for each count of rows.
-_HEAD_STEP = 16
 # A warm-up pack has few documents, since flash attention's backward pass adds 128 rows in fp32 for each.
 _WARM_UP_LENGTH = 384
-
-
-class _Pooling(Exception):
-    """Ends a model's forward at its last hidden states."""
-
-    def __init__(self, hidden: Tensor) -> None:
-        self.hidden = hidden
-
-
-def _end_at_hidden_states(_: nn.Module, __: Any, output: Any) -> None:
-    raise _Pooling(output[0])
 
 
 def _detach_padding(padding: int, _: nn.Module, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
@@ -100,16 +87,14 @@ class TransformersRankModel(RankModel):
         self.gives_losses = gives_losses
         """If set, the last stage gives each label's loss in place of its logits."""
         self.head = Head(None if skeleton.pooling else self.model.get_output_embeddings())
-        self._captures_head = False
+        self._outputs = Outputs(skeleton, self.head, device)
         self._first_trained = -1
         """The first layer in which anything trains. -1 stands for the modules before the layers."""
         around = {module for module in skeleton.entry_modules if skeleton.layers in set(module.modules())}
         self._entry_only = skeleton.entry_modules - around
-        if skeleton.pooling:
-            skeleton.backbone.register_forward_hook(_end_at_hidden_states)
-        self.carried_forms: dict[int, TokenForm] = {}
-        """Keyed by index in `route.carried`. A stage learns the forms of its own when it first runs."""
-        self.images = skeleton.route.images and ImageInputs(self.model, skeleton.route.images, device)
+        images = skeleton.route.images
+        self.images = ImageInputs(self.model, images, device) if images else None
+        self.boundaries = Boundaries(skeleton, self.images)
         skeleton.drop_towers(device, self.is_first)
         self._drop_other_ends()
         self._slots.arrange(self.layers)
@@ -124,8 +109,8 @@ class TransformersRankModel(RankModel):
 
     def _forward(self, stage: int, work: Work, received: Sequence[Tensor]) -> Any:
         pack, span = work.inputs, self._cut[stage]
-        if self._carries_more(span.start):
-            received = from_wire(received, self._forms(span.start))
+        if self.boundaries.has_more_than_hidden_states(span.start):
+            received = from_wire(received, self.boundaries.forms(span.start))
         if isinstance(pack, DecodeBatch):
             outputs = self._run(span, calls.decoding(work, received))
         elif self.context:
@@ -144,7 +129,7 @@ class TransformersRankModel(RankModel):
         if self.sharded and self.training and not stage and self.images and self.images.tower:
             # Every replica must give FSDP gradients for the tower, even if its pack has no image.
             outputs[0] = outputs[0] + 0 * sum(it.flatten()[0] for it in self.images.tower.trained)
-        if self._carries_more(span.stop):
+        if self.boundaries.has_more_than_hidden_states(span.stop):
             return to_wire(outputs)
         # FSDP hooks what a module returns, and a hook on a view can be lost.
         output = outputs[0].clone() if self.sharded else outputs[0]
@@ -162,8 +147,8 @@ class TransformersRankModel(RankModel):
         for stage in range(self.count - 1):
             if stage in self.stages:
                 self._run_on_zeros(stage, Work(EMPTY))
-            for forms in gather(self.carried_forms):
-                self.carried_forms |= forms
+            for forms in gather(self.boundaries.carried_forms):
+                self.boundaries.carried_forms |= forms
         self.train(training)
 
     def warm_up(self, training: bool) -> None:
@@ -218,7 +203,7 @@ class TransformersRankModel(RankModel):
 
     def capture(self, names: set[str]) -> None:
         capture.attach((it for it in self.model.named_modules() if not isinstance(it[1], Slot)), names)
-        self._captures_head = any(
+        self._outputs.captures_head = any(
             self.model.get_submodule(name) is self.head.module
             for name in names
             if not self.skeleton.is_in_layer(name)
@@ -229,7 +214,7 @@ class TransformersRankModel(RankModel):
         # On a CPU the loss gains nothing. And it is not deterministic: torch picks kernels by timing.
         gains = self.device.type == "cuda" and not torch.are_deterministic_algorithms_enabled()
         if gains and self.is_last and self.gives_losses and not self.head.objective:
-            sizes = min(self.budget, self._chunk_rows()), self.model.config.get_text_config().vocab_size
+            sizes = min(self.budget, self._outputs.chunk_rows), self.model.config.get_text_config().vocab_size
             self.head.compiles_loss = cross_entropy.compiles_right(
                 *sizes, self.compute_dtype, self.device, training
             )
@@ -256,7 +241,7 @@ class TransformersRankModel(RankModel):
             return self._logits(model_inputs(token, token if self.skeleton.route.packed else None))
 
     def boundary(self, stage: int) -> tuple[Tensor, ...]:
-        forms = self._forms(self._cut[stage].stop)
+        forms = self.boundaries.forms(self._cut[stage].stop)
         likes = [torch.empty(self.budget, *form.shape, dtype=form.dtype, device="meta") for form in forms]
         return to_wire(likes) if len(likes) > 1 else tuple(likes)
 
@@ -309,33 +294,13 @@ class TransformersRankModel(RankModel):
         finally:
             self._slots.arrange(self.layers)
 
-    def _crossing(self, first_layer: int) -> list[int]:
-        """The indices in `route.carried` of what the stage that begins with this layer receives."""
-        carried = self.skeleton.route.carried if first_layer else ()
-        return [number for number, it in enumerate(carried) if it.crosses(first_layer)]
-
-    def _forms(self, first_layer: int) -> list[TokenForm]:
-        like = self.skeleton.hidden.movedim(self.skeleton.token_axis, 0)
-        hidden = TokenForm(like.shape[1:], torch.float32 if self.skeleton.route.fp32_stream else like.dtype)
-        forms = [hidden, *(self.carried_forms[number] for number in self._crossing(first_layer))]
-        streams = self._image_streams(first_layer)
-        return [*forms, TokenForm((streams, like.shape[-1]), self.skeleton.dtype)] if streams else forms
-
-    def _image_streams(self, first_layer: int) -> int:
-        """How many streams of image features the stage that begins with this layer receives."""
-        is_a_stage = first_layer < len(self.skeleton.layers)
-        return self.images.streams_after(first_layer) if self.images and is_a_stage else 0
-
-    def _carries_more(self, first_layer: int) -> bool:
-        return bool(self._crossing(first_layer) or self._image_streams(first_layer))
-
     def _shares(self, pack: Pack) -> bool:
         may = self.shares_in_training if self.training else self.skeleton.route.shares_prefixes
         return may and bool(pack.repeated_tokens)
 
     def _run(self, span: range, call: Call) -> list[Tensor]:
         """Calls the model's forward with only the layers of `span` in it."""
-        received = dict(zip(self._crossing(span.start), call.received[1:], strict=False))
+        received = dict(zip(self.boundaries.carried(span.start), call.received[1:], strict=False))
         carrier = Carrier(self.skeleton.route.carried, not span.start, received)
         run_layer = functools.partial(self.layer_runner.run, call, carrier)
         slots = self._slots.for_call(span, call.received[0] if call.received else None, carrier, run_layer)
@@ -358,15 +323,17 @@ class TransformersRankModel(RankModel):
                 return self._logits(inputs | of_images)
 
         try:
-            if span.stop < len(self.skeleton.layers) or self.skeleton.pooling:
+            if span.stop < len(self.skeleton.layers):
                 return [forward()]
-            return [self._through_head(forward, call)]
+            if self.skeleton.pooling:
+                return [self._outputs.of_documents(forward, call)]
+            return [self._outputs.of_labels(forward, self.without_layers, call, self.gives_losses)]
         except Reached as reached:
-            sent = {number: carrier.values[number] for number in self._crossing(span.stop)}
-            self.carried_forms |= {number: TokenForm(it.shape[1:], it.dtype) for number, it in sent.items()}
+            sent = {number: carrier.values[number] for number in self.boundaries.carried(span.stop)}
+            self.boundaries.carried_forms |= {
+                number: TokenForm(it.shape[1:], it.dtype) for number, it in sent.items()
+            }
             return [reached.hidden.movedim(self.skeleton.token_axis, 0), *sent.values(), *features]
-        except _Pooling as last:
-            return [self._pooled(last.hidden[0], call)]
 
     def _image_inputs(self, span: range, call: Call, ids: Tensor) -> tuple[dict[str, Any], list[Tensor]]:
         """Further arguments for the model's forward, and the features that the next stage needs."""
@@ -377,69 +344,19 @@ class TransformersRankModel(RankModel):
         if (batch := call.decode_batch) and images.has_axes:
             positions = positions + batch.cache.position_offsets[batch.slots]
         inputs = {"position_ids": images.positions(positions, call.segments)}
-        if self._image_streams(span.start):
+        if self.boundaries.image_streams(span.start):
             rows = F.pad(call.received[-1], (0, 0, 1, 0))
         elif call.segments and not span.start:
             rows = images.features(ids, call.segments)
         if rows is not None and call.segments:
             inputs |= images.arguments(ids, rows)
-        if not self._image_streams(span.stop):
+        if not self.boundaries.image_streams(span.stop):
             return inputs, []
         return inputs, [(images.blank(len(ids)) if rows is None else rows)[:, 1:]]
 
     def _logits(self, inputs: dict[str, Any]) -> Tensor:
         # `squeeze` is free in the backward pass, where indexing would copy the logits' gradient.
         return self.model(**inputs).logits.squeeze(0)
-
-    def _through_head(self, forward: Callable[[], Tensor], call: Call) -> Tensor:
-        is_padded = self.skeleton.dtype == torch.bfloat16 and not call.decode_batch
-        spare = -len(call.predictors) % _HEAD_STEP if is_padded else 0
-
-        def on_device(array: Any) -> Tensor:
-            if call.decode_batch:
-                return array
-            padded = np.pad(array, [(0, spare), (0, 0)][: array.ndim])
-            return integers_on(self.device, padded, torch.long if array.ndim == 1 else torch.float32)
-
-        predictors, captured = on_device(call.predictors), call.work.watch and self._captures_head
-        if self.gives_losses and self.skeleton.route.chunks_head and not captured:
-            rows = self._chunk_rows()
-            output = self.head.losses_in_chunks(
-                forward, self.without_layers, predictors, on_device(call.targets), rows, call.work.step_weight
-            )
-        else:
-            output = forward()[predictors] if captured else self.head.logits(forward, predictors)
-            if self.gives_losses:
-                output = self.head.losses(output, on_device(call.targets))
-        output = output[:-spare] if spare else output
-        # Every rank gets all the pack's outputs, and computes the same loss of them.
-        return (
-            call.context.whole(output, np.flatnonzero(call.work.inputs.labelled) - 1)
-            if call.context
-            else output
-        )
-
-    def _chunk_rows(self) -> int:
-        config = self.model.config.get_text_config()
-        return chunk_rows(config.vocab_size, self.device.type != "cpu", is_capped(config))
-
-    def _pooled(self, hidden: Tensor, call: Call) -> Tensor:
-        skeleton, tokens, lengths = self.skeleton, call.tokens, call.lengths[: call.documents]
-        pad_token = self.model.config.get_text_config().pad_token_id if skeleton.classifies else None
-        if call.context:
-            hidden = call.context.whole(hidden)
-            tokens = np.pad(call.work.inputs.tokens, (0, len(hidden) - len(call.work.inputs)))
-        elif call.shared:
-            hidden, tokens, lengths = (
-                take(hidden, 0, call.shared.spread),
-                call.work.inputs.tokens,
-                call.work.inputs.lengths,
-            )
-        vectors = pool(hidden, tokens, lengths, str(skeleton.pooling), pad_token)
-        if not skeleton.classifies:
-            return vectors
-        with capture.watching(call.work.watch and replace(call.work.watch, lengths=None)):
-            return self.model.score(vectors.to(self.model.score.weight.dtype)).float()
 
     def _tensor(self, integers: np.ndarray) -> Tensor:
         return integers_on(self.device, integers)
