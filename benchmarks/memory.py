@@ -51,7 +51,8 @@ def measure(ranks, words, tunables):
 
 def plan(ranks, words):
     command = [Path(sys.executable).with_name("stagerun"), "plan", "-j", str(ranks), *words]
-    output = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    # Its status is 1 if the job does not fit.
+    output = subprocess.run(command, stdout=subprocess.PIPE, text=True, check=False).stdout
     return 1024 * max(map(float, re.findall(r"([\d.]+)  (?:embedding|layer)", output)))
 
 

@@ -12,7 +12,7 @@ from stagerun.data.stream import Stream
 from stagerun.models.adapters import targets as lora_targets
 from stagerun.models.weights.opening import open_source
 from stagerun.planner import cards, timing
-from stagerun.planner.advice import Adviser
+from stagerun.planner.advice import Adviser, about_replicas
 from stagerun.planner.cluster import GB, Cluster, Device
 from stagerun.planner.division import divided_to_fit
 from stagerun.planner.layout import SLOW_GENERATION, Layout
@@ -20,7 +20,7 @@ from stagerun.planner.replicas import with_fewest_stages
 from stagerun.planner.search import Planner
 from stagerun.planner.workload import Workload
 from stagerun.preflight.checks import check_ranks
-from stagerun.preflight.model import check_depth
+from stagerun.preflight.model import checked_stages
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.division import divisible
 from stagerun.runtime.backends.heads import Heads, make_classifier
@@ -72,7 +72,7 @@ class JobPlan:
         costs_of = Costs(source, tuning, training, self._labelled, cluster.devices[0].on_gpu, pixels)
         ranks = len(cluster.devices)
         costs = costs_of(job)
-        check_depth(stages := job.stages(ranks, len(costs.layers)), len(costs.layers), job.model.name)
+        stages = checked_stages(job, ranks, len(costs.layers), job.model.name)
         sizes = job.parallel.ep or 1, job.parallel.cp or 1
         limits = divisible(job, "train" if training else "infer", tuning, bool(source.processor))
         self._work = Workload(
@@ -120,6 +120,8 @@ class JobPlan:
         paragraphs.append("\n".join([*self._pipeline(layout), *self._replicas(layout), *self._speed(layout)]))
         if self._work.generates and layout.offloads("weights"):
             paragraphs.append(SLOW_GENERATION)
+        if self._planner.fits(layout):
+            paragraphs += about_replicas(self._work, layout)
         if layout.stays_gathered:
             paragraphs.append("There is room to keep the layers gathered, so FSDP sums once a step.")
         if any(device.capacity for device in self._cluster.devices):
@@ -136,7 +138,7 @@ class JobPlan:
         divided = "".join(
             f" parallel.{name}={size}." for name, size in (("ep", work.ep), ("cp", work.cp)) if size > 1
         )
-        each = f"{work.packs} packs of {job.data.micro_tokens:,} tokens"
+        each = f"{work.packs} pack{'s' * (work.packs > 1)} of {job.data.micro_tokens:,} tokens"
         if self._work.generates:
             each = f"up to {job.infer.rows_in_flight or ROWS_IN_FLIGHT} rows in flight"
             if not job.infer.rows_in_flight and any(it.on_gpu for it in self._cluster.devices):
@@ -222,7 +224,7 @@ class JobPlan:
         yield f"Schedule: {layout.schedule.name if self._training else 'forward only'}{why}"
         few_packs = self._training and not self._on_policy and self._work.packs < 2 * layout.ranks
         advice = ". A higher train.microbatches would lower that" if few_packs else ""
-        yield f"Idle: {self._planner.idle_share(layout):.0%} of the time{advice}"
+        yield f"Idle: {min(0.99, self._planner.idle_share(layout)):.0%} of the time{advice}"
         megabytes = timing.pack_bytes(self._work) / _MB
         text = f"Traffic: {megabytes:,.1f} MB a pack between two stages"
         if self._training:

@@ -1,6 +1,7 @@
 """For a job that does not fit: what it lacks, and the smallest changes that would make it fit."""
 
 import bisect
+import itertools
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -9,13 +10,26 @@ from stagerun.common.errors import JobError
 from stagerun.planner import memory
 from stagerun.planner.cluster import GB, Cluster, Device
 from stagerun.planner.cost_model import CostModel
-from stagerun.planner.division import divided_to_fit
+from stagerun.planner.division import most_divided
 from stagerun.planner.layout import Layout
 from stagerun.planner.search import Planner
+from stagerun.planner.workload import Workload
 from stagerun.spec.job import Job, flatten, unflatten
 
 _MOST_RANKS, _LEAST_TOKENS, _LORA_RANK = 4096, 128, 16
 Keys = dict[str, Any]
+
+
+def about_replicas(work: Workload, layout: Layout) -> Iterator[str]:
+    """What would make a job with several replicas much faster."""
+    side_by_side, packs = work.replicas // work.cp, work.job.train.microbatches
+    if work.training and side_by_side > packs and not work.job.task("train").on_policy:
+        yield f"A step has {packs} packs for {side_by_side} replicas. Raise train.microbatches to use all."
+    if work.replicas > work.ep and not work.is_sharded and layout.offloads("optimizer"):
+        yield (
+            f"The replicas offload the same optimizer state. parallel.pp={work.ranks} parallel.shard=true "
+            "would divide it among them."
+        )
 
 
 class Adviser:
@@ -32,7 +46,7 @@ class Adviser:
         devices = self._planner.cluster.devices
         # Links make no difference to what fits, and comparing orders for them takes time.
         cluster = Cluster([replace(it, flops=None) for it in devices])
-        fitting = ((keys, found) for keys in self._changes() if (found := self._layout(keys, cluster)))
+        fitting = ((keys, found) for keys in self._changes() if (found := self._any_layout(keys, cluster)))
         if first := next(fitting, None):
             offloads = _offloads(first[1])
             how = ", by offloading" if offloads else ""
@@ -62,7 +76,8 @@ class Adviser:
 
         def fits(ranks: int, stages: int) -> bool:
             keys = keys_for(ranks, stages) | {"parallel.offload": "none"}
-            return bool(self._layout(keys, Cluster([device] * ranks)))
+            changed = self._with(keys, cluster := Cluster([device] * ranks))
+            return bool(changed and _fitting(changed, cluster))
 
         counts = range(1, min(deepest, most) + 1)
         first = bisect.bisect_left(counts, True, key=lambda ranks: fits(ranks, ranks))
@@ -87,14 +102,19 @@ class Adviser:
     def _fewest_divided(self, device: Device) -> str:
         """With expert or context parallelism, doubling the ranks."""
         keys: Keys = {f"parallel.{it}": None for it in ("pp", "ep", "cp", "cut")}
-        job = self._work.job.with_keys(keys | {"parallel.schedule": "auto", "parallel.offload": "none"})
+        keys |= {"parallel.schedule": "auto", "parallel.offload": "none", "parallel.shard": True}
         for ranks in (2**power for power in range(1, _MOST_RANKS.bit_length())):
-            stages = job.parallel.stages(ranks, len(self._work.costs.layers))
-            plain = replace(self._work, job=job, ranks=stages, replicas=ranks // stages, ep=1, cp=1)
-            if (found := divided_to_fit(plain, Cluster([device] * ranks))) is not plain:
-                sizes = {"parallel.pp": found.ranks, "parallel.ep": found.ep, "parallel.cp": found.cp}
+            cluster = Cluster([device] * ranks)
+            plain = self._with(keys, cluster)
+            for found in (
+                (it for it in most_divided(plain, cluster) if _fitting(it, cluster)) if plain else ()
+            ):
+                sizes = {
+                    f"parallel.{name}": it for name, it in (("ep", found.ep), ("cp", found.cp)) if it > 1
+                }
                 return (
-                    f"{ranks:,} ranks of {(device.capacity or 0) / GB:.3g} GB hold it, with {_typed(sizes)}"
+                    f"{ranks:,} ranks of {(device.capacity or 0) / GB:.3g} GB hold it without offloading, "
+                    f"with {_typed({'parallel.pp': found.ranks} | sizes)} parallel.shard=true"
                 )
         return ""
 
@@ -127,7 +147,11 @@ class Adviser:
             yield freed
         if work.replicas > 1:
             yield freed | {"parallel.pp": work.ranks * work.replicas, "parallel.shard": False}
-            yield freed | {"parallel.shard": True}
+            # The key alone is refused, unless there are replicas whatever the planner chooses.
+            has_replicas = (
+                job.stages(work.ranks * work.replicas, len(work.costs.layers)) < work.ranks * work.replicas
+            )
+            yield freed | ({} if has_replicas else {"parallel.pp": work.ranks}) | {"parallel.shard": True}
         if work.generates:
             most = min(job.infer.cache_gb or 4, 4)
             yield from (freed | {"infer.cache_gb": most / share} for share in (2, 4, 8, 16))
@@ -151,35 +175,35 @@ class Adviser:
             yield keys
             parts *= 2
 
-    def _layout(self, keys: Keys, cluster: Cluster) -> Layout | None:
-        """None unless the job fits with these keys."""
-        job = unflatten(flatten(self._work.job) | keys)
-        stages = job.stages(len(cluster.devices), len(self._work.costs.layers))
+    def _with(self, keys: Keys, cluster: Cluster) -> Workload | None:
+        """None if these keys give no layout, or the weights alone cannot fit."""
+        job, ranks = unflatten(flatten(self._work.job) | keys), len(cluster.devices)
         try:
             costs = self._costs_of(job)
-            if stages > len(costs.layers):
-                return None
-            replicas = len(cluster.devices) // stages
-            work = replace(
-                self._work,
-                costs=costs,
-                job=job,
-                ranks=stages,
-                replicas=replicas,
-                ep=job.parallel.ep or 1,
-                cp=job.parallel.cp or 1,
-            )
-            if replicas % job.parallel.least_replicas:
-                return None
-            # Most fail by their weights alone, and need no search for a cut.
-            may_offload = job.parallel.offload != "none" and any(it.on_gpu for it in cluster.devices)
-            room = sum(it.capacity or float("inf") for it in cluster.devices)
-            if not may_offload and sum(part.resident for part in costs.layers) > room:
-                return None
-            planner = Planner(work, cluster)
-            return layout if planner.fits(layout := planner.choose()) else None
         except JobError:
             return None
+        stages, sizes = job.stages(ranks, len(costs.layers)), job.parallel
+        # Most fail by their weights alone, and need no search for a cut.
+        may_offload = sizes.offload != "none" and any(it.on_gpu for it in cluster.devices)
+        room = sum(it.capacity or float("inf") for it in cluster.devices)
+        is_too_large = not may_offload and sum(part.resident for part in costs.layers) > room
+        if is_too_large or stages > len(costs.layers) or ranks // stages % sizes.least_replicas:
+            return None
+        return replace(
+            self._work,
+            costs=costs,
+            job=job,
+            ranks=stages,
+            replicas=ranks // stages,
+            ep=sizes.ep or 1,
+            cp=sizes.cp or 1,
+        )
+
+    def _any_layout(self, keys: Keys, cluster: Cluster) -> Layout | None:
+        """None unless the job fits with these keys, if need be with its experts or its packs divided."""
+        work = self._with(keys, cluster)
+        candidates = itertools.chain([work], most_divided(work, cluster)) if work else ()
+        return next(filter(None, (_fitting(it, cluster) for it in candidates)), None)
 
     def _words(self, keys: Keys) -> str:
         now = flatten(self._work.job)
@@ -188,6 +212,14 @@ class Adviser:
         if removed:
             parts.append(f"remove {_typed(removed)}")
         return ", and ".join(filter(None, parts))
+
+
+def _fitting(work: Workload, cluster: Cluster) -> Layout | None:
+    try:
+        planner = Planner(work, cluster)
+        return layout if planner.fits(layout := planner.choose()) else None
+    except JobError:
+        return None
 
 
 def _typed(keys: Keys) -> str:

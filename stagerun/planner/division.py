@@ -21,52 +21,68 @@ _LEAST_FURTHER_GAIN = 1.03
 
 
 class _Outcome(NamedTuple):
-    """The smaller, the better."""
+    """The smaller, the better. Bytes are those of all the ranks."""
 
     overflow: float = math.inf
     seconds: float = math.inf
     """For a step, or in inference for a pack."""
-    offloads: bool = False
+    offloaded: float = 0
 
 
 def divided_to_fit(work: Workload, cluster: Cluster) -> Workload:
-    """The same workload if it needs no division, or if none helps. Otherwise the fastest that was found."""
+    """The fastest division that was found, or the same workload if it needs none, or if none helps.
+
+    If nothing fits, it is a division that comes much closer, so that a refusal can speak of that.
+    """
+    if not (shapes := _shapes(work, cluster)):
+        return work
+    own = _outcome(work, cluster)
+    # Keys that give no layout at all are the user's to fix. The caller's own planner refuses them.
+    if own.overflow == math.inf or not (own.overflow or (own.offloaded and not work.generates)):
+        return work
+    # The hosts' room may be unknown, so a gain in speed must not need more of it.
+    most_offloaded = math.inf if own.overflow else own.offloaded
+    best, divided = min((_best_division(it, cluster, most_offloaded) for it in shapes), key=lambda it: it[0])
+    if own.overflow:
+        return divided if best.overflow < own.overflow / 2 else work
+    return divided if not best.overflow and _LEAST_GAIN * best.seconds < own.seconds else work
+
+
+def most_divided(work: Workload, cluster: Cluster) -> Iterator[Workload]:
+    """For each depth, the deepest first. If none of these fits, no division does."""
+    for shape in reversed(_shapes(work, cluster)):
+        eps, cps = _sizes(shape)
+        yield replace(shape, ep=eps[-1], cp=cps[-1])
+
+
+def _shapes(work: Workload, cluster: Cluster) -> list[Workload]:
+    """With each depth of the pipeline that the keys allow, and that leaves a choice of divisions."""
     job, ranks = work.job, len(cluster.devices)
     depths = [work.ranks]
     if not (job.parallel.pp or job.parallel.cut or job.code.task):
         depths = [
             it for it in _divisors(ranks // job.parallel.least_replicas) if it <= len(work.costs.layers)
         ]
-    shapes = [replace(work, ranks=it, replicas=ranks // it) for it in depths]
-    shapes = [it for it in shapes if any(len(sizes) > 1 for sizes in _sizes(it))]
-    if not shapes:
-        return work
-    own = _outcome(work, cluster)
-    # Keys that give no layout at all are the user's to fix. The caller's own planner refuses them.
-    if own.overflow == math.inf or not (own.overflow or (own.offloads and not work.generates)):
-        return work
-    best, divided = min((_best_division(it, cluster) for it in shapes), key=lambda it: it[0])
-    return (
-        divided if not best.overflow and (own.overflow or _LEAST_GAIN * best.seconds < own.seconds) else work
-    )
+    shapes = (replace(work, ranks=it, replicas=ranks // it) for it in depths)
+    return [it for it in shapes if any(len(sizes) > 1 for sizes in _sizes(it))]
 
 
-def _best_division(work: Workload, cluster: Cluster) -> tuple[_Outcome, Workload]:
+def _best_division(work: Workload, cluster: Cluster, most_offloaded: float) -> tuple[_Outcome, Workload]:
     """Walks from the least divided to whichever neighbour is best, until none is better."""
     eps, cps = _sizes(work)
 
     @functools.cache
     def outcome(place: tuple[int, int]) -> _Outcome:
         ep, cp = eps[place[0]], cps[place[1]]
-        found = _outcome(replace(work, ep=ep, cp=cp), cluster)
-        return found._replace(seconds=found.seconds * _LEAST_FURTHER_GAIN ** math.log2(ep * cp))
+        overflow, seconds, offloaded = _outcome(replace(work, ep=ep, cp=cp), cluster)
+        seconds *= _LEAST_FURTHER_GAIN ** math.log2(ep * cp)
+        return _Outcome(overflow + max(0, offloaded - most_offloaded), seconds, offloaded)
 
     def neighbours(ep: int, cp: int) -> Iterator[tuple[int, int]]:
         around = (ep + 1, cp), (ep, cp + 1), (ep - 1, cp), (ep, cp - 1)
         return (it for it in around if 0 <= it[0] < len(eps) and 0 <= it[1] < len(cps))
 
     place = len(eps) - 1, len(cps) - 1
-    # If the most divided one does not fit, none does.
     if not outcome(place).overflow:
         fitting, place = place, (0, 0)
         while outcome(nearby := min(neighbours(*place), key=outcome)) < outcome(place):
@@ -90,9 +106,9 @@ def _outcome(work: Workload, cluster: Cluster) -> _Outcome:
         return _Outcome()
     packs = 1 if work.training else work.packs * work.replicas / work.cp
     return _Outcome(
-        0 if planner.fits(layout) else planner.overflow(layout),
+        0 if planner.fits(layout) else work.replicas * planner.overflow(layout),
         planner.step_seconds(layout) / packs,
-        any(it.offload for it in layout.memory_options),
+        work.replicas * sum(planner.memory(layout, it).host for it in range(layout.ranks)),
     )
 
 

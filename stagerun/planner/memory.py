@@ -166,9 +166,7 @@ def _state(work: Workload, layout: Layout, rank: int, options: MemoryOptions) ->
         moved = trainable * costs.trained.offloadable
         state, host = state - moved + min(moved / 2, _MOST_IN_AN_UPDATE), host + moved
     if "weights" in options.offload:
-        frozen = sorted(
-            part.frozen + (part.experts.frozen if part.experts and work.ep > 1 else 0) for part in layers
-        )
+        frozen = sorted(work.frozen_layers(layout, rank))
         # One layer runs while the next arrives.
         state, host = state - sum(frozen[:-2]), host + sum(frozen)
     return state, host

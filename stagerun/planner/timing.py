@@ -36,7 +36,7 @@ def pack_seconds(work: Workload, layout: Layout, rank: int, device: Device, opti
         multiplications += passes * costs.long_attention(layer, work.document_tokens)
     moved = 0.0
     if "weights" in options.offload:
-        moved += (2 if work.training else 1) * sum(part.frozen for part in layers)
+        moved += (2 if work.training else 1) * sum(work.frozen_layers(layout, rank))
     if "activations" in options.offload:
         kept = options.recomputed * costs.token_bytes + sum(it.saved for it in layers[options.recomputed :])
         moved += 2 * tokens * kept

@@ -89,6 +89,13 @@ class Workload:
             ends.append(costs.head)
         return [self._layers[index] for index in layout.layers_of(rank)], ends
 
+    def frozen_layers(self, layout: Layout, rank: int) -> list[float]:
+        """The bytes of each layer's frozen weights, with the rank's share of its experts."""
+        return [
+            it.frozen + (it.experts.frozen if it.experts and self.ep > 1 else 0)
+            for it in self.parts(layout, rank)[0]
+        ]
+
     def experts(self, layout: Layout, rank: int) -> list[PartCost]:
         """The rank's share of each layer's, if they are divided. `parts` then has the layers without them."""
         return [it.experts for it in self.parts(layout, rank)[0] if it.experts] if self.ep > 1 else []

@@ -4,7 +4,7 @@ from collections.abc import Callable
 
 from stagerun.common.errors import JobError
 from stagerun.preflight.data import check_data, check_same_rows, check_template
-from stagerun.preflight.model import check_model
+from stagerun.preflight.model import check_model, check_sharding
 from stagerun.preflight.tokenizers import check_same_tokens
 from stagerun.preflight.tools import check_calls
 from stagerun.spec.job import Job, Kind
@@ -56,10 +56,8 @@ def check_ranks(job: Job, count: int) -> None:
         raise JobError(
             f"parallel.pp={stages} does not divide the {count} ranks. Change it, or -j NODESxPROCS."
         )
-    if keys.shard and not keys.pp and stages == count > 1:
-        raise JobError(
-            "parallel.shard divides a stage among replicas, and there are none. Lower parallel.pp."
-        )
+    if job.code.model:
+        check_sharding(job, count, stages)
     for key, wanted in (("memory_gb", count), ("tflops", count), ("link_mbit", count - 1)):
         given = len(numbers(getattr(job.parallel, key)))
         if given > 1 and given != wanted:

@@ -18,11 +18,22 @@ from stagerun.storage.places import Place, is_absolute, local_path, place
 from stagerun.store.folder import RunFolder, checkpoints_in
 
 
-def check_depth(stages: int, layers: int, model: str) -> None:
-    if stages > layers:
+def checked_stages(job: Job, ranks: int, layers: int, model: str) -> int:
+    """The ranks in a pipeline, until the planner chooses fewer."""
+    if (stages := job.stages(ranks, layers)) > layers:
         raise JobError(
             f"{model} has {layers} layers, too few for {stages} stages. "
             f"Use fewer ranks, or set parallel.pp to {layers} or less."
+        )
+    check_sharding(job, ranks, stages)
+    return stages
+
+
+def check_sharding(job: Job, ranks: int, stages: int) -> None:
+    if job.parallel.shard and not job.parallel.pp and stages == ranks > 1:
+        raise JobError(
+            f"parallel.shard divides a stage among replicas, and the {ranks} ranks form one pipeline. "
+            "Set parallel.pp to fewer, such as 1."
         )
 
 
@@ -57,7 +68,7 @@ def check_model(job: Job, kind: Kind, ranks: int, sees: Callable[[str], bool]) -
     if layers := next(
         (text[key] for key in ("num_hidden_layers", "n_layer", "n_layers") if key in text), None
     ):
-        check_depth(job.stages(ranks, layers), layers, name)
+        checked_stages(job, ranks, layers, name)
     return config
 
 

@@ -71,7 +71,7 @@ class PackingKeys(Section):
 
 class Parallel(Section):
     pp: Annotated[PositiveInt | None, FREE] = None
-    """Ranks per pipeline; the rest is data parallel. Default: all, unless replicas fit and are faster."""
+    """Ranks per pipeline; the rest is data parallel. Default: as many as can be, unless fewer are better."""
     ep: Annotated[PositiveInt | None, FREE] = None
     """Expert parallelism: so many replicas of a stage divide its experts. Default: only to save memory."""
     cp: Annotated[PositiveInt | None, FREE] = None

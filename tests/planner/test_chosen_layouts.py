@@ -34,7 +34,7 @@ HARDWARE = {
         r"rank 0: .*layers 0-[45],",
     ),
     "a slow link": (2, {"parallel__tflops": 1e-3, "parallel__link_mbit": 20}, "Schedule: (eager_1f1b|gpipe)"),
-    "little memory": (2, {"parallel__memory_gb": memory_gb(1700)}, r"\(recomputes [123] layer"),
+    "little memory": (2, {"parallel__memory_gb": memory_gb(1400)}, r"\(recomputes [123] layer"),
     "2:1:1": (3, {"parallel__memory_gb": memory_gb(700, 1400, 700)}, "recomputation is on"),
     "unlike replicas": (4, {"parallel__pp": 2} | speeds("1,3,3,1"), "ranks 1, 2: "),
     "unlike shards": (4, SHARDED | speeds("1,3,3,1"), "ranks 1, 2: "),

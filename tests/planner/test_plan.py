@@ -98,11 +98,29 @@ def test_a_division_is_chosen_over_offloading_only_where_it_is_faster(plan, tmp_
     assert "parallel.ep=" not in plan(*words, "parallel.link_mbit=1000", "train.microbatches=256")
 
 
+def test_offloaded_experts_take_as_long_to_fetch_whether_or_not_they_are_divided(plan, tmp_path):
+    transformers.DeepseekV3Config(num_hidden_layers=4, first_k_dense_replace=0).save_pretrained(tmp_path)
+    words = [f"--model={tmp_path}", "--gpus=2xH200", "--infer", "parallel.pp=1", "parallel.offload=weights"]
+    whole, halved = (tokens_a_second(plan(*words, f"parallel.ep={it}")) for it in (1, 2))
+    assert halved / whole == pytest.approx(2, rel=0.1)
+
+
+@pytest.mark.parametrize("words", [["--gpus=37x4090"], ["--gpus=32x4090", "data.micro_tokens=131072"]])
+def test_advice_to_shard_can_be_followed(plan, words):
+    keys = re.search(r"The smallest change that fits these ranks.*: (.*shard=true)\.", plan(*words))[1]
+    assert "This fits" in plan(*words, *keys.split())
+
+
+def tokens_a_second(output):
+    return int(re.search(r"about ([\d,]+) tokens/s", output)[1].replace(",", ""))
+
+
 def test_attention_counts_in_long_documents_and_not_past_a_window(plan, tmp_path):
     def rate(tokens, window):
         transformers.MistralConfig(sliding_window=window, num_hidden_layers=8).save_pretrained(tmp_path)
-        output = plan(f"--model={tmp_path}", "--gpus=B200", LORA, f"data.micro_tokens={tokens}")
-        return int(re.search(r"about ([\d,]+) tokens/s", output)[1].replace(",", ""))
+        return tokens_a_second(
+            plan(f"--model={tmp_path}", "--gpus=B200", LORA, f"data.micro_tokens={tokens}")
+        )
 
     short = rate(2048, None)
     # By hand: attention's 3.5 passes of 63k by 4,096, beside 2 passes of a layer's 1.35 times 218M.

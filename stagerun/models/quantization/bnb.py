@@ -81,7 +81,9 @@ def _read(stored_values: Any, stored_state: dict[str, Any], matrices: slice | No
     if matrices:
         count, size = state.shape[0], math.prod(state.shape[1:])
         if size % state.blocksize:
-            raise ValueError("its blocks span two experts, so it cannot be read a few experts at a time")
+            # Its blocks span two matrices.
+            some = _read(stored_values, stored_state).matrices(matrices)
+            return replace(some, parts={name: part.clone() for name, part in some.parts.items()})
         rows = stored_values.shape[0] // count
         stored_values = replace(stored_values, rows=range(matrices.start * rows, matrices.stop * rows))
         scales = scales.view(count, -1)[matrices]

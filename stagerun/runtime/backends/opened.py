@@ -13,7 +13,7 @@ from stagerun.models.quantization.packed import bitsandbytes_kernels
 from stagerun.models.quantization.settings import Quantization
 from stagerun.models.weights.source import ModelSource
 from stagerun.parallel.mesh import Mesh
-from stagerun.preflight.model import check_depth
+from stagerun.preflight.model import checked_stages
 from stagerun.runtime import hardware
 from stagerun.runtime.backends.heads import Heads
 from stagerun.spec.job import Job, Kind
@@ -70,8 +70,8 @@ class OpenedModel:
     def fit_depth(self, job: Job, mesh: Mesh) -> None:
         """Shortens a pipeline that has more ranks than the model has layers, or refuses it."""
         layers = len(find_layers(self.tuning.model)[1])
+        stages = checked_stages(job, mesh.size, layers, self.source.name)
         if mesh.pipeline_size > layers:
-            check_depth(stages := job.stages(mesh.size, layers), layers, self.source.name)
             mesh.divide(stages, mesh.dims.ep, mesh.dims.cp)
 
 

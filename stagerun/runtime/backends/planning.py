@@ -11,7 +11,7 @@ import torch
 from stagerun.common.errors import JobError
 from stagerun.parallel.mesh import Mesh
 from stagerun.planner import memory
-from stagerun.planner.advice import Adviser
+from stagerun.planner.advice import Adviser, about_replicas
 from stagerun.planner.cluster import GB, MBIT, Cluster
 from stagerun.planner.cost_model import CostModel
 from stagerun.planner.division import divided_to_fit
@@ -152,10 +152,6 @@ class Planning:
         if (work := divided_to_fit(self._work, self._planner().cluster)) is not self._work:
             self._work = work
             self._mesh.divide(work.ranks, work.ep, work.cp)
-            self._console.say(
-                f"To save memory, the job runs with parallel.pp={work.ranks} parallel.ep={work.ep} "
-                f"parallel.cp={work.cp}."
-            )
 
     def _measure(self, dtype: torch.dtype) -> None:
         keys, survey = self._work.job.parallel, self._survey
@@ -204,7 +200,10 @@ class Planning:
 
     def _what_was_chosen(self, layout: Layout, cluster: Cluster) -> Iterator[str]:
         keys = self._work.job.parallel
-        unasked = []
+        work, unasked = self._work, []
+        if (work.ep, work.cp) != (keys.ep or 1, keys.cp or 1):
+            sizes = f"parallel.pp={work.ranks} parallel.ep={work.ep} parallel.cp={work.cp}"
+            yield f"To save memory, the job runs with {sizes}."
         if keys.recompute is None and any(it.recomputed for it in layout.memory_options):
             unasked.append(("recomputation", "parallel.recompute=false"))
         if keys.offload is None and any(it.offload for it in layout.memory_options):
@@ -215,6 +214,7 @@ class Planning:
             yield "Warning: parallel.offload does nothing on CPUs, whose memory is the host's."
         if self._work.generates and layout.offloads("weights"):
             yield SLOW_GENERATION
+        yield from about_replicas(work, layout)
         if layout.order:
             yield f"The ranks take their places in the order {', '.join(map(str, layout.order))}."
         if layout.through_host:

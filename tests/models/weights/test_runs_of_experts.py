@@ -83,9 +83,9 @@ def test_a_checkpoint_of_shares_is_exported_share_by_share(data, tmp_path, out, 
     assert largest.values <= max(it.numel() for it in weights(model).values() if it.ndim == 3) // 2
 
 
-@pytest.mark.parametrize("nested", [False, True])
-def test_some_experts_of_a_bitsandbytes_stack_are_read_alone(tmp_path, monkeypatch, nested):
-    stack = torch.randn(4, 6, 32, generator=torch.Generator().manual_seed(0))
+@pytest.mark.parametrize(("nested", "rows"), [(False, 6), (True, 6), (True, 5)])
+def test_some_experts_of_a_bitsandbytes_stack_are_read_alone(tmp_path, monkeypatch, nested, rows):
+    stack = torch.randn(4, rows, 32, generator=torch.Generator().manual_seed(0))
     values, state = quantize_4bit(stack, blocksize=64, quant_type="nf4", compress_statistics=nested)
     parts = {f"stack.{name}": it for name, it in state.as_dict(packed=True).items()}
     save_file({"stack": values} | parts, tmp_path / "model.safetensors")
@@ -93,4 +93,5 @@ def test_some_experts_of_a_bitsandbytes_stack_are_read_alone(tmp_path, monkeypat
     whole, read, index = weight[...], [], StoredTensor.__getitem__
     monkeypatch.setattr(StoredTensor, "__getitem__", lambda *args: read.append(index(*args)) or read[-1])
     assert torch.equal(weight.read_some(slice(2, 4)).unpack_in_blocks(torch.float32), whole[2:])
-    assert max(map(len, read)) < len(values)
+    # With an odd number of rows, a block spans two experts.
+    assert max(len(it) for it in read if it.ndim == 2) == len(values) // (1 if rows % 2 else 2)

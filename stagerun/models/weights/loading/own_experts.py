@@ -34,8 +34,8 @@ class OwnExperts:
                 self._tensors[keys[0]] = narrowed
             else:
                 raise JobError(
-                    f"{name} is stored in a form that cannot be read a few experts at a time. "
-                    "Set parallel.ep=1."
+                    f"{name} is not stored as {count} experts that can be read a few at a time. "
+                    "Check that config.json is its own. If it is, set parallel.ep=1."
                 )
 
 
