@@ -44,7 +44,7 @@ def _reachable(root: Any, kinds: tuple[type, ...], seen: set[int]) -> Iterator[A
     while waiting:
         for it in gc.get_referents(waiting.pop()):
             # A set's order differs from one process to the next.
-            if id(it) not in seen and type(it) not in (set, frozenset, str, int):
+            if id(it) not in seen and type(it) not in (set, frozenset, str, bytes, int, float):
                 seen.add(id(it))
                 if issubclass(type(it), kinds):
                     yield it

@@ -19,7 +19,7 @@ from stagerun.generation import engine as engine_module
 from stagerun.generation import sampling
 from stagerun.generation.engine import Engine, EngineConfig
 from stagerun.generation.request import Request
-from stagerun.models.cut import transformers_model as stage_module
+from stagerun.models.cut import outputs
 from stagerun.models.cut.rank_model import Work
 from stagerun.models.cut.skeleton import Route, Skeleton
 from stagerun.models.cut.transformers_model import TransformersRankModel
@@ -181,7 +181,7 @@ def test_the_host_never_waits_and_its_work_does_not_grow_with_the_rows(run, fami
 
 def test_a_head_in_chunks_never_waits():
     whole = train("llama", 2)
-    with mock.patch.object(stage_module, "chunk_rows", lambda *_: 64):
+    with mock.patch.object(outputs, "chunk_rows", lambda *_: 64):
         assert train("llama", 2) > whole
 
 

@@ -203,7 +203,7 @@ def test_the_layout_that_plan_suggests_fits(tmp_path, capsys):
         (["parallel.cut=3,3"], "add up to the model's 7"),
         (["parallel.cut=3,4", "parallel.schedule=dualpipe_v"], "has 4 stages, but parallel.cut has 2"),
         (["-j", "4", "parallel.schedule=looped_bfs"], "has 8 stages, but the model has 7 layers"),
-        (["parallel.shard=true"], "Lower parallel.pp"),
+        (["parallel.shard=true"], "Set parallel.pp to fewer"),
         (["model.self_check=false"], "Set parallel.pp=1"),
         (["model.quantize=nf4"], "Set model.lora.rank"),
         (["model.lora.alpha=4"], "LoRA is off"),

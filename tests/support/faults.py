@@ -115,13 +115,13 @@ def through_onednn(change=setattr):
 
 def in_small_pieces():
     """As with a large model: the head runs in chunks, gradients fill many buckets, and so on."""
-    from stagerun.models.cut import transformers_model
+    from stagerun.models.cut import outputs
     from stagerun.models.kernels.inference import swapped_linear
     from stagerun.parallel import gradients, host_memory, offload
     from stagerun.store.checkpoints import tensors
     from stagerun.train import optimizer
 
-    transformers_model.chunk_rows = lambda *_: 16
+    outputs.chunk_rows = lambda *_: 16
     gradients._BUCKET_VALUES = host_memory._LEAST_PINNED_BYTES = tensors._FILE_BYTES = 2**13
     offload._LEAST_BYTES, host_memory._PAGE_BYTES, optimizer._VALUES_AT_ONCE = 256, 2**13, 2**11
     swapped_linear._LEAST_WEIGHTS = 1
