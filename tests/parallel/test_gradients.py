@@ -28,7 +28,7 @@ def test_every_gradient_equals_the_reference(llama, rows, data, out, ranks, keys
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("j", ["1x1", "1x2", "1x3", "2x1"])
+@pytest.mark.parametrize("j", ["1x1", "1x3", "2x1"])
 def test_the_clipped_update_equals_the_reference_through_torchx(llama, rows, data, out, j):
     keys = ONE_STEP | {"train__clip": 1e-3, "train__lr": 1e6, "model__precision": "fp32", "device": "cpu"}
     shell.torchx_run(

@@ -59,8 +59,8 @@ def test_each_layout_gives_the_reference_step_and_evaluates(llama, rows, data, o
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("recompute", [False, True])
-@pytest.mark.parametrize("layout", LAYOUTS)
+# The test above has every layout both with and without recomputation, so here they take turns.
+@pytest.mark.parametrize(("layout", "recompute"), list(zip(LAYOUTS, itertools.cycle([False, True]))))
 def test_each_layout_trains_the_adapter_that_plain_peft_does(
     llama, data, out, lora_reference, layout, recompute
 ):

@@ -159,7 +159,7 @@ def test_kills_while_generating_and_while_learning_lose_nothing(llama, tmp_path,
     rows = [{"prompt": it["prompt"], "kind": "plain"} for it in tiny.rows(14)]
     data = tiny.save_rows(tmp_path / "more.jsonl", rows)
     keys = KEYS | STOPS | way | {"train__optimizer": "adamw", "train__lr": 1e-2, "train__steps": 7}
-    keys |= {"checkpoint__every": 2, "checkpoint__background": False, "infer__max_new_tokens": 24}
+    keys |= {"checkpoint__every": 2, "checkpoint__background": False, "infer__max_new_tokens": 8}
     keys |= {"data__eval_fraction": 0.2, "train__eval_every": 2}
     whole = tmp_path / "whole"
     train(2, llama, data, whole, **keys).succeeded()

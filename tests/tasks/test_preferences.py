@@ -37,15 +37,19 @@ def data(tmp_path_factory, rows):
     return tiny.save_rows(tmp_path_factory.mktemp("pairs") / "pairs.jsonl", rows)
 
 
-LAYOUTS = [(1, {}), pytest.param(3, {}, marks=slow), pytest.param(4, SHARDED, marks=slow)]
-WAYS = [{}, pytest.param(LORA, marks=slow), pytest.param(LORA | {"model__quantize": "nf4"}, marks=slow)]
+LAYOUTS = [(1, {}), (3, {}), (4, SHARDED)]
+WAYS = {"full": {}, "lora": LORA, "nf4": LORA | {"model__quantize": "nf4"}}
+# ORPO has no reference pass for a layout or an adapter to change, so it takes each of them only once.
+CASES = [(dpo, *layout, way) for layout in LAYOUTS for way in WAYS]
+CASES += [(orpo, *layout, way) for layout, way in zip(LAYOUTS, WAYS, strict=True)]
 
 
-@pytest.mark.parametrize("way", WAYS, ids=["full", "lora", "nf4"])
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
-@pytest.mark.parametrize("objective", [dpo, orpo])
+@pytest.mark.parametrize(
+    ("objective", "ranks", "layout", "way"),
+    [pytest.param(*it, marks=() if it[1::2] == (1, "full") else slow) for it in CASES],
+)
 def test_two_steps_equal_the_plain_ones(llama, rows, data, tmp_path, out, objective, ranks, layout, way):
-    reference = started_as_the_job(llama, tmp_path, way)
+    reference = started_as_the_job(llama, tmp_path, way := WAYS[way])
     expected = two_steps(reference, rows, objective)
     keys = KEYS | layout | way | {"train__task": objective.__name__, "data__eval_path": data}
     assert ONCE in train(ranks, llama, data, out, faults.in_small_pieces, **keys).succeeded().output
@@ -297,7 +301,9 @@ def _rewards(reference, rows, _start):
     return -logsigmoid(rewards[:, 0] - rewards[:, 1]).mean(), rewards
 
 
-@pytest.mark.parametrize(("ranks", "layout"), LAYOUTS)
+@pytest.mark.parametrize(
+    ("ranks", "layout"), [LAYOUTS[0], *(pytest.param(*it, marks=slow) for it in LAYOUTS[1:])]
+)
 def test_a_reward_model_is_a_plain_sequence_classifier(llama, rows, data, tmp_path, out, ranks, layout):
     keys, reference = KEYS | {"train__task": "reward", "data__eval_path": data}, Reference(llama)
     train(1, llama, data, tmp_path / "drawn", **keys | {"train__lr": 0}).succeeded()

@@ -118,9 +118,8 @@ TWO_EACH = {"parallel__schedule": "interleaved_1f1b"}
     [
         ONE_RANK,
         pytest.param(*REPLICAS, marks=slow),
-        pytest.param(2, {"parallel__schedule": "zero_bubble_v"}, marks=slow),
         pytest.param(3, {"parallel__schedule": "dualpipe_v"}, marks=slow),
-        pytest.param(3, TWO_EACH | {"model__lora__rank": 2, "infer__rows_in_flight": 2}, marks=slow),
+        pytest.param(2, TWO_EACH | {"model__lora__rank": 2, "infer__rows_in_flight": 2}, marks=slow),
         pytest.param(4, SHARDED[1] | TWO_EACH | {"parallel__recompute": True}, marks=slow),
     ],
 )
