@@ -106,9 +106,8 @@ class Adviser:
         for ranks in (2**power for power in range(1, _MOST_RANKS.bit_length())):
             cluster = Cluster([device] * ranks)
             plain = self._with(keys, cluster)
-            for found in (
-                (it for it in most_divided(plain, cluster) if _fitting(it, cluster)) if plain else ()
-            ):
+            divisions = most_divided(plain, cluster) if plain else ()
+            if found := next((it for it in divisions if _fitting(it, cluster)), None):
                 sizes = {
                     f"parallel.{name}": it for name, it in (("ep", found.ep), ("cp", found.cp)) if it > 1
                 }

@@ -15,7 +15,14 @@ from stagerun.models.attention import own_positions
 from stagerun.models.experts import stacked as experts
 from stagerun.models.families.base import Family
 from stagerun.models.quantization.packed import PackedWeight
-from stagerun.models.quantization.stored import StoredWeight, Tensors, UnlikeParts, joined, stacked
+from stagerun.models.quantization.stored import (
+    StoredWeight,
+    Tensors,
+    UnlikeParts,
+    joined,
+    require_matrices,
+    stacked,
+)
 
 _ONE_EXPERT = re.compile(r"(.*\.feed_forward\.experts)\.(\d+)\.(gate|up|down)_proj\.weight")
 
@@ -55,8 +62,12 @@ class Llama4(Family):
 
 
 def _stack(
-    stored: dict[int, dict[str, StoredWeight]], parts: tuple[str, ...], experts: slice = slice(None)
+    stored: dict[int, dict[str, StoredWeight]],
+    parts: tuple[str, ...],
+    experts: slice = slice(None),
+    count: int | None = None,
 ) -> PackedWeight:
+    require_matrices(len(stored), count)
     numbers = range(len(stored))[experts]
     matrices = (joined([stored[number][part].packed() for part in parts]) for number in numbers)
     try:

@@ -13,7 +13,7 @@ from torch import Tensor
 
 from stagerun.models.quantization.packed import Encoding, PackedWeight, bitsandbytes_kernels
 from stagerun.models.quantization.settings import BITSANDBYTES_BLOCK, Quantization
-from stagerun.models.quantization.stored import StoredWeight, Tensors, stacked, take
+from stagerun.models.quantization.stored import StoredWeight, Tensors, require_matrices, stacked, take
 
 # This many values fit a core's cache, and memory that the allocator reuses.
 _CPU_VALUES = 2**15
@@ -72,15 +72,17 @@ def _to_nf4_on_cpu(weight: Tensor) -> PackedWeight:
     return PackedWeight(Encoding("nf4", columns, BITSANDBYTES_BLOCK), {"values": values, "scales": scales})
 
 
-def _read(stored_values: Any, stored_state: dict[str, Any], matrices: slice | None = None) -> PackedWeight:
+def _read(
+    stored_values: Any, stored_state: dict[str, Any], matrices: slice | None = None, count: int = 0
+) -> PackedWeight:
     kernels = bitsandbytes_kernels()
     state = kernels.QuantState.from_dict({name: part[...] for name, part in stored_state.items()}, "cpu")
     scales = state.absmax
     if state.nested:
         scales = kernels.dequantize_blockwise(scales, state.state2) + state.offset
     if matrices:
-        count, size = state.shape[0], math.prod(state.shape[1:])
-        if size % state.blocksize:
+        require_matrices(state.shape[0], count)
+        if math.prod(state.shape[1:]) % state.blocksize:
             # Its blocks span two matrices.
             some = _read(stored_values, stored_state).matrices(matrices)
             return replace(some, parts={name: part.clone() for name, part in some.parts.items()})

@@ -25,8 +25,8 @@ class StoredWeight:
     read: Read
     is_linear: bool = False
     """Whether it is stored output by input, even where the model's own weight is the transpose."""
-    read_some: Callable[[slice], PackedWeight] | None = None
-    """Reads only these matrices, of a stack whose stored parts are no stacks themselves."""
+    read_some: Callable[[slice, int], PackedWeight] | None = None
+    """Reads only these of so many matrices, for a stack whose stored parts are no stacks themselves."""
 
     def __getitem__(self, index: Any) -> Tensor:
         return self.packed().unpack_in_blocks(torch.float32)[index]
@@ -110,6 +110,12 @@ def scales_by_row(
         if min(height, width) > 0 and grid == (-(-rows // height), -(-columns // width)):
             return scales[..., torch.arange(rows) // height, :], min(width, columns)
     raise ValueError(f"scales of the shape {list(scales.shape)} fit no block of its {list(shape)} values")
+
+
+def require_matrices(found: int, expected: int | None) -> None:
+    """A reader of some matrices would not notice that others are spare."""
+    if expected not in (None, found):
+        raise ValueError(f"it has {found} experts, not {expected}")
 
 
 def take(tensors: Tensors, key: str, model: str) -> Any:

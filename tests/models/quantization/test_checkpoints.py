@@ -24,6 +24,8 @@ from stagerun.models.cut.transformers_model import TransformersRankModel
 from stagerun.models.quantization import holding
 from stagerun.models.weights.files import StoredTensor
 from stagerun.models.weights.loading.fill import filled_units, packed_from_source
+from stagerun.models.weights.loading.own_experts import OwnExperts
+from stagerun.models.weights.names import Origin
 from stagerun.models.weights.source import ModelSource
 
 SHARDED = {"parallel__pp": 2, "parallel__shard": True}
@@ -197,6 +199,18 @@ def test_its_experts_can_be_divided(checkpoint, rows, data, tmp_path, out, name)
     if name == "mxfp4":
         train(2, folder, data, tmp_path / "tuned", **ONE_STEP, parallel__ep=2).succeeded()
         assert_reference_step(plain, rows, tmp_path / "tuned")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(("name", "claimed"), [("mxfp4", 8), ("compressed llama4", 2)])
+def test_divided_experts_must_be_as_many_as_the_config_says(checkpoint, name, claimed):
+    stacks = ModelSource(str(checkpoint(name)[0])).tensors
+    key = next(it for it in stacks if it.endswith("experts.down_proj"))
+    with pytest.raises(JobError, match=f"as {claimed} experts|4 experts, not {claimed}"):
+        OwnExperts(tensors := dict(stacks)).narrow(
+            key, Origin(keys={None: [key]}), slice(0, claimed // 2), claimed
+        )
+        tensors[key].packed()
 
 
 @pytest.mark.slow

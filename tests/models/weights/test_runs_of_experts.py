@@ -92,6 +92,8 @@ def test_some_experts_of_a_bitsandbytes_stack_are_read_alone(tmp_path, monkeypat
     weight = bnb.take_weights("m", tensors_in(Repo(str(tmp_path)), "model.safetensors"), None)["stack"]
     whole, read, index = weight[...], [], StoredTensor.__getitem__
     monkeypatch.setattr(StoredTensor, "__getitem__", lambda *args: read.append(index(*args)) or read[-1])
-    assert torch.equal(weight.read_some(slice(2, 4)).unpack_in_blocks(torch.float32), whole[2:])
+    assert torch.equal(weight.read_some(slice(2, 4), 4).unpack_in_blocks(torch.float32), whole[2:])
+    with pytest.raises(ValueError, match="4 experts, not 2"):
+        weight.read_some(slice(0, 1), 2)
     # With an odd number of rows, a block spans two experts.
     assert max(len(it) for it in read if it.ndim == 2) == len(values) // (1 if rows % 2 else 2)

@@ -48,11 +48,13 @@ def _narrowed(stored: Any, own: slice, count: int) -> StoredTensor | StoredWeigh
     if not isinstance(stored, StoredWeight):
         return None
     if stored.read_some:
-        return replace(stored, read=functools.partial(stored.read_some, own))
+        return replace(stored, read=functools.partial(stored.read_some, own, count))
     read = stored.read
     parts = [it for it in getattr(read, "args", ()) if isinstance(it, StoredTensor)]
-    if isinstance(read, functools.partial) and parts and len(parts[0].shape) > 2:
+    if isinstance(read, functools.partial) and parts and len(shape := parts[0].shape) > 2:
         # Its values and scales are stacks too.
+        if shape[0] != count:
+            return None
         return replace(
             stored, read=functools.partial(read.func, *(_narrowed(it, own, count) or it for it in read.args))
         )
